@@ -1,0 +1,1 @@
+"""Find, explain and repair quantization error in ONNX models."""

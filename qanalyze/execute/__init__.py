@@ -1,0 +1,1 @@
+"""onnxruntime sessions, segments and the paired executor."""

@@ -1,0 +1,1 @@
+"""Loading and saving models, the operator table, weights and names."""

@@ -1,0 +1,1 @@
+"""Error figures, and the running sums behind them."""

@@ -1,0 +1,1 @@
+"""Number formats, schemes, calibrators, recipes and the quantizing rewrite."""

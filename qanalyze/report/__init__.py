@@ -1,0 +1,1 @@
+"""Renderings of results: terminal, CSV, HTML and plots."""

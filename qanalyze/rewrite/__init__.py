@@ -1,0 +1,1 @@
+"""Graph changes: opset conversion, folding, inlining, matching, packed weights."""
