@@ -1,0 +1,1 @@
+"""Speed, memory and quality on real models. Run one with `python -m benchmarks.<name>`."""

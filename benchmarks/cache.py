@@ -1,0 +1,32 @@
+"""The folder where downloaded and generated benchmark files are kept between runs."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def folder() -> Path:
+    """The cache folder: $QANALYZE_BENCHMARK_CACHE, or ~/.cache/qanalyze-benchmarks."""
+    default = Path.home() / ".cache" / "qanalyze-benchmarks"
+    path = Path(os.environ.get("QANALYZE_BENCHMARK_CACHE", default))
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def cached(name: str, build: Callable[[Path], object]) -> Path:
+    """The cached file or folder `name`. `build(path)` makes it the first time."""
+    path = folder() / name
+    if not path.exists():
+        with tempfile.TemporaryDirectory(dir=folder()) as work:
+            build(Path(work) / name)
+            os.replace(Path(work) / name, path)
+    return path
+
+
+def peer_python() -> str:
+    """The interpreter that has torch, transformers and NNCF: $QANALYZE_PEER_PYTHON, or this one."""
+    return os.environ.get("QANALYZE_PEER_PYTHON", sys.executable)
