@@ -6,6 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
+
+from qanalyze.errors import ModelError
+from qanalyze.graph.operators import Role, is_op, role
+from qanalyze.graph.traverse import name_of
+from qanalyze.graph.weights import constant
 
 Feed = dict[str, Any]
 """Values for one run, by input name: arrays, or lists of arrays for sequence inputs."""
@@ -24,3 +30,46 @@ class InputSpec:
     """The input is a sequence of such tensors."""
     index_limit: int | None = None
     """The length of the shortest table that this input indexes."""
+
+
+def input_specs(model: ir.Model) -> list[InputSpec]:
+    """The inputs that a model must be fed."""
+    return [_spec(value) for value in model.graph.inputs if not value.is_initializer()]
+
+
+def _spec(value: ir.Value) -> InputSpec:
+    kind = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
+    if kind is None or value.dtype in (None, ir.DataType.UNDEFINED):
+        raise ModelError(f"input {value.name!r} is not a tensor or a sequence of tensors.")
+    sequence = isinstance(kind, ir.SequenceType)
+    shape = None if value.shape is None else tuple(_dimension(dim) for dim in value.shape)
+    dtype = np.dtype(object if value.dtype == ir.DataType.STRING else kind.dtype.numpy())
+    return InputSpec(name_of(value), dtype, shape, sequence, _index_limit(value))
+
+
+def _dimension(dim: int | ir.SymbolicDim) -> int | str | None:
+    if isinstance(dim, int):
+        return dim if dim >= 0 else None
+    return None if dim.value in (None, "", "?", "-1") else str(dim.value)
+
+
+def _index_limit(value: ir.Value) -> int | None:
+    lengths = []
+    pending = [value]
+    while pending:
+        for node, index in pending.pop().uses():
+            if index == 1 and is_op(node, "Gather"):
+                table = node.inputs[0]
+                source = None if table is None else table.producer()
+                if source is not None and source.op_type in (
+                    "DequantizeLinear",
+                    "Cast",
+                    "Identity",
+                ):
+                    table = source.inputs[0]
+                array = constant(table)
+                if array is not None and array.ndim:
+                    lengths.append(array.shape[node.attributes.get_int("axis", 0)])
+            elif index == 0 and (role(node) in (Role.RESHAPE, Role.MOVE) or is_op(node, "Cast")):
+                pending.extend(node.outputs)
+    return min(lengths, default=None)

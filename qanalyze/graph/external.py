@@ -1,0 +1,84 @@
+"""Reading the weights that a model keeps in files beside it."""
+
+from __future__ import annotations
+
+import mmap
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.errors import ModelError
+
+_MOST_MAPS = 64
+"""Each map holds a file descriptor, so further files are read instead."""
+_LEAST_MAPPED_BYTES = 1 << 20
+
+
+class ExternalData:
+    """The data files of one model. Each is opened once, however many tensors it holds."""
+
+    def __init__(self, model: Path) -> None:
+        self._model = model
+        self._contents: dict[Path, bytes | mmap.mmap] = {}
+        self._maps = 0
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The files read so far."""
+        return tuple(self._contents)
+
+    def read(self, tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+        """The tensor, as a read-only view of its file."""
+        path = self._locate(str(tensor.location))
+        content = self._open(path)
+        start = tensor.offset or 0
+        if tensor.length not in (None, 0, tensor.nbytes) or start < 0:
+            raise ModelError(
+                f"{self._model}: tensor {tensor.name!r} needs {tensor.nbytes} bytes, but claims "
+                f"{tensor.length} at offset {start} of {path.name}. Export the model again."
+            )
+        if start + tensor.nbytes > len(content):
+            raise ModelError(
+                f"{path} is cut short: tensor {tensor.name!r} ends at byte "
+                f"{start + tensor.nbytes:,}, but the file has {len(content):,}. Copy it again."
+            )
+        raw = np.frombuffer(content, np.uint8, tensor.nbytes, start)
+        if tensor.dtype.bitwidth < 8:
+            return ir.PackedTensor(raw, tensor.dtype, shape=tensor.shape, name=tensor.name)
+        array = raw.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())
+        return ir.Tensor(np.require(array, requirements="A"), tensor.dtype, name=tensor.name)
+
+    def _locate(self, location: str) -> Path:
+        # A model cache links both files into one folder of blobs, so either folder will do.
+        folders = (self._model.parent.resolve(), self._model.resolve().parent)
+        relative = PureWindowsPath(location)
+        if not relative.anchor and "\0" not in location:
+            for folder in folders:
+                path = (folder / location).resolve()
+                if not any(path.is_relative_to(allowed) for allowed in folders):
+                    break
+                if path.is_file():
+                    return path
+            else:
+                raise ModelError(
+                    f"{self._model} keeps its weights in {location!r}, which is missing. "
+                    "Put that file beside the model."
+                )
+        raise ModelError(
+            f"{self._model} keeps its weights in {location!r}, outside the model's folder. "
+            "Save the model again with its data beside it."
+        )
+
+    def _open(self, path: Path) -> bytes | mmap.mmap:
+        if path not in self._contents:
+            try:
+                with open(path, "rb") as file:
+                    if self._maps < _MOST_MAPS and path.stat().st_size >= _LEAST_MAPPED_BYTES:
+                        self._contents[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                        self._maps += 1
+                    else:
+                        self._contents[path] = file.read()
+            except OSError as error:
+                raise ModelError(f"cannot read {path}: {error.strerror}.") from error
+        return self._contents[path]

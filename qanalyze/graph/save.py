@@ -1,0 +1,138 @@
+"""Saving a model whole or not at all, with a data file only when it needs one."""
+
+from __future__ import annotations
+
+import glob
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from qanalyze.errors import ModelError
+from qanalyze.files import PathLike, atomic_write, check_output
+from qanalyze.graph.traverse import all_graphs, all_nodes
+
+MOST_INLINE_BYTES = 2_000_000_000
+"""Past this many bytes of tensors, they go to a data file: protobuf stops at 2 GiB."""
+_LEAST_EXTERNAL_BYTES = 1024
+_ALIGNMENT = 64
+
+
+def tensor_bytes(model: ir.Model) -> int:
+    """Bytes in all initializers and Constant nodes."""
+    return sum(tensor.nbytes for _, tensor in _tensors(model))
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """The model as one self-contained ModelProto."""
+    if tensor_bytes(model) > MOST_INLINE_BYTES:
+        raise ModelError("this model is over 2 GB, too large for a ModelProto. Use .save(path).")
+    proto = ir.serde.serialize_model(model)
+    _trim(proto.graph)
+    return proto
+
+
+def saved_size(model: ir.Model) -> int:
+    """The bytes that `save_model` writes (for a data file, under the name model.onnx)."""
+    if tensor_bytes(model) <= MOST_INLINE_BYTES:
+        return to_proto(model).ByteSize()
+    proto, _, length = _split(model, "model.onnx.00000000.data")
+    return proto.ByteSize() + length
+
+
+def save_model(model: ir.Model, path: PathLike, inputs: Iterable[PathLike] = ()) -> int:
+    """Write `model` to `path`, never over one of `inputs`, and return the bytes written.
+
+    A data file is named after its content and is in place before the model that names it, so an
+    earlier model at `path` stays whole until the last rename.
+    """
+    target = Path(path)
+    kept = [Path(file) for file in inputs]
+    check_output(target, kept)
+    length = 0
+    if tensor_bytes(model) <= MOST_INLINE_BYTES:
+        proto = to_proto(model)
+    else:
+        checksum = 0
+        for _, tensor in _tensors(model):
+            checksum = zlib.crc32(_raw(tensor), checksum)
+        data = target.with_name(f"{target.name}.{checksum:08x}.data")
+        proto, parts, length = _split(model, data.name)
+        with atomic_write(data) as file:
+            for offset, tensor in parts:
+                file.write(bytes(offset - file.tell()))
+                file.write(_raw(tensor))
+        kept.append(data)
+    content = proto.SerializeToString()
+    with atomic_write(target) as file:
+        file.write(content)
+    keep = {file.resolve() for file in kept}
+    for stale in target.parent.glob(f"{glob.escape(target.name)}.{'[0-9a-f]' * 8}.data"):
+        if stale.resolve() not in keep:
+            with suppress(OSError):
+                stale.unlink()
+    return len(content) + length
+
+
+def _raw(tensor: ir.TensorProtocol) -> bytes | memoryview:
+    if tensor.dtype == ir.DataType.STRING:
+        return b""
+    if tensor.dtype.bitwidth < 8:
+        return tensor.tobytes()
+    return np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data
+
+
+def _tensors(model: ir.Model) -> list[tuple[ir.Value | ir.Node, ir.TensorProtocol]]:
+    """Each stored tensor, with the initializer or Constant node that holds it."""
+    found: list[tuple[ir.Value | ir.Node, ir.TensorProtocol]] = [
+        (value, value.const_value)
+        for graph in all_graphs(model.graph)
+        for value in graph.initializers.values()
+        if value.const_value is not None
+    ]
+    for node in all_nodes(model.graph):
+        if node.op_type == "Constant" and "value" in node.attributes:
+            found.append((node, node.attributes["value"].as_tensor()))
+    return found
+
+
+def _split(
+    model: ir.Model, location: str
+) -> tuple[onnx.ModelProto, list[tuple[int, ir.TensorProtocol]], int]:
+    """The proto that points into a data file, each tensor's offset there, and its length."""
+    copy = model.clone()
+    parts = []
+    end = 0
+    for holder, tensor in _tensors(copy):
+        if tensor.nbytes < _LEAST_EXTERNAL_BYTES or tensor.dtype == ir.DataType.STRING:
+            continue
+        offset = -(-end // _ALIGNMENT) * _ALIGNMENT
+        end = offset + tensor.nbytes
+        parts.append((offset, tensor))
+        pointer = ir.ExternalTensor(
+            location,
+            offset,
+            tensor.nbytes,
+            tensor.dtype,
+            shape=ir.Shape(tensor.shape.numpy()),
+            name=holder.name or "",
+        )
+        if isinstance(holder, ir.Value):
+            holder.const_value = pointer
+        else:
+            holder.attributes["value"] = ir.AttrTensor("value", pointer)
+    proto = ir.serde.serialize_model(copy)
+    _trim(proto.graph)
+    return proto, parts, end
+
+
+def _trim(graph: onnx.GraphProto) -> None:
+    """Drop the type notes that onnx-ir writes for initializers, which state their own type."""
+    stored = {tensor.name for tensor in graph.initializer}
+    notes = [note for note in graph.value_info if note.name not in stored]
+    graph.ClearField("value_info")
+    graph.value_info.extend(notes)

@@ -1,0 +1,109 @@
+"""Walking graphs, their subgraphs and their data dependencies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+import onnx_ir as ir
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    """The graphs that a node holds as attributes: branches and loop bodies."""
+    found: list[ir.Graph] = []
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
+            found.append(attribute.as_graph())
+        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
+            found.extend(attribute.as_graphs())
+    return found
+
+
+def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """`graph`, then every graph nested in it."""
+    yield graph
+    for node in graph:
+        for inner in subgraphs(node):
+            yield from all_graphs(inner)
+
+
+def all_nodes(graph: Iterable[ir.Node]) -> Iterator[ir.Node]:
+    """Every node at any depth, each ahead of the nodes that it holds."""
+    for node in graph:
+        yield node
+        for inner in subgraphs(node):
+            yield from all_nodes(inner)
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """The values that a node needs: its inputs, and what its subgraphs take from outside."""
+    values = [value for value in node.inputs if value is not None]
+    for inner in subgraphs(node):
+        own = {*inner.inputs, *inner.initializers.values()}
+        own.update(value for child in inner for value in child.outputs)
+        used = [value for child in inner for value in reads(child)] + list(inner.outputs)
+        values += [value for value in used if value not in own]
+    return list(dict.fromkeys(values))
+
+
+def writes(node: ir.Node) -> list[ir.Value]:
+    """A node's outputs, less the optional ones that it leaves out."""
+    return [value for value in node.outputs if value.name]
+
+
+def name_of(item: ir.Value | ir.Node | None) -> str:
+    """The name of a value or node; empty for an absent optional input."""
+    return "" if item is None else item.name or ""
+
+
+def input_at(node: ir.Node, index: int | None) -> ir.Value | None:
+    """A node's input at `index`, or None when it has none there."""
+    return node.inputs[index] if index is not None and index < len(node.inputs) else None
+
+
+def values_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
+    """Every input, initializer and node output, at any depth."""
+    return {
+        name_of(value): value
+        for inner in all_graphs(graph)
+        for value in (
+            *inner.inputs,
+            *inner.initializers.values(),
+            *(value for node in inner for value in writes(node)),
+        )
+    }
+
+
+def ancestors(
+    values: Iterable[ir.Value], stop: Callable[[ir.Value], bool] = lambda value: False
+) -> list[ir.Node]:
+    """The nodes that compute `values`, in an order that can run, not looking past `stop`."""
+    order: list[ir.Node] = []
+    seen: set[ir.Node] = set()
+    stack: list[ir.Value | ir.Node] = list(values)[::-1]
+    while stack:
+        item = stack.pop()
+        if isinstance(item, ir.Node):
+            order.append(item)
+            continue
+        node = item.producer()
+        if node is not None and node not in seen and not stop(item):
+            seen.add(node)
+            stack.append(node)
+            stack.extend(reads(node)[::-1])
+    return order
+
+
+def drop_unused(graph: ir.Graph) -> None:
+    """Remove, at any depth, the nodes and initializers that no output depends on."""
+    for node in reversed(graph):
+        if any(value.uses() or value.is_graph_output() for value in node.outputs):
+            for inner in subgraphs(node):
+                drop_unused(inner)
+            continue
+        for held in all_nodes([node]):
+            for index in range(len(held.inputs)):
+                held.replace_input_with(index, None)
+        graph.remove(node)
+    for name, value in list(graph.initializers.items()):
+        if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
+            del graph.initializers[name]

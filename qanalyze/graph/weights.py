@@ -1,0 +1,76 @@
+"""Finding constants and weights in a graph, and adding new ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from qanalyze.graph.operators import Role, is_op, multiplies, role
+from qanalyze.graph.traverse import all_nodes, input_at, name_of
+
+FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
+"""The types that are measured and quantized."""
+
+SENTINEL = -9000.0
+"""In a mask, a value at or below this stands for "leave out", not for a quantity."""
+
+
+def constant(value: ir.Value | None) -> NDArray[Any] | None:
+    """The array of an initializer or a Constant node's output, without a copy; else None."""
+    if value is None:
+        return None
+    if value.is_initializer() and value.const_value is not None:
+        return value.const_value.numpy()
+    if is_op(value.producer(), "Constant"):
+        tensor = ir.convenience.get_const_tensor(value)
+        return None if tensor is None else tensor.numpy()
+    return None
+
+
+def float_constant(value: ir.Value | None) -> NDArray[Any] | None:
+    """Like `constant`, for float16, float32 and float64 only."""
+    array = constant(value)
+    is_float = array is not None and array.dtype in (np.float32, np.float16, np.float64)
+    return array if is_float else None
+
+
+def is_mask(array: NDArray[Any]) -> bool:
+    """Whether a float constant is an additive mask: sentinels, and otherwise only zeros."""
+    if array.size == 0 or not array.min() <= SENTINEL:
+        return False
+    return bool(np.all((array <= SENTINEL) | (array == 0)))
+
+
+def is_embedding(node: ir.Node) -> bool:
+    """Whether a node looks rows up in a constant float table."""
+    if role(node) is not Role.LOOKUP or constant(input_at(node, 1)) is not None:
+        return False
+    table = float_constant(node.inputs[0])
+    return table is not None and table.ndim == 2
+
+
+def weight_inputs(node: ir.Node) -> list[int]:
+    """The inputs of a product, convolution or embedding that are float constants."""
+    if multiplies(node):
+        return [index for index in (0, 1) if float_constant(node.inputs[index]) is not None]
+    return [0] if is_embedding(node) else []
+
+
+def add_constant(
+    graph: ir.Graph, name: str, array: NDArray[Any], dtype: ir.DataType | None = None
+) -> ir.Value:
+    """Register `array` as an initializer of `graph`, under a name that is free."""
+    tensor = ir.Tensor(np.asarray(array, order="C"), dtype, name=name)
+    value = ir.Value(
+        name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor
+    )
+    graph.register_initializer(value)
+    return value
+
+
+def quantized_nodes(graph: ir.Graph) -> list[str]:
+    """The nodes, at any depth, that show a model to be quantized already."""
+    return [name_of(node) for node in all_nodes(graph) if role(node) is Role.QUANTIZED]
