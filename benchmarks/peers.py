@@ -1,0 +1,170 @@
+"""Other tools' quantized forms of the real models, and onnxruntime's debugger.
+
+`python -m benchmarks.peers` fills the cache. Each form is made in a process of its own, by the
+interpreter that `benchmarks.cache.peer_python` names.
+"""
+
+import argparse
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from benchmarks import measure, models
+from benchmarks.cache import cached, peer_python
+
+CALIBRATION_SAMPLES = 32
+_COMMON = ("qdq", "qoperator", "dynamic", "fp16", "nncf_int8")
+
+# 4-bit and weight-only quantizers need a MatMul with a constant weight, which ResNet-18 lacks.
+FORMS = {
+    "minilm": (*_COMMON, "4bit", "nncf_weights_int8", "nncf_weights_int4"),
+    "resnet18": _COMMON,
+    "classifier": (*_COMMON, "4bit"),
+}
+
+
+def quantized(model: str, form: str) -> Path:
+    """One of FORMS[model], made with the tool's default settings."""
+
+    def make(path: Path) -> None:
+        data = models.data(model, "calib", CALIBRATION_SAMPLES)
+        source = models.MODELS[model]()
+        measure.run(peer_python(), "-m", "benchmarks.peers", form, source, data, path)
+
+    return cached(f"{model}_{form}.onnx", make)
+
+
+def debugger(samples: int = 32) -> measure.Cost:
+    """The cost of `quantize_static` and `qdq_loss_debug` on MiniLM. 32 samples take about 12 GB."""
+    data = models.data("minilm", "test", samples)
+    return measure.run(peer_python(), "-m", "benchmarks.peers", "debugger", models.minilm(), data)
+
+
+class _Reader:
+    """A stacked .npz as an onnxruntime CalibrationDataReader."""
+
+    def __init__(self, data: Path) -> None:
+        self._feeds = iter(_feeds(data))
+
+    def get_next(self) -> dict[str, np.ndarray] | None:
+        return next(self._feeds, None)
+
+    def __iter__(self):
+        return self._feeds
+
+
+def _feeds(data: Path) -> list[dict[str, np.ndarray]]:
+    arrays = dict(np.load(data))
+    count = len(next(iter(arrays.values())))
+    return [{name: array[i : i + 1] for name, array in arrays.items()} for i in range(count)]
+
+
+def _load(source: Path, opset: int = 0) -> onnx.ModelProto:
+    """The model with its Constant weights as initializers, the only place where the peers look."""
+    import onnx_ir
+    from onnx_ir.passes.common import LiftConstantsToInitializersPass
+
+    model = onnx.load(source)
+    if model.opset_import[0].version < opset:
+        model = onnx.version_converter.convert_version(model, opset)
+        model.ir_version = max(model.ir_version, 10)
+    if model.graph.initializer:
+        return model
+    lift = LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)
+    return onnx_ir.to_proto(lift(onnx_ir.from_proto(model)).model)
+
+
+def _static(source: Path, data: Path, target: Path, operators: bool = False) -> None:
+    from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
+
+    # onnxruntime advises unsigned activations for the QOperator form on x86.
+    chosen = {"quant_format": QuantFormat.QOperator, "activation_type": QuantType.QUInt8}
+    quantize_static(_load(source), target, _Reader(data), **(chosen if operators else {}))
+
+
+def _dynamic(source: Path, data: Path, target: Path) -> None:
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(_load(source), target)
+
+
+def _four_bit(source: Path, data: Path, target: Path) -> None:
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantizer = MatMulNBitsQuantizer(_load(source, 21))
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(target))
+
+
+def _fp16(source: Path, data: Path, target: Path) -> None:
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    model = OnnxModel(onnx.load(source))
+    model.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
+    model.save_model_to_file(str(target))
+
+
+def _nncf_static(source: Path, data: Path, target: Path) -> None:
+    import nncf
+
+    model, feeds = _load(source, 13), _feeds(data)
+    kind = nncf.ModelType.TRANSFORMER if "attention_mask" in feeds[0] else None
+    result = nncf.quantize(model, nncf.Dataset(feeds), subset_size=len(feeds), model_type=kind)
+    onnx.save(result, target)
+
+
+def _nncf_weights(source: Path, data: Path, target: Path, mode: str) -> None:
+    import nncf
+
+    result = nncf.compress_weights(_load(source, 21), mode=nncf.CompressWeightsMode(mode))
+    onnx.save(result, target)
+
+
+def _debug(source: Path, data: Path) -> None:
+    from onnxruntime.quantization import qdq_loss_debug as debug
+    from onnxruntime.quantization import quantize_static
+
+    with tempfile.TemporaryDirectory() as work:
+        qdq, tapped = f"{work}/qdq.onnx", f"{work}/tapped.onnx"
+        quantize_static(source, qdq, _Reader(data))
+        weights = debug.compute_weight_error(debug.create_weight_matching(str(source), qdq))
+        activations = []
+        for model in (qdq, source):
+            debug.modify_model_output_intermediate_tensors(model, tapped)
+            activations.append(debug.collect_activations(tapped, _Reader(data)))
+        errors = debug.compute_activation_error(debug.create_activation_matching(*activations))
+    print(f"{len(weights)} weights, {len(errors)} activations")
+
+
+_JOBS: dict[str, Callable[..., None]] = {
+    "qdq": _static,
+    "qoperator": partial(_static, operators=True),
+    "dynamic": _dynamic,
+    "4bit": _four_bit,
+    "fp16": _fp16,
+    "nncf_int8": _nncf_static,
+    "nncf_weights_int8": partial(_nncf_weights, mode="int8_asym"),
+    "nncf_weights_int4": partial(_nncf_weights, mode="int4_sym"),
+    "debugger": _debug,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", nargs="?", choices=_JOBS, help="run one job in this process")
+    parser.add_argument("paths", nargs="*", type=Path, help="its model, data and output")
+    arguments = parser.parse_args()
+    if arguments.job:
+        _JOBS[arguments.job](*arguments.paths)
+        return
+    for model, forms in FORMS.items():
+        for form in forms:
+            print(quantized(model, form), flush=True)
+
+
+if __name__ == "__main__":
+    main()
