@@ -63,8 +63,8 @@ def _feeds(data: Path) -> list[dict[str, np.ndarray]]:
     return [{name: array[i : i + 1] for name, array in arrays.items()} for i in range(count)]
 
 
-def _load(source: Path, opset: int = 0) -> onnx.ModelProto:
-    """The model with its Constant weights as initializers, the only place where the peers look."""
+def _load(source: Path, opset: int = 0, least: int = 0) -> onnx.ModelProto:
+    """The model with Constants of `least` values or more as initializers, where the peers look."""
     import onnx_ir
     from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
@@ -74,7 +74,7 @@ def _load(source: Path, opset: int = 0) -> onnx.ModelProto:
         model.ir_version = max(model.ir_version, 10)
     if model.graph.initializer:
         return model
-    lift = LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)
+    lift = LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=least)
     return onnx_ir.to_proto(lift(onnx_ir.from_proto(model)).model)
 
 
@@ -111,7 +111,8 @@ def _fp16(source: Path, data: Path, target: Path) -> None:
 def _nncf_static(source: Path, data: Path, target: Path) -> None:
     import nncf
 
-    model, feeds = _load(source, 13), _feeds(data)
+    model = _load(source, 13, least=2)  # NNCF fails on a Cast of a scalar initializer
+    feeds = _feeds(data)
     kind = nncf.ModelType.TRANSFORMER if "attention_mask" in feeds[0] else None
     result = nncf.quantize(model, nncf.Dataset(feeds), subset_size=len(feeds), model_type=kind)
     onnx.save(result, target)

@@ -1,0 +1,192 @@
+"""More kinds of model, exported once from PyTorch, each with a folder of real feeds.
+
+`python -m benchmarks.exports` fills the cache. Exporting needs torch and transformers in the
+interpreter that `benchmarks.cache.peer_python` names.
+"""
+
+import argparse
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import inputs, measure, models
+from benchmarks.cache import ROOT, cached, peer_python
+
+SAMPLES = 4
+
+
+def exported(name: str) -> tuple[Path, Path]:
+    """The model file of one of EXPORTS, and its folder of feeds, one .npz each."""
+
+    def make(folder: Path) -> None:
+        folder.mkdir()
+        measure.run(
+            peer_python(), "-m", "benchmarks.exports", name, folder, _material(name, folder)
+        )
+        shutil.rmtree(folder / "material", ignore_errors=True)
+
+    folder = cached(name, make)
+    return folder / "model.onnx", folder / "feeds"
+
+
+def _material(name: str, folder: Path) -> Path:
+    """Raw inputs, made here so that the exporting interpreter needs no further packages."""
+    if name == "dinov2":
+        return models.data("resnet18", "test", SAMPLES)
+    path = folder / "material" / "inputs.npz"
+    path.parent.mkdir()
+    texts = inputs.texts("test", SAMPLES, 12, 40)
+    np.savez(path, *(map(inputs.spoken, texts) if name == "whisper" else texts))
+    return path
+
+
+def _write(module, feeds, outputs, axes, folder: Path) -> None:
+    """Export `module`, whose arguments are the values of a feed in order, and save the feeds."""
+    import torch
+
+    torch.onnx.export(
+        module.eval(),
+        tuple(feeds[0].values()),
+        folder / "model.onnx",
+        input_names=list(feeds[0]),
+        output_names=outputs,
+        dynamic_axes=axes,
+        opset_version=17,
+        dynamo=False,
+    )
+    (folder / "feeds").mkdir()
+    for index, feed in enumerate(feeds):
+        np.savez(folder / "feeds" / f"{index}.npz", **{k: v.numpy() for k, v in feed.items()})
+
+
+def _module(model, forward):
+    """`forward` as a torch module that owns `model`'s weights."""
+    import torch
+
+    class Wrapper(torch.nn.Module):
+        def forward(self, *arguments):
+            return forward(*arguments)
+
+    wrapper = Wrapper()
+    wrapper.model = model
+    return wrapper
+
+
+def _distilgpt2(folder: Path, material: Path) -> None:
+    """A decoder that takes four new tokens and the key-value cache of those before them."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+
+    source = "distilbert/distilgpt2"
+    model = AutoModelForCausalLM.from_pretrained(source, attn_implementation="eager").eval()
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    parts = [f"{i}.{part}" for i in range(model.config.n_layer) for part in ("key", "value")]
+
+    def step(ids, mask, positions, *past):
+        cache = DynamicCache()
+        for layer in range(len(past) // 2):
+            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+        out = model(ids, attention_mask=mask, position_ids=positions, past_key_values=cache)
+        return out.logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+    feeds = []
+    for text in np.load(material).values():
+        ids = torch.tensor([tokenizer(str(text))["input_ids"]])
+        mask, positions = torch.ones_like(ids), torch.arange(ids.shape[1])[None]
+        _, *past = step(ids[:, :-4], mask[:, :-4], positions[:, :-4])
+        feed = {"input_ids": ids[:, -4:], "attention_mask": mask, "position_ids": positions[:, -4:]}
+        feeds.append(feed | {f"past.{p}": x.detach() for p, x in zip(parts, past, strict=True)})
+    axes = {name: {0: "batch", 1: "tokens"} for name in ("input_ids", "position_ids", "logits")}
+    axes["attention_mask"] = {0: "batch", 1: "total"}
+    axes |= {f"past.{part}": {0: "batch", 2: "past"} for part in parts}
+    axes |= {f"present.{part}": {0: "batch", 2: "total"} for part in parts}
+    _write(_module(model, step), feeds, ["logits", *(f"present.{p}" for p in parts)], axes, folder)
+
+
+def _whisper(folder: Path, material: Path) -> None:
+    from transformers import AutoFeatureExtractor, WhisperModel
+
+    source = "openai/whisper-tiny"
+    encoder = WhisperModel.from_pretrained(source, attn_implementation="eager").encoder
+    extract = AutoFeatureExtractor.from_pretrained(source)
+    feeds = [
+        {"input_features": extract(wave, sampling_rate=16000, return_tensors="pt").input_features}
+        for wave in np.load(material).values()
+    ]
+    _write_encoder(encoder, feeds, folder)
+
+
+def _dinov2(folder: Path, material: Path) -> None:
+    import torch
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained("facebook/dinov2-small", attn_implementation="eager")
+    images = torch.from_numpy(np.load(material)["input"])
+    _write_encoder(model, [{"pixel_values": image[None]} for image in images], folder)
+
+
+def _write_encoder(model, feeds, folder: Path) -> None:
+    axes = {name: {0: "batch"} for name in [*feeds[0], "last_hidden_state"]}
+    module = _module(model, lambda x: model(x).last_hidden_state)
+    _write(module, feeds, ["last_hidden_state"], axes, folder)
+
+
+def _lstm(folder: Path, material: Path) -> None:
+    """A two-layer bidirectional LSTM, trained here to read digits row by row."""
+    import torch
+    from sklearn.datasets import load_digits
+
+    torch.manual_seed(0)
+    pixels, labels = map(torch.from_numpy, load_digits(return_X_y=True))
+    rows = (pixels / 16).float().reshape(-1, 8, 8)
+    lstm = torch.nn.LSTM(8, 48, 2, batch_first=True, bidirectional=True)
+    head = torch.nn.Linear(96, 10)
+    module = _module(torch.nn.ModuleList([lstm, head]), lambda x: head(lstm(x)[0].mean(1)))
+    optimizer = torch.optim.Adam(module.parameters(), 5e-3)
+    for _ in range(300):
+        batch = torch.randint(SAMPLES, len(rows), (48,))
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(module(rows[batch]), labels[batch]).backward()
+        optimizer.step()
+    axes = {"rows": {0: "batch", 1: "steps"}, "logits": {0: "batch"}}
+    _write(module, [{"rows": x[None]} for x in rows[:SAMPLES]], ["logits"], axes, folder)
+
+
+def _fp16(folder: Path, material: Path) -> None:
+    """The sample CNN with float16 weights, activations, inputs and outputs."""
+    import onnx
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    model = OnnxModel(onnx.load(ROOT / "sample_models" / "digits_cnn.onnx"))
+    model.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=False)
+    model.save_model_to_file(str(folder / "model.onnx"))
+    (folder / "feeds").mkdir()
+    images = np.load(ROOT / "sample_models" / "digits_cnn_test.npz")["image"].astype(np.float16)
+    for index in range(SAMPLES):
+        np.savez(folder / "feeds" / f"{index}.npz", image=images[index : index + 1])
+
+
+EXPORTS = {
+    "distilgpt2": _distilgpt2,
+    "whisper": _whisper,
+    "dinov2": _dinov2,
+    "lstm": _lstm,
+    "fp16": _fp16,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", nargs="?", choices=EXPORTS, help="export one in this process")
+    parser.add_argument("paths", nargs="*", type=Path, help="its folder and raw inputs")
+    arguments = parser.parse_args()
+    if arguments.name:
+        EXPORTS[arguments.name](*arguments.paths)
+        return
+    for name in EXPORTS:
+        print(*exported(name), flush=True)
+
+
+if __name__ == "__main__":
+    main()
