@@ -1,0 +1,150 @@
+"""Data of any form, seen as one sequence of checked batches."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from qanalyze.data.fit import conform
+from qanalyze.data.health import Health
+from qanalyze.data.slots import Slot
+from qanalyze.graph.inputs import Feed
+from qanalyze.metrics.figures import Array
+
+Feeds = Generator[Feed, None, None]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One run's worth of data."""
+
+    feed: Feed
+    """C-contiguous arrays of the model's types."""
+    size: int
+    """The samples in this feed. They lie along axis 0 when there are several."""
+    first: int
+    """The index of its first sample in the whole source, also in a subset."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a reader knows of its data before any value is read."""
+
+    description: str
+    sizes: Array
+    """The number of samples in each batch."""
+    read: Callable[[Sequence[int]], Feeds]
+    """Yields the feeds of the batches asked for, not yet checked."""
+    digest: Callable[[], bytes]
+    available: int | None = None
+    """The samples on offer before any cap, where that is known."""
+    notes: tuple[str, ...] = ()
+    files: tuple[Path, ...] = ()
+    names: Sequence[str] | None = None
+    """The file of each sample."""
+    labels: Array | None = None
+    classes: tuple[str, ...] | None = None
+    random: bool = False
+
+
+class Dataset:
+    """Batches for one model. Every pass gives the same ones, and holds only one at a time."""
+
+    def __init__(self, source: Source, slots: Sequence[Slot]) -> None:
+        self._source = source
+        self._slots = tuple(slots)
+        self._firsts = np.concatenate([[0], np.cumsum(source.sizes)])
+        self._indices: Sequence[int] = range(len(source.sizes))
+        self._health = Health(slots, len(source.sizes))
+        self.random = source.random
+        self.description = source.description
+        self.files = source.files
+        self.labels = source.labels
+        """From class folders: an index into `classes` for each sample of the whole source."""
+        self.classes = source.classes
+        self.available = source.available
+        """The samples in the source before any cap. None when a cap cut an iterator short."""
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __iter__(self) -> Iterator[Batch]:
+        with closing(self._source.read(self._indices)) as feeds:
+            for index, raw in zip(self._indices, feeds, strict=True):
+                first = int(self._firsts[index])
+                origin = self._origin(first)
+                feed = {
+                    slot.name: [conform(slot, item, origin) for item in raw[slot.name]]
+                    if slot.sequence
+                    else conform(slot, raw[slot.name], origin)
+                    for slot in self._slots
+                }
+                if not self.random:
+                    self._health.observe(index, feed, origin)
+                yield Batch(feed, int(self._source.sizes[index]), first)
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self.description}: {self.samples} samples in {len(self)} batches>"
+
+    @property
+    def sizes(self) -> Array:
+        """The number of samples in each batch."""
+        return self._source.sizes[np.asarray(self._indices, np.intp)]
+
+    @property
+    def samples(self) -> int:
+        """The number of samples in one pass."""
+        return int(self.sizes.sum())
+
+    @property
+    def source_samples(self) -> int:
+        """The number of samples in the dataset that this is a subset of."""
+        return int(self._firsts[-1])
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should be told. Complete after one pass."""
+        return [*self._source.notes, *self._health.notes()]
+
+    def subset(self, batch_indices: Sequence[int]) -> Dataset:
+        """Some of the batches, in the order given. Ascending order is the fastest to read."""
+        part = copy.copy(self)
+        part._indices = [self._indices[index] for index in batch_indices]
+        return part
+
+    def sample_name(self, index: int) -> str | None:
+        """The file that sample `index` of the whole source came from, if it has its own."""
+        return None if self._source.names is None else self._source.names[index]
+
+    def fingerprint(self) -> str:
+        """Identify the source and its batching, from a bounded part of it. Subsets share it."""
+        sizes = self._source.sizes.astype("<i8").tobytes()
+        return hashlib.sha256(self._source.digest() + sizes).hexdigest()[:16]
+
+    def _origin(self, sample: int) -> str:
+        return self.sample_name(sample) or f"sample {sample} of {self.description}"
+
+
+def even_batches(
+    available: int, cap: int | None, step: int, fixed: bool
+) -> tuple[Array, list[str]]:
+    """Split samples into batches of `step`. A fixed batch leaves the remainder out."""
+    count = min(available, cap or available)
+    sizes = np.full(count // step, step, np.int64)
+    if count % step == 0:
+        return sizes, []
+    if not fixed:
+        return np.append(sizes, count % step), []
+    if count < step:
+        note = f"The model's batch is fixed at {step}, so {step} samples were used, not {count}."
+        return np.array([step]), [note]
+    return sizes, [
+        f"The model's batch is fixed at {step}, so the last {count % step} of {count} samples "
+        "were left out."
+    ]

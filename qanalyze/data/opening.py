@@ -1,0 +1,128 @@
+"""Telling which form the user's data has, and handing it to that form's reader."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from qanalyze.data.arrays import ARRAY_SUFFIXES, NamedArrays, open_arrays
+from qanalyze.data.dataset import Dataset, Source
+from qanalyze.data.feeds import file_arrays, folder_source, iterable_source, reader_items
+from qanalyze.data.fit import UNNAMED
+from qanalyze.data.folders import inside, list_files, short_name, stray_notes
+from qanalyze.data.options import DataOptions
+from qanalyze.data.slots import Slot, make_slots
+from qanalyze.data.stacked import stacked_source
+from qanalyze.data.synthetic import Accepts, random_source
+from qanalyze.data.zoo import is_zoo_input, zoo_source
+from qanalyze.errors import DataError, OptionError, listing
+from qanalyze.graph.inputs import InputSpec
+from qanalyze.metrics.figures import Array
+
+
+class DataReader(Protocol):
+    """What onnxruntime calls a CalibrationDataReader."""
+
+    def get_next(self) -> Any:
+        """The next feed, or None after the last."""
+
+
+DataSource = (
+    str | os.PathLike[str] | Array | Mapping[str, Any] | Iterable[Any] | DataReader | Dataset | None
+)
+
+_FORMS = (
+    "Give a .npy, .npz, .csv or .tsv file, or a folder of .npy or .npz files, of images, or of "
+    "test_data_set_* folders."
+)
+
+
+def open_data(
+    source: DataSource,
+    inputs: Sequence[InputSpec],
+    options: DataOptions,
+    accepts: Accepts | None = None,
+) -> Dataset:
+    """Open data of any form for a model with these inputs. None gives random samples.
+
+    `accepts` is used only for random samples, to find sizes that the model runs on.
+    """
+    if isinstance(source, Dataset):
+        under_cap = np.cumsum(source.sizes) <= (options.samples or source.samples)
+        return source if under_cap.all() else source.subset(range(max(1, under_cap.sum())))
+    slots = make_slots(inputs, options.shapes)
+    if isinstance(source, str | os.PathLike):
+        return Dataset(_from_path(source, slots, options), slots)
+    _refuse_image_flags(options, "no data was given" if source is None else "the data is not one")
+    if source is None:
+        return Dataset(random_source(slots, options, accepts), slots)
+    return Dataset(_from_python(source, slots, options), slots)
+
+
+def _refuse_image_flags(options: DataOptions, found: str) -> None:
+    if flags := options.image_flags:
+        raise OptionError(
+            f"{' and '.join(flags)} can only prepare a folder of images, but {found}. "
+            "Arrays are fed as they are: prepare them first, or pass the image folder."
+        )
+
+
+def _from_python(source: Any, slots: Sequence[Slot], options: DataOptions) -> Source:
+    if isinstance(source, Mapping):
+        if any(s.sequence and isinstance(source.get(s.name), list | tuple) for s in slots):
+            return iterable_source([source], slots, options)
+        return stacked_source(NamedArrays(source), slots, options, "the dict given")
+    if hasattr(source, "get_next"):
+        return iterable_source(reader_items(source), slots, options)
+    numbers = isinstance(source, list | tuple) and source and np.isscalar(source[0])
+    if hasattr(source, "__array__") or (numbers and not isinstance(source[0], str)):
+        return stacked_source(NamedArrays({UNNAMED: source}), slots, options, "the array given")
+    indexed = hasattr(source, "__getitem__") and hasattr(source, "__len__")
+    if indexed and not isinstance(source, Iterable):
+        return iterable_source((source[index] for index in range(len(source))), slots, options)
+    if isinstance(source, Iterable) and not isinstance(source, bytes):
+        return iterable_source(source, slots, options)
+    raise DataError(
+        f"the data is a {type(source).__name__}. Give a path, an array, a dict of arrays, an "
+        "iterable of feeds or a CalibrationDataReader."
+    )
+
+
+def _from_path(
+    given: str | os.PathLike[str], slots: Sequence[Slot], options: DataOptions
+) -> Source:
+    path = Path(given)
+    if not os.fspath(given) or not os.path.exists(path):
+        raise DataError(f"the data {os.fspath(given)!r} does not exist. {_FORMS}")
+    if path.is_dir():
+        return _from_folder(path, slots, options)
+    _refuse_image_flags(options, f"{path.name} is not one")
+    if is_zoo_input(path):
+        return replace(zoo_source(path.parent, [path], slots, options), files=(path,))
+    return stacked_source(file_arrays(path), slots, options, path.name, (path,))
+
+
+def _from_folder(folder: Path, slots: Sequence[Slot], options: DataOptions) -> Source:
+    files = list_files(folder)
+    zoo = [file for file in files if is_zoo_input(file)]
+    arrays = [file for file in files if file.suffix.lower() in ARRAY_SUFFIXES]
+    _refuse_image_flags(options, f"{short_name(folder)} is not one")
+    by_input = {inside(folder, file).removesuffix(".npy") for file in arrays}
+    if zoo:
+        source, used = zoo_source(folder, zoo, slots, options), zoo
+        files = [file for file in files if not file.match("output_*.pb")]
+    elif len(slots) > 1 and by_input >= {slot.name for slot in slots}:
+        source = stacked_source(open_arrays(folder), slots, options, short_name(folder))
+        used = arrays
+    elif arrays:
+        source, used = folder_source(folder, arrays, file_arrays, slots, options), arrays
+    else:
+        held = f"only {listing(inside(folder, file) for file in files)}" if files else "no files"
+        raise DataError(f"the folder {folder} holds {held}. {_FORMS}")
+    notes = (*source.notes, *stray_notes(folder, files, used))
+    return replace(source, files=tuple(used), notes=notes)

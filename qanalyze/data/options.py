@@ -1,0 +1,129 @@
+"""How data is read: the flags that every command shares."""
+
+from __future__ import annotations
+
+import math
+import operator
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from qanalyze.errors import OptionError
+from qanalyze.limits import MAX_RANK
+
+RESIZE_MODES = ("stretch", "letterbox", "crop")
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """Takes Python values or the command line's text, and holds them in one checked form."""
+
+    samples: int | None = None
+    batch_size: int | None = None
+    seed: int = 0
+    shape: Mapping[str, Sequence[int] | str] | str | Sequence[str] | None = None
+    resize: str | None = None
+    pixel_scale: float | None = None
+    mean: float | Sequence[float] | str | None = None
+    std: float | Sequence[float] | str | None = None
+    bgr: bool = False
+
+    def __post_init__(self) -> None:
+        if self.resize is not None and self.resize not in RESIZE_MODES:
+            raise OptionError(f"--resize is {self.resize!r}. Choose stretch, letterbox or crop.")
+        scale = channel_values("--pixel-scale", self.pixel_scale, positive=True)
+        if scale is not None and len(scale) != 1:
+            raise OptionError(f"--pixel-scale is {self.pixel_scale!r}. Give one number, as in 255.")
+        checked = {
+            "samples": _whole("--samples", self.samples, 1),
+            "batch_size": _whole("--batch-size", self.batch_size, 1),
+            "seed": _whole("--seed", self.seed, 0) or 0,
+            "shape": _shapes(self.shape) or None,
+            "pixel_scale": None if scale is None else scale[0],
+            "mean": channel_values("--mean", self.mean),
+            "std": channel_values("--std", self.std, positive=True),
+            "bgr": bool(self.bgr),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def shapes(self) -> Shapes:
+        """The sizes given with `shape`, by input name."""
+        return _shapes(self.shape)
+
+    @property
+    def image_flags(self) -> list[str]:
+        """The flags given that only a folder of images can obey."""
+        given = {
+            "--resize": self.resize,
+            "--pixel-scale": self.pixel_scale,
+            "--mean": self.mean,
+            "--std": self.std,
+            "--bgr": self.bgr or None,
+        }
+        return [flag for flag, value in given.items() if value is not None]
+
+
+def channel_values(flag: str, value: Any, positive: bool = False) -> tuple[float, ...] | None:
+    """Read one number, or one for each channel."""
+    if value is None:
+        return None
+    parts = re.split(r"[,\s]+", value.strip("[]() ")) if isinstance(value, str) else value
+    try:
+        numbers = tuple(map(float, parts)) if isinstance(parts, Iterable) else (float(parts),)
+    except (TypeError, ValueError):
+        numbers = ()
+    if not numbers or not all(math.isfinite(n) and (n > 0 or not positive) for n in numbers):
+        kind = "numbers above 0" if positive else "finite numbers"
+        raise OptionError(f"{flag} is {value!r}. Give {kind}, as in 0.5 or 0.5,0.4,0.3.")
+    return numbers
+
+
+def _whole(flag: str, value: Any, least: int) -> int | None:
+    if value is None:
+        return None
+    try:
+        number = int(value) if isinstance(value, str) else operator.index(value)
+    except (TypeError, ValueError):
+        number = least - 1
+    if number < least or isinstance(value, bool):
+        raise OptionError(f"{flag} is {value!r}. Give a whole number, {least} or more.")
+    return number
+
+
+def _shapes(value: Any) -> Shapes:
+    if value is None:
+        return {}
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        several = isinstance(value, Iterable) and not isinstance(value, str)
+        # Input names may hold colons ("input:0"), so the sizes follow the last one.
+        pairs = [str(text).rpartition(":")[::2] for text in (value if several else [value])]
+    shapes: Shapes = {}
+    for name, given in pairs:
+        sizes = _sizes(given)
+        if not name or sizes is None:
+            raise OptionError(
+                f"--shape is {value!r}. Give an input's name and its sizes, "
+                "as in name:1x3x224x224 or name:[1,3,224,224]."
+            )
+        if shapes.setdefault(name, sizes) != sizes:
+            raise OptionError(f"--shape gives two shapes for {name!r}. Keep one.")
+    return shapes
+
+
+def _sizes(given: Any) -> tuple[int, ...] | None:
+    try:
+        if not isinstance(given, str):
+            sizes = tuple(map(operator.index, given))
+        elif given.strip() == "[]":
+            sizes = ()
+        else:
+            sizes = tuple(map(int, re.split("[xX×,]", given.strip("[]() "))))
+    except (TypeError, ValueError):
+        return None
+    return sizes if len(sizes) <= MAX_RANK and all(size >= 0 for size in sizes) else None
