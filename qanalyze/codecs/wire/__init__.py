@@ -1,0 +1,1 @@
+"""Arrays as self-describing bytes: the record format, and one row of a table for each codec."""

@@ -1,0 +1,142 @@
+"""The table of codecs, and the specs that name one: "topk:ratio=0.01"."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from qanalyze.codecs.wire import image, levels, lowrank, plain, sparse
+from qanalyze.codecs.wire.frame import Buffer, Layout, Reader
+from qanalyze.codecs.wire.options import (
+    DECIBELS,
+    FIT,
+    RATIO,
+    STAGE_RATIO,
+    STAGES,
+    Memory,
+    Options,
+    Rule,
+    whole,
+)
+from qanalyze.errors import OptionError, listing
+from qanalyze.metrics.figures import Array
+
+
+@dataclass(frozen=True)
+class Codec:
+    """One row of the table."""
+
+    name: str
+    number: int
+    """Its number in the bytes, which never changes."""
+    write: Callable[[Array, Options, Memory], Sequence[Buffer] | None]
+    """The payload for a non-empty C-ordered array, or None to store it raw."""
+    read: Callable[[Reader, Layout], Array]
+    rules: Mapping[str, Rule] = field(default_factory=dict)
+    defaults: Options = field(default_factory=Options)
+    finite_first: bool = True
+    """Whether NaN and infinity must be refused before `write`, which would not notice them."""
+
+
+_KEEP = {"ratio": RATIO}
+_RANK = {"rank": whole(1, 2**20)}
+_ROWS = (
+    Codec("none", 0, plain.write_raw, plain.read_raw, finite_first=False),
+    Codec(
+        "codebook",
+        1,
+        levels.write_codebook,
+        levels.read_codebook,
+        {"bits": whole(1, 8), "min_qsnr": DECIBELS},
+    ),
+    Codec(
+        "uniform",
+        2,
+        levels.write_uniform,
+        levels.read_uniform,
+        {"bits": whole(1, levels.MOST_BITS), "min_qsnr": DECIBELS},
+    ),
+    Codec("topk", 3, sparse.write_topk, sparse.read_entries, _KEEP, finite_first=False),
+    Codec(
+        "randomk",
+        4,
+        sparse.write_randomk,
+        sparse.read_randomk,
+        {**_KEEP, "seed": whole(0, 2**64 - 1)},
+    ),
+    Codec("rowsparse", 5, sparse.write_rows, sparse.read_rows, _KEEP, Options(ratio=1.0)),
+    Codec("gaussiank", 6, sparse.write_gaussiank, sparse.read_entries, _KEEP, finite_first=False),
+    Codec(
+        "sidco",
+        7,
+        sparse.write_sidco,
+        sparse.read_entries,
+        {**_KEEP, "fit": FIT, "stages": STAGES, "stage_ratio": STAGE_RATIO},
+        finite_first=False,
+    ),
+    Codec("svd", 8, lowrank.write_svd, lowrank.read_factors, _RANK),
+    Codec("power", 9, lowrank.write_power, lowrank.read_factors, _RANK),
+    Codec("delta", 10, plain.write_delta, plain.read_delta, {"precision": whole(0, 10)}),
+    Codec("jpeg", 11, image.write_jpeg, image.read_jpeg, {"quality": whole(1, 100)}),
+    Codec("png", 12, image.write_png, image.read_png),
+)
+CODECS = {codec.name: codec for codec in _ROWS}
+BY_NUMBER = {codec.number: codec for codec in _ROWS}
+_RIVALS = (("bits", "min_qsnr"), ("stages", "stage_ratio"))
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A codec with its options checked."""
+
+    codec: Codec
+    options: Options
+    text: str
+
+    @property
+    def density(self) -> float | None:
+        """The share of the elements that a sparsifier is asked to keep."""
+        return self.options.ratio if "ratio" in self.codec.rules else None
+
+
+def parse_spec(text: str) -> Spec:
+    """Read "name" or "name:option=value,option=value"."""
+    if not isinstance(text, str):
+        raise OptionError(f"a codec is text such as 'topk:ratio=0.01', but this is {text!r}.")
+    name, _, rest = (part.strip() for part in text.partition(":"))
+    if name not in CODECS:
+        raise OptionError(f"there is no codec {name!r}. Choose from {', '.join(CODECS)}.")
+    codec = CODECS[name]
+    given: dict[str, Any] = {}
+    words = []
+    for item in filter(str.strip, rest.replace(":", ",").split(",")):
+        key, _, value = (part.strip() for part in item.partition("="))
+        key = key.replace("-", "_")
+        if key in given:
+            raise OptionError(f"the codec {text!r} sets {key} twice. Keep one.")
+        given[key] = _read_option(codec, key, value)
+        words.append(f"{key}={value}")
+    for rivals in _RIVALS:
+        if all(key in given for key in rivals):
+            raise OptionError(f"the codec {text!r} sets both {' and '.join(rivals)}. Keep one.")
+    label = f"{name}:{','.join(words)}" if words else name
+    return Spec(codec, replace(codec.defaults, **given), label)
+
+
+def _read_option(codec: Codec, key: str, text: str) -> Any:
+    if not codec.rules:
+        raise OptionError(f"{codec.name} takes no options, but was given {key!r}. Leave it out.")
+    if key not in codec.rules:
+        raise OptionError(
+            f"{codec.name} has no option {key!r}. It takes {listing(codec.rules)}, as in "
+            f"'{codec.name}:{next(iter(codec.rules))}=...'."
+        )
+    rule = codec.rules[key]
+    try:
+        value = rule.convert(text)
+        if rule.holds(value):
+            return value
+    except ValueError:
+        pass
+    raise OptionError(f"{key} of {codec.name} is {text!r}. Give {rule.wanted}.")
