@@ -1,0 +1,147 @@
+"""The real values of a step's constants, however the file stores them."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.execute.segment import Segment, type_name
+from qanalyze.graph.operators import Role, weight_axes
+from qanalyze.graph.traverse import input_at, name_of
+from qanalyze.metrics.figures import Array
+from qanalyze.rewrite.fusion import scale_outputs
+from qanalyze.rewrite.matching.forms import form_of, is_known
+from qanalyze.rewrite.matching.steps import Coding, Operand, Step
+from qanalyze.rewrite.matching.view import View
+
+
+def real_constant(view: View, operand: Operand | None) -> Array | None:
+    """A constant operand, dequantized with the file's own scales."""
+    array = None if operand is None else view.constants.find(operand.value)
+    if operand is None or array is None or operand.coding is None or not operand.encoded:
+        return array
+    return operand.coding.decode(array)
+
+
+def weight_indices(step: Step) -> list[int]:
+    """The inputs of a step that are weights."""
+    if step.multiplies:
+        places = [0, 1]
+    elif step.role is Role.RECURRENT:
+        places = [1, 2]
+    else:
+        is_table = step.role is Role.LOOKUP and step.outputs[0].is_real
+        places = [0] if is_table else [1] if step.op == "Attention" else []
+    return [at for at in places if (operand := step.input(at)) and operand.tensor is None]
+
+
+def weight(view: View, step: Step, index: int) -> Array | None:
+    """A weight in the layout that the float operator `step.plain` wants."""
+    if is_known(step.node, "MatMulNBits") and not step.attribute("weight_prepacked", 0):
+        return _unpack_blocks(view, step)
+    if form_of(step.node).packed:
+        return _read_back(view, step)
+    array = real_constant(view, step.inputs[index])
+    if array is not None and is_known(step.node, "DynamicQuantizeLSTM"):
+        return array.swapaxes(1, 2)
+    return array
+
+
+def weight_coding(view: View, step: Step, index: int) -> Coding | None:
+    """The grid of a weight, with axes as in `weight`. None when it is stored as plain floats."""
+    operand = step.inputs[index]
+    if form_of(step.node).packed:
+        bits = step.attribute("bits", 4)
+        dtype = ir.DataType.UINT8 if bits > 4 else ir.DataType.UINT4
+        block, levels = step.attribute("block_size", 128), (0, 2**bits - 1)
+        axis = step.attribute("quantize_axis", 1) if step.op == "Gather" else 0
+        return Coding(dtype, None, None, axis, block, levels)
+    if operand is None or operand.coding is not None:
+        return None if operand is None else operand.coding
+    value, flipped = operand.value, False
+    while (node := value.producer()) is not None and (source := input_at(node, 0)) is not None:
+        conversion = view.conversions.at(node)
+        if conversion is not None and conversion.coding is not None:
+            return conversion.coding.transposed() if flipped else conversion.coding
+        flipped ^= is_known(node, "Transpose")
+        value = source
+    return None
+
+
+def channels_first(step: Step, index: int, array: Array) -> Array:
+    """A weight with its output channels along axis 0, so that Gemm's and MatMul's agree."""
+    axis, _ = weight_axes(step.plain, index, array.ndim)
+    alpha = step.attribute("alpha", 1.0) if step.op == "Gemm" else 1.0
+    array = array if alpha == 1 else array * alpha
+    return np.moveaxis(array, axis or 0, 0) if array.ndim else array
+
+
+def gain(view: View, step: Step) -> Array | None:
+    """What a BatchNormalization, or a Mul or Div by a constant, multiplies each channel by."""
+    if step.op == "BatchNormalization":
+        gamma, variance = (real_constant(view, step.input(at)) for at in (1, 4))
+        if gamma is None or variance is None:
+            return None
+        return np.asarray(gamma / np.sqrt(variance + np.float64(step.attribute("epsilon", 1e-5))))
+    factor = real_constant(view, step.constant_term("Mul", "Div"))
+    if factor is None or factor.size != max(factor.shape, default=1) or not factor.all():
+        return None
+    factor = factor.astype(np.float64).ravel()
+    return factor if step.op == "Mul" else 1 / factor
+
+
+def folded(step: Step, array: Array, factor: Array) -> Array | None:
+    """The weight (input 1) with `factor` applied to the output channels, if it fits them."""
+    if factor.size == 1:
+        return np.asarray(array * factor.item(), np.float32)
+    axis, _ = weight_axes(step.plain, 1, array.ndim)
+    groups = step.attribute("group", 1) if step.op == "ConvTranspose" else 1
+    if axis is None or array.shape[axis] * groups != factor.size:
+        return None
+    return scale_outputs(step.plain, array, factor).astype(np.float32)
+
+
+def _unpack_blocks(view: View, step: Step) -> Array | None:
+    """MatMulNBits keeps each output channel as blocks of packed integers, low bits first."""
+    rows, columns, block = (step.attribute(name) for name in ("N", "K", "block_size"))
+    bits = step.attribute("bits", 4)
+    packed, scales, zeros, groups = (
+        view.constants.find(input_at(step.node, i)) for i in range(1, 5)
+    )
+    if packed is None or scales is None or 8 % bits:
+        return None
+
+    def unpack(raw: Array, count: int) -> Array:
+        shifts = np.arange(0, 8, bits, dtype=np.uint8)
+        parts = (raw.reshape(rows, -1, 1) >> shifts) & (2**bits - 1)
+        return np.asarray(parts.reshape(rows, -1)[:, :count], np.float32)
+
+    scales = scales.reshape(rows, -1).astype(np.float32)
+    if zeros is None:
+        zeros = np.full(scales.shape, 2 ** (bits - 1), np.float32)
+    elif zeros.dtype == np.uint8:
+        zeros = unpack(zeros, scales.shape[1])
+    owner = np.arange(columns) // block if groups is None else groups[:columns]
+    real = unpack(packed, columns)
+    real -= zeros.reshape(rows, -1)[:, owner]
+    real *= scales[:, owner]
+    return real.T
+
+
+def _read_back(view: View, step: Step) -> Array | None:
+    """Let the operator unpack its own weight: multiply by the identity, or look up every row."""
+    (source, *_), stored = step.sources, view.constants.find(step.node.inputs[0])
+    data = step.node.inputs[0 if stored is None else 1]
+    dtype = source.dtype if stored is not None else step.outputs[0].dtype
+    if dtype is None or source.shape is None or len(step.sources) > 1:
+        return None
+    axis = step.attribute("gather_axis", 0)
+    asked: Array
+    if stored is None:
+        asked = np.eye(source.shape[-1], dtype=dtype.numpy())
+    else:
+        asked = np.arange(stored.shape[axis], dtype=dtype.numpy())
+    types = {name_of(data): type_name(ir.TensorType(dtype))}
+    output = name_of(step.node.outputs[0])
+    segment = Segment.of_nodes(view.model, [step.node], [output], types, view.constants.runtime)
+    return np.asarray(segment.run({name_of(data): asked})[output])
