@@ -1,0 +1,24 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from qanalyze.codecs.bitpack import pack_bits, unpack_bits
+from qanalyze.errors import FormatError, OptionError
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.integers(1, 8), st.lists(st.integers(0, 255), max_size=70))
+def test_bytes_equal_one_little_endian_integer(bits, raw):
+    values = [value % 2**bits for value in raw]
+    number = sum(value << bits * at for at, value in enumerate(values))
+    packed = pack_bits(np.array(values, np.uint8), bits).tobytes()
+    assert packed == number.to_bytes((len(values) * bits + 7) // 8, "little")
+    assert unpack_bits(packed, bits, len(values)).tolist() == values
+
+
+def test_short_data_and_bad_widths_are_refused():
+    with pytest.raises(FormatError, match="need 4 bytes"):
+        unpack_bits(b"abc", 3, 9)
+    with pytest.raises(OptionError, match="1 to 8"):
+        pack_bits(np.zeros(3, np.uint8), 9)
