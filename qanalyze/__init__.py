@@ -1,1 +1,39 @@
-"""Find, explain and repair quantization error in ONNX models."""
+"""Find, explain and repair quantization error in ONNX models, and compress their weights.
+
+Only the names in `__all__`, and `qanalyze.codecs`, are public. Each is imported on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from qanalyze.errors import QAnalyzeError
+from qanalyze.version import __version__
+
+if TYPE_CHECKING:
+    from qanalyze.analysis.kinds import load_result
+
+_HOMES = {
+    "load_result": "kinds",
+}
+
+__all__ = [
+    "QAnalyzeError",
+    "__version__",
+    "load_result",
+]
+
+
+def _load(name: str) -> Any:
+    if name == "codecs":
+        return import_module("qanalyze.codecs")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'qanalyze' has no attribute {name!r}")
+    return getattr(import_module(f"qanalyze.analysis.{_HOMES[name]}"), name)
+
+
+if not TYPE_CHECKING:  # a type checker should still notice a misspelt name
+    __getattr__ = _load
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "codecs"]

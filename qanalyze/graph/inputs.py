@@ -39,7 +39,7 @@ def input_specs(model: ir.Model) -> list[InputSpec]:
 
 def _spec(value: ir.Value) -> InputSpec:
     kind = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
-    if kind is None or value.dtype in (None, ir.DataType.UNDEFINED):
+    if kind is None or kind.dtype is None or kind.dtype == ir.DataType.UNDEFINED:
         raise ModelError(f"input {value.name!r} is not a tensor or a sequence of tensors.")
     sequence = isinstance(kind, ir.SequenceType)
     shape = None if value.shape is None else tuple(_dimension(dim) for dim in value.shape)

@@ -79,7 +79,7 @@ def ancestors(
     """The nodes that compute `values`, in an order that can run, not looking past `stop`."""
     order: list[ir.Node] = []
     seen: set[ir.Node] = set()
-    stack: list[ir.Value | ir.Node] = list(values)[::-1]
+    stack: list[ir.Value | ir.Node] = [*reversed(list(values))]
     while stack:
         item = stack.pop()
         if isinstance(item, ir.Node):

@@ -1,0 +1,5 @@
+"""`python -m qanalyze`."""
+
+from qanalyze.cli.main import main
+
+main()

@@ -1,0 +1,70 @@
+"""The `qanalyze` command: it finds a subcommand, and turns errors into exit codes."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from qanalyze.cli.console import progress_bars, tell
+from qanalyze.errors import QAnalyzeError, suggest
+from qanalyze.progress import listening
+from qanalyze.version import __version__
+
+COMMANDS = {
+    "show": "saved",
+}
+"""Each command's module, in the order of the help. Its function is named like the command."""
+
+BAD_INPUT = 2
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            ctx.fail(f"there is no command {cmd_name!r}. {suggest(cmd_name, COMMANDS)}")
+        module = import_module(f"qanalyze.cli.{COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name.replace("-", "_"))
+        return command
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta["qanalyze.words"] = list(args)
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with listening(progress_bars()):
+                return super().invoke(ctx)
+        except QAnalyzeError as error:
+            tell(f"error: {error}", "red")
+            ctx.exit(BAD_INPUT)
+        except MemoryError:
+            tell("error: out of memory. Try a smaller --batch-size or --shape.", "red")
+            ctx.exit(BAD_INPUT)
+        except KeyboardInterrupt:
+            tell("Interrupted. Any earlier output is unchanged.")
+            ctx.exit(128 + signal.SIGINT)
+        except BrokenPipeError:  # the reader has seen enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(0)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="qanalyze")
+def cli() -> None:
+    """Find, explain and repair quantization error in ONNX models, and compress their weights.
+
+    Start with: qanalyze stats model.onnx --data samples.npz
+    """
+
+
+def main() -> None:
+    """Run the command line."""
+    cli(prog_name="qanalyze")

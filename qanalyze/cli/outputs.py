@@ -1,0 +1,92 @@
+"""Where a result goes: the terminal and files. Paths are checked before any work is done."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import click
+
+from qanalyze.cli import console
+from qanalyze.cli.options import COUNT, SWITCH, section, value
+from qanalyze.errors import OptionError, OutputError
+from qanalyze.files import check_output
+from qanalyze.report.view import Display
+
+if TYPE_CHECKING:
+    from qanalyze.analysis.result import Result
+
+GATE_FAILED = 1
+_INPUT_FLAGS = ("data", "calib", "recipe", "labels", "match")
+
+output_options = section(
+    "Output",
+    ("--all", "List every row.", SWITCH),
+    ("--top", "List this many rows.", COUNT),
+    ("--json", "Save the result; - prints it in place of the table.", value("FILE")),
+    ("--csv", "Save the main table; - prints it in place of the table.", value("FILE")),
+    ("--html", "Save a report that opens offline.", value("FILE")),
+    ("--plot", "Save the plots as .png, .svg or .pdf.", value("FILE")),
+)
+
+row_options = section(
+    "Output",
+    ("--sort", "Order the rows by this field, worst first.", value("FIELD")),
+    ("--channels", "List one node's channels.", value("NODE")),
+)
+
+
+class Outputs:
+    """Takes the flags of `output_options` and `row_options` out of a command's `flags`."""
+
+    def __init__(
+        self,
+        flags: dict[str, Any],
+        inputs: Iterable[str | None] = (),
+        others: Iterable[str | None] = (),
+    ) -> None:
+        """`inputs` are the command's arguments, and `others` the further files that it writes."""
+        self._files = {key: flags.pop(key) for key in ("json", "csv", "html", "plot")}
+        shown = {key: flags.pop(key, None) for key in ("top", "sort", "channels")}
+        self.display = Display(all=flags.pop("all"), **shown)
+        self._printed = [key for key in ("json", "csv") if self._files[key] == "-"]
+        if len(self._printed) > 1:
+            raise OptionError("--json - and --csv - cannot share stdout. Give one a file name.")
+        written = [path for key, path in self._files.items() if key not in self._printed]
+        read = [path for path in (*inputs, *map(flags.get, _INPUT_FLAGS)) if path is not None]
+        self._written = [path for path in (*written, *others) if path is not None]
+        places = [os.path.realpath(path) for path in self._written]
+        for path, place in zip(self._written, places, strict=True):
+            check_output(path, read)
+            if places.count(place) > 1 and (os.path.isfile(path) or not os.path.exists(path)):
+                raise OutputError(f"two outputs are both named {path}. Give each its own name.")
+
+    def emit(self, result: Result) -> None:
+        """Write the files asked for, then print the result."""
+        from qanalyze.report import render, terminal
+
+        words = click.get_current_context().meta["qanalyze.words"]
+        if words[0] != "show":
+            result = replace(result, command=shlex.join(["qanalyze", *words]))
+        blocks = render.blocks(result, self.display)
+        for path in self._written:
+            check_output(path, result._inputs)
+        writers = {"json": result.to_json, "csv": result.to_csv, "html": result.to_html}
+        for key, writer in writers.items():
+            if self._files[key] is not None and key not in self._printed:
+                writer(self._files[key])
+        for key in self._printed:
+            console.write(writers[key](None))
+            for note in result.notes:
+                console.tell(note)
+        if not self._printed:
+            console.show(terminal.lines(blocks, console.width()))
+
+
+def fail(message: str) -> NoReturn:
+    """Say that a gate failed or a target was missed, and exit."""
+    console.tell(message, "red")
+    click.get_current_context().exit(GATE_FAILED)

@@ -1,0 +1,142 @@
+"""What an observer may ask about the batch in hand: which elements count, and for whom."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.data import Batch
+from qanalyze.errors import DataError, UnknownNameError, suggest
+from qanalyze.execute.layout import Layout, Mark, Shape, follow, usual_channel
+from qanalyze.graph.inputs import InputSpec
+from qanalyze.graph.traverse import name_of
+from qanalyze.metrics.figures import Array
+from qanalyze.metrics.region import Region, split_shape, whole
+
+DEFAULT_MASK = "attention_mask"
+
+
+def choose_mask(wish: str | None, inputs: Sequence[InputSpec]) -> str | None:
+    """The input that marks padding: the one named, none for "none", or else the usual one."""
+    specs = {spec.name: spec for spec in inputs}
+    if wish is None:
+        usual = specs.get(DEFAULT_MASK)
+        return DEFAULT_MASK if usual and len(usual.shape or "bt") == 2 else None
+    if wish in specs:
+        return wish
+    if wish == "none":
+        return None
+    raise UnknownNameError(f"--mask {wish!r} is not an input of the model. {suggest(wish, specs)}")
+
+
+class Frame:
+    """One batch on its way through the reference graph."""
+
+    def __init__(
+        self, batch: Batch, mask: str | None, layouts: dict[str, Layout] | None = None
+    ) -> None:
+        self.batch = batch
+        self.real = None if mask is None else _real_tokens(mask, batch.feed[mask])
+        """bool [samples, tokens]: False at padding. None without a mask."""
+        self._samples = batch.size if self.real is None else len(self.real)
+        self._known = layouts is not None
+        self.layouts = layouts or {
+            name: self._seed(name, array.shape, mask or "")
+            for name, array in batch.feed.items()
+            if isinstance(array, np.ndarray)
+        }
+        self._regions: dict[Layout, Region] = {}
+
+    @staticmethod
+    def signature(batch: Batch) -> tuple[Any, ...]:
+        """Batches with the same signature have the same layouts."""
+        return batch.size, *(getattr(array, "shape", None) for array in batch.feed.values())
+
+    def advance(self, nodes: Iterable[ir.Node], values: Mapping[str, Any]) -> None:
+        """Work out the layouts of what `nodes` have just computed."""
+        for node in () if self._known else nodes:
+            for index, value in enumerate(node.outputs):
+                array = values.get(name_of(value))
+                if isinstance(array, np.ndarray):
+                    self.layouts[name_of(value)] = follow(node, index, array.shape, self.layouts)
+
+    def region(self, name: str, shape: Shape) -> Region:
+        """The samples, channels and padding of the reference tensor `name`."""
+        layout = self.layouts.get(name, Layout(shape))
+        if layout.shape != shape:  # its shape depends on the values, as after NonMaxSuppression
+            layout = Layout(shape, layout.channel if len(layout.shape) == len(shape) else None)
+        if layout not in self._regions:
+            self._regions[layout] = self._region(layout)
+        return self._regions[layout]
+
+    def _seed(self, name: str, shape: Shape, mask: str) -> Layout:
+        marks = []
+        if self._samples > 1 and self._samples in shape[:2]:
+            marks.append(Mark(shape.index(self._samples), self._samples, token=False))
+        # In an encoder-decoder, each side has its own tokens.
+        same_side = name.startswith("decoder") == mask.startswith("decoder")
+        if self.real is not None and same_side and len(shape) > 1 and shape[0] == len(self.real):
+            tokens = self.real.shape[1]
+            shapes: list[Shape] = [
+                getattr(array, "shape", ()) for array in self.batch.feed.values()
+            ]
+            cached = {other[2] for other in shapes if len(other) == 4}
+            if shape[1] == tokens and len(shape) < 4:
+                marks.append(Mark(1, tokens, token=True))
+            elif len(shape) < 4 and shape[1] and tokens - shape[1] in cached:
+                marks.append(Mark(1, shape[1], token=True, start=tokens - shape[1]))
+            elif len(shape) == 4 and 0 < shape[2] < tokens:
+                marks.append(Mark(2, shape[2], token=True))
+        channel = usual_channel(shape) if self.batch.feed[name].dtype.kind == "f" else None
+        return Layout(shape, channel, tuple(mark for mark in marks if mark.size > 1))
+
+    def _region(self, layout: Layout) -> Region:
+        shape = layout.shape
+        axis = usual_channel(shape) if layout.channel is None else layout.channel
+        # Without a channel axis, every axis counts as outer.
+        split = len(shape) if axis is None else axis
+        batch = [mark for mark in layout.marks if not mark.token and mark.axis < split]
+        tokens = [mark for mark in layout.marks if mark.token]
+        if 0 in shape or not (batch or (tokens and self._samples == 1)):
+            return whole(shape, axis)
+        sizes = (math.prod(shape), 1, 1) if axis is None else split_shape(shape, axis)
+        samples = self._samples if batch else 1
+        owner = np.zeros(sizes[0], np.int32)
+        if batch:
+            owner[:] = _positions(batch[0], shape[:split], batch[0].axis)
+        keep = [np.ones((samples, size), bool) for size in sizes[1:]]
+        padded = np.zeros(sizes[0], bool)
+        for mark in tokens:
+            real = np.asarray(self.real)[:, mark.start :]
+            if mark.axis < split:
+                padded |= ~real[owner, _positions(mark, shape[:split], mark.axis)]
+            elif mark.axis == split:
+                keep[0] &= real[:, _positions(mark, shape[split : split + 1], 0)]
+            else:
+                keep[1] &= real[:, _positions(mark, shape[split + 1 :], mark.axis - split - 1)]
+        owner[padded] = -1
+        return Region(sizes, axis, owner, keep[0], keep[1], masked=bool(tokens))
+
+
+def _positions(mark: Mark, shape: Shape, axis: int) -> Array:
+    """For each element of `shape`, flat, its position along the mark."""
+    step = math.prod(shape[axis + 1 :]) * mark.step
+    return np.arange(math.prod(shape)) // step % mark.size
+
+
+def _real_tokens(name: str, mask: Any) -> Array:
+    if not isinstance(mask, np.ndarray) or mask.ndim != 2 or mask.dtype.kind not in "biuf":
+        raise DataError(
+            f"the padding mask {name!r} must be [batch, tokens], but its shape is "
+            f"{list(np.shape(mask))}. Name another input with --mask, or pass --mask none."
+        )
+    if mask.dtype.kind == "f" and not np.isin(mask, (0, 1)).all():
+        raise DataError(
+            f"the padding mask {name!r} must hold 1 for a token and 0 for padding, but it has "
+            "other values. Pass --mask none."
+        )
+    return np.asarray(mask != 0)

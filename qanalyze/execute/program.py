@@ -1,0 +1,133 @@
+"""A graph cut into segments."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from qanalyze.execute.runtime import Runtime
+from qanalyze.execute.segment import (
+    FLOAT_TYPES,
+    Segment,
+    is_large,
+    is_random,
+    type_name,
+    with_seeds,
+)
+from qanalyze.graph.traverse import ancestors, name_of, reads, values_by_name, writes
+
+SEGMENT_NODES = 32
+"""Few enough that a segment's tensors are still in cache when the observers read them."""
+_SEGMENT_WEIGHT_BYTES = 1 << 28
+
+
+def constant_nodes(graph: ir.Graph, outer: Collection[ir.Node] = ()) -> dict[ir.Node, None]:
+    """The nodes whose outputs do not depend on the inputs, given those of the `outer` graphs."""
+    found: dict[ir.Node, None] = {}
+    for node in graph:
+        sources = (value.producer() for value in reads(node) if not value.is_initializer())
+        if all(source in found or source in outer for source in sources) and not is_random(node):
+            found[node] = None
+    return found
+
+
+class Program:
+    """Builds, on demand and in order, the segments that compute values of one graph."""
+
+    def __init__(self, model: ir.Model, runtime: Runtime) -> None:
+        self.model = with_seeds(model)
+        self.runtime = runtime
+        self.values = values_by_name(self.model.graph)
+        inputs = [value for value in self.model.graph.inputs if not value.is_initializer()]
+        self.types = {name_of(value): type_name(value.type) for value in inputs}
+        """The type of each value that is fed, or that a segment was asked for so far."""
+        self.constants: dict[str, Any] = {}
+        """Values computed once, such as dequantized weights, and fed to every run."""
+        self._ready = set(self.types)
+        self._large = is_large(model)
+
+    def is_float(self, name: str) -> bool:
+        """Whether a value is a float tensor."""
+        return self.types.get(name) in FLOAT_TYPES
+
+    def fold(self, keep: Collection[str] = ()) -> None:
+        """Compute what the inputs do not affect. A large model computes it anew in each run."""
+        if self._large:
+            return
+        fixed = constant_nodes(self.model.graph)
+        wanted = [
+            value
+            for node in fixed
+            for value in writes(node)
+            if name_of(value) in keep or any(user not in fixed for user in value.consumers())
+        ]
+        for start in range(0, len(wanted), SEGMENT_NODES):
+            names = [name_of(value) for value in wanted[start : start + SEGMENT_NODES]]
+            segment = self.extend(names, only=True)
+            if segment is not None:
+                self.constants.update(segment.run(self.constants))
+
+    def extend(
+        self, wanted: Iterable[str], keep: Collection[str] = (), *, only: bool = False
+    ) -> Segment | None:
+        """A segment that computes `wanted` from what earlier ones gave; None if they gave it all.
+
+        Unless `only`, it also gives the values in `keep` and those that other nodes read. A value
+        that numpy cannot hold is not handed on: each segment that needs it computes it again.
+        """
+        names = dict.fromkeys(wanted)
+        nodes = ancestors((self.values[name] for name in names), self._is_ready)
+        if not nodes:
+            return None
+        inside = set(nodes)
+        outputs = [
+            name_of(value)
+            for node in nodes
+            for value in writes(node)
+            if name_of(value) in names
+            or (not only and (name_of(value) in keep or not inside.issuperset(value.consumers())))
+        ]
+        segment = Segment.of_nodes(
+            self.model, nodes, outputs, self.types, self.runtime, prepack=not self._large
+        )
+        self.types.update(segment.types)
+        self._ready.update(segment.outputs)
+        return segment
+
+    def _is_ready(self, value: ir.Value) -> bool:
+        return value.name in self._ready
+
+
+class Reference(Program):
+    """The float graph, cut once into short segments that give every value."""
+
+    def __init__(self, model: ir.Model, runtime: Runtime) -> None:
+        super().__init__(model, runtime)
+        self.fold({name_of(value) for value in self.model.graph.outputs})
+        fixed = constant_nodes(self.model.graph)
+        self.nodes = [node for node in self.model.graph if node not in fixed]
+        """The nodes that depend on the inputs."""
+        self.segments: list[Segment] = []
+        self.stage = dict.fromkeys(self._ready, 0)
+        """For each value that a walk can hand out, the segment after which it exists."""
+        for nodes in _runs(self.nodes):
+            segment = self.extend(name_of(value) for node in nodes for value in writes(node))
+            if segment is not None:
+                for name in segment.outputs:
+                    self.stage.setdefault(name, len(self.segments))
+                self.segments.append(segment)
+
+
+def _runs(nodes: Sequence[ir.Node]) -> list[list[ir.Node]]:
+    """Cut `nodes` into runs that are short and that do not hold too many weights."""
+    runs: list[list[ir.Node]] = []
+    weight = 0
+    for node in nodes:
+        if not runs or len(runs[-1]) == SEGMENT_NODES or weight > _SEGMENT_WEIGHT_BYTES:
+            runs.append([])
+            weight = 0
+        runs[-1].append(node)
+        weight += sum(v.const_value.nbytes for v in reads(node) if v.const_value is not None)
+    return runs

@@ -1,0 +1,133 @@
+"""How onnxruntime is set up: the provider, threads and operator libraries."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from qanalyze.errors import ModelError, OptionError, listing
+
+CPU = "CPUExecutionProvider"
+_CPU_FLAGS = re.compile(r"avx2|avx512f|avx512_vnni|avx_vnni\w*|amx_int8|asimddp|i8mm|sve")
+"""The instruction sets that decide which integer kernels run, and whether they saturate."""
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """The settings of every session in one analysis."""
+
+    provider: str = CPU
+    threads: int | None = None
+    """Threads in each operator. By default there is one, and batches run side by side."""
+    custom_ops: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        available = ort.get_available_providers()
+        wish = str(self.provider).lower().removesuffix("executionprovider") + "executionprovider"
+        found = [name for name in available if name.lower() == wish]
+        if not found:
+            raise OptionError(
+                f"--provider {self.provider!r} is not in this onnxruntime, which has "
+                f"{listing(available)}. Install the onnxruntime package that offers it."
+            )
+        object.__setattr__(self, "provider", found[0])
+        if self.threads is not None and not (
+            type(self.threads) is int and 0 < self.threads <= 1024
+        ):
+            raise OptionError(f"--threads must be from 1 to 1024, not {self.threads!r}.")
+        for library in self.custom_ops:
+            if not Path(library).is_file():
+                raise OptionError(f"--custom-ops {library} does not exist. Check the path.")
+
+    @property
+    def workers(self) -> int:
+        """How many batches may run at once."""
+        if self.threads is not None or self.provider != CPU:
+            return 1
+        affinity = getattr(os, "sched_getaffinity", None)
+        return min(len(affinity(0)) if affinity else os.cpu_count() or 1, 16)
+
+    def session(
+        self, model: bytes, weights: Mapping[str, Any], *, optimized: bool, prepack: bool
+    ) -> Any:
+        """A session that reads `weights` (OrtValues, which must outlive it) in place."""
+        options = ort.SessionOptions()
+        options.log_severity_level = 4
+        if not optimized:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.intra_op_num_threads = self.threads or 1
+        options.enable_mem_pattern = False
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.disable_prepacking", "0" if prepack else "1")
+        # An arena for each of a hundred sessions would keep every activation's memory for ever.
+        _share_one_arena()
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        if weights:
+            options.add_external_initializers(list(weights), list(weights.values()))
+        for name, value in weights.items():
+            options.add_initializer(name, value)
+        for library in self.custom_ops:
+            try:
+                options.register_custom_ops_library(str(Path(library).resolve()))
+            except Exception as error:
+                raise OptionError(
+                    f"--custom-ops {library} is not an onnxruntime operator library: {brief(error)}"
+                ) from error
+        try:
+            session = ort.InferenceSession(model, options, [self.provider], enable_fallback=0)
+        except Exception as error:
+            raise ModelError(_load_message(brief(error))) from error
+        if session.get_providers()[0] != self.provider:
+            raise OptionError(
+                f"--provider {self.provider} did not start. Check its drivers and libraries."
+            )
+        return session
+
+    def describe(self) -> dict[str, Any]:
+        """What a result records about the machine."""
+        return {"provider": self.provider, "machine": platform.machine(), "cpu_flags": _flags()}
+
+
+@cache
+def _share_one_arena() -> None:
+    memory = ort.OrtMemoryInfo(
+        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    )
+    with suppress(Exception):  # the program that calls us has registered one already
+        ort.create_and_register_allocator(memory, ort.OrtArenaCfg(0, 1, -1, -1))
+
+
+@cache
+def _flags() -> list[str]:
+    with suppress(OSError):
+        words = Path("/proc/cpuinfo").read_text().split("\n\n")[0].split()
+        return sorted({word for word in words if _CPU_FLAGS.fullmatch(word)})
+    return []
+
+
+def brief(error: BaseException) -> str:
+    """An onnxruntime message without its codes and source locations."""
+    text = " ".join(str(error).split())
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
+    text = re.sub(r"\S*/\S+\.(?:cc|h|cpp):\d+ .*?\)(?: const)?(?: \[with .*?\])? ", "", text)
+    return text[:400].rstrip(". ") + "."
+
+
+def _load_message(reason: str) -> str:
+    if re.search(r"IR version|under development|official released|till opset", reason):
+        return (
+            f"the model is newer than onnxruntime {ort.__version__}. Upgrade onnxruntime, or "
+            f"export with an older opset. It says: {reason}"
+        )
+    if "is not a registered function/op" in reason:
+        return f"the model needs an operator library: pass it with --custom-ops. {reason}"
+    return f"onnxruntime cannot load the model: {reason}"

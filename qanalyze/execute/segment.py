@@ -1,0 +1,197 @@
+"""One onnxruntime session over some nodes of a graph, or over all of it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+
+from qanalyze.errors import DataError
+from qanalyze.execute.runtime import Runtime, brief
+from qanalyze.graph.operators import Role, is_op, role
+from qanalyze.graph.traverse import all_graphs, all_nodes, name_of, reads, values_by_name, writes
+
+FLOAT_TYPES = ("tensor(float)", "tensor(float16)", "tensor(double)")
+"""onnxruntime's names for the types that are measured."""
+
+_PORTABLE = re.compile(
+    r"(optional\()?(seq\()?tensor\((float|float16|double|bool|string|u?int(8|16|32|64))\)+"
+)
+_LEAST_SHARED_BYTES = 4096
+_LARGE_MODEL_ELEMENTS = 1 << 28
+
+
+def is_large(model: ir.Model) -> bool:
+    """Whether a second float copy of the weights would cost over 1 GiB."""
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    return sum(tensor.size for tensor in tensors if tensor is not None) > _LARGE_MODEL_ELEMENTS
+
+
+def type_name(kind: ir.TypeProtocol | None) -> str:
+    """A type as onnxruntime writes it, such as "seq(tensor(float))"."""
+    if isinstance(kind, ir.SequenceType | ir.OptionalType):
+        wrapper = "seq" if isinstance(kind, ir.SequenceType) else "optional"
+        return f"{wrapper}({type_name(kind.elem_type)})"
+    return "unknown" if kind is None or kind.dtype is None else f"tensor({kind.dtype.name.lower()})"
+
+
+def _type_proto(name: str) -> onnx.TypeProto:
+    wrapper, inner = name[:-1].split("(", 1)
+    if wrapper == "tensor":
+        return onnx.helper.make_tensor_type_proto(ir.DataType[inner.upper()], None)
+    if wrapper == "seq":
+        return onnx.helper.make_sequence_type_proto(_type_proto(inner))
+    return onnx.helper.make_optional_type_proto(_type_proto(inner))
+
+
+def is_random(node: ir.Node) -> bool:
+    """Whether a node, or one that it holds, may draw random numbers."""
+    return any(
+        role(inner) is Role.RANDOM or (is_op(inner, "Dropout") and len(inner.inputs) > 2)
+        for inner in all_nodes([node])
+    )
+
+
+def with_seeds(model: ir.Model) -> ir.Model:
+    """`model`, or a copy whose random nodes are seeded by their order.
+
+    Two graphs then draw the same numbers, as long as they see the same batches in turn.
+    """
+    if not any(is_random(node) for node in model.graph):
+        return model
+    copy = model.clone()
+    drawing = [
+        n for n in all_nodes(copy.graph) if is_random(n) and not is_op(n, "If", "Loop", "Scan")
+    ]
+    for seed, node in enumerate(drawing, start=1):
+        attribute = ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32
+        node.attributes.setdefault("seed", attribute("seed", seed * 7919))
+    return copy
+
+
+class Segment:
+    """A session, the names that it reads, and those that it gives."""
+
+    def __init__(
+        self,
+        proto: onnx.ModelProto,
+        weights: dict[str, Any],
+        runtime: Runtime,
+        *,
+        nodes: Sequence[ir.Node],
+        optimized: bool = False,
+        prepack: bool = True,
+    ) -> None:
+        self.nodes = nodes
+        self.random = any(is_random(node) for node in nodes)
+        content = proto.SerializeToString()
+        self._open = lambda: runtime.session(content, weights, optimized=optimized, prepack=prepack)
+        self._session = self._open()
+        self.inputs: list[str] = [value.name for value in self._session.get_inputs()]
+        self.types: dict[str, str] = {v.name: v.type for v in self._session.get_outputs()}
+        """The type of every output asked for, as onnxruntime inferred it."""
+        self.outputs = [name for name, kind in self.types.items() if _PORTABLE.fullmatch(kind)]
+        """Those of them that numpy can hold: not int4, float8, bfloat16 or maps."""
+
+    @classmethod
+    def of_nodes(
+        cls,
+        model: ir.Model,
+        nodes: Sequence[ir.Node],
+        outputs: Iterable[str],
+        types: Mapping[str, str],
+        runtime: Runtime,
+        *,
+        prepack: bool = True,
+    ) -> Segment:
+        """Run `nodes` unoptimised. What they read, initializers apart, must be in `types`."""
+        proto = onnx.ModelProto(ir_version=max(model.ir_version, 4))
+        for domain, version in model.opset_imports.items():
+            proto.opset_import.add(domain=domain, version=version)
+        graph = proto.graph
+        graph.name = "segment"
+        made = {value for node in nodes for value in writes(node)}
+        weights: dict[str, Any] = {}
+        for value in dict.fromkeys(v for node in nodes for v in reads(node) if v not in made):
+            name = name_of(value)
+            if value.is_initializer() and value.const_value is not None:
+                stored = graph.initializer.add()
+                ir.serde.serialize_tensor_into(stored, _share(name, value.const_value, weights))
+                stored.name = name
+            else:
+                graph.input.add(name=name, type=_type_proto(types[name]))
+        for node in nodes:
+            ir.serde.serialize_node_into(graph.node.add(), node)
+        for name in dict.fromkeys(outputs):
+            graph.output.add(name=name)
+        return cls(proto, weights, runtime, nodes=nodes, prepack=prepack)
+
+    @classmethod
+    def of_model(
+        cls,
+        model: ir.Model,
+        runtime: Runtime,
+        outputs: Iterable[str] = (),
+        *,
+        optimized: bool = False,
+    ) -> Segment:
+        """Run a whole model as its user would, also giving the inner tensors in `outputs`."""
+        copy = with_seeds(model).clone()
+        values = values_by_name(copy.graph)
+        for name in outputs:
+            if not values[name].is_graph_output():
+                copy.graph.outputs.append(values[name])
+        weights: dict[str, Any] = {}
+        large = is_large(model)
+        for graph in all_graphs(copy.graph) if large else ():
+            for value in list(graph.initializers.values()) if graph is not copy.graph else ():
+                copy.graph.register_initializer(graph.initializers.pop(name_of(value)))
+        for name, value in copy.graph.initializers.items():
+            if value.const_value is not None:
+                value.const_value = _share(name, value.const_value, weights)
+        return cls(
+            ir.serde.serialize_model(copy),
+            weights,
+            runtime,
+            nodes=list(model.graph),
+            optimized=optimized,
+            prepack=not large,
+        )
+
+    def rewind(self) -> None:
+        """Start the random draws again."""
+        if self.random:
+            self._session = self._open()
+
+    def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Run on the inputs found in `values`. May be called from several threads at once."""
+        if not self.outputs:
+            return {}
+        try:
+            results = self._session.run(self.outputs, {name: values[name] for name in self.inputs})
+        except Exception as error:
+            raise DataError(
+                f"the model does not run on this data: {brief(error)} Check the inputs' shapes "
+                "and values (--data, --shape)."
+            ) from error
+        return dict(zip(self.outputs, results, strict=True))
+
+
+def _share(name: str, tensor: ir.TensorProtocol, weights: dict[str, Any]) -> ir.TensorProtocol:
+    """Put a large tensor in `weights`, and return what stands for it in the graph's bytes."""
+    dtype = tensor.dtype
+    if dtype == ir.DataType.STRING or tensor.nbytes < _LEAST_SHARED_BYTES or dtype.bitwidth < 8:
+        return tensor
+    array = np.ascontiguousarray(tensor.numpy())
+    if array.dtype.isbuiltin == 1:
+        weights[name] = ort.OrtValue.ortvalue_from_numpy(array)
+    else:
+        raw = array.view(f"u{array.itemsize}")
+        weights[name] = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(raw, int(dtype))
+    shape = ir.Shape(array.shape)
+    return ir.ExternalTensor("in-memory", 0, tensor.nbytes, dtype, shape=shape, name=name)

@@ -1,0 +1,116 @@
+"""A signed streaming histogram whose range grows with the data."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from qanalyze.jit import kernel
+from qanalyze.metrics.figures import Array
+
+BINS = 8192
+"""The data and zero always span between half of these and all of them."""
+
+
+@kernel
+def _count(values: Array, inverse_width: float, start: int, counts: Array) -> int:
+    zeros = 0
+    for value in values:
+        zeros += value == 0
+        counts[math.floor(value * inverse_width) - start] += value != 0
+    return zeros
+
+
+def finite_range(values: Array) -> tuple[Array, float, float]:
+    """The finite ones of `values`, their minimum and their maximum (inf and −inf if none)."""
+    low, high = float(values.min(initial=np.inf)), float(values.max(initial=-np.inf))
+    if values.size and not (math.isfinite(low) and math.isfinite(high)):
+        return finite_range(values[np.isfinite(values)])
+    return values, low, high
+
+
+class Histogram:
+    """Counts of finite values. Exact zeros are counted apart from the bins.
+
+    Bin i holds [i·w, (i + 1)·w) for a power of two w, so widening joins whole bins, and the
+    counts do not depend on the order in which batches arrive or histograms merge.
+    """
+
+    def __init__(self) -> None:
+        self.min = math.inf
+        self.max = -math.inf
+        self.zeros = 0
+        self._exponent = -1000
+        self._start = 0
+        self._counts = np.zeros(BINS, np.int64)
+
+    @property
+    def total(self) -> int:
+        """The number of values added, zeros included."""
+        return int(self._counts.sum()) + self.zeros
+
+    @property
+    def width(self) -> float:
+        """The width of a bin."""
+        return math.ldexp(1, self._exponent)
+
+    def add(self, values: Array) -> None:
+        """Count the finite ones of `values`."""
+        wide = values.dtype not in (np.float32, np.float16)
+        flat, low, high = finite_range(np.ravel(values).astype("f8" if wide else "f4", copy=False))
+        if flat.size:
+            self._cover(low, high)
+            flat = flat.view()
+            flat.flags.writeable = False
+            self.zeros += _count(flat, 1 / self.width, self._start, self._counts)
+
+    def merge(self, other: Histogram) -> None:
+        """Add the counts of another histogram."""
+        if other.total:
+            self._cover(other.min, other.max)
+            self._counts += other._rebinned(self._exponent, self._start)
+            self.zeros += other.zeros
+
+    def bins(self) -> tuple[Array, Array]:
+        """The edges and counts of the bins from the minimum to the maximum, without the zeros."""
+        if not self.total:
+            return np.zeros(1), np.zeros(0, np.int64)
+        first, last = (math.floor(value / self.width) for value in (self.min, self.max))
+        edges = np.arange(first, last + 2) * self.width
+        return edges, self._counts[first - self._start : last - self._start + 1]
+
+    def quantile(self, share: float) -> float:
+        """The value below which `share` of all values lie, to within a bin."""
+        edges, counts = self.bins()
+        below = np.concatenate([[0], np.cumsum(counts)])
+        rank = share * self.total
+        negative = int(counts[edges[:-1] < 0].sum())
+        if self.zeros and negative <= rank <= negative + self.zeros:
+            return 0.0
+        rank -= self.zeros if rank > negative else 0
+        return float(np.clip(np.interp(rank, below, edges), self.min, self.max))
+
+    def _cover(self, low: float, high: float) -> None:
+        self.min, self.max = min(self.min, low), max(self.max, high)
+        low, high = min(self.min, 0.0), max(self.max, 0.0)
+        exponent = self._exponent
+        if low or high:
+            exponent = max(exponent, math.frexp(max(-low, high))[1] - BINS.bit_length())
+        while _bin(high, exponent) - _bin(low, exponent) >= BINS:
+            exponent += 1
+        start = _bin(low, exponent)
+        if (exponent, start) != (self._exponent, self._start):
+            self._counts = self._rebinned(exponent, start)
+            self._exponent, self._start = exponent, start
+
+    def _rebinned(self, exponent: int, start: int) -> Array:
+        used = np.flatnonzero(self._counts)
+        counts = np.zeros(BINS, np.int64)
+        moved = (used + self._start) >> min(exponent - self._exponent, 62)
+        np.add.at(counts, moved - start, self._counts[used])
+        return counts
+
+
+def _bin(value: float, exponent: int) -> int:
+    return math.floor(math.ldexp(value, -exponent))

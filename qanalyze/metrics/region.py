@@ -1,0 +1,88 @@
+"""Which elements of a tensor count, for which sample and which channel."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from qanalyze.metrics.figures import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A tensor seen as [outer, channels, inner], with its padding left out."""
+
+    shape: tuple[int, int, int]
+    axis: int | None
+    """The channel axis in the tensor's own shape."""
+    owner: Array
+    """int32 [outer]: the sample that each slice belongs to, or −1 for padding."""
+    channels: Array
+    """bool [samples, channels]: which channels count."""
+    inner: Array
+    """bool [samples, inner]: which inner positions count."""
+    masked: bool = False
+    """Whether a padding mask applies to this tensor."""
+
+    @cached_property
+    def spans(self) -> Array | None:
+        """int64 [samples, 4]: the runs of channels and inner positions; None if there are gaps."""
+        rows = []
+        for pair in zip(self.channels, self.inner, strict=True):
+            for keep in pair:
+                where = np.flatnonzero(keep)
+                start, stop = (where[0], where[-1] + 1) if where.size else (0, 0)
+                if stop - start != where.size:
+                    return None
+                rows += [start, stop]
+        return np.array(rows, np.int64).reshape(-1, 4)
+
+    @cached_property
+    def is_whole(self) -> bool:
+        """Whether every element counts."""
+        return bool((self.owner >= 0).all() and self.channels.all() and self.inner.all())
+
+    def keep(self) -> Array:
+        """bool [outer, channels, inner]: whether each element counts."""
+        kept = self.channels[self.owner, :, None] & self.inner[self.owner, None, :]
+        kept[self.owner < 0] = False
+        return kept
+
+    def select(self, array: Array) -> Array:
+        """The elements that count, flat."""
+        if self.is_whole:
+            return array.reshape(-1)
+        if self.channels.all() and self.inner.all():
+            return array.reshape(self.shape)[self.owner >= 0].reshape(-1)
+        return array.reshape(self.shape)[self.keep()]
+
+    def view(self, array: Array) -> Array:
+        """`array` as read-only float32 [outer, channels, inner], the one type that kernels take."""
+        shaped = np.ascontiguousarray(array, np.float32).reshape(self.shape)
+        shaped.flags.writeable = False
+        return shaped
+
+
+def split_shape(shape: tuple[int, ...], axis: int | None) -> tuple[int, int, int]:
+    """`shape` as (outer, channels, inner). Without an axis there is one channel."""
+    if axis is None:
+        inner = shape[-1] if shape else 1
+        return math.prod(shape[:-1]), 1, inner
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+@lru_cache(maxsize=256)
+def whole(shape: tuple[int, ...], axis: int | None = None) -> Region:
+    """All of a tensor, as one sample."""
+    axis = None if axis is None else axis % len(shape)
+    outer, channels, inner = split = split_shape(shape, axis)
+    return Region(
+        split,
+        axis,
+        np.zeros(outer, np.int32),
+        np.ones((1, channels), bool),
+        np.broadcast_to(True, (1, inner)),
+    )

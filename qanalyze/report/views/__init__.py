@@ -1,0 +1,1 @@
+"""What each kind of result shows: `blocks(result, display)` in the module named after it."""

@@ -1,0 +1,87 @@
+"""Inlining each If that takes the same branch for all samples, so that its nodes get rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import onnx_ir as ir
+
+from qanalyze.data import Batch
+from qanalyze.execute.runtime import Runtime
+from qanalyze.execute.segment import Segment, is_random, type_name
+from qanalyze.graph.operators import is_op
+from qanalyze.graph.traverse import all_nodes, ancestors, drop_unused, name_of
+from qanalyze.graph.weights import constant
+
+
+def find_branches(
+    model: ir.Model, datasets: Sequence[Iterable[Batch]], runtime: Runtime
+) -> dict[str, bool]:
+    """The condition of each If, at any depth, for which all batches agree. By node name."""
+    settled: dict[str, bool] = {}
+    tried: set[str] = set()
+    while True:
+        flat = inline_branches(model, settled)
+        open_ifs = [n for n in flat.graph if is_op(n, "If") and name_of(n) not in tried]
+        if not open_ifs:
+            return settled
+        tried.update(map(name_of, open_ifs))
+        conditions = {name_of(n): c for n in open_ifs if (c := n.inputs[0]) is not None}
+        for name, outcomes in _outcomes(flat, conditions, datasets, runtime).items():
+            if len(outcomes) == 1:
+                settled[name] = outcomes.pop()
+
+
+def _outcomes(
+    model: ir.Model,
+    conditions: Mapping[str, ir.Value],
+    datasets: Sequence[Iterable[Batch]],
+    runtime: Runtime,
+) -> dict[str, set[bool]]:
+    fixed = {name_of(v): array for v in conditions.values() if (array := constant(v)) is not None}
+    nodes = ancestors(conditions.values())
+    computed = [name_of(value) for value in conditions.values() if value.producer() is not None]
+    types = {name_of(value): type_name(value.type) for value in model.graph.inputs}
+    segment = Segment.of_nodes(model, nodes, computed, types, runtime) if nodes else None
+    outcomes: dict[str, set[bool]] = {name: set() for name in conditions}
+    for name, value in conditions.items():
+        if segment is not None and segment.random and any(map(is_random, ancestors([value]))):
+            outcomes[name] = {False, True}
+    for batch in (batch for dataset in datasets for batch in dataset):
+        values = {**fixed, **batch.feed, **(segment.run(batch.feed) if segment else {})}
+        for name, value in conditions.items():
+            outcomes[name].add(bool(values[name_of(value)].any()))
+    return outcomes
+
+
+def inline_branches(model: ir.Model, branches: Mapping[str, bool]) -> ir.Model:
+    """A copy in which the named Ifs give way to the branch taken; `model` itself if none do."""
+    if not branches:
+        return model
+    copy = model.clone()
+    graph = copy.graph
+    for node in graph:  # the iteration also visits the nodes that it inserts
+        if is_op(node, "If") and name_of(node) in branches:
+            key = "then_branch" if branches[name_of(node)] else "else_branch"
+            _inline(graph, node, node.attributes[key].as_graph())
+    drop_unused(graph)
+    return copy
+
+
+def _inline(graph: ir.Graph, node: ir.Node, branch: ir.Graph) -> None:
+    results = list(branch.outputs)
+    branch.outputs.clear()
+    for name in list(branch.initializers):
+        graph.register_initializer(branch.initializers.pop(name))
+    moved = list(branch)
+    branch.remove(moved)
+    for index, (result, output) in enumerate(zip(results, node.outputs, strict=True)):
+        name = name_of(node) + (f":{index}" if index else "")
+        passed = ir.Value(name=output.name, type=output.type, shape=output.shape)
+        moved.append(ir.node("Identity", [result], outputs=[passed], name=name))
+        output.replace_all_uses_with(passed, replace_graph_outputs=True)
+    graph.insert_after(node, moved)
+    for held in all_nodes([node]):
+        for index in range(len(held.inputs)):
+            held.replace_input_with(index, None)
+    graph.remove(node)

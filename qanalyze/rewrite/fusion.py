@@ -1,0 +1,134 @@
+"""Nodes that act as one: folding BatchNormalization, and fusing Relu or Clip."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.graph.names import Names
+from qanalyze.graph.operators import is_op, multiplies, weight_axes
+from qanalyze.graph.traverse import all_nodes, drop_unused, input_at, name_of, writes
+from qanalyze.graph.weights import add_constant, constant, float_constant
+from qanalyze.metrics.figures import Array
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A node with those fused into it. It has one row, and one output quantizer at most."""
+
+    nodes: tuple[ir.Node, ...]
+
+    @property
+    def head(self) -> ir.Node:
+        """The first node, which names the unit."""
+        return self.nodes[0]
+
+    @property
+    def name(self) -> str:
+        """The first node's name."""
+        return name_of(self.head)
+
+    @property
+    def outputs(self) -> list[ir.Value]:
+        """The last node's outputs."""
+        return writes(self.nodes[-1])
+
+
+def find_units(nodes: Iterable[ir.Node]) -> list[Unit]:
+    """Group `nodes`, in the order of each group's first node."""
+    units = []
+    taken: set[ir.Node] = set()
+    for node in nodes:
+        if node in taken:
+            continue
+        members = [node]
+        if (norm := foldable_norm(node)) is not None:
+            members.append(norm)
+        if multiplies(node) or is_op(node, "Add"):
+            user = _only_user(members[-1])
+            if user is not None and _is_fixed_clamp(user):
+                members.append(user)
+        taken.update(members)
+        units.append(Unit(tuple(members)))
+    return units
+
+
+def _is_fixed_clamp(node: ir.Node) -> bool:
+    fixed = all(limit is None or constant(limit) is not None for limit in node.inputs[1:])
+    return fixed and is_op(node, "Relu", "Clip")
+
+
+def _only_user(node: ir.Node) -> ir.Node | None:
+    value = node.outputs[0]
+    uses = list(value.uses())
+    if len(uses) != 1 or value.is_graph_output():
+        return None
+    user, index = uses[0]
+    return user if index == 0 and user.graph is node.graph else None
+
+
+def foldable_norm(node: ir.Node) -> ir.Node | None:
+    """The BatchNormalization that can be folded into this node's weight and bias, if any."""
+    if not is_op(node, "Conv", "ConvTranspose", "Gemm") or float_constant(node.inputs[1]) is None:
+        return None
+    norm, bias = _only_user(node), input_at(node, 2)
+    if norm is None or not is_op(norm, "BatchNormalization") or len(writes(norm)) > 1:
+        return None
+    parts = [float_constant(value) for value in norm.inputs[1:]]
+    fixed = all(part is not None and part.ndim == 1 for part in parts)
+    training = norm.attributes.get_int("training_mode", 0)
+    has_bias = bias is None or float_constant(bias) is not None
+    return norm if fixed and has_bias and not training else None
+
+
+def fold_norms(model: ir.Model) -> None:
+    """Fold each BatchNormalization, at any depth, into the node before it."""
+    names = Names(model.graph)
+    for node in list(all_nodes(model.graph)):
+        if node.graph is not None and (norm := foldable_norm(node)) is not None:
+            _fold(model.graph, node, norm, names)
+    drop_unused(model.graph)
+
+
+def _fold(main: ir.Graph, node: ir.Node, norm: ir.Node, names: Names) -> None:
+    gamma, beta, mean, variance = (np.asarray(constant(v), np.float64) for v in norm.inputs[1:])
+    factor = gamma / np.sqrt(variance + norm.attributes.get_float("epsilon", 1e-5))
+    weight = np.asarray(constant(node.inputs[1]))
+    old = constant(input_at(node, 2))
+    bias = 0.0 if old is None else old.astype(np.float64) * node.attributes.get_float("beta", 1.0)
+    node.attributes.pop("beta", None)
+    node.resize_inputs(3)
+    folded = (scale_outputs(node, weight, factor), (bias - mean) * factor + beta)
+    for index, array in enumerate(folded, start=1):
+        replace_constant(main, node, index, array.astype(weight.dtype), names)
+    output = norm.outputs[0]
+    node.outputs[0].type, node.outputs[0].shape = output.type, output.shape
+    output.replace_all_uses_with(node.outputs[0], replace_graph_outputs=True)
+    if norm.graph is not None:
+        norm.graph.remove(norm, safe=True)
+    node.outputs[0].name = output.name
+
+
+def scale_outputs(node: ir.Node, weight: Array, factor: Array) -> Array:
+    """The weight (input 1) that multiplies each of the node's output channels by `factor`."""
+    if is_op(node, "ConvTranspose"):
+        groups = node.attributes.get_int("group", 1)
+        grouped = weight.reshape(groups, -1, weight.shape[1], *weight.shape[2:])
+        spread = factor.reshape(groups, 1, -1, *[1] * (weight.ndim - 2))
+        return np.asarray(grouped * spread).reshape(weight.shape)
+    axis, _ = weight_axes(node, 1, weight.ndim)
+    return np.asarray(weight * factor.reshape([-1 if a == axis else 1 for a in range(weight.ndim)]))
+
+
+def replace_constant(main: ir.Graph, node: ir.Node, index: int, array: Array, names: Names) -> None:
+    """Give a node a new constant input. It keeps its name unless another node shares it."""
+    old = node.inputs[index]
+    if old is not None and old.is_initializer() and len(old.uses()) == 1:
+        old.const_value = ir.Tensor(np.ascontiguousarray(array), name=old.name)
+        old.shape = ir.Shape(array.shape)
+    else:
+        name = names.fresh(name_of(old) or f"{node.name}_bias")
+        node.replace_input_with(index, add_constant(main, name, array))

@@ -1,0 +1,89 @@
+"""Raising a model's opset."""
+
+from __future__ import annotations
+
+import onnx
+import onnx.version_converter
+import onnx_ir as ir
+
+from qanalyze.errors import ModelError
+from qanalyze.graph.names import make_names_unique
+from qanalyze.graph.operators import is_op
+from qanalyze.graph.traverse import all_nodes, name_of
+from qanalyze.rewrite.prepare import lift_constants
+
+_LEAST_HELD_BYTES = 1024
+
+
+def opset_of(model: ir.Model) -> int:
+    """The version of the standard operators that a model uses."""
+    return model.opset_imports.get("", 0)
+
+
+def raise_opset(model: ir.Model, opset: int) -> ir.Model:
+    """A copy of a prepared model at `opset`; the model itself if it is there already.
+
+    Nodes and tensors keep their names. The converter is not always right, so callers compare the
+    two models on a sample.
+    """
+    source = opset_of(model)
+    if source >= opset:
+        return model
+    copy = model.clone()
+    if source:
+        copy = _convert(copy, opset)
+    copy.opset_imports[""] = opset
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    copy.ir_version = max(model.ir_version, needed)
+    for node in all_nodes(copy.graph) if source < 11 else ():
+        if is_op(node, "Resize"):
+            _keep_old_resize(node)
+    return copy
+
+
+def _convert(model: ir.Model, opset: int) -> ir.Model:
+    # The converter reads small constants, but needs only the types of the weights.
+    held = {}
+    for name, value in list(model.graph.initializers.items()):
+        tensor = value.const_value
+        if tensor is None or tensor.dtype == ir.DataType.STRING or value.is_graph_output():
+            continue
+        if tensor.nbytes >= _LEAST_HELD_BYTES:
+            held[name] = tensor
+            del model.graph.initializers[name]
+            value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
+            model.graph.inputs.append(value)
+    try:
+        proto = onnx.version_converter.convert_version(ir.serde.serialize_model(model), opset)
+    except Exception as error:
+        reason = str(error).rsplit("failed: ", 1)[-1].strip()
+        raise ModelError(
+            f"this needs opset {opset}, and the model's opset {opset_of(model)} cannot be "
+            f"converted: {reason[:300]} Export the model with opset {opset} or later."
+        ) from error
+    converted = ir.serde.deserialize_model(proto)
+    for value in list(converted.graph.inputs):
+        if name_of(value) in held:
+            converted.graph.inputs.remove(value)
+            value.const_value = held[name_of(value)]
+            converted.graph.register_initializer(value)
+    # The converter's inferred shapes are no part of the user's model.
+    declared = {name_of(value): value for value in model.graph.outputs}
+    for value in (value for node in all_nodes(converted.graph) for value in node.outputs):
+        if name_of(value) in declared:
+            value.shape = declared[name_of(value)].shape
+        elif not value.is_graph_output():
+            value.shape = value.type = None
+    converted.metadata_props.update(model.metadata_props)
+    make_names_unique(converted.graph)
+    lift_constants(converted)
+    return converted
+
+
+def _keep_old_resize(node: ir.Node) -> None:
+    """Before opset 11 Resize had one way to place pixels, which is not the later default."""
+    modes = {"coordinate_transformation_mode": "asymmetric"}
+    if node.attributes.get_string("mode", "nearest") == "nearest":
+        modes["nearest_mode"] = "floor"
+    for key, mode in modes.items():
+        node.attributes[key] = ir.AttrString(key, mode)

@@ -1,0 +1,102 @@
+"""Bringing a model into the plain form that every analysis starts from."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from qanalyze.errors import ModelError
+from qanalyze.execute.program import constant_nodes
+from qanalyze.execute.runtime import Runtime
+from qanalyze.execute.segment import Segment
+from qanalyze.graph.names import make_names_unique
+from qanalyze.graph.operators import Role, is_op, multiplies, role
+from qanalyze.graph.traverse import all_graphs, all_nodes, ancestors, drop_unused, name_of
+from qanalyze.graph.weights import add_constant, constant
+
+_READ_CONSTANTS = ("Gather", "BatchNormalization", "Clip", "LSTM", "GRU", "RNN")
+
+
+def prepare(model: ir.Model, runtime: Runtime | None = None) -> ir.Model:
+    """A copy without functions, dead nodes or Constant nodes: all constants are initializers.
+
+    With a `runtime`, weights that the graph computes from constants (behind Cast or Transpose,
+    or decoded from a codebook) become initializers too, under the name that their user reads.
+    """
+    copy = model.clone()
+    inline_functions(copy)
+    lift_constants(copy)
+    if runtime is not None:
+        fold_weights(copy, runtime)
+    drop_unused(copy.graph)
+    return copy
+
+
+def inline_functions(model: ir.Model) -> None:
+    """Replace calls of local functions by their bodies."""
+    if not model.functions:
+        return
+    try:
+        InlinePass()(model)
+    except (ValueError, RuntimeError, ir.passes.PassError) as error:
+        raise ModelError(f"the model's local functions cannot be inlined: {error}") from error
+    model.functions.clear()
+    make_names_unique(model.graph)
+
+
+def lift_constants(model: ir.Model) -> None:
+    """Make every constant, at any depth, an initializer of the main graph and not an input."""
+    main = model.graph
+    model.ir_version = max(model.ir_version, 4)
+    for value in [value for value in main.inputs if value.is_initializer()]:
+        main.inputs.remove(value)
+    for graph in list(all_graphs(main)):
+        for value in list(graph.initializers.values()) if graph is not main else ():
+            if not (value.is_graph_output() or value.is_graph_input()):
+                main.register_initializer(graph.initializers.pop(name_of(value)))
+    for node in list(all_nodes(main)):
+        output = node.outputs[0] if is_op(node, "Constant", "Identity") else None
+        if output is None or output.is_graph_output() or node.graph is None:
+            continue
+        source = node.inputs[0] if node.inputs else None
+        if source is not None and source.is_initializer():
+            output.replace_all_uses_with(source)
+            node.graph.remove(node, safe=True)
+        elif source is None and (tensor := ir.convenience.get_const_tensor(output)) is not None:
+            _store(main, output, tensor)
+            node.graph.remove(node, safe=True)
+
+
+def fold_weights(model: ir.Model, runtime: Runtime) -> None:
+    """Compute the weights and biases that the graph derives from constants."""
+    fixed: dict[ir.Node, None] = {}
+    for graph in all_graphs(model.graph):
+        fixed |= constant_nodes(graph, fixed)
+    users = [
+        node
+        for node in all_nodes(model.graph)
+        if node not in fixed and (multiplies(node) or is_op(node, *_READ_CONSTANTS))
+    ]
+    derived = [
+        value
+        for value in dict.fromkeys(value for node in users for value in node.inputs)
+        if value is not None and value.producer() in fixed and constant(value) is None
+    ]
+    for value in derived:
+        nodes = ancestors([value])
+        if value.is_graph_output() or any(role(node) is Role.QUANTIZED for node in nodes):
+            continue
+        for array in Segment.of_nodes(model, nodes, [name_of(value)], {}, runtime).run({}).values():
+            _store(model.graph, value, ir.tensor(array))
+
+
+def _store(graph: ir.Graph, value: ir.Value, tensor: ir.TensorProtocol) -> None:
+    """Let an initializer take the name and the uses of a computed value."""
+    name = name_of(value)
+    value.name = f"{name} (folded)"
+    if tensor.dtype == ir.DataType.STRING:
+        stored = ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
+        graph.register_initializer(stored)
+    else:
+        stored = add_constant(graph, name, tensor.numpy(), tensor.dtype)
+    value.replace_all_uses_with(stored)
