@@ -1,0 +1,1 @@
+"""Codebook weights written as standard ONNX, and turned back into floats."""
