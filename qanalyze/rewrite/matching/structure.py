@@ -7,7 +7,7 @@ from the inputs onwards.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal
@@ -53,6 +53,7 @@ class Alignment:
         self._likeness = Likeness(reference, other)
         self._folding = Folding(reference, other, self._likeness)
         self._readers: dict[Tensor, list[Step]] = defaultdict(list)
+        self._copies: Counter[Step] = Counter()
         self._number_reference()
 
     def pin(self, own: Tensor, its: Tensor, evidence: Evidence) -> None:
@@ -121,6 +122,7 @@ class Alignment:
                 continue
             first = seen.setdefault(self._signature(step), step)
             self.quantity.update(zip(step.outputs, first.outputs, strict=True))
+            self._copies[first] += 1
             if first is step:
                 for quantity in dict.fromkeys(self.quantity[tensor] for tensor in step.sources):
                     self._readers[quantity].append(step)
@@ -153,17 +155,13 @@ class Alignment:
             for own in self._readers[self.quantity[known]]
             if self._likeness.fits(own, step, self._same)
         ]
-        rivals = [
-            rival
-            for rival in known.readers
-            if len(fitting) == 1 and self._likeness.fits(fitting[0], rival, self._same)
-        ]
-        if len(fitting) == 1 and (len(rivals) < 2 or not self._has_constants(step)):
-            return fitting[0]
         if len(fitting) == 1:
-            best = _clear_best({rival: self._likeness.score(fitting[0], rival) for rival in rivals})
-            if best is not None:
-                return fitting[0] if best is step else None
+            only = fitting[0]
+            rivals = [its for its in known.readers if self._likeness.fits(only, its, self._same)]
+            if len(rivals) <= self._copies[only] or not self._has_constants(step):
+                return only
+            if best := _clear_best({its: self._likeness.score(only, its) for its in rivals}):
+                return only if best is step else None
         elif chosen := _clear_best({own: self._likeness.score(own, step) for own in fitting}):
             return chosen
         named = [own for own in fitting if _share_a_name(own, step)]

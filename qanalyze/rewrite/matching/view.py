@@ -133,6 +133,13 @@ class _Reader:
         if slot[1:] == (None, None) or (operand.encoded and slot[1] is None):
             return operand
         coding = self._conversions.coding(value, scale, zero_point, axis=_channel_axis(step))
+        if step.role is Role.RECURRENT and coding.scale is not None:
+            # The weight is [direction, input, output], with scales for each direction.
+            scale, zero = (
+                None if part is None else part.reshape(len(part), 1, -1)
+                for part in (coding.scale, coding.zero_point)
+            )
+            coding = replace(coding, scale=scale, zero_point=zero)
         self._learn(operand, coding)
         return replace(operand, coding=coding, encoded=True)
 
