@@ -48,6 +48,8 @@ class Source:
     files: tuple[Path, ...] = ()
     names: Sequence[str] | None = None
     """The file of each sample."""
+    positions: Array | None = None
+    """Which of the available samples are used, unless they are the first."""
     labels: Array | None = None
     classes: tuple[str, ...] | None = None
     random: bool = False
@@ -68,6 +70,8 @@ class Dataset:
         self.labels = source.labels
         """From class folders: an index into `classes` for each sample of the whole source."""
         self.classes = source.classes
+        self.positions = source.positions
+        """Which of the available samples were taken under a cap, unless they are the first."""
         self.available = source.available
         """The samples in the source before any cap. None when a cap cut an iterator short."""
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import tempfile
-import threading
-import weakref
+import io
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,9 +14,11 @@ from qanalyze.data.arrays import LazyArray, NamedArrays, bytes_of, is_archive, o
 from qanalyze.data.dataset import Feeds, Source
 from qanalyze.data.fit import UNNAMED, check_type, match_names, misfit, unused_notes
 from qanalyze.data.folders import digest_files, inside, probes, short_name
+from qanalyze.data.npy import storable
 from qanalyze.data.options import DataOptions
+from qanalyze.data.scratch import Scratch
 from qanalyze.data.slots import Slot, leading
-from qanalyze.errors import DataError, OptionError, OutputError
+from qanalyze.errors import DataError, OptionError
 from qanalyze.graph.inputs import Feed
 
 Unread = dict[str, list[LazyArray]]
@@ -176,45 +176,25 @@ def iterable_source(items: Iterable[Any], slots: Sequence[Slot], options: DataOp
 
 
 class _Spool:
-    """Feeds in a temporary file that has no name, so not even a kill leaves it behind."""
+    """Feeds kept on disk."""
 
     def __init__(self) -> None:
-        try:
-            self._file = tempfile.TemporaryFile(prefix="qanalyze-")  # noqa: SIM115
-        except OSError as error:
-            raise _no_room(error) from error
-        weakref.finalize(self, self._file.close)
-        self._lock = threading.Lock()
+        self._scratch = Scratch()
         self._records: list[tuple[int, dict[str, int]]] = []
 
     def append(self, feed: Unread) -> None:
         counts = {name: len(arrays) for name, arrays in feed.items()}
-        self._records.append((self._file.tell(), counts))
-        try:
-            for arrays in feed.values():
-                for array in arrays:
-                    values = array.load()
-                    if values.dtype.kind in "OT":
-                        values = np.array(values.tolist(), str)
-                    elif values.dtype.kind == "V":  # bfloat16 and its kin, which .npy cannot name
-                        values = values.astype(np.float32)
-                    np.save(self._file, values, allow_pickle=False)
-            self._file.flush()
-        except OSError as error:
-            raise _no_room(error) from error
+        self._records.append((self._scratch.size, counts))
+        for arrays in feed.values():
+            for array in arrays:
+                content = io.BytesIO()
+                np.save(content, storable(array.load()), allow_pickle=False)
+                self._scratch.append(content.getbuffer())
 
     def __getitem__(self, index: int) -> Unread:
         offset, counts = self._records[index]
-        with self._lock:
-            self._file.seek(offset)
+        with self._scratch.at(offset) as file:
             return {
-                name: [LazyArray.held(np.load(self._file), name) for _ in range(count)]
+                name: [LazyArray.held(np.load(file), name) for _ in range(count)]
                 for name, count in counts.items()
             }
-
-
-def _no_room(error: OSError) -> OutputError:
-    return OutputError(
-        f"cannot keep the feeds in a temporary file: {error.strerror or error}. "
-        "Set TMPDIR to a folder with room, or pass fewer samples."
-    )

@@ -104,7 +104,7 @@ def conform(slot: Slot, values: Array, origin: str) -> Array:
                 f"input {slot.name!r} indexes a table of {limit:,} rows, but {origin} holds the "
                 f"index {high if high >= limit else low}. Use this model's own tokenizer or ids."
             )
-    return np.require(values.reshape(shape), requirements="CWAE")
+    return np.require(values.reshape(shape), requirements=["C", "W", "A"])
 
 
 def _cast(slot: Slot, values: Array, origin: str) -> Array:

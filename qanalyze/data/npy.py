@@ -151,6 +151,14 @@ def read_header(where: Location) -> Header:
     return Header(dtype, tuple(map(int, shape)), fortran, offset)
 
 
+def storable(values: Array) -> Array:
+    """The same values in a type that .npy can hold without pickle."""
+    if values.dtype.kind in "OT":
+        return np.array(values.tolist(), str)
+    # bfloat16 and its kin have no name in the format.
+    return values.astype(np.float32) if values.dtype.isbuiltin == 2 else values
+
+
 def allocate(count: int, dtype: np.dtype[Any], subject: object) -> Array:
     """A flat array to read into, unless it is past the limit."""
     if count * dtype.itemsize > MAX_TENSOR_BYTES:

@@ -15,10 +15,13 @@ from qanalyze.data.dataset import Dataset, Source
 from qanalyze.data.feeds import file_arrays, folder_source, iterable_source, reader_items
 from qanalyze.data.fit import UNNAMED
 from qanalyze.data.folders import inside, list_files, short_name, stray_notes
+from qanalyze.data.images import image_source, is_image
 from qanalyze.data.options import DataOptions
+from qanalyze.data.rows import rows_source
 from qanalyze.data.slots import Slot, make_slots
 from qanalyze.data.stacked import stacked_source
 from qanalyze.data.synthetic import Accepts, random_source
+from qanalyze.data.table import TABLE_SUFFIXES
 from qanalyze.data.zoo import is_zoo_input, zoo_source
 from qanalyze.errors import DataError, OptionError, listing
 from qanalyze.graph.inputs import InputSpec
@@ -36,6 +39,7 @@ DataSource = (
     str | os.PathLike[str] | Array | Mapping[str, Any] | Iterable[Any] | DataReader | Dataset | None
 )
 
+_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".json", ".parquet", ".h5", ".pkl", ".pt", ".onnx")
 _FORMS = (
     "Give a .npy, .npz, .csv or .tsv file, or a folder of .npy or .npz files, of images, or of "
     "test_data_set_* folders."
@@ -101,7 +105,13 @@ def _from_path(
         raise DataError(f"the data {os.fspath(given)!r} does not exist. {_FORMS}")
     if path.is_dir():
         return _from_folder(path, slots, options)
+    if is_image(path):
+        return replace(image_source(path.parent, [path], slots, options), files=(path,))
     _refuse_image_flags(options, f"{path.name} is not one")
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        return rows_source(path, slots, options)
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise DataError(f"{path.name} is in a format that is not read. {_FORMS}")
     if is_zoo_input(path):
         return replace(zoo_source(path.parent, [path], slots, options), files=(path,))
     return stacked_source(file_arrays(path), slots, options, path.name, (path,))
@@ -111,9 +121,14 @@ def _from_folder(folder: Path, slots: Sequence[Slot], options: DataOptions) -> S
     files = list_files(folder)
     zoo = [file for file in files if is_zoo_input(file)]
     arrays = [file for file in files if file.suffix.lower() in ARRAY_SUFFIXES]
-    _refuse_image_flags(options, f"{short_name(folder)} is not one")
+    images = [file for file in files if is_image(file)]
+    if len(images) <= max(len(arrays), len(zoo)):
+        images = []
+        _refuse_image_flags(options, f"{short_name(folder)} is not one")
     by_input = {inside(folder, file).removesuffix(".npy") for file in arrays}
-    if zoo:
+    if images:
+        source, used = image_source(folder, images, slots, options), images
+    elif zoo:
         source, used = zoo_source(folder, zoo, slots, options), zoo
         files = [file for file in files if not file.match("output_*.pb")]
     elif len(slots) > 1 and by_input >= {slot.name for slot in slots}:

@@ -1,0 +1,233 @@
+"""A folder of images, fitted to the model's input."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from qanalyze.data.dataset import Feeds, Source, even_batches
+from qanalyze.data.fit import is_float
+from qanalyze.data.folders import digest_files, inside, reading, short_name
+from qanalyze.data.options import DataOptions, channel_values
+from qanalyze.data.slots import Slot, batch_size, channel_axis
+from qanalyze.errors import DataError, OptionError, listing
+from qanalyze.limits import MAX_TENSOR_BYTES
+from qanalyze.metrics.figures import Array
+
+_SUFFIXES = ".png .jpg .jpeg .jfif .bmp .gif .tif .tiff .webp .ppm .pgm .pbm".split()  # noqa: SIM905
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_WHITE = 255.0
+_LETTERBOX_GREY = 114
+"""The padding that YOLO models are trained with."""
+_FAULTS = (OSError, ValueError, SyntaxError, EOFError, TypeError, Image.DecompressionBombError)
+_RESIZED = {
+    "stretch": "stretched to {}",
+    "letterbox": "letterboxed to {}",
+    "crop": "scaled and centre-cropped to {}",
+}
+
+
+def is_image(path: Path) -> bool:
+    """Whether a file is named as an image."""
+    return path.suffix.lower() in _SUFFIXES
+
+
+@dataclass(frozen=True)
+class _Fitting:
+    """All that is done to an image on its way to the input."""
+
+    slot: Slot
+    axis: int | None
+    """Where the colours lie: -3, -1, or None for an input without such an axis."""
+    channels: int
+    height: int | None
+    width: int | None
+    resize: str
+    scale: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    bgr: bool
+
+    def __str__(self) -> str:
+        colours = "grey" if self.channels == 1 else _MODES[self.channels]
+        steps = [colours.replace("RGB", "BGR") if self.bgr else colours]
+        if self.height and self.width:
+            steps.append(_RESIZED[self.resize].format(f"{self.height}×{self.width}"))
+        elif self.height or self.width:
+            steps.append(
+                f"scaled to {self.height or self.width} {'high' if self.height else 'wide'}"
+            )
+        else:
+            steps.append("at their own size (--shape sets one)")
+        steps.append(f"divided by {self.scale:g}" if self.scale != 1 else "from 0 to 255")
+        for name, values, plain in (("mean", self.mean, 0), ("std", self.std, 1)):
+            if set(values) != {plain}:
+                steps.append(f"{name} {','.join(f'{value:g}' for value in values)}")
+        layout = {-3: ", channels first", -1: ", channels last", None: ""}[self.axis]
+        return f"Images were fed as {', '.join(steps)}{layout}."
+
+    def tensor(self, path: Path) -> Array:
+        """One image, without a batch axis."""
+        image = self._resized(_decode(path, _MODES[self.channels]))
+        pixels = np.atleast_3d(np.asarray(image, np.float32))
+        if pixels.shape[2] != self.channels:  # deep grey, which has no colour mode
+            pixels = np.repeat(pixels, self.channels, 2)
+            pixels[..., 3:] = _WHITE
+        if self.bgr:
+            pixels = pixels[..., [2, 1, 0, 3][: self.channels]]
+        if is_float(self.slot.dtype):
+            pixels = (pixels / np.float32(self.scale) - np.array(self.mean, "f4")) / np.array(
+                self.std, "f4"
+            )
+        else:
+            pixels = np.rint(pixels)
+        pixels = pixels.astype(self.slot.dtype, copy=False)
+        return pixels[..., 0] if self.axis is None else np.moveaxis(pixels, -1, self.axis)
+
+    def _resized(self, image: Image.Image) -> Image.Image:
+        bilinear = Image.Resampling.BILINEAR
+        ratios = [new / old for new, old in zip((self.width, self.height), image.size) if new]  # noqa: B905
+        width, height = (max(1, round(side * min(ratios, default=1))) for side in image.size)
+        size = (self.width or width, self.height or height)
+        if self.resize == "crop":
+            return ImageOps.fit(image, size, bilinear)
+        if self.resize == "stretch":
+            return image.resize(size, bilinear)
+        grey = (_LETTERBOX_GREY,) * 3 if image.mode.startswith("RGB") else _LETTERBOX_GREY
+        canvas = Image.new(image.mode, size, grey)
+        corner = ((size[0] - width) // 2, (size[1] - height) // 2)
+        canvas.paste(image.resize((width, height), bilinear), corner)
+        return canvas
+
+
+def _decode(path: Path, mode: str) -> Image.Image:
+    """An upright image from 0 to 255: in `mode`, or as float grey if it has 16 bits."""
+    with reading(path), open(path, "rb") as file, warnings.catch_warnings(action="ignore"):
+        try:
+            image = ImageOps.exif_transpose(Image.open(file, formats=_FORMATS))
+            if image.mode.startswith("I"):
+                return Image.fromarray(np.asarray(image, np.float32) / np.float32(257))
+            if image.mode != "F":
+                return image.convert(mode)
+        except _FAULTS as error:
+            reason = "unknown content" if isinstance(error, UnidentifiedImageError) else error
+            raise DataError(
+                f"{path} cannot be read as an image ({reason}). Replace or remove it."
+            ) from error
+    raise DataError(f"{path} holds float pixels, whose range is not known. Save it as .npy.")
+
+
+def _fitting(slots: Sequence[Slot], options: DataOptions, origin: str) -> _Fitting:
+    if len(slots) != 1:
+        raise DataError(
+            f"the images in {origin} can feed one input, but the model has {len(slots)} "
+            f"({listing(slot.name for slot in slots)}). Give a .npz file with those keys."
+        )
+    slot = slots[0]
+    axis, channels, height, width = _geometry(slot, origin)
+    if 4 * channels * (height or 1) * (width or 1) > MAX_TENSOR_BYTES:
+        raise DataError(f"input {slot.name!r} wants {slot}, past the limit for one tensor.")
+    scaled = is_float(slot.dtype)
+    if not scaled and (options.mean or options.std or options.pixel_scale not in (None, 1)):
+        raise OptionError(
+            f"input {slot.name!r} wants {slot}, so it takes pixels from 0 to 255 as they are. "
+            "Leave out --pixel-scale, --mean and --std."
+        )
+    if options.bgr and channels == 1:
+        raise OptionError(f"--bgr needs colours, but input {slot.name!r} is grey. Leave it out.")
+    mean, std = channel_values("--mean", options.mean), channel_values("--std", options.std)
+    for flag, values in (("--mean", mean), ("--std", std)):
+        if values is not None and len(values) not in (1, channels):
+            raise OptionError(
+                f"{flag} has {len(values)} values, but input {slot.name!r} wants {slot}. "
+                "Give one value, or one for each channel."
+            )
+    scale = options.pixel_scale or (_WHITE if scaled else 1)
+    resize = options.resize or "stretch"
+    return _Fitting(
+        slot, axis, channels, height, width, resize, scale, mean or (0,), std or (1,), options.bgr
+    )
+
+
+def _geometry(slot: Slot, origin: str) -> tuple[int | None, int, int | None, int | None]:
+    """The colour axis, and the channels, height and width that an input wants."""
+    dims = (None, 3, None, None) if slot.shape is None else slot.shape
+    axis = channel_axis(dims)
+    if axis is None and len(dims) > 3:
+        axis = -1 if "chan" in str(dims[-1]).lower() else -3
+    if len(dims) == 3 and slot.batch_axis == 0 and not (axis == -1 and dims[0] is None):
+        axis = None
+    sizes = [dim if isinstance(dim, int) else None for dim in dims]
+    channels = 1 if axis is None else sizes.pop(axis) or 3
+    numeric = is_float(slot.dtype) or (slot.dtype.kind in "iu" and slot.dtype != np.int8)
+    if len(dims) not in (3, 4) or channels not in _MODES or slot.sequence or not numeric:
+        raise DataError(
+            f"{origin} holds images, but input {slot.name!r} wants {slot}, which is not an image "
+            "of 1, 3 or 4 channels. Prepare the samples as a .npy file."
+        )
+    return axis, channels, sizes[-2], sizes[-1]
+
+
+def image_source(
+    folder: Path, files: Sequence[Path], slots: Sequence[Slot], options: DataOptions
+) -> Source:
+    """One sample from each image. Folders inside `folder` name their images' classes."""
+    origin = short_name(folder)
+    fitting = _fitting(slots, options, origin)
+    slot = fitting.slot
+    batched = slot.shape is None or len(slot.shape) == 4 or fitting.axis is None
+    step = batch_size(slots, options.batch_size) if batched else 1
+    fixed = batched and slot.batch is not None
+    if fixed and len(files) < step:
+        raise DataError(
+            f"the model's batch is fixed at {step}, but {origin} holds only {len(files)} images. "
+            f"Give at least {step}."
+        )
+    sizes, notes = even_batches(len(files), options.samples, step, fixed)
+    names = [inside(folder, file) for file in files]
+    folders = _class_folders(names)
+    # The first few images of class folders would all be of one class.
+    count = int(sizes.sum())
+    spread = folders is not None and (options.samples or len(files)) < len(files)
+    positions = np.arange(count) * (len(files) if spread else count) // count
+    used = [files[position] for position in positions.tolist()]
+    if spread:
+        notes.append(f"The {count} images were taken evenly from all {len(files)} in {origin}.")
+
+    def read(indices: Sequence[int]) -> Feeds:
+        for index in indices:
+            paths = used[index * step : index * step + sizes[index]]
+            tensors = [fitting.tensor(path) for path in paths]
+            if len({tensor.shape for tensor in tensors}) > 1:
+                raise DataError(
+                    f"{listing(path.name for path in paths)} differ in size, so they cannot share "
+                    "a batch. Fix the size with --shape, or leave out --batch-size."
+                )
+            yield {slot.name: np.stack(tensors) if batched else tensors[0]}
+
+    def digest() -> bytes:
+        return digest_files(used) + str(fitting).encode()
+
+    source = Source(origin, sizes, read, digest, len(files), (str(fitting), *notes))
+    source = replace(
+        source, names=[names[p] for p in positions], positions=positions if spread else None
+    )
+    if folders is None:
+        return source
+    classes, labels = np.unique(folders, return_inverse=True)
+    return replace(source, labels=labels[positions], classes=tuple(classes.tolist()))
+
+
+def _class_folders(names: Sequence[str]) -> list[str] | None:
+    """For each image, its folder at the first level where they differ."""
+    paths = [name.split("/")[:-1] for name in names]
+    for level in zip(*paths, strict=False):
+        if len(set(level)) > 1:
+            return list(level)
+    return None

@@ -1,0 +1,183 @@
+"""The true answer for each sample: from a file, from Python, or from class folders."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qanalyze.data.arrays import ARRAY_SUFFIXES, as_array, open_arrays
+from qanalyze.data.dataset import Dataset
+from qanalyze.data.label_table import read_label_table, read_lines
+from qanalyze.data.sheet import LABEL_NAME
+from qanalyze.errors import DataError, OptionError, listing, suggest
+from qanalyze.metrics.figures import Array
+from qanalyze.records import read_json
+
+LabelSource = str | os.PathLike[str] | Array | Sequence[Any] | None
+ClassSource = str | os.PathLike[str] | Sequence[str] | None
+
+IGNORED = -100
+"""A label for each token or pixel may mark a position that does not count, as in PyTorch."""
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Labels in the order of the samples, so that `Batch.first` indexes them."""
+
+    values: Array
+    """Numbers or class names, with the samples along axis 0."""
+    origin: str
+    notes: tuple[str, ...] = ()
+    files: tuple[Path, ...] = ()
+    names: tuple[str, ...] | None = None
+    """Every class name that occurs, sorted, also in samples past a cap."""
+
+    def as_classes(self, count: int, names: Sequence[str] | None = None) -> Labels:
+        """These labels as int64 indices into `count` classes, whose `names` may be known."""
+        if names is not None and len(names) != count:
+            raise DataError(
+                f"--classes holds {len(names)} names, but the model has {count} classes. "
+                "Give one name for each, in the order of the output."
+            )
+        if self.names is not None:
+            return self._named_classes(count, names)
+        values = self.values
+        if values.ndim > 1 and values.shape[-1] == count > 1 and _is_one_hot(values):
+            values = values.argmax(-1)
+        ignored = (values == IGNORED) & (values.ndim > 1)
+        with np.errstate(invalid="ignore"):
+            wrong = ~((values >= 0) & (values < count) & (values % 1 == 0) | ignored)
+        if wrong.any():
+            sample = int(np.argwhere(wrong)[0][0])
+            from_one = (values.min(), values.max()) == (1, count)
+            raise DataError(
+                f"{self.origin} gives sample {sample} the label {values[wrong][0]:g}, but the "
+                f"model's {count} classes are 0 to {count - 1}. "
+                + ("Count classes from 0." if from_one else "Check the labels and --output.")
+            )
+        return replace(self, values=values.astype(np.int64), names=tuple(names) if names else None)
+
+    def _named_classes(self, count: int, names: Sequence[str] | None) -> Labels:
+        found, notes = self.names or (), self.notes
+        if names is None and all(name.isdecimal() and len(name) < 10 for name in found):
+            return replace(self, values=self.values.astype(np.int64), names=None).as_classes(count)
+        if names is None and len(found) != count:
+            raise DataError(
+                f"{self.origin} names {len(found)} classes ({listing(found)}), but the model has "
+                f"{count}. List all the model's classes with --classes, or use their numbers."
+            )
+        if names is None:
+            names = found
+            notes += (
+                f"Classes were numbered in sorted order: {listing(found, 4)}. "
+                "If the model's order differs, give it with --classes.",
+            )
+        index = {name: number for number, name in enumerate(names)}
+        for name in found:
+            if name not in index:
+                raise DataError(
+                    f"{self.origin} holds the class {name!r}, which --classes does not list. "
+                    + suggest(name, names)
+                )
+        values = np.array([index[name] for name in self.values.flat]).reshape(self.values.shape)
+        return replace(self, values=values, notes=notes, names=tuple(names))
+
+    def as_targets(self, size: int) -> Array:
+        """These labels as float64 [samples, size], for regression."""
+        if self.names is not None or math.prod(self.values.shape[1:]) != size:
+            held = "class names" if self.names else f"{math.prod(self.values.shape[1:])} a sample"
+            raise DataError(
+                f"regression needs {size} numbers a sample, as the output has, but {self.origin} "
+                f"holds {held}. Check the labels, --output and --task."
+            )
+        values = self.values.reshape(len(self.values), size).astype(np.float64)
+        if not np.isfinite(values).all():
+            sample = int(np.argwhere(~np.isfinite(values))[0][0])
+            raise DataError(f"{self.origin} has no finite target for sample {sample}. Mend it.")
+        return values
+
+
+def _is_one_hot(values: Array) -> bool:
+    return bool(((values == 0) | (values == 1)).all() and (values.sum(-1) == 1).all())
+
+
+def read_labels(source: LabelSource, data: Dataset) -> Labels | None:
+    """One label for each sample of `data`'s source. Without a `source`: its class folders."""
+    if source is None:
+        if data.labels is None or data.classes is None:
+            return None
+        names = np.array(data.classes)[data.labels]
+        return Labels(names, f"the folder {data.description}", names=data.classes)
+    if data.random:
+        raise OptionError("--labels needs the samples that they belong to. Give them with --data.")
+    labels, aligned = _read(source, data)
+    values = labels.values
+    if values.dtype.kind not in "biufOSUT" or values.ndim == 0:
+        raise DataError(
+            f"{labels.origin} holds {values.dtype} {list(values.shape)}. Give one number or class "
+            "name for each sample."
+        )
+    if values.ndim == 2 and 1 in values.shape and (values.shape[1] == 1 or data.source_samples > 1):
+        values = values.reshape(-1)
+    if values.dtype.kind in "OSUT":
+        texts = [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values.flat]
+        values = np.array(texts, str).reshape(values.shape)
+        labels = replace(labels, names=tuple(np.unique(values).tolist()))
+    elif values.dtype.kind == "b":
+        values = values.astype(np.int64)
+    return replace(labels, values=values if aligned else _for_samples(values, data, labels.origin))
+
+
+def _read(source: Any, data: Dataset) -> tuple[Labels, bool]:
+    """The labels as stored, and whether they were matched to the samples by file name."""
+    if not isinstance(source, str | os.PathLike):
+        if str(getattr(source, "dtype", "")) == "object":  # as in a pandas column
+            source = source.tolist()
+        return Labels(as_array(source, "the labels"), "the labels given"), False
+    path = Path(source)
+    notes: Sequence[str] = ()
+    aligned = False
+    if path.suffix.lower() in ARRAY_SUFFIXES:
+        values = _labels_array(path)
+    elif path.suffix.lower() == ".json":
+        values = as_array(read_json(path, "labels file"), path.name)
+    else:
+        values, notes, aligned = read_label_table(path, data)
+    return Labels(values, path.name, tuple(notes), (path,)), aligned
+
+
+def _labels_array(path: Path) -> Array:
+    arrays = open_arrays(path)
+    keys = [key for key in arrays if len(arrays) == 1 or LABEL_NAME.fullmatch(key)]
+    if len(keys) != 1:
+        raise DataError(
+            f"{path.name} holds the arrays {listing(arrays)}, and it is not clear which has the "
+            "labels. Name one of them 'labels', or save it alone."
+        )
+    return arrays[keys[0]].load()
+
+
+def _for_samples(values: Array, data: Dataset, origin: str) -> Array:
+    count, used = len(values), data.source_samples
+    if count == data.available or (data.available is None and count >= used):
+        return values[:used] if data.positions is None else values[data.positions]
+    if count == used and data.positions is None:
+        return values
+    raise DataError(
+        f"{origin} holds {count} labels, but {data.description} holds {data.available or used} "
+        "samples. Give one label for each sample, in the same order."
+    )
+
+
+def read_classes(source: ClassSource) -> tuple[str, ...] | None:
+    """The names of a model's classes in the order of its output: a list, or a file of lines."""
+    if source is None:
+        return None
+    is_file = isinstance(source, str | os.PathLike)
+    return tuple(read_lines(Path(source)) if is_file else map(str, source))  # type: ignore[arg-type]

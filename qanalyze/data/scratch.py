@@ -1,0 +1,52 @@
+"""A temporary file for data that can be read, or is worth parsing, only once."""
+
+from __future__ import annotations
+
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+from qanalyze.errors import OutputError
+
+
+class Scratch:
+    """The file has no name, so not even a kill leaves it behind."""
+
+    def __init__(self, folder: str | None = None) -> None:
+        self._folder = folder
+        self._lock = threading.Lock()
+        with self._guarded():
+            self._file = tempfile.TemporaryFile(buffering=0, prefix="qanalyze-", dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self.size = 0
+
+    def append(self, content: bytes | memoryview) -> int:
+        """Add bytes at the end, and give their offset."""
+        view = memoryview(content).cast("B")
+        with self.at(self.size) as file:
+            offset, written = self.size, 0
+            while written < len(view):
+                written += file.write(view[written:])
+            self.size += written
+        return offset
+
+    @contextmanager
+    def at(self, offset: int) -> Iterator[IO[bytes]]:
+        """The file, standing at `offset`, for this thread alone."""
+        with self._lock, self._guarded():
+            self._file.seek(offset)
+            yield self._file
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            fix = "Free some space" if self._folder else "Set TMPDIR to a folder with room"
+            raise OutputError(
+                f"cannot write a temporary file in {self._folder or 'the temporary folder'}: "
+                f"{error.strerror or error}. {fix}, or pass fewer samples."
+            ) from error

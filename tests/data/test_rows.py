@@ -1,0 +1,110 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from qanalyze.errors import DataError
+from tests.data.helpers import joined, normal, opened, spec
+
+VALUES = np.array([[0.5, -1.25, 3], [1234.5, 0, 2e-5], [7, 8.75, -9]], np.float32)
+CLEAN = "0.5,-1.25,3\n1234.5,0,2e-5\n7,8.75,-9\n"
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+FORMS = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "pipes": CLEAN.replace(",", " | "),
+    "spaces": CLEAN.replace(",", "   "),
+    "decimal commas": GERMAN,
+    "grouped": GERMAN.replace("1234", "1.234"),
+    "quoted grouped": CLEAN.replace("1234.5", '"1,234.5"'),
+    "quoted decimal commas": '"' + GERMAN.replace(";", '","').replace("\n", '"\n"')[:-1],
+    "mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "header": "a,b,c\n" + CLEAN,
+    "title": "Export, 2024;;\n;;\na;b;c\n" + GERMAN,
+    "sep line": "sep=;\n" + GERMAN,
+    "empty rows": "\n" + CLEAN.replace("\n", "\n,,\n\n"),
+    "empty columns": "".join(f",{line},,\n" for line in CLEAN.split()),
+    "comments": "# a,b,c\n" + CLEAN + "# end\n",
+    "minus sign": CLEAN.replace(",-", ",−"),
+    "repeated header": "a,b,c\n" + CLEAN.replace("7,", "a,b,c\n7,"),
+    "ids and labels": "id,a,b,c,label\n" + "".join(f"s,{line},cat\n" for line in CLEAN.split()),
+    "pandas": pd.DataFrame(VALUES).to_csv(),
+    "pandas without index": pd.DataFrame(VALUES).to_csv(index=False),
+}
+
+
+def written(folder, text, encoding="utf-8"):
+    path = folder / "rows.csv"
+    path.write_bytes(text.encode(encoding))
+    return path
+
+
+@pytest.mark.parametrize("width", [3, "features"])
+@pytest.mark.parametrize("form", FORMS)
+def test_every_spelling_gives_the_clean_values(tmp_path, form, width):
+    data = opened(written(tmp_path, FORMS[form]), spec(("n", width)))
+    np.testing.assert_array_equal(joined(data), VALUES)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_other_encodings(tmp_path, encoding):
+    data = opened(written(tmp_path, "größe,b,c\n" + CLEAN, encoding), spec(("n", 3)))
+    np.testing.assert_array_equal(joined(data), VALUES)
+    assert data.notes == ["Line 1 of rows.csv was read as a title or header."]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty"),
+        ("a,b,c\n", "no rows of numbers"),
+        (CLEAN + "1,,3\n", "line 4 of rows.csv has an empty cell"),
+        (CLEAN + "1,2\n", "line 4 of rows.csv has an empty cell"),
+        (CLEAN + "1,2,3,4\n", "line 4 of rows.csv has 4 cells"),
+        (CLEAN + "Total,2,3\n", "line 4 of rows.csv holds 'Total'"),
+        ("oops,2,3\n" + CLEAN, "line 1 of rows.csv holds 'oops'"),
+        ("1,234;5;6\n7;8;9\n", "may be 1.234 or 1234"),
+        ("1.234;5;6\n7;8;9\n", "may be 1.234 or 1234"),
+        ("0,5;1;2\n0.5;1;2\n", "line 2 .* decimal mark in this file is ','"),
+        ("1,2\n3,4\n", r"wants float32 \[n, 3\], but the rows of rows.csv hold 2"),
+        ("1e60,2,3\n", "line 1 of rows.csv holds 1e"),
+        ("PK\x03\x04\0\0", "not UTF-8 text"),
+    ],
+)
+def test_a_doubtful_file_is_refused_with_its_cause(tmp_path, text, message):
+    with pytest.raises(DataError, match=message):
+        opened(written(tmp_path, text), spec(("n", 3)))
+
+
+@pytest.mark.parametrize("text", ["0,5\n1,25\n3\n", "x\n0,5\n1,25\n3\n", "0.5;\n1.25;\n3;\n"])
+def test_one_column(tmp_path, text):
+    assert joined(opened(written(tmp_path, text), spec(("n", 1)))).ravel().tolist() == [
+        0.5,
+        1.25,
+        3,
+    ]
+
+
+def test_a_first_row_that_counts_is_kept_and_told(tmp_path):
+    data = opened(written(tmp_path, "0,1,2\n3,4,5\n"), spec(("n", 3), np.int64))
+    assert joined(data).tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert "read as a sample" in data.notes[0]
+
+
+def test_fractions_do_not_become_integers(tmp_path):
+    with pytest.raises(DataError, match=r"wants int64, but line 1 of rows\.csv holds 0\.5"):
+        opened(written(tmp_path, CLEAN), spec(("n", 3), np.int64))
+
+
+def test_rows_are_shaped_capped_and_read_in_any_order(tmp_path):
+    values = normal(70, 4)
+    np.savetxt(tmp_path / "rows.tsv", values, delimiter="\t")
+    data = opened(tmp_path / "rows.tsv", spec(("n", 1, 2, 2)), samples=65, batch_size=10)
+    assert (data.samples, data.available) == (65, 70)
+    expected = np.concatenate([values[60:65], values[:10]]).reshape(-1, 1, 2, 2)
+    np.testing.assert_array_equal(joined(data.subset([6, 0])), expected)
+
+
+def test_two_inputs_are_refused(tmp_path):
+    with pytest.raises(DataError, match="can feed one input"):
+        opened(written(tmp_path, CLEAN), spec(("n", 3)), spec(("n", 3), name="y"))
