@@ -10,16 +10,22 @@ from qanalyze.errors import QAnalyzeError
 from qanalyze.version import __version__
 
 if TYPE_CHECKING:
+    from qanalyze.analysis.codecs.compare import compare_codecs
     from qanalyze.analysis.kinds import load_result
+    from qanalyze.analysis.split.command import split
 
 _HOMES = {
     "load_result": "kinds",
+    "compare_codecs": "codecs.compare",
+    "split": "split.command",
 }
 
 __all__ = [
     "QAnalyzeError",
     "__version__",
+    "compare_codecs",
     "load_result",
+    "split",
 ]
 
 

@@ -15,6 +15,8 @@ from qanalyze.records import from_plain, read_json
 KINDS = {
     "stats": "measure.result:StatsResult",
     "compare": "measure.result:StatsResult",
+    "codecs": "codecs.result:CodecsResult",
+    "split": "split.result:SplitResult",
 }
 """Each kind's class, as module:name under `qanalyze.analysis`."""
 

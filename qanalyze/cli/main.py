@@ -16,6 +16,8 @@ from qanalyze.progress import listening
 from qanalyze.version import __version__
 
 COMMANDS = {
+    "codecs": "codecs",
+    "split": "split",
     "show": "saved",
 }
 """Each command's module, in the order of the help. Its function is named like the command."""

@@ -241,7 +241,7 @@ def _read(symbols: Array, steps: Array, most: int) -> bool:
     for symbol in symbols:
         if shift >= 60:
             return False
-        code |= (np.int64(symbol) & 31) << shift
+        code |= (int(np.int64(symbol)) & 31) << shift
         shift += 5
         if symbol < _MORE:
             last += code >> 1 ^ -(code & 1)

@@ -43,7 +43,7 @@ def read_positions(payload: Reader, size: int) -> Array:
     steps = ((np.diff(marks, prepend=-1) - 1) << width | low) + 1
     if steps.sum(dtype=np.float64) > size:
         corrupt(f"a position in it lies past its {size} elements")
-    return np.cumsum(steps) - 1
+    return np.asarray(np.cumsum(steps) - 1)
 
 
 def seeded_positions(seed: int, count: int, size: int) -> Array:

@@ -161,5 +161,5 @@ def _gather(values: Array, threshold: np.floating, out: Array) -> int:
             for i in range(8):
                 out[at] = start + first + i
                 at += flags[np.uint64(first + i)]
-            found += np.int64(at - before)
+            found += int(np.int64(at - before))
     return found

@@ -157,7 +157,7 @@ def _log_sum(values: Array, floor: float) -> float:
     total = 0.0
     for start in range(0, values.size, _PRODUCT_RUN):
         run = values[start : start + _PRODUCT_RUN]
-        exponents, product = 0, 1.0
+        exponents, product = np.int64(0), 1.0
         for i in range(run.size):
             over = abs(np.float64(run[i])) - floor
             word = np.float64(over if over > 0 else 1.0).view(np.int64)

@@ -1,0 +1,1 @@
+"""Which codec suits these tensors?"""

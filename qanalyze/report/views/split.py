@@ -1,0 +1,207 @@
+"""What `split` shows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from qanalyze.analysis.split.places import THINNED
+from qanalyze.analysis.split.result import CutRow, SplitResult, Trial
+from qanalyze.errors import listing
+from qanalyze.report.view import (
+    Block,
+    Column,
+    Display,
+    Facts,
+    Table,
+    Text,
+    decibels,
+    number,
+    percent,
+    plural,
+    size,
+)
+from qanalyze.report.views.codecs import times
+
+_MOST_IN_FULL = 3
+"""So few cuts are shown with every codec."""
+_USUAL_ROWS = 20
+
+
+def blocks(result: SplitResult, display: Display) -> list[Block]:
+    """The advice, then the cuts."""
+    shown: list[Block] = [Text(_headline(result)), *_advice(result)]
+    if (display.all or len(result.cuts) <= _MOST_IN_FULL) and display.top is None:
+        for cut in result.cuts:
+            shown += [_about(result, cut), _trials(result, cut)]
+    else:
+        shown.append(_cuts(result, display))
+    if left_out := list(_left_out(result)):
+        shown.append(Facts("Left out", left_out, "warn"))
+    return shown
+
+
+def _headline(result: SplitResult) -> str:
+    accuracy = (
+        "" if result.accuracy is None else f", and its accuracy is {percent(result.accuracy)}"
+    )
+    return (
+        f"{result.settings.get('model')}: {plural(len(result.cuts), 'cut')} on "
+        f"{plural(result.samples, 'sample')}. Uncut, a sample takes {_macs(result.macs)} and "
+        f"{number(result.model_ms)} ms on this machine{accuracy}."
+    )
+
+
+def _macs(count: float) -> str:
+    for unit, factor in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= factor:
+            return f"{number(count / factor)} {unit}MAC"
+    return f"{count:.0f} MAC"
+
+
+def _floor(result: SplitResult) -> str:
+    return f"{number(result.settings.get('min_qsnr'))} dB"
+
+
+def _advice(result: SplitResult) -> Iterator[Block]:
+    if result.halves is not None:
+        qsnr = result.halves.qsnr
+        if qsnr == math.inf:
+            yield Text("With no codec, the two halves reproduce the model exactly.", "good")
+        elif qsnr is not None:
+            yield Text(f"With no codec, the two halves match the model to {qsnr:.1f} dB.", "warn")
+    if result.device_only_ms is None:
+        yield Text("For latency and advice, add --bandwidth and --device-slowdown.", "quiet")
+        return
+    link = (
+        f"At {number(result.settings.get('bandwidth'))} Mbit/s, on a device "
+        f"{number(result.settings.get('device_slowdown'))} times slower"
+    )
+    alone = f"{number(result.device_only_ms)} ms"
+    choice = result.recommended
+    if choice is None:
+        yield Text(f"No codec keeps {_floor(result)} at any cut. {link}, uncut: {alone}.", "bad")
+        return
+    inputs = any(cut.name == choice.name and cut.node is None for cut in result.cuts)
+    action = "send the inputs" if inputs else f"cut at {choice.name}"
+    best = f"{action} with {choice.codec}: {number(choice.latency_ms)} ms"
+    if choice.latency_ms <= result.device_only_ms:
+        yield Text(f"{link}, {best}, against {alone} on the device alone.", "good")
+    else:
+        yield Text(f"{link}, run it all on the device: {alone}. Failing that, {best}.", "good")
+
+
+def _pick(cut: CutRow) -> Trial:
+    """The acceptable trial that is quickest, or else smallest; failing those, the most exact."""
+    if fine := [trial for trial in cut.codecs if trial.acceptable]:
+        return min(fine, key=lambda trial: trial.latency_ms or trial.bytes or 0)
+    return max(cut.codecs, key=lambda trial: -math.inf if trial.qsnr is None else trial.qsnr)
+
+
+def _quality_columns(result: SplitResult) -> list[Column]:
+    columns = [Column("dB", decibels)]
+    trials = [trial for cut in result.cuts for trial in cut.codecs]
+    if any(trial.agreement is not None for trial in trials):
+        columns.append(Column("top-1", percent))
+    if result.accuracy is not None:
+        columns.append(Column("accuracy", percent))
+    return columns + [Column("ms", number)] * (result.device_only_ms is not None)
+
+
+def _quality(trial: Trial, columns: Sequence[Column]) -> list[float | None]:
+    cells = {
+        "dB": trial.qsnr,
+        "top-1": trial.agreement,
+        "accuracy": trial.accuracy,
+        "ms": trial.latency_ms,
+    }
+    return [cells[column.header] for column in columns]
+
+
+def _device_share(cut: CutRow) -> float | None:
+    if total := cut.device_macs + cut.server_macs:
+        return cut.device_macs / total
+    return None
+
+
+def _cuts(result: SplitResult, display: Display) -> Table:
+    timed = result.device_only_ms is not None
+    picks = [(cut, _pick(cut)) for cut in result.cuts]
+    picks.sort(key=lambda pick: (not pick[1].acceptable, pick[1].latency_ms or 0))
+    if not timed:
+        picks = _spread(picks, display.top or _USUAL_ROWS)
+    picks = sorted(display.cut(picks, _USUAL_ROWS), key=lambda pick: pick[0].step)
+    quality = _quality_columns(result)
+    columns = [
+        Column("cut", name=True),
+        Column("device", percent),
+        Column("raw", size, optional=True),
+        Column("codec"),
+        Column("sent", size),
+        *quality,
+    ]
+    rows = [
+        [cut.name, _device_share(cut), cut.raw_bytes, t.codec, t.bytes, *_quality(t, quality)]
+        for cut, t in picks
+    ]
+    best = "quickest" if timed else "smallest"
+    some = f"The {len(rows)} {'quickest' if timed else 'narrowest'} of {len(result.cuts)} cuts"
+    title = f"{some if len(rows) < len(result.cuts) else 'Each cut'}"
+    caption = (
+        "Device is the share of the multiply-accumulates ahead of the cut. Bytes are for one "
+        "sample. --all lists every codec at every cut."
+    )
+    title += f", with the {best} codec that keeps {_floor(result)}"
+    return Table(title, columns, rows, caption, main=True)
+
+
+def _spread(picks: Sequence[tuple[CutRow, Trial]], count: int) -> list[tuple[CutRow, Trial]]:
+    """The cut that sends the least in each of `count` stretches along the model."""
+    ordered = sorted(picks, key=lambda pick: pick[0].step)
+    edges = [len(ordered) * part // count for part in range(count + 1)]
+    return [
+        min(ordered[start:stop], key=lambda pick: (not pick[1].acceptable, pick[1].bytes or 0))
+        for start, stop in pairwise(edges)
+        if start < stop
+    ]
+
+
+def _about(result: SplitResult, cut: CutRow) -> Facts:
+    lines = [
+        ("device", f"{_macs(cut.device_macs)}, {number(cut.device_ms)} ms on this machine"),
+        ("server", f"{_macs(cut.server_macs)}, {number(cut.server_ms)} ms"),
+    ]
+    for index, tensor in enumerate(cut.tensors):
+        shape = "" if tensor.shape is None else f" {list(tensor.shape)}"
+        exact = f", sent exactly ({tensor.exact})" if tensor.exact else ""
+        text = f"{tensor.name}: {tensor.dtype}{shape}, {size(tensor.bytes)}{exact}"
+        lines.append(("" if index else "crossing", text))
+    place = "the inputs" if cut.node is None else f"{cut.name}, after {cut.op}"
+    return Facts(f"Cut at {place}", lines)
+
+
+def _trials(result: SplitResult, cut: CutRow) -> Table:
+    quality = _quality_columns(result)
+    columns = [Column("codec", name=True), Column("sent", size), Column("ratio", times), *quality]
+    rows = [[t.codec, t.bytes, t.ratio, *_quality(t, quality)] for t in cut.codecs]
+    return Table("", columns, rows)
+
+
+def _left_out(result: SplitResult) -> Iterator[tuple[str, str]]:
+    names: dict[str, list[str]] = {}
+    for item in result.skipped:
+        if item.reason != THINNED:  # a note tells of those
+            names.setdefault(item.reason, []).append(item.name)
+    for reason, own in names.items():
+        yield "-", f"{listing(own, 3)}: {reason}."
+    failed = [(cut, trial) for cut in result.cuts for trial in cut.codecs if trial.problem]
+    if failed:
+        cut, trial = failed[0]
+        yield (
+            "-",
+            (
+                f"{plural(len(failed), 'trial')} gave no QSNR. The first is {trial.codec} at "
+                f"{cut.name}: {trial.problem}"
+            ),
+        )
