@@ -79,7 +79,10 @@ def count_rows() -> Iterator[list[object]]:
                 stream = Stream(f"{spec}ratio={ratio}", error_feedback=False)
                 kept = [np.count_nonzero(decode(stream.encode(name, s[name]))) for s in steps]
                 shares = np.array(kept[10:]) / (size * ratio)
-                cells.append(f"{shares.min():.2f} to {shares.max():.2f}")
+                exact = np.count_nonzero(shares == 1) if "sidco" in spec else 0
+                cells.append(
+                    f"{shares.min():.2f} to {shares.max():.2f}" + f" ({exact})" * (exact > 0)
+                )
             yield [name, str(ratio), *cells]
 
 
@@ -90,7 +93,7 @@ def main() -> None:
     print_table(header, delta_rows())
     print("Speed of `encode` on ten million float32 values, over `numpy.argpartition` alone.\n")
     print_table(["data", "ratio", "argpartition", "topk", "gaussiank", *sidco], speed_rows())
-    print("Entries kept, over k.\n")
+    print("Entries kept, over k, in steps 11 to 20. In brackets: steps that kept exactly k.\n")
     print_table(["data", "ratio", "gaussiank", *sidco], count_rows())
 
 

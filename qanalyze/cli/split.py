@@ -19,7 +19,7 @@ from qanalyze.errors import OptionError
     "--codec",
     metavar="SPEC",
     multiple=True,
-    help="A codec to try, such as uniform:bits=6. Repeatable. Default: five usual ones.",
+    help="A codec to try, such as uniform:bits=6. Repeatable. Default: six usual ones.",
 )
 @click.option("--at", metavar="TENSOR", multiple=True, help="Cut only here. Globs are allowed.")
 @click.option("-o", "--out", metavar="DIR", help="With one --at: write head.onnx and tail.onnx.")
@@ -39,7 +39,7 @@ from qanalyze.errors import OptionError
 @output_options
 def split(model: str | None, out: str | None, **flags: Any) -> None:
     """Where to cut the model, and how to send the activation?"""
-    from qanalyze.analysis.split.result import HALF_FILES, check_folder
+    from qanalyze.analysis.split.folder import HALF_FILES, check_folder
 
     model = find_model(model)
     outputs = Outputs(flags, [model, flags["classes"]])

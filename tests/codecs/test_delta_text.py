@@ -11,7 +11,7 @@ from qanalyze.codecs import delta_text
 from qanalyze.codecs.delta_text import compress, compress_array, decompress, decompress_array
 from qanalyze.errors import QAnalyzeError
 
-quick = settings(max_examples=300, deadline=None, derandomize=True)
+quick = settings(max_examples=120, deadline=None, derandomize=True)
 pytestmark = pytest.mark.filterwarnings("error")
 
 

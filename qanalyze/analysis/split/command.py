@@ -21,7 +21,7 @@ from qanalyze.errors import OptionError
 from qanalyze.graph.load import ModelSource
 from qanalyze.graph.names import as_list
 
-CODECS = ("none", "uniform:bits=8", "png", "codebook:bits=4", "jpeg:quality=90")
+CODECS = ("none", "uniform:bits=12", "uniform:bits=8", "png", "codebook:bits=4", "jpeg:quality=90")
 
 
 def split(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -105,10 +105,10 @@ class Judge:
 def _answering(
     outputs: Mapping[str, Array], regions: Mapping[str, Region]
 ) -> tuple[str, Region | None] | None:
-    """The output that holds the answers: the first with scores, or else the first with integers."""
-    for name, region in regions.items():
-        shape: Sequence[int] = outputs[name].shape
-        region = whole(outputs[name].shape, -1) if region.axis is None and shape else region
+    """The output that holds the answers: the first float one, or else the first of integers."""
+    for name, region in list(regions.items())[:1]:
+        shape = outputs[name].shape
+        region = whole(shape, -1) if region.axis is None and shape else region
         if region.shape[1] > 1 and 0 not in shape:
             return name, region
     return next(((name, None) for name, x in outputs.items() if x.dtype.kind in "iub"), None)

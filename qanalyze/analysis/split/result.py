@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING
+
+import onnx
+import onnx_ir as ir
 
 from qanalyze.analysis.result import Result, Skipped
-from qanalyze.errors import ModelError, OutputError, UnknownNameError, suggest
-from qanalyze.files import PathLike, check_output
-
-if TYPE_CHECKING:
-    import onnx
-    import onnx_ir as ir
-
-HALF_FILES = ("head.onnx", "tail.onnx")
+from qanalyze.analysis.split.folder import save_halves
+from qanalyze.errors import ModelError, UnknownNameError, suggest
+from qanalyze.files import PathLike
+from qanalyze.graph.save import to_proto
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,41 +140,18 @@ class SplitResult(Result):
     @property
     def head(self) -> onnx.ModelProto:
         """The half that runs on the device."""
-        from qanalyze.graph.save import to_proto
-
         return to_proto(self._made()[0])
 
     @property
     def tail(self) -> onnx.ModelProto:
         """The half that runs on the server."""
-        from qanalyze.graph.save import to_proto
-
         return to_proto(self._made()[1])
 
     def save(self, folder: PathLike) -> None:
         """Write head.onnx and tail.onnx into `folder`, which is made if need be."""
-        from qanalyze.graph.save import save_model
-
-        models = self._made()
-        check_folder(folder, self._inputs)
-        with suppress(OSError):  # writing the first file then says what is wrong
-            Path(folder).mkdir(exist_ok=True)
-        for model, name in zip(models, HALF_FILES, strict=True):
-            save_model(model, Path(folder, name), self._inputs)
+        save_halves(self._made(), folder, self._inputs)
 
     def _made(self) -> tuple[ir.Model, ir.Model]:
         if self._halves is None:
             raise ModelError("this result holds no halves. Run split with `at` naming one tensor.")
         return self._halves
-
-
-def check_folder(folder: PathLike, inputs: Sequence[PathLike]) -> None:
-    """Refuse, before any work is done, a folder that the halves cannot go into."""
-    path = Path(folder)
-    if path.is_dir():
-        for name in HALF_FILES:
-            check_output(path / name, inputs)
-    elif path.exists():
-        raise OutputError(f"cannot write the halves into {path}: it is a file. Name a folder.")
-    else:
-        check_output(path)

@@ -80,10 +80,15 @@ class Study:
 
     def measure(self, labels: Labels | None, classes: Sequence[str] | None) -> None:
         """Run all the data."""
+        total = len(self._subject.data) * len(self.stations)
+        for _ in track(self._visits(labels, classes), "Trying cuts", total):
+            pass
+
+    def _visits(self, labels: Labels | None, classes: Sequence[str] | None) -> Iterator[None]:
         subject, clock = self._subject, self._wire.clock
         whole = Segment.of_model(subject.flat, subject.runtime, optimized=True)
         self._warm_up(whole)
-        for frame in track(self._frames(subject.data), "Trying cuts", len(subject.data)):
+        for frame in self._frames(subject.data):
             feed = frame.batch.feed
             start = clock()
             whole.run(feed)
@@ -97,7 +102,7 @@ class Study:
                     self.labels = labels.as_classes(known, classes) if known else labels
                 judge.take_labels(self.labels)
             judge.add(plain, self.plain)
-            self._course.run_cuts(feed, plain, judge)
+            yield from self._course.run_cuts(feed, plain, judge)
 
     def _warm_up(self, whole: Segment) -> None:
         """A first run takes longer than all others, so it is not timed."""

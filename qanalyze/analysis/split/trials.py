@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -128,8 +128,8 @@ class Course:
             self.seconds[index] += self._wire.clock() - start
         return values
 
-    def run_cuts(self, feed: Mapping[str, Any], plain: Values, judge: Judge) -> None:
-        """Visit each station. Only the values at the cuts in hand are held."""
+    def run_cuts(self, feed: Mapping[str, Any], plain: Values, judge: Judge) -> Iterator[None]:
+        """Visit each station, yielding after each. Only the values at the cuts in hand are held."""
         values = self._chain.start(feed)
         running: deque[Future[None]] = deque()
         with ThreadPoolExecutor(self._workers) as pool:
@@ -139,6 +139,6 @@ class Course:
                     pool.submit(station.visit, values, plain, self._chain, self._wire, judge)
                 )
                 if len(running) >= self._workers:
-                    running.popleft().result()
+                    yield running.popleft().result()
             for future in running:
-                future.result()
+                yield future.result()

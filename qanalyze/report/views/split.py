@@ -34,7 +34,7 @@ def blocks(result: SplitResult, display: Display) -> list[Block]:
     shown: list[Block] = [Text(_headline(result)), *_advice(result)]
     if (display.all or len(result.cuts) <= _MOST_IN_FULL) and display.top is None:
         for cut in result.cuts:
-            shown += [_about(result, cut), _trials(result, cut)]
+            shown += [_about(cut), _trials(result, cut)]
     else:
         shown.append(_cuts(result, display))
     if left_out := list(_left_out(result)):
@@ -83,13 +83,18 @@ def _advice(result: SplitResult) -> Iterator[Block]:
     if choice is None:
         yield Text(f"No codec keeps {_floor(result)} at any cut. {link}, uncut: {alone}.", "bad")
         return
-    inputs = any(cut.name == choice.name and cut.node is None for cut in result.cuts)
-    action = "send the inputs" if inputs else f"cut at {choice.name}"
-    best = f"{action} with {choice.codec}: {number(choice.latency_ms)} ms"
+    cut = result[choice.name]
+    action = "send the inputs" if cut.node is None else f"cut at {cut.name}"
+    best = f"{action} ({_codec(cut, choice.codec)}): {number(choice.latency_ms)} ms"
     if choice.latency_ms <= result.device_only_ms:
         yield Text(f"{link}, {best}, against {alone} on the device alone.", "good")
     else:
         yield Text(f"{link}, run it all on the device: {alone}. Failing that, {best}.", "good")
+
+
+def _codec(cut: CutRow, codec: str) -> str:
+    """Where nothing that crosses can bear loss, the codec that was asked for plays no part."""
+    return "lossless" if codec != "none" and all(t.exact for t in cut.tensors) else codec
 
 
 def _pick(cut: CutRow) -> Trial:
@@ -142,7 +147,14 @@ def _cuts(result: SplitResult, display: Display) -> Table:
         *quality,
     ]
     rows = [
-        [cut.name, _device_share(cut), cut.raw_bytes, t.codec, t.bytes, *_quality(t, quality)]
+        [
+            cut.name,
+            _device_share(cut),
+            cut.raw_bytes,
+            _codec(cut, t.codec),
+            t.bytes,
+            *_quality(t, quality),
+        ]
         for cut, t in picks
     ]
     best = "quickest" if timed else "smallest"
@@ -167,7 +179,7 @@ def _spread(picks: Sequence[tuple[CutRow, Trial]], count: int) -> list[tuple[Cut
     ]
 
 
-def _about(result: SplitResult, cut: CutRow) -> Facts:
+def _about(cut: CutRow) -> Facts:
     lines = [
         ("device", f"{_macs(cut.device_macs)}, {number(cut.device_ms)} ms on this machine"),
         ("server", f"{_macs(cut.server_macs)}, {number(cut.server_ms)} ms"),

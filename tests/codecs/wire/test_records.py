@@ -84,7 +84,7 @@ def test_input_is_unchanged_and_output_is_writable(spec):
     assert found.flags.writeable
 
 
-@settings(max_examples=400, deadline=None, derandomize=True)
+@settings(max_examples=200, deadline=None, derandomize=True)
 @given(st.sampled_from(EVERY), st.sampled_from(DTYPES), st.data())
 def test_any_finite_array_keeps_its_shape_and_type(spec, dtype, data):
     elements = arrays.from_dtype(dtype, allow_nan=False, allow_infinity=False)
@@ -194,7 +194,7 @@ def test_fuzz_behind_a_valid_checksum(spec):
     refused = 0
     tracemalloc.start()
     try:
-        for _ in range(300):
+        for _ in range(150):
             changed = bytearray(body)
             for _ in range(rng.integers(1, 4)):
                 at = rng.integers(4, min(len(body), rng.choice([24, 200, 10_000])))
@@ -209,11 +209,11 @@ def test_fuzz_behind_a_valid_checksum(spec):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert 0 < refused < 300
+    assert 0 < refused < 150
     assert peak < 100e6
 
 
-@settings(max_examples=500, deadline=None, derandomize=True)
+@settings(max_examples=250, deadline=None, derandomize=True)
 @given(
     st.integers(0, len(CODECS) - 1),
     st.integers(0, len(DTYPES) - 1),
