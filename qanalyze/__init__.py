@@ -11,11 +11,21 @@ from qanalyze.version import __version__
 
 if TYPE_CHECKING:
     from qanalyze.analysis.codecs.compare import compare_codecs
+    from qanalyze.analysis.compress.restore import decompress
+    from qanalyze.analysis.compress.run import compress_weights
     from qanalyze.analysis.kinds import load_result
+    from qanalyze.analysis.merge import merge
+    from qanalyze.analysis.quantize import quantize
     from qanalyze.analysis.split.command import split
+    from qanalyze.analysis.stats import stats
 
 _HOMES = {
+    "stats": "stats",
+    "quantize": "quantize",
+    "merge": "merge",
     "load_result": "kinds",
+    "compress_weights": "compress.run",
+    "decompress": "compress.restore",
     "compare_codecs": "codecs.compare",
     "split": "split.command",
 }
@@ -24,8 +34,13 @@ __all__ = [
     "QAnalyzeError",
     "__version__",
     "compare_codecs",
+    "compress_weights",
+    "decompress",
     "load_result",
+    "merge",
+    "quantize",
     "split",
+    "stats",
 ]
 
 

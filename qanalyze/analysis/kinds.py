@@ -13,8 +13,12 @@ from qanalyze.files import PathLike
 from qanalyze.records import from_plain, read_json
 
 KINDS = {
+    "schemes": "stats:SchemesResult",
+    "quantize": "quantize:QuantizeResult",
     "stats": "measure.result:StatsResult",
     "compare": "measure.result:StatsResult",
+    "compress-weights": "compress.result:CompressResult",
+    "decompress": "compress.result:DecompressResult",
     "codecs": "codecs.result:CodecsResult",
     "split": "split.result:SplitResult",
 }

@@ -26,6 +26,7 @@ from qanalyze.graph.traverse import all_nodes, name_of
 from qanalyze.graph.weights import quantized_nodes
 from qanalyze.records import to_plain
 from qanalyze.rewrite.branches import find_branches, inline_branches
+from qanalyze.rewrite.packed.archive import is_archive, load_archive
 from qanalyze.rewrite.prepare import prepare
 
 RANDOM_NOTE = (
@@ -62,7 +63,7 @@ def check_keywords(given: Mapping[str, Any], *known: type) -> None:
 
 def read_model(source: ModelSource) -> LoadedModel:
     """Read a model in any form that the commands take."""
-    return load_model(source)
+    return load_archive(source)[0] if is_archive(source) else load_model(source)
 
 
 class Subject:
@@ -92,9 +93,9 @@ class Subject:
         self.has_data = data is not None or calib is not None
         self._sources = (calib if data is None else data, None if data is None else calib)
 
-    def require_float(self) -> None:
-        """Refuse a model that is quantized already."""
-        if found := quantized_nodes(self.nested.graph):
+    def require_float(self, model: ir.Model | None = None) -> None:
+        """Refuse a model that is quantized already, judging by `nested` or the form given."""
+        if found := quantized_nodes((model or self.nested).graph):
             raise ModelError(
                 f"{self.loaded.name} is already quantized: it has the node {found[0]!r}. Pass the "
                 f"float model, or run `qanalyze compare FLOAT.onnx {self.loaded.name}`."
@@ -103,7 +104,7 @@ class Subject:
     @cached_property
     def data(self) -> Dataset:
         """What is measured."""
-        return open_data(self._sources[0], self.inputs, self.options, self._accepts)
+        return self._open(self._sources[0])
 
     @cached_property
     def calib(self) -> Dataset:
@@ -111,17 +112,27 @@ class Subject:
         source = self._sources[1]
         if source is None or source is self._sources[0]:
             return self.data
-        return open_data(source, self.inputs, self.options)
+        return self._open(source)
 
     @cached_property
     def nested(self) -> ir.Model:
         """The prepared model, with its control flow. Written models derive from this one."""
         return prepare(self.loaded.model, self.runtime)
 
+    def probe(self) -> Feed:
+        """One feed to try a model on. Without data it is random, and no result mentions that."""
+        data = self.calib if self.has_data else self._open(None)
+        return next(iter(data)).feed
+
+    @property
+    def has_branches(self) -> bool:
+        """Whether the data decides which nodes run."""
+        return any(node.op_type == "If" for node in self.nested.graph)
+
     @cached_property
     def branches(self) -> dict[str, bool]:
         """The Ifs that take one branch on all the data."""
-        if not any(node.op_type == "If" for node in self.nested.graph):
+        if not self.has_branches:
             return {}
         datasets = dict.fromkeys([self.data, self.calib])
         return find_branches(self.nested, list(datasets), self.runtime)
@@ -139,7 +150,7 @@ class Subject:
     def outputs(self, patterns: str | Sequence[str] | None = None) -> list[str]:
         """The tensors that stand for the model: its outputs, or those that `--output` picks."""
         if not patterns:
-            return list(dict.fromkeys(name_of(value) for value in self.flat.graph.outputs))
+            return list(dict.fromkeys(name_of(value) for value in self.nested.graph.outputs))
         known = list(self.reference.stage)
         own = self.outputs()
         return select(patterns, [*own, *known], "--output", "output or tensor")
@@ -180,6 +191,9 @@ class Subject:
             "notes": list(dict.fromkeys([*told, *notes])),
             "_inputs": (*self.loaded.files, *(file for d in used for file in d.files)),
         }
+
+    def _open(self, source: DataSource) -> Dataset:
+        return open_data(source, self.inputs, self.options, self._accepts)
 
     def _accepts(self, feed: Feed) -> str | None:
         try:

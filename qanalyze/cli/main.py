@@ -16,9 +16,14 @@ from qanalyze.progress import listening
 from qanalyze.version import __version__
 
 COMMANDS = {
+    "stats": "stats",
+    "quantize": "stats",
+    "compress-weights": "compress",
+    "decompress": "compress",
     "codecs": "codecs",
     "split": "split",
     "show": "saved",
+    "merge": "saved",
 }
 """Each command's module, in the order of the help. Its function is named like the command."""
 

@@ -57,7 +57,7 @@ class Coded:
     """A tensor coded with a codebook.
 
     Decoding works in float32, in this order: look the indices up, fill in the special value,
-    multiply by each scale, add the shift, put in the outliers, and cast to `dtype`.
+    multiply by each scale, put in the outliers, and cast to `dtype`.
     """
 
     shape: tuple[int, ...]
@@ -73,8 +73,6 @@ class Coded:
     """Dense only: for each slice along axis 0, the uint8 row of the table that it uses."""
     scales: tuple[Array, ...] = ()
     """Factors of the tensor's rank that broadcast against it."""
-    shift: Array | None = None
-    """A term of the tensor's rank that broadcasts against it."""
     outlier_positions: Array | None = None
     """Rising flat positions of the values that are stored apart."""
     outlier_values: Array | None = None
@@ -101,7 +99,7 @@ class Coded:
     @property
     def nbytes(self) -> int:
         """The bytes of the packed arrays, without any container."""
-        parts = [self.groups, *self.scales, self.shift, self.outlier_values]
+        parts = [self.groups, *self.scales, self.outlier_values]
         extras = sum(part.nbytes for part in parts if part is not None) + 2 * self.outliers
         stored = self.indices.size if self.sparse else None
         return payload_bytes(self.size, self.bits, self.table, stored) + extras
@@ -123,8 +121,6 @@ class Coded:
         values = found.reshape(self.shape)
         for scale in self.scales:
             values *= scale.astype(np.float32)
-        if self.shift is not None:
-            values += self.shift.astype(np.float32)
         if self.outlier_positions is not None:
             found[self.outlier_positions] = self.outlier_values
         return values.astype(self.dtype, copy=False)

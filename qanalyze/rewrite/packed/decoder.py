@@ -53,8 +53,6 @@ class Decoder:
         values = self._reshape(values, coded.shape)
         for scale in coded.scales:
             values = self._op("Mul", values, self._floats(scale))
-        if coded.shift is not None:
-            values = self._op("Add", values, self._floats(coded.shift))
         if coded.outliers:
             values = self._with_outliers(values, coded)
         return values if coded.dtype == np.float32 else self._cast(values, coded.dtype)

@@ -110,8 +110,8 @@ def packed_values(model: ir.Model) -> list[ir.Value]:
     ]
 
 
-def unpack_weights(model: ir.Model, runtime: Runtime) -> tuple[ir.Model, list[str]]:
-    """A copy with float initializers in place of the decoders, and their names."""
+def unpack_weights(model: ir.Model, runtime: Runtime) -> tuple[ir.Model, dict[str, Array]]:
+    """A copy with float initializers in place of the decoders, and those by name."""
     copy = model.clone()
     arrays: dict[str, Array] = {}
     decoding: dict[ir.Node, None] = {}
@@ -130,7 +130,7 @@ def unpack_weights(model: ir.Model, runtime: Runtime) -> tuple[ir.Model, list[st
         if _is_helper(value) and not value.uses():
             del copy.graph.initializers[name]
     copy.metadata_props.pop(VERSION_KEY, None)
-    return copy, list(arrays)
+    return copy, arrays
 
 
 def _is_helper(value: ir.Value | None) -> bool:

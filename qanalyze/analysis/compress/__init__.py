@@ -1,0 +1,1 @@
+"""How small can the weights get? `compress_weights` and `decompress`."""

@@ -1,0 +1,124 @@
+"""Which constants of a model are worth a codebook, and why the others are not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.graph.names import as_list, select
+from qanalyze.graph.operators import Role, is_op, multiplies, operator, role
+from qanalyze.graph.traverse import name_of, values_by_name
+from qanalyze.graph.weights import SENTINEL, constant, float_constant, is_mask
+from qanalyze.metrics.figures import Array
+
+_SMALL_SHARE = 0.01
+"""A vector with less of the float bytes than this saves too little to be worth its error."""
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Use(NamedTuple):
+    """A node that reads a constant, perhaps behind Identity, Cast or a matrix Transpose."""
+
+    node: ir.Node
+    position: int
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A float constant at any depth, stored once however many nodes read it."""
+
+    name: str
+    array: Array
+    uses: tuple[Use, ...]
+    skipped: str | None
+    """Why it stays as it is, if that is known before any fit."""
+
+
+def find_weights(
+    model: ir.Model,
+    include: str | Sequence[str] | None,
+    exclude: str | Sequence[str] | None,
+    force: bool,
+) -> list[Weight]:
+    """Every float constant but the scalars, in the order of the graph."""
+    found = {
+        name: (array, tuple(_uses(value, array.ndim)))
+        for name, value in values_by_name(model.graph).items()
+        if (array := _floats(value)) is not None and array.size > 1
+    }
+    owners: dict[str, list[str]] = {name: [name] for name in found}
+    for name, (_, uses) in found.items():
+        for use in uses:
+            owners.setdefault(name_of(use.node), []).append(name)
+
+    def chosen(patterns: str | Sequence[str] | None, flag: str) -> set[str]:
+        matched = select(patterns, list(owners), flag, "weight, nor a node that has one")
+        return {name for owner in matched for name in owners[owner]}
+
+    included, excluded = chosen(include, "--include"), chosen(exclude, "--exclude")
+    small = _SMALL_SHARE * sum(array.nbytes for array, _ in found.values())
+    weights = []
+    for name, (array, uses) in found.items():
+        if name in excluded:
+            reason: str | None = "excluded by --exclude"
+        elif as_list(include) and name not in included:
+            reason = "not chosen by --include"
+        else:
+            insisted = force or name in as_list(include)
+            reason = _unfit(array, uses) or (None if insisted else _too_small(array, uses, small))
+        weights.append(Weight(name, array, uses, reason))
+    return weights
+
+
+def _floats(value: ir.Value) -> Array | None:
+    array = constant(value)
+    return array if array is not None and array.dtype.name == "bfloat16" else float_constant(value)
+
+
+def _uses(value: ir.Value, rank: int, transposed: bool = False) -> Iterator[Use]:
+    for node, position in value.uses():
+        swaps = is_op(node, "Transpose") and rank == 2
+        if swaps or is_op(node, "Identity", "Cast"):
+            swaps &= tuple(node.attributes.get_ints("perm") or (1, 0)) == (1, 0)
+            yield from _uses(node.outputs[0], rank, transposed != swaps)
+        else:
+            yield Use(node, position, transposed)
+
+
+def _unfit(array: Array, uses: Sequence[Use]) -> str | None:
+    """What rules a codebook out, whatever the flags."""
+    if array.dtype.name == "bfloat16":
+        return "bfloat16 is not supported"
+    low, high = float(array.min()), float(array.max())
+    if low <= SENTINEL and (is_mask(array) or any(_masks(use) for use in uses)):
+        return "a mask"
+    if (low, high) == (0, 1) and not any(map(_is_weight, uses)) and np.isin(array, (0, 1)).all():
+        return "a mask"
+    if not -_FLOAT32_MAX <= low <= high <= _FLOAT32_MAX:
+        return "holds NaN, infinity or values beyond float32"
+    for node, position, _ in uses:
+        known = operator(node)
+        setting = known.data is not None and position not in (*known.data, known.bias)
+        if (setting and known.role is not Role.RECURRENT) or is_op(node, "Range", "OneHot"):
+            return f"a parameter of {node.op_type}"
+    return None
+
+
+def _too_small(array: Array, uses: Sequence[Use], small: float) -> str | None:
+    is_vector = max(array.shape) == array.size and not any(map(_is_weight, uses))
+    return "a bias or scale, too small to matter" if is_vector and array.nbytes < small else None
+
+
+def _masks(use: Use) -> bool:
+    """Whether a sentinel can get from this use to a Softmax unchanged."""
+    return not _is_weight(use) and use.position != operator(use.node).bias
+
+
+def _is_weight(use: Use) -> bool:
+    recurrent = role(use.node) is Role.RECURRENT and use.position in (1, 2)
+    return recurrent or (multiplies(use.node) and use.position < 2)
