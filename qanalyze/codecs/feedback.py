@@ -38,21 +38,23 @@ class Feedback:
     def of(cls, covariance: Array, damping: float) -> Feedback:
         """From [groups, inputs, inputs] second moments, singular or not.
 
-        `damping` times the diagonal is added to it, which distrusts the correlations.
+        `damping` raises the diagonal by about that share, which distrusts the correlations.
         """
         power = _floored(np.einsum("gii->gi", covariance))
         order = np.argsort(-power, axis=1, kind="stable")
-        shares = np.empty(covariance.shape, np.float32)
-        importance = np.empty(power.shape)
-        for group, rising in enumerate(order[:, ::-1]):
-            matrix = covariance[group][np.ix_(rising, rising)].astype(np.float64)
-            own = power[group, rising]
-            matrix[np.diag_indices_from(matrix)] = own + damping * np.sqrt(own * np.median(own))
+        groups, rising = np.arange(len(order))[:, None], order[:, ::-1]
+        matrix = covariance[groups[:, None], rising[:, :, None], rising[:, None, :]]
+        matrix, own = matrix.astype(np.float64), power[groups, rising]
+        typical = np.median(own, axis=1, keepdims=True)
+        np.einsum("gii->gi", matrix)[:] = own + damping * np.sqrt(own * typical)
+        try:
             # Reversed, the factor is upper triangular: covariance = U·Uᵀ in the order of rounding.
-            upper = np.linalg.cholesky(matrix)[::-1, ::-1]
-            importance[group] = np.diag(upper) ** 2
-            shares[group] = (upper / np.diag(upper)).T
-        return cls(order, importance, shares)
+            upper = np.linalg.cholesky(matrix)[:, ::-1, ::-1]
+        except np.linalg.LinAlgError:  # rounding in a huge channel outweighed the damping
+            return cls.none(power)
+        diagonal = np.einsum("gii->gi", upper).copy()
+        upper /= diagonal[:, None, :]
+        return cls(order, diagonal**2, np.ascontiguousarray(upper.transpose(0, 2, 1), np.float32))
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,10 @@ class Grid:
     in_table: Array
     out_table: Array
     """An element uses the table in_table + out_table."""
-    in_limit: Array
-    out_limit: Array
-    """An element whose scaled error passes in_limit × out_limit is kept apart as an outlier."""
+    limit: Array
+    """For each input: an element whose scaled error passes this is kept apart as an outlier."""
+    keeps_zeros: bool
+    """Zeros take no feedback. Each table must then have a level at zero."""
 
 
 @dataclass(frozen=True)
@@ -103,11 +106,12 @@ def round_to_grid(values: Array, feedback: Feedback, grid: Grid) -> Rounded:
             done.wanted[:, start:stop] = shares[:, start:stop, :start] @ done.errors[:, :start]
         _round_block(
             (values, _NO_SHARES if shares is None else shares, grid.levels, bounds),
-            (grid.in_scale, grid.in_table, grid.in_limit),
-            (grid.out_scale, grid.out_table, grid.out_limit),
+            (grid.in_scale, grid.in_table, grid.limit),
+            (grid.out_scale, grid.out_table),
             (done.indices, done.outliers, done.wanted, done.errors),
             start,
             stop,
+            grid.keeps_zeros,
         )
     return done
 
@@ -124,10 +128,11 @@ def _floored(power: Array) -> Array:
 def _round_block(
     given: tuple[Array, Array, Array, Array],
     by_input: tuple[Array, Array, Array],
-    by_output: tuple[Array, Array, Array],
+    by_output: tuple[Array, Array],
     made: tuple[Array, Array, Array, Array],
     start: int,
     stop: int,
+    keeps_zeros: bool,
 ) -> None:
     values, shares, levels, bounds = given
     indices, outliers, wanted, errors = made
@@ -135,7 +140,7 @@ def _round_block(
     at = np.empty(count, np.uint32)
     flat = bounds.reshape(-1)
     for group in range(values.shape[0]):
-        scales, tables, limits = by_output[0][group], by_output[1][group], by_output[2][group]
+        scales, tables = by_output[0][group], by_output[1][group]
         for row in range(start, stop):
             want, original = wanted[group, row], values[group, row]
             for earlier in range(start, row if shares.size else start):
@@ -144,7 +149,8 @@ def _round_block(
                     want[i] += share * error[i]
             scale, table = by_input[0][group, row], by_input[1][group, row]
             for i in range(count):
-                want[i] = (want[i] + original[i]) / (scale * scales[i])
+                moved = (want[i] + original[i]) / (scale * scales[i])
+                want[i] = 0 if keeps_zeros and original[i] == 0 else moved
                 at[i] = (table + tables[i]) * bounds.shape[1]
             step = bounds.shape[1] // 2
             while step:
@@ -156,7 +162,7 @@ def _round_block(
             for i in range(count):
                 index = at[i] & np.uint32(bounds.shape[1] - 1)
                 level = levels[table + tables[i], index]
-                apart = abs(want[i] - level) > limit * limits[i]
+                apart = abs(want[i] - level) > limit
                 indices[group, row, i], outliers[group, row, i] = index, apart
                 errors[group, row, i] = (
                     original[i] - (want[i] if apart else level) * scale * scales[i]

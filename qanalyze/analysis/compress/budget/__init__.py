@@ -1,0 +1,1 @@
+"""Compressing to a file size or an output quality: bits go where they matter most."""

@@ -1,0 +1,135 @@
+"""Every tensor's options, kept true as some of them are really coded and measured."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from threadpoolctl import threadpool_limits
+
+from qanalyze.analysis.compress.budget.allocate import Allocator
+from qanalyze.analysis.compress.budget.menu import Coder, Option, noise_share
+from qanalyze.analysis.compress.budget.moments import Moments
+from qanalyze.analysis.compress.budget.probe import Probe
+from qanalyze.analysis.compress.budget.sites import Site
+from qanalyze.analysis.compress.choice import file_bytes
+from qanalyze.analysis.compress.request import Request
+from qanalyze.analysis.compress.workers import each
+from qanalyze.codecs.fitting import Fit
+
+T = TypeVar("T")
+_CODER_BYTES = 28  # of scratch memory for each element
+_FACTOR_BYTES = 32  # and for each entry of a covariance
+
+
+class Ledger:
+    """Without a probe, a tensor's noise is its own rather than the output's."""
+
+    def __init__(
+        self,
+        sites: Sequence[Site],
+        moments: Moments,
+        probe: Probe | None,
+        request: Request,
+        workers: int,
+    ) -> None:
+        self.sites = sites
+        self._moments, self._probe, self._request = moments, probe, request
+        self._workers = 1 if probe is not None and probe.serial else workers
+        self.menus: list[list[Option]] = []
+        self.unreached: list[int] = []
+        """The tensors whose error does not show at the outputs on this data."""
+        self._coded: dict[int, tuple[int, Fit]] = {}
+
+    def survey(self, bits: float) -> None:
+        """Choose each tensor's style at about `bits` bits, and list its options."""
+
+        def options(index: int, coder: Coder) -> tuple[list[Option], bool]:
+            heard: list[bool] = []
+
+            def measure(fit: Fit) -> float:
+                noise = self._measure(index, fit)
+                heard.append(noise > 0 or not fit.noise)
+                return noise or noise_share(fit)
+
+            return coder.options(bits, measure), not heard or any(heard)
+
+        found = self._each(options, range(len(self.sites)), "Measuring tensors")
+        self.menus = [menu for menu, _ in found]
+        self.unreached = [index for index, (_, heard) in enumerate(found) if not heard]
+        self._price_unreached()
+
+    def _price_unreached(self) -> None:
+        """Other data may reach them, so they get about the weight error that the rest get."""
+        gains = [
+            option.noise / option.weight_noise / self.sites[index].weight.array.size
+            for index, menu in enumerate(self.menus)
+            for option in menu
+            if index not in self.unreached and option.weight_noise and option.noise
+        ]
+        for index in self.unreached if gains else ():
+            gain = statistics.median(gains) * self.sites[index].weight.array.size
+            self.menus[index] = [replace(o, noise=gain * o.noise) for o in self.menus[index]]
+
+    def allocator(self) -> Allocator:
+        return Allocator([[(o.nbytes, o.noise) for o in menu] for menu in self.menus])
+
+    def code(self, picks: Sequence[int], *, remeasure: bool = False) -> dict[int, Fit]:
+        """Code each tensor as picked. Its real bytes, and on request its real noise, are noted."""
+
+        def work(index: int, coder: Coder) -> None:
+            menu, pick = self.menus[index], picks[index]
+            old = menu[pick]
+            assert old.recipe is not None
+            fit = coder.fit(old.recipe)
+            self._coded[index] = pick, fit
+            if old.weight_noise is not None:
+                return
+            new = Option(
+                old.recipe,
+                file_bytes(fit.coded, self._request.archive),
+                old.noise,
+                noise_share(fit),
+            )
+            if remeasure and index not in self.unreached:
+                new = replace(new, noise=self._measure(index, fit) or old.noise)
+            # The estimates for the other widths move too; those of noise half way, as it is erratic.
+            factor = math.sqrt(new.noise / old.noise) if old.noise else 1.0
+            for at, other in enumerate(menu):
+                if other.weight_noise is None:
+                    nbytes = other.nbytes * (
+                        new.nbytes / old.nbytes if self._request.archive else 1
+                    )
+                    menu[at] = replace(other, nbytes=nbytes, noise=other.noise * factor)
+            menu[pick] = new
+
+        wanted = [index for index, pick in enumerate(picks) if self.menus[index][pick].recipe]
+        stale = [i for i in wanted if i not in self._coded or self._coded[i][0] != picks[i]]
+        self._each(work, stale, "Coding tensors")
+        return {index: self._coded[index][1] for index in wanted}
+
+    def _measure(self, index: int, fit: Fit) -> float:
+        if self._probe is None or not fit.noise:
+            return noise_share(fit)
+        return self._probe.measure({self.sites[index].weight.name: fit.coded.decode()}).total
+
+    def _each(self, work: Callable[[int, Coder], T], indices: Sequence[int], label: str) -> list[T]:
+        place = {self.sites[index].weight.name: index for index in indices}
+
+        def run(site: Site) -> T:
+            return work(place[site.weight.name], Coder(site, self._moments[site], self._request))
+
+        done: list[T] = []
+        for group in self._moments.of([self.sites[index] for index in indices]):
+            # The tensors run side by side, so BLAS threads would only get in each other's way.
+            with threadpool_limits(1 if self._workers > 1 else None):
+                done += each(run, group, label, self._workers, list(map(_scratch, group)))
+        return done
+
+
+def _scratch(site: Site) -> int:
+    groups, inputs, outputs = site.view.sizes
+    return groups * inputs * (_CODER_BYTES * outputs + _FACTOR_BYTES * inputs * bool(site.uses))

@@ -1,0 +1,208 @@
+"""One tensor's options under a budget: a style chosen by measuring, at every width."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from qanalyze.analysis.compress.budget.sites import Site
+from qanalyze.analysis.compress.choice import file_bytes
+from qanalyze.analysis.compress.request import Request
+from qanalyze.codecs.coded import Coded, signal_and_noise
+from qanalyze.codecs.fitting import COMMON_SHARE, Fit, Fitter
+from qanalyze.codecs.matrix import InputMoments
+from qanalyze.codecs.styles import Layer, Style, Styled
+from qanalyze.metrics.figures import Array
+from qanalyze.rewrite.packed.model import decoder_bytes
+from qanalyze.rewrite.packed.planes import RADICES, Joining
+
+_DAMPINGS = (0.02, 0.1, 0.5, None)
+_TABLE_DAMPING = 1.0
+_OUTLIER_SHARES = (0.0, 0.001, 0.004)
+_GROUPS = 4
+_UNIFORM_LEVELS = tuple(2 ** (step / 4) for step in range(1, 27))
+_LEAST_STYLED = 256  # elements: a smaller tensor cannot pay for scales or outliers
+_FEW_LEVELS = 256
+_SPARSE_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Enough to code a tensor again."""
+
+    style: Style | None
+    """None is a plain codebook, dense or sparse."""
+    levels: float
+
+
+@dataclass(frozen=True)
+class Option:
+    """One way to store a tensor."""
+
+    recipe: Recipe | None
+    """None leaves it in float."""
+    nbytes: float
+    noise: float
+    """What it adds to the output's noise, as a share of the signal."""
+    weight_noise: float | None = None
+    """Once it has been coded: the same for the tensor itself."""
+
+
+Measure = Callable[[Fit], float]
+"""The noise that a coded tensor causes."""
+
+
+class Coder:
+    """Codes one tensor while the moments of its inputs are in memory."""
+
+    def __init__(self, site: Site, moments: InputMoments, request: Request) -> None:
+        self._site, self._moments, self._request = site, moments, request
+        self._array = site.weight.array
+        self._feedback = lru_cache(1)(self._layer.feedback)
+        self._styled = lru_cache(1)(lambda s: Styled(self._layer, s, self._feedback(s.damping)))
+
+    def fit(self, recipe: Recipe) -> Fit:
+        """The tensor coded, and measured against the original."""
+        if recipe.style is None:
+            return self._fitter.at_bits(round(math.log2(recipe.levels)))
+        coded = self._styled(recipe.style).encode(recipe.levels, self._array.dtype)
+        return Fit(coded, *signal_and_noise(self._array, coded.decode()))
+
+    def options(self, bits: float, measure: Measure) -> list[Option]:
+        """Every width of the style that is best at about `bits` bits, and staying in float."""
+        found = [Option(None, self._array.nbytes, 0.0, 0.0)]
+        plain_only = self._request.fit.sparse == "always" or self._array.size < _LEAST_STYLED
+        if plain_only or self._suits_plain():
+            found += self._plain_options(bits, measure)
+        return found if plain_only else found + self._styled_options(bits, measure)
+
+    def _suits_plain(self) -> bool:
+        """Whether it is sparse, or has few levels that scales and feedback would only blur."""
+        sample = self._layer.values.reshape(-1)[:: self._array.size // 4096 | 1]
+        counts = np.unique(sample, return_counts=True)[1]
+        return bool(counts.size <= _FEW_LEVELS or counts.max() > _SPARSE_SHARE * sample.size)
+
+    def _plain_options(self, bits: float, measure: Measure) -> list[Option]:
+        options, gain, nearest = [], 0.0, math.inf
+        for width in range(8, 0, -1):
+            recipe = Recipe(None, 2**width)
+            fit = self.fit(recipe)
+            options.append(Option(recipe, self._bytes(fit.coded), fit.noise, noise_share(fit)))
+            if fit.noise and abs(width - bits) < nearest:
+                nearest, probed = abs(width - bits), fit
+        if nearest < math.inf:
+            gain = measure(probed) / probed.noise
+        return [replace(option, noise=gain * option.noise) for option in options]
+
+    def _styled_options(self, bits: float, measure: Measure) -> list[Option]:
+        ladder = self._ladder(self._base)
+        levels = min(ladder, key=lambda count: abs(math.log2(count) - bits))
+        trials = []
+        for style in self._styles(levels):
+            fit = self.fit(recipe := Recipe(style, levels))
+            trials.append(Option(recipe, self._bytes(fit.coded), measure(fit), noise_share(fit)))
+        best = min(trials, key=lambda trial: self._score(trial.nbytes, trial.noise))
+        assert best.recipe is not None and best.recipe.style is not None
+        style = best.recipe.style
+        estimates = {count: self._estimate(style, count) for count in self._ladder(style)}
+        size, error = estimates.pop(levels)
+        others = [
+            Option(
+                Recipe(style, count), own + best.nbytes - size, best.noise * noise / (error or 1)
+            )
+            for count, (own, noise) in estimates.items()
+        ]
+        return [best, *others, *self._widest(best, style)]
+
+    def _widest(self, best: Option, style: Style) -> Iterator[Option]:
+        """Equal steps run out of indices before 8 bits, where a codebook takes over."""
+        if style.uniform and best.weight_noise:
+            recipe = Recipe(replace(style, uniform=False, outlier_share=0.001), RADICES[-1])
+            fit = self.fit(recipe)
+            noise = best.noise * noise_share(fit) / best.weight_noise
+            yield Option(recipe, self._bytes(fit.coded), noise, noise_share(fit))
+
+    def _styles(self, levels: float) -> list[Style]:
+        """Damping and outliers are judged at the layer's output; the rest needs the model's."""
+
+        def best(*styles: Style) -> Style:
+            return min(styles, key=lambda style: self._score(*self._estimate(style, levels)))
+
+        style = self._base
+        if self._moments.examples is not None and self._moments.covariance is not None:
+            style = best(*(replace(style, damping=damping) for damping in _DAMPINGS))
+        if style.uniform:
+            return [style, replace(style, out_scales=True), replace(style, in_scales=True)]
+        scaled = replace(style, in_scales=True, out_scales=True)
+        families = [style, scaled]
+        view = self._site.view
+        if view.leading == 1 and Joining(int(levels)).allows_groups(view.shape):
+            side = {"out_scales" if view.outputs_first else "in_scales": False}
+            families.append(replace(scaled, groups=_GROUPS, **side))
+        else:
+            families.append(replace(style, out_scales=True))
+        return [best(*(replace(f, outlier_share=s) for s in _OUTLIER_SHARES)) for f in families]
+
+    @cached_property
+    def _base(self) -> Style:
+        known = self._moments.covariance is not None
+        damping = _TABLE_DAMPING if self._site.is_table else _DAMPINGS[1]
+        uniform = self._request.archive
+        return Style(damping if known else None, 0 if uniform else 0.001, uniform=uniform)
+
+    def _ladder(self, style: Style) -> list[float]:
+        if style.uniform:
+            return list(_UNIFORM_LEVELS)
+        shape = self._site.view.shape
+        return [n for n in RADICES if style.groups == 1 or Joining(n).allows_groups(shape)]
+
+    def _estimate(self, style: Style, levels: float) -> tuple[float, float]:
+        """The bytes, without the decoder's, and the error at the layer's output."""
+        trial = self._styled(style).trial(levels)
+        bits = trial.index_bits if style.uniform else Joining(int(levels)).index_bits
+        nodes = decoder_bytes(4, False) if style.outlier_share else 0
+        return self._array.size * bits / 8 + trial.other_bytes + nodes, trial.error
+
+    def _score(self, nbytes: float, noise: float) -> float:
+        """Bits for each weight at equal noise, as one more bit quarters it."""
+        return 8 * nbytes / self._array.size + math.log2(noise or 1e-300) / 2
+
+    def _bytes(self, coded: Coded) -> int:
+        return file_bytes(coded, self._request.archive)
+
+    @cached_property
+    def _fitter(self) -> Fitter:
+        overhead = None if self._request.archive else decoder_bytes
+        return Fitter(self._array, self._request.fit, overhead)
+
+    @cached_property
+    def _layer(self) -> Layer:
+        options = self._request.fit
+        values: Array = np.asarray(self._array, np.float32)
+        if options.threshold:
+            values = np.where(np.abs(values) < options.threshold, np.float32(0), values)
+        zeros = values.size - np.count_nonzero(values)
+        pruned = zeros >= (1 if options.threshold else COMMON_SHARE * values.size)
+        return Layer(values, self._site.view, self._moments, options.table_bits, bool(pruned))
+
+
+def noise_share(fit: Fit) -> float:
+    """The squared error of a tensor over its squared values."""
+    return fit.noise / fit.signal if fit.signal else 0.0
+
+
+def method_of(recipe: Recipe, coded: Coded) -> tuple[str, ...]:
+    """What a tensor's coding uses, in words."""
+    style = recipe.style or Style()
+    parts = {
+        "equal steps" if style.uniform else "k-means": True,
+        "error feedback": style.damping is not None,
+        "channel scales": bool(coded.scales),
+        f"{len(coded.table.stored)} groups": coded.groups is not None,
+        "outliers": bool(coded.outliers),
+    }
+    return tuple(word for word, used in parts.items() if used)
