@@ -13,11 +13,15 @@ if TYPE_CHECKING:
     from qanalyze.analysis.codecs.compare import compare_codecs
     from qanalyze.analysis.compress.restore import decompress
     from qanalyze.analysis.compress.run import compress_weights
+    from qanalyze.analysis.diff import diff
+    from qanalyze.analysis.dump import dump
     from qanalyze.analysis.kinds import load_result
     from qanalyze.analysis.merge import merge
     from qanalyze.analysis.quantize import quantize
+    from qanalyze.analysis.ranges.survey import ranges
     from qanalyze.analysis.split.command import split
     from qanalyze.analysis.stats import stats
+    from qanalyze.analysis.validate.run import validate
 
 _HOMES = {
     "stats": "stats",
@@ -28,6 +32,10 @@ _HOMES = {
     "decompress": "compress.restore",
     "compare_codecs": "codecs.compare",
     "split": "split.command",
+    "ranges": "ranges.survey",
+    "validate": "validate.run",
+    "dump": "dump",
+    "diff": "diff",
 }
 
 __all__ = [
@@ -36,11 +44,15 @@ __all__ = [
     "compare_codecs",
     "compress_weights",
     "decompress",
+    "diff",
+    "dump",
     "load_result",
     "merge",
     "quantize",
+    "ranges",
     "split",
     "stats",
+    "validate",
 ]
 
 

@@ -20,8 +20,12 @@ COMMANDS = {
     "quantize": "stats",
     "compress-weights": "compress",
     "decompress": "compress",
+    "ranges": "ranges",
+    "validate": "validate",
     "codecs": "codecs",
     "split": "split",
+    "dump": "dump",
+    "diff": "diff",
     "show": "saved",
     "merge": "saved",
 }

@@ -6,7 +6,7 @@ import os
 import shlex
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import click
 
@@ -15,9 +15,6 @@ from qanalyze.cli.options import COUNT, SWITCH, section, value
 from qanalyze.errors import OptionError, OutputError
 from qanalyze.files import check_output
 from qanalyze.report.view import Display
-
-if TYPE_CHECKING:
-    from qanalyze.analysis.result import Result
 
 GATE_FAILED = 1
 _INPUT_FLAGS = ("data", "calib", "recipe", "labels", "match")
@@ -64,8 +61,8 @@ class Outputs:
             if places.count(place) > 1 and (os.path.isfile(path) or not os.path.exists(path)):
                 raise OutputError(f"two outputs are both named {path}. Give each its own name.")
 
-    def emit(self, result: Result) -> None:
-        """Write the files asked for, then print the result."""
+    def emit(self, result: Any, *, model: str | None = None, recipe: str | None = None) -> None:
+        """Write the files asked for, the result's model and recipe too, then print the result."""
         from qanalyze.report import render, terminal
 
         words = click.get_current_context().meta["qanalyze.words"]
@@ -74,6 +71,10 @@ class Outputs:
         blocks = render.blocks(result, self.display)
         for path in self._written:
             check_output(path, result._inputs)
+        if model is not None:
+            result.save(model)
+        if recipe is not None:
+            result.recipe.save(recipe)
         writers = {"json": result.to_json, "csv": result.to_csv, "html": result.to_html}
         for key, writer in writers.items():
             if self._files[key] is not None and key not in self._printed:

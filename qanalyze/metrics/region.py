@@ -57,7 +57,27 @@ class Region:
             return array.reshape(-1)
         if self.channels.all() and self.inner.all():
             return array.reshape(self.shape)[self.owner >= 0].reshape(-1)
+        if self.spans is not None and len(self.spans) == 1:
+            first, last, start, stop = self.spans[0]
+            return array.reshape(self.shape)[self.owner >= 0, first:last, start:stop].reshape(-1)
         return array.reshape(self.shape)[self.keep()]
+
+    def channel_range(self, array: Array) -> Array:
+        """[2, channels]: the least and greatest finite value that counts; inf and −inf if none."""
+        values = array.reshape(self.shape)
+        ends = np.array([[np.inf], [-np.inf]]).repeat(self.shape[1], axis=1)
+        if self.spans is not None and len(self.spans) == 1:
+            first, last, start, stop = self.spans[0]
+            part = (values if self.is_whole else values[self.owner >= 0])[:, first:last, start:stop]
+            if not part.size:
+                return ends
+            ends[:, first:last] = part.min(axis=(0, 2)), part.max(axis=(0, 2))
+            if np.isfinite(ends[:, first:last]).all():
+                return ends
+        keep = self.keep() & np.isfinite(values)
+        ends[0] = np.where(keep, values, np.inf).min(axis=(0, 2), initial=np.inf)
+        ends[1] = np.where(keep, values, -np.inf).max(axis=(0, 2), initial=-np.inf)
+        return ends
 
     def view(self, array: Array) -> Array:
         """`array` as read-only float32 [outer, channels, inner], the one type that kernels take."""

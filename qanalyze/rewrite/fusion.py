@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -84,11 +84,12 @@ def foldable_norm(node: ir.Node) -> ir.Node | None:
     return norm if fixed and has_bias and not training else None
 
 
-def fold_norms(model: ir.Model) -> None:
-    """Fold each BatchNormalization, at any depth, into the node before it."""
+def fold_norms(model: ir.Model, only: Collection[str] | None = None) -> None:
+    """Fold each BatchNormalization, at any depth, into the node before it, if that is in `only`."""
     names = Names(model.graph)
     for node in list(all_nodes(model.graph)):
-        if node.graph is not None and (norm := foldable_norm(node)) is not None:
+        wanted = node.graph is not None and (only is None or node.name in only)
+        if wanted and (norm := foldable_norm(node)) is not None:
             _fold(model.graph, node, norm, names)
     drop_unused(model.graph)
 

@@ -1,0 +1,1 @@
+"""The measuring that `stats` and `compare` share."""

@@ -1,0 +1,132 @@
+"""The result of `stats` and `compare`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from qanalyze.analysis.measure.totals import Totals
+from qanalyze.analysis.outputs import OutputRow
+from qanalyze.analysis.result import ModelResult, Skipped
+from qanalyze.metrics.sums import Figures
+from qanalyze.quant.recipe import Recipe
+from qanalyze.quant.weights import WeightRow
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeRow(Figures):
+    """One output of a node, with the nodes fused into it. The figures are of accumulated error."""
+
+    step: int
+    name: str
+    op: str
+    tensor: str
+    fused: list[str] = field(default_factory=list)
+    inputs: list[str] = field(default_factory=list)
+    """The nearest rows that feed it."""
+    format: str | None = None
+    """Such as "int8", or "int4/int8" for weights and activations. None in float."""
+    q_format: str | None = None
+    quantizers: list[int] = field(default_factory=list)
+    """Positions in the result's `quantizers`."""
+    match: str | None = None
+    local_qsnr: float | None = None
+    offset_share: float | None = None
+    local_offset_share: float | None = None
+    """The share of the squared error that is a constant offset in each channel."""
+    clipped: float | None = None
+    """The share of values out of range, at the one of its quantizers that clips most."""
+    clip_share: float | None = None
+    round_share: float | None = None
+    """How the relative noise of its quantizers and weights divides. The two add up to 1."""
+    overflowed: int | None = None
+    flushed: int | None = None
+    overflow_dot: int | None = None
+    overflow_acc: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizerRow:
+    """What one activation quantizer does to the reference's values."""
+
+    tensor: str
+    nodes: list[str]
+    format: str
+    scale: float | None = None
+    zero_point: int | None = None
+    """As for signed storage."""
+    low: float | None = None
+    high: float | None = None
+    q_format: str | None = None
+    qsnr: float | None = None
+    clipped: float | None = None
+    clip_share: float | None = None
+    overflowed: int | None = None
+    flushed: int | None = None
+    sentinels: bool = False
+    """The tensor held mask sentinels."""
+    min: float | None = None
+    max: float | None = None
+    rms: float | None = None
+    chan_min: list[float | None] | None = None
+    chan_max: list[float | None] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """A cause of error, where it was seen, and what to do about it."""
+
+    cause: str
+    nodes: list[str]
+    evidence: str
+    fix: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Coverage:
+    """How much of another tool's model was matched."""
+
+    form: str
+    products: int
+    products_matched: int
+    """Of the Conv, ConvTranspose, Gemm and MatMul nodes."""
+    nodes: int
+    nodes_matched: int
+    by: dict[str, int]
+    """The rows for each way of matching."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shard:
+    """The part of the data that a result covers, with the sums that `merge` adds up."""
+
+    index: int
+    count: int
+    data: str
+    """The fingerprint of the whole data."""
+    totals: Totals
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class StatsResult(ModelResult):
+    """Where a quantized model's error arises."""
+
+    kind: str = "stats"
+    samples: int
+    output_qsnr: float | None = None
+    """That of the worst float output; None if one could not be compared."""
+    bytes_before: int
+    bytes_after: int | None
+    outputs: list[OutputRow]
+    findings: list[Finding] = field(default_factory=list)
+    nodes: list[NodeRow]
+    weights: list[WeightRow]
+    quantizers: list[QuantizerRow]
+    skipped: list[Skipped]
+    coverage: Coverage | None = None
+    recipe: Recipe | None = None
+    shard: Shard | None = None
+
+    def _rows(self) -> Sequence[Any]:
+        return self.nodes

@@ -1,0 +1,97 @@
+"""From sums to figures. A whole run and merged shards both end here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from qanalyze.analysis.measure.result import NodeRow, QuantizerRow, StatsResult
+from qanalyze.analysis.measure.totals import Totals
+from qanalyze.analysis.outputs import optimizer_notes, worst_qsnr
+from qanalyze.metrics.figures import Array, qsnr_of
+from qanalyze.metrics.sums import ErrorSums
+from qanalyze.quant.losses import Losses
+from qanalyze.quant.weights import WeightRow
+
+
+def summarize(result: StatsResult, totals: Totals) -> StatsResult:
+    """`result` with every figure taken from `totals`."""
+    outputs = [
+        sums.row(row.name, row.is_float)
+        for row, sums in zip(result.outputs, totals.outputs, strict=True)
+    ]
+    quantizers = list(map(_quantizer, result.quantizers, totals.quantizers))
+    weights: dict[str, list[WeightRow]] = {}
+    for weight in result.weights:
+        for name in weight.nodes:
+            weights.setdefault(name, []).append(weight)
+    nodes = [
+        _node(row, sums, local, [quantizers[i] for i in row.quantizers], weights.get(row.name, []))
+        for row, sums, local in zip(result.nodes, totals.nodes, totals.local, strict=True)
+    ]
+    return replace(
+        result,
+        samples=totals.samples,
+        output_qsnr=worst_qsnr(outputs),
+        outputs=outputs,
+        nodes=nodes,
+        quantizers=quantizers,
+        notes=list(dict.fromkeys([*result.notes, *optimizer_notes(totals.outputs)])),
+    )
+
+
+def _quantizer(row: QuantizerRow, losses: Losses) -> QuantizerRow:
+    count, signal, noise, clipped, clip_noise, flushed = losses.sums.tolist()
+    if not count or losses.extremes is None:
+        return replace(row, sentinels=losses.sentinels)
+    low, high = losses.extremes
+    return replace(
+        row,
+        qsnr=qsnr_of(signal, noise),
+        clipped=clipped / count,
+        clip_share=1.0 if math.isinf(noise) else clip_noise / noise if noise else 0.0,
+        overflowed=None if row.format.startswith("int") else int(clipped),
+        flushed=int(flushed),
+        sentinels=losses.sentinels,
+        min=float(low.min()),
+        max=float(high.max()),
+        rms=math.sqrt(signal / count),
+        chan_min=_finite(low),
+        chan_max=_finite(high),
+    )
+
+
+def _finite(values: Array) -> list[float | None] | None:
+    return [v if math.isfinite(v) else None for v in values.tolist()] if values.size > 1 else None
+
+
+def _node(
+    row: NodeRow,
+    sums: ErrorSums,
+    local: ErrorSums | None,
+    quantizers: Sequence[QuantizerRow],
+    weights: Sequence[WeightRow],
+) -> NodeRow:
+    figures: dict[str, Any] = {**vars(sums.figures()), "offset_share": sums.offset_share}
+    if local is not None:
+        figures |= {"local_qsnr": local.qsnr, "local_offset_share": local.offset_share}
+    parts = [(q.qsnr, q.clip_share or 0.0) for q in quantizers if q.qsnr is not None]
+    parts += [(w.qsnr, float(bool(w.overflowed))) for w in weights if w.qsnr is not None]
+    if parts:
+        share = _pooled_share(parts)
+        clipped = max((quantizer.clipped or 0.0 for quantizer in quantizers), default=0.0)
+        figures |= {"clipped": clipped, "clip_share": share, "round_share": 1 - share}
+    every: list[QuantizerRow | WeightRow] = [*quantizers, *weights]
+    if narrow := [part for part in every if part.overflowed is not None]:
+        figures["overflowed"] = sum(part.overflowed or 0 for part in narrow)
+        figures["flushed"] = sum(part.flushed or 0 for part in narrow)
+    return replace(row, **figures)
+
+
+def _pooled_share(parts: Iterable[tuple[float, float]]) -> float:
+    """The mean of shares, each weighted by the relative noise that its QSNR stands for."""
+    weighted = [(10 ** (-max(qsnr, -1000) / 10), share) for qsnr, share in parts]
+    total = sum(noise for noise, _ in weighted)
+    return sum(noise * share for noise, share in weighted) / total if total else 0.0

@@ -1,0 +1,105 @@
+"""Calibrators: each chooses a tensor's range from its histogram."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from qanalyze.metrics.figures import Array
+from qanalyze.metrics.histogram import Histogram
+from qanalyze.quant.formats import Format
+from qanalyze.quant.grid import Grid
+
+Bounds = tuple[float, float]
+DEFAULT_PERCENTILE = 99.99
+
+_SHARES = np.concatenate([np.linspace(1, 0.5, 26), np.geomspace(0.5, 0.005, 50)[1:]])
+"""The parts of the whole range that a search tries, widest first so that a tie clips least."""
+_BINS_IN_A_STEP = 4
+"""With fewer, the histogram cannot tell where in a step the values lie."""
+_MOST_CLIPPED = 0.01
+"""Divergence ignores distance, so unbounded it may give up a tensor's whole tail."""
+
+
+def _minmax(histogram: Histogram, format: Format, percentile: float) -> Bounds:
+    return histogram.min, histogram.max
+
+
+def _percentile(histogram: Histogram, format: Format, percentile: float) -> Bounds:
+    low, high = histogram.quantile(1 - percentile / 100), histogram.quantile(percentile / 100)
+    return (low, high) if low or high else (histogram.min, histogram.max)
+
+
+def _mse(histogram: Histogram, format: Format, percentile: float) -> Bounds:
+    centres, counts = _filled(histogram)
+
+    def error(bounds: Bounds) -> float:
+        grid = Grid.fit(format, *bounds)
+        step = float(grid.scale)
+        if format.type != "int" or step >= _BINS_IN_A_STEP * histogram.width:
+            return float(counts @ (centres - grid.round_trip(centres)) ** 2)
+        beyond = centres - np.clip(centres, *grid.bounds)
+        return float(counts @ np.where(beyond == 0, step**2 / 12, beyond**2))
+
+    low, high = min(_narrowed(histogram), key=error)
+    if not format.symmetric and histogram.min < 0 < histogram.max:
+        high = min((histogram.max * s for s in _SHARES), key=lambda end: error((low, end)))
+        low = min((histogram.min * s for s in _SHARES), key=lambda end: error((end, high)))
+    return low, high
+
+
+def _entropy(histogram: Histogram, format: Format, percentile: float) -> Bounds:
+    centres, counts = _filled(histogram)
+    whole = (histogram.min, histogram.max)
+    if format.type != "int":
+        return whole
+
+    def divergence(bounds: Bounds) -> float:
+        """Of the clipped histogram from the same with each step's bins evened out."""
+        grid = Grid.fit(format, *bounds)
+        first, last = np.searchsorted(centres, grid.bounds + np.array([-0.5, 0.5]) * grid.scale)
+        inside = counts[first:last]
+        too_fine = grid.scale < histogram.width
+        if too_fine or inside.sum() < (1 - _MOST_CLIPPED) * counts.sum():
+            return np.inf
+        wanted = inside.copy()
+        wanted[0] += counts[:first].sum()
+        wanted[-1] += counts[last:].sum()
+        steps = grid.encode(centres[first:last]).astype(np.intp) - format.limits[0]
+        evened = np.bincount(steps, inside)[steps] / np.bincount(steps)[steps]
+        p, q = wanted / wanted.sum(), evened / evened.sum()
+        return float(p @ np.log(p / q))
+
+    return min(_narrowed(histogram), key=divergence)
+
+
+def _filled(histogram: Histogram) -> tuple[Array, Array]:
+    """The centres and counts of the bins that hold something."""
+    edges, counts = histogram.bins()
+    centres = np.clip(edges[:-1] + histogram.width / 2, histogram.min, histogram.max)
+    return centres[counts > 0], counts[counts > 0].astype(np.float64)
+
+
+def _narrowed(histogram: Histogram) -> list[Bounds]:
+    """The range cut at ever smaller magnitudes."""
+    reach = max(-histogram.min, histogram.max) * _SHARES
+    return [(max(histogram.min, -end), min(histogram.max, end)) for end in reach.tolist()]
+
+
+CALIBRATORS: dict[str, Callable[[Histogram, Format, float], Bounds]] = {
+    "minmax": _minmax,
+    "percentile": _percentile,
+    "mse": _mse,
+    "entropy": _entropy,
+}
+
+
+def choose_range(
+    histogram: Histogram, format: Format, calibrator: str, percentile: float = DEFAULT_PERCENTILE
+) -> Bounds:
+    """The range, with zero in it, that a calibrator gives a tensor in this format."""
+    if histogram.total == histogram.zeros:
+        return 0.0, 0.0
+    low, high = CALIBRATORS[calibrator](histogram, format, percentile)
+    return min(float(low), 0.0), max(float(high), 0.0)

@@ -1,0 +1,114 @@
+"""Quantizers as standard ONNX nodes, in the forms that survive onnxruntime's optimiser."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.graph.names import Names
+from qanalyze.graph.traverse import name_of
+from qanalyze.graph.weights import add_constant
+from qanalyze.metrics.figures import Array
+from qanalyze.quant.grid import Grid
+
+_FLOAT = ir.DataType.FLOAT
+
+
+def to_storage(codes: Array, grid: Grid, *, signed: bool, weight: bool) -> Array:
+    """Signed codes or zero points in the ONNX type that stores them."""
+    if grid.format.type != "int":
+        return codes
+    bits = grid.format.container_bits(weight=weight)
+    dtype = ir.DataType[f"{'' if signed else 'U'}INT{bits}"].numpy()
+    if signed:
+        return codes.astype(dtype)
+    wide = np.dtype(f"u{max(bits // 8, 1)}")
+    with np.errstate(over="ignore"):  # the sum wraps round to the shifted value
+        return np.asarray(codes.astype(wide) + wide.type(1 << bits - 1)).astype(dtype, copy=False)
+
+
+class Chain:
+    """New nodes for one tensor, named after it. The caller puts `nodes` into a graph."""
+
+    def __init__(self, main: ir.Graph, names: Names, stem: str, *, signed: bool) -> None:
+        self.nodes: list[ir.Node] = []
+        self._main, self._names, self._stem, self._signed = main, names, stem, signed
+
+    def constant(self, part: str, array: Array) -> ir.Value:
+        """A new initializer."""
+        return add_constant(self._main, self._names.fresh(f"{self._stem}_{part}"), array)
+
+    def node(
+        self, op: str, inputs: list[ir.Value], outputs: int = 1, **attributes: Any
+    ) -> ir.Value:
+        """Append a node, and return its first output."""
+        name = self._names.fresh(f"{self._stem}_{op}")
+        values = [ir.Value(name=self._names.fresh(f"{name}_output")) for _ in range(outputs)]
+        given = {key: value for key, value in attributes.items() if value is not None}
+        self.nodes.append(ir.node(op, inputs, given, outputs=values, name=name))
+        return values[0]
+
+    def cast(self, value: ir.Value, source: ir.DataType, target: ir.DataType) -> ir.Value:
+        """`value` in another type."""
+        return value if source == target else self.node("Cast", [value], to=int(target))
+
+    def round(self, value: ir.Value, dtype: ir.DataType, grid: Grid) -> ir.Value:
+        """An activation of type `dtype`, quantized and dequantized."""
+        format, kind = grid.format, grid.format.float_type
+        if kind is not None and not kind.scaled:
+            return self.cast(self.cast(value, dtype, kind.dtype), kind.dtype, dtype)
+        value = self.cast(value, dtype, _FLOAT)
+        if format.dynamic:
+            self.node("DynamicQuantizeLinear", [value], outputs=3)
+            value = self.node("DequantizeLinear", list(self.nodes[-1].outputs))
+        elif kind is not None:  # as Q and DQ, the optimiser would drop a Relu ahead of it
+            scale = self.constant("scale", grid.scale)
+            narrow = self.cast(self.node("Div", [value, scale]), _FLOAT, kind.dtype)
+            value = self.node("Mul", [self.cast(narrow, kind.dtype, _FLOAT), scale])
+        else:
+            if format.bits != format.container_bits(weight=False):
+                low, high = np.array(grid.bounds, np.float32)
+                limits = [self.constant("low", low), self.constant("high", high)]
+                value = self.node("Clip", [value, *limits])
+            parameters = self.parameters(grid, weight=False)
+            codes = self.node("QuantizeLinear", [value, *parameters])
+            value = self.node("DequantizeLinear", [codes, *parameters])
+        return self.cast(value, _FLOAT, dtype)
+
+    def parameters(self, grid: Grid, *, weight: bool) -> list[ir.Value]:
+        """The scale and the zero point of an integer grid."""
+        zero_point = to_storage(grid.zero_point, grid, signed=self._signed, weight=weight)
+        return [self.constant("scale", grid.scale), self.constant("zero_point", zero_point)]
+
+    def decode(self, codes: ir.Value, rank: int, dtype: ir.DataType, grid: Grid) -> ir.Value:
+        """The values of a stored weight, in the type `dtype`."""
+        kind = grid.format.float_type
+        if kind is None:
+            inputs = [codes, *self.parameters(grid, weight=True)]
+            value = self.node(
+                "DequantizeLinear", inputs, axis=grid.axis, block_size=grid.format.block_size
+            )
+        elif kind.scaled:
+            shape = [-1 if axis == grid.axis else 1 for axis in range(rank)]
+            scale = self.constant("scale", grid.scale.reshape(shape))
+            value = self.node("Mul", [self.cast(codes, kind.dtype, _FLOAT), scale])
+        else:
+            return self.node("Cast", [codes], to=int(dtype))
+        return self.cast(value, _FLOAT, dtype)
+
+    def take_over(self, old: ir.Value, new: ir.Value) -> None:
+        """Insert the nodes after `old`'s producer, and give `new` its name and its other users."""
+        producer = old.producer()
+        assert producer is not None
+        assert producer.graph is not None
+        producer.graph.insert_after(producer, self.nodes)
+        for user, index in list(old.uses()):
+            if user not in self.nodes:
+                user.replace_input_with(index, new)
+        new.type, new.shape = old.type, old.shape
+        outputs = producer.graph.outputs
+        for index in [index for index, value in enumerate(outputs) if value is old]:
+            outputs[index] = new
+        new.name, old.name = name_of(old), self._names.fresh(f"{old.name}_raw")

@@ -1,0 +1,102 @@
+"""Running sums of what one activation quantizer loses, by clipping and by rounding."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from qanalyze.graph.weights import SENTINEL
+from qanalyze.jit import vector_kernel
+from qanalyze.metrics.figures import Array
+from qanalyze.metrics.histogram import finite_range
+from qanalyze.metrics.region import Region
+from qanalyze.quant.grid import Grid
+
+COUNT, SIGNAL, NOISE, CLIPPED, CLIP_NOISE, FLUSHED = range(6)
+_ROUNDS_DOWN = 1 + 2**-5
+"""A value this far past a float8 grid's end still rounds to it, and is not clipped."""
+
+
+@vector_kernel
+def _integer_losses(values: Array, scale: float, least: float, most: float, sums: Array) -> None:
+    """`least` and `most` are the integer limits less the zero point."""
+    step, low, high = np.float32(scale), np.float32(least), np.float32(most)
+    signal = noise = clipped = clip_noise = flushed = 0.0
+    for i in range(values.size):
+        x = values[i]
+        code = np.rint(x / step)
+        kept = low if code < low else high if code > high else code
+        error = (np.float64(x) - np.float64(kept * step)) ** 2
+        signal += np.float64(x) ** 2
+        noise += error
+        clipped += 1.0 if kept != code else 0.0
+        clip_noise += error if kept != code else 0.0
+        flushed += 1.0 if (kept == 0) & (x != 0) else 0.0
+    sums[COUNT] += values.size
+    sums[SIGNAL] += signal
+    sums[NOISE] += noise
+    sums[CLIPPED] += clipped
+    sums[CLIP_NOISE] += clip_noise
+    sums[FLUSHED] += flushed
+
+
+@dataclass(eq=False)
+class Losses:
+    """Padding, NaN and infinities stay out. In a float format, clipped means overflowed."""
+
+    sums: Array = field(default_factory=lambda: np.zeros(FLUSHED + 1))
+    extremes: Array | None = None
+    """[2, channels]: each channel's least and greatest value. One column if channels vary."""
+    sentinels: bool = False
+
+    def __post_init__(self) -> None:
+        shaped = self.extremes is None or (self.extremes.ndim == 2 and len(self.extremes) == 2)
+        if self.sums.shape != (FLUSHED + 1,) or not shaped:
+            raise ValueError("these are not the sums of a quantizer.")
+
+    def add(self, array: Array, region: Region, grid: Grid, *, may_be_mask: bool) -> None:
+        """Round one batch of a tensor to `grid`."""
+        if not array.size:
+            return
+        if grid.format.dynamic:
+            grid = Grid.fit(grid.format, *finite_range(array.reshape(-1))[1:])
+        values = region.select(array)
+        if may_be_mask and array.min() <= SENTINEL:
+            self.sentinels = True
+            values = values[values > SENTINEL]
+        self._widen(region.channel_range(array))
+        values = finite_range(values)[0]
+        if grid.format.type == "int":
+            least, most = (float(end - grid.zero_point) for end in grid.format.limits)
+            flat = np.ascontiguousarray(values, np.float32).view()
+            flat.flags.writeable = False
+            _integer_losses(flat, float(grid.scale), least, most, self.sums)
+            return
+        rounded = grid.round_trip(values)
+        with np.errstate(over="ignore"):
+            exact = values.astype(np.float64)
+            error = (exact - rounded) ** 2
+            over = ~np.isfinite(rounded) | (np.abs(exact) > grid.bounds[1] * _ROUNDS_DOWN)
+            flushed = np.count_nonzero((rounded == 0) & (values != 0))
+            self.sums += [
+                exact.size,
+                exact @ exact,
+                error.sum(),
+                over.sum(),
+                error[over].sum(),
+                flushed,
+            ]
+
+    def merge(self, other: Losses) -> None:
+        """Add the sums of other batches."""
+        self.sums += other.sums
+        self.sentinels |= other.sentinels
+        if other.extremes is not None:
+            self._widen(other.extremes)
+
+    def _widen(self, new: Array) -> None:
+        old = new if self.extremes is None else self.extremes
+        if old.shape != new.shape:
+            old, new = (np.array([[ends[0].min()], [ends[1].max()]]) for ends in (old, new))
+        self.extremes = np.stack([np.minimum(old[0], new[0]), np.maximum(old[1], new[1])])

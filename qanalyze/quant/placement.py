@@ -1,0 +1,247 @@
+"""Deciding which tensors get a quantizer, and in which format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+
+import onnx_ir as ir
+
+from qanalyze.errors import OptionError
+from qanalyze.execute.program import Reference
+from qanalyze.graph.operators import Role, data_inputs, multiplies, operator, role
+from qanalyze.graph.traverse import name_of
+from qanalyze.graph.weights import float_constant, is_embedding, is_mask
+from qanalyze.quant.formats import FLOAT, Format
+from qanalyze.quant.recipe import DEFAULT_OPS, Override, Recipe
+from qanalyze.quant.schemes import Scheme
+from qanalyze.quant.trunk import find_trunk
+from qanalyze.rewrite.fusion import Unit, find_units
+
+
+@dataclass(frozen=True)
+class Tap:
+    """A quantizer on an activation."""
+
+    tensor: str
+    format: Format
+    source: str
+    """The tensor whose range it takes: itself, or one whose values were only moved or picked."""
+    dtype: str
+    """onnxruntime's name for the tensor's type."""
+
+
+@dataclass(frozen=True)
+class Placed:
+    """The quantizers of one unit, by input position."""
+
+    name: str
+    op: str
+    tensor: str
+    inputs: dict[int, Tap]
+    weights: dict[int, Format]
+    outputs: list[Tap] = field(default_factory=list)
+
+    @property
+    def taps(self) -> list[Tap]:
+        """Its activation quantizers."""
+        return [*self.inputs.values(), *self.outputs]
+
+    @property
+    def label(self) -> str:
+        """Its formats in brief, such as "int8" or "int4/int8" (weights, then activations)."""
+        weights = [format.label for format in self.weights.values()][:1]
+        activations = [tap.format.label for tap in self.taps][:1]
+        if weights and not activations and self.op != "Gather":
+            activations = [FLOAT.label]
+        return "/".join(dict.fromkeys(weights + activations))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to quantize, in graph order."""
+
+    units: list[Placed]
+    masks: list[str]
+    """The tensors that would have had a quantizer, were they not masks."""
+
+    @property
+    def taps(self) -> list[Tap]:
+        """Every activation quantizer, once."""
+        return list(dict.fromkeys(tap for unit in self.units for tap in unit.taps))
+
+    @property
+    def opset(self) -> int:
+        """The first opset that has all its formats."""
+        weights = (f.opset(weight=True) for unit in self.units for f in unit.weights.values())
+        return max([0, *weights, *(tap.format.opset(weight=False) for tap in self.taps)])
+
+
+@dataclass(frozen=True)
+class _Choice:
+    scheme: Scheme
+    inputs: list[int] | None
+    output: bool | None
+    overridden: bool
+
+
+class Placement:
+    """Plans for one graph. What does not depend on the recipe is worked out once."""
+
+    def __init__(self, reference: Reference) -> None:
+        self._types = reference.types
+        made = (value for node in reference.nodes for value in node.outputs)
+        self._activations = {
+            value
+            for value in (*reference.model.graph.inputs, *made)
+            if reference.is_float(name_of(value))
+        }
+        self.units = find_units(reference.nodes)
+        self._trunk = find_trunk(self.units, self._varies)
+        self._unit_of = {node: unit for unit in self.units for node in unit.nodes}
+
+    def plan(self, recipe: Recipe) -> Plan:
+        """Place the quantizers that `recipe` asks for."""
+        choices = {u.name: choice for u in self.units if (choice := self._choose(u, recipe))}
+        masks, spared = set(recipe.masks or ()), []
+        placed = {}
+        for unit in (unit for unit in self.units if unit.name in choices):
+            own = self._inputs(unit, choices[unit.name])
+            own = replace(own, outputs=list(self._outputs(unit, choices)))
+            if held := [tap.tensor for tap in own.taps if tap.tensor in masks]:
+                spared += held
+                if not multiplies(unit.head):
+                    continue
+                inputs = {index: tap for index, tap in own.inputs.items() if tap.tensor not in held}
+                outputs = [tap for tap in own.outputs if tap.tensor not in held]
+                own = replace(own, inputs=inputs, outputs=outputs)
+            if own.taps or own.weights:
+                placed[unit.name] = own
+        self._refuse_conflicts(choices)
+        return Plan(self._share_ranges(placed), list(dict.fromkeys(spared)))
+
+    def _varies(self, value: ir.Value) -> bool:
+        return value in self._activations
+
+    def _choose(self, unit: Unit, recipe: Recipe) -> _Choice | None:
+        """The unit's settings, or None if nothing selects it."""
+        head, scheme = unit.head, recipe.default
+        overrides = list(_overrides(unit, recipe))
+        inputs, output = None, None
+        for override in overrides:
+            scheme = override.over(scheme)
+            inputs = inputs if override.inputs is None else override.inputs
+            output = output if override.output is None else override.output
+        weighted = multiplies(head) or is_embedding(head)
+        usual = weighted or (unit.name in self._trunk and _has_outputs(scheme.activations))
+        by_default = usual and DEFAULT_OPS in recipe.ops
+        if not (by_default or overrides or head.op_type in recipe.ops):
+            return None
+        if output is None and not weighted and unit.name not in self._trunk:
+            output = not scheme.activations.dynamic
+        return _Choice(scheme, inputs, output, bool(overrides))
+
+    def _inputs(self, unit: Unit, choice: _Choice) -> Placed:
+        head = unit.head
+        inputs, weights = {}, {}
+        positions = [i for i, _ in data_inputs(head)] if choice.inputs is None else choice.inputs
+        for index, value in enumerate(head.inputs):
+            if value is None or index not in positions or index == operator(head).bias:
+                continue
+            array, format = float_constant(value), choice.scheme.activations
+            if array is None:
+                if format != FLOAT and self._varies(value):
+                    inputs[index] = self._tap(value, format)
+                continue
+            if multiplies(head) or is_embedding(head) or role(head) is Role.RECURRENT:
+                format = choice.scheme.weights
+            if format != FLOAT and not format.dynamic and array.size and not is_mask(array):
+                weights[index] = format
+        return Placed(unit.name, head.op_type, name_of(unit.outputs[0]), inputs, weights)
+
+    def _outputs(self, unit: Unit, choices: dict[str, _Choice]) -> Iterator[Tap]:
+        choice = choices[unit.name]
+        format = choice.scheme.activations
+        for value in filter(self._varies, unit.outputs) if format != FLOAT else ():
+            if choice.output or (choice.output is None and self._is_usual(unit, value, choices)):
+                yield self._tap(value, format)
+
+    def _is_usual(self, unit: Unit, value: ir.Value, choices: dict[str, _Choice]) -> bool:
+        """Whether the default placement quantizes this output."""
+        format = choices[unit.name].scheme.activations
+        users = [self._unit_of.get(node) for node in value.consumers()]
+        chosen = [choices[user.name] for user in users if user and user.name in choices]
+        # A user that was given more precision would gain nothing behind this quantizer.
+        if not _has_outputs(format) or any(c.scheme.activations != format for c in chosen):
+            return False
+        if format.float_type is not None and not format.float_type.scaled:
+            return multiplies(unit.head) or unit.name in self._trunk
+        products = all(user is not None and multiplies(user.head) for user in users)
+        chained = multiplies(unit.head) and products and len(chosen) == len(users)
+        return not value.is_graph_output() and (chained or unit.name in self._trunk)
+
+    def _tap(self, value: ir.Value, format: Format) -> Tap:
+        return Tap(name_of(value), format, name_of(value), self._types[name_of(value)])
+
+    def _share_ranges(self, placed: dict[str, Placed]) -> list[Placed]:
+        """Values that are on a grid already keep it, as a second grid would round them again."""
+        on_grid: dict[str, Tap] = {}
+
+        def shared(tap: Tap, known: Tap | None) -> Tap:
+            same = known is not None and known.format == tap.format and not tap.format.dynamic
+            return replace(tap, source=known.source) if known and same else tap
+
+        units = []
+        for unit in self.units:
+            own = placed.get(unit.name)
+            passed = on_grid.get(name_of(unit.head.inputs[0])) if unit.head.inputs else None
+            if own is not None:
+                inputs = {i: shared(tap, on_grid.get(tap.tensor)) for i, tap in own.inputs.items()}
+                passed = inputs.get(0, passed)
+            passed = passed if operator(unit.head).keeps_scale else None
+            if passed is not None:
+                on_grid.update(dict.fromkeys(map(name_of, unit.outputs), passed))
+            if own is not None:
+                outputs = [shared(tap, passed) for tap in own.outputs]
+                on_grid.update((tap.tensor, tap) for tap in outputs)
+                units.append(replace(own, inputs=inputs, outputs=outputs))
+        return units
+
+    def _refuse_conflicts(self, choices: dict[str, _Choice]) -> None:
+        first: dict[ir.Value, tuple[str, Format]] = {}
+        for unit in self.units:
+            choice, head = choices.get(unit.name), unit.head
+            if (
+                choice is None
+                or not choice.overridden
+                or not (multiplies(head) or is_embedding(head))
+            ):
+                continue
+            format = choice.scheme.weights
+            for value in (
+                v for _, v in data_inputs(head) if v.is_initializer() and format != FLOAT
+            ):
+                other, its = first.setdefault(value, (unit.name, format))
+                if its.label != format.label:
+                    raise OptionError(
+                        f"the nodes {other!r} and {unit.name!r} share the weight {value.name!r}, "
+                        f"but their overrides ask for {its.label} and {format.label}. Give both "
+                        "the same format."
+                    )
+
+
+def _has_outputs(format: Format) -> bool:
+    return format != FLOAT and not format.dynamic
+
+
+def _overrides(unit: Unit, recipe: Recipe) -> Iterator[Override]:
+    """The overrides that apply to a unit, weakest first."""
+    if unit.head.op_type in recipe.op_overrides:
+        yield recipe.op_overrides[unit.head.op_type]
+    names = [name_of(node) for node in unit.nodes]
+    for pattern, override in recipe.node_overrides.items():
+        is_glob = "*" in pattern or "?" in pattern or "[" in pattern
+        if is_glob and pattern not in names and any(fnmatchcase(n, pattern) for n in names):
+            yield override
+    yield from (recipe.node_overrides[name] for name in names if name in recipe.node_overrides)

@@ -1,0 +1,137 @@
+"""Quantizing one weight and its bias, and saying what that did to it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.graph.operators import Role, is_op, role, weight_axes
+from qanalyze.metrics.figures import Array
+from qanalyze.metrics.region import whole
+from qanalyze.metrics.sums import ErrorSums
+from qanalyze.quant.formats import Format
+from qanalyze.quant.grid import Grid, stored_scale
+from qanalyze.quant.recipe import WeightScales
+
+_BIAS_LIMIT = 2**30
+"""Half of int32: the other half is for the sum that the bias is added to."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightRow:
+    """One weight's error, against its float values after any folding."""
+
+    name: str
+    nodes: list[str]
+    shape: list[int]
+    format: str
+    per: str | None = None
+    """What shares a scale: the tensor, a channel or a block."""
+    q_format: str | None = None
+    qsnr: float | None = None
+    cos: float | None = None
+    max_err: float | None = None
+    chan_qsnr_min: float | None = None
+    spread: float | None = None
+    """The root mean square of the largest output channel, over that of the median one."""
+    overflowed: int | None = None
+    flushed: int | None = None
+    """In a float format: the values that became infinite, and those that became zero."""
+    widened: int = 0
+    """The scales that were widened so that the bias fits in int32."""
+    bias_qsnr: float | None = None
+    bias_saturated: int = 0
+
+
+def describe_weight(
+    name: str, nodes: list[str], original: Array, decoded: Array, format: Format, axis: int | None
+) -> WeightRow:
+    """The row of a weight whose output channels lie along `axis`."""
+    sums = ErrorSums()
+    sums.add(original, decoded, whole(original.shape, axis))
+    figures = sums.figures()
+    sizes = [size for size in figures.chan_rms or () if size]
+    narrow = format.float_type is not None
+    return WeightRow(
+        name=name,
+        nodes=nodes,
+        shape=list(original.shape),
+        format=format.label,
+        per=format.per if format.needs_range else None,
+        qsnr=figures.qsnr,
+        cos=figures.cos,
+        max_err=figures.max_err,
+        chan_qsnr_min=min((q for q in figures.chan_qsnr or () if q is not None), default=None),
+        spread=max(sizes) / float(np.median(sizes)) if sizes else None,
+        overflowed=figures.nonfinite if narrow else None,
+        flushed=int(np.count_nonzero((decoded == 0) & (original != 0))) if narrow else None,
+    )
+
+
+@dataclass(frozen=True)
+class WeightUse:
+    """How one node reads a weight. Equal uses of a weight give equal integers."""
+
+    format: Format
+    channel: int | None
+    axis: int | None
+    """The axis of the scales in `shape`."""
+    shape: tuple[int, ...]
+    """The shape in which it is stored."""
+
+
+def weight_use(node: ir.Node, index: int, shape: tuple[int, ...], format: Format) -> WeightUse:
+    """The layout of the scales for a node's weight."""
+    channel, summed = weight_axes(node, index, len(shape))
+    if format.per == "tensor" or channel is None:
+        return WeightUse(replace(format, per="tensor", block_size=None), channel, None, shape)
+    if format.per == "channel":
+        return WeightUse(format, channel, channel, shape)
+    if is_op(node, "Conv"):  # a block runs along all of a filter, whose depth may be 1
+        shape = (shape[0], math.prod(shape[1:]))
+    return WeightUse(format, channel, summed, shape)
+
+
+def weight_grid(weight: Array, use: WeightUse, given: WeightScales | None) -> Grid:
+    """The min-max grid, or the recipe's scales if they are for this format."""
+    grid = Grid.of_weight(use.format, weight.reshape(use.shape), use.axis)
+    if given is None or not use.format.is_static_int:
+        return grid
+    if (given.bits, len(given.scale)) != (use.format.bits, grid.scale.size):
+        return grid
+    scale = np.array(given.scale, np.float32).reshape(grid.scale.shape)
+    zero_point = np.array(given.zero_point, np.int32).reshape(scale.shape)
+    return replace(grid, scale=scale, zero_point=zero_point)
+
+
+def takes_integer_bias(node: ir.Node, bias: Array, weight: Grid, activation: Grid) -> bool:
+    """Whether the bias can be int32 with the scale s_x·s_w, as integer kernels want it."""
+    formats = (weight.format, activation.format)
+    if not all(f.is_static_int and f.bits <= 8 and f.per != "block" for f in formats):
+        return False
+    plain = all(node.attributes.get_float(key, 1.0) == 1 for key in ("alpha", "beta"))
+    fits = role(node) is Role.CONVOLUTION or weight.scale.size in (1, bias.size)
+    return plain and fits and bias.ndim == 1 and bool(np.isfinite(bias).all())
+
+
+def widen_for_bias(weight: Grid, bias: Array, input_scale: float) -> tuple[Grid, int]:
+    """A grid under which the bias fits in int32, and the number of scales that had to grow."""
+    size = np.abs(bias.astype(np.float64)).reshape(-1, weight.scale.size).max(axis=0)
+    least = np.maximum(size / _BIAS_LIMIT, 2 * float(np.finfo(np.float32).tiny)) / input_scale
+    least = least.reshape(weight.scale.shape)
+    narrow = np.abs(weight.scale) < least
+    if not narrow.any():
+        return weight, 0
+    scale = np.where(narrow, stored_scale(weight.format, least), weight.scale)
+    return replace(weight, scale=scale), int(narrow.sum())
+
+
+def integer_bias(bias: Array, weight: Grid, input_scale: float) -> tuple[Array, Array]:
+    """The int32 bias and its scale."""
+    scale = np.asarray(weight.scale * np.float32(input_scale))
+    if scale.ndim:  # a grouped ConvTranspose repeats its scales in each group
+        scale = np.tile(scale, bias.size // scale.size)
+    return np.rint(bias.astype(np.float64) / scale).astype(np.int32), scale

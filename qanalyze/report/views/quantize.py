@@ -1,0 +1,26 @@
+"""What `quantize` shows."""
+
+from __future__ import annotations
+
+from qanalyze.analysis.quantize import QuantizeResult
+from qanalyze.report import view
+from qanalyze.report.view import Block, Display, Text
+from qanalyze.report.views import common
+
+
+def blocks(result: QuantizeResult, display: Display) -> list[Block]:
+    """The size, the outputs and the weights."""
+    measured = (
+        f" Measured on {common.samples_phrase(result, result.samples)}." if result.samples else ""
+    )
+    headline = (
+        f"{result.settings.get('model')} as {result.settings.get('scheme')}: "
+        f"{view.plural(len(result.quantized), 'node')} quantized, "
+        f"{common.size_change(result.bytes_before, result.bytes_after)}.{measured}"
+    )
+    return [
+        Text(headline),
+        *common.output_blocks(result.outputs, display),
+        *common.weight_blocks(result.weights, display, main=True),
+        *common.skipped_blocks(result.skipped, display, "Not quantized"),
+    ]
