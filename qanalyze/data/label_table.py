@@ -27,6 +27,8 @@ def read_label_table(path: Path, data: Dataset) -> tuple[Array, list[str], bool]
     """The labels, what to tell the user, and whether file names put them in `data`'s order."""
     sheet = _with_word_header(_one_column_if_commas(open_sheet(open_table(path))), data)
     rows = list(sheet.body())
+    if not rows:
+        raise DataError(f"{path.name} holds no labels. Give one for each sample.")
     columns = list(zip(*(row.cells for row in rows), strict=True))
     key = next((c for c, cells in enumerate(columns) if _names_samples(cells, data)), None)
     key = key if len(columns) > 1 else None
@@ -90,7 +92,12 @@ def _label_columns(sheet: Sheet, columns: Sequence[Sequence[str]], key: int | No
     left = [column for column in range(len(columns)) if column != key]
     if len(left) > 1 and counts_rows(columns[0]) and left[0] == 0:
         left = left[1:]
-    left = [column for column in left if not INDEX_NAME.fullmatch(header[column])] or left[-1:]
+    left = [column for column in left if not INDEX_NAME.fullmatch(header[column])]
+    if not left:
+        raise DataError(
+            f"{sheet.table.path.name} has only the column {listing(header)}, which names samples. "
+            "Add a column headed 'label'."
+        )
     named = [column for column in left if LABEL_NAME.fullmatch(header[column])]
     if len(named) == 1 and not (header[named[0]].lower() == "y" and "x" in map(str.lower, header)):
         return named

@@ -1,0 +1,1 @@
+"""How the weights and activations of a model are distributed."""

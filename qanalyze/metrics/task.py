@@ -1,0 +1,97 @@
+"""Task metrics. Scores have their classes along the last axis."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qanalyze.metrics.figures import Array
+
+NO_CLASS = -1
+"""The prediction of scores that hold NaN. It is never right."""
+
+_LEAST_PROBABILITY = 1e-12
+"""Quantized probabilities round to zero, which would make every divergence infinite."""
+_SIMILARITIES_AT_ONCE = 1 << 23
+
+
+def predictions(scores: Array) -> Array:
+    """The class with the highest score; the first, where several tie."""
+    return np.where(np.isnan(scores).any(-1), NO_CLASS, scores.argmax(-1))
+
+
+def in_top_k(scores: Array, truth: Array, k: int) -> Array:
+    """Whether the true class is among the `k` best. Ties fall as in scikit-learn: last first."""
+    own = np.take_along_axis(scores, truth[..., None], -1)
+    later = np.arange(scores.shape[-1]) > truth[..., None]
+    ahead = (scores > own) | ((scores == own) & later)
+    return np.asarray((ahead.sum(-1) < k) & ~np.isnan(scores).any(-1))
+
+
+def are_probabilities(scores: Array) -> bool:
+    """Whether every row is a distribution, to within half-precision rounding."""
+    return bool((scores >= 0).all() and (np.abs(scores.sum(-1, np.float64) - 1) < 0.01).all())
+
+
+def two_classes(scores: Array, probabilities: bool) -> Array:
+    """The scores of both classes, from the one score of a binary classifier."""
+    return np.concatenate([1 - scores if probabilities else np.zeros_like(scores), scores], -1)
+
+
+def log_probabilities(scores: Array, probabilities: bool) -> Array:
+    """Normalised log-probabilities in float64, from logits or from probabilities."""
+    logits = scores.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        if probabilities:
+            logits = np.log(np.maximum(logits, _LEAST_PROBABILITY))
+        logits -= logits.max(-1, keepdims=True)
+        logits -= np.log(np.exp(logits).sum(-1, keepdims=True))
+    return logits
+
+
+def divergence(log_p: Array, log_q: Array) -> Array:
+    """KL(p ‖ q) of each row, in nats. It is infinite where either side is NaN."""
+    p = np.exp(log_p)
+    with np.errstate(invalid="ignore"):
+        total = np.where(p == 0, 0, p * (log_p - log_q)).sum(-1)
+    return np.where(np.isnan(total), np.inf, np.maximum(total, 0))
+
+
+def unit_rows(vectors: Array) -> Array:
+    """Each row at length 1, in float64. A row that is zero or not finite becomes zero."""
+    rows = np.where(np.isfinite(vectors).all(-1, keepdims=True), vectors, 0).astype(np.float64)
+    lengths = np.linalg.norm(rows, axis=-1, keepdims=True)
+    return np.asarray(rows / np.where(lengths == 0, 1, lengths))
+
+
+def row_cosines(x: Array, y: Array) -> Array:
+    """The cosine of each pair of rows. Two zero rows give 1, and a row that is not finite 0."""
+    cosines = np.clip((unit_rows(x) * unit_rows(y)).sum(-1), -1, 1)
+    return np.where((x == y).all(-1) & np.isfinite(x).all(-1), 1.0, cosines)
+
+
+def neighbour_recall(x: Array, y: Array, queries: Array, k: int) -> Array:
+    """For each query, the share of its `k` nearest rows in `x` that are also its nearest in `y`."""
+    sides = [unit_rows(side) for side in (x, y)]
+    recalls = []
+    step = max(1, _SIMILARITIES_AT_ONCE // len(x))
+    for start in range(0, len(queries), step):
+        block = queries[start : start + step]
+        nearest = []
+        for side in sides:
+            distances = -(side[block] @ side.T)
+            distances[np.arange(len(block)), block] = np.inf
+            nearest.append(np.argpartition(distances, k - 1)[:, :k].copy())
+        both = np.sort(np.concatenate(nearest, 1))
+        recalls.append((both[:, 1:] == both[:, :-1]).sum(1) / k)
+    lost = sides[0][queries].any(1) & ~sides[1][queries].any(1)
+    return np.where(lost, 0.0, np.concatenate(recalls))
+
+
+def macro_f1(truth: Array, predicted: Array, weights: Array) -> float:
+    """The mean F1 over the classes that occur, as truth or prediction, with a weight above 0."""
+    size = int(max(truth.max(initial=0), predicted.max(initial=0))) + 1
+    made = predicted != NO_CLASS
+    hits = np.bincount(truth, weights * (truth == predicted), size)
+    either = np.bincount(truth, weights, size) + np.bincount(predicted[made], weights[made], size)
+    seen = either > 0
+    return float(np.mean(2 * hits[seen] / either[seen])) if seen.any() else float("nan")

@@ -1,0 +1,30 @@
+"""What `dump` shows."""
+
+from __future__ import annotations
+
+from qanalyze.analysis.dump import DumpResult
+from qanalyze.errors import listing
+from qanalyze.report.view import Block, Column, Display, Facts, Table, Text, plural, size
+
+
+def blocks(result: DumpResult, display: Display) -> list[Block]:
+    """What was written, and what was not."""
+    scheme = result.settings.get("scheme")
+    shown: list[Block] = [
+        Text(
+            f"Wrote {result.path}: {plural(len(result.tensors), 'array')} from the "
+            f"{scheme or 'float'} run of {result.settings['model']} on "
+            f"{plural(result.samples, 'sample')}, {size(result.bytes)}."
+        )
+    ]
+    rows = display.cut(result.tensors)
+    columns = [Column("array", name=True), Column("type"), Column("shape"), Column("size", size)]
+    cells = [[row.name, row.dtype, str(row.shape), row.bytes] for row in rows]
+    more = f"The first {len(rows)}. --all lists every one." * (len(rows) < len(result.tensors))
+    shown.append(Table("", columns, cells, more, main=True))
+    reasons = dict.fromkeys(item.reason for item in result.skipped)
+    names = {r: [item.name for item in result.skipped if item.reason == r] for r in reasons}
+    if names:
+        lines = [("-", f"{listing(held, 3)}: {reason}.") for reason, held in names.items()]
+        shown.append(Facts("Not saved", lines))
+    return shown

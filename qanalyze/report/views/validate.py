@@ -1,0 +1,163 @@
+"""What `validate` shows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from qanalyze.analysis.validate.result import Score, ValidateResult
+from qanalyze.report.view import (
+    MISSING,
+    Block,
+    Column,
+    Display,
+    Table,
+    Text,
+    count,
+    number,
+    percent,
+    plural,
+    words,
+)
+
+_TITLES = {
+    "top1": "top-1 accuracy",
+    "topk": "top-{k} accuracy",
+    "f1": "macro F1",
+    "rmse": "RMSE",
+    "mae": "mean absolute error",
+    "agreement": "top-1 agreement",
+    "kl": "KL divergence",
+    "deviation": "RMS difference",
+    "cosine": "mean cosine",
+    "recall": "neighbour recall@{k}",
+}
+_SHARES = ("top1", "topk", "f1", "agreement", "recall")
+_BETWEEN_MODELS = ("agreement", "kl", "deviation", "cosine", "recall")
+DISTANCES = {"classification": "KL", "regression": "RMS difference", "embedding": "1 − cos"}
+_CHANGED_ROWS = 5
+
+
+def title(score: Score) -> str:
+    """A metric's name in words."""
+    return _TITLES.get(score.name, score.name).replace("{k}", str(score.k))
+
+
+def figure(score: Score, value: float | None) -> str:
+    """A value of a metric."""
+    if value is None or math.isnan(value):
+        return MISSING
+    if score.name in _SHARES:
+        return f"{value:.2%}"
+    return f"{value:.5f}" if score.name == "cosine" else f"{value:.4g}"
+
+
+def _change(score: Score, value: float) -> str:
+    return f"{100 * value:+.2f}" if score.name in _SHARES else f"{value:+.3g}"
+
+
+def _interval(score: Score) -> str:
+    """Of the change; or of the figure itself, for one that compares the two models."""
+    if score.low is None or score.high is None:
+        return MISSING
+    if score.name in _BETWEEN_MODELS:
+        return " to ".join(figure(score, score.reference + end) for end in (score.low, score.high))
+    return f"{_change(score, score.low)} to {_change(score, score.high)}"
+
+
+def _right(value: Any) -> str:
+    return words(value)
+
+
+def blocks(result: ValidateResult, display: Display) -> list[Block]:
+    """The verdict, the metrics, and the samples that changed most."""
+    shown: list[Block] = [_verdict(result)]
+    differing = [
+        f"{title(score)} is {figure(score, score.candidate_optimized)}"
+        for score in result.metrics[:1]
+        if score.candidate_optimized is not None
+        and figure(score, score.candidate_optimized) != figure(score, score.candidate)
+    ]
+    shown += [Text(f"With onnxruntime's default optimisations, {text}.") for text in differing]
+    shown.append(_metrics(result))
+    if result.changed:
+        shown.append(_changed(result, display))
+    return shown
+
+
+def _verdict(result: ValidateResult) -> Text:
+    main = result.metrics[0]
+    text = (
+        f"{result.settings['candidate']} against {result.settings['model']}, on "
+        f"{plural(result.samples, 'sample')}: {title(main)} "
+    )
+    after = figure(main, main.candidate)
+    if main.name in _BETWEEN_MODELS:
+        text += f"is {after}."
+    elif main.change == 0:
+        text += f"stays at {after}."
+    else:
+        verb = "rises" if main.change > 0 else "falls"
+        text += f"{verb} from {figure(main, main.reference)} to {after}"
+        chance = main.low is not None and main.high is not None and main.low <= 0 <= main.high
+        text += ", which is within chance." if chance else "."
+    if result.flipped:
+        text += f" {plural(result.flipped, 'prediction')} changed"
+        if result.broken is not None:
+            text += f": {result.broken:,} became wrong and {result.mended:,} right"
+        text += "."
+    if result.nonfinite:
+        text += f" The outputs of {plural(result.nonfinite, 'sample')} hold NaN or infinities."
+    failed = result.target_met is False or result.nonfinite
+    return Text(text, "bad" if failed else "good" if result.target_met else "plain")
+
+
+def _metrics(result: ValidateResult) -> Table:
+    paired = any(score.name not in _BETWEEN_MODELS for score in result.metrics)
+    headers = ["float", "quantized", "change", "95% interval"]
+    rows = []
+    for score in result.metrics:
+        own = score.name not in _BETWEEN_MODELS
+        before = figure(score, score.reference) if own else ""
+        change = _change(score, score.change) if own else ""
+        rows.append(
+            [title(score), before, figure(score, score.candidate), change, _interval(score)]
+        )
+    kept = [0, 1, 2, 3, 4] if paired else [0, 2, 4]
+    columns = [Column("metric"), *(Column(header, _right) for header in headers)]
+    points = any(score.name in _SHARES[:3] for score in result.metrics)
+    caption = "An interval beside a change is the change's, paired by sample." * paired
+    return Table(
+        f"{result.task.capitalize()}, on the output {result.output}",
+        [columns[index] for index in kept],
+        [[row[index] for index in kept] for row in rows],
+        caption + " Changes in a percentage are in points." * points,
+    )
+
+
+def _changed(result: ValidateResult, display: Display) -> Table:
+    rows = display.cut(result.changed, _CHANGED_ROWS)
+
+    def answer(value: float | None, confidence: float | None = None) -> str | None:
+        if value is None:
+            return None
+        if result.task == "regression":
+            return f"{value:.5g}"
+        known = result.classes is not None and 0 <= value < len(result.classes)
+        name = (result.classes or [])[int(value)] if known else str(value) if value >= 0 else "NaN"
+        return name if confidence is None else f"{name} ({percent(confidence)})"
+
+    cells: list[tuple[Column, list[Any]]] = [
+        (Column("sample", count), [row.sample for row in rows]),
+        (Column("file", name=True), [row.file for row in rows]),
+        (Column("label", _right), [answer(row.label) for row in rows]),
+        (Column("float", _right), [answer(r.reference, r.reference_confidence) for r in rows]),
+        (Column("quantized", _right), [answer(r.candidate, r.candidate_confidence) for r in rows]),
+        (Column("flips", count), [row.flips if row.reference is None else None for row in rows]),
+    ]
+    if result.task != "classification" or any(score.name == "kl" for score in result.metrics):
+        cells.append((Column(DISTANCES[result.task], number), [row.distance for row in rows]))
+    cells = [pair for pair in cells if any(value is not None for value in pair[1])]
+    more = f"--all lists {len(result.changed)}." * (len(rows) < len(result.changed))
+    table = list(zip(*(values for _, values in cells), strict=True))
+    return Table("The samples that changed most", [column for column, _ in cells], table, more)
