@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from unicodedata import normalize
 
 from qanalyze.errors import DataError, listing
 
@@ -49,7 +50,7 @@ def list_files(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
 
 def inside(folder: Path, file: Path) -> str:
     """The name of `file` as reports show it."""
-    return file.relative_to(folder).as_posix()
+    return normalize("NFC", file.relative_to(folder).as_posix())
 
 
 def short_name(path: Path) -> str:

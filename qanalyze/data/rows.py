@@ -106,6 +106,9 @@ def _features(path: Path, slot: Slot) -> tuple[Sheet, list[int], list[str]]:
             "with decimal commas needs semicolons or tabs between its cells."
         )
     notes = []
+    if sheet.header is not None and len(columns) > 1:
+        names = [sheet.header[column] for column in columns]
+        notes.append(f"Columns were fed in the file's order: {listing(names, 4)}.")
     if spare:
         names = [(sheet.header and sheet.header[c]) or f"column {c + 1}" for c in spare]
         notes.append(f"Not fed from {path.name}, as they are ids or labels: {listing(names)}.")

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 
@@ -165,7 +166,7 @@ def _lines(path: Path) -> Generator[str, None, None]:
                         f"{path} has a line of over {_MAX_LINE_CHARACTERS:,} characters, the "
                         "limit. Save the data as .npy."
                     )
-                yield line
+                yield normalize("NFC", line)
 
 
 def open_table(path: Path) -> Table:

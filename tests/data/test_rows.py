@@ -50,7 +50,7 @@ def test_every_spelling_gives_the_clean_values(tmp_path, form, width):
 def test_other_encodings(tmp_path, encoding):
     data = opened(written(tmp_path, "größe,b,c\n" + CLEAN, encoding), spec(("n", 3)))
     np.testing.assert_array_equal(joined(data), VALUES)
-    assert data.notes == ["Line 1 of rows.csv was read as a title or header."]
+    assert data.notes[0] == "Line 1 of rows.csv was read as a title or header."
 
 
 @pytest.mark.parametrize(

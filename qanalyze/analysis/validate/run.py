@@ -141,7 +141,7 @@ def _changed(columns: Columns, data: Dataset) -> list[Changed]:
     return [
         Changed(
             file=data.sample_name(int(columns["sample"][row])),
-            **{key: columns[key][row].item() for key in keys},
+            **{key: columns[key][row].item() for key in keys if not np.isnan(columns[key][row])},
         )
         for row in order
         if distances[row] > 0 or flips[row]
