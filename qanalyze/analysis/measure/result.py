@@ -44,6 +44,12 @@ class NodeRow(Figures):
     flushed: int | None = None
     overflow_dot: int | None = None
     overflow_acc: int | None = None
+    """The sums that do not fit `--acc-bits`: without the bias, and with it."""
+    acc_bits_needed: int | None = None
+    acc_bits_worst: int | None = None
+    """The accumulator's width for this data, and for any input."""
+    acc_skipped: str | None = None
+    """Why a product has none of these figures."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from qanalyze.analysis.measure import survey
 from qanalyze.analysis.measure.candidate import Candidate, RowSpec
 from qanalyze.analysis.measure.observers import PairObserver, QuantizerObserver
 from qanalyze.analysis.measure.options import MeasureOptions
+from qanalyze.analysis.measure.overflow import OverflowObserver
 from qanalyze.analysis.measure.result import Shard, StatsResult
 from qanalyze.analysis.measure.summary import summarize
 from qanalyze.analysis.measure.totals import Totals
@@ -90,7 +91,10 @@ def _walk(
     losses = QuantizerObserver(candidate.quantizers, masks)
     outputs, absent = _outputs(subject, candidate, names, stops_early)
     data = options.share(subject.data)
-    walk = Walk(subject.reference, [nodes, own, losses, *outputs], {CANDIDATE: path}, subject.mask)
+    bits = options.acc_bits
+    counters = [OverflowObserver(candidate, CANDIDATE, subject.runtime, bits)] if bits else []
+    observers = [nodes, own, losses, *outputs, *counters]
+    walk = Walk(subject.reference, observers, {CANDIDATE: path}, subject.mask)
     walk.run(data, "Measuring")
     found = {name: sums for observer in outputs for name, sums in observer.sums.items()}
     local_sums = dict(zip(local, own.sums, strict=True)) if inexact else {}
@@ -100,6 +104,7 @@ def _walk(
         nodes.sums,
         [local_sums.get(spec.tensor) for spec in specs],
         losses.sums,
+        [sums for counter in counters for sums in counter.sums],
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from qanalyze.analysis.measure.result import NodeRow, QuantizerRow, StatsResult
 from qanalyze.analysis.measure.totals import Totals
 from qanalyze.analysis.outputs import optimizer_notes, worst_qsnr
+from qanalyze.metrics.accumulator import AccumulatorSums
 from qanalyze.metrics.figures import Array, qsnr_of
 from qanalyze.metrics.sums import ErrorSums
 from qanalyze.quant.losses import Losses
@@ -31,6 +32,8 @@ def summarize(result: StatsResult, totals: Totals) -> StatsResult:
         _node(row, sums, local, [quantizers[i] for i in row.quantizers], weights.get(row.name, []))
         for row, sums, local in zip(result.nodes, totals.nodes, totals.local, strict=True)
     ]
+    if totals.accumulators:
+        nodes = [_accumulator(*pair) for pair in zip(nodes, totals.accumulators, strict=True)]
     return replace(
         result,
         samples=totals.samples,
@@ -88,6 +91,20 @@ def _node(
         figures["overflowed"] = sum(part.overflowed or 0 for part in narrow)
         figures["flushed"] = sum(part.flushed or 0 for part in narrow)
     return replace(row, **figures)
+
+
+def _accumulator(row: NodeRow, sums: AccumulatorSums | None) -> NodeRow:
+    if sums is None:
+        return row
+    counted = sums.problem is None and sums.elements > 0
+    return replace(
+        row,
+        overflow_dot=sums.dot if counted else None,
+        overflow_acc=sums.acc if counted else None,
+        acc_bits_needed=sums.needed if counted else None,
+        acc_bits_worst=sums.worst if counted else None,
+        acc_skipped=None if counted else sums.problem or "its output is empty",
+    )
 
 
 def _pooled_share(parts: Iterable[tuple[float, float]]) -> float:

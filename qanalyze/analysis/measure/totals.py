@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from qanalyze.analysis.outputs import OutputSums
+from qanalyze.metrics.accumulator import AccumulatorSums
 from qanalyze.metrics.sums import ErrorSums
 from qanalyze.quant.losses import Losses
 
@@ -19,11 +20,13 @@ class Totals:
     local: list[ErrorSums | None]
     """None where the local path did not run."""
     quantizers: list[Losses]
+    accumulators: list[AccumulatorSums | None] = field(default_factory=list)
+    """Empty without `--acc-bits`. None for a node that is not a product."""
 
     def merge(self, other: Totals) -> None:
         """Add the sums of other samples."""
         self.samples += other.samples
-        for key in ("outputs", "nodes", "local", "quantizers"):
+        for key in ("outputs", "nodes", "local", "quantizers", "accumulators"):
             for own, its in zip(getattr(self, key), getattr(other, key), strict=True):
                 if own is not None and its is not None:
                     own.merge(its)

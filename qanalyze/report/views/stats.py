@@ -11,6 +11,7 @@ from qanalyze.errors import OptionError, listing
 from qanalyze.report import view
 from qanalyze.report.view import Block, Column, Display, Facts, Table, Text
 from qanalyze.report.views import common
+from qanalyze.report.views.accumulators import accumulator_blocks
 from qanalyze.report.views.common import least_first
 
 _FIELDS = {
@@ -20,7 +21,6 @@ _FIELDS = {
     "local_qsnr": Column("local", view.decibels),
     "qsnr": Column("total", view.decibels),
     "nonfinite": Column("NaN/inf", view.count),
-    "overflow_acc": Column("acc over", view.count),
     "overflowed": Column("overflow", view.count),
     "q_format": Column("Qm.n"),
     "flushed": Column("flushed", view.count, optional=True),
@@ -37,6 +37,9 @@ _ON_REQUEST = {
     "cos_min": Column("worst cosine", view.cosine),
     "clip_share": Column("from clipping", view.percent),
     "overflow_dot": Column("dot over", view.count),
+    "overflow_acc": Column("acc over", view.count),
+    "acc_bits_needed": Column("bits needed", view.count),
+    "acc_bits_worst": Column("worst case", view.count),
 }
 _SHOWN_IF_ANY = ("nonfinite", "clipped")
 _ASCENDING = ("step", "local_qsnr", "qsnr", "qsnr_min", "qsnr_max", "cos", "cos_min")
@@ -53,6 +56,7 @@ def blocks(result: StatsResult, display: Display) -> list[Block]:
         *head,
         *_coverage(result.coverage),
         *_findings(result),
+        *accumulator_blocks(result, display),
         *_nodes(result, display),
         *_quantizers(result, display),
         *common.weight_blocks(result.weights, display),
