@@ -11,6 +11,7 @@ from qanalyze.version import __version__
 
 if TYPE_CHECKING:
     from qanalyze.analysis.codecs.compare import compare_codecs
+    from qanalyze.analysis.compare.run import compare
     from qanalyze.analysis.compress.restore import decompress
     from qanalyze.analysis.compress.run import compress_weights
     from qanalyze.analysis.diff import diff
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "stats": "stats",
     "quantize": "quantize",
+    "compare": "compare.run",
     "merge": "merge",
     "load_result": "kinds",
     "compress_weights": "compress.run",
@@ -41,6 +43,7 @@ _HOMES = {
 __all__ = [
     "QAnalyzeError",
     "__version__",
+    "compare",
     "compare_codecs",
     "compress_weights",
     "decompress",

@@ -20,6 +20,7 @@ COMMANDS = {
     "quantize": "stats",
     "compress-weights": "compress",
     "decompress": "compress",
+    "compare": "compare",
     "ranges": "ranges",
     "validate": "validate",
     "codecs": "codecs",

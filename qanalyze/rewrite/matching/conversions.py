@@ -143,11 +143,6 @@ def _only_reader(node: ir.Node) -> ir.Node | None:
 
 def _same(one: Conversion, two: Conversion) -> bool:
     a, b = one.coding, two.coding
-    if a is None or b is None or a.scale is None or b.scale is None:
+    if a is None or b is None or a.scale is None:
         return False
-    first, second = (0 if zero is None else zero for zero in (a.zero_point, b.zero_point))
-    return (
-        (a.dtype, a.levels, one.encodes) == (b.dtype, b.levels, two.encodes)
-        and np.array_equal(a.scale, b.scale)
-        and np.array_equal(first, second)
-    )
+    return one.encodes == two.encodes and a.equals(b)

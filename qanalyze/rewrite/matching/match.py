@@ -14,7 +14,7 @@ from qanalyze.execute.walk import Path
 from qanalyze.graph.traverse import name_of
 from qanalyze.metrics.figures import Array
 from qanalyze.rewrite.matching.hints import Hints, resolve
-from qanalyze.rewrite.matching.probe import Sketch, probe, sketch
+from qanalyze.rewrite.matching.probe import Probe, Sketch, probe, sketch
 from qanalyze.rewrite.matching.rescaling import find_rescaled
 from qanalyze.rewrite.matching.steps import Tensor
 from qanalyze.rewrite.matching.structure import Alignment, Pair
@@ -36,12 +36,15 @@ class Matching:
     """The reference tensors that the user said have no match."""
     rescaled: frozenset[Tensor]
     """Those whose counterparts were changed on purpose, for the next weight to undo."""
+    present: frozenset[Tensor]
+    """The quantities that the other model has, in any shape."""
 
 
-def match_models(reference: Reference, other: ir.Model, batch: Batch, hints: Hints) -> Matching:
-    """Match `other`, which takes the same inputs, to `reference`, probing both with `batch`."""
+def match_models(
+    reference: Reference, own_seen: Probe, other: ir.Model, batch: Batch, hints: Hints
+) -> Matching:
+    """Match `other`, which takes the same inputs, to `reference`, which `batch` has probed."""
     runtime = reference.runtime
-    own_seen = probe(reference, batch)
     program = Reference(other, runtime)
     other, its_seen = program.model, probe(program, batch)
     del program
@@ -78,7 +81,8 @@ def match_models(reference: Reference, other: ir.Model, batch: Batch, hints: Hin
         if rerun and not found:
             break
     rescaled = frozenset(find_rescaled(alignment, pairs(), own_values, probed))
-    return Matching(alignment, [p for p in pairs() if p.own not in rescaled], refused, rescaled)
+    kept = [pair for pair in pairs() if pair.own not in rescaled]
+    return Matching(alignment, kept, refused, rescaled, frozenset(alignment.matched()))
 
 
 def _real_values(tensors: Iterable[Tensor], sketches: Mapping[str, Sketch]) -> dict[Tensor, Array]:
@@ -101,7 +105,7 @@ def _fed_values(
 ) -> dict[Tensor, Array]:
     """The other model's unmatched tensors, computed from the reference's matched ones."""
     wanted = [
-        tensor
+        tensor.final
         for tensor in alignment.other.tensors
         if tensor.is_real and tensor.size and tensor not in alignment.quantity
     ]
@@ -109,5 +113,5 @@ def _fed_values(
     local = local_path(candidate, {f"{name} ": name for name in taps.values()}, pairs)
     keys = [("local", name) for name in local.outputs.values()]
     seen = sketch(reference, batch, keys, {"local": Path(local.model, local.borrowed)})
-    found = {tensor: seen.get(local.outputs[f"{name} "]) for tensor, name in taps.items()}
-    return {tensor: s.values for tensor, s in found.items() if s and s.shape == tensor.shape}
+    found = {final.tensor: seen.get(local.outputs[f"{name} "]) for final, name in taps.items()}
+    return {t: s.values for t, s in found.items() if t and s and s.shape == t.shape}

@@ -43,6 +43,17 @@ class Coding:
         """The lowest and highest stored integer."""
         return self.levels or (int(self.dtype.min), int(self.dtype.max))
 
+    def equals(self, other: Coding) -> bool:
+        """Whether both put values on the same grid, or both work theirs out at run time."""
+        if (self.dtype, self.levels) != (other.dtype, other.levels):
+            return False
+        if self.scale is None or other.scale is None:
+            return self.scale is other.scale
+        mine, theirs = (0 if c.zero_point is None else c.zero_point for c in (self, other))
+        return np.array_equal(self.scale.ravel(), other.scale.ravel()) and bool(
+            np.all(mine == theirs)
+        )
+
     def span(self) -> tuple[float, float] | None:
         """The lowest and highest real value, for a fixed grid of integers."""
         if self.scale is None or not self.dtype.is_integer():

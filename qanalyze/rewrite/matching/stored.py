@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qanalyze.execute.segment import Segment, type_name
-from qanalyze.graph.operators import Role, weight_axes
+from qanalyze.graph.operators import Role, is_op, role, weight_axes
 from qanalyze.graph.traverse import input_at, name_of
 from qanalyze.metrics.figures import Array
 from qanalyze.rewrite.fusion import scale_outputs
@@ -48,24 +48,38 @@ def weight(view: View, step: Step, index: int) -> Array | None:
 
 
 def weight_coding(view: View, step: Step, index: int) -> Coding | None:
-    """The grid of a weight, with axes as in `weight`. None when it is stored as plain floats."""
-    operand = step.inputs[index]
-    if form_of(step.node).packed:
-        bits = step.attribute("bits", 4)
-        dtype = ir.DataType.UINT8 if bits > 4 else ir.DataType.UINT4
-        block, levels = step.attribute("block_size", 128), (0, 2**bits - 1)
-        axis = step.attribute("quantize_axis", 1) if step.op == "Gather" else 0
-        return Coding(dtype, None, None, axis, block, levels)
-    if operand is None or operand.coding is not None:
-        return None if operand is None else operand.coding
-    value, flipped = operand.value, False
+    """The grid of a constant input, with axes as in `weight`. None for plain float32 or float64."""
+    operand = step.input(index)
+    if operand is None or operand.tensor is not None:
+        return None
+    if form_of(step.node).packed and index in weight_indices(step):
+        return _packed_coding(view, step)
+    if operand.coding is not None:
+        return operand.coding
+    value, flipped, scale = operand.value, False, np.ones((), np.float32)
     while (node := value.producer()) is not None and (source := input_at(node, 0)) is not None:
         conversion = view.conversions.at(node)
         if conversion is not None and conversion.coding is not None:
             return conversion.coding.transposed() if flipped else conversion.coding
-        flipped ^= is_known(node, "Transpose")
+        if is_op(node, "Mul") and (factor := view.constants.find(node.inputs[1])) is not None:
+            scale = factor
+        elif conversion is None and role(node) is not Role.RESHAPE and not is_op(node, "Transpose"):
+            return None
+        flipped ^= is_op(node, "Transpose")
         value = source
-    return None
+    dtype = view.conversions.dtype(value)
+    if dtype is None or not dtype.is_floating_point() or dtype.bitwidth >= 32:
+        return None
+    return Coding(dtype, scale).transposed() if flipped else Coding(dtype, scale)
+
+
+def _packed_coding(view: View, step: Step) -> Coding:
+    bits, block = step.attribute("bits", 4), step.attribute("block_size", 128)
+    dtype = ir.DataType.UINT8 if bits > 4 else ir.DataType.UINT4
+    axis = step.attribute("quantize_axis", 1) if step.op == "Gather" else 0
+    grid = _block_grid(view, step) if is_known(step.node, "MatMulNBits") else None
+    scale, zero_point = (part.T for part in grid) if grid else (None, None)
+    return Coding(dtype, scale, zero_point, axis, block, (0, 2**bits - 1))
 
 
 def channels_first(step: Step, index: int, array: Array) -> Array:
@@ -102,30 +116,38 @@ def folded(step: Step, array: Array, factor: Array) -> Array | None:
 
 
 def _unpack_blocks(view: View, step: Step) -> Array | None:
-    """MatMulNBits keeps each output channel as blocks of packed integers, low bits first."""
-    rows, columns, block = (step.attribute(name) for name in ("N", "K", "block_size"))
-    bits = step.attribute("bits", 4)
-    packed, scales, zeros, groups = (
-        view.constants.find(input_at(step.node, i)) for i in range(1, 5)
-    )
-    if packed is None or scales is None or 8 % bits:
+    """MatMulNBits keeps each output channel as blocks of packed integers."""
+    packed, groups = (view.constants.find(input_at(step.node, at)) for at in (1, 4))
+    grid = _block_grid(view, step)
+    if packed is None or grid is None:
         return None
+    columns, block = step.attribute("K"), step.attribute("block_size")
+    owner = np.arange(columns) // block if groups is None else groups[:columns]
+    real = _unpack(step, packed, columns)
+    real -= grid[1][:, owner]
+    real *= grid[0][:, owner]
+    return real.T
 
-    def unpack(raw: Array, count: int) -> Array:
-        shifts = np.arange(0, 8, bits, dtype=np.uint8)
-        parts = (raw.reshape(rows, -1, 1) >> shifts) & (2**bits - 1)
-        return np.asarray(parts.reshape(rows, -1)[:, :count], np.float32)
 
-    scales = scales.reshape(rows, -1).astype(np.float32)
+def _block_grid(view: View, step: Step) -> tuple[Array, Array] | None:
+    """The scales and zero points of a MatMulNBits, as [output channel, block]."""
+    scales, zeros = (view.constants.find(input_at(step.node, at)) for at in (2, 3))
+    bits = step.attribute("bits", 4)
+    if scales is None or 8 % bits:
+        return None
+    scales = scales.reshape(step.attribute("N"), -1).astype(np.float32)
     if zeros is None:
         zeros = np.full(scales.shape, 2 ** (bits - 1), np.float32)
     elif zeros.dtype == np.uint8:
-        zeros = unpack(zeros, scales.shape[1])
-    owner = np.arange(columns) // block if groups is None else groups[:columns]
-    real = unpack(packed, columns)
-    real -= zeros.reshape(rows, -1)[:, owner]
-    real *= scales[:, owner]
-    return real.T
+        zeros = _unpack(step, zeros, scales.shape[1])
+    return scales, zeros.reshape(scales.shape)
+
+
+def _unpack(step: Step, raw: Array, count: int) -> Array:
+    """The first `count` integers of each output channel. The low bits of a byte come first."""
+    rows, bits = step.attribute("N"), step.attribute("bits", 4)
+    parts = (raw.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
+    return np.asarray(parts.reshape(rows, -1)[:, :count], np.float32)
 
 
 def _read_back(view: View, step: Step) -> Array | None:

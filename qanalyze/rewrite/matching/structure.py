@@ -20,7 +20,8 @@ from qanalyze.rewrite.matching.likeness import Likeness, family
 from qanalyze.rewrite.matching.steps import Operand, Step, Tensor
 from qanalyze.rewrite.matching.view import View
 
-Evidence = Literal["name", "structure", "values", "file"]
+Evidence = Literal["structure", "name", "values", "file"]
+"""A name counts only where the structure gives out, and only if the values bear it out."""
 
 
 @dataclass(frozen=True)
@@ -108,11 +109,8 @@ class Alignment:
             elif offered := offers[self.quantity[own], own.shape]:
                 its = next((tensor for tensor in offered if tensor.name == own.name), offered[0])
                 offered.remove(its)
-                found.append(Pair(own, its, "name" if self._named(own, its) else "structure"))
+                found.append(Pair(own, its, "structure"))
         return found
-
-    def _named(self, own: Tensor, its: Tensor) -> bool:
-        return own.name in (its.name, its.final.value.name)
 
     def _number_reference(self) -> None:
         seen: dict[Hashable, Step] = {}

@@ -11,31 +11,30 @@ from qanalyze.graph.names import Names
 from qanalyze.graph.traverse import name_of, values_by_name
 from qanalyze.graph.weights import FLOAT_TYPES, add_constant
 from qanalyze.rewrite.local import LocalPath, add_local_path
-from qanalyze.rewrite.matching.steps import Coding, Tensor
+from qanalyze.rewrite.matching.steps import Coding, Operand
 from qanalyze.rewrite.matching.structure import Pair
 from qanalyze.rewrite.matching.view import View
 
 
-def add_taps(other: View, tensors: Iterable[Tensor]) -> tuple[ir.Model, dict[Tensor, str]]:
-    """A copy of the model, and the float value in it that holds each of `tensors`.
+def add_taps(other: View, operands: Iterable[Operand]) -> tuple[ir.Model, dict[Operand, str]]:
+    """A copy of the model, and the float value in it that holds each of `operands`.
 
     Nodes are only added at the side, so the model computes exactly what it did.
     """
     model = other.model.clone()
     values, names = values_by_name(model.graph), Names(model.graph)
     taps = {}
-    for tensor in tensors:
-        final = tensor.final
-        value = values[name_of(final.value)]
-        if final.encoded and final.coding is not None:
-            node = _coder("DequantizeLinear", value, final.coding, model, names)
-        elif other.conversions.dtype(final.value) not in FLOAT_TYPES:
+    for operand in dict.fromkeys(operands):
+        value = values[name_of(operand.value)]
+        if operand.encoded and operand.coding is not None:
+            node = _coder("DequantizeLinear", value, operand.coding, model, names)
+        elif other.conversions.dtype(operand.value) not in FLOAT_TYPES:
             node = _cast(value, ir.DataType.FLOAT, names)
         else:
-            taps[tensor] = name_of(value)
+            taps[operand] = name_of(value)
             continue
         model.graph.append(node)
-        taps[tensor] = name_of(node.outputs[0])
+        taps[operand] = name_of(node.outputs[0])
     return model, taps
 
 

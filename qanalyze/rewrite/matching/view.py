@@ -119,6 +119,7 @@ class _Reader:
         step.inputs = [self._read(step, slot) for slot in form.inputs]
         step.inputs += [self._operand(value) for value in reads(node) if value not in node.inputs]
         results = self._rescaled(step) if form.accumulates else writes(node)
+        self._scale_bias(step)
         step.outputs = [self._born(v, step, self._output_coding(step, form, v)) for v in results]
         if not is_op(node, "Shape", "Size"):  # these do not look at the numbers
             for tensor in dict.fromkeys(step.sources):
@@ -135,13 +136,23 @@ class _Reader:
         coding = self._conversions.coding(value, scale, zero_point, axis=_channel_axis(step))
         if step.role is Role.RECURRENT and coding.scale is not None:
             # The weight is [direction, input, output], with scales for each direction.
-            scale, zero = (
+            scales, zeros = (
                 None if part is None else part.reshape(len(part), 1, -1)
                 for part in (coding.scale, coding.zero_point)
             )
-            coding = replace(coding, scale=scale, zero_point=zero)
+            coding = replace(coding, scale=scales, zero_point=zeros)
         self._learn(operand, coding)
         return replace(operand, coding=coding, encoded=True)
+
+    def _scale_bias(self, step: Step) -> None:
+        """An integer operator's bias has no scale of its own: it has the product of the others."""
+        bias = step.input(2) if step.multiplies else None
+        if bias is None or self._conversions.dtype(bias.value) != ir.DataType.INT32:
+            return
+        first, second = (o.coding.scale if o and o.coding else None for o in step.inputs[:2])
+        if first is not None and second is not None and first.size == 1:
+            coding = Coding(ir.DataType.INT32, first.item() * second.ravel(), axis=-1)
+            step.inputs[2] = replace(bias, coding=coding, encoded=True)
 
     def _output_coding(self, step: Step, form: Form, value: ir.Value) -> Coding | None:
         if form.output is not None:

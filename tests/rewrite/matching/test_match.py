@@ -8,6 +8,7 @@ from qanalyze.execute.program import Reference
 from qanalyze.execute.runtime import Runtime
 from qanalyze.graph.load import load_model
 from qanalyze.rewrite.matching.match import match_models
+from qanalyze.rewrite.matching.probe import probe
 from qanalyze.rewrite.prepare import prepare
 from tests.rewrite.matching.tools import parse
 
@@ -22,7 +23,8 @@ def matched(own, its, feed=X):
     """For each tensor of `own` that has a counterpart: its name, and the evidence."""
     runtime = Runtime()
     reference = Reference(prepare(load_model(own).model, runtime), runtime)
-    found = match_models(reference, prepare(load_model(its).model), Batch(feed, 1, 0), {})
+    batch, other = Batch(feed, 1, 0), prepare(load_model(its).model)
+    found = match_models(reference, probe(reference, batch), other, batch, {})
     return {pair.own.name: (pair.its.final.value.name, pair.evidence) for pair in found.pairs}
 
 
@@ -77,7 +79,7 @@ def test_commutative_inputs_may_be_swapped():
     assert matched(own, its) == {
         "h": ("t", "structure"),
         "s": ("u", "structure"),
-        "y": ("y", "name"),
+        "y": ("y", "structure"),
     }
 
 

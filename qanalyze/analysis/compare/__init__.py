@@ -1,0 +1,1 @@
+"""`compare`: where does a model that is already quantized go wrong?"""
