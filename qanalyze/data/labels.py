@@ -131,7 +131,7 @@ def read_labels(source: LabelSource, data: Dataset) -> Labels | None:
         labels = replace(labels, names=tuple(np.unique(values).tolist()))
     elif values.dtype.kind == "b":
         values = values.astype(np.int64)
-    return replace(labels, values=values if aligned else _for_samples(values, data, labels.origin))
+    return replace(labels, values=values if aligned else _for_samples(values, data, labels))
 
 
 def _read(source: Any, data: Dataset) -> tuple[Labels, bool]:
@@ -163,15 +163,16 @@ def _labels_array(path: Path) -> Array:
     return arrays[keys[0]].load()
 
 
-def _for_samples(values: Array, data: Dataset, origin: str) -> Array:
+def _for_samples(values: Array, data: Dataset, labels: Labels) -> Array:
     count, used = len(values), data.source_samples
     if count == data.available or (data.available is None and count >= used):
         return values[:used] if data.positions is None else values[data.positions]
     if count == used and data.positions is None:
         return values
+    told = "".join(f"{note} " for note in labels.notes)
     raise DataError(
-        f"{origin} holds {count} labels, but {data.description} holds {data.available or used} "
-        "samples. Give one label for each sample, in the same order."
+        f"{labels.origin} holds {count} labels, but {data.description} holds {data.available or used} "
+        f"samples. {told}Give one label for each sample, in the same order."
     )
 
 

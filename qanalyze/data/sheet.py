@@ -75,7 +75,8 @@ def _is_comment(row: Row) -> bool:
 
 def open_sheet(table: Table) -> Sheet:
     """Tell the rows above the body: those with words where the body has numbers, and short ones."""
-    head = table.head()
+    if not (head := table.head()):
+        raise DataError(f"{table.path} is empty. Give one row for each sample.")
     typical = [row for row in head if any(map(is_number, row.cells))] or head
     typical = typical if 2 * len(typical) >= len(head) or len(head) < HEAD_ROWS else head
     width = Counter(len(row.filled) for row in reversed(typical)).most_common(1)[0][0]

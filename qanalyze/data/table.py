@@ -5,7 +5,6 @@ from __future__ import annotations
 import codecs
 import csv
 import re
-from collections import Counter
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -181,12 +180,9 @@ def open_table(path: Path) -> Table:
             continue  # a long line is one huge cell under the wrong separator
         if _splits(head, separator):
             return replace(table, separator=separator)
-    if not (head := table.head()):
-        raise DataError(f"{path} is empty. Give one row for each sample.")
     # One column, which a spreadsheet may have saved with separators after it.
-    ends = Counter(row.cells[-1][-1] for row in head)
-    end, count = ends.most_common(1)[0]
-    return replace(table, separator=end) if end in ";|" and 2 * count > len(head) else table
+    ends = [row.cells[-1][-1] for row in table.head()]
+    return replace(table, separator=";") if 2 * ends.count(";") > len(ends) else table
 
 
 def _splits(head: list[Row], separator: str) -> bool:

@@ -47,6 +47,8 @@ class RangeRow:
     int_bits: int | None = None
     chan_spread: float | None = None
     """The widest channel's largest magnitude over the median channel's."""
+    quantized: bool = False
+    """Whether the scheme's default placement quantizes it."""
     quant_min: float | None = None
     quant_max: float | None = None
     """What a quantizer of the scheme would cover, were one put on this tensor."""

@@ -6,7 +6,7 @@ import math
 import threading
 from collections.abc import Collection, Sequence
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -18,9 +18,10 @@ from qanalyze.analysis.subject import RunOptions, Subject
 from qanalyze.analysis.tensors import select_tensors
 from qanalyze.data import DataSource
 from qanalyze.execute.frame import Frame
+from qanalyze.execute.program import Reference
 from qanalyze.execute.walk import REFERENCE, Walk
 from qanalyze.graph.load import ModelSource
-from qanalyze.graph.masks import may_hold_sentinels
+from qanalyze.graph.masks import mask_tensors, may_hold_sentinels
 from qanalyze.graph.names import as_list
 from qanalyze.graph.operators import weight_axes
 from qanalyze.graph.traverse import all_nodes, name_of, values_by_name, writes
@@ -33,6 +34,7 @@ from qanalyze.progress import track
 from qanalyze.quant.calibrators import DEFAULT_PERCENTILE, choose_range
 from qanalyze.quant.formats import FLOAT
 from qanalyze.quant.grid import Grid
+from qanalyze.quant.placement import Placement
 from qanalyze.quant.recipe import Recipe
 from qanalyze.quant.schemes import DEFAULT_SCHEME
 
@@ -119,6 +121,7 @@ def ranges(
             inner = inner and not values[name].is_initializer()
             reason = "computed from constants" if inner else "not a float tensor"
             skipped.append(Skipped(name=name, reason=reason))
+    placed = _placed(reference, recipe)
     settings: dict[str, Any] = {
         "scheme": scheme,
         "calibrator": calibrator,
@@ -126,11 +129,20 @@ def ranges(
     }
     return RangesResult(
         samples=subject.data.samples,
-        activations=activations,
-        weights=weights,
+        activations=[replace(row, quantized=row.name in placed) for row in activations],
+        weights=[replace(row, quantized=row.name in placed) for row in weights],
         skipped=skipped,
         **subject.common(include=as_list(include), **settings),
     )
+
+
+def _placed(reference: Reference, recipe: Recipe) -> set[str]:
+    """The activations and weights that the recipe quantizes."""
+    masks = sorted(mask_tensors(reference.model.graph))
+    plan = Placement(reference).plan(replace(recipe, masks=masks))
+    nodes = {name_of(node): node for node in reference.nodes}
+    weights = (nodes[unit.name].inputs[index] for unit in plan.units for index in unit.weights)
+    return {*(tap.tensor for tap in plan.taps), *map(name_of, weights)}
 
 
 def _weight_row(value: ir.Value, array: Array, recipe: Recipe) -> RangeRow:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from qanalyze.analysis.dump import DumpResult
-from qanalyze.errors import listing
-from qanalyze.report.view import Block, Column, Display, Facts, Table, Text, plural, size
+from qanalyze.report.view import Block, Column, Display, Table, Text, plural, size
+from qanalyze.report.views.common import skipped_blocks
 
 
 def blocks(result: DumpResult, display: Display) -> list[Block]:
@@ -22,9 +22,4 @@ def blocks(result: DumpResult, display: Display) -> list[Block]:
     cells = [[row.name, row.dtype, str(row.shape), row.bytes] for row in rows]
     more = f"The first {len(rows)}. --all lists every one." * (len(rows) < len(result.tensors))
     shown.append(Table("", columns, cells, more, main=True))
-    reasons = dict.fromkeys(item.reason for item in result.skipped)
-    names = {r: [item.name for item in result.skipped if item.reason == r] for r in reasons}
-    if names:
-        lines = [("-", f"{listing(held, 3)}: {reason}.") for reason, held in names.items()]
-        shown.append(Facts("Not saved", lines))
-    return shown
+    return [*shown, *skipped_blocks(result.skipped, display, "Not saved")]

@@ -20,6 +20,7 @@ from qanalyze.report.view import (
     percent,
     plural,
 )
+from qanalyze.report.views.common import skipped_blocks
 
 _ORDERS: dict[str, Callable[[RangeRow], float | None]] = {
     "max_sigmas": lambda row: row.max_sigmas,
@@ -70,10 +71,10 @@ def blocks(result: RangesResult, display: Display) -> list[Block]:
     shown: list[Block] = [_verdict(result)]
     groups = [("Activations", result.activations), ("Weights", result.weights)]
     groups = [group for group in groups if group[1]]
-    shown += [_table(title, rows, display, rows is groups[-1][1]) for title, rows in groups]
+    shown += [_table(result, *group, display, group is groups[-1]) for group in groups]
     if remarks := list(_remarks(result)):
-        shown.append(Facts("Left out", remarks))
-    return shown
+        shown.append(Facts("Left out of the figures", remarks))
+    return [*shown, *skipped_blocks(result.skipped, display, "Not measured")]
 
 
 def _verdict(result: RangesResult) -> Text:
@@ -92,13 +93,19 @@ def _verdict(result: RangesResult) -> Text:
     return Text(text)
 
 
-def _table(title: str, rows: Sequence[RangeRow], display: Display, last: bool) -> Table:
+def _table(
+    result: RangesResult, title: str, rows: Sequence[RangeRow], display: Display, last: bool
+) -> Table:
     key = display.sort or "max_sigmas"
     if key not in _ORDERS:
         raise OptionError(f"--sort is {key!r}. Choose {listing(_ORDERS, 20)}.")
     shown = rows
+    narrowed = not (display.all or display.sort or result.settings.get("include"))
+    if narrowed and any(row.quantized for row in rows):
+        shown = [row for row in rows if row.quantized]
+        title += f" that {result.settings['scheme']} quantizes"
     if not display.all or display.sort or display.top:
-        shown = sorted(rows, key=lambda r: math.inf if (v := _ORDERS[key](r)) is None else -v)
+        shown = sorted(shown, key=lambda r: math.inf if (v := _ORDERS[key](r)) is None else -v)
         title += f", by {key}" if display.sort else ", longest tail first"
     if not display.all:  # a tensor that is only reshaped or moved would fill the list
         alike = {(row.min, row.max, row.elements): None for row in shown}
@@ -124,9 +131,6 @@ def _remarks(result: RangesResult) -> Iterator[tuple[str, str]]:
             yield "-", f"{values} in {listing((row.name for row in held), 2)}."
     if padded := sum(row.masked for row in rows):
         yield "-", f"The padding of {plural(padded, 'tensor')}, by {result.settings['mask']}."
-    for reason in dict.fromkeys(item.reason for item in result.skipped):
-        names = [item.name for item in result.skipped if item.reason == reason]
-        yield "-", f"{listing(names, 2)}: {reason}."
 
 
 def _bars(counts: Sequence[int]) -> str:

@@ -36,6 +36,8 @@ _SHARES = ("top1", "topk", "f1", "agreement", "recall")
 _BETWEEN_MODELS = ("agreement", "kl", "deviation", "cosine", "recall")
 DISTANCES = {"classification": "KL", "regression": "RMS difference", "embedding": "1 − cos"}
 _CHANGED_ROWS = 5
+_NOTABLE = 0.1
+"""The optimised figure is shown if it is this share of the change away from the plain one."""
 
 
 def title(score: Score) -> str:
@@ -72,13 +74,12 @@ def _right(value: Any) -> str:
 def blocks(result: ValidateResult, display: Display) -> list[Block]:
     """The verdict, the metrics, and the samples that changed most."""
     shown: list[Block] = [_verdict(result)]
-    differing = [
-        f"{title(score)} is {figure(score, score.candidate_optimized)}"
-        for score in result.metrics[:1]
-        if score.candidate_optimized is not None
-        and figure(score, score.candidate_optimized) != figure(score, score.candidate)
-    ]
-    shown += [Text(f"With onnxruntime's default optimisations, {text}.") for text in differing]
+    main = result.metrics[0]
+    optimized = main.candidate_optimized
+    moved = optimized is not None and figure(main, optimized) != figure(main, main.candidate)
+    if moved and abs((optimized or 0) - main.candidate) > _NOTABLE * abs(main.change):
+        text = f"With onnxruntime's default optimisations, {title(main)} is "
+        shown.append(Text(f"{text}{figure(main, optimized)}.", "warn"))
     shown.append(_metrics(result))
     if result.changed:
         shown.append(_changed(result, display))
