@@ -7,7 +7,7 @@ as no partial sum passes 2^24 in float32 or 2^53 in float64, so the bound picks 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,7 +73,7 @@ class Product:
             return np.asarray(terms.sum(axis, np.float64, keepdims=terms.ndim > 1))[None]
         spatial = (1,) * (terms.ndim - 2)
         if self.op == "Conv":
-            return terms.reshape(len(terms), -1).sum(1, np.float64).reshape(1, -1, *spatial)
+            return np.reshape(terms.reshape(len(terms), -1).sum(1, np.float64), (1, -1, *spatial))
         taps = terms.reshape(self.group, -1, *terms.shape[1:]).sum(1, np.float64)
         phases: dict[tuple[int, ...], Any] = {}
         strides, dilations = self._steps(len(spatial))
@@ -105,14 +105,14 @@ class Product:
         margins = self._margins(same if self.auto_pad.startswith("SAME") else None, rank)
         if np.any(margins):
             x = np.pad(x, [(0, 0), (0, 0), *margins])
-        windows = sliding_window_view(x, tuple(extents), tuple(range(2, x.ndim)))  # type: ignore[call-overload]
-        windows = windows[(..., *(slice(None, None, step) for step in (*strides, *dilations)))]
+        windows = sliding_window_view(x, tuple(extents), tuple(range(2, x.ndim)))
+        windows = _spatial(windows, (slice(None, None, step) for step in (*strides, *dilations)))
         places, taps = range(2, 2 + rank), range(2 + rank, 2 + 2 * rank)
         patches = windows.transpose(0, 1, *taps, *places)
         sums = np.empty((len(x), len(w), *windows.shape[2 : 2 + rank]), x.dtype)
         filters = w.reshape(self.group, len(w) // self.group, -1)
         for sample, rows in _bands(sums.shape, math.prod(patches.shape[1:])):
-            band = patches[(sample, *[slice(None)] * (rank + 1), rows)]
+            band = _spatial(patches[sample], [rows, *[slice(None)] * (rank - 1)])
             part = filters @ np.ascontiguousarray(band).reshape(self.group, filters.shape[2], -1)
             sums[sample, :, rows] = part.reshape(len(w), -1, *sums.shape[3:])
         return sums
@@ -142,9 +142,15 @@ class Product:
             axes = zip(tap, dilations, sizes, strides, strict=True)
             places = (slice(k * d, k * d + (size - 1) * s + 1, s) for k, d, size, s in axes)
             part = np.ascontiguousarray(filters) @ grouped
-            sums[(..., *places)] += part.reshape(len(x), -1, *sizes)
+            _spatial(sums, places)[...] += part.reshape(len(x), -1, *sizes)
         kept = (slice(a, size - b) for (a, b), size in zip(margins, full, strict=True))
-        return sums[(..., *kept)]
+        return _spatial(sums, kept)
+
+
+def _spatial(array: Array, parts: Iterable[slice]) -> Array:
+    """A view that cuts the last axes."""
+    index: Any = (..., *parts)
+    return np.asarray(array[index])
 
 
 def _bands(shape: tuple[int, ...], unrolled: int) -> Iterator[tuple[int, slice]]:

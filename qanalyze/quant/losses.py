@@ -13,7 +13,9 @@ from qanalyze.metrics.histogram import finite_range
 from qanalyze.metrics.region import Region
 from qanalyze.quant.grid import Grid
 
-COUNT, SIGNAL, NOISE, CLIPPED, CLIP_NOISE, FLUSHED = range(6)
+COUNT, SIGNAL, NOISE, CLIPPED, CLIP_NOISE, FLUSHED, NONZERO, CROWDED = range(8)
+CROWD = 32
+"""A value is crowded if it is not zero, but this many times smaller than the grid's far end."""
 _ROUNDS_DOWN = 1 + 2**-5
 """A value this far past a float8 grid's end still rounds to it, and is not clipped."""
 
@@ -22,7 +24,9 @@ _ROUNDS_DOWN = 1 + 2**-5
 def _integer_losses(values: Array, scale: float, least: float, most: float, sums: Array) -> None:
     """`least` and `most` are the integer limits less the zero point."""
     step, low, high = np.float32(scale), np.float32(least), np.float32(most)
+    near = np.float32(max(most, -least) * abs(scale) / CROWD)
     signal = noise = clipped = clip_noise = flushed = 0.0
+    nonzero = small = 0
     for i in range(values.size):
         x = values[i]
         code = np.rint(x / step)
@@ -33,26 +37,30 @@ def _integer_losses(values: Array, scale: float, least: float, most: float, sums
         clipped += 1.0 if kept != code else 0.0
         clip_noise += error if kept != code else 0.0
         flushed += 1.0 if (kept == 0) & (x != 0) else 0.0
+        nonzero += x != 0
+        small += abs(x) <= near
     sums[COUNT] += values.size
     sums[SIGNAL] += signal
     sums[NOISE] += noise
     sums[CLIPPED] += clipped
     sums[CLIP_NOISE] += clip_noise
     sums[FLUSHED] += flushed
+    sums[NONZERO] += nonzero
+    sums[CROWDED] += small - (values.size - nonzero)
 
 
 @dataclass(eq=False)
 class Losses:
     """Padding, NaN and infinities stay out. In a float format, clipped means overflowed."""
 
-    sums: Array = field(default_factory=lambda: np.zeros(FLUSHED + 1))
+    sums: Array = field(default_factory=lambda: np.zeros(CROWDED + 1))
     extremes: Array | None = None
     """[2, channels]: each channel's least and greatest value. One column if channels vary."""
     sentinels: bool = False
 
     def __post_init__(self) -> None:
         shaped = self.extremes is None or (self.extremes.ndim == 2 and len(self.extremes) == 2)
-        if self.sums.shape != (FLUSHED + 1,) or not shaped:
+        if self.sums.shape != (CROWDED + 1,) or not shaped:
             raise ValueError("these are not the sums of a quantizer.")
 
     def add(self, array: Array, region: Region, grid: Grid, *, may_be_mask: bool) -> None:
@@ -65,6 +73,8 @@ class Losses:
         if may_be_mask and array.min() <= SENTINEL:
             self.sentinels = True
             values = values[values > SENTINEL]
+        elif may_be_mask and grid.format.needs_range and not grid.bounds[0] > SENTINEL:
+            self.sentinels = True
         self._widen(region.channel_range(array))
         values = finite_range(values)[0]
         if grid.format.type == "int":
@@ -86,6 +96,8 @@ class Losses:
                 over.sum(),
                 error[over].sum(),
                 flushed,
+                np.count_nonzero(values),
+                0,
             ]
 
     def merge(self, other: Losses) -> None:

@@ -35,6 +35,8 @@ class WeightRow:
     cos: float | None = None
     max_err: float | None = None
     chan_qsnr_min: float | None = None
+    chan_qsnr_quartile: float | None = None
+    """A quarter of the output channels are no better than this."""
     spread: float | None = None
     """The root mean square of the largest output channel, over that of the median one."""
     overflowed: int | None = None
@@ -54,6 +56,7 @@ def describe_weight(
     sums.add(original, decoded, whole(original.shape, axis))
     figures = sums.figures()
     sizes = [size for size in figures.chan_rms or () if size]
+    ranked = sorted(q for q in figures.chan_qsnr or () if q is not None)
     narrow = format.float_type is not None
     return WeightRow(
         name=name,
@@ -64,7 +67,8 @@ def describe_weight(
         qsnr=figures.qsnr,
         cos=figures.cos,
         max_err=figures.max_err,
-        chan_qsnr_min=min((q for q in figures.chan_qsnr or () if q is not None), default=None),
+        chan_qsnr_min=ranked[0] if ranked else None,
+        chan_qsnr_quartile=ranked[(len(ranked) - 1) // 4] if ranked else None,
         spread=max(sizes) / float(np.median(sizes)) if sizes else None,
         overflowed=figures.nonfinite if narrow else None,
         flushed=int(np.count_nonzero((decoded == 0) & (original != 0))) if narrow else None,

@@ -70,8 +70,12 @@ class QuantizerRow:
     clip_share: float | None = None
     overflowed: int | None = None
     flushed: int | None = None
+    flush_share: float | None = None
+    """The share of the values other than zero that round to zero."""
+    crowded: float | None = None
+    """The share of them that lie within the innermost 1/32 of an integer range."""
     sentinels: bool = False
-    """The tensor held mask sentinels."""
+    """The tensor held mask sentinels, on this data or when it was calibrated."""
     min: float | None = None
     max: float | None = None
     rms: float | None = None
@@ -87,6 +91,10 @@ class Finding:
     nodes: list[str]
     evidence: str
     fix: str
+    flags: list[str] = field(default_factory=list)
+    """The fix as words to add to `stats` or `quantize`. Empty if it takes more than flags."""
+    exclude: list[str] = field(default_factory=list)
+    """The nodes of the float model that the fix keeps in float."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +108,9 @@ class Coverage:
     nodes: int
     nodes_matched: int
     by: dict[str, int]
-    """The rows for each way of matching."""
+    """The nodes for each way of matching."""
+    recipe_gaps: list[str] = field(default_factory=list)
+    """The nodes whose quantizers the result's recipe does not repeat exactly."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,11 +17,11 @@ from qanalyze.analysis.measure.totals import Totals
 from qanalyze.analysis.outputs import OutputObserver, OutputRow, OutputSums, is_float_output
 from qanalyze.analysis.result import Skipped
 from qanalyze.analysis.subject import Subject
-from qanalyze.execute.walk import REFERENCE, Path, Walk
+from qanalyze.execute.walk import REFERENCE, Observer, Path, Walk
 from qanalyze.graph.masks import may_hold_sentinels
 from qanalyze.graph.traverse import name_of
 
-CANDIDATE = "candidate"
+CANDIDATE, UNCUT = "candidate", "uncut"
 
 
 def measure(
@@ -81,20 +81,23 @@ def _walk(
         added = candidate.local({spec.tensor: spec.value for spec in inexact})
         path, local = Path(added.model, added.borrowed), added.outputs
 
-    def pairs(rows: Sequence[RowSpec], values: Sequence[str]) -> PairObserver:
+    def pairs(rows: Sequence[RowSpec], values: Sequence[str], source: str) -> PairObserver:
         keys = zip(rows, values, strict=True)
-        taps = [((REFERENCE, spec.tensor), (CANDIDATE, value)) for spec, value in keys]
+        taps = [((REFERENCE, spec.tensor), (source, value)) for spec, value in keys]
         return PairObserver(taps, [s.grid if options.quant_compare else None for s in rows], masks)
 
-    nodes = pairs(specs, [spec.value for spec in specs])
-    own = pairs(inexact, [local[spec.tensor] for spec in inexact])
+    nodes = pairs(
+        specs, [spec.value for spec in specs], UNCUT if candidate.run_whole else CANDIDATE
+    )
+    own = pairs(inexact, [local[spec.tensor] for spec in inexact], CANDIDATE)
     losses = QuantizerObserver(candidate.quantizers, masks)
     outputs, absent = _outputs(subject, candidate, names, stops_early)
     data = options.share(subject.data)
     bits = options.acc_bits
     counters = [OverflowObserver(candidate, CANDIDATE, subject.runtime, bits)] if bits else []
-    observers = [nodes, own, losses, *outputs, *counters]
-    walk = Walk(subject.reference, observers, {CANDIDATE: path}, subject.mask)
+    observers: list[Observer] = [nodes, own, losses, *outputs, *counters]
+    paths = {CANDIDATE: path, UNCUT: Path(candidate.model, whole=True)}
+    walk = Walk(subject.reference, observers, paths, subject.mask)
     walk.run(data, "Measuring")
     found = {name: sums for observer in outputs for name, sums in observer.sums.items()}
     local_sums = dict(zip(local, own.sums, strict=True)) if inexact else {}

@@ -46,7 +46,7 @@ def summarize(result: StatsResult, totals: Totals) -> StatsResult:
 
 
 def _quantizer(row: QuantizerRow, losses: Losses) -> QuantizerRow:
-    count, signal, noise, clipped, clip_noise, flushed = losses.sums.tolist()
+    count, signal, noise, clipped, clip_noise, flushed, nonzero, crowded = losses.sums.tolist()
     if not count or losses.extremes is None:
         return replace(row, sentinels=losses.sentinels)
     low, high = losses.extremes
@@ -57,6 +57,8 @@ def _quantizer(row: QuantizerRow, losses: Losses) -> QuantizerRow:
         clip_share=1.0 if math.isinf(noise) else clip_noise / noise if noise else 0.0,
         overflowed=None if row.format.startswith("int") else int(clipped),
         flushed=int(flushed),
+        flush_share=flushed / max(nonzero, 1),
+        crowded=crowded / max(nonzero, 1) if row.format.startswith("int") else None,
         sentinels=losses.sentinels,
         min=float(low.min()),
         max=float(high.max()),
