@@ -20,7 +20,7 @@ from qanalyze.analysis.choices import (
 from qanalyze.analysis.result import Result, Skipped
 from qanalyze.analysis.simulate import Simulator
 from qanalyze.analysis.subject import Subject
-from qanalyze.analysis.tensors import select_tensors
+from qanalyze.analysis.tensors import select_tensors, varying_tensors
 from qanalyze.data import DataSource
 from qanalyze.data.writing import ArchiveWriter, Member
 from qanalyze.errors import ModelError, OptionError, listing
@@ -155,8 +155,7 @@ def _quantized_run(
 def _save(
     subject: Subject, reference: Reference, names: Sequence[str], writer: ArchiveWriter
 ) -> list[Skipped]:
-    varying = {name_of(value) for node in reference.nodes for value in writes(node)}
-    varying.update(spec.name for spec in subject.inputs)
+    varying = varying_tensors(reference)
     saver = _Saver([name for name in names if name in varying and name in reference.stage], writer)
     for name in names:
         if name in reference.values and name not in varying:

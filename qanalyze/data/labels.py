@@ -171,8 +171,8 @@ def _for_samples(values: Array, data: Dataset, labels: Labels) -> Array:
         return values
     told = "".join(f"{note} " for note in labels.notes)
     raise DataError(
-        f"{labels.origin} holds {count} labels, but {data.description} holds {data.available or used} "
-        f"samples. {told}Give one label for each sample, in the same order."
+        f"{labels.origin} holds {count} labels, but {data.description} holds "
+        f"{data.available or used} samples. {told}Give one for each sample, in the same order."
     )
 
 

@@ -12,10 +12,11 @@ from typing import Any, Self, Unpack
 import numpy as np
 import onnx_ir as ir
 
+from qanalyze.analysis.choices import choose_recipe, quant_settings
 from qanalyze.analysis.ranges.result import OUTLIER_SIGMAS, Bins, RangeRow, RangesResult, Role
 from qanalyze.analysis.result import Skipped
 from qanalyze.analysis.subject import RunOptions, Subject
-from qanalyze.analysis.tensors import select_tensors
+from qanalyze.analysis.tensors import select_tensors, varying_tensors
 from qanalyze.data import DataSource
 from qanalyze.execute.frame import Frame
 from qanalyze.execute.program import Reference
@@ -24,19 +25,18 @@ from qanalyze.graph.load import ModelSource
 from qanalyze.graph.masks import mask_tensors, may_hold_sentinels
 from qanalyze.graph.names import as_list
 from qanalyze.graph.operators import weight_axes
-from qanalyze.graph.traverse import all_nodes, name_of, values_by_name, writes
+from qanalyze.graph.traverse import all_nodes, name_of, writes
 from qanalyze.graph.weights import SENTINEL, float_constant, is_mask
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.histogram import Histogram
 from qanalyze.metrics.region import Region, whole
 from qanalyze.metrics.spread import Spread, coarse_bins, count_outside, integer_bits
 from qanalyze.progress import track
-from qanalyze.quant.calibrators import DEFAULT_PERCENTILE, choose_range
+from qanalyze.quant.calibrators import choose_range
 from qanalyze.quant.formats import FLOAT
 from qanalyze.quant.grid import Grid
 from qanalyze.quant.placement import Placement
 from qanalyze.quant.recipe import Recipe
-from qanalyze.quant.schemes import DEFAULT_SCHEME
 
 _BINS = 128
 
@@ -82,9 +82,9 @@ def ranges(
     data: DataSource = None,
     *,
     include: str | Sequence[str] | None = None,
-    scheme: str = DEFAULT_SCHEME,
-    calibrator: str = "minmax",
-    percentile: float = DEFAULT_PERCENTILE,
+    scheme: str | None = None,
+    calibrator: str | None = None,
+    percentile: float | None = None,
     **options: Unpack[RunOptions],
 ) -> RangesResult:
     """Describe the values of each float weight and activation.
@@ -92,48 +92,42 @@ def ranges(
     `include` picks tensors by their own names or their nodes'. `scheme`, `calibrator` and
     `percentile` set only the quantizer's range that each row shows.
     """
-    recipe = Recipe(scheme=scheme, calibrator=calibrator, percentile=percentile)
     subject = Subject(model, data, options)
+    choices = {"scheme": scheme, "calibrator": calibrator, "percentile": percentile}
+    recipe = choose_recipe(subject, choices)
     reference, graph = subject.reference, subject.flat.graph
-    values = values_by_name(graph)
     made = [value for node in graph for value in writes(node)]
     read = (value for node in all_nodes(graph) for value in node.inputs if value is not None)
-    stored = [value for value in dict.fromkeys(read) if value.is_initializer()]
+    stored = [value for value in (*read, *graph.outputs) if value.is_initializer()]
     names = select_tensors(include, [*graph.inputs, *made, *stored])
-    varying = {name_of(value) for node in reference.nodes for value in writes(node)}
-    varying.update(spec.name for spec in subject.inputs)
+    varying = varying_tensors(reference)
     measured = [name for name in names if name in varying and reference.is_float(name)]
     survey = _Survey(measured, may_hold_sentinels(graph))
     Walk(reference, [survey], mask=subject.mask).run(subject.data, "Measuring ranges")
     activations = [
-        _row(values[name], tensor, spread, recipe, weight=False)
+        _row(reference.values[name], tensor, spread, recipe, weight=False)
         for name, tensor, spread in zip(measured, survey.tensors, survey.spreads, strict=True)
     ]
-    weights, skipped = [], [] if include else subject.unreached()
-    for name in track(
-        [n for n in names if not (n in varying and reference.is_float(n))], "Weights"
-    ):
-        array = reference.constants.get(name, float_constant(values[name]))
+    weights = []
+    for name in track([name for name in names if name not in varying], "Measuring weights"):
+        array = reference.constants.get(name, float_constant(reference.values[name]))
         if isinstance(array, np.ndarray) and array.dtype.kind == "f":
-            weights.append(_weight_row(values[name], array, recipe))
-        else:
-            inner = reference.is_float(name) or name not in reference.types
-            inner = inner and not values[name].is_initializer()
-            reason = "computed from constants" if inner else "not a float tensor"
-            skipped.append(Skipped(name=name, reason=reason))
-    placed = _placed(reference, recipe)
-    settings: dict[str, Any] = {
-        "scheme": scheme,
-        "calibrator": calibrator,
-        "percentile": percentile,
-    }
+            weights.append(_weight_row(reference.values[name], array, recipe))
+    rowed = {row.name for row in (*activations, *weights)}
+    skipped = [_skipped(reference, name) for name in names if name not in rowed]
+    placed, settings = _placed(reference, recipe), quant_settings(recipe, choices)
     return RangesResult(
         samples=subject.data.samples,
         activations=[replace(row, quantized=row.name in placed) for row in activations],
         weights=[replace(row, quantized=row.name in placed) for row in weights],
-        skipped=skipped,
-        **subject.common(include=as_list(include), **settings),
+        skipped=skipped if include else [*skipped, *subject.unreached()],
+        **subject.common(**{key: settings[key] for key in choices}, include=as_list(include)),
     )
+
+
+def _skipped(reference: Reference, name: str) -> Skipped:
+    typed = name in reference.types or reference.values[name].is_initializer()
+    return Skipped(name=name, reason="not a float tensor" if typed else "a step towards a constant")
 
 
 def _placed(reference: Reference, recipe: Recipe) -> set[str]:
