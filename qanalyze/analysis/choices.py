@@ -85,6 +85,7 @@ def choose_recipe(subject: Subject, options: Mapping[str, Any]) -> Recipe:
     nodes = list(all_nodes(subject.nested.graph))
     known = [name_of(node) for node in nodes]
     select(recipe.node_overrides, known, "the recipe's node override")
+    select(recipe.bias_corrections, known, "the recipe's bias correction")
     select(recipe.op_overrides, [n.op_type for n in nodes], "the recipe's override", "operator")
     excluded = dict.fromkeys(select(get("exclude"), known, "--exclude"), KEEP_FLOAT)
     return replace(

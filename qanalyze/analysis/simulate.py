@@ -17,7 +17,7 @@ from qanalyze.execute.segment import Segment
 from qanalyze.graph.masks import mask_tensors, may_hold_sentinels
 from qanalyze.graph.traverse import values_by_name
 from qanalyze.metrics.sums import compare_arrays
-from qanalyze.quant.adjust import apply_adjustments
+from qanalyze.quant.adjust import Rescaled, apply_adjustments
 from qanalyze.quant.placement import Placement, Plan
 from qanalyze.quant.recipe import Recipe
 from qanalyze.quant.rewrite import Quantized, WeightCache, quantize_model
@@ -37,6 +37,8 @@ class Simulation:
     quantized: Quantized
     notes: list[str]
     skipped: list[Skipped]
+    rescaled: dict[str, Rescaled]
+    """The float model's tensors that the recipe's adjustments have replaced."""
 
     @property
     def model(self) -> ir.Model:
@@ -53,7 +55,9 @@ class Simulator:
     def __init__(self, subject: Subject, recipe: Recipe) -> None:
         self.subject = subject
         self.branches = subject.branches if recipe.branches is None else recipe.branches
-        self.model = apply_adjustments(subject.nested, recipe.adjustments)
+        adjusted = apply_adjustments(subject.nested, recipe.adjustments)
+        self.rescaled = adjusted.rescaled
+        self.model = adjusted.model
         """The float model that is quantized."""
         free = subject.has_branches and recipe.branches is not None
         same_nodes = not free or (subject.has_data and subject.branches == self.branches)
@@ -65,7 +69,7 @@ class Simulator:
         self.placement = Placement(self.reference)
         self.seen: dict[str, Seen] = {}
         self._converted: dict[int, tuple[ir.Model, list[str]]] = {}
-        self._weights = WeightCache()
+        self.weights = WeightCache()
         known = values_by_name(self.model.graph)
         for name in (*recipe.ranges, *(recipe.masks or ())):
             if name not in known:
@@ -78,13 +82,14 @@ class Simulator:
         """Calibrate what `recipe` lacks and rewrite the model, or just the units in `only`."""
         recipe, plan = self.complete(recipe, only)
         model, notes = self.converted(plan.opset)
-        quantized = quantize_model(model, plan, recipe, self._weights)
+        quantized = quantize_model(model, plan, recipe, self.weights)
         skipped = [Skipped(name=name, reason="a mask, left in float") for name in plan.masks]
         skipped += [
             Skipped(name=name, reason="a weight that holds NaN or infinity, left in float")
             for name in quantized.nonfinite
         ]
-        return Simulation(recipe, plan, quantized, [*notes, *_notes(plan, quantized)], skipped)
+        notes = [*notes, *_notes(plan, quantized)]
+        return Simulation(recipe, plan, quantized, notes, skipped, self.rescaled)
 
     def complete(self, recipe: Recipe, only: Collection[str] | None = None) -> tuple[Recipe, Plan]:
         """`recipe` with its masks, its branches and every range that it needs, and its plan."""

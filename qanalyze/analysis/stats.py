@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Unpack
 
 from qanalyze.analysis.choices import QuantOptions, choose_recipe, open_subject, quant_settings
@@ -22,6 +21,7 @@ from qanalyze.graph.names import as_list
 from qanalyze.graph.operators import operator
 from qanalyze.graph.save import saved_size
 from qanalyze.graph.traverse import name_of, values_by_name
+from qanalyze.quant.adjust import rescale_borrowed
 from qanalyze.quant.grid import Grid
 from qanalyze.quant.recipe import Recipe
 from qanalyze.rewrite.branches import inline_branches
@@ -156,13 +156,15 @@ def describe(subject: Subject, simulation: Simulation) -> Candidate:
                 )
             )
     ends = (name_of(value) for unit in find_units(reference.nodes) for value in unit.outputs)
-    entries = {quantized.raw.get(name, name): name for name in ends if name in reference.stage}
+    rescaled = simulation.rescaled
+    held = {n: rescaled[n].name if n in rescaled else n for n in ends if n in reference.stage}
+    entries = {quantized.raw.get(own, own): name for name, own in held.items()}
     return Candidate(
         model=flat,
         whole=simulation.model,
         outputs={name: name for name in values},
         rows=rows,
-        local=partial(add_local_path, flat, entries=entries),
+        local=lambda targets: rescale_borrowed(add_local_path(flat, targets, entries), rescaled),
         size=saved_size(simulation.model),
         quantizers=[Quantizer(tap.tensor, quantized.grids[tap]) for tap in taps],
         weights=quantized.weights,

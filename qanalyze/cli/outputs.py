@@ -13,10 +13,11 @@ import click
 from qanalyze.cli import console
 from qanalyze.cli.options import COUNT, SWITCH, section, value
 from qanalyze.errors import OptionError, OutputError
-from qanalyze.files import check_output
+from qanalyze.files import atomic_write, check_output
 from qanalyze.report.view import Display
 
 GATE_FAILED = 1
+_PLOT_FORMATS = ("png", "svg", "pdf")
 _INPUT_FLAGS = ("data", "calib", "recipe", "labels", "match")
 
 output_options = section(
@@ -52,6 +53,9 @@ class Outputs:
         self._printed = [key for key in ("json", "csv") if self._files[key] == "-"]
         if len(self._printed) > 1:
             raise OptionError("--json - and --csv - cannot share stdout. Give one a file name.")
+        self._plot_format = _plot_format(self._files["plot"])
+        if self._files["html"] == "-":
+            raise OptionError("--html writes a file. Give it a name, such as report.html.")
         written = [path for key, path in self._files.items() if key not in self._printed]
         read = [path for path in (*inputs, *map(flags.get, _INPUT_FLAGS)) if path is not None]
         self._written = [path for path in (*written, *others) if path is not None]
@@ -79,12 +83,25 @@ class Outputs:
         for key, writer in writers.items():
             if self._files[key] is not None and key not in self._printed:
                 writer(self._files[key])
+        if self._plot_format is not None:
+            picture = render.sheet(result, self._plot_format)
+            with atomic_write(self._files["plot"]) as file:
+                file.write(picture)
         for key in self._printed:
             console.write(writers[key](None))
             for note in result.notes:
                 console.tell(note)
         if not self._printed:
             console.show(terminal.lines(blocks, console.width()))
+
+
+def _plot_format(path: str | None) -> str | None:
+    if path is None:
+        return None
+    format = os.path.splitext(path)[1][1:].lower()
+    if format not in _PLOT_FORMATS:
+        raise OptionError(f"--plot saves .png, .svg or .pdf, but got {path}. Change its suffix.")
+    return format
 
 
 def fail(message: str) -> NoReturn:

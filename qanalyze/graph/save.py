@@ -53,7 +53,7 @@ def save_model(model: ir.Model, path: PathLike, inputs: Iterable[PathLike] = ())
     target = Path(path)
     kept = [Path(file) for file in inputs]
     check_output(target, kept)
-    length = 0
+    length, orphan = 0, None
     if tensor_bytes(model) <= MOST_INLINE_BYTES:
         proto = to_proto(model)
     else:
@@ -62,14 +62,20 @@ def save_model(model: ir.Model, path: PathLike, inputs: Iterable[PathLike] = ())
             checksum = zlib.crc32(_raw(tensor), checksum)
         data = target.with_name(f"{target.name}.{checksum:08x}.data")
         proto, parts, length = _split(model, data.name)
+        orphan = None if data.exists() else data
         with atomic_write(data) as file:
             for offset, tensor in parts:
                 file.write(bytes(offset - file.tell()))
                 file.write(_raw(tensor))
         kept.append(data)
     content = proto.SerializeToString()
-    with atomic_write(target) as file:
-        file.write(content)
+    try:
+        with atomic_write(target) as file:
+            file.write(content)
+    except BaseException:
+        if orphan is not None:
+            orphan.unlink(missing_ok=True)
+        raise
     keep = {file.resolve() for file in kept}
     for stale in target.parent.glob(f"{glob.escape(target.name)}.{'[0-9a-f]' * 8}.data"):
         if stale.resolve() not in keep:

@@ -1,20 +1,234 @@
-"""Changes to the float model that leave its function alone, or nearly, but quantize better."""
+"""Moving scale from a node's input channels into its weight, which leaves its output alone."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
+import numpy as np
 import onnx_ir as ir
+
+from qanalyze.errors import FormatError, OptionError, suggest
+from qanalyze.graph.names import Names
+from qanalyze.graph.operators import Role, is_op, multiplies, role, weight_axes
+from qanalyze.graph.traverse import all_nodes, drop_unused, input_at, name_of, values_by_name
+from qanalyze.graph.weights import add_constant, float_constant
+from qanalyze.metrics.figures import Array
+from qanalyze.rewrite.fusion import replace_constant, scale_outputs
+from qanalyze.rewrite.local import LocalPath
+
+_LEAST_SCALE, _MOST_SCALE = 1e-12, 1e12
+_SCALES_THROUGH = ("Relu", "LeakyRelu", "PRelu", "Identity")
+"""f(x / s) = f(x) / s for any s > 0. Pools do the same, for the channels of an image."""
 
 
 @dataclass(frozen=True)
 class Adjustment:
-    """One change."""
+    """Input channel c of `node` is divided by `scales[c]`, and its weights are multiplied by it."""
 
-    kind: str
+    kind: Literal["smooth", "equalize"]
+    """To equalize, the layer ahead does the dividing. To smooth, a Mul does, unless the factors
+    of a normalisation can."""
+    node: str
+    scales: list[float]
+
+    def __post_init__(self) -> None:
+        if not (self.scales and all(_LEAST_SCALE <= s <= _MOST_SCALE for s in self.scales)):
+            raise OptionError(f"scales are numbers from {_LEAST_SCALE:g} to {_MOST_SCALE:g}.")
 
 
-def apply_adjustments(model: ir.Model, adjustments: Sequence[Adjustment]) -> ir.Model:
-    """A changed copy of a prepared model; the model itself if there is nothing to change."""
-    return model
+@dataclass(frozen=True)
+class Rescaled:
+    """A tensor that an adjustment has divided, and so renamed."""
+
+    name: str
+    divisor: Array
+    """Shaped to broadcast against it."""
+
+
+@dataclass(frozen=True)
+class Adjusted:
+    """A float model, and what became of the tensors that it no longer has, by their old names."""
+
+    model: ir.Model
+    rescaled: dict[str, Rescaled]
+
+
+def input_channels(node: ir.Node) -> tuple[int, int] | None:
+    """For a node whose weight can take scale: its input's channel axis, from the end, and size."""
+    weight = float_constant(input_at(node, 1)) if multiplies(node) else None
+    if weight is None or float_constant(node.inputs[0]) is not None or not weight.size:
+        return None
+    if role(node) is Role.CONVOLUTION:
+        groups = node.attributes.get_int("group", 1)
+        size = weight.shape[1] * groups if is_op(node, "Conv") else weight.shape[0]
+        return 1 - weight.ndim, size
+    if weight.ndim != 2 or node.attributes.get_int("transA", 0):
+        return None
+    return -1, weight.shape[weight_axes(node, 1, 2)[1] or 0]
+
+
+def by_input_channel(node: ir.Node, weight: Array) -> Array:
+    """A view of the weight as [groups, outputs, input channels of a group, the rest]."""
+    if is_op(node, "Conv"):
+        groups = node.attributes.get_int("group", 1)
+        return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+    if weight_axes(node, 1, weight.ndim)[1] == 0:
+        return weight.reshape(1, 1, len(weight), -1)
+    return weight.reshape(1, *weight.shape, 1)
+
+
+def folding_path(node: ir.Node) -> list[ir.Node]:
+    """The nodes from the one that can divide `node`'s input for free, up to that input.
+
+    Empty if there is none, or if anything else reads a tensor on the way.
+    """
+    channels = input_channels(node)
+    path: list[ir.Node] = []
+    value = node.inputs[0]
+    while channels and value is not None and len(value.uses()) == 1:
+        step = value.producer()
+        if step is None or step.graph is not node.graph or value.is_graph_output() or value.index():
+            break
+        path.insert(0, step)
+        if _can_divide(step, *channels):
+            return path
+        if is_op(step, "Add") and (index := _channel_constant(step, *channels)) is not None:
+            value = step.inputs[1 - index]
+        elif is_op(step, *_SCALES_THROUGH) or (role(step) is Role.POOL and channels[0] < -1):
+            value = step.inputs[0]
+        else:
+            break
+    return []
+
+
+def kind_of(path: Sequence[ir.Node]) -> Literal["smooth", "equalize"]:
+    """What to call an adjustment with this folding path."""
+    is_layer = path and (multiplies(path[0]) or is_op(path[0], "BatchNormalization"))
+    return "equalize" if is_layer else "smooth"
+
+
+def apply_adjustments(model: ir.Model, adjustments: Sequence[Adjustment]) -> Adjusted:
+    """Adjust a copy of a prepared model. Without adjustments, the model is the one given."""
+    if not adjustments:
+        return Adjusted(model, {})
+    copy = model.clone()
+    names, nodes = Names(copy.graph), {name_of(node): node for node in all_nodes(copy.graph)}
+    rescaled: dict[str, Rescaled] = {}
+    done: set[str] = set()
+    for adjustment in adjustments:
+        if adjustment.node in done:
+            raise FormatError(f"the recipe adjusts {adjustment.node!r} twice. Keep one.")
+        done.add(adjustment.node)
+        rescaled |= _adjust(copy.graph, _checked(adjustment, nodes), adjustment, names)
+    drop_unused(copy.graph)
+    return Adjusted(copy, rescaled)
+
+
+def rescale_borrowed(path: LocalPath, rescaled: Mapping[str, Rescaled]) -> LocalPath:
+    """Have a local path divide the reference tensors that the adjusted model holds divided."""
+    graph = path.model.graph
+    names, values = Names(graph), values_by_name(graph)
+    for own, tensor in path.borrowed.items():
+        if tensor in rescaled and (uses := list(values[own].uses())):
+            node = _division(graph, values[own], rescaled[tensor].divisor, own, names)
+            graph.insert_before(graph[0], node)
+            for user, index in uses:
+                user.replace_input_with(index, node.outputs[0])
+    return path
+
+
+def _checked(adjustment: Adjustment, nodes: Mapping[str, ir.Node]) -> ir.Node:
+    name = adjustment.node
+    if name not in nodes:
+        raise FormatError(f"the recipe adjusts the unknown node {name!r}. {suggest(name, nodes)}")
+    channels = input_channels(nodes[name])
+    if channels is None:
+        problem = "it does not multiply an activation by a weight"
+    elif channels[1] != len(adjustment.scales):
+        problem = f"it has {channels[1]} input channels, not {len(adjustment.scales)}"
+    elif adjustment.kind == "equalize" and kind_of(folding_path(nodes[name])) != "equalize":
+        problem = "no layer feeds it alone"
+    else:
+        return nodes[name]
+    raise FormatError(f"the recipe cannot {adjustment.kind} {name!r}: {problem}. Run tune again.")
+
+
+def _adjust(
+    main: ir.Graph, node: ir.Node, adjustment: Adjustment, names: Names
+) -> dict[str, Rescaled]:
+    weight, source = np.asarray(float_constant(node.inputs[1])), node.inputs[0]
+    axis, size = input_channels(node) or (0, 0)
+    scales = np.array(adjustment.scales, np.float64)
+    grouped = by_input_channel(node, weight)
+    heavier = grouped * scales.astype(weight.dtype).reshape(len(grouped), 1, -1, 1)
+    path = folding_path(node)
+    replace_constant(main, node, 1, heavier.reshape(weight.shape), names)
+    divisor = scales.reshape(-1, *[1] * (-1 - axis)).astype(weight.dtype)
+    if not path or kind_of(path) != adjustment.kind:
+        assert source is not None
+        assert node.graph is not None
+        division = _division(node.graph, source, divisor, f"{node.name}_input", names)
+        node.graph.insert_before(node, division)
+        node.replace_input_with(0, division.outputs[0])
+        return {}
+    rescaled = {}
+    for step in path:
+        for index, array in _divided(step, divisor, axis, size).items():
+            replace_constant(main, step, index, array, names)
+        value = step.outputs[0]
+        old, value.name = name_of(value), names.fresh(f"{value.name}_scaled")
+        rescaled[old] = Rescaled(name_of(value), divisor)
+    return rescaled
+
+
+def _division(graph: ir.Graph, value: ir.Value, divisor: Array, stem: str, names: Names) -> ir.Node:
+    factors = add_constant(graph, names.fresh(f"{stem}_smoothing"), 1 / divisor)
+    output = ir.Value(name=names.fresh(f"{stem}_smoothed"))
+    return ir.node("Mul", [value, factors], outputs=[output], name=names.fresh(f"{stem}_smooth"))
+
+
+def _channel_constant(node: ir.Node, axis: int, size: int) -> int | None:
+    """The position of an Add's or a Mul's constant, if that has one value for each channel."""
+    for index, array in enumerate(map(float_constant, node.inputs)):
+        if array is not None and array.ndim >= -axis and array.shape[axis] == array.size == size:
+            return index
+    return None
+
+
+def _can_divide(node: ir.Node, axis: int, size: int) -> bool:
+    """Whether the node's constants set the scale of each channel of its output."""
+    if is_op(node, "Mul"):
+        return _channel_constant(node, axis, size) is not None
+    arrays = [float_constant(value) for value in node.inputs[1:3] if value is not None]
+    if not arrays or arrays[0] is None or arrays[-1] is None:
+        return False
+    factor = arrays[0]
+    if is_op(node, "BatchNormalization"):  # its channels are last only in a matrix, as from a Gemm
+        ahead = node.inputs[0].producer() if node.inputs[0] is not None else None
+        return factor.shape == (size,) and (axis < -1 or is_op(ahead, "Gemm"))
+    if is_op(node, "LayerNormalization", "RMSNormalization"):
+        return axis == -1 and factor.shape == arrays[-1].shape == (size,)
+    if role(node) is Role.CONVOLUTION:
+        return axis == 1 - factor.ndim
+    if role(node) is not Role.PRODUCT or axis != -1 or factor.ndim != 2:
+        return False
+    return bool(factor.shape[weight_axes(node, 1, 2)[0] or 0] == size)
+
+
+def _divided(node: ir.Node, divisor: Array, axis: int, size: int) -> dict[int, Array]:
+    """The new constants of a node on a folding path, by position."""
+    if is_op(node, "Add", "Mul"):
+        index = _channel_constant(node, axis, size) or 0
+        return {index: np.asarray(float_constant(node.inputs[index])) / divisor}
+    if not _can_divide(node, axis, size):
+        return {}
+    flat = divisor.reshape(-1)
+    arrays = {i: array for i in (1, 2) if (array := float_constant(input_at(node, i))) is not None}
+    return {
+        index: scale_outputs(node, array, 1 / flat)
+        if index == 1 and multiplies(node)
+        else array / flat
+        for index, array in arrays.items()
+    }

@@ -30,15 +30,15 @@ def to_storage(codes: Array, grid: Grid, *, signed: bool, weight: bool) -> Array
 
 
 class Chain:
-    """New nodes for one tensor, named after it. The caller puts `nodes` into a graph."""
+    """New nodes for one tensor, named after it. The caller puts `nodes` into `graph`."""
 
-    def __init__(self, main: ir.Graph, names: Names, stem: str, *, signed: bool) -> None:
+    def __init__(self, graph: ir.Graph, names: Names, stem: str, *, signed: bool) -> None:
         self.nodes: list[ir.Node] = []
-        self._main, self._names, self._stem, self._signed = main, names, stem, signed
+        self._graph, self._names, self._stem, self._signed = graph, names, stem, signed
 
     def constant(self, part: str, array: Array) -> ir.Value:
-        """A new initializer."""
-        return add_constant(self._main, self._names.fresh(f"{self._stem}_{part}"), array)
+        """A new initializer. The optimiser fails on one that lies in an outer graph."""
+        return add_constant(self._graph, self._names.fresh(f"{self._stem}_{part}"), array)
 
     def node(
         self, op: str, inputs: list[ir.Value], outputs: int = 1, **attributes: Any

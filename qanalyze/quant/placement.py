@@ -49,6 +49,11 @@ class Placed:
         return [*self.inputs.values(), *self.outputs]
 
     @property
+    def formats(self) -> tuple[Format, Format]:
+        """The format of its first weight, and that of its first activation quantizer."""
+        return next(iter(self.weights.values()), FLOAT), self.taps[0].format if self.taps else FLOAT
+
+    @property
     def label(self) -> str:
         """Its formats in brief, such as "int8" or "int4/int8" (weights, then activations)."""
         weights = [format.label for format in self.weights.values()][:1]
@@ -111,11 +116,10 @@ class Placement:
             own = replace(own, outputs=list(self._outputs(unit, choices)))
             if held := [tap.tensor for tap in own.taps if tap.tensor in masks]:
                 spared += held
-                if not multiplies(unit.head):
+                if own.tensor in masks:
                     continue
                 inputs = {index: tap for index, tap in own.inputs.items() if tap.tensor not in held}
-                outputs = [tap for tap in own.outputs if tap.tensor not in held]
-                own = replace(own, inputs=inputs, outputs=outputs)
+                own = replace(own, inputs=inputs)
             if own.taps or own.weights:
                 placed[unit.name] = own
         self._refuse_conflicts(choices)

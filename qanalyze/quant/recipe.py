@@ -18,6 +18,7 @@ from qanalyze.graph.traverse import all_graphs, all_nodes, name_of
 from qanalyze.graph.weights import constant
 from qanalyze.quant.adjust import Adjustment
 from qanalyze.quant.calibrators import CALIBRATORS, DEFAULT_PERCENTILE
+from qanalyze.quant.correct import BiasCorrection
 from qanalyze.quant.formats import Format
 from qanalyze.quant.schemes import DEFAULT_SCHEME, Scheme, scheme_named
 from qanalyze.records import dumps, from_plain, read_json
@@ -116,6 +117,9 @@ class Recipe:
     branches: dict[str, bool] | None = None
     """The condition of each If whose branch is quantized. None takes them from the data."""
     adjustments: list[Adjustment] = field(default_factory=list)
+    """Made in the float model, in order. `ranges` and `masks` name the adjusted model's tensors."""
+    bias_corrections: dict[str, BiasCorrection] = field(default_factory=dict)
+    """By node name."""
 
     def __post_init__(self) -> None:
         _ = self.default

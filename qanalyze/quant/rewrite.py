@@ -15,6 +15,7 @@ from qanalyze.graph.weights import float_constant
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.sums import compare_arrays
 from qanalyze.quant import weights
+from qanalyze.quant.correct import correct_bias
 from qanalyze.quant.emit import Chain, to_storage
 from qanalyze.quant.grid import Grid
 from qanalyze.quant.placement import Placed, Plan, Tap
@@ -80,13 +81,14 @@ class _Rewrite:
             if node is None or (is_op(node, "If") and unit.op != "If"):
                 continue
             rank = _kernel_rank(node)
+            values.update((name_of(value), value) for value in self.correct(node, unit))
             for index, tap in unit.inputs.items():
                 self.quantize_input(node, index, tap)
             for index in unit.weights:
                 self.quantize_weight(node, index, unit)
             values.update((name_of(value), value) for value in self.move_bias(node, unit, rank))
             for tap in unit.outputs:
-                self.quantize_output(values[tap.tensor], tap)
+                self.quantize_output(node, values[tap.tensor], tap)
         drop_unused(self.model.graph)
         for weight, heir in self.heirs.items():
             if not weight.is_initializer():
@@ -94,25 +96,32 @@ class _Rewrite:
         rows = list(self.rows.values())
         return Quantized(self.model, self.grids, self.raw, rows, self.nonfinite)
 
-    def chain(self, value: ir.Value) -> Chain:
-        return Chain(self.model.graph, self.names, name_of(value), signed=self.signed)
+    def chain(self, node: ir.Node, value: ir.Value) -> Chain:
+        assert node.graph is not None
+        return Chain(node.graph, self.names, name_of(value), signed=self.signed)
 
     def feed(self, node: ir.Node, index: int, chain: Chain, value: ir.Value) -> None:
         assert node.graph is not None
         node.graph.insert_before(node, chain.nodes)
         node.replace_input_with(index, value)
 
+    def correct(self, node: ir.Node, unit: Placed) -> list[ir.Value]:
+        known = self.recipe.bias_corrections.get(unit.name)
+        if known is None or not unit.weights or (known.weights, known.activations) != unit.formats:
+            return []
+        return correct_bias(self.model.graph, node, known, self.names)
+
     def quantize_input(self, node: ir.Node, index: int, tap: Tap) -> None:
         value = input_at(node, index)
         if value is None or self.on_grid.get(value) == tap:
             return
-        chain, key = self.chain(value), (node.graph, (value, tap))
+        chain, key = self.chain(node, value), (node.graph, (value, tap))
         if key not in self.made:
             self.made[key] = chain.round(value, _dtype(tap), self.grids[tap])
         self.feed(node, index, chain, self.made[key])
 
-    def quantize_output(self, value: ir.Value, tap: Tap) -> None:
-        chain = self.chain(value)
+    def quantize_output(self, node: ir.Node, value: ir.Value, tap: Tap) -> None:
+        chain = self.chain(node, value)
         rounded = chain.round(value, _dtype(tap), self.grids[tap])
         if chain.nodes:
             chain.take_over(value, rounded)
@@ -136,11 +145,11 @@ class _Rewrite:
         codes, row = self.encoded(key, name_of(value), array, use, grid)
         known = self.rows.get(key, row)
         self.rows[key] = replace(known, nodes=[*known.nodes, unit.name], **extra)
-        chain = self.chain(value)
+        chain = self.chain(node, value)
         if (node.graph, key) not in self.made:
             dtype = ir.DataType.from_numpy(array.dtype)
-            decoded = chain.decode(self.store(chain, codes, grid), codes.ndim, dtype, grid)
-            if use.shape != array.shape:
+            decoded = chain.decode(self.store(node, chain, codes, grid), codes.ndim, dtype, grid)
+            if use.shape != array.shape or _breaks_when_fused(node, index, grid, unit):
                 shape = chain.constant("shape", np.array(array.shape, np.int64))
                 decoded = chain.node("Reshape", [decoded, shape])
             self.made[node.graph, key] = decoded
@@ -158,9 +167,9 @@ class _Rewrite:
             self.cache.encoded[key, self.signed] = stored, replace(row, q_format=grid.q_format)
         return self.cache.encoded[key, self.signed]
 
-    def store(self, chain: Chain, codes: Array, grid: Grid) -> ir.Value:
+    def store(self, node: ir.Node, chain: Chain, codes: Array, grid: Grid) -> ir.Value:
         """The stored codes. Tied weights are stored once, also when one is transposed."""
-        key = (grid.scale.tobytes(), codes.dtype, *sorted(codes.shape))
+        key = (node.graph, grid.scale.tobytes(), codes.dtype, *sorted(codes.shape))
         for other, value in self.stored.setdefault(key, []):
             if _same(codes, other):
                 return value
@@ -180,7 +189,7 @@ class _Rewrite:
             return weight, {}
         weight, widened = weights.widen_for_bias(weight, bias, float(fed.scale))
         codes, scale = weights.integer_bias(bias, weight, float(fed.scale))
-        chain = self.chain(value)
+        chain = self.chain(node, value)
         parts = {"quantized": codes, "scale": scale, "zero_point": np.zeros(scale.shape, np.int32)}
         inputs = [chain.constant(part, array) for part, array in parts.items()]
         decoded = chain.node("DequantizeLinear", inputs, axis=0 if scale.ndim else None)
@@ -207,10 +216,24 @@ class _Rewrite:
         else:
             return []
         node.resize_inputs(2)
-        chain = self.chain(value)
+        chain = self.chain(node, value)
         biased = chain.node("Add", [node.outputs[0], chain.constant("apart", bias)])
         chain.take_over(node.outputs[0], biased)
         return [biased]
+
+
+def _breaks_when_fused(node: ir.Node, index: int, grid: Grid, unit: Placed) -> bool:
+    """onnxruntime's integer MatMul takes scales by channel only for a matrix on the right.
+
+    Its optimiser fuses other weights even so, and then fails, unless a Reshape is in the way.
+    """
+    integers = any(tap.format.type == "int" for tap in unit.inputs.values())
+    return (
+        is_op(node, "MatMul")
+        and integers
+        and grid.axis is not None
+        and (index, grid.axis) != (1, 1)
+    )
 
 
 def _kernel_rank(node: ir.Node) -> int | None:

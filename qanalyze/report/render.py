@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qanalyze.analysis.result import Result
 from qanalyze.report import tabular, terminal
 from qanalyze.report.view import Block, Display, Facts
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 def blocks(result: Result, display: Display | None = None) -> list[Block]:
@@ -31,3 +34,31 @@ def csv(result: Result) -> str:
 def frame(result: Result) -> Any:
     """The main table as a DataFrame."""
     return tabular.to_frame(result)
+
+
+def plot(result: Result, kind: str | None, ax: Axes | None, **options: Any) -> Axes:
+    """One of the result's plots, by default its main one."""
+    from qanalyze.report.plots import figures
+
+    return figures.plot(result, kind, ax, options)
+
+
+def sheet(result: Result, format: str) -> bytes:
+    """All of the result's plots as one "png", "svg" or "pdf" file."""
+    from qanalyze.report.plots import figures
+
+    return figures.sheet(result, format)
+
+
+def html(result: Result) -> str:
+    """The report: one page that needs no network."""
+    from qanalyze.report.html import page
+
+    return page.report(result, blocks(result, page.display_for(result)))
+
+
+def summary(result: Result) -> str:
+    """What a notebook shows."""
+    from qanalyze.report.html import page
+
+    return page.summary(result, blocks(result))

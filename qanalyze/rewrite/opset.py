@@ -9,7 +9,7 @@ import onnx_ir as ir
 from qanalyze.errors import ModelError
 from qanalyze.graph.names import make_names_unique
 from qanalyze.graph.operators import is_op
-from qanalyze.graph.traverse import all_nodes, name_of
+from qanalyze.graph.traverse import all_nodes, input_at, name_of, values_by_name
 from qanalyze.rewrite.prepare import lift_constants
 
 _LEAST_HELD_BYTES = 1024
@@ -67,6 +67,7 @@ def _convert(model: ir.Model, opset: int) -> ir.Model:
             converted.graph.inputs.remove(value)
             value.const_value = held[name_of(value)]
             converted.graph.register_initializer(value)
+    _restore_names(model.graph, converted.graph)
     # The converter's inferred shapes are no part of the user's model.
     declared = {name_of(value): value for value in model.graph.outputs}
     for value in (value for node in all_nodes(converted.graph) for value in node.outputs):
@@ -78,6 +79,26 @@ def _convert(model: ir.Model, opset: int) -> ir.Model:
     make_names_unique(converted.graph)
     lift_constants(converted)
     return converted
+
+
+def _restore_names(source: ir.Graph, converted: ir.Graph) -> None:
+    """Give a node that the converter replaced, as it does Upsample, its name and its output's."""
+    nodes = {name_of(node): node for node in all_nodes(converted)}
+    values = values_by_name(converted)
+    for node in reversed(list(all_nodes(source))):
+        if node.name in nodes or not node.outputs:
+            continue
+        old = node.outputs[0]
+        users = [(nodes.get(name_of(user)), index) for user, index in old.uses()]
+        found = [values.get(name_of(old)), *(input_at(u, i) for u, i in users if u is not None)]
+        new = next((value for value in found if value is not None), None)
+        producer = None if new is None else new.producer()
+        if producer is not None and not producer.name and is_op(producer, "Flatten"):
+            new = producer.inputs[0]  # the Flatten belongs to an old Softmax that reads it
+            producer = None if new is None else new.producer()
+        if new is not None and producer is not None and not producer.name:
+            new.name, producer.name = old.name, node.name
+            nodes[name_of(node)] = producer
 
 
 def _keep_old_resize(node: ir.Node) -> None:

@@ -63,4 +63,4 @@ class Candidate:
     skipped: Sequence[Skipped] = ()
     notes: list[str] = field(default_factory=list)
     run_whole: bool = False
-    """Take the outputs from `whole`, because cutting it into segments would change them."""
+    """Run it in one piece, because cutting it into segments would change its values."""
