@@ -79,7 +79,7 @@ def count_rows() -> Iterator[list[object]]:
                 stream = Stream(f"{spec}ratio={ratio}", error_feedback=False)
                 kept = [np.count_nonzero(decode(stream.encode(name, s[name]))) for s in steps]
                 shares = np.array(kept[10:]) / (size * ratio)
-                exact = np.count_nonzero(shares == 1) if "sidco" in spec else 0
+                exact = int(np.count_nonzero(shares == 1)) if "sidco" in spec else 0
                 cells.append(
                     f"{shares.min():.2f} to {shares.max():.2f}" + f" ({exact})" * (exact > 0)
                 )

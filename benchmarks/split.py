@@ -36,7 +36,7 @@ def sweep_rows() -> Iterator[list[object]]:
         yield [
             name,
             len(result["cuts"]),
-            f"{cost.seconds:.0f} s",
+            f"{cost.cpu_seconds:.0f} s",
             f"{cost.peak_mb:.0f} MB",
             f"`{best['name']}`, `{best['codec']}`",
             f"{best['latency_ms']:.0f} ms",
@@ -73,7 +73,7 @@ def halves_rows() -> Iterator[list[object]]:
 
 def main() -> None:
     print(f"`split` on {SAMPLES} samples, with {' '.join(map(str, LINK))}.\n")
-    header = ["model", "cuts", "time", "peak", "recommended", "its latency", "device alone"]
+    header = ["model", "cuts", "CPU time", "peak", "recommended", "its latency", "device alone"]
     measure.print_table(header, sweep_rows())
     print("The largest difference between the written halves and the whole model.\n")
     header = ["model", "cut", "tensors crossing", "optimisations off", "on"]

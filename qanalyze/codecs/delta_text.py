@@ -133,7 +133,8 @@ def _series(text: str) -> Array:
     symbols = codes[1:] - np.uint8(_FIRST_CHARACTER)
     if not text.isascii() or symbols.max(initial=0) >= 2 * _MORE:
         at = next(at for at, character in enumerate(text) if not "?" <= character <= "~")
-        _refuse(f"holds the illegal character {text[at]!r} at position {at}")
+        fix = "Strip the white space" if text[at:].isspace() else "Compress the series again"
+        _refuse(f"holds the illegal character {text[at]!r} at position {at}", fix)
     return from_symbols(symbols, precision)
 
 

@@ -87,6 +87,7 @@ def test_any_integers_are_exact(series):
         (decompress, ("JA",), "no precision"),
         (decompress, ("2,?AA",), "decompress_array"),
         (decompress, ("?A A",), "' ' at position 2"),
+        (decompress, ("?A\n",), "Strip the white space"),
         (decompress, ("?Aé",), "'é' at position 2"),
         (decompress, ("?A\x7f",), "illegal"),
         (decompress, ("?qb",), "cut short"),

@@ -159,12 +159,14 @@ def _cuts(result: SplitResult, display: Display) -> Table:
     ]
     best = "quickest" if timed else "smallest"
     some = f"The {len(rows)} {'quickest' if timed else 'narrowest'} of {len(result.cuts)} cuts"
-    title = f"{some if len(rows) < len(result.cuts) else 'Each cut'}"
+    title = some if len(rows) < len(result.cuts) else "Each cut"
     caption = (
         "Device is the share of the multiply-accumulates ahead of the cut. Bytes are for one "
         "sample. --all lists every codec at every cut."
     )
     title += f", with the {best} codec that keeps {_floor(result)}"
+    if not all(trial.acceptable for _, trial in picks):
+        title += " (or else the most exact)"
     return Table(title, columns, rows, caption, main=True)
 
 
