@@ -1,0 +1,1 @@
+"""The offline report, and the summary that a notebook shows."""

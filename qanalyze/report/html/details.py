@@ -1,0 +1,165 @@
+"""What a row of the report shows when it is opened: figures, charts and neighbours."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from qanalyze.records import stored_fields
+from qanalyze.report import view
+from qanalyze.report.terminal import printable
+
+_ALL_BARS = 120_000
+"""The bars in all charts of one page. This keeps the page of a large model small."""
+_FEWEST_BARS, _MOST_BARS = 24, 384
+_WORST_CHANNELS = 5
+_MOST_TEXTS = 12
+_FIRST = ("op", "tensor", "fused", "format", "role", "node", "shape", "qsnr", "local_qsnr")
+_DRAWN_APART = ("name", "step", "inputs", "chan_axis")
+
+Values = Sequence[float | None]
+
+
+class Details:
+    """The details of a page's rows, in the form that its script reads."""
+
+    def __init__(self, result: Any) -> None:
+        rows = getattr(result, "cuts", None) or getattr(result, "tensors", None) or result._rows()
+        self._waiting: dict[str, deque[Any]] = defaultdict(deque)
+        for row in rows:
+            self._waiting[getattr(row, "name", "")].append(row)
+        self._rows: list[Any] = []
+
+    def add(self, name: str) -> int | None:
+        """Enter the next row of this name, and give its place. A node has one for each output."""
+        if not self._waiting.get(name):
+            return None
+        self._rows.append(self._waiting[name].popleft())
+        return len(self._rows) - 1
+
+    def to_plain(self) -> list[dict[str, Any]]:
+        """One entry for each row that was added."""
+        places = {row.name: at for at, row in reversed(list(enumerate(self._rows)))}
+        sources = [
+            [places[name] for name in getattr(row, "inputs", ()) if name in places]
+            for row in self._rows
+        ]
+        targets: list[list[int]] = [[] for _ in self._rows]
+        for at, own in enumerate(sources):
+            for source in own:
+                targets[source].append(at)
+        bars = min(max(_ALL_BARS // max(len(self._rows), 1), _FEWEST_BARS), _MOST_BARS)
+        return [
+            {
+                "facts": dict(_facts(row)),
+                "charts": list(_charts(row, bars)),
+                "table": _trials(getattr(row, "codecs", ())),
+                "links": {"Reads from": before, "Feeds": after} if hasattr(row, "inputs") else {},
+            }
+            for row, before, after in zip(self._rows, sources, targets, strict=True)
+        ]
+
+
+def _facts(row: Any) -> Iterator[tuple[str, str]]:
+    for key in sorted(stored_fields(row), key=lambda key: key not in _FIRST):
+        value = getattr(row, key)
+        if key in _DRAWN_APART or value is None or value is False:
+            continue
+        if key in ("nonfinite", "sentinels") and not value:
+            continue
+        if isinstance(value, str | int | float):
+            yield key, _figure(key, value)
+        elif key.startswith("shape"):
+            yield key, str(list(value))
+        elif isinstance(value, list) and value and isinstance(value[0], str):
+            yield key, printable(", ".join(value[:_MOST_TEXTS]) + ", …" * bool(value[_MOST_TEXTS:]))
+    if search := getattr(row, "search", None):
+        yield "search", printable(search.reason)
+
+
+def _figure(key: str, value: str | float | None) -> str:
+    if value is None or isinstance(value, str):
+        return printable(view.words(value))
+    if value is True:
+        return "yes"
+    if "qsnr" in key or key == "gain":
+        return f"{view.decibels(value)} dB".replace("inf", "∞")
+    if "bytes" in key:
+        return view.size(value)
+    if key.startswith("cos"):
+        return view.cosine(value)
+    if key.endswith("_share") or key in ("clipped", "zeros", "agreement", "accuracy"):
+        return view.percent(value)
+    return view.count(value) if isinstance(value, int) else view.number(value)
+
+
+def _charts(row: Any, bars: int) -> Iterator[dict[str, Any]]:
+    qsnr = getattr(row, "chan_qsnr", None) or []
+    if len(qsnr) > 1 and row.qsnr != math.inf:
+        known = [(value, at) for at, value in enumerate(qsnr) if value is not None]
+        worst = [
+            f"{at} ({_figure('qsnr', value)})" for value, at in sorted(known)[:_WORST_CHANNELS]
+        ]
+        yield {
+            **_over_channels("QSNR of each channel (dB)", row, len(qsnr), bars),
+            "high": _joined(qsnr, bars, min),
+            "marks": _rounded([row.qsnr]),
+            "remark": f"The line is the whole tensor. Worst channels: {', '.join(worst)}.",
+        }
+    if len(getattr(row, "chan_min", None) or ()) > 1 and row.chan_max:
+        yield {
+            **_over_channels("Range of each channel", row, len(row.chan_min), bars),
+            "low": _joined(row.chan_min, bars, min),
+            "high": _joined(row.chan_max, bars, max),
+        }
+    if (bins := getattr(row, "histogram", None)) and bins.counts:
+        if hasattr(row, "centroids"):
+            ends, marks, lines = [bins.low, bins.high], row.centroids or [], "the centroids"
+        else:
+            ends = [bins.start, bins.start + bins.width * len(bins.counts)]
+            marks = [end for end in (row.quant_min, row.quant_max) if end is not None]
+            lines = "the ends of the quantizer"
+        yield {
+            "title": "Elements in each bin (logarithmic)",
+            "across": "value",
+            "ends": _rounded(ends, 5),
+            "log": True,
+            "high": _joined(bins.counts, bars, sum),
+            "rules": _rounded(marks),
+            "remark": f"The lines are {lines}." if marks else "",
+        }
+
+
+def _over_channels(title: str, row: Any, count: int, bars: int) -> dict[str, Any]:
+    joined = -(-count // bars)
+    grouped = f"; each bar is the worst of {joined}" if joined > 1 else ""
+    across = f"channel (axis {row.chan_axis}){grouped}"
+    return {"title": title, "across": across, "ends": [0, count - 1], "joined": joined}
+
+
+def _joined(values: Values, bars: int, extreme: Any) -> list[float | str | None]:
+    step = -(-len(values) // bars)
+    groups = (values[start : start + step] for start in range(0, len(values), step))
+    known = ([value for value in group if value is not None] for group in groups)
+    return _rounded([extreme(group) if group else None for group in known])
+
+
+def _rounded(values: Values, digits: int = 3) -> list[float | str | None]:
+    """Short numbers for strict JSON. JavaScript's Number() reads the infinite ones."""
+
+    def one(value: float) -> float | str:
+        if math.isinf(value):
+            return str(value).replace("inf", "Infinity")
+        return value if isinstance(value, int) else float(f"{value:.{digits}g}")
+
+    return [None if value is None or math.isnan(value) else one(value) for value in values]
+
+
+def _trials(trials: Sequence[Any]) -> list[list[str]]:
+    """A header, and a line for each codec that was tried on a tensor or at a cut."""
+    wanted = ("codec", "bytes", "ratio", "qsnr", "cos", "agreement", "accuracy", "latency_ms")
+    keys = [key for key in wanted if any(getattr(t, key, None) is not None for t in trials)]
+    ordered = sorted(trials, key=lambda trial: trial.bytes or math.inf)
+    return [keys, *([_figure(k, getattr(t, k)) for k in keys] for t in ordered)] if keys else []

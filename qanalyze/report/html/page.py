@@ -1,0 +1,130 @@
+"""A result's blocks, laid out as the report or as a notebook's summary."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from functools import cache
+from importlib import resources
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from qanalyze.analysis.result import Result
+from qanalyze.report.html.details import Details
+from qanalyze.report.html.headline import tiles
+from qanalyze.report.html.tables import Grid, grid, without_flags
+from qanalyze.report.terminal import printable
+from qanalyze.report.view import DEFAULT_TOP, Block, Display, Facts, Table, Text
+
+_SHORT = 12
+"""A longer block waits until after the plots, and starts folded unless it is the main table."""
+_LONG_TEXT = 1500
+_NOTES = "Notes"
+
+
+def display_for(result: Result) -> Display:
+    """Every row, except where `--all` would repeat a whole table for each of them."""
+    if result.kind == "schemes":
+        return Display(top=DEFAULT_TOP)
+    if result.kind in ("codecs", "split"):
+        return Display(all=True, top=len(result._rows()) or None)
+    return Display(all=True)
+
+
+def report(result: Result, blocks: Sequence[Block]) -> str:
+    """The whole page: the verdict, the plots, the tables, and what made them."""
+    from qanalyze.report.html.svg import inline
+    from qanalyze.report.plots.figures import drawings
+
+    details = Details(result)
+    end = next((at for at, block in enumerate(blocks) if _is_bulk(block)), len(blocks))
+    first = [at < end or _is_verdict(block) for at, block in enumerate(blocks)]
+    shown = [grid(block, details) if isinstance(block, Table) else block for block in blocks]
+    plots = [
+        (wide, inline(svg, title, f"plot{at}"))
+        for at, (title, wide, svg) in enumerate(drawings(result))
+    ]
+    template = _templates().get_template("report.html")
+    return template.render(
+        result=result,
+        subject=_subject(result),
+        tiles=tiles(result),
+        lead=[block for block, early in zip(shown, first, strict=True) if early],
+        plots=plots,
+        rest=[block for block, early in zip(shown, first, strict=True) if not early],
+        settings=_said({**result.settings, **result.environment}),
+        details=details.to_plain(),
+        style=_asset("report.css"),
+        script=_asset("report.js"),
+    )
+
+
+def summary(result: Result, blocks: Sequence[Block]) -> str:
+    """A fragment with no script and no colours of its own for text, so that it suits any theme."""
+    template = _templates().get_template("summary.html")
+    return template.render(
+        result=result,
+        tiles=tiles(result),
+        blocks=[grid(block) if isinstance(block, Table) else block for block in blocks],
+        style=_asset("summary.css"),
+    )
+
+
+def _is_long(block: Block | Grid) -> bool:
+    if isinstance(block, Facts):
+        length = sum(len(text) for _, text in block.lines)
+        return block.title != _NOTES and (len(block.lines) > _SHORT or length > _LONG_TEXT)
+    return not isinstance(block, Text) and len(block.rows) > _SHORT
+
+
+def _is_bulk(block: Block) -> bool:
+    return isinstance(block, Table) and (block.main or _is_long(block))
+
+
+def _is_verdict(block: Block) -> bool:
+    if isinstance(block, Text):
+        return block.tone in ("good", "bad")
+    return isinstance(block, Facts) and block.title == _NOTES
+
+
+def _subject(result: Result) -> str:
+    named = (result.settings.get(key) for key in ("model", "source", "b"))
+    return str(next(filter(None, named), result.kind))
+
+
+def _said(settings: dict[str, Any]) -> list[tuple[str, str]]:
+    """The settings that have a value, in words."""
+    return [
+        (key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+        for key, value in settings.items()
+        if value is not None and value not in ([], {})
+    ]
+
+
+def _asset(name: str) -> Markup:
+    return Markup(resources.files(__package__).joinpath(name).read_text("utf-8"))
+
+
+def _visible(value: Any) -> Any:
+    """Control characters are spelt out: one that reverses the text could disguise a name."""
+    return printable(value) if type(value) is str else value
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        finalize=_visible,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    templates.tests["text"] = lambda block: isinstance(block, Text)
+    templates.tests["facts"] = lambda block: isinstance(block, Facts)
+    templates.tests["long"] = _is_long
+    templates.filters["without_flags"] = without_flags
+    return templates

@@ -1,0 +1,181 @@
+"""The plots of `compress-weights`."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from qanalyze.analysis.compress.result import CompressResult, TensorRow
+from qanalyze.codecs.elbow import Search
+from qanalyze.report import view
+from qanalyze.report.plots import canvas, shapes
+from qanalyze.report.plots.canvas import BLUE, GREEN, GREY, RED, Decibels, Plot
+
+_NAMED_SHARE = 0.04
+"""A block that is this wide has room for its name."""
+
+
+def _done(result: CompressResult) -> list[TensorRow]:
+    return [row for row in result.tensors if row.skipped is None]
+
+
+def _bytes(ax: Axes, result: CompressResult, top: int = shapes.BARS) -> None:
+    rows = shapes.least(result.tensors, lambda row: -row.bytes_before, top)
+    figures = [
+        f"kept, {view.size(row.bytes_before)}"
+        if row.skipped
+        else f"{view.size(row.bytes_before)} → {view.size(row.bytes_after)}"
+        for row in rows
+    ]
+    names, before = [row.name for row in rows], [row.bytes_before for row in rows]
+    places = shapes.bars(ax, names, before, figures, color=GREY, alpha=0.45, label="before")
+    ax.barh(places, [row.bytes_after for row in rows], shapes.BAR_HEIGHT, color=BLUE, label="after")
+    canvas.unit_ticks(ax.xaxis, "B")
+    subtitle = shapes.some_of(len(rows), len(result.tensors), "tensor", "largest")
+    canvas.finish(ax, "Bytes in each tensor", subtitle, x="size (bytes)")
+
+
+def _bits(ax: Axes, result: CompressResult) -> None:
+    rows = _done(result)
+    weights = np.array([math.prod(row.shape) for row in rows])
+    spent = 8 * np.array([row.bytes_after for row in rows]) / weights
+    edges = np.append(0, weights.cumsum())
+    sparse, odd = np.array([row.sparse for row in rows]), np.arange(len(rows)) % 2 == 1
+    for label, colour, own in (("dense", BLUE, ~sparse), ("sparse", GREEN, sparse)):
+        if own.any():
+            style = {"fill": True, "color": colour, "linewidth": 0}
+            ax.stairs(spent * (own & ~odd), edges, alpha=0.55, label=label, **style)
+            ax.stairs(spent * (own & odd), edges, alpha=0.3, **style)
+    mean = float(np.average(spent, weights=weights))
+    ax.axhline(mean, color=RED, linewidth=1.2, label=f"all together, {mean:.2f}")
+    tallest = min(spent.max(), 1.6 * mean + 1) * 1.06  # a tiny tensor is mostly its table
+    for at in np.flatnonzero(weights >= _NAMED_SHARE * edges[-1]):
+        name, middle = canvas.short(rows[at].name, 34), edges[at : at + 2].mean()
+        ax.text(middle, 0.03 * tallest, name, rotation=90, ha="center", fontsize=canvas.SMALL)
+    ax.set(xlim=(0, edges[-1]), ylim=(0, tallest))
+    canvas.unit_ticks(ax.xaxis)
+    subtitle = "A block is a tensor, and its area is its size, table included."
+    across = "compressed weights, in the model's order"
+    canvas.finish(ax, "Bits in each tensor", subtitle, x=across, y="bits for each weight")
+
+
+def _quality(ax: Axes, result: CompressResult, top: int = shapes.BARS) -> None:
+    rows = shapes.least(_done(result), lambda row: row.qsnr, top)
+    sizes = [view.plural(row.bits or 0, "bit") for row in rows]
+    shapes.qsnr_bars(ax, [r.name for r in rows], [r.qsnr for r in rows], sizes, color=GREEN)
+    subtitle = f"{shapes.some_of(len(rows), len(_done(result)), 'tensor')}. Shorter is worse."
+    canvas.finish(ax, "Tensors that lose the most", subtitle, x="QSNR of the weights (dB)")
+
+
+def _chosen(result: CompressResult, name: str | None) -> TensorRow:
+    """The row so named, or else the largest, among those with an elbow if any has one."""
+    if name is not None:
+        named: TensorRow = result[name]
+        return named
+
+    def interest(row: TensorRow) -> tuple[bool, bool, int]:
+        return bool(row.search and row.search.elbow), bool(row.centroids), row.bytes_before
+
+    return max(_done(result) or result.tensors, key=interest)
+
+
+def _centroids(ax: Axes, result: CompressResult, name: str | None = None) -> None:
+    row = _chosen(result, name)
+    if row.histogram is None or not row.centroids:
+        canvas.say(ax, f"{canvas.short(row.name, 40)} has no codebook.")
+        return
+    low, high, counts = row.histogram.low, row.histogram.high, row.histogram.counts
+    shapes.histogram(ax, low, (high - low) / len(counts), counts, alpha=0.5, label="weights")
+    few = len(row.centroids) <= 32
+    label = f"{view.plural(len(row.centroids), 'centroid')}, {shapes.in_decibels(row.qsnr)}"
+    style = {"color": RED, "linewidth": 1.0 if few else 0.8, "label": label}
+    ax.vlines(row.centroids, 0, 1 if few else 0.12, transform=ax.get_xaxis_transform(), **style)  # type: ignore[arg-type]
+    across = "scaled weight" if "scales" in " ".join(row.method) else "weight"
+    title = "Centroids over the weights"
+    canvas.finish(ax, title, canvas.short(row.name, 75), x=across, y="weights in each bin")
+
+
+def _search(ax: Axes, row: TensorRow) -> Search | None:
+    if row.search is None:
+        canvas.say(ax, f"{canvas.short(row.name, 40)} was not searched.")
+    return row.search
+
+
+def _elbow(ax: Axes, result: CompressResult, name: str | None = None) -> None:
+    row = _chosen(result, name)
+    if (search := _search(ax, row)) is None:
+        return
+    inertia = canvas.floats(search.inertia)
+    positive = inertia[inertia > 0]
+    floor = (positive.min() if positive.size else 1.0) / 10
+    bits, places = np.array(search.bits), np.maximum(inertia, floor)
+    ax.plot(bits, places, "o-", color=BLUE, markersize=4, markevery=list(inertia > 0))
+    if (exact := inertia == 0).any():
+        ax.plot(bits[exact], places[exact], "v", color=BLUE, label="no error at all")
+    if search.elbow is not None:
+        ring = search.elbow, places[search.bits.index(search.elbow)]
+        ax.plot(*ring, "o", color=RED, markersize=11, markerfacecolor="none", label="elbow")
+    why = "" if search.elbow else " (no elbow, so by QSNR)"
+    label = f"chosen: {view.plural(search.clusters, 'level')}{why}"
+    ax.axvline(
+        math.log2(max(search.clusters, 1)), color=RED, linewidth=1.2, linestyle="--", label=label
+    )
+    ax.set_yscale("log")
+    canvas.unit_ticks(ax.yaxis)
+    canvas.whole_ticks(ax.xaxis)
+    up = "inertia (sum of squared errors)"
+    canvas.finish(ax, "Inertia and its elbow", canvas.short(row.name, 75), x="bits", y=up)
+
+
+def _silhouette(ax: Axes, result: CompressResult, name: str | None = None) -> None:
+    row = _chosen(result, name)
+    if (search := _search(ax, row)) is None:
+        return
+    ax.plot(search.counts, search.silhouette, "o-", color=BLUE, markersize=4)
+    label = f"chosen: {view.plural(search.clusters, 'level')}"
+    ax.axvline(max(search.clusters, 1), color=RED, linewidth=1.2, linestyle="--", label=label)
+    ax.set_xscale("log", base=2)
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.set_ylim(min(0.4, *search.silhouette, 1) - 0.02, 1.03)
+    up = "silhouette (1: distinct levels)"
+    canvas.finish(ax, "Silhouette", canvas.short(row.name, 75), x="levels", y=up)
+
+
+def _curve(ax: Axes, result: CompressResult) -> None:
+    sizes, figures = [p.bytes for p in result.curve], [p.qsnr for p in result.curve]
+    measured = result.output_qsnr if result.curve_of == "output" else None
+    scale = Decibels(ax, [*figures, measured])
+    shapes.trace(ax, scale, sizes, figures, marker="", linewidth=1.6, label="estimated")
+    label = f"chosen: {view.size(result.bytes_after)}"
+    ax.axvline(result.bytes_after, color=RED, linewidth=1.2, linestyle="--", label=label)
+    if measured is not None:
+        label = f"measured: {shapes.in_decibels(measured)}"
+        ax.plot(result.bytes_after, scale.place([measured]), "D", color=RED, label=label)
+    canvas.unit_ticks(ax.xaxis, "B")
+    up = f"{result.curve_of} QSNR (dB)"
+    canvas.finish(ax, "Size against quality", x="file size (bytes)", y=up)
+
+
+def _searched(result: CompressResult) -> bool:
+    return any(row.search for row in _done(result))
+
+
+_NOTHING = "No tensor was compressed."
+_NO_SEARCH = "There was no search. Compress with auto=True, or --auto."
+PLOTS = {
+    "bytes": Plot(_bytes, has=lambda result: result.tensors, lacking="There are no weights."),
+    "bits": Plot(_bits, has=_done, lacking=_NOTHING),
+    "curve": Plot(
+        _curve,
+        has=lambda result: result.curve,
+        lacking="There is no curve without a budget: max_size or min_output_qsnr.",
+    ),
+    "centroids": Plot(
+        _centroids, has=lambda r: any(t.centroids for t in r.tensors), lacking=_NOTHING
+    ),
+    "qsnr": Plot(_quality, has=_done, lacking=_NOTHING),
+    "elbow": Plot(_elbow, has=_searched, lacking=_NO_SEARCH),
+    "silhouette": Plot(_silhouette, has=_searched, lacking=_NO_SEARCH),
+}

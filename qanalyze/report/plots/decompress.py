@@ -1,0 +1,16 @@
+"""The plot of `decompress`."""
+
+from __future__ import annotations
+
+from matplotlib.axes import Axes
+
+from qanalyze.analysis.compress.result import DecompressResult
+from qanalyze.report.plots import shapes
+from qanalyze.report.plots.canvas import Plot
+
+
+def _bytes(ax: Axes, result: DecompressResult, top: int = shapes.BARS) -> None:
+    shapes.size_bars(ax, [(row.name, row.bytes_after) for row in result.tensors], "tensor", top)
+
+
+PLOTS = {"bytes": Plot(_bytes, has=lambda result: result.tensors)}

@@ -1,0 +1,45 @@
+"""The plots of `diff`."""
+
+from __future__ import annotations
+
+from matplotlib.axes import Axes
+
+from qanalyze.analysis.diff import DiffResult, DiffRow
+from qanalyze.report.plots import canvas, shapes
+from qanalyze.report.plots.canvas import Decibels, Plot
+
+
+def _compared(result: DiffResult) -> list[DiffRow]:
+    return [row for row in result.tensors if row.qsnr is not None]
+
+
+def _sliced(result: DiffResult) -> list[DiffRow]:
+    return shapes.least((row for row in result.tensors if row.chan_qsnr), lambda row: row.qsnr, 1)
+
+
+def _along(ax: Axes, result: DiffResult) -> None:
+    figures = [row.qsnr for row in result.tensors]
+    shapes.trace(ax, Decibels(ax, figures), range(len(figures)), figures)
+    canvas.whole_ticks(ax.xaxis)
+    subtitle = "Lower is worse. A gap is a tensor that could not be compared."
+    canvas.finish(ax, "Error of each tensor", subtitle, x="tensor, in A's order", y="QSNR (dB)")
+
+
+def _tensors(ax: Axes, result: DiffResult, top: int = shapes.BARS) -> None:
+    rows = shapes.least(result.tensors, lambda row: row.qsnr, top)
+    shapes.qsnr_bars(ax, [row.name for row in rows], [row.qsnr for row in rows])
+    subtitle = f"{shapes.some_of(len(rows), len(_compared(result)), 'tensor')}. Shorter is worse."
+    canvas.finish(ax, "Tensors that differ the most", subtitle, x="QSNR (dB)")
+
+
+def _slices(ax: Axes, result: DiffResult, name: str | None = None) -> None:
+    row = _sliced(result)[0] if name is None else result[name]
+    shapes.channel_qsnr(ax, row.name, row, "slice")
+
+
+_NONE = "No tensor could be compared."
+PLOTS = {
+    "qsnr": Plot(_along, wide=True, has=lambda result: _compared(result)[1:], lacking=_NONE),
+    "tensors": Plot(_tensors, has=_compared, lacking=_NONE),
+    "slices": Plot(_slices, has=_sliced, lacking="There are no slices. Run diff with an axis."),
+}

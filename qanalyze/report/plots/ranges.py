@@ -1,0 +1,131 @@
+"""The plots of `ranges`. Those of one tensor serve `inspect` too."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from qanalyze.analysis.ranges.result import RangeRow, RangesResult
+from qanalyze.report import view
+from qanalyze.report.plots import canvas, shapes
+from qanalyze.report.plots.canvas import BLUE, GREY, RED, SKY, Plot
+
+_FAR = 20
+"""A quantizer this many times wider than the values would squeeze them into a line."""
+_WIDE_SPREAD = 30
+
+
+def draw_histogram(ax: Axes, row: RangeRow) -> None:
+    """One tensor's values, with the range of its quantizer."""
+    bins = row.histogram
+    if bins is None or row.min is None or row.max is None:
+        canvas.say(ax, f"{canvas.short(row.name, 40)} has no finite values.")
+        return
+    shapes.histogram(ax, bins.start, bins.width, bins.counts or [0], label="float values")
+    if bins.zeros:
+        ax.plot(0, bins.zeros, "o", color=BLUE, markersize=4, label="exact zeros")
+        ax.set_ylim(top=2 * max(5, bins.zeros, *bins.counts))
+    for end in _quantizer_ends(ax, row):
+        ax.axvline(end, color=RED, linewidth=1.2, linestyle="--")
+    title = canvas.short(row.name, 75)
+    canvas.finish(ax, "Distribution of values", title, x="value", y="elements in each bin")
+
+
+def draw_channels(ax: Axes, row: RangeRow) -> None:
+    """The least and the greatest value of each channel."""
+    if not row.chan_min or not row.chan_max:
+        canvas.say(ax, f"{canvas.short(row.name, 40)} has no channels.")
+        return
+    low, high = canvas.floats(row.chan_min), canvas.floats(row.chan_max)
+    shapes.spans(ax, low, high, label="min to max")
+    for end in _quantizer_ends(ax, row):
+        ax.axhline(end, color=RED, linewidth=1.2, linestyle="--")
+    across = f"channel (axis {row.chan_axis})"
+    canvas.finish(ax, "Range of each channel", canvas.short(row.name, 75), x=across, y="value")
+
+
+def _quantizer_ends(ax: Axes, row: RangeRow) -> list[float]:
+    """Put the quantizer in the legend, and give those of its ends that are near the values."""
+    if row.quant_min is None or row.quant_max is None:
+        return []
+    label = f"quantizer: {view.number(row.quant_min)} to {view.number(row.quant_max)}"
+    label += f", clips {view.percent(row.clipped)}" if row.clipped else ""
+    ax.plot([], [], color=RED, linewidth=1.2, linestyle="--", label=label)
+    return [end for end in (row.quant_min, row.quant_max) if abs(end) <= _FAR * _peak(row)]
+
+
+def _peak(row: RangeRow) -> float:
+    return max(-(row.min or 0), row.max or 0)
+
+
+def _overview(ax: Axes, rows: Sequence[RangeRow], noun: str) -> None:
+    low, high = canvas.floats(r.min for r in rows), canvas.floats(r.max for r in rows)
+    mean, std = canvas.floats(r.mean for r in rows), canvas.floats(r.std for r in rows)
+    shapes.spans(ax, low, high, color=SKY, label="min to max")
+    inner = np.maximum(mean - std, low), np.minimum(mean + std, high)
+    shapes.spans(ax, *inner, color=BLUE, label="mean ± one standard deviation")
+    ax.axhline(0, color=GREY, linewidth=0.7)
+    peaks = [peak for peak in map(_peak, rows) if peak > 0]
+    up = "value"
+    if peaks and max(peaks) > _WIDE_SPREAD * np.median(peaks):
+        ax.set_yscale("symlog", linthresh=10.0 ** math.floor(math.log10(np.median(peaks))))
+        canvas.unit_ticks(ax.yaxis)
+        up += " (logarithmic away from 0)"
+    widest = max(rows, key=_peak)
+    subtitle = f"The widest is {canvas.short(widest.name)}, at {rows.index(widest):,}."
+    canvas.finish(ax, f"Range of each {noun}", subtitle, x=f"{noun}, in graph order", y=up)
+
+
+def _activations(ax: Axes, result: RangesResult) -> None:
+    _overview(ax, result.activations, "activation")
+
+
+def _weights(ax: Axes, result: RangesResult) -> None:
+    _overview(ax, result.weights, "weight")
+
+
+def _longest(rows: Sequence[RangeRow], top: int) -> list[RangeRow]:
+    return shapes.least(rows, lambda row: None if row.max_sigmas is None else -row.max_sigmas, top)
+
+
+def _chosen(result: RangesResult, name: str | None) -> RangeRow:
+    """The row so named, or else the activation with the longest tail."""
+    if name is not None:
+        named: RangeRow = result[name]
+        return named
+    rows = [*_longest(result.activations, len(result._rows())), *result._rows()]
+    return next((row for row in rows if row.chan_min), rows[0])
+
+
+def _histogram(ax: Axes, result: RangesResult, name: str | None = None) -> None:
+    draw_histogram(ax, _chosen(result, name))
+
+
+def _channels(ax: Axes, result: RangesResult, name: str | None = None) -> None:
+    draw_channels(ax, _chosen(result, name))
+
+
+def _tails(ax: Axes, result: RangesResult, top: int = shapes.BARS) -> None:
+    distinct = {(row.min, row.max, row.elements): row for row in reversed(result._rows())}
+    rows = _longest(list(distinct.values()), top)
+    tails = [row.max_sigmas for row in rows]
+    shapes.bars(ax, [row.name for row in rows], tails, [f"{tail:.1f}σ" for tail in tails])
+    subtitle = f"{shapes.some_of(len(rows), len(result._rows()), 'tensor')}. Longer is worse."
+    across = "farthest value from the mean (standard deviations)"
+    canvas.finish(ax, "The longest tails", subtitle, x=across)
+
+
+PLOTS = {
+    "histogram": Plot(_histogram, has=lambda result: result._rows()),
+    "channels": Plot(
+        _channels,
+        has=lambda result: any(row.chan_min for row in result._rows()),
+        lacking="No tensor has channels.",
+    ),
+    "activations": Plot(_activations, wide=True, has=lambda result: result.activations),
+    "weights": Plot(_weights, has=lambda result: result.weights),
+    "tails": Plot(_tails, has=lambda result: _longest(result._rows(), 1)),
+}

@@ -1,0 +1,51 @@
+"""The plots of schemes side by side."""
+
+from __future__ import annotations
+
+from matplotlib.axes import Axes
+
+from qanalyze.analysis.stats import SchemesResult
+from qanalyze.report import view
+from qanalyze.report.plots import canvas, shapes
+from qanalyze.report.plots.canvas import Decibels, Plot
+from qanalyze.report.plots.stats import ALONG_THE_GRAPH
+
+
+def _schemes(ax: Axes, result: SchemesResult) -> None:
+    rows = result._rows()
+    shapes.qsnr_bars(
+        ax,
+        [row.name for row in rows],
+        [row.output_qsnr for row in rows],
+        color=[canvas.series(index)["color"] for index in range(len(rows))],
+    )
+    canvas.finish(ax, "Schemes side by side", "Longer is better.", x="output QSNR (dB)")
+
+
+def _size(ax: Axes, result: SchemesResult) -> None:
+    rows = result._rows()
+    scale = Decibels(ax, [row.output_qsnr for row in rows])
+    for index, row in enumerate(rows):
+        point = canvas.floats([row.bytes_after]), scale.place([row.output_qsnr])
+        ax.plot(*point, linewidth=0, markersize=7, label=row.name, **canvas.series(index))
+    whole = result.results[0].bytes_before
+    ax.axvline(whole, color=canvas.GREY, linestyle=":", label=f"float, {view.size(whole)}")
+    ax.set_xlim(left=0)
+    canvas.unit_ticks(ax.xaxis, "B")
+    canvas.finish(ax, "Size against quality", x="file size (bytes)", y="output QSNR (dB)")
+
+
+def _along(ax: Axes, result: SchemesResult) -> None:
+    scale = Decibels(ax, [row.qsnr for own in result.results for row in own.nodes])
+    for index, (brief, own) in enumerate(zip(result._rows(), result.results, strict=True)):
+        steps, figures = [row.step for row in own.nodes], [row.qsnr for row in own.nodes]
+        shapes.trace(ax, scale, steps, figures, label=brief.name, **canvas.series(index))
+    canvas.whole_ticks(ax.xaxis)
+    canvas.finish(ax, "Error along the graph", x=ALONG_THE_GRAPH, y="accumulated QSNR (dB)")
+
+
+PLOTS = {
+    "schemes": Plot(_schemes, has=lambda result: result.results),
+    "size": Plot(_size, has=lambda result: result.results),
+    "qsnr": Plot(_along, wide=True, has=lambda result: result.results),
+}

@@ -1,0 +1,177 @@
+"""The charts that several kinds of result draw."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from qanalyze.errors import OptionError
+from qanalyze.metrics.figures import Array
+from qanalyze.metrics.sums import Figures
+from qanalyze.report import view
+from qanalyze.report.plots import canvas
+from qanalyze.report.plots.canvas import BLUE, GREY, RED, SMALL, Decibels, Figure
+
+T = TypeVar("T")
+BARS = 10
+BAR_HEIGHT = 0.3
+_FEWEST_SLOTS = 6
+_MOST_STEPS = 1024
+
+
+def least(rows: Iterable[T], key: Callable[[T], Figure], top: int = BARS) -> list[T]:
+    """The `top` rows with the lowest figures. A row without one is left out."""
+    if type(top) is not int or top < 1:
+        raise OptionError(f"top is {top!r}. Give a number of rows, 1 or more.")
+    known = [(figure, row) for row in rows if (figure := key(row)) is not None]
+    known = [pair for pair in known if not math.isnan(pair[0])]
+    return [row for _, row in sorted(known, key=lambda pair: pair[0])[:top]]
+
+
+def some_of(shown: int, total: int, noun: str, which: str = "worst") -> str:
+    """Such as "The worst 10 of 37 nodes"."""
+    every = view.plural(total, noun)
+    return f"The {which} {shown} of {every}" if shown < total else every
+
+
+def name_rows(ax: Axes, names: Sequence[str], figures: Sequence[str]) -> Array:
+    """Write each name above its bar, where it has the whole width. Gives the bars' places."""
+    places = np.arange(len(names), dtype=float)
+    ax.set_yticks(places - BAR_HEIGHT / 2, canvas.shorten(names), ha="left", va="bottom")
+    ax.tick_params(axis="y", pad=-1, length=0)
+    ax.set_ylim(max(len(names), _FEWEST_SLOTS) - 0.5, -0.8)
+    ax.grid(visible=False)
+    for place, figure in zip(places, figures, strict=True):
+        style: dict[str, Any] = {"ha": "right", "va": "bottom", "fontsize": SMALL}
+        ax.text(1, place - BAR_HEIGHT / 2, figure, transform=ax.get_yaxis_transform(), **style)
+        ax.axhspan(
+            place - BAR_HEIGHT / 2, place + BAR_HEIGHT / 2, color=GREY, alpha=0.1, linewidth=0
+        )
+    return places
+
+
+def bars(
+    ax: Axes, names: Sequence[str], values: Iterable[Figure], figures: Sequence[str], **style: Any
+) -> Array:
+    """Ranked bars from zero. An infinite one fills its row, and its figure says so."""
+    places, known = name_rows(ax, names, figures), canvas.floats(values)
+    finite = known[np.isfinite(known)]
+    low, high = finite.min(initial=0), finite.max(initial=0)
+    high = (high if high > low else 1.0) * (1.15 if np.isposinf(known).any() else 1)
+    ax.barh(places, np.clip(known, low, high), BAR_HEIGHT, **{"color": BLUE, **style})
+    ax.set_xlim(low, high)
+    return places
+
+
+def in_decibels(value: Figure) -> str:
+    """A QSNR with its unit."""
+    return f"{view.decibels(value)} dB".replace("inf", "∞").replace("-∞", "−∞")
+
+
+def qsnr_bars(
+    ax: Axes,
+    names: Sequence[str],
+    values: Sequence[Figure],
+    remarks: Sequence[str] = (),
+    **style: Any,
+) -> Array:
+    """Ranked bars of QSNR, each with its figure and any remark."""
+    figures = [in_decibels(value) for value in values]
+    figures = [f"{a}, {b}" for a, b in zip(remarks, figures, strict=True)] if remarks else figures
+    places = name_rows(ax, names, figures)
+    lengths = Decibels(ax, values, "x", zero=True).place(values)
+    ax.barh(places, lengths, BAR_HEIGHT, **{"color": BLUE, **style})
+    return places
+
+
+def size_bars(ax: Axes, sizes: Sequence[tuple[str, int]], noun: str, top: int) -> None:
+    """The largest of some named sizes."""
+    shown = least(sizes, lambda pair: -pair[1], top)
+    lengths = [size for _, size in shown]
+    bars(ax, [name for name, _ in shown], lengths, [view.size(size) for size in lengths])
+    canvas.unit_ticks(ax.xaxis, "B")
+    subtitle = some_of(len(shown), len(sizes), noun, "largest")
+    canvas.finish(ax, f"Bytes in each {noun}", subtitle, x="size (bytes)")
+
+
+def trace(ax: Axes, scale: Decibels, x: Any, values: Sequence[Figure], **style: Any) -> None:
+    """A line of QSNR that breaks at infinite values, which get triangles."""
+    x, places = np.asarray(x), scale.place(values)
+    beyond = (places == scale.top) | (places == scale.bottom)
+    size = canvas.dot_size(len(places))
+    usual = {"marker": "o", "markersize": 0.6 * size, "linewidth": 0.35 * size, "color": BLUE}
+    (line,) = ax.plot(x, np.where(beyond, np.nan, places), **usual | style)
+    infinities(ax, scale, x, places, line.get_color())
+
+
+def infinities(ax: Axes, scale: Decibels, x: Array, places: Array, colour: Any) -> None:
+    """Mark the places that are beyond the ends of the axis."""
+    size = canvas.dot_size(len(places))
+    for end, marker, alpha in ((scale.top, "^", 0.55), (scale.bottom, "v", 1.0)):
+        if (there := places == end).any():
+            ax.plot(
+                x[there], places[there], marker, color=colour, markersize=size, mew=0, alpha=alpha
+            )
+
+
+def envelope(low: Array, high: Array, most: int = _MOST_STEPS) -> tuple[int, Array, Array]:
+    """How many neighbours to join for `most` groups or fewer, and each group's extremes."""
+    joined = -(-len(low) // most)
+    starts = np.arange(0, len(low), joined)
+    return joined, np.fmin.reduceat(low, starts), np.fmax.reduceat(high, starts)
+
+
+def spans(ax: Axes, low: Array, high: Array, **style: Any) -> None:
+    """A bar from `low` to `high` at each index. Among many, a lone extreme still shows."""
+    count = len(low)
+    joined, low, high = envelope(low, high)
+    width = min(9.0, max(0.7, 0.5 * 72 * ax.bbox.width / ax.figure.dpi / len(low)))
+    ax.vlines(np.arange(len(low)) * joined, low, high, linewidth=width, **{"color": BLUE, **style})
+    ax.set_xlim(-0.5 - 0.01 * count, 1.01 * count - 0.5)
+    canvas.whole_ticks(ax.xaxis)
+
+
+def channel_qsnr(ax: Axes, name: str, row: Figures, noun: str = "channel") -> None:
+    """The QSNR of each channel, against that of the whole tensor."""
+    if not row.chan_qsnr:
+        canvas.say(ax, f"{canvas.short(name, 40)} has no figures by {noun}.")
+        return
+    values = canvas.floats(row.chan_qsnr)
+    joined, values, _ = envelope(values, values, 4 * _MOST_STEPS)
+    x = np.arange(len(values)) * joined
+    scale = Decibels(ax, [*values, row.qsnr])
+    label = f"each {noun}" if joined == 1 else f"the worst of each {joined} {noun}s"
+    trace(
+        ax,
+        scale,
+        x,
+        list(values),
+        linewidth=0,
+        markersize=canvas.dot_size(len(x)),
+        mew=0,
+        label=label,
+    )
+    whole = f"all together, {in_decibels(row.qsnr)}"
+    ax.axhline(scale.place([row.qsnr])[0], color=RED, linewidth=1.2, label=whole)
+    canvas.whole_ticks(ax.xaxis)
+    for index, value in least(enumerate(row.chan_qsnr), lambda pair: pair[1], 1):
+        if value is not None and math.isfinite(value):
+            canvas.point_out(
+                ax, f"{noun} {index}: {in_decibels(value)}", index, scale.place([value])[0]
+            )
+    across = f"{noun} (axis {row.chan_axis})"
+    canvas.finish(ax, f"Error by {noun}", canvas.short(name, 75), x=across, y="QSNR (dB)")
+
+
+def histogram(ax: Axes, start: float, width: float, counts: Sequence[int], **style: Any) -> None:
+    """Counts on a logarithmic axis, so that a lone outlier shows."""
+    edges = start + width * np.arange(len(counts) + 1)
+    usual = {"fill": True, "color": BLUE, "alpha": 0.75, "linewidth": 0, "baseline": 0.5}
+    ax.stairs(np.maximum(counts, 0.5), edges, **usual | style)
+    ax.set_yscale("log")
+    ax.set_ylim(0.5, 2 * max(5, *counts))
+    canvas.unit_ticks(ax.yaxis)

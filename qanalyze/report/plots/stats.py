@@ -1,0 +1,123 @@
+"""The plots of `stats` and `compare`."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from qanalyze.analysis.measure.result import NodeRow, StatsResult
+from qanalyze.report.plots import canvas, shapes
+from qanalyze.report.plots.canvas import BLUE, GREY, RED, Decibels, Plot
+from qanalyze.report.plots.quantize import WEIGHTS
+
+ALONG_THE_GRAPH = "step along the graph"
+
+
+def _own(row: NodeRow) -> float | None:
+    """The figure that ranks a node, unless the node adds no error."""
+    figure = row.qsnr if row.local_qsnr is None else row.local_qsnr
+    return None if figure == math.inf else figure
+
+
+def _has_local(result: StatsResult) -> bool:
+    return any(row.local_qsnr is not None for row in result.nodes)
+
+
+def _ranked(result: StatsResult, top: int) -> list[NodeRow]:
+    local = _has_local(result)
+    return shapes.least(
+        (r for r in result.nodes if not local or r.local_qsnr is not None), _own, top
+    )
+
+
+def _along(ax: Axes, result: StatsResult) -> None:
+    rows = result.nodes
+    steps = np.array([row.step for row in rows])
+    total = [row.qsnr for row in rows]
+    local = [None if row.local_qsnr == math.inf else row.local_qsnr for row in rows]
+    scale = Decibels(ax, [*total, *local])
+    shapes.trace(ax, scale, steps, total, color=BLUE, label="accumulated: all error up to there")
+    subtitle = "Lower is worse."
+    if any(figure is not None for figure in local):
+        size = canvas.dot_size(len(rows)) * 0.9
+        label = "local: the node's own error"
+        shapes.trace(
+            ax,
+            scale,
+            steps,
+            local,
+            color=RED,
+            linewidth=0,
+            marker="D",
+            markersize=size,
+            mew=0,
+            label=label,
+        )
+        if exact := sum(row.local_qsnr == math.inf for row in rows):
+            subtitle += (
+                f" A node that adds no error has no local mark ({exact:,} of {len(rows):,})."
+            )
+    canvas.whole_ticks(ax.xaxis)
+    for row in _ranked(result, 1):
+        canvas.point_out(ax, canvas.short(row.name), row.step, scale.place([_own(row)])[0])
+    canvas.finish(ax, "Error along the graph", subtitle, x=ALONG_THE_GRAPH, y="QSNR (dB)")
+
+
+def _nodes(ax: Axes, result: StatsResult, top: int = shapes.BARS) -> None:
+    rows, local = _ranked(result, top), _has_local(result)
+    names, figures = [row.name for row in rows], [_own(row) for row in rows]
+    shapes.qsnr_bars(ax, names, figures, color=RED if local else BLUE)
+    canvas.finish(
+        ax,
+        "Nodes that add the most error" if local else "Nodes with the most error",
+        f"{shapes.some_of(len(rows), len(result.nodes), 'node')}. Shorter is worse.",
+        x=f"{'local' if local else 'accumulated'} QSNR (dB)",
+    )
+
+
+def _with_channels(result: StatsResult, name: str | None = None) -> NodeRow:
+    """The row so named, or else the worst one that has channels."""
+    if name is not None:
+        named: NodeRow = result[name]
+        return named
+    rows = [*_ranked(result, len(result.nodes)), *result.nodes]
+    return next(row for row in rows if row.chan_qsnr)
+
+
+def _channels(ax: Axes, result: StatsResult, name: str | None = None) -> None:
+    row = _with_channels(result, name)
+    shapes.channel_qsnr(ax, row.name, row)
+
+
+def _offsets(ax: Axes, result: StatsResult, name: str | None = None) -> None:
+    row = _with_channels(result, name)
+    if not row.chan_err:
+        canvas.say(ax, f"{canvas.short(row.name, 40)} has no figures by channel.")
+        return
+    offsets = canvas.floats(row.chan_err)
+    share = "" if row.offset_share is None else f": {row.offset_share:.0%} of the squared error"
+    shapes.spans(ax, np.minimum(offsets, 0), np.maximum(offsets, 0), label=f"offsets{share}")
+    ax.axhline(0, color=GREY, linewidth=0.7)
+    canvas.finish(
+        ax,
+        "Mean error by channel",
+        canvas.short(row.name, 75),
+        x=f"channel (axis {row.chan_axis})",
+        y="mean of float − quantized",
+    )
+
+
+def _has_channels(result: StatsResult) -> bool:
+    return any(row.chan_qsnr for row in result.nodes)
+
+
+_NO_CHANNELS = "No node has figures by channel."
+PLOTS = {
+    "qsnr": Plot(_along, wide=True, has=lambda r: r.nodes, lacking="No node was measured."),
+    "nodes": Plot(_nodes, has=lambda r: _ranked(r, 1), lacking="No node adds error."),
+    "weights": WEIGHTS,
+    "channels": Plot(_channels, has=_has_channels, lacking=_NO_CHANNELS),
+    "offsets": Plot(_offsets, has=_has_channels, lacking=_NO_CHANNELS),
+}
