@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from qanalyze.analysis.compress.run import compress_weights
     from qanalyze.analysis.diff import diff
     from qanalyze.analysis.dump import dump
+    from qanalyze.analysis.inspect.run import inspect
     from qanalyze.analysis.kinds import load_result
     from qanalyze.analysis.merge import merge
     from qanalyze.analysis.quantize import quantize
     from qanalyze.analysis.ranges.survey import ranges
+    from qanalyze.analysis.sensitivity.run import sensitivity
     from qanalyze.analysis.split.command import split
     from qanalyze.analysis.stats import stats
     from qanalyze.analysis.validate.run import validate
@@ -35,9 +37,11 @@ _HOMES = {
     "compare_codecs": "codecs.compare",
     "split": "split.command",
     "ranges": "ranges.survey",
+    "sensitivity": "sensitivity.run",
     "validate": "validate.run",
     "dump": "dump",
     "diff": "diff",
+    "inspect": "inspect.run",
 }
 
 __all__ = [
@@ -49,10 +53,12 @@ __all__ = [
     "decompress",
     "diff",
     "dump",
+    "inspect",
     "load_result",
     "merge",
     "quantize",
     "ranges",
+    "sensitivity",
     "split",
     "stats",
     "validate",

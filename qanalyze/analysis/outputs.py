@@ -126,14 +126,14 @@ class OutputObserver:
         except DataError as error:
             self._give_up(error)
         for name, sums in self.sums.items():
-            x, y = _as_array(floats.get(name)), _as_array(plain.get(self._pairs[name]))
+            x, y = as_array(floats.get(name)), as_array(plain.get(self._pairs[name]))
             if x is None or y is None:
                 continue
             if x.dtype.kind == "f" and y.dtype.kind == "f":
                 region = frame.region(name, x.shape)
                 floor = SENTINEL if name in self._masks else -np.inf
                 sums.plain.add(x, y, region, floor)
-                if (fast := _as_array(optimized.get(self._pairs[name]))) is not None:
+                if (fast := as_array(optimized.get(self._pairs[name]))) is not None:
                     sums.optimized.add(x, fast, region, floor)
             elif x.shape != y.shape:
                 sums.plain.problem = f"shapes differ: {list(x.shape)} and {list(y.shape)}"
@@ -173,7 +173,7 @@ def is_float_output(subject: Subject, name: str) -> bool:
     return "map(" not in kind and any(own in kind for own in FLOAT_TYPES)
 
 
-def _as_array(value: Any) -> Any:
+def as_array(value: Any) -> Any:
     """A tensor as it is, a sequence's tensors joined, and None for an absent value."""
     if isinstance(value, list):
         return np.concatenate([item.reshape(-1) for item in value]) if value else None

@@ -88,7 +88,7 @@ class Simulator:
             Skipped(name=name, reason="a weight that holds NaN or infinity, left in float")
             for name in quantized.nonfinite
         ]
-        notes = [*notes, *_notes(plan, quantized)]
+        notes = [*notes, *plan_notes(plan), *_weight_notes(quantized)]
         return Simulation(recipe, plan, quantized, notes, skipped, self.rescaled)
 
     def complete(self, recipe: Recipe, only: Collection[str] | None = None) -> tuple[Recipe, Plan]:
@@ -163,7 +163,8 @@ class Simulator:
         return True
 
 
-def _notes(plan: Plan, quantized: Quantized) -> list[str]:
+def plan_notes(plan: Plan) -> list[str]:
+    """What to tell the user about a placement."""
     notes = []
     if not plan.units:
         notes.append(
@@ -174,6 +175,11 @@ def _notes(plan: Plan, quantized: Quantized) -> list[str]:
         notes.append(
             f"Masks stay in float, or a sentinel would set their scale: {listing(plan.masks, 3)}."
         )
+    return notes
+
+
+def _weight_notes(quantized: Quantized) -> list[str]:
+    notes = []
     if quantized.nonfinite:
         notes.append(
             f"Weights with NaN or infinity were left in float: {listing(quantized.nonfinite)}."

@@ -22,6 +22,7 @@ COMMANDS = {
     "decompress": "compress",
     "compare": "compare",
     "ranges": "ranges",
+    "sensitivity": "sensitivity",
     "validate": "validate",
     "codecs": "codecs",
     "split": "split",

@@ -1,0 +1,1 @@
+"""`sensitivity`, and the bench on which it and `tune` try variants of a model."""

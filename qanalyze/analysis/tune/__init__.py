@@ -1,0 +1,1 @@
+"""`tune`: the cheapest precision mix that meets a target."""
