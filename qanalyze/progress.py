@@ -1,17 +1,23 @@
-"""Progress events. Analyses print nothing; whoever listens may draw a bar."""
+"""Progress events. Analyses print nothing; whoever listens may draw a bar, as Jupyter does."""
 
 from __future__ import annotations
 
+import html
+import sys
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 Listener = Callable[[str, int | None], AbstractContextManager[Callable[[], None]]]
 """Takes a task's label and length, and gives the function that advances it by one."""
 
-_listener: ContextVar[Listener | None] = ContextVar("qanalyze_progress", default=None)
+_listener: ContextVar[Listener | None] = ContextVar("qanalyze_progress")
+_REDRAW_SECONDS = 0.4
+"""In a notebook, a task shows a bar once it has taken this long, and redraws it this often."""
 
 
 @contextmanager
@@ -24,14 +30,9 @@ def listening(listener: Listener | None) -> Iterator[None]:
         _listener.reset(token)
 
 
-def is_heard() -> bool:
-    """Whether anything listens to progress now."""
-    return _listener.get() is not None
-
-
 def track(items: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
     """Yield `items`, reporting one step of the task `label` after each."""
-    listener = _listener.get()
+    listener = _listener.get(_notebook_bar if _kernel_shell() else None)
     if listener is None:
         yield from items
         return
@@ -41,3 +42,47 @@ def track(items: Iterable[T], label: str, total: int | None = None) -> Iterator[
         for item in items:
             yield item
             advance()
+
+
+def _kernel_shell() -> Any:
+    """IPython's shell, if this is the main thread of a Jupyter kernel. Nothing is imported."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    in_main = threading.current_thread() is threading.main_thread()
+    return shell if in_main and hasattr(shell, "kernel") else None
+
+
+_shown: dict[int, Any] = {}
+"""The display that the running cell's bars share, by the cell's execution count."""
+
+
+@contextmanager
+def _notebook_bar(label: str, total: int | None) -> Iterator[Callable[[], None]]:
+    """A plain HTML bar, which needs no widget extension, and is gone when the task ends."""
+    from IPython.display import display
+
+    cell, done, last = _kernel_shell().execution_count, 0, time.monotonic()
+
+    def advance() -> None:
+        nonlocal done, last
+        done += 1
+        if time.monotonic() - last < _REDRAW_SECONDS:
+            return
+        last = time.monotonic()
+        filled = f' value="{done}" max="{total}"' if total else ""
+        text = f"{label}: {done:,}" + (f" of {total:,}" if total else "")
+        bar = {
+            "text/html": f"<progress{filled}></progress> {html.escape(text)}",
+            "text/plain": text,
+        }
+        if cell in _shown:
+            _shown[cell].update(bar, raw=True)
+        else:
+            _shown.clear()
+            _shown[cell] = display(bar, raw=True, display_id=True)
+
+    try:
+        with listening(None):  # the steps of a task draw no bars of their own
+            yield advance
+    finally:
+        if cell in _shown:
+            _shown[cell].update({"text/html": "", "text/plain": ""}, raw=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -9,7 +10,14 @@ import click
 import qanalyze
 from qanalyze.cli.options import Command, given, run_options
 from qanalyze.cli.outputs import Outputs, output_options, row_options
-from qanalyze.cli.stats import check_gate, gate_option, judge_options, measure_options
+from qanalyze.cli.stats import (
+    check_gate,
+    gate_option,
+    judge_options,
+    measure_options,
+    write_annotated,
+)
+from qanalyze.errors import listing
 
 
 @click.command(cls=Command)
@@ -30,7 +38,15 @@ def compare(
     OTHER is FLOAT as any tool quantized it: QDQ, QOperator, dynamic, weight-only, fp16, or
     codebooks. It may also be another float export.
     """
-    outputs = Outputs(flags, [model, other], [save_recipe])
+    annotate = flags.pop("annotate")
+    outputs = Outputs(flags, [model, other], [save_recipe, annotate])
     result = qanalyze.compare(model, other, **given(flags))
+    if save_recipe is not None and result.coverage and (gaps := result.coverage.recipe_gaps):
+        note = (
+            "The recipe is only close to the other model: it cannot say how that one quantizes "
+            f"{listing(gaps, 3)}."
+        )
+        result = replace(result, notes=[*result.notes, note])
+    write_annotated(model, result, annotate)
     outputs.emit(result, recipe=save_recipe)
     check_gate(result, fail_below)

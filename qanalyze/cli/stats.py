@@ -36,6 +36,7 @@ measure_options = section(
     ("--no-local", "Skip each node's own error.", SWITCH),
     ("--quant-compare", "Round the reference to each node's output grid first.", SWITCH),
     ("--acc-bits", "Count overflows of an accumulator this wide.", value("N", int)),
+    ("--annotate", "Save the model with each node's figures, for Netron.", value("OUT.onnx")),
     ("--shard", "Measure one part of the data, for `merge`.", value("I/N")),
 )
 
@@ -51,6 +52,14 @@ def check_gate(result: Any, least: float | None) -> None:
             fail(
                 f"--fail-below: the output's QSNR is {own.output_qsnr:.2f} dB, under {least:g} dB."
             )
+
+
+def write_annotated(model: str, result: Any, path: str | None) -> None:
+    """Write the model for --annotate, if that was given."""
+    if path is not None:
+        from qanalyze.analysis.annotate import save_annotated
+
+        save_annotated(model, result, path)
 
 
 @click.command(cls=Command)
@@ -70,10 +79,14 @@ def stats(
     Repeat --scheme to put several schemes side by side.
     """
     model = find_model(model)
-    outputs = Outputs(flags, [model], [save_recipe])
+    annotate = flags.pop("annotate")
+    outputs = Outputs(flags, [model], [save_recipe, annotate])
+    if annotate is not None and len(flags["scheme"]) > 1:
+        raise OptionError("--annotate saves one scheme's figures. Give --scheme once.")
     if save_recipe is not None and len(flags["scheme"]) > 1:
         raise OptionError("--save-recipe saves one scheme's recipe. Give --scheme once.")
     result = qanalyze.stats(model, **given(flags))
+    write_annotated(model, result, annotate)
     outputs.emit(result, recipe=save_recipe)
     check_gate(result, fail_below)
 

@@ -152,7 +152,7 @@ def _row(
 ) -> RangeRow:
     node = next(iter(value.consumers()), None) if weight else value.producer()
     role: Role = "weight" if weight else "input" if node is None else "activation"
-    figures = _figures(tensor.histogram, spread) if spread.count else {}
+    figures = range_figures(tensor.histogram, spread) if spread.count else {}
     if spread.count and not spread.sentinels:
         figures |= _quantizer(tensor.histogram, recipe, weight=weight)
     return RangeRow(
@@ -169,7 +169,8 @@ def _row(
     )
 
 
-def _figures(histogram: Histogram, spread: Spread) -> dict[str, Any]:
+def range_figures(histogram: Histogram, spread: Spread) -> dict[str, Any]:
+    """The fields of a `RangeRow` that describe a tensor's finite values."""
     low, high = histogram.min, histogram.max
     mean, std = (low, 0.0) if low == high else (spread.mean, spread.std)
     reach = OUTLIER_SIGMAS * std

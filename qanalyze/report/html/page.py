@@ -12,8 +12,8 @@ import jinja2
 from markupsafe import Markup
 
 from qanalyze.analysis.result import Result
+from qanalyze.report.headline import subject_of, tiles
 from qanalyze.report.html.details import Details
-from qanalyze.report.html.headline import tiles
 from qanalyze.report.html.tables import Grid, grid, without_flags
 from qanalyze.report.terminal import printable
 from qanalyze.report.view import DEFAULT_TOP, Block, Display, Facts, Table, Text
@@ -49,7 +49,7 @@ def report(result: Result, blocks: Sequence[Block]) -> str:
     template = _templates().get_template("report.html")
     return template.render(
         result=result,
-        subject=_subject(result),
+        subject=subject_of(result),
         tiles=tiles(result),
         lead=[block for block, early in zip(shown, first, strict=True) if early],
         plots=plots,
@@ -87,11 +87,6 @@ def _is_verdict(block: Block) -> bool:
     if isinstance(block, Text):
         return block.tone in ("good", "bad")
     return isinstance(block, Facts) and block.title == _NOTES
-
-
-def _subject(result: Result) -> str:
-    named = (result.settings.get(key) for key in ("model", "source", "b"))
-    return str(next(filter(None, named), result.kind))
 
 
 def _said(settings: dict[str, Any]) -> list[tuple[str, str]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -40,6 +39,7 @@ _NOISE_DB = 100.0
 """Above this, an error is float rounding, and would flatten the figures that matter."""
 
 Figure = float | None
+Style = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Plot:
     """Written across the axes if it has not."""
 
 
-def series(index: int) -> dict[str, Any]:
+def series(index: int) -> Style:
     """A colour and a marker, so that series differ by more than their colour."""
     return {"color": COLOURS[index % len(COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
 
@@ -77,10 +77,16 @@ def shorten(names: Sequence[str], length: int = NAME_LENGTH) -> list[str]:
     long = [name for name in dict.fromkeys(names) if len(name) > length]
     if len(long) < 2:
         return [short(name, length) for name in names]
-    start = len(re.sub(r"[^\W_]{1,12}$", "", os.path.commonprefix(long)))
-    end = max(len(os.path.commonprefix([name[start:][::-1] for name in long])) - length // 3, 0)
+    start = len(re.sub(r"[^\W_]{1,12}$", "", _shared_start(long)))
+    end = max(len(_shared_start([name[start:][::-1] for name in long])) - length // 3, 0)
     cores = {n: "…" * (start > 0) + n[start : len(n) - end] + "…" * (end > 0) for n in long}
     return [short(cores.get(name, name), length) for name in names]
+
+
+def _shared_start(names: Sequence[str]) -> str:
+    first, last = min(names), max(names)
+    differing = (at for at, (a, b) in enumerate(zip(first, last, strict=False)) if a != b)
+    return first[: next(differing, len(first))]
 
 
 def dot_size(count: int) -> float:
@@ -125,7 +131,7 @@ def finish(ax: Axes, title: str, subtitle: str = "", *, x: str = "", y: str = ""
         height += 3 + (_LINE_POINTS - 1) * math.ceil(len(labels) / columns)
     if subtitle:
         above = ScaledTranslation(0, (height + 2) / 72, ax.figure.dpi_scale_trans)
-        style: dict[str, Any] = {"color": GREY, "fontsize": SMALL, "in_layout": False}
+        style: Style = {"color": GREY, "fontsize": SMALL, "in_layout": False}
         ax.text(0, 1, subtitle, transform=ax.transAxes + above, **style)
         height += _LINE_POINTS
     ax.set_title(title, loc="left", fontsize=LARGE, fontweight="bold", pad=height + 2)
@@ -145,7 +151,7 @@ def point_out(ax: Axes, text: str, x: float, y: float) -> None:
     foot = 0.035 if up > 0.09 else 0.13
     line = {"arrowstyle": "-", "color": GREY, "linewidth": 0.7, "shrinkA": 0, "shrinkB": 6}
     ax.annotate("", (x, y), (across, foot), textcoords="axes fraction", arrowprops=line)
-    style: dict[str, Any] = {"va": "center", "fontsize": SMALL, "in_layout": False}
+    style: Style = {"va": "center", "fontsize": SMALL, "in_layout": False}
     side, gap = ("right", -0.008) if across > 0.5 else ("left", 0.008)
     ax.text(across + gap, foot, text, transform=ax.transAxes, ha=side, **style)
 

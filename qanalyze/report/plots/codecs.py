@@ -37,9 +37,10 @@ def _tradeoff(ax: Axes, result: CodecsResult, name: str | None = None) -> None:
     front = _rates(best), scale.place(trial.quality for trial in best)
     ax.step(*front, where="post", color=GREY, linewidth=4, alpha=0.25, label="best trade-offs")
     families: dict[str, list[Trial]] = {}
-    for trial in sorted(trials, key=lambda trial: trial.codec.partition(":")[0]):
+    for trial in sorted(trials, key=lambda trial: -(trial.quality or 0)):  # the first differ most
         families.setdefault(trial.codec.partition(":")[0], []).append(trial)
     for index, (family, own) in enumerate(families.items()):
+        own.sort(key=lambda trial: trial.bytes or 0)
         places = scale.place(trial.quality for trial in own)
         ax.plot(
             _rates(own), places, linewidth=1, markersize=5, label=family, **canvas.series(index)
@@ -62,8 +63,8 @@ def _speed(ax: Axes, result: CodecsResult, name: str | None = None, top: int = s
     both = encode + canvas.floats(trial.decode_ms for trial in trials)
     names = [f"{trial.codec}  ({shapes.in_decibels(trial.quality)})" for trial in trials]
     figures = [f"{view.number(time)} ms" for time in both]
-    places = shapes.bars(ax, names, both, figures, color=canvas.ORANGE, label="decode")
-    ax.barh(places, encode, shapes.BAR_HEIGHT, color=BLUE, label="encode")
+    places = shapes.bars(ax, names, both, figures, color=BLUE, label="encode")
+    ax.barh(places, both - encode, shapes.BAR_HEIGHT, encode, color=canvas.ORANGE, label="decode")
     canvas.finish(ax, "Time of the best trade-offs", _subject(result, name), x="time (ms)")
 
 

@@ -11,8 +11,10 @@ from qanalyze.analysis.compress.result import CompressResult, TensorRow
 from qanalyze.codecs.elbow import Search
 from qanalyze.report import view
 from qanalyze.report.plots import canvas, shapes
-from qanalyze.report.plots.canvas import BLUE, GREEN, GREY, RED, Decibels, Plot
+from qanalyze.report.plots.canvas import BLUE, GREEN, GREY, RED, Decibels, Plot, Style
 
+_SEEN_SHARE = 0.002
+"""A narrower block is mostly its table, and does not set the height of the axes."""
 _NAMED_SHARE = 0.04
 """A block that is this wide has room for its name."""
 
@@ -45,15 +47,17 @@ def _bits(ax: Axes, result: CompressResult) -> None:
     sparse, odd = np.array([row.sparse for row in rows]), np.arange(len(rows)) % 2 == 1
     for label, colour, own in (("dense", BLUE, ~sparse), ("sparse", GREEN, sparse)):
         if own.any():
-            style = {"fill": True, "color": colour, "linewidth": 0}
+            style: Style = {"fill": True, "color": colour, "linewidth": 0}
             ax.stairs(spent * (own & ~odd), edges, alpha=0.55, label=label, **style)
             ax.stairs(spent * (own & odd), edges, alpha=0.3, **style)
     mean = float(np.average(spent, weights=weights))
     ax.axhline(mean, color=RED, linewidth=1.2, label=f"all together, {mean:.2f}")
-    tallest = min(spent.max(), 1.6 * mean + 1) * 1.06  # a tiny tensor is mostly its table
-    for at in np.flatnonzero(weights >= _NAMED_SHARE * edges[-1]):
+    shares = weights / edges[-1]
+    tallest = 1.06 * spent[shares >= min(_SEEN_SHARE, shares.max())].max()
+    for at in np.flatnonzero(shares >= _NAMED_SHARE):
         name, middle = canvas.short(rows[at].name, 34), edges[at : at + 2].mean()
-        ax.text(middle, 0.03 * tallest, name, rotation=90, ha="center", fontsize=canvas.SMALL)
+        turn = 0 if shares[at] > len(name) / 70 else 90
+        ax.text(middle, 0.03 * tallest, name, rotation=turn, ha="center", fontsize=canvas.SMALL)
     ax.set(xlim=(0, edges[-1]), ylim=(0, tallest))
     canvas.unit_ticks(ax.xaxis)
     subtitle = "A block is a tensor, and its area is its size, table included."
@@ -90,8 +94,8 @@ def _centroids(ax: Axes, result: CompressResult, name: str | None = None) -> Non
     shapes.histogram(ax, low, (high - low) / len(counts), counts, alpha=0.5, label="weights")
     few = len(row.centroids) <= 32
     label = f"{view.plural(len(row.centroids), 'centroid')}, {shapes.in_decibels(row.qsnr)}"
-    style = {"color": RED, "linewidth": 1.0 if few else 0.8, "label": label}
-    ax.vlines(row.centroids, 0, 1 if few else 0.12, transform=ax.get_xaxis_transform(), **style)  # type: ignore[arg-type]
+    style: Style = {"color": RED, "linewidth": 1.0 if few else 0.8, "label": label}
+    ax.vlines(row.centroids, 0, 1 if few else 0.12, transform=ax.get_xaxis_transform(), **style)
     across = "scaled weight" if "scales" in " ".join(row.method) else "weight"
     title = "Centroids over the weights"
     canvas.finish(ax, title, canvas.short(row.name, 75), x=across, y="weights in each bin")

@@ -17,9 +17,9 @@ from matplotlib.text import Text
 
 from qanalyze.analysis.result import Result
 from qanalyze.errors import OptionError, listing
+from qanalyze.report.headline import subject_of
 from qanalyze.report.plots import canvas
 from qanalyze.report.plots.canvas import Plot
-from qanalyze.report.terminal import printable
 
 INK = "#1f2630"
 _HALF_WIDTH, _HEIGHT = 5.5, 3.9
@@ -78,7 +78,7 @@ def sheet(result: Result, format: str) -> bytes:
         for at, row in enumerate(rows):
             for column, own in enumerate(row):
                 place = grid[at, :] if len(row) == 1 else grid[at, column]
-                _draw(figure.add_subplot(place), own, result, {})
+                _draw(figure.add_subfigure(place).add_subplot(), own, result, {})
         figure.suptitle(
             _heading(result), fontsize=canvas.LARGE, color=canvas.GREY, parse_math=False
         )
@@ -113,9 +113,7 @@ def _rows(plots: list[Plot]) -> list[list[Plot]]:
 
 
 def _heading(result: Result) -> str:
-    subject = result.settings.get("model") or result.settings.get("source") or ""
-    random = " (random inputs)" if result.settings.get("random_inputs") else ""
-    return printable(f"qanalyze {result.kind} {canvas.short(str(subject))}{random}")
+    return f"qanalyze {result.kind}: {canvas.short(subject_of(result))}"
 
 
 def _draw(ax: Axes, own: Plot, result: Result, options: Mapping[str, Any]) -> Axes:

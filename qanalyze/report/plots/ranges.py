@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from qanalyze.analysis.ranges.result import RangeRow, RangesResult
 from qanalyze.report import view
 from qanalyze.report.plots import canvas, shapes
-from qanalyze.report.plots.canvas import BLUE, GREY, RED, SKY, Plot
+from qanalyze.report.plots.canvas import BLUE, GREY, ORANGE, RED, SKY, Plot
 
 _FAR = 20
 """A quantizer this many times wider than the values would squeeze them into a line."""
@@ -26,7 +26,7 @@ def draw_histogram(ax: Axes, row: RangeRow) -> None:
         return
     shapes.histogram(ax, bins.start, bins.width, bins.counts or [0], label="float values")
     if bins.zeros:
-        ax.plot(0, bins.zeros, "o", color=BLUE, markersize=4, label="exact zeros")
+        ax.plot(0, bins.zeros, "D", color=ORANGE, markersize=5, zorder=3, label="exact zeros")
         ax.set_ylim(top=2 * max(5, bins.zeros, *bins.counts))
     for end in _quantizer_ends(ax, row):
         ax.axvline(end, color=RED, linewidth=1.2, linestyle="--")
@@ -92,11 +92,12 @@ def _longest(rows: Sequence[RangeRow], top: int) -> list[RangeRow]:
 
 
 def _chosen(result: RangesResult, name: str | None) -> RangeRow:
-    """The row so named, or else the activation with the longest tail."""
+    """The row so named, or else the quantized activation with the longest tail."""
     if name is not None:
         named: RangeRow = result[name]
         return named
-    rows = [*_longest(result.activations, len(result._rows())), *result._rows()]
+    usual = [row for row in result.activations if row.quantized] or result.activations
+    rows = [*_longest(usual, len(result._rows())), *result._rows()]
     return next((row for row in rows if row.chan_min), rows[0])
 
 
@@ -109,11 +110,13 @@ def _channels(ax: Axes, result: RangesResult, name: str | None = None) -> None:
 
 
 def _tails(ax: Axes, result: RangesResult, top: int = shapes.BARS) -> None:
-    distinct = {(row.min, row.max, row.elements): row for row in reversed(result._rows())}
+    usual = [row for row in result._rows() if row.quantized] or result._rows()
+    noun = "quantized tensor" if usual[0].quantized else "tensor"
+    distinct = {(row.min, row.max, row.elements): row for row in reversed(usual)}
     rows = _longest(list(distinct.values()), top)
     tails = [row.max_sigmas for row in rows]
     shapes.bars(ax, [row.name for row in rows], tails, [f"{tail:.1f}σ" for tail in tails])
-    subtitle = f"{shapes.some_of(len(rows), len(result._rows()), 'tensor')}. Longer is worse."
+    subtitle = f"{shapes.some_of(len(rows), len(usual), noun)}. Longer is worse."
     across = "farthest value from the mean (standard deviations)"
     canvas.finish(ax, "The longest tails", subtitle, x=across)
 

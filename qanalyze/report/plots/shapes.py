@@ -14,12 +14,12 @@ from qanalyze.metrics.figures import Array
 from qanalyze.metrics.sums import Figures
 from qanalyze.report import view
 from qanalyze.report.plots import canvas
-from qanalyze.report.plots.canvas import BLUE, GREY, RED, SMALL, Decibels, Figure
+from qanalyze.report.plots.canvas import BLUE, GREY, RED, SMALL, Decibels, Figure, Style
 
 T = TypeVar("T")
 BARS = 10
 BAR_HEIGHT = 0.3
-_FEWEST_SLOTS = 6
+_FEWEST_SLOTS = 5
 _MOST_STEPS = 1024
 
 
@@ -43,10 +43,11 @@ def name_rows(ax: Axes, names: Sequence[str], figures: Sequence[str]) -> Array:
     places = np.arange(len(names), dtype=float)
     ax.set_yticks(places - BAR_HEIGHT / 2, canvas.shorten(names), ha="left", va="bottom")
     ax.tick_params(axis="y", pad=-1, length=0)
-    ax.set_ylim(max(len(names), _FEWEST_SLOTS) - 0.5, -0.8)
+    spare = max(_FEWEST_SLOTS - len(names), 0) / 2
+    ax.set_ylim(len(names) - 0.5 + spare, -0.8 - spare)
     ax.grid(visible=False)
     for place, figure in zip(places, figures, strict=True):
-        style: dict[str, Any] = {"ha": "right", "va": "bottom", "fontsize": SMALL}
+        style: Style = {"ha": "right", "va": "bottom", "fontsize": SMALL}
         ax.text(1, place - BAR_HEIGHT / 2, figure, transform=ax.get_yaxis_transform(), **style)
         ax.axhspan(
             place - BAR_HEIGHT / 2, place + BAR_HEIGHT / 2, color=GREY, alpha=0.1, linewidth=0
@@ -103,7 +104,12 @@ def trace(ax: Axes, scale: Decibels, x: Any, values: Sequence[Figure], **style: 
     x, places = np.asarray(x), scale.place(values)
     beyond = (places == scale.top) | (places == scale.bottom)
     size = canvas.dot_size(len(places))
-    usual = {"marker": "o", "markersize": 0.6 * size, "linewidth": 0.35 * size, "color": BLUE}
+    usual: Style = {
+        "marker": "o",
+        "markersize": 0.6 * size,
+        "linewidth": 0.35 * size,
+        "color": BLUE,
+    }
     (line,) = ax.plot(x, np.where(beyond, np.nan, places), **usual | style)
     infinities(ax, scale, x, places, line.get_color())
 
@@ -170,7 +176,7 @@ def channel_qsnr(ax: Axes, name: str, row: Figures, noun: str = "channel") -> No
 def histogram(ax: Axes, start: float, width: float, counts: Sequence[int], **style: Any) -> None:
     """Counts on a logarithmic axis, so that a lone outlier shows."""
     edges = start + width * np.arange(len(counts) + 1)
-    usual = {"fill": True, "color": BLUE, "alpha": 0.75, "linewidth": 0, "baseline": 0.5}
+    usual: Style = {"fill": True, "color": BLUE, "alpha": 0.75, "linewidth": 0, "baseline": 0.5}
     ax.stairs(np.maximum(counts, 0.5), edges, **usual | style)
     ax.set_yscale("log")
     ax.set_ylim(0.5, 2 * max(5, *counts))

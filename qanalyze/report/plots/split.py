@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from matplotlib.axes import Axes
 
 from qanalyze.analysis.split.result import SplitResult, Trial
 from qanalyze.report import view
 from qanalyze.report.plots import canvas, shapes
-from qanalyze.report.plots.canvas import GREY, RED, Decibels, Plot
+from qanalyze.report.plots.canvas import GREY, Decibels, Plot, Style
 
 _CUTS = "cut, from the inputs to the outputs"
-Line = tuple[list[int], list[Trial], dict[str, Any]]
+Line = tuple[list[int], list[Trial], Style]
 
 
 def _lines(result: SplitResult) -> Iterator[Line]:
@@ -60,9 +59,10 @@ def _latency(ax: Axes, result: SplitResult) -> None:
         times = canvas.floats(trial.latency_ms for trial in trials)
         fine = [trial.acceptable for trial in trials]
         ax.plot(steps, times, color=style["color"], linewidth=1, alpha=0.35)
-        ax.plot(steps, times, markevery=fine, **style | {"linewidth": 0, "markersize": 4.5})
+        style.update(linewidth=0, markersize=4.5, markevery=fine)
+        ax.plot(steps, times, **style)
     label = f"all on the device, {view.number(result.device_only_ms)} ms"
-    ax.axhline(result.device_only_ms or 0, color=RED, linewidth=1, linestyle="--", label=label)
+    ax.axhline(result.device_only_ms or 0, color=GREY, linewidth=1, linestyle="--", label=label)
     ax.set_yscale("log")
     canvas.unit_ticks(ax.yaxis)
     remark = "Only acceptable trials have a mark."

@@ -65,7 +65,7 @@ def _metrics(ax: Axes, result: ValidateResult) -> None:
         ends = 100 * canvas.floats([score.low, score.change, score.high]) / abs(score.reference)
         colour = RED if score.drop > 0 else BLUE
         ax.plot(ends, [place] * 3, "o-", color=colour, linewidth=2, markevery=[1], markersize=6)
-    ax.axvline(0, color=GREY, linewidth=0.8)
+    ax.vlines(0 * places, places - shapes.BAR_HEIGHT / 2, places + shapes.BAR_HEIGHT / 2, GREY)
     subtitle = "With 95% intervals. One that crosses 0 is within chance."
     canvas.finish(ax, "Change in each metric", subtitle, x="change (% of the float figure)")
 

@@ -1,4 +1,4 @@
-"""The few figures that stand for a result, set large at the top."""
+"""What heads a page: its subject, and the few figures that stand for the result."""
 
 from __future__ import annotations
 
@@ -14,6 +14,12 @@ class Tile(NamedTuple):
     label: str
     figure: str
     remark: str = ""
+
+
+def subject_of(result: Any) -> str:
+    """The file that a result is about."""
+    named = (result.settings.get(key) for key in ("model", "source", "b"))
+    return str(next(filter(None, named), result.kind))
 
 
 def tiles(result: Any) -> list[Tile]:

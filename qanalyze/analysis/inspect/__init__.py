@@ -1,0 +1,1 @@
+"""`inspect`: one node's tensors, for a closer look."""

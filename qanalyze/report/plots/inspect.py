@@ -1,0 +1,51 @@
+"""The plots of `inspect`."""
+
+from __future__ import annotations
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from qanalyze.analysis.inspect.result import InspectResult, TensorRow
+from qanalyze.report.plots import canvas, ranges, shapes
+from qanalyze.report.plots.canvas import BLUE, GREY, Plot
+
+
+def _chosen(result: InspectResult, name: str | None, *, quantized: bool = False) -> TensorRow:
+    """The row so named, or the output. To show a quantizer: the last tensor that has one."""
+    rounded = [row.name for row in result.tensors if quantized and row.quant_min is not None]
+    row: TensorRow = result[name or [result.tensor, *rounded][-1]]
+    return row
+
+
+def _histogram(ax: Axes, result: InspectResult, name: str | None = None) -> None:
+    ranges.draw_histogram(ax, _chosen(result, name, quantized=True))
+
+
+def _channels(ax: Axes, result: InspectResult, name: str | None = None) -> None:
+    ranges.draw_channels(ax, _chosen(result, name, quantized=True))
+
+
+def _scatter(ax: Axes, result: InspectResult, name: str | None = None) -> None:
+    row = _chosen(result, name)
+    if not row.points:
+        canvas.say(ax, f"{canvas.short(row.name, 40)} has no finite values to compare.")
+        return
+    x, y = np.array(row.points).T
+    ax.plot([x.min(), x.max()], [x.min(), x.max()], color=GREY, linewidth=0.8, label="no error")
+    label = f"{len(x):,} elements" + ", the worst among them" * (len(x) < row.elements)
+    ax.plot(x, y, "o", color=BLUE, markersize=2.8, alpha=0.6, mew=0, label=label)
+    subtitle = f"{canvas.short(row.name)}: {shapes.in_decibels(row.qsnr)}"
+    canvas.finish(ax, "Float against quantized", subtitle, x="float value", y="quantized value")
+
+
+def _error(ax: Axes, result: InspectResult, name: str | None = None) -> None:
+    row = _chosen(result, name)
+    shapes.channel_qsnr(ax, row.name, row)
+
+
+PLOTS = {
+    "histogram": Plot(_histogram, has=lambda result: result.tensors),
+    "channels": Plot(_channels, has=lambda result: result.tensors),
+    "scatter": Plot(_scatter, has=lambda result: result.tensors),
+    "error": Plot(_error, has=lambda result: result.tensors),
+}
