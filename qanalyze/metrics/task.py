@@ -11,7 +11,7 @@ NO_CLASS = -1
 
 _LEAST_PROBABILITY = 1e-12
 """Quantized probabilities round to zero, which would make every divergence infinite."""
-_SIMILARITIES_AT_ONCE = 1 << 23
+_ELEMENTS_AT_ONCE = 1 << 22
 
 
 def predictions(scores: Array) -> Array:
@@ -48,12 +48,16 @@ def log_probabilities(scores: Array, probabilities: bool) -> Array:
     return logits
 
 
-def divergence(log_p: Array, log_q: Array) -> Array:
-    """KL(p ‖ q) of each row, in nats. It is infinite where either side is NaN."""
-    p = np.exp(log_p)
-    with np.errstate(invalid="ignore"):
-        total = np.where(p == 0, 0, p * (log_p - log_q)).sum(-1)
-    return np.where(np.isnan(total), np.inf, np.maximum(total, 0))
+def divergences(x: Array, y: Array, probabilities: bool) -> Array:
+    """KL(x ‖ y) of each pair of rows, in nats. It is infinite where either side is NaN."""
+    totals = np.empty(len(x))
+    step = max(1, _ELEMENTS_AT_ONCE // x.shape[1])
+    for rows in (slice(start, start + step) for start in range(0, len(x), step)):
+        log_p, log_q = (log_probabilities(side[rows], probabilities) for side in (x, y))
+        p = np.exp(log_p)
+        with np.errstate(invalid="ignore"):
+            totals[rows] = np.where(p == 0, 0, p * (log_p - log_q)).sum(-1)
+    return np.where(np.isnan(totals), np.inf, np.maximum(totals, 0))
 
 
 def unit_rows(vectors: Array) -> Array:
@@ -73,7 +77,7 @@ def neighbour_recall(x: Array, y: Array, queries: Array, k: int) -> Array:
     """For each query, the share of its `k` nearest rows in `x` that are also its nearest in `y`."""
     sides = [unit_rows(side) for side in (x, y)]
     recalls = []
-    step = max(1, _SIMILARITIES_AT_ONCE // len(x))
+    step = max(1, _ELEMENTS_AT_ONCE // len(x))
     for start in range(0, len(queries), step):
         block = queries[start : start + step]
         nearest = []

@@ -104,10 +104,11 @@ def _classified(
         if task.width == 1:
             pair = [metrics.two_classes(side, task.probabilities) for side in pair]
         chosen = [metrics.predictions(side) for side in pair]
-        logs = [metrics.log_probabilities(side, task.probabilities) for side in pair]
-        part["kl"] = metrics.divergence(*logs).sum(1, where=real)
-        for side, log in zip(SIDES, logs, strict=True) if single else ():
-            part[f"{side}_confidence"] = np.exp(log.max(-1)[:, 0])
+        divergences = metrics.divergences(pair[0][real], pair[1][real], task.probabilities)
+        part["kl"] = np.bincount(np.nonzero(real)[0], divergences, len(real))
+        for side, scores in zip(SIDES, pair, strict=True) if single else ():
+            logs = metrics.log_probabilities(scores[:, 0], task.probabilities)
+            part[f"{side}_confidence"] = np.exp(logs.max(-1))
     part["flips"] = (((chosen[0] != chosen[1]) | (chosen[1] == metrics.NO_CLASS)) & real).sum(1)
     part["distance"] = part.get("kl", part["flips"]) / np.maximum(part["positions"], 1)
     if single:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, TypedDict, get_args
+from typing import Any, TypedDict, cast, get_args
 
 import numpy as np
 
@@ -27,7 +27,7 @@ Metric = Callable[[Any, Any], float]
 """Takes the labels, then the outputs, of all samples."""
 
 DEFAULT_TOP_K = 5
-_SCORES = re.compile(r"logit|prob|score|class|softmax|pred", re.IGNORECASE)
+_SCORES = re.compile(r"logit|prob|score|class|softmax", re.IGNORECASE)
 _EMBEDDINGS = re.compile(r"embed|hidden|feature|pool", re.IGNORECASE)
 _LEAST_EMBEDDING_WIDTH = 32
 _BINARY_PEEKS = 64
@@ -70,8 +70,13 @@ class Task:
 
     def positions(self, values: Array) -> Array:
         """An output by sample as [samples, positions, width]."""
-        if self.axis is None:
+        if self.axis is None or (self.name == "regression" and values.ndim != 3):
             return values.reshape(len(values), -1, 1)
+        if values.ndim <= self.axis or (self.embeds and values.shape[self.axis] != self.width):
+            raise DataError(
+                f"{self.output!r} changes its form between samples, so it cannot be judged as "
+                f"{self.name}. Pass --task regression, or choose another --output."
+            )
         moved = np.moveaxis(values, self.axis, -1)
         return moved.reshape(len(values), math.prod(moved.shape[1:-1]), moved.shape[-1])
 
@@ -142,33 +147,35 @@ def _unlabelled(subject: Subject, options: TaskOptions, has_labels: bool) -> Tas
     peeks = collect(subject.reference, [key], subject.data, mask=subject.mask)
     found, frame = next(peeks)
     first = by_sample(found[key], frame.batch, output)
-    shape = first.shape
-    while len(shape) > 3 and shape[-1] == 1:
-        shape = shape[:-1]
-    shape = shape[:2] if first.ndim > 3 and shape[2:] == (1,) else shape
+    shape = _without_unit_pixels(first.shape)
     axis = usual_channel(shape) or 1
-    decided = first.dtype.kind != "f"
     task = Task(name="regression", output=output, axis=axis, width=shape[axis], notes=tuple(notes))
-    if decided:
+    if first.dtype.kind != "f":
         task = replace(task, axis=None, width=1, decided=True)
-    if task.width == 1 and not decided:
-        more = [values[key] for values, _ in islice(peeks, _BINARY_PEEKS)]
-        probabilities = all(((each >= 0) & (each <= 1)).all() for each in (first, *more))
-    else:
-        probabilities = are_probabilities(task.positions(first))
-    scores = decided or (task.width > 1 and (probabilities or _SCORES.search(output)))
+    elif task.width == 1:
+        peeked = [first, *(values[key] for values, _ in islice(peeks, _BINARY_PEEKS))]
+        task = replace(task, probabilities=all(((v >= 0) & (v <= 1)).all() for v in peeked))
+    elif first.size:
+        task = replace(task, probabilities=are_probabilities(np.moveaxis(first, axis, -1)))
     tokens = real_positions(frame, first.shape) is not None
-    name: Any = "regression"
-    if scores:
-        name = "classification"
-    elif task.width > 1 and len(shape) < 4 and (tokens or _EMBEDDINGS.search(output)):
-        name = "embedding"
-    elif task.width > 1 and len(shape) == 2:
-        name = "classification"
-    unsure = len(shape) == 2 and not (scores or has_labels or options.get("task"))
-    name = options.get("task") or name
-    embeds = name == "embedding" or (unsure and task.width >= _LEAST_EMBEDDING_WIDTH)
-    return replace(task, name=name, probabilities=probabilities, embeds=embeds)
+    name = options.get("task") or _likely_task(task, len(shape), tokens)
+    if name is None:  # scores or features: without labels, it is judged as both
+        wide = task.width >= _LEAST_EMBEDDING_WIDTH
+        return replace(task, name="classification", embeds=wide and not has_labels)
+    return replace(task, name=cast(TaskName, name), embeds=name == "embedding")
+
+
+def _without_unit_pixels(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A convolutional classifier may leave its scores as [batch, classes, 1, 1]."""
+    return shape[:2] if len(shape) > 3 and set(shape[2:]) == {1} else shape
+
+
+def _likely_task(task: Task, rank: int, tokens: bool) -> TaskName | None:
+    if task.decided or (task.width > 1 and (task.probabilities or _SCORES.search(task.output))):
+        return "classification"
+    if task.width > 1 and rank < 4 and (tokens or _EMBEDDINGS.search(task.output)):
+        return "embedding"
+    return None if task.width > 1 and rank == 2 else "regression"
 
 
 def _labelled(task: Task, labels: Labels, wish: str | None, names: Sequence[str] | None) -> Task:

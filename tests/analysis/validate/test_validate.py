@@ -180,3 +180,24 @@ def test_a_probe_scores_part_of_the_data():
     )
     assert probe.name == "top1"
     assert score.drop == pytest.approx(((x * TILT).argmax(1) != x.argmax(1))[10:].mean())
+
+
+def test_an_output_whose_length_varies():
+    text = """(float[1, 4] x) => (float[k, 1] y) {
+        keep = Greater(x, zero)
+        flat = Reshape(keep, line)
+        s = Mul(x, w)
+        picked = Compress(s, flat)
+        y = Unsqueeze(picked, one)
+    }"""
+    fixed = {"zero": np.float32(0), "line": [-1], "one": [1]}
+    x = np.array([[1, 2, -1, 3], [-1, -1, -1, -1], [4, -1, -1, -1]], np.float32)
+    result = qanalyze.validate(*(parsed(text, w=np.float32(w), **fixed) for w in (1, 2)), x)
+    assert result["deviation"].candidate == pytest.approx(np.sqrt(np.mean(x[x > 0] ** 2)))
+
+
+def test_a_label_for_each_pixel():
+    x, labels = normal(5, 8, 6, 6), normal(5, 8, 6, 6, seed=1).argmax(1)
+    tilt = TILT.reshape(8, 1, 1)
+    result = qanalyze.validate(scaled("n, 8, 6, 6"), scaled("n, 8, 6, 6", tilt), x, labels=labels)
+    assert both(result, "top1") == [((x * w).argmax(1) == labels).mean() for w in (1, tilt)]
