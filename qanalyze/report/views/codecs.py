@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from qanalyze.analysis.codecs.result import CodecsResult, TensorRow, Trial
-from qanalyze.errors import listing
 from qanalyze.report.view import (
     MISSING,
     Block,
@@ -22,6 +21,7 @@ from qanalyze.report.view import (
     plural,
     size,
 )
+from qanalyze.report.views.common import skipped_blocks
 
 _BEST = "* a best trade-off: nothing else is as small and as good."
 
@@ -45,9 +45,9 @@ def blocks(result: CodecsResult, display: Display) -> list[Block]:
     elif not only:
         shown.append(_tensors(result, display))
     shown += _advice(result)
-    if left_out := list(_left_out(result)):
-        shown.append(Facts("Left out", left_out, "warn"))
-    return shown
+    if refused := [(trial.codec, trial.refused) for trial in result.totals if trial.refused]:
+        shown.append(Facts("Refused", refused, "warn"))
+    return [*shown, *skipped_blocks(result.skipped, display, "Left out")]
 
 
 def _described(row: TensorRow) -> str:
@@ -175,12 +175,3 @@ def _advice(result: CodecsResult) -> Iterator[Block]:
     own = [t.bytes or 0 for row in result.tensors for t in row.codecs if t.codec == row.recommended]
     if len(own) == len(result.tensors) > 1 and (chosen is None or sum(own) < (chosen.bytes or 0)):
         yield Text(f"With its own codec for each tensor, the total is {size(sum(own))}.")
-
-
-def _left_out(result: CodecsResult) -> Iterator[tuple[str, str]]:
-    for reason in dict.fromkeys(item.reason for item in result.skipped):
-        names = (item.name for item in result.skipped if item.reason == reason)
-        yield "-", f"{listing(names, 3)}: {reason}."
-    for trial in result.totals:
-        if trial.refused:
-            yield "-", f"{trial.codec}: {trial.refused}"

@@ -8,7 +8,6 @@ from itertools import pairwise
 
 from qanalyze.analysis.split.places import THINNED
 from qanalyze.analysis.split.result import CutRow, SplitResult, Trial
-from qanalyze.errors import listing
 from qanalyze.report.view import (
     Block,
     Column,
@@ -23,6 +22,7 @@ from qanalyze.report.view import (
     size,
 )
 from qanalyze.report.views.codecs import times
+from qanalyze.report.views.common import skipped_blocks
 
 _MOST_IN_FULL = 3
 """So few cuts are shown with every codec."""
@@ -37,9 +37,8 @@ def blocks(result: SplitResult, display: Display) -> list[Block]:
             shown += [_about(cut), _trials(result, cut)]
     else:
         shown.append(_cuts(result, display))
-    if left_out := list(_left_out(result)):
-        shown.append(Facts("Left out", left_out, "warn"))
-    return shown
+    skipped = [item for item in result.skipped if item.reason != THINNED]  # a note tells of those
+    return [*shown, *_failures(result), *skipped_blocks(skipped, display, "Left out")]
 
 
 def _headline(result: SplitResult) -> str:
@@ -202,20 +201,9 @@ def _trials(result: SplitResult, cut: CutRow) -> Table:
     return Table("", columns, rows)
 
 
-def _left_out(result: SplitResult) -> Iterator[tuple[str, str]]:
-    names: dict[str, list[str]] = {}
-    for item in result.skipped:
-        if item.reason != THINNED:  # a note tells of those
-            names.setdefault(item.reason, []).append(item.name)
-    for reason, own in names.items():
-        yield "-", f"{listing(own, 3)}: {reason}."
+def _failures(result: SplitResult) -> Iterator[Block]:
     failed = [(cut, trial) for cut in result.cuts for trial in cut.codecs if trial.problem]
     if failed:
         cut, trial = failed[0]
-        yield (
-            "-",
-            (
-                f"{plural(len(failed), 'trial')} gave no QSNR. The first is {trial.codec} at "
-                f"{cut.name}: {trial.problem}"
-            ),
-        )
+        first = f"The first is {trial.codec} at {cut.name}: {trial.problem}"
+        yield Text(f"{plural(len(failed), 'trial')} gave no QSNR. {first}", "warn")
