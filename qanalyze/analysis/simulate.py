@@ -5,27 +5,22 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import onnx_ir as ir
 
 from qanalyze.analysis.calibrate import Seen, watch
+from qanalyze.analysis.conversion import check_conversion
 from qanalyze.analysis.result import Skipped
 from qanalyze.analysis.subject import Subject
-from qanalyze.errors import DataError, FormatError, ModelError, listing, suggest
+from qanalyze.errors import DataError, FormatError, listing, suggest
 from qanalyze.execute.program import Reference
-from qanalyze.execute.segment import Segment
 from qanalyze.graph.masks import mask_tensors, may_hold_sentinels
 from qanalyze.graph.traverse import values_by_name
-from qanalyze.metrics.sums import compare_arrays
 from qanalyze.quant.adjust import Rescaled, apply_adjustments
 from qanalyze.quant.placement import Placement, Plan
 from qanalyze.quant.recipe import Recipe
 from qanalyze.quant.rewrite import Quantized, WeightCache, quantize_model
 from qanalyze.rewrite.branches import inline_branches
 from qanalyze.rewrite.opset import opset_of, raise_opset
-
-_CONVERTED_QSNR = 50.0
-"""A conversion that changes an output by more than this has changed the model's meaning."""
 
 
 @dataclass(frozen=True)
@@ -129,9 +124,7 @@ class Simulator:
             return self.model, []
         if opset not in self._converted:
             model = raise_opset(self.model, opset)
-            note = f"The model was converted from opset {opset_of(self.model)} to {opset}"
-            checked = "" if self._verify(model) else ", with no data to check the conversion on"
-            self._converted[opset] = model, [f"{note}{checked}."]
+            self._converted[opset] = model, [check_conversion(self.subject, self.model, model)]
         return self._converted[opset]
 
     def _plan(self, recipe: Recipe, only: Collection[str] | None) -> Plan:
@@ -139,28 +132,6 @@ class Simulator:
         return (
             plan if only is None else replace(plan, units=[u for u in plan.units if u.name in only])
         )
-
-    def _verify(self, converted: ir.Model) -> bool:
-        """Refuse a conversion that changes the outputs. False if there is no sample to try."""
-        runtime = self.subject.runtime
-        try:
-            feed = self.subject.probe()
-            before = Segment.of_model(self.model, runtime).run(feed)
-        except DataError:
-            if self.subject.has_data:
-                raise
-            return False
-        after = Segment.of_model(converted, runtime).run(feed)
-        for name, x in before.items():
-            if isinstance(x, np.ndarray) and x.dtype.kind == "f":
-                qsnr = compare_arrays(x, after[name]).qsnr
-                if x.shape != after[name].shape or (qsnr is not None and qsnr < _CONVERTED_QSNR):
-                    raise ModelError(
-                        f"this needs opset {opset_of(converted)}, but converting the model from "
-                        f"opset {opset_of(self.model)} changes its output {name!r}. Export it "
-                        f"with opset {opset_of(converted)} or later."
-                    )
-        return True
 
 
 def plan_notes(plan: Plan) -> list[str]:

@@ -40,7 +40,7 @@ _codebooks = section(
     "Codebooks",
     ("--sparse", "auto (default), always or never.", value("WHEN")),
     ("--threshold", "First set smaller magnitudes to zero.", value("T", NUMBER)),
-    ("--table-bits", "Bits for each level: 8, 16 or 32 (default).", value("N", int)),
+    ("--table-bits", "Bits for each level: 8, 16 or 32 (the default for a rule).", value("N", int)),
     ("--include", "Only these weights, or those of these nodes.", _GLOBS),
     ("--exclude", "Keep these weights, or those of these nodes.", _GLOBS),
 )
@@ -71,9 +71,7 @@ def compress_weights(model: str | None, out: str | None, **flags: Any) -> None:
             raise OptionError(f"--archive writes a .qnz file, but -o is {out}. Rename it.")
         flags["archive"] = names_archive(out)
     result = qanalyze.compress_weights(model, **given(flags))
-    if out is not None:
-        result.save(out)
-    outputs.emit(result)
+    outputs.emit(result, model=out)
     if result.missed:
         fail(f"target missed: {result.missed}")
 
@@ -90,6 +88,4 @@ def decompress(file: str | None, out: str, **flags: Any) -> None:
     outputs = Outputs(flags, [file], [out])
     if names_archive(out):
         raise OptionError(f"decompress writes ONNX, but -o is {out}. Name an .onnx file.")
-    result = qanalyze.decompress(file)
-    result.save(out)
-    outputs.emit(result)
+    outputs.emit(qanalyze.decompress(file), model=out)

@@ -139,6 +139,11 @@ def to_half(values: Array) -> Array:
     return np.clip(values, -top, top).astype(np.float16)
 
 
+def suits_half(values: Array) -> bool:
+    """Whether the largest magnitude lies well within the range of float16."""
+    return bool(values.size) and 1e-2 < max(float(values.max()), -float(values.min())) < 1e4
+
+
 def signal_and_noise(original: Array, decoded: Array) -> tuple[float, float]:
     """Σx² and Σ(x − y)² in float64, without a float64 copy of either tensor."""
     x, y = original.reshape(-1), decoded.reshape(-1)

@@ -59,7 +59,7 @@ class Feedback:
 
 @dataclass(frozen=True)
 class Grid:
-    """Where the values of a [groups, inputs, outputs] array may go. Inputs are in rounding order."""
+    """Where [groups, inputs, outputs] values may go. Inputs are in the order of rounding."""
 
     levels: Array
     """float32 [tables, levels], each row sorted."""

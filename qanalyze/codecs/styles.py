@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from qanalyze.codecs.coded import Coded, Table
+from qanalyze.codecs.coded import Coded, Table, suits_half
 from qanalyze.codecs.entropy import symbol_bits
 from qanalyze.codecs.feedback import Feedback, Grid, Rounded, round_to_grid
 from qanalyze.codecs.kmeans import Bins, KMeans, nearest_level
@@ -24,7 +24,6 @@ _OUTLIER_WORTH = 32 * 2 * math.log(2)
 _UNIFORM_REACH = 127
 _GAUSSIAN_WIDTH = math.sqrt(2 * math.pi * math.e)  # steps of this × σ / n take log2(n) bits
 _SCALE_OCTAVES = 12
-_HALF_RANGE = (1e-3, 6e4)  # where float16 keeps its precision
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ class Styled:
         apart = self._layer.values.reshape(-1)[positions]
         if positions.size and self._feedback.shares is not None:
             apart = apart - view.tensor(done.errors, order).reshape(-1)[positions]
-        if _HALF_RANGE[0] < np.abs(apart).max(initial=0) < _HALF_RANGE[1]:
+        if suits_half(apart):
             apart = apart.astype(np.float16)
         if self.style.uniform:
             low, high = int(indices.min()), int(indices.max())

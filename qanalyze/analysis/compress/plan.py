@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from qanalyze.analysis.compress.build import Build
 from qanalyze.analysis.compress.choice import Choice
-from qanalyze.analysis.compress.result import CurvePoint, OutputRow
+from qanalyze.analysis.compress.result import CurvePoint
+from qanalyze.analysis.outputs import OutputRow
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,8 @@ class Request:
     min_output_qsnr: float | None
     archive: bool
     fit: FitOptions
+    free_tables: bool
+    """No width was given for the tables, so a budget may choose it."""
 
     def __post_init__(self) -> None:
         if self.bits is not None:
@@ -56,7 +58,7 @@ class Request:
 def _check_decibels(flag: str, value: object) -> None:
     if value is None:
         return
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value):
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
         raise OptionError(f"{flag} is {value!r}. Give a QSNR in dB above 0, such as 30.")
     if flag != "--min-qsnr" and math.isinf(value):
         raise OptionError(f"{flag} is {value!r}. Give a finite QSNR in dB, such as 30.")

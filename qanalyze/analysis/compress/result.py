@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from qanalyze.analysis.outputs import OutputRow
 from qanalyze.analysis.result import ModelResult
 from qanalyze.codecs.elbow import Search
 from qanalyze.files import PathLike, atomic_write, check_output
-from qanalyze.metrics.sums import Figures
 from qanalyze.rewrite.packed.archive import Archive, names_archive
 
 
@@ -49,13 +49,6 @@ class TensorRow:
     histogram: Spread | None = None
     search: Search | None = None
     """With `auto`: the inertia and silhouette curves, and the reason for the choice."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class OutputRow(Figures):
-    """One output of the compressed model against the original's."""
-
-    name: str
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,13 +8,15 @@ from typing import Unpack
 
 import onnx_ir as ir
 
-from qanalyze.analysis.compress.build import Build, measure_outputs, worst_qsnr
+from qanalyze.analysis.compress.build import Build
 from qanalyze.analysis.compress.choice import NO_SHRINK, Choice, choose_by_rule, tensor_row
 from qanalyze.analysis.compress.plan import Plan
 from qanalyze.analysis.compress.request import Request
 from qanalyze.analysis.compress.result import CompressResult
 from qanalyze.analysis.compress.weights import Weight, find_weights
 from qanalyze.analysis.compress.workers import each
+from qanalyze.analysis.conversion import check_conversion
+from qanalyze.analysis.outputs import worst_qsnr
 from qanalyze.analysis.subject import RunOptions, Subject
 from qanalyze.codecs.fitting import FitOptions, Sparse
 from qanalyze.data import DataSource
@@ -40,7 +42,7 @@ def compress_weights(
     force: bool = False,
     sparse: Sparse = "auto",
     threshold: float = 0.0,
-    table_bits: int = 32,
+    table_bits: int | None = None,
     include: str | Sequence[str] | None = None,
     exclude: str | Sequence[str] | None = None,
     output: str | Sequence[str] | None = None,
@@ -62,7 +64,8 @@ def compress_weights(
         max_size=max_size,
         min_output_qsnr=min_output_qsnr,
         archive=archive,
-        fit=FitOptions(sparse, table_bits, threshold),
+        fit=FitOptions(sparse, 32 if table_bits is None else table_bits, threshold),
+        free_tables=table_bits is None,
     )
     if data is None and (min_output_qsnr is not None or output):
         flag = "--output" if min_output_qsnr is None else "--min-output-qsnr"
@@ -89,7 +92,7 @@ def compress_weights(
         format="qnz" if archive else "onnx",
         samples=plan.samples,
         search_samples=plan.search_samples,
-        output_qsnr=worst_qsnr(subject, plan.outputs) if plan.outputs else None,
+        output_qsnr=worst_qsnr(plan.outputs),
         missed=plan.missed,
         outputs=plan.outputs,
         tensors=rows,
@@ -98,14 +101,16 @@ def compress_weights(
         _model=build.model,
         _archive=build.archive,
         **subject.common(
-            [*plan.notes, *_notes(build, weights)],
+            [*plan.notes, *_notes(subject, build, weights)],
             bits=bits,
             min_qsnr=request.floor,
             auto=auto,
             max_size=plan.max_size,
             min_output_qsnr=min_output_qsnr,
             force=force,
-            **vars(request.fit),
+            sparse=sparse,
+            threshold=threshold,
+            table_bits=table_bits if request.has_budget else request.fit.table_bits,
             include=as_list(include),
             exclude=as_list(exclude),
             output=as_list(output),
@@ -151,19 +156,17 @@ def _plan_by_rule(
         if untouched.size <= build.size:
             build = untouched
             choices |= {n: replace(choices[n], fit=None, skipped=NO_SHRINK) for n in coded}
-    rows = measure_outputs(subject, build.model, outputs, subject.data) if outputs else []
-    return Plan(choices=choices, build=build, outputs=rows, samples=samples)
+    rows, notes = build.measure(subject, outputs, subject.data) if outputs else ([], [])
+    return Plan(choices=choices, build=build, outputs=rows, samples=samples, notes=notes)
 
 
-def _notes(build: Build, weights: Sequence[Weight]) -> list[str]:
+def _notes(subject: Subject, build: Build, weights: Sequence[Weight]) -> list[str]:
     notes = []
     if not weights:
         notes.append("There is nothing to compress: the model has no float weights.")
     elif not build.coded:
         notes.append("There is nothing to compress: every tensor stays as it is.")
-    if build.opset != opset_of(build.source) and not build.as_archive:
-        notes.append(
-            f"The opset was raised from {opset_of(build.source)} to {build.opset}, which the "
-            "decoders need."
-        )
+    if build.opset != opset_of(build.source):
+        note = check_conversion(subject, build.source, build.converted)
+        notes += [] if build.as_archive else [note]
     return notes

@@ -10,6 +10,7 @@ from qanalyze.analysis.compress.result import CompressResult, TensorRow
 from qanalyze.errors import OptionError, suggest
 from qanalyze.report import view
 from qanalyze.report.view import Block, Column, Display, Facts, Table, Text
+from qanalyze.report.views.common import least_first, output_blocks, size_change
 
 _CURVE_ROWS = 7
 _SHOWN_REASONS = 6
@@ -21,8 +22,7 @@ def blocks(result: CompressResult, display: Display) -> list[Block]:
     shown: list[Block] = [_summary(result)]
     if result.missed:
         shown.append(Text(f"Target missed: {result.missed}", "bad"))
-    if result.outputs:
-        shown.append(_outputs(result))
+    shown += output_blocks(result.outputs, display)
     rows = _ordered(result.tensors, display)
     if rows:
         shown.append(_tensors(result, rows, display))
@@ -37,10 +37,8 @@ def blocks(result: CompressResult, display: Display) -> list[Block]:
 
 
 def _summary(result: CompressResult) -> Facts:
-    before, after = result.bytes_before, result.bytes_after
-    change = f"{before / after:.1f} times smaller" if after < before else "no smaller"
     form = " as an archive" if result.format == "qnz" else ""
-    lines = [("size", f"{view.size(before)} to {view.size(after)}{form}, {change}")]
+    lines = [("size", size_change(result.bytes_before, result.bytes_after) + form)]
     done = [row for row in result.tensors if row.skipped is None]
     if done:
         bits = 8 * sum(row.bytes_after for row in done) / sum(math.prod(row.shape) for row in done)
@@ -61,26 +59,6 @@ def _summary(result: CompressResult) -> Facts:
     return Facts(str(result.settings.get("model") or "model"), lines)
 
 
-def _outputs(result: CompressResult) -> Table:
-    columns = [
-        Column("output", name=True),
-        Column("QSNR dB", view.decibels),
-        Column("worst sample", view.decibels, optional=True),
-        Column("cosine", view.cosine),
-        Column("max error", view.number, optional=True),
-    ]
-    remarks = [f"{row.name}: {row.not_comparable}." for row in result.outputs if row.not_comparable]
-    remarks += [
-        f"{row.name}: {view.plural(row.nonfinite, 'element')} NaN or infinite."
-        for row in result.outputs
-        if row.nonfinite
-    ]
-    if any(row.masked for row in result.outputs):
-        remarks.append("Padding is left out.")
-    rows = [(row.name, row.qsnr, row.qsnr_min, row.cos, row.max_err) for row in result.outputs]
-    return Table("Outputs", columns, rows, " ".join(remarks))
-
-
 def _ordered(tensors: Sequence[TensorRow], display: Display) -> list[TensorRow]:
     if display.all and display.sort is None:
         return list(tensors)
@@ -88,10 +66,8 @@ def _ordered(tensors: Sequence[TensorRow], display: Display) -> list[TensorRow]:
     if key not in _WORST_FIRST:
         raise OptionError(f"--sort {key!r} is not a figure here. {suggest(key, _WORST_FIRST)}")
     rows = [row for row in tensors if display.all or row.skipped is None]
-    return sorted(
-        rows,
-        key=lambda row: math.inf if (x := getattr(row, key)) is None else _WORST_FIRST[key] * x,
-    )
+    sign = _WORST_FIRST[key]
+    return sorted(rows, key=lambda row: least_first((x := getattr(row, key)) and sign * x))
 
 
 def _tensors(result: CompressResult, rows: Sequence[TensorRow], display: Display) -> Table:

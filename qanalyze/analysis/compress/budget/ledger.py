@@ -21,6 +21,7 @@ from qanalyze.analysis.compress.workers import each
 from qanalyze.codecs.fitting import Fit
 
 T = TypeVar("T")
+_TRUSTED_BITS = 1.25  # so far from the measured width, an estimate of the noise still holds
 _CODER_BYTES = 28  # of scratch memory for each element
 _FACTOR_BYTES = 32  # and for each entry of a covariance
 
@@ -39,6 +40,8 @@ class Ledger:
         self.sites = sites
         self._moments, self._probe, self._request = moments, probe, request
         self._workers = 1 if probe is not None and probe.serial else workers
+        self._mean_size = sum(site.weight.array.size for site in sites) / max(len(sites), 1)
+        self._surveyed_bits = 0.0
         self.menus: list[list[Option]] = []
         self.unreached: list[int] = []
         """The tensors whose error does not show at the outputs on this data."""
@@ -57,6 +60,7 @@ class Ledger:
 
             return coder.options(bits, measure), not heard or any(heard)
 
+        self._surveyed_bits = bits
         found = self._each(options, range(len(self.sites)), "Measuring tensors")
         self.menus = [menu for menu, _ in found]
         self.unreached = [index for index, (_, heard) in enumerate(found) if not heard]
@@ -94,9 +98,10 @@ class Ledger:
                 old.noise,
                 noise_share(fit),
             )
-            if remeasure and index not in self.unreached:
+            far = abs(math.log2(old.recipe.levels) - self._surveyed_bits) > _TRUSTED_BITS
+            if remeasure and far and index not in self.unreached:
                 new = replace(new, noise=self._measure(index, fit) or old.noise)
-            # The estimates for the other widths move too; those of noise half way, as it is erratic.
+            # The other widths' estimates move too; their noise half way, as it is erratic.
             factor = math.sqrt(new.noise / old.noise) if old.noise else 1.0
             for at, other in enumerate(menu):
                 if other.weight_noise is None:
@@ -114,7 +119,11 @@ class Ledger:
     def _measure(self, index: int, fit: Fit) -> float:
         if self._probe is None or not fit.noise:
             return noise_share(fit)
-        return self._probe.measure({self.sites[index].weight.name: fit.coded.decode()}).total
+        # A tensor ends up with a share of the noise like its share of the bytes, so a small one
+        # needs fewer samples.
+        weight = self.sites[index].weight
+        effort = math.sqrt(weight.array.size / self._mean_size)
+        return self._probe.measure({weight.name: fit.coded.decode()}, effort).total
 
     def _each(self, work: Callable[[int, Coder], T], indices: Sequence[int], label: str) -> list[T]:
         place = {self.sites[index].weight.name: index for index in indices}

@@ -12,7 +12,7 @@ import numpy as np
 from qanalyze.analysis.compress.budget.sites import Site
 from qanalyze.analysis.compress.choice import file_bytes
 from qanalyze.analysis.compress.request import Request
-from qanalyze.codecs.coded import Coded, signal_and_noise
+from qanalyze.codecs.coded import Coded, signal_and_noise, suits_half
 from qanalyze.codecs.fitting import COMMON_SHARE, Fit, Fitter
 from qanalyze.codecs.matrix import InputMoments
 from qanalyze.codecs.styles import Layer, Style, Styled
@@ -20,12 +20,13 @@ from qanalyze.metrics.figures import Array
 from qanalyze.rewrite.packed.model import decoder_bytes
 from qanalyze.rewrite.packed.planes import RADICES, Joining
 
-_DAMPINGS = (0.02, 0.1, 0.5, None)
+_DAMPINGS = (None, 0.03, 0.2)
 _TABLE_DAMPING = 1.0
 _OUTLIER_SHARES = (0.0, 0.001, 0.004)
 _GROUPS = 4
 _UNIFORM_LEVELS = tuple(2 ** (step / 4) for step in range(1, 27))
 _LEAST_STYLED = 256  # elements: a smaller tensor cannot pay for scales or outliers
+_LEAST_HALF_BITS = 1 << 14  # elements: each further radix costs the model a look-up table
 _FEW_LEVELS = 256
 _SPARSE_SHARE = 0.2
 
@@ -62,7 +63,10 @@ class Coder:
     def __init__(self, site: Site, moments: InputMoments, request: Request) -> None:
         self._site, self._moments, self._request = site, moments, request
         self._array = site.weight.array
-        self._feedback = lru_cache(1)(self._layer.feedback)
+        self._options = request.fit
+        if request.free_tables and suits_half(self._array):
+            self._options = replace(request.fit, table_bits=16)
+        self._feedback = lru_cache(2)(self._layer.feedback)
         self._styled = lru_cache(1)(lambda s: Styled(self._layer, s, self._feedback(s.damping)))
 
     def fit(self, recipe: Recipe) -> Fit:
@@ -99,15 +103,13 @@ class Coder:
         return [replace(option, noise=gain * option.noise) for option in options]
 
     def _styled_options(self, bits: float, measure: Measure) -> list[Option]:
-        ladder = self._ladder(self._base)
-        levels = min(ladder, key=lambda count: abs(math.log2(count) - bits))
-        trials = []
+        levels = min(self._ladder(self._base), key=lambda count: abs(math.log2(count) - bits))
+        trials = {}
         for style in self._styles(levels):
             fit = self.fit(recipe := Recipe(style, levels))
-            trials.append(Option(recipe, self._bytes(fit.coded), measure(fit), noise_share(fit)))
-        best = min(trials, key=lambda trial: self._score(trial.nbytes, trial.noise))
-        assert best.recipe is not None and best.recipe.style is not None
-        style = best.recipe.style
+            trials[style] = Option(recipe, self._bytes(fit.coded), measure(fit), noise_share(fit))
+        style = min(trials, key=lambda own: self._score(trials[own].nbytes, trials[own].noise))
+        best = trials[style]
         estimates = {count: self._estimate(style, count) for count in self._ladder(style)}
         size, error = estimates.pop(levels)
         others = [
@@ -137,20 +139,22 @@ class Coder:
             style = best(*(replace(style, damping=damping) for damping in _DAMPINGS))
         if style.uniform:
             return [style, replace(style, out_scales=True), replace(style, in_scales=True)]
-        scaled = replace(style, in_scales=True, out_scales=True)
-        families = [style, scaled]
+        plain, scaled = (
+            best(*(replace(family, outlier_share=share) for share in _OUTLIER_SHARES))
+            for family in (style, replace(style, in_scales=True, out_scales=True))
+        )
         view = self._site.view
-        if view.leading == 1 and Joining(int(levels)).allows_groups(view.shape):
-            side = {"out_scales" if view.outputs_first else "in_scales": False}
-            families.append(replace(scaled, groups=_GROUPS, **side))
-        else:
-            families.append(replace(style, out_scales=True))
-        return [best(*(replace(f, outlier_share=s) for s in _OUTLIER_SHARES)) for f in families]
+        if view.leading > 1 or not Joining(int(levels)).allows_groups(view.shape):
+            return [plain, scaled, replace(scaled, in_scales=False)]
+        # Groups stand in for the scales along axis 0.
+        sides = view.outputs_first, not view.outputs_first
+        grouped = replace(scaled, groups=_GROUPS, in_scales=sides[0], out_scales=sides[1])
+        return [plain, scaled, grouped]
 
     @cached_property
     def _base(self) -> Style:
         known = self._moments.covariance is not None
-        damping = _TABLE_DAMPING if self._site.is_table else _DAMPINGS[1]
+        damping = _TABLE_DAMPING if self._site.is_table else _DAMPINGS[-1]
         uniform = self._request.archive
         return Style(damping if known else None, 0 if uniform else 0.001, uniform=uniform)
 
@@ -158,7 +162,8 @@ class Coder:
         if style.uniform:
             return list(_UNIFORM_LEVELS)
         shape = self._site.view.shape
-        return [n for n in RADICES if style.groups == 1 or Joining(n).allows_groups(shape)]
+        radices = [n for n in RADICES if self._array.size >= _LEAST_HALF_BITS or n.bit_count() == 1]
+        return [n for n in radices if style.groups == 1 or Joining(n).allows_groups(shape)]
 
     def _estimate(self, style: Style, levels: float) -> tuple[float, float]:
         """The bytes, without the decoder's, and the error at the layer's output."""
@@ -177,11 +182,11 @@ class Coder:
     @cached_property
     def _fitter(self) -> Fitter:
         overhead = None if self._request.archive else decoder_bytes
-        return Fitter(self._array, self._request.fit, overhead)
+        return Fitter(self._array, self._options, overhead)
 
     @cached_property
     def _layer(self) -> Layer:
-        options = self._request.fit
+        options = self._options
         values: Array = np.asarray(self._array, np.float32)
         if options.threshold:
             values = np.where(np.abs(values) < options.threshold, np.float32(0), values)

@@ -23,6 +23,7 @@ from qanalyze.rewrite.prepare import prepare
 
 RUINED = 10.0
 """The noise, as a multiple of the signal, of an output that is broken or cannot be compared."""
+_LEAST_CASES = 4
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,12 @@ class Probe:
                 "floats on this data. Name an inner tensor with --output."
             )
 
-    def measure(self, changed: Mapping[str, Array]) -> Noise:
-        """The noise at the outputs when these weights replace the originals."""
+    def measure(self, changed: Mapping[str, Array], effort: float = 1.0) -> Noise:
+        """The noise when these weights replace the originals, on that share of the samples."""
         self._segment.rewind()
         weights = self._weights | {n: array for n, array in changed.items() if n in self._weights}
         energies: dict[str, list[tuple[float, float]]] = {}
-        for feed, truth in self._cases:
+        for feed, truth in self._cases[: max(round(effort * len(self._cases)), _LEAST_CASES)]:
             try:
                 made = self._segment.run(feed | weights)
             except DataError:  # the error has changed a shape or an index

@@ -16,12 +16,13 @@ from qanalyze.analysis.compress.budget.moments import Moments
 from qanalyze.analysis.compress.budget.probe import Probe
 from qanalyze.analysis.compress.budget.roles import Roles
 from qanalyze.analysis.compress.budget.sites import site_of
-from qanalyze.analysis.compress.build import Build, measure_outputs, worst_qsnr
+from qanalyze.analysis.compress.build import Build
 from qanalyze.analysis.compress.choice import NO_SHRINK, Choice
 from qanalyze.analysis.compress.plan import Plan
 from qanalyze.analysis.compress.request import Request
-from qanalyze.analysis.compress.result import CurvePoint, OutputRow
+from qanalyze.analysis.compress.result import CurvePoint
 from qanalyze.analysis.compress.weights import Weight
+from qanalyze.analysis.outputs import OutputRow, worst_qsnr
 from qanalyze.analysis.sizes import parse_size
 from qanalyze.analysis.subject import Subject
 from qanalyze.codecs.fitting import Fit
@@ -134,7 +135,7 @@ class _Search:
         for retry in range(_ROUNDS):
             attempt = self._reach(aim)
             rows = self._confirm(attempt)
-            reached = worst_qsnr(self._subject, rows)
+            reached = worst_qsnr(rows)
             if reached is None or reached >= target or not attempt.fits:
                 break
             aim += target - reached + _CLOSE_DECIBELS * 2**retry if reached > 0 else 10
@@ -189,7 +190,9 @@ class _Search:
     def _confirm(self, attempt: _Attempt) -> list[OutputRow]:
         if self._roles is None:
             return []
-        return measure_outputs(self._subject, attempt.build.model, self._outputs, self._roles.check)
+        rows, notes = attempt.build.measure(self._subject, self._outputs, self._roles.check)
+        self._notes += notes
+        return rows
 
     def _plan(self, attempt: _Attempt, rows: list[OutputRow]) -> Plan:
         ledger, roles, choices = self._ledger, self._roles, {}
@@ -215,7 +218,7 @@ class _Search:
             outputs=rows,
             samples=roles.check.samples if roles else 0,
             search_samples=roles.searched if roles else 0,
-            curve=self._curve(attempt, worst_qsnr(self._subject, rows) if rows else None),
+            curve=self._curve(attempt, worst_qsnr(rows)),
             curve_of="output" if roles else "weights",
             notes=self._notes,
         )
