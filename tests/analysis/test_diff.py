@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import qanalyze
-from tests.data.helpers import normal
+from tests.kit import normal
 
 
 def expected(x, y):

@@ -5,8 +5,7 @@ import pytest
 
 import qanalyze
 from tests.analysis.validate.models import parsed, scaled
-from tests.analysis.validate.test_validate import plain_run
-from tests.data.helpers import normal
+from tests.kit import normal, session
 
 
 def test_batches_are_joined_by_their_shapes(tmp_path):
@@ -34,9 +33,9 @@ def test_a_quantized_dump_is_the_written_model_and_diff_equals_stats(samples, tm
     data = {"image": np.load(samples / "digits_cnn_test.npz")["image"][:8]}
     qanalyze.dump(model, data, tmp_path / "float.npz")
     qanalyze.dump(model, data, tmp_path / "int8.npz", scheme="int8")
-    written = qanalyze.quantize(model, data).model.SerializeToString()
+    written = qanalyze.quantize(model, data).model
     logits = np.load(tmp_path / "int8.npz")["logits"]
-    np.testing.assert_allclose(logits, plain_run(written, data), atol=1e-5)
+    np.testing.assert_allclose(logits, session(written).run(None, data)[0], atol=1e-5)
     differences = qanalyze.diff(tmp_path / "float.npz", tmp_path / "int8.npz")
     for row in qanalyze.stats(model, data).nodes:
         assert differences[row.tensor].qsnr == pytest.approx(row.qsnr, abs=0.01)

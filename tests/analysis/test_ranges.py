@@ -5,7 +5,7 @@ import pytest
 import qanalyze
 from qanalyze.metrics.spread import integer_bits
 from tests.analysis.validate.models import parsed, scaled
-from tests.data.helpers import normal
+from tests.kit import normal
 
 
 @pytest.mark.parametrize("batch_size", [1, 7])

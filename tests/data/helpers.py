@@ -14,7 +14,3 @@ def opened(source, *specs, **options):
 
 def joined(data, name="x"):
     return np.concatenate([batch.feed[name] for batch in data])
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)

@@ -11,7 +11,8 @@ from numpy.lib import format as npy_format
 
 from qanalyze.data import open_arrays, read_labels
 from qanalyze.errors import DataError, QAnalyzeError
-from tests.data.helpers import normal, opened, spec
+from tests.data.helpers import opened, spec
+from tests.kit import normal
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

@@ -4,7 +4,8 @@ import pytest
 
 from qanalyze.data import read_labels
 from qanalyze.errors import DataError, OptionError
-from tests.data.helpers import normal, opened, spec
+from tests.data.helpers import opened, spec
+from tests.kit import normal
 
 LABELS = [2, 0, 1, 1, 2, 0, 0, 2]
 NAMES = ["ant", "bee hive", "cat"]

@@ -4,7 +4,8 @@ from onnx import numpy_helper
 
 from qanalyze.data import DataOptions, open_data
 from qanalyze.errors import DataError, OptionError, UnknownNameError
-from tests.data.helpers import joined, normal, opened, spec
+from tests.data.helpers import joined, opened, spec
+from tests.kit import normal
 
 X = normal(12, 3, 2)
 INPUT = spec(("batch", 3, 2))

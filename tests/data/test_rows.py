@@ -3,7 +3,8 @@ import pandas as pd
 import pytest
 
 from qanalyze.errors import DataError
-from tests.data.helpers import joined, normal, opened, spec
+from tests.data.helpers import joined, opened, spec
+from tests.kit import normal
 
 VALUES = np.array([[0.5, -1.25, 3], [1234.5, 0, 2e-5], [7, 8.75, -9]], np.float32)
 CLEAN = "0.5,-1.25,3\n1234.5,0,2e-5\n7,8.75,-9\n"

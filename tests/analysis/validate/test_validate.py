@@ -1,5 +1,4 @@
 import numpy as np
-import onnxruntime as ort
 import pytest
 from PIL import Image
 from scipy.special import expit, softmax
@@ -12,15 +11,9 @@ from qanalyze.analysis.subject import Subject
 from qanalyze.analysis.validate.probe import Probe
 from qanalyze.graph.load import load_model
 from tests.analysis.validate.models import parsed, scaled
-from tests.data.helpers import normal
+from tests.kit import normal, session
 
 TILT = np.linspace(0.3, 2, 8)
-
-
-def plain_run(model, feed):
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return ort.InferenceSession(model, options).run(None, feed)[0]
 
 
 def both(result, name):
@@ -33,8 +26,8 @@ def test_metrics_equal_scikit_learn_on_the_samples(samples, name):
     labels = np.load(samples / "digits_test_labels.npy")
     flags = {"calib": samples / f"digits_{name}_calib.npz", "weight_bits": 3, "batch_size": 64}
     result = qanalyze.validate(model, data, labels=labels, top_k=2, **flags)
-    written = qanalyze.quantize(model, **flags).model.SerializeToString()
-    logits = [plain_run(each, dict(np.load(data))) for each in (model, written)]
+    written = qanalyze.quantize(model, **flags).model
+    logits = [session(each).run(None, dict(np.load(data)))[0] for each in (model, written)]
     before, after = classes = [each.argmax(1) for each in logits]
     assert both(result, "top1") == [metrics.accuracy_score(labels, each) for each in classes]
     assert both(result, "topk") == [metrics.top_k_accuracy_score(labels, s, k=2) for s in logits]
