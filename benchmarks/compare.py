@@ -44,6 +44,9 @@ class ByName:
         readers = self._readers[name]
         is_shared = {node.op_type for node in readers} == {"QuantizeLinear"}
         if is_shared and name not in self._outputs and self._is_quantized(name):
+            after = self._readers[readers[0].output[0]][0]
+            if after.op_type == "DequantizeLinear":
+                return after.output[0], 1.0, 0.0
             return readers[0].output[0], *self._grid(readers[0].input[1:3])
         if not name.endswith("_quantized"):
             return name, 1.0, 0.0

@@ -21,7 +21,7 @@ from qanalyze.analysis.measure.survey import float_units
 from qanalyze.analysis.subject import Subject
 from qanalyze.errors import ModelError, listing
 from qanalyze.graph.operators import multiplies
-from qanalyze.graph.traverse import drop_unused, name_of, values_by_name
+from qanalyze.graph.traverse import all_nodes, drop_unused, name_of, values_by_name
 from qanalyze.quant.formats import FLOAT
 from qanalyze.quant.recipe import Recipe
 from qanalyze.rewrite.matching.steps import Coding
@@ -66,11 +66,11 @@ def describe(subject: Subject, pairing: Pairing, judged: Sequence[str]) -> Descr
         quantizers=quantizers.found,
         weights=weights.rows,
         skipped=[*skipped, *weights.skipped],
-        notes=_notes(placed, inexact),
+        notes=_notes(placed),
         run_whole=_differs_whole(pairing, placed),
     )
     form = _form(alignment.other, placed, weights)
-    return Description(candidate, _coverage(subject, rows, form), recipe)
+    return Description(candidate, _coverage(subject, rows, form, inexact), recipe)
 
 
 class _Quantizers:
@@ -139,7 +139,7 @@ def _whole(
 
 
 def _differs_whole(pairing: Pairing, placed: Mapping[Row, Placed]) -> bool:
-    """Whether the outputs cannot be read off the rows."""
+    """Whether a walk in segments would not give what the model's user gets."""
     other = pairing.matching.alignment.other
     # onnxruntime computes float16 in float32 until it must hand a value out.
     if any(tensor.dtype == ir.DataType.FLOAT16 for tensor in other.tensors):
@@ -148,24 +148,17 @@ def _differs_whole(pairing: Pairing, placed: Mapping[Row, Placed]) -> bool:
     return any(taps.get(name, value) is not value for name, value in pairing.outputs.items())
 
 
-def _notes(placed: Mapping[Row, Placed], inexact: Sequence[str]) -> list[str]:
+def _notes(placed: Mapping[Row, Placed]) -> list[str]:
     unjudged = [
         row.unit.name
         for row, own in placed.items()
         if any(r.own is None or activation_grid(r.coding) is None for r in own.roundings)
     ]
-    notes = []
-    if unjudged:
-        notes.append(
-            "Some quantizers act on a rescaled tensor, or have a scale for each channel. Their "
-            f"error is in the figures, but not under `clipped`, at {listing(unjudged, 2)}."
-        )
-    if inexact:
-        notes.append(
-            "A recipe saved from this model is only close to it, as qanalyze cannot place or "
-            f"scale quantizers in the same way at {listing(inexact, 2)}."
-        )
-    return notes
+    note = (
+        "Some quantizers act on a smoothed tensor, or have a scale for each channel. Their error "
+        f"is in the figures, but their clipping is not counted: at {listing(unjudged, 2)}."
+    )
+    return [note] if unjudged else []
 
 
 def _form(other: View, placed: Mapping[Row, Placed], weights: Weights) -> str:
@@ -173,14 +166,13 @@ def _form(other: View, placed: Mapping[Row, Placed], weights: Weights) -> str:
     codings = [rounding.coding for own in placed.values() for rounding in own.roundings]
     labels = [stored.label for kept in weights.stored.values() for stored in kept]
     floats = [label for label in (*labels, *map(label_of, codings)) if label[:2] in ("fp", "bf")]
-    integers = [coding for coding in codings if coding.dtype.is_integer()]
-    operators = {step.node.op_type for step in other.steps}
+    operators = {node.op_type for node in all_nodes(other.model.graph)}
     forms = []
     if any(op.startswith(("QLinear", "QGemm")) for op in operators):
         forms.append("QOperator")
-    elif any(coding.scale is not None for coding in integers):
+    elif "QuantizeLinear" in operators and any(c.scale is not None for c in codings):
         forms.append("QDQ")
-    if any(c.scale is None for c in integers) or any("DynamicQuantize" in op for op in operators):
+    if any(coding.scale is None for coding in codings):
         forms.append("dynamic")
     if not forms and any(label.startswith("int") for label in labels):
         forms.append("weight-only")
@@ -188,11 +180,12 @@ def _form(other: View, placed: Mapping[Row, Placed], weights: Weights) -> str:
     return " and ".join(forms) or FLOAT.label
 
 
-def _coverage(subject: Subject, rows: Sequence[Row], form: str) -> Coverage:
+def _coverage(subject: Subject, rows: Sequence[Row], form: str, gaps: list[str]) -> Coverage:
     nodes = [node for unit in float_units(subject.reference) for node in unit.nodes]
     matched = {node for row in rows for node in row.unit.nodes}
     return Coverage(
         form=form,
+        recipe_gaps=gaps,
         products=sum(map(multiplies, nodes)),
         products_matched=sum(map(multiplies, matched)),
         nodes=len(nodes),

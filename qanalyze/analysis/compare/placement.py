@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qanalyze.analysis.compare.rows import Row
+from qanalyze.graph.operators import Role, operator
 from qanalyze.graph.traverse import subgraphs
 from qanalyze.rewrite.matching import stored
 from qanalyze.rewrite.matching.steps import Coding, Operand, Step, Tensor
@@ -60,6 +61,8 @@ class Placement:
             return Placed(self._same_type(row) or tap)
         region, output = self._regions[row], self._coding(tap)
         read = list(self._reads(region))
+        if output and self._only_moves(region, output):
+            return Placed(tap, (), output)
         is_quantized = output or self._has_coded_constant(region) or _multiplies_only(region)
         if not is_quantized:  # what it reads was rounded before, by no doing of its own
             read = [(step, o) for step, o in read if not self._is_owned(o)]
@@ -111,6 +114,17 @@ class Placement:
             or self._has_coded_constant(region)
             or any(self._coding(operand) for _, operand in self._reads(region))
         )
+
+    def _only_moves(self, region: Sequence[Step], output: Coding) -> bool:
+        """Whether values that were on the output's grid already just change places."""
+        source = region[0].input(0)
+        coding = (
+            self._coding(source) if source and source.tensor and self._is_owned(source) else None
+        )
+        moves = all(
+            s.role in (Role.RESHAPE, Role.MOVE) and operator(s.plain).keeps_scale for s in region
+        )
+        return moves and coding is not None and coding.equals(output)
 
     def _is_owned(self, operand: Operand) -> bool:
         tensor = operand.tensor

@@ -39,7 +39,7 @@ class RecipeWriter:
         self._stored = {(s.step.node, s.index): s for kept in weights.stored.values() for s in kept}
         self._row_of = {node: row for row in placed for node in row.unit.nodes}
         self._placed = placed
-        self._outputs = {row.tensor: own.output for row, own in placed.items() if row.steps}
+        self._outputs = {row.tensor: own.output for row, own in placed.items() if own.roundings}
         self._ranges: dict[str, Range] = {}
         self._scales: dict[str, WeightScales] = {}
         self._room = _MOST_SCALES
@@ -128,7 +128,7 @@ class RecipeWriter:
                 self._room -= len(scale)
             except OptionError:  # a scale of zero, as for a channel that BatchNormalization mutes
                 self._inexact[unit.name] = None
-        elif format.needs_range or format == FLOAT:
+        elif format.is_static_int or format == FLOAT:
             self._inexact[unit.name] = None
         return format
 

@@ -12,7 +12,7 @@ from qanalyze.graph.operators import is_op
 from qanalyze.graph.traverse import input_at, name_of, writes
 from qanalyze.rewrite.matching.constants import Constants
 from qanalyze.rewrite.matching.forms import is_known
-from qanalyze.rewrite.matching.steps import Coding
+from qanalyze.rewrite.matching.steps import DYNAMIC, Coding
 
 _ONE = np.ones((), np.float32)
 
@@ -43,7 +43,7 @@ class Conversions:
             coding = self.coding(stored, input_at(node, 1), input_at(node, 2), axis, block)
             return Conversion((node,), coding, encodes)
         if is_op(node, "DynamicQuantizeLinear"):
-            return Conversion((node,), Coding(ir.DataType.UINT8, None), True)
+            return Conversion((node,), DYNAMIC, True)
         if is_op(node, "Identity") or (is_op(node, "Dropout") and len(writes(node)) == 1):
             return Conversion((node,))
         if is_op(node, "Cast", "CastLike"):

@@ -23,6 +23,8 @@ class Form:
     """It yields int32 sums, which the nodes after it turn into floats."""
     packed: bool = False
     """Its weight is stored in a layout of its own."""
+    dynamic: bool = False
+    """It quantizes its first input itself."""
 
 
 def _plain(*indices: int) -> tuple[Slot, ...]:
@@ -52,9 +54,9 @@ _FORMS: dict[str, Form] = {
     "ConvInteger": Form("Conv", ((0, None, 2), (1, None, 3)), accumulates=True),
     "MatMulInteger": Form("MatMul", ((0, None, 2), (1, None, 3)), accumulates=True),
     "MatMulIntegerToFloat": Form("MatMul", ((0, 2, 4), (1, 3, 5), *_plain(6))),
-    "DynamicQuantizeMatMul": Form("MatMul", (*_plain(0), (1, 2, 3), *_plain(4))),
+    "DynamicQuantizeMatMul": Form("MatMul", (*_plain(0), (1, 2, 3), *_plain(4)), dynamic=True),
     "DynamicQuantizeLSTM": Form(
-        "LSTM", (*_plain(0), (1, 8, 9), (2, 10, 11), *_plain(3, 4, 5, 6, 7))
+        "LSTM", (*_plain(0), (1, 8, 9), (2, 10, 11), *_plain(3, 4, 5, 6, 7)), dynamic=True
     ),
     "QAttention": Form("Attention", ((0, 3, 6), (1, 4, 7), *_plain(2, 5, 8))),
     "MatMulNBits": Form("MatMul", _plain(0, 1, 5), packed=True),

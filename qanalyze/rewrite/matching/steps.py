@@ -78,6 +78,10 @@ class Coding:
         return values.reshape(-1, *[1] * (real.ndim - 1 - self.axis % real.ndim))
 
 
+DYNAMIC = Coding(ir.DataType.UINT8, None)
+"""What DynamicQuantizeLinear does."""
+
+
 @dataclass(eq=False)
 class Tensor:
     """One quantity, which may pass through several types and names on the way to its readers."""

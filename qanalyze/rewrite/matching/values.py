@@ -48,7 +48,7 @@ def pairs_by_values(
             named = places.get(tensor.final.value.name or "", places.get(tensor.name))
             fitting = [row for row, other in enumerate(mine) if other.shape == tensor.shape]
             nearest = min(fitting, key=errors[:, column].__getitem__, default=None)
-            for row, by_name in ((named, True), (nearest, False)):
+            for row, by_name in ((nearest, False), (named, True)):
                 if row is None or row not in fitting or alignment.quantity[mine[row]] in matched:
                     continue
                 error = errors[row, column]

@@ -14,7 +14,7 @@ from qanalyze.rewrite.matching.constants import Constants
 from qanalyze.rewrite.matching.conversions import Conversions
 from qanalyze.rewrite.matching.forms import Form, Slot, form_of, is_known
 from qanalyze.rewrite.matching.probe import Probe
-from qanalyze.rewrite.matching.steps import Coding, Operand, Step, Tensor
+from qanalyze.rewrite.matching.steps import DYNAMIC, Coding, Operand, Step, Tensor
 
 _BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 _PASS_INTEGERS = ("Relu", "Clip", "Where", "Max", "Min", "GatherElements", "GatherND")
@@ -119,6 +119,8 @@ class _Reader:
         step.inputs = [self._read(step, slot) for slot in form.inputs]
         step.inputs += [self._operand(value) for value in reads(node) if value not in node.inputs]
         results = self._rescaled(step) if form.accumulates else writes(node)
+        if form.dynamic and (data := step.input(0)):
+            step.inputs[0] = replace(data, coding=DYNAMIC)
         self._scale_bias(step)
         step.outputs = [self._born(v, step, self._output_coding(step, form, v)) for v in results]
         if not is_op(node, "Shape", "Size"):  # these do not look at the numbers
