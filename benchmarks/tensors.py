@@ -64,9 +64,8 @@ def main() -> None:
     sizes = [f"{what}, {count} samples" for what in ("CPU time", "peak") for count in (FEW, MANY)]
     with tempfile.TemporaryDirectory() as folder:
         measure.print_table(["command", *sizes], costs(Path(folder)))
-        print(
-            f"The dump of {MANY} samples is {Path(folder, f'{MANY}.npz').stat().st_size / 1e6:.0f} MB."
-        )
+        size = Path(folder, f"{MANY}.npz").stat().st_size
+        print(f"The dump of {MANY} samples is {size / 1e6:.0f} MB.")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from qanalyze.data.table import HEAD_ROWS, Row, Table, is_number
 from qanalyze.errors import DataError
@@ -20,6 +21,8 @@ INDEX_NAME = re.compile(
     r"|(file|image)?[ _]?(name|path)|file|image",
     re.IGNORECASE,
 )
+_LONG_COUNT = 8
+"""A row that counts this far, over rows that do not, is no accident."""
 
 
 def counts_rows(cells: Sequence[str]) -> bool:
@@ -101,10 +104,19 @@ def open_sheet(table: Table) -> Sheet:
 
 
 def _is_numbered_header(rows: list[Row]) -> bool:
-    """Whether the first row is 0, 1, 2 and so on, as pandas names columns, over other spellings."""
-    names = rows[0].filled
-    if len(rows) < 2 or names != [str(number) for number in range(len(names))]:
+    """Whether the first row is 0, 1, 2 and so on, as pandas names columns, and not a sample."""
+    names = [cell for cell in rows[0].filled if is_number(cell)]
+    if len(rows) < 2 or not names or names != [str(number) for number in range(len(names))]:
         return False
-    if not rows[0].cells[0] and all(row.cells[0] for row in rows[1:]):  # over an index column
+    body = [row.cells for row in rows[1:]]
+    if not rows[0].cells[0] and all(cells[0] for cells in body):  # over an index column
         return True
-    return len(names) > 2 and not any(cell.isdecimal() for row in rows[1:] for cell in row.cells)
+    if len(names) >= _LONG_COUNT:
+        return not any(_counts_up(cells[: len(names)]) for cells in body)
+    whole = any(cell.isdecimal() for cells in body for cell in cells[: len(names)])
+    return len(names) > 2 and not whole
+
+
+def _counts_up(cells: Sequence[str]) -> bool:
+    numbers = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 20]
+    return len(numbers) == len(cells) and all(b == a + 1 for a, b in pairwise(numbers))

@@ -30,6 +30,7 @@ FORMS = {
     "repeated header": "a,b,c\n" + CLEAN.replace("7,", "a,b,c\n7,"),
     "ids and labels": "id,a,b,c,label\n" + "".join(f"s,{line},cat\n" for line in CLEAN.split()),
     "pandas": pd.DataFrame(VALUES).to_csv(),
+    "pandas with labels": pd.DataFrame(VALUES).assign(label=1).to_csv(index=False),
     "pandas without index": pd.DataFrame(VALUES).to_csv(index=False),
 }
 
@@ -90,6 +91,12 @@ def test_a_first_row_that_counts_is_kept_and_told(tmp_path):
     data = opened(written(tmp_path, "0,1,2\n3,4,5\n"), spec(("n", 3), np.int64))
     assert joined(data).tolist() == [[0, 1, 2], [3, 4, 5]]
     assert "read as a sample" in data.notes[0]
+
+
+def test_a_long_count_over_other_integers_is_a_header(tmp_path):
+    for values, header in ((np.eye(9, dtype=int), True), (np.arange(27).reshape(3, 9), False)):
+        path = written(tmp_path, pd.DataFrame(values).to_csv(index=False, header=header))
+        np.testing.assert_array_equal(joined(opened(path, spec(("n", 9), np.int64))), values)
 
 
 def test_fractions_do_not_become_integers(tmp_path):
