@@ -10,10 +10,11 @@ from qanalyze.report.views.common import skipped_blocks
 def blocks(result: DumpResult, display: Display) -> list[Block]:
     """What was written, and what was not."""
     scheme = result.settings.get("scheme")
+    under = f" under {scheme}" if scheme else ""
     shown: list[Block] = [
         Text(
-            f"Wrote {result.path}: {plural(len(result.tensors), 'array')} from the "
-            f"{scheme or 'float'} run of {result.settings['model']} on "
+            f"Wrote {result.path}: {plural(len(result.tensors), 'array')} from "
+            f"{result.settings['model']}{under} on "
             f"{plural(result.samples, 'sample')}, {size(result.bytes)}."
         )
     ]

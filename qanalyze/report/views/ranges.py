@@ -86,9 +86,10 @@ def _verdict(result: RangesResult) -> Text:
     if rows:
         widest = max(rows, key=lambda row: max(-(row.min or 0), row.max or 0))
         tailed = sum(bool(row.outliers) for row in rows)
+        have = {0: "No tensor has", 1: "1 tensor has"}.get(tailed, f"{tailed:,} tensors have")
         text += (
             f" The widest is {widest.name}, from {number(widest.min)} to {number(widest.max)}. "
-            f"Outliers beyond {OUTLIER_SIGMAS}σ are in {plural(tailed, 'tensor')}."
+            f"{have} outliers beyond {OUTLIER_SIGMAS}σ."
         )
     return Text(text)
 
