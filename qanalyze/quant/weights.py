@@ -39,6 +39,8 @@ class WeightRow:
     """A quarter of the output channels are no better than this."""
     spread: float | None = None
     """The root mean square of the largest output channel, over that of the median one."""
+    peak_spread: float | None = None
+    """Under one scale: the largest magnitude, over that of the median output channel."""
     overflowed: int | None = None
     flushed: int | None = None
     """In a float format: the values that became infinite, and those that became zero."""
@@ -70,9 +72,18 @@ def describe_weight(
         chan_qsnr_min=ranked[0] if ranked else None,
         chan_qsnr_quartile=ranked[(len(ranked) - 1) // 4] if ranked else None,
         spread=max(sizes) / float(np.median(sizes)) if sizes else None,
+        peak_spread=_peak_spread(original, axis) if format.per == "tensor" else None,
         overflowed=figures.nonfinite if narrow else None,
         flushed=int(np.count_nonzero((decoded == 0) & (original != 0))) if narrow else None,
     )
+
+
+def _peak_spread(weight: Array, axis: int | None) -> float | None:
+    if axis is None or not weight.size:
+        return None
+    peaks = np.abs(whole(weight.shape, axis).channel_range(weight)).max(axis=0)
+    peaks = peaks[np.isfinite(peaks) & (peaks > 0)]
+    return float(peaks.max() / np.median(peaks)) if peaks.size else None
 
 
 @dataclass(frozen=True)

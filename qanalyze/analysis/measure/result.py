@@ -91,10 +91,11 @@ class Finding:
     nodes: list[str]
     evidence: str
     fix: str
+    """One option a line, the best first."""
     flags: list[str] = field(default_factory=list)
-    """The fix as words to add to `stats` or `quantize`. Empty if it takes more than flags."""
+    """The first option that is flags, as words to add to `stats` or `quantize`."""
     exclude: list[str] = field(default_factory=list)
-    """The nodes of the float model that the fix keeps in float."""
+    """The nodes of the float model to keep in float, if that is the way chosen."""
 
 
 @dataclass(frozen=True, kw_only=True)

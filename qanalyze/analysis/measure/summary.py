@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from qanalyze.analysis.findings.causes import find_causes
 from qanalyze.analysis.measure.result import NodeRow, QuantizerRow, StatsResult
 from qanalyze.analysis.measure.totals import Totals
 from qanalyze.analysis.outputs import optimizer_notes, worst_qsnr
@@ -34,7 +35,7 @@ def summarize(result: StatsResult, totals: Totals) -> StatsResult:
     ]
     if totals.accumulators:
         nodes = [_accumulator(*pair) for pair in zip(nodes, totals.accumulators, strict=True)]
-    return replace(
+    result = replace(
         result,
         samples=totals.samples,
         output_qsnr=worst_qsnr(outputs),
@@ -43,6 +44,7 @@ def summarize(result: StatsResult, totals: Totals) -> StatsResult:
         quantizers=quantizers,
         notes=list(dict.fromkeys([*result.notes, *optimizer_notes(totals.outputs)])),
     )
+    return replace(result, findings=find_causes(result))
 
 
 def _quantizer(row: QuantizerRow, losses: Losses) -> QuantizerRow:

@@ -13,6 +13,7 @@ from qanalyze.report.view import Block, Column, Display, Facts, Table, Text
 from qanalyze.report.views import common
 from qanalyze.report.views.accumulators import accumulator_blocks
 from qanalyze.report.views.common import least_first
+from qanalyze.report.views.findings import finding_blocks
 
 _FIELDS = {
     "step": Column("step", view.count),
@@ -55,7 +56,7 @@ def blocks(result: StatsResult, display: Display) -> list[Block]:
     return [
         *head,
         *_coverage(result.coverage),
-        *_findings(result),
+        *finding_blocks(result.findings),
         *accumulator_blocks(result, display),
         *_nodes(result, display),
         *_quantizers(result, display),
@@ -86,17 +87,6 @@ def _coverage(coverage: Coverage | None) -> list[Block]:
         f"all {coverage.nodes:,} float nodes{f' ({ways})' if ways else ''}."
     )
     return [Text(text, "plain" if coverage.products_matched == coverage.products else "warn")]
-
-
-def _findings(result: StatsResult) -> list[Block]:
-    return [
-        Facts(
-            f"Finding {rank}: {finding.cause}",
-            [("seen", finding.evidence), ("at", listing(finding.nodes, 3)), ("fix", finding.fix)],
-            "warn",
-        )
-        for rank, finding in enumerate(result.findings, start=1)
-    ]
 
 
 def _nodes(result: StatsResult, display: Display) -> list[Block]:

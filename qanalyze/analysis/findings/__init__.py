@@ -1,0 +1,1 @@
+"""Naming the causes of a result's error, from its figures alone."""

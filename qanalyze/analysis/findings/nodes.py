@@ -1,0 +1,92 @@
+"""Causes that lie in a node's weight, or in what it does with error."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from qanalyze.analysis.findings.case import POOR, Case, Remedy, Symptom, decibels, noise
+
+_SPREAD = 3.0
+"""The largest channel over the median one, from which a shared scale costs 1.5 bits."""
+_WEAK_CHANNELS = 30.0
+"""In dB. With a scale of its own, an 8-bit channel has about 40."""
+_MOSTLY = 0.5
+_LEAST_IN_CHANNEL = 4
+_GAIN = 10.0
+"""In dB: how much an amplifier's output is worse than what it receives."""
+_LITTLE = 0.25
+"""The most of its output's noise that an amplifier adds itself."""
+_LOOK_BACK = 3
+"""A square root only gives back the QSNR that a square, this many rows before, had added."""
+_MOST_SOURCES = 8
+
+
+def weight_channel_spread(case: Case) -> Iterator[Symptom]:
+    """One scale covers output channels of very different size."""
+    for weight in case.result.weights:
+        weak, whole, spread = weight.chan_qsnr_quartile, weight.qsnr, weight.peak_spread
+        if weight.per != "tensor" or weak is None or whole is None or spread is None:
+            continue
+        if weak > _WEAK_CHANNELS or (spread < _SPREAD and whole - weak < 10):
+            continue
+        evidence = (
+            f"One scale covers all of {weight.name}, whose largest channel reaches {spread:.3g} "
+            f"times as far as its median one. A quarter of the channels keep {weak:.1f} dB or less."
+        )
+        # The whole hides the small channels, and they count for less than the large ones.
+        harm = case.reaching(weight.nodes, math.sqrt(noise(whole) * noise(weak)))
+        yield Symptom(weight.nodes, harm, evidence, _finer_weights(case, weight.q_format))
+
+
+def mean_shift(case: Case) -> Iterator[Symptom]:
+    """A node's own error is mostly a constant in each channel."""
+    for row in case.rows.values():
+        share = row.offset_share if row.local_qsnr is None else row.local_offset_share
+        each = row.elements / len(row.chan_err or [0])
+        added = case.own(row.name)
+        if share is None or each < _LEAST_IN_CHANNEL or added < noise(POOR):
+            continue
+        # Of pure noise, the mean of n values takes 1/n.
+        if (share := (share * each - 1) / (each - 1)) > _MOSTLY:
+            evidence = (
+                f"{row.name} keeps {decibels(added):.1f} dB by itself, and {share:.0%} of that "
+                "error is a constant offset in each channel."
+            )
+            remedy = Remedy("let `qanalyze tune` correct the biases", first=False)
+            yield Symptom([row.name], case.reaching([row.name], added * share), evidence, [remedy])
+
+
+def error_amplifier(case: Case) -> Iterator[Symptom]:
+    """A node adds little itself, but its output is far worse than its inputs."""
+    for row in case.rows.values():
+        given = noise(row.qsnr)
+        if given < noise(POOR) or row.nonfinite or row.sentinels:
+            continue
+        received = max((noise(source.qsnr) for source in case.inputs(row)), default=0)
+        before = max((noise(source.qsnr) for source in case.ancestors(row, _LOOK_BACK)), default=0)
+        measured = row.local_qsnr is not None or row.format is None
+        if not (measured and 0 < received < given * noise(_GAIN) and before < given * _LITTLE):
+            continue
+        if case.own(row.name) < given * _LITTLE and (sources := _sources(case, row.name)):
+            evidence = (
+                f"{row.name} ({row.op}) receives {decibels(received):.1f} dB and gives "
+                f"{row.qsnr:.1f} dB, though it adds little error itself."
+            )
+            yield Symptom([row.name], given * case.surviving([row.name]), evidence, sources=sources)
+
+
+def _sources(case: Case, name: str) -> list[str]:
+    """The nodes upstream that add the most error."""
+    names = [row.name for row in case.ancestors(case.rows[name])]
+    ranked = sorted(names, key=lambda own: -case.own(own))[:_MOST_SOURCES]
+    return [own for own in ranked if case.own(own) > case.own(ranked[0]) / 100]
+
+
+def _finer_weights(case: Case, q_format: str | None) -> list[Remedy]:
+    scheme = case.settings.get("scheme")
+    if case.is_ours and q_format is not None:
+        return [Remedy("use 16-bit weights", ["--weight-bits", "16"], first=False)]
+    if case.settings.get("from_recipe") and scheme != "int8-per-tensor":
+        return []
+    return [Remedy("give each channel its own scale", ["--scheme", "int8"], "per_channel=True")]

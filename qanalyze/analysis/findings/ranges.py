@@ -1,0 +1,210 @@
+"""Causes that lie in the range of an activation."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterator
+from itertools import pairwise
+
+from qanalyze.analysis.findings.case import POOR, Case, Remedy, Symptom, decibels, noise
+from qanalyze.analysis.measure.result import NodeRow, QuantizerRow
+from qanalyze.graph.operators import OPERATORS
+from qanalyze.quant.losses import CROWD
+
+_RUINED = 20.0
+"""In dB: a part of a tensor with less than this has collapsed."""
+_MOST = 0.7
+"""The share of crowded values that marks outliers. A Gaussian has 0.1, a Laplacian 0.3."""
+_GAP = 8.0
+"""Parts or channels this many times apart in size are of different kinds."""
+_LEAST_PART = 0.1
+"""A smaller share of the channels is a few idle ones, and no part."""
+_NEARLY_ALL = 0.9
+_SPOILT = 40.0
+"""In dB. With nearly all values crowded, the outliers themselves prop the QSNR up to this."""
+
+
+def quantized_mask(case: Case) -> Iterator[Symptom]:
+    """A mask sentinel sets a scale, and so the scores that the mask is added to are lost."""
+    masks = [q for q in case.result.quantizers if q.sentinels and q.nodes and _is_scaled(q)]
+    if not any(noise(q.qsnr) > noise(_RUINED) and case.own(*q.nodes) > noise(POOR) for q in masks):
+        return
+    for q in masks:
+        scale = "its scale" if q.scale is None else f"a step of {q.scale:.3g}"
+        lost = "" if q.qsnr is None else f", which leaves its other values {q.qsnr:.1f} dB"
+        yield Symptom(q.nodes, noise(q.qsnr), f"A mask sentinel gives {q.tensor} {scale}{lost}.")
+
+
+def clipping(case: Case) -> Iterator[Symptom]:
+    """The data leaves the range, and a range that covered it would lose less."""
+    if case.settings.get("random_inputs") and (not case.is_ours or _was_calibrated_apart(case)):
+        return  # random numbers say nothing about a range that real ones set
+    for q in case.quantizers:
+        if not (q.scale and q.clip_share and q.low is not None and q.high is not None):
+            continue
+        clipped = noise(q.qsnr) * q.clip_share
+        widening = (max(q.max or 0, q.high) - min(q.min or 0, q.low)) / (q.high - q.low)
+        rounding = (_step_noise(q, q.rms) * widening**2) if _is_int(q) else noise(q.qsnr) - clipped
+        added = min(clipped, case.own(*q.nodes))
+        if added > noise(POOR) and clipped > 2 * rounding:
+            evidence = (
+                f"{q.tensor} spans {q.min:.3g} to {q.max:.3g}, but its range is {q.low:.3g} to "
+                f"{q.high:.3g}. Clipping {_percent(q.clipped)} of its values leaves "
+                f"{decibels(clipped):.1f} dB."
+            )
+            yield Symptom(q.nodes, case.reaching(q.nodes, added), evidence, [_recalibration(case)])
+
+
+def mixed_ranges(case: Case) -> Iterator[Symptom]:
+    """A Concat or an output joins parts of very different size under one scale."""
+    outputs = {row.name for row in case.result.outputs}
+    for q in filter(_is_int, case.quantizers):
+        join = _join_behind(case, q.tensor)
+        ends = any(
+            row.tensor in outputs and _moves(row) for row in map(case.rows.__getitem__, q.nodes)
+        )
+        if join is None and q.tensor not in outputs and not ends:
+            continue
+        found = _small_input(case, join) if join and _has_sizes(case, join) else _small_channels(q)
+        if found is not None and (lost := _step_noise(q, found[1])) > noise(_RUINED):
+            evidence = (
+                f"In {q.tensor}, {found[0]}. With one step of {_step(q):.3g} for all, the small "
+                f"part keeps about {decibels(lost):.0f} dB."
+            )
+            nodes = [*([join.name] if join else []), *q.nodes]
+            yield Symptom(nodes, case.reaching(q.nodes, lost), evidence, _wider(case, q), q.nodes)
+
+
+def activation_outliers(case: Case) -> Iterator[Symptom]:
+    """A few values set the range, and the rest crowd into a few steps."""
+    for q in case.quantizers:
+        if q.crowded is None or q.crowded < _MOST or (q.clip_share or 0) > 0.5:
+            continue
+        added = max(_share_of(case, q, case.rows[name]) for name in q.nodes)
+        is_share = q.tensor in case.makers and case.makers[q.tensor].op == "Softmax"
+        if added * case.gain > noise(_SPOILT if q.crowded > _NEARLY_ALL and not is_share else POOR):
+            evidence = (
+                f"{q.tensor} {_extent(q)}, while {_percent(q.crowded)} of its values that are not "
+                f"zero lie in the innermost 1/{CROWD} of the range. It keeps {q.qsnr:.1f} dB."
+            )
+            yield Symptom(q.nodes, case.reaching(q.nodes, added), evidence, _wider(case, q))
+
+
+def _share_of(case: Case, q: QuantizerRow, row: NodeRow) -> float:
+    """The part of a node's own noise that is due to one quantizer."""
+    parts = [noise(case.result.quantizers[index].qsnr) for index in row.quantizers]
+    parts += [noise(weight.qsnr) for weight in case.result.weights if row.name in weight.nodes]
+    return case.own(row.name) * min(noise(q.qsnr) / (sum(parts) or 1), 1)
+
+
+def _extent(q: QuantizerRow) -> str:
+    """Where the range comes from: the calibration, a few channels, or a few positions."""
+    peak, peaks = _peak(q.min, q.max), _peaks(q)
+    if (calibrated := _peak(q.low, q.high)) > _GAP * peak:
+        return f"was calibrated up to {calibrated:.3g} but reaches only {peak:.3g} here"
+    large = sorted((c for c in peaks if peaks[c] > peak / 4), key=lambda c: -peaks[c])
+    if not large or len(large) > len(peaks) / 4:
+        return f"reaches {peak:.3g} at a few tokens or positions"
+    named = ", ".join(map(str, large[:3])) + (", ..." if len(large) > 3 else "")
+    return f"reaches {peak:.3g} in {len(large)} of {len(q.chan_max or ())} channels ({named})"
+
+
+def _wider(case: Case, q: QuantizerRow) -> list[Remedy]:
+    """A recipe's overrides would outrank the flag."""
+    if q.scale is None or q.format == "int16" or case.settings.get("from_recipe"):
+        return []
+    flags, theirs = ["--activation-bits", "16"], "activation_type=QuantType.QUInt16"
+    return [Remedy("use 16-bit activations", flags, theirs, first=False)]
+
+
+def _recalibration(case: Case) -> Remedy:
+    if not case.is_ours:
+        return Remedy(
+            "calibrate on samples like these", theirs="calibrate_method=CalibrationMethod.MinMax"
+        )
+    flags = ["--calibrator", "minmax"]
+    if not case.settings.get("calib"):
+        return Remedy("take the ranges from the whole of this data", flags)
+    flags = flags if case.settings.get("calibrator") != "minmax" else []
+    advice, data = "calibrate on samples that cover this data", str(case.settings.get("data"))
+    if data.startswith("the ") and data.endswith(" given"):  # it came from Python, with no name
+        return Remedy(f"{advice}, or leave out `calib`", flags)
+    return Remedy(advice, [*flags, "--calib", data])
+
+
+def _was_calibrated_apart(case: Case) -> bool:
+    return bool(case.settings.get("calib") or case.settings.get("from_recipe"))
+
+
+def _moves(row: NodeRow) -> bool:
+    return row.op in OPERATORS and OPERATORS[row.op].keeps_scale
+
+
+def _join_behind(case: Case, tensor: str) -> NodeRow | None:
+    """The Concat whose values a tensor holds."""
+    row = case.makers.get(tensor)
+    while row is not None and _moves(row) and row.op not in ("Slice", "Split", "Gather"):
+        row = next(iter(case.inputs(row)), None)
+    return row if row is not None and row.op == "Concat" else None
+
+
+def _has_sizes(case: Case, join: NodeRow) -> bool:
+    parts = case.inputs(join)
+    return len(parts) > 1 and all(part.chan_rms for part in parts)
+
+
+def _small_input(case: Case, join: NodeRow) -> tuple[str, float] | None:
+    """The smallest input in words, and its root mean square, if the largest dwarfs it."""
+    sizes = sorted(
+        (size, part.tensor)
+        for part in case.inputs(join)
+        if (size := math.sqrt(statistics.fmean((rms or 0) ** 2 for rms in part.chan_rms or ())))
+    )
+    if not sizes or sizes[-1][0] < _GAP * sizes[0][0]:
+        return None
+    (small, name), (large, other) = sizes[0], sizes[-1]
+    return f"{name} has a root mean square of {small:.3g} and {other} one of {large:.3g}", small
+
+
+def _small_channels(q: QuantizerRow) -> tuple[str, float] | None:
+    """The same for the channels below the first wide gap in size."""
+    peaks = sorted(_peaks(q).values(), reverse=True)
+    cut = next((at for at, (a, b) in enumerate(pairwise(peaks), start=1) if a > _GAP * b), None)
+    if cut is None or len(peaks) - cut < _LEAST_PART * len(peaks):
+        return None
+    small = peaks[cut:]
+    words = f"{cut} channels reach {peaks[0]:.3g} and {len(small)} only {small[0]:.3g}"
+    return words, statistics.median(small) / 2
+
+
+def _peaks(q: QuantizerRow) -> dict[int, float]:
+    """The largest magnitude in each channel that is not all zeros."""
+    ends = zip(q.chan_min or (), q.chan_max or (), strict=True)
+    return {channel: peak for channel, pair in enumerate(ends) if (peak := _peak(*pair))}
+
+
+def _peak(low: float | None, high: float | None) -> float:
+    return max(abs(low or 0), abs(high or 0))
+
+
+def _is_int(q: QuantizerRow) -> bool:
+    return q.format.startswith("int")
+
+
+def _is_scaled(q: QuantizerRow) -> bool:
+    return _is_int(q) or q.scale is not None
+
+
+def _step(q: QuantizerRow) -> float:
+    """The scale. That of a dynamic quantizer is at most what all the data would give."""
+    return q.scale or (max(q.max or 0, 0) - min(q.min or 0, 0)) / 255
+
+
+def _step_noise(q: QuantizerRow, rms: float | None) -> float:
+    """What rounding costs values of this root mean square."""
+    return min(_step(q) / (math.sqrt(12) * rms), 1) ** 2 if rms else 0.0
+
+
+def _percent(share: float | None) -> str:
+    return f"{100 * (share or 0):.3g}%"
