@@ -129,7 +129,7 @@ def _symbols(coded: Coded) -> Array:
     """The indices as a matrix. In a sparse tensor, 0 is the special value and the rest move up."""
     if coded.flags is None:
         return coded.indices.reshape(_matrix(coded.shape))
-    symbols = np.zeros(coded.size, _symbol_type(coded.clusters))
+    symbols: Array = np.zeros(coded.size, _symbol_type(coded.clusters))
     symbols[coded.flags] = coded.indices.astype(symbols.dtype) + 1
     return symbols.reshape(_matrix(coded.shape))
 
@@ -197,7 +197,7 @@ def _runs(rows: Array, columns: Array, codes: Array) -> Iterator[tuple[slice, Ar
 def _decode_symbols(words: Array, rows: Array, columns: Array, codes: Array) -> Array:
     import constriction
 
-    symbols = np.zeros((rows.size, columns.size), _symbol_type(codes.shape[1]))
+    symbols: Array = np.zeros((rows.size, columns.size), _symbol_type(codes.shape[1]))
     try:
         decoder = constriction.stream.queue.RangeDecoder(words.astype(np.uint32))
         for block, chosen, model in _runs(rows, columns, codes):

@@ -18,7 +18,7 @@ PREFIX = "qz:"
 """Starts the name of every value that only decoding uses."""
 DENSE_OPSET = 7
 SPARSE_OPSET = 11
-"""For CumSum, GatherElements and ScatterND."""
+"""For CumSum, GatherElements and ScatterND. It also has Range and Mod."""
 PART_ELEMENTS = 1 << 27
 """onnxruntime does not fold a tensor over 1 GiB, so larger ones are decoded in parts."""
 
@@ -127,15 +127,23 @@ class Decoder:
         key = ("digits", radix, count)
         if key not in self._shared:
             with self._sharing():
-                side = _square_side(radix**count)
-                low = self._cast(self._store(np.arange(side, dtype=np.uint8)), np.int32)
-                high = self._op("Mul", self._reshape(low, [-1, 1]), self._small(np.int32(side)))
-                codes = self._reshape(self._op("Add", high, low), [-1, 1])
+                codes = self._reshape(self._count(_square_side(radix**count)), [-1, 1])
                 powers = self._small((radix ** np.arange(count)).astype(np.int32))
                 upper, base = self._op("Div", codes, powers), self._small(np.int32(radix))
-                whole = self._op("Mul", self._op("Div", upper, base), base)
-                self._shared[key] = self._op("Sub", upper, whole)
+                if self._opset >= SPARSE_OPSET:
+                    self._shared[key] = self._op("Mod", upper, base)
+                else:
+                    whole = self._op("Mul", self._op("Div", upper, base), base)
+                    self._shared[key] = self._op("Sub", upper, whole)
         return self._shared[key]
+
+    def _count(self, side: int) -> ir.Value:
+        """The int32 numbers below side². Old opsets have no Range, and add rows to columns."""
+        if self._opset >= SPARSE_OPSET:
+            return self._op("Range", *(self._small(np.int32(n)) for n in (0, side**2, 1)))
+        low = self._cast(self._store(np.arange(side, dtype=np.uint8)), np.int32)
+        high = self._op("Mul", self._reshape(low, [-1, 1]), self._small(np.int32(side)))
+        return self._op("Add", high, low)
 
     def _plane_table(self, width: int, shift: int) -> ir.Value:
         """For each byte of a plane, what it adds to each of its codes."""

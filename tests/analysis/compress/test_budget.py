@@ -20,7 +20,7 @@ from tests.kit import node, normal
 
 @pytest.mark.parametrize("suffix", ["onnx", "qnz"])
 def test_a_budget_beats_one_width_at_its_size(samples, tmp_path, suffix):
-    path, data = kit.sample(samples, "cnn", 32)
+    path, data = kit.sample(samples, "cnn", 64)
     other, archive = kit.sample(samples, "cnn", 32, "test")[1], suffix == "qnz"
     even = qanalyze.compress_weights(path, bits=4, archive=archive)
     result = qanalyze.compress_weights(path, data, max_size=even.bytes_after, archive=archive)
@@ -31,7 +31,7 @@ def test_a_budget_beats_one_width_at_its_size(samples, tmp_path, suffix):
     plain, spent = (kit.output_qsnr(path, m, other, "logits") for m in (even.model, written))
     assert spent > plain + 6
     check = [batch.feed for batch in Roles.of(Subject(path, data).data).check]
-    assert (result.samples, result.search_samples) == (len(check), 32 - len(check))
+    assert (result.samples, result.search_samples) == (len(check), 64 - len(check))
     assert kit.same_db(result.output_qsnr, kit.output_qsnr(path, written, check, "logits"))
     points = [(point.bytes, point.qsnr) for point in result.curve]
     assert all(a[0] <= b[0] and a[1] < b[1] for a, b in itertools.pairwise(points))
@@ -56,9 +56,9 @@ def test_bits_go_where_the_output_needs_them():
     nodes += [node("Mul", "b gain", "c"), node("Add", "a c", "y")]
     weights = {"loud": normal(96, 96), "quiet": normal(96, 96, seed=1), "gain": np.float32(1 / 16)}
     source = kit.model(nodes, {"x": ["n", 96]}, "y", weights)
-    result = qanalyze.compress_weights(source, normal(16, 96), max_size=14_000)
+    result = qanalyze.compress_weights(source, normal(16, 96), max_size=13_000)
     assert result["loud"].qsnr - result["quiet"].qsnr > 15
-    blind = qanalyze.compress_weights(source, max_size=14_000)
+    blind = qanalyze.compress_weights(source, max_size=13_000)
     assert abs(blind["loud"].qsnr - blind["quiet"].qsnr) < 7
     assert (blind.curve_of, blind.outputs) == ("weights", [])
     assert "Without --data" in blind.notes[0]

@@ -75,7 +75,7 @@ def test_any_cut_or_changed_byte_is_refused(path):
     for at in range(0, len(content), 3):
         for damaged in (content[:at], content[:at] + bytes([content[at] ^ 4]) + content[at + 1 :]):
             path.write_bytes(damaged)
-            with pytest.raises(FormatError, match="model.qnz"):
+            with pytest.raises(FormatError, match=path.name):
                 load_archive(path)
     path.write_bytes(content + b"\n")
     with pytest.raises(FormatError, match="altered"):
@@ -123,7 +123,7 @@ def test_a_shape_past_the_limit_is_refused():
 
 def test_a_later_version_asks_for_an_upgrade(path):
     path.write_bytes(resealed(small()[:8] + struct.pack("<I", 2) + small()[12:]))
-    with pytest.raises(FormatError, match="version 2.*Upgrade"):
+    with pytest.raises(FormatError, match=r"version 2.*Upgrade"):
         load_archive(path)
 
 

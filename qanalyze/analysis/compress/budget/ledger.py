@@ -85,36 +85,40 @@ class Ledger:
         """Code each tensor as picked. Its real bytes, and on request its real noise, are noted."""
 
         def work(index: int, coder: Coder) -> None:
-            menu, pick = self.menus[index], picks[index]
-            old = menu[pick]
-            assert old.recipe is not None
-            fit = coder.fit(old.recipe)
-            self._coded[index] = pick, fit
-            if old.weight_noise is not None:
-                return
-            new = Option(
-                old.recipe,
-                file_bytes(fit.coded, self._request.archive),
-                old.noise,
-                noise_share(fit),
-            )
-            far = abs(math.log2(old.recipe.levels) - self._surveyed_bits) > _TRUSTED_BITS
-            if remeasure and far and index not in self.unreached:
-                new = replace(new, noise=self._measure(index, fit) or old.noise)
-            # The other widths' estimates move too; their noise half way, as it is erratic.
-            factor = math.sqrt(new.noise / old.noise) if old.noise else 1.0
-            for at, other in enumerate(menu):
-                if other.weight_noise is None:
-                    nbytes = other.nbytes * (
-                        new.nbytes / old.nbytes if self._request.archive else 1
-                    )
-                    menu[at] = replace(other, nbytes=nbytes, noise=other.noise * factor)
-            menu[pick] = new
+            option = self.menus[index][picks[index]]
+            assert option.recipe is not None
+            fit = coder.fit(option.recipe)
+            self._coded[index] = picks[index], fit
+            if option.weight_noise is None:
+                far = abs(self._from_survey(option)) > _TRUSTED_BITS
+                again = remeasure and far and index not in self.unreached
+                self._correct(index, picks[index], fit, self._measure(index, fit) if again else 0)
 
         wanted = [index for index, pick in enumerate(picks) if self.menus[index][pick].recipe]
         stale = [i for i in wanted if i not in self._coded or self._coded[i][0] != picks[i]]
         self._each(work, stale, "Coding tensors")
         return {index: self._coded[index][1] for index in wanted}
+
+    def _correct(self, index: int, pick: int, fit: Fit, noise: float) -> None:
+        """Replace an estimated option by the real one, and move the estimates around it."""
+        menu, archive = self.menus[index], self._request.archive
+        old = menu[pick]
+        new = Option(
+            old.recipe, file_bytes(fit.coded, archive), noise or old.noise, noise_share(fit)
+        )
+        growth = new.nbytes / old.nbytes if archive else 1.0
+        for at, other in enumerate(menu):
+            if other.weight_noise is None:
+                # From the surveyed width to this one, the correction of the noise sets in evenly.
+                way = self._from_survey(other) / (self._from_survey(old) or 1)
+                factor = (new.noise / old.noise) ** min(max(way, 0), 1) if old.noise else 1.0
+                menu[at] = replace(other, nbytes=other.nbytes * growth, noise=other.noise * factor)
+        menu[pick] = new
+
+    def _from_survey(self, option: Option) -> float:
+        """How many bits wider an option is than those that the survey measured."""
+        assert option.recipe is not None
+        return math.log2(option.recipe.levels) - self._surveyed_bits
 
     def _measure(self, index: int, fit: Fit) -> float:
         if self._probe is None or not fit.noise:

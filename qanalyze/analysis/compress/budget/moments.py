@@ -18,7 +18,7 @@ from qanalyze.execute.frame import Frame
 from qanalyze.execute.walk import REFERENCE, Walk
 from qanalyze.metrics.figures import Array
 
-HELD_BYTES = 1 << 29
+HELD_BYTES = 3 << 28
 """For the moments in memory at one time. More layers mean more passes over the data."""
 _MOST_INPUTS = (
     8192  # past this, factoring one covariance takes gigabytes: only its diagonal is kept

@@ -32,7 +32,7 @@ from qanalyze.metrics.figures import qsnr_of
 _ROUNDS = 6
 _CLOSE_SIZE = 0.998  # of the budget
 _CLOSE_DECIBELS = 0.25
-_MARGIN_DECIBELS = (0.1, 1.5)
+_MARGIN_DECIBELS = (0.1, 1.0)  # two standard errors of the trial samples, within these bounds
 _CURVE_POINTS = 48
 _SURVEY_BITS = (2.5, 6.0)  # styles are compared within this range, where noise is still additive
 _USUAL_BITS = 4.5
@@ -156,7 +156,8 @@ class _Search:
     def _reach(self, target: float) -> _Attempt:
         """The smallest attempt that passes on the trial samples, with a margin for other ones."""
         assert self._probe is not None
-        allowed, passed, tried = 10 ** (-target / 10), [], []
+        allowed, tried = 10 ** (-target / 10), []
+        passed: list[_Attempt] = []
         for turn in range(4 * _ROUNDS):
             picks = self._ledger.allocator().reaching(allowed)
             if passed and (picks in tried or turn >= _ROUNDS):

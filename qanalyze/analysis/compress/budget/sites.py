@@ -82,7 +82,7 @@ def input_rows(
         else:
             axis = -1
         vectors, places = np.moveaxis(x, axis, -1)[None], x.ndim
-        keep = None if keep is None else keep.any(axis=axis)
+        keep = None if keep is None else np.asarray(keep.any(axis=axis))
     lengths = vectors.shape[:places]
     chosen = np.arange(math.prod(lengths)) if keep is None else np.flatnonzero(keep)
     if chosen.size > most:
@@ -106,6 +106,6 @@ def _patches(node: ir.Node, kernel: tuple[int, ...], x: Array) -> Array:
         pads[axis] = (total + (mode == "SAME_LOWER")) // 2
         pads[rank + axis] = total - pads[axis]
     padded = np.pad(x, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)])
-    windows = sliding_window_view(padded, spans, tuple(range(2, 2 + rank)))  # type: ignore[call-overload]
+    windows = sliding_window_view(padded, spans, tuple(range(2, 2 + rank)))
     steps = (slice(None, None, step) for step in (1, 1, *strides, *dilations))
     return np.moveaxis(windows[tuple(steps)], 1, 1 + rank)
