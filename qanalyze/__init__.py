@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from qanalyze.analysis.sensitivity.run import sensitivity
     from qanalyze.analysis.split.command import split
     from qanalyze.analysis.stats import stats
+    from qanalyze.analysis.tune.run import tune
     from qanalyze.analysis.validate.run import validate
 
 _HOMES = {
@@ -38,6 +39,7 @@ _HOMES = {
     "split": "split.command",
     "ranges": "ranges.survey",
     "sensitivity": "sensitivity.run",
+    "tune": "tune.run",
     "validate": "validate.run",
     "dump": "dump",
     "diff": "diff",
@@ -61,6 +63,7 @@ __all__ = [
     "sensitivity",
     "split",
     "stats",
+    "tune",
     "validate",
 ]
 

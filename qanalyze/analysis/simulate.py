@@ -11,6 +11,7 @@ from qanalyze.analysis.calibrate import Seen, watch
 from qanalyze.analysis.conversion import check_conversion
 from qanalyze.analysis.result import Skipped
 from qanalyze.analysis.subject import Subject
+from qanalyze.data import Dataset
 from qanalyze.errors import DataError, FormatError, listing, suggest
 from qanalyze.execute.program import Reference
 from qanalyze.graph.masks import mask_tensors, may_hold_sentinels
@@ -47,8 +48,9 @@ class Simulator:
     Ranges, converted models and encoded weights are kept from one recipe to the next.
     """
 
-    def __init__(self, subject: Subject, recipe: Recipe) -> None:
-        self.subject = subject
+    def __init__(self, subject: Subject, recipe: Recipe, calib: Dataset | None = None) -> None:
+        """`calib` sets the ranges in place of the subject's calibration data."""
+        self.subject, self._calib = subject, calib
         self.branches = subject.branches if recipe.branches is None else recipe.branches
         adjusted = apply_adjustments(subject.nested, recipe.adjustments)
         self.rescaled = adjusted.rescaled
@@ -115,7 +117,7 @@ class Simulator:
         """Put these tensors in `seen`, with one pass over the calibration data if any is new."""
         known = {n for n, seen in self.seen.items() if seen.histogram is not None or not histograms}
         if new := [name for name in tensors if name not in known]:
-            calib, mask = self.subject.calib, self.subject.mask
+            calib, mask = self._calib or self.subject.calib, self.subject.mask
             self.seen |= watch(self.reference, new, calib, mask, histograms=histograms)
 
     def converted(self, opset: int) -> tuple[ir.Model, list[str]]:

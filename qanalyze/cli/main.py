@@ -23,6 +23,7 @@ COMMANDS = {
     "compare": "compare",
     "ranges": "ranges",
     "sensitivity": "sensitivity",
+    "tune": "tune",
     "validate": "validate",
     "codecs": "codecs",
     "split": "split",

@@ -50,8 +50,9 @@ class Placed:
 
     @property
     def formats(self) -> tuple[Format, Format]:
-        """The format of its first weight, and that of its first activation quantizer."""
-        return next(iter(self.weights.values()), FLOAT), self.taps[0].format if self.taps else FLOAT
+        """The format of its first weight, and that of its first input quantizer."""
+        inputs = (tap.format for tap in self.inputs.values())
+        return next(iter(self.weights.values()), FLOAT), next(inputs, FLOAT)
 
     @property
     def label(self) -> str:

@@ -128,12 +128,15 @@ class Bench:
             return found, most
 
         totals = [[ErrorSums(per_channel=False) for _ in cases.names] for _ in variants]
+        errors: list[list[float]] = [[] for _ in variants]
         done = track(self._each(one, iter(cases), stop), label, len(cases)) if variants else ()
         for found in done:
             for index, sums in found.items():
+                if len(variants) == 1:
+                    errors[index].append(sum(own.noise for own in sums))
                 for total, own in zip(totals[index], sums, strict=True):
                     total.merge(own)
-        return [Outcome(sums) for sums in totals]
+        return list(map(Outcome, totals, errors))
 
     def _row(self, variant: Variant) -> list[tuple[Piece, ...]]:
         row = list(self._floats)

@@ -65,6 +65,8 @@ class Outcome:
     """The sums of one model's outputs."""
 
     sums: Sequence[ErrorSums]
+    by_batch: Sequence[float] = ()
+    """Each batch's squared error, if this model was measured alone."""
 
     @property
     def qsnr(self) -> float | None:

@@ -22,7 +22,7 @@ class Quality:
     cos: float | None
     qsnr_optimized: float | None = None
     cos_optimized: float | None = None
-    """With onnxruntime's default optimisations. Only a finished model has these two."""
+    """With onnxruntime's default optimisations, as is `qsnr_optimized`."""
     drop: float | None = None
     """Of the metric, under `--max-drop`."""
 

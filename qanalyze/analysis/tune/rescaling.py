@@ -1,0 +1,227 @@
+"""Proposing equalization and smoothing, with a strength for each node."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.analysis.sensitivity.bench import Variant
+from qanalyze.analysis.tune.channels import Watch, watch_channels
+from qanalyze.analysis.tune.levels import sharing_groups
+from qanalyze.analysis.tune.proposals import Proposal, helps
+from qanalyze.analysis.tune.result import Change
+from qanalyze.analysis.tune.workshop import Candidate, Workshop
+from qanalyze.graph.operators import multiplies, weight_axes
+from qanalyze.graph.traverse import all_nodes, name_of, values_by_name
+from qanalyze.graph.weights import float_constant
+from qanalyze.metrics.figures import Array
+from qanalyze.quant import adjust
+from qanalyze.quant.adjust import Adjustment
+from qanalyze.quant.placement import Placed
+from qanalyze.quant.recipe import Range, Recipe
+from qanalyze.rewrite.fusion import fold_norms
+
+_STRENGTHS = (0.25, 0.5, 0.75, 1.0)
+_FLOOR = 0.25
+"""A channel counts as at least this share of the median one. It may be livelier on other data."""
+_DIGITS = 5
+
+
+@dataclass(frozen=True)
+class _Site:
+    """A node that can be rescaled."""
+
+    node: ir.Node
+    path: Sequence[ir.Node]
+    """The nodes whose outputs would be divided."""
+    units: Sequence[Placed]
+    """The quantized ones among them, and last the node's own."""
+
+    @property
+    def sources(self) -> list[str]:
+        """The tensors whose ranges change."""
+        divided = {name_of(self.node.inputs[0]), *(name_of(n.outputs[0]) for n in self.path)}
+        taps = (tap.source for unit in self.units for tap in unit.taps if tap.tensor in divided)
+        return list(dict.fromkeys([name_of(self.node.inputs[0]), *taps]))
+
+
+def propose_rescaling(shop: Workshop, current: Candidate, kind: str) -> list[Proposal]:
+    """The adjustments of one kind that lower their nodes' noise."""
+    recipe, least = current.recipe, shop.negligible(current)
+    sites = {name_of(s.node): s for s in _sites(shop, current) if adjust.kind_of(s.path) == kind}
+    label = f"Trying to {kind}"
+    before = shop.screen({name: _variant(shop, s, recipe) for name, s in sites.items()}, label)
+    sites = {name: site for name, site in sites.items() if before[name] > 2 * least}
+    extremes = _extremes(shop, sites.values())
+    sites = {n: site for n, site in sites.items() if extremes.keys() >= set(site.sources)}
+    options = {name: _options(shop, site, extremes) for name, site in sites.items()}
+    best: dict[str, tuple[float, str]] = {}
+    for how in dict.fromkeys(how for own in options.values() for how in own):
+        variants = {
+            name: _variant(shop, sites[name], recipe, own[how], extremes)
+            for name, own in options.items()
+            if how in own
+        }
+        for name, noise in shop.screen(variants, f"{label}, {how}").items():
+            best[name] = min(best.get(name, (noise, how)), (noise, how))
+            import os
+
+            if os.environ.get("DBG"):
+                print(
+                    name[-40:],
+                    how,
+                    round(10 * np.log10(before[name] / noise), 2),
+                    round(-10 * np.log10(before[name]), 1),
+                )
+    return [
+        Proposal(
+            Change(
+                name=name,
+                action=options[name][how].kind,
+                detail=how,
+                gain=current.gain_from(before[name] - noise),
+            ),
+            partial(_apply, sites[name], options[name][how]),
+        )
+        for name, (noise, how) in best.items()
+        if helps(before[name], noise, least)
+    ]
+
+
+def _sites(shop: Workshop, current: Candidate) -> Iterator[_Site]:
+    simulator, plan = shop.simulator, current.plan
+    nodes = {name_of(node): node for node in all_nodes(simulator.model.graph)}
+    unit_of = {
+        name_of(node): unit.name for unit in simulator.placement.units for node in unit.nodes
+    }
+    placed = {unit.name: unit for unit in plan.units}
+    own = {unit.name: unit for unit in shop.own_parts(plan)}
+    rounded = {tap.tensor for unit in plan.units for tap in unit.outputs}
+    # Rescaling a shared weight would store it twice.
+    shared = {u.name for group in sharing_groups(shop, plan.units) if group[1:] for u in group}
+    taken = shared | {adjustment.node for adjustment in current.recipe.adjustments}
+    for name, unit in own.items():
+        node = nodes.get(name)
+        if node is None or name in taken or 1 not in unit.weights:
+            continue
+        if adjust.input_channels(node) is None:
+            continue
+        path = adjust.folding_path(node)
+        owners = list(dict.fromkeys(unit_of.get(name_of(step), "") for step in path))
+        ahead = [placed[owner] for owner in owners if owner in placed]
+        tap = unit.inputs.get(0)
+        on_grid = name_of(node.inputs[0]) in rounded or (tap and tap.source != tap.tensor)
+        judged = any(step.outputs[0].name in shop.outputs for step in path)
+        if judged or not shared.isdisjoint(owners):
+            continue
+        # Values that are on a grid already would only be rounded twice.
+        if ahead[0].name == owners[0] if ahead else not on_grid:
+            yield _Site(node, path, [*ahead, unit])
+
+
+def _extremes(shop: Workshop, sites: Collection[_Site]) -> dict[str, Array]:
+    """[2, channels] for each tensor: minus its least values, and its greatest, zero included."""
+    axes = {
+        name: (adjust.input_channels(site.node) or (0, 0))[0]
+        for site in sites
+        for name in site.sources
+    }
+
+    def ends(rows: Array) -> Array:
+        return np.array([-rows.min(axis=0, initial=0), rows.max(axis=0, initial=0)], np.float64)
+
+    watches = [
+        Watch([name], axis, lambda values, by_channel: ends(by_channel(values[0])), np.maximum)
+        for name, axis in axes.items()
+    ]
+    found = zip(axes, watch_channels(shop, watches, "Watching channels"), strict=True)
+    return {name: own for name, own in found if own is not None}
+
+
+def _options(shop: Workshop, site: _Site, extremes: Mapping[str, Array]) -> dict[str, Adjustment]:
+    """Scales that balance the weight against the activation, or against the weight ahead."""
+    weight = adjust.by_input_channel(site.node, _folded_weight(shop, site.units[-1]))
+    weights = _floored(np.abs(weight).max(axis=(1, 3)).reshape(-1))
+    activations = _floored(extremes[site.sources[0]].max(axis=0))
+    if activations.shape != weights.shape or not np.isfinite(weights).all():
+        return {}
+    scales = {f"strength {s:g}": activations**s / weights ** (1 - s) for s in _STRENGTHS}
+    first = site.units[0]
+    head = next(u.head for u in shop.simulator.placement.units if u.name == first.name)
+    if site.units[1:] and 1 in first.weights and multiplies(head):
+        ahead = np.abs(_folded_weight(shop, first))
+        rows = np.moveaxis(ahead, weight_axes(head, 1, ahead.ndim)[0] or 0, 0)
+        if len(rows) == len(weights) and np.isfinite(ahead).all():
+            ranges = _floored(rows.reshape(len(rows), -1).max(axis=1))
+            scales["equal weight ranges"] = np.sqrt(ranges / weights)
+    kind, name = adjust.kind_of(site.path), name_of(site.node)
+    return {how: Adjustment(kind, name, _tidy(own)) for how, own in scales.items()}
+
+
+def _folded_weight(shop: Workshop, unit: Placed) -> Array:
+    part = shop.bench.pieces.extract([unit], [unit.tensor])
+    fold_norms(part)
+    return np.asarray(float_constant(next(filter(multiplies, part.graph)).inputs[1]))
+
+
+def _floored(sizes: Array) -> Array:
+    live = sizes[sizes > 0].astype(np.float64)
+    return np.maximum(sizes, _FLOOR * np.median(live)) if live.size else np.ones(sizes.shape)
+
+
+def _tidy(scales: Array) -> list[float]:
+    """Scales around 1, which keeps float16 in range, in few digits."""
+    centred = np.clip(scales / np.median(scales), 1e-4, 1e4)
+    return [float(f"{scale:.{_DIGITS}g}") for scale in centred.tolist()]
+
+
+def _variant(
+    shop: Workshop,
+    site: _Site,
+    recipe: Recipe,
+    adjustment: Adjustment | None = None,
+    extremes: Mapping[str, Array] | None = None,
+) -> Variant:
+    """Just the site quantized. Its divided tensors keep their names here, with new ranges."""
+    shop.check()
+    bench, (first, *others) = shop.bench, site.units
+    if adjustment is None and not others:
+        return bench.variant([first], recipe)
+    part = bench.pieces.extract(site.units, [site.units[-1].tensor], site.path if others else ())
+    if adjustment is not None and extremes is not None:
+        adjusted = adjust.apply_adjustments(
+            part, [adjustment if others else replace(adjustment, kind="smooth")]
+        )
+        part, values = adjusted.model, values_by_name(adjusted.model.graph)
+        for name, rescaled in adjusted.rescaled.items():
+            values[rescaled.name].name = name
+        ends = {name: (extremes[name] / adjustment.scales).max(axis=1) for name in site.sources}
+        ranges = {name: Range(-low, high) for name, (low, high) in ends.items()}
+        recipe = replace(_forget(site, recipe), ranges=recipe.ranges | ranges)
+    piece = bench.pieces.quantize(part, site.units, recipe)
+    if not others:
+        return {first.name: (piece,)}
+    return {first.name: (*bench.in_float(first.name), piece), others[-1].name: ()}
+
+
+def _forget(site: _Site, recipe: Recipe) -> Recipe:
+    """`recipe` without what it knew of the site's weights."""
+    names = {unit.name for unit in site.units}
+    return replace(
+        recipe,
+        weight_scales={n: own for n, own in recipe.weight_scales.items() if n not in names},
+        bias_corrections={n: own for n, own in recipe.bias_corrections.items() if n not in names},
+    )
+
+
+def _apply(site: _Site, adjustment: Adjustment, recipe: Recipe) -> Recipe:
+    gone = {name_of(step.outputs[0]) for step in site.path}
+    return replace(
+        _forget(site, recipe),
+        ranges={name: own for name, own in recipe.ranges.items() if name not in gone},
+        adjustments=[*recipe.adjustments, adjustment],
+    )

@@ -1,0 +1,157 @@
+"""The steps of the search, in order, and the account that it keeps of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Literal
+
+from qanalyze.analysis.sensitivity.cases import gain
+from qanalyze.analysis.tune.biases import propose_corrections
+from qanalyze.analysis.tune.clipping import propose_calibrators
+from qanalyze.analysis.tune.confirm import Finished
+from qanalyze.analysis.tune.proposals import Proposal
+from qanalyze.analysis.tune.raising import Raiser
+from qanalyze.analysis.tune.rescaling import propose_rescaling
+from qanalyze.analysis.tune.result import Action, Step
+from qanalyze.analysis.tune.target import at_worst
+from qanalyze.analysis.tune.workshop import Candidate, OutOfTimeError, Workshop
+
+_FREE_STEPS: dict[Action, Callable[[Workshop, Candidate], list[Proposal]]] = {
+    "equalize": partial(propose_rescaling, kind="equalize"),
+    "smooth": partial(propose_rescaling, kind="smooth"),
+    "calibrate": propose_calibrators,
+    "correct": propose_corrections,
+}
+_SHARES_TRIED = (1.0, 0.5)
+"""If a step's changes together make the model worse, the most promising half is tried."""
+_FIRST_MARGIN, _UNKNOWN_GAP = 0.05, 1.0
+"""In dB. The margin doubles each time that the held-out samples refuse a model."""
+_MOST_ROUNDS = 12
+
+
+class Search:
+    """Run it, and then take `finish()`."""
+
+    def __init__(self, shop: Workshop, allow: Sequence[str], minimize: str) -> None:
+        self._shop, self._allow, self._minimize = shop, allow, minimize
+        self._current = shop.start
+        self._finished: Finished | None = None
+        self._most_noise = math.inf
+        """What the search samples may show, given what the held-out ones have refused."""
+        self.refusals = 0
+        self.stopped: Literal["time limit", "interrupted"] | None = None
+        self.steps = [self._step("start", shop.start, 0)]
+
+    def run(self) -> None:
+        """Search until the target is met, nothing is left to try, or the search is stopped."""
+        try:
+            if not self._shop.start.plan.units or self._is_done():
+                return
+            for action, propose in _FREE_STEPS.items():
+                if self._try(action, propose(self._shop, self._current)) and self._is_done():
+                    return
+            self._raise()
+        except OutOfTimeError:
+            self.stopped = "time limit"
+        except KeyboardInterrupt:
+            self.stopped = "interrupted"
+
+    def finish(self) -> Finished:
+        """The model that was confirmed, or else the best so far."""
+        self._shop.deadline = math.inf
+        if self.stopped or self._gap(self._current) > 0:
+            best = min(self._shop.tried, key=self._rank)
+            if best is not self._current:
+                self._keep(best.action, best)
+        return self._finish(self._current)
+
+    def _rank(self, candidate: Candidate) -> tuple[float, ...]:
+        if self._gap(candidate) > 0:
+            missed = not self._shop.target.met(candidate.quality)
+            return 1 + missed, candidate.quality.drop or 0, candidate.noise, candidate.cost
+        pair = candidate.cost, candidate.weight_bytes
+        return 0, *(pair if self._minimize == "cost" else pair[::-1]), len(candidate.changes)
+
+    def _gap(self, candidate: Candidate) -> float:
+        target = self._shop.target
+        gap = target.shortfall(candidate.quality)
+        if candidate.noise and self._most_noise < math.inf:
+            gap = max(gap, 10 * math.log10(candidate.noise / max(self._most_noise, 1e-300)))
+        return math.inf if gap <= 0 and not target.met(candidate.quality) else gap
+
+    def _finish(self, candidate: Candidate) -> Finished:
+        if self._finished is None or self._finished.candidate is not candidate:
+            self._finished = None  # its sessions go before the next ones come
+            self._finished = Finished(self._shop, candidate)
+        return self._finished
+
+    def _is_done(self) -> bool:
+        """Whether the current model is confirmed. If it is refused, later ones must beat it."""
+        target, current = self._shop.target, self._current
+        if self._gap(current) > 0:
+            return False
+        finished = self._finish(current)
+        quality = at_worst(finished.confirmed.quality)
+        if target.met(quality) and target.met(quality := finished.searched.quality):
+            return True
+        lacking = target.shortfall(quality)
+        lacking = lacking if 0 < lacking < math.inf else _UNKNOWN_GAP
+        self._most_noise = current.noise * 10 ** (
+            -(lacking + _FIRST_MARGIN * 2**self.refusals) / 10
+        )
+        self.refusals += 1
+        return False
+
+    def _try(self, action: Action, proposals: Sequence[Proposal]) -> bool:
+        """Make the changes together, and keep them if the whole model measures better."""
+        current, tried = self._current, None
+        ranked = sorted(proposals, key=lambda proposal: -(proposal.change.gain or 0))
+        for count in dict.fromkeys(math.ceil(share * len(ranked)) for share in _SHARES_TRIED):
+            if not count:
+                continue
+            chosen = ranked[:count]
+            recipe = reduce(lambda own, proposal: proposal.apply(own), chosen, current.recipe)
+            tried = self._shop.judge(
+                recipe, action, [*current.changes, *(p.change for p in chosen)]
+            )
+            if tried.noise < current.noise:
+                self._keep(action, tried)
+                return True
+        self._shop.use(current.recipe)
+        count = len(tried.changes) - len(current.changes) if tried else 0
+        self.steps.append(self._step(action, tried or current, count, kept=False))
+        return False
+
+    def _raise(self) -> None:
+        base, account = self._current, list(self.steps)
+        raiser = Raiser(self._shop, base, self._allow, self._minimize)
+        for _ in range(_MOST_ROUNDS):
+            raised, state = raiser.climb(self._gap)
+            self._current, self.steps = base, list(account)
+            if self._gap(raised) > 0:
+                return
+            self._keep("raise", raised)
+            if (lowered := raiser.step_back(state, self._gap)) is not raised:
+                self._keep("step back", lowered)
+            if self._is_done():
+                return
+
+    def _keep(self, action: Action, candidate: Candidate) -> None:
+        differing = set(candidate.changes) ^ set(self._current.changes)
+        kind = "raise" if action == "step back" else action
+        count = len({change.name for change in differing if change.action == kind})
+        self.steps.append(self._step(action, candidate, count))
+        self._current = candidate
+
+    def _step(self, action: Action, candidate: Candidate, count: int, *, kept: bool = True) -> Step:
+        qsnr = candidate.quality.output_qsnr
+        return Step(
+            action=action,
+            changes=count,
+            kept=kept,
+            output_qsnr=qsnr,
+            gain=gain(self._current.quality.output_qsnr, qsnr) if count else None,
+            cost=self._shop.costs.share(candidate.cost),
+        )

@@ -1,0 +1,191 @@
+"""What every step of the search works with: the data in parts, a bench, and the models tried."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.analysis.sensitivity.bench import Bench, Variant
+from qanalyze.analysis.sensitivity.cases import Cases, require_kept
+from qanalyze.analysis.simulate import Simulator
+from qanalyze.analysis.subject import Subject
+from qanalyze.analysis.tune.cost import Costs
+from qanalyze.analysis.tune.result import Action, Change, Quality
+from qanalyze.analysis.tune.target import Target
+from qanalyze.analysis.validate.probe import Probe
+from qanalyze.data import Dataset
+from qanalyze.graph.operators import operator
+from qanalyze.quant.placement import Placed, Plan
+from qanalyze.quant.recipe import Recipe
+
+K = TypeVar("K")
+
+_HELD_OUT_EVERY = 4
+_MOST_SEARCHED = 512
+_COUNTED_BATCHES = 8
+_SCREEN_WORK, _LEAST_SCREENED, _MOST_SCREENED = 4e11, 6, 64
+"""Trying something on every node should take about this many multiply-accumulates."""
+_ELEMENT_WORK, _SLOT_WORK = 20, 3e6
+"""Writing a value, and starting a session, take as long as this many."""
+_NEGLIGIBLE = 0.003
+"""A share of the noise that the target allows."""
+
+
+class OutOfTimeError(Exception):
+    """The time limit has passed."""
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A complete recipe, with its figures on the search samples."""
+
+    action: Action
+    recipe: Recipe
+    plan: Plan
+    changes: tuple[Change, ...]
+    quality: Quality
+    noise: float
+    cost: float
+    weight_bytes: int
+
+    def gain_from(self, saved: float) -> float:
+        """The dB gained if this much of its noise went."""
+        return -10 * math.log10(max(1 - saved / self.noise, 0.01)) if self.noise else 0.0
+
+
+def split(data: Dataset) -> tuple[Dataset, Dataset | None]:
+    """The batches to search on, and the rest. Both are spread over the data, which may be sorted."""
+    count = len(data)
+    if count < 2:
+        return data, None
+    most = max(1, _MOST_SEARCHED * count // data.samples)
+    searched = spread(count, min(most, count - max(1, count // _HELD_OUT_EVERY)))
+    return data.subset(searched), data.subset(sorted(set(range(count)) - set(searched)))
+
+
+def spread(count: int, wanted: int) -> list[int]:
+    """At most `wanted` of the numbers below `count`, evenly spaced."""
+    wanted = min(wanted, count)
+    return [index * count // wanted for index in range(wanted)]
+
+
+class Workshop:
+    """Measures whole recipes on the search samples, and single nodes on fewer of them."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        recipe: Recipe,
+        outputs: Sequence[str],
+        target: Target,
+        probe: Probe | None,
+    ) -> None:
+        self.subject, self.outputs, self.target, self._probe = subject, outputs, target, probe
+        self.search, self.held_out = split(subject.data)
+        self.calib = self.search if subject.calib is subject.data else subject.calib
+        self.deadline = math.inf
+        self.tried: list[Candidate] = []
+        self._cases = Cases(subject, self.search, outputs)
+        counted = self.search.subset(spread(len(self.search), _COUNTED_BATCHES))
+        self.costs = Costs(subject, counted)
+        self.simulator = Simulator(subject, recipe, self.calib)
+        self._adjustments = recipe.adjustments
+        recipe, self._first = self.simulator.complete(recipe)
+        require_kept(self.simulator, self._first, outputs)
+        self.bench = self._bench(self._first)
+        self.start = self.judge(recipe, "start", ())
+        self._screened = Cases(subject, self.search.subset(self._telling()), outputs)
+        self._alone: dict[tuple[object, ...], float] = {}
+
+    def check(self) -> None:
+        """Stop the search if its time is up."""
+        if time.monotonic() > self.deadline:
+            raise OutOfTimeError
+
+    def simulator_for(self, recipe: Recipe) -> Simulator:
+        """A simulator with the recipe's adjustments."""
+        same = recipe.adjustments == self._adjustments
+        return self.simulator if same else Simulator(self.subject, recipe, self.calib)
+
+    def drop(self, model: ir.Model, data: Dataset) -> float | None:
+        """How much worse a model's metric is, if that is a target."""
+        return None if self._probe is None else self._probe.measure(model, data).drop
+
+    def use(self, recipe: Recipe) -> None:
+        """Have the simulator and the bench hold the float model as `recipe` adjusts it."""
+        if (simulator := self.simulator_for(recipe)) is not self.simulator:
+            self.simulator, self._adjustments = simulator, recipe.adjustments
+            self._alone = {}
+            self.bench = self._bench(self._first)
+
+    def judge(self, recipe: Recipe, action: Action, changes: Sequence[Change]) -> Candidate:
+        """Calibrate what a recipe lacks, and measure it on the search samples."""
+        self.check()
+        self.use(recipe)
+        recipe, plan = self.simulator.complete(recipe)
+        whole = self.bench.variant(plan.units, recipe)
+        (outcome,) = self.bench.measure(whole, [whole], self._cases, "Measuring a candidate")
+        self._errors = outcome.by_batch
+        drop = None
+        if self._probe is not None:
+            drop = self.drop(self.simulator.simulate(recipe).model, self.search)
+        quality = Quality(
+            samples=self.search.samples, output_qsnr=outcome.qsnr, cos=outcome.cos, drop=drop
+        )
+        cost, size = self.costs.cost(plan), self.costs.weight_bytes(plan, self._first)
+        self.tried.append(
+            Candidate(action, recipe, plan, tuple(changes), quality, outcome.noise, cost, size)
+        )
+        return self.tried[-1]
+
+    def screen(self, variants: Mapping[K, Variant], label: str) -> dict[K, float]:
+        """The output noise of variants that are float but for a few nodes."""
+        outcomes = self.bench.measure({}, list(variants.values()), self._screened, label)
+        return {key: outcome.noise for key, outcome in zip(variants, outcomes, strict=True)}
+
+    def alone(self, units: Sequence[Placed], recipe: Recipe, label: str) -> dict[str, float]:
+        """The output noise with each of these units as the only one. Figures are remembered."""
+        variants = {unit.name: self.bench.variant([unit], recipe) for unit in units}
+        keys = {name: tuple(variant.items()) for name, variant in variants.items()}
+        new = {keys[name]: own for name, own in variants.items() if keys[name] not in self._alone}
+        self._alone |= self.screen(new, label)
+        return {name: self._alone[key] for name, key in keys.items()}
+
+    def own_parts(self, plan: Plan) -> list[Placed]:
+        """The units that reach an output, each without the quantizers that a later one repeats."""
+        heads = {unit.name: unit.head for unit in self.simulator.placement.units}
+        repeated: set[str] = set()
+        parts = []
+        for unit in reversed(plan.units):
+            passes = operator(heads[unit.name]).keeps_scale
+            inputs = {i: t for i, t in unit.inputs.items() if not (passes and t.source in repeated)}
+            outputs = [tap for tap in unit.outputs if tap.source not in repeated]
+            repeated.update(tap.source for tap in unit.inputs.values())
+            if self.bench.reaches(unit.name):
+                parts.append(replace(unit, inputs=inputs, outputs=outputs))
+        return parts[::-1]
+
+    def negligible(self, current: Candidate) -> float:
+        """Noise that is not worth a change."""
+        gap = self.target.shortfall(current.quality)
+        return _NEGLIGIBLE * current.noise * 10 ** (-min(max(gap, 0), 10) / 10)
+
+    def _bench(self, plan: Plan) -> Bench:
+        return Bench(self.simulator, {unit.name for unit in plan.units}, self.outputs, self.check)
+
+    def _telling(self) -> list[int]:
+        """The batches to try single nodes on: the noisiest, which set the QSNR, and some others."""
+        costs, count, slots = self.costs, len(self.search), len(self._first.units)
+        run = sum(costs.macs.values()) + _ELEMENT_WORK * sum(costs.elements.values())
+        samples = _SCREEN_WORK / max(slots * (run + _SLOT_WORK * slots) / 2, 1)
+        samples = min(max(samples, _LEAST_SCREENED), _MOST_SCREENED)
+        wanted = min(count, math.ceil(samples * count / self.search.samples))
+        ranked = np.argsort(-np.asarray(self._errors), kind="stable").tolist()
+        noisiest, rest = ranked[: wanted // 2], ranked[wanted // 2 :]
+        return sorted(noisiest + [rest[at] for at in spread(len(rest), wanted - len(noisiest))])
