@@ -14,7 +14,7 @@ from qanalyze.report.view import Column, Table
 
 _FULL_BAR_DB = 60.0
 _TERMINAL_HINT = re.compile(
-    r"(?:; |: add |(?<=\.) |^)--(?:all|top|channels|sort)\b[^.]*(\.|$)",
+    r"(?:; |: add |(?<=\.) |^)--(?:all|top|channels|sort)(?![\w-])[^.]*(\.|$)",
 )
 
 

@@ -37,10 +37,10 @@ def _tradeoff(ax: Axes, result: CodecsResult, name: str | None = None) -> None:
     front = _rates(best), scale.place(trial.quality for trial in best)
     ax.step(*front, where="post", color=GREY, linewidth=4, alpha=0.25, label="best trade-offs")
     families: dict[str, list[Trial]] = {}
-    for trial in sorted(trials, key=lambda trial: -(trial.quality or 0)):  # the first differ most
+    for trial in trials:
         families.setdefault(trial.codec.partition(":")[0], []).append(trial)
-    for index, (family, own) in enumerate(families.items()):
-        own.sort(key=lambda trial: trial.bytes or 0)
+    longest_first = sorted(families.items(), key=lambda item: -len(item[1]))  # colours repeat
+    for index, (family, own) in enumerate(longest_first):
         places = scale.place(trial.quality for trial in own)
         ax.plot(
             _rates(own), places, linewidth=1, markersize=5, label=family, **canvas.series(index)

@@ -14,12 +14,13 @@ from qanalyze.metrics.figures import Array
 from qanalyze.metrics.sums import Figures
 from qanalyze.report import view
 from qanalyze.report.plots import canvas
-from qanalyze.report.plots.canvas import BLUE, GREY, RED, SMALL, Decibels, Figure, Style
+from qanalyze.report.plots.canvas import BLUE, GREEN, GREY, RED, SMALL, Decibels, Figure, Style
 
 T = TypeVar("T")
 BARS = 10
 BAR_HEIGHT = 0.3
 _FEWEST_SLOTS = 5
+_ROW_CHARACTERS = 70
 _MOST_STEPS = 1024
 
 
@@ -41,7 +42,8 @@ def some_of(shown: int, total: int, noun: str, which: str = "worst") -> str:
 def name_rows(ax: Axes, names: Sequence[str], figures: Sequence[str]) -> Array:
     """Write each name above its bar, where it has the whole width. Gives the bars' places."""
     places = np.arange(len(names), dtype=float)
-    ax.set_yticks(places - BAR_HEIGHT / 2, canvas.shorten(names), ha="left", va="bottom")
+    room = min(_ROW_CHARACTERS - max(map(len, figures), default=0), canvas.NAME_LENGTH)
+    ax.set_yticks(places - BAR_HEIGHT / 2, canvas.shorten(names, room), ha="left", va="bottom")
     ax.tick_params(axis="y", pad=-1, length=0)
     spare = max(_FEWEST_SLOTS - len(names), 0) / 2
     ax.set_ylim(len(names) - 0.5 + spare, -0.8 - spare)
@@ -81,12 +83,22 @@ def qsnr_bars(
     **style: Any,
 ) -> Array:
     """Ranked bars of QSNR, each with its figure and any remark."""
-    figures = [in_decibels(value) for value in values]
-    figures = [f"{a}, {b}" for a, b in zip(remarks, figures, strict=True)] if remarks else figures
-    places = name_rows(ax, names, figures)
+    places = name_rows(ax, names, _remarked([in_decibels(value) for value in values], remarks))
     lengths = Decibels(ax, values, "x", zero=True).place(values)
     ax.barh(places, lengths, BAR_HEIGHT, **{"color": BLUE, **style})
     return places
+
+
+def gain_bars(
+    ax: Axes, names: Sequence[str], gains: Sequence[Figure], remarks: Sequence[str] = ()
+) -> None:
+    """Ranked bars of dB gained."""
+    figures = [f"{gain or 0:+z.2f} dB".replace("inf", "∞") for gain in gains]
+    bars(ax, names, gains, _remarked(figures, remarks), color=GREEN)
+
+
+def _remarked(figures: list[str], remarks: Sequence[str]) -> list[str]:
+    return [f"{a}, {b}" for a, b in zip(remarks, figures, strict=True)] if remarks else figures
 
 
 def size_bars(ax: Axes, sizes: Sequence[tuple[str, int]], noun: str, top: int) -> None:
