@@ -62,8 +62,10 @@ class Alignment:
         self.quantity[its] = self.quantity[own]
         self._evidence[its] = evidence
         self._pinned[own] = its
-        if own.step and its.step and self._likeness.score(own.step, its.step) > 0.5:
-            self.heads.setdefault(own.step, its.step)
+        if own.step and its.step and family(own.step) == family(its.step):
+            is_alike = evidence == "file" or self._likeness.score(own.step, its.step) > 0.5
+            if is_alike:
+                self.heads.setdefault(own.step, its.step)
 
     def advance(self) -> None:
         """Follow the structure as far as it leads from what is known."""

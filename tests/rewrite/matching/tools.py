@@ -12,6 +12,8 @@ import onnxruntime as ort
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
+from tests import kit
+
 SAMPLES = Path(__file__).parents[3] / "sample_models"
 
 
@@ -21,8 +23,7 @@ def sample(name):
 
 @cache
 def sample_feeds(name, count=4):
-    arrays = dict(np.load(SAMPLES / f"digits_{name}_test.npz"))
-    return [{key: array[i : i + 1] for key, array in arrays.items()} for i in range(count)]
+    return kit.feeds(kit.sample(SAMPLES, name, count, "test")[1])
 
 
 class Reader(quantization.CalibrationDataReader):
@@ -140,28 +141,7 @@ def scrambled(model):
 
 def run(model, feeds, names, optimize=False):
     """For each of `names`, its values on all feeds in a plain session, as one float64 array."""
-    model = copy.deepcopy(model)
-    present = {value.name for value in model.graph.output}
-    model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in names if n not in present)
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = 1
-    if not optimize:
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = ort.InferenceSession(model.SerializeToString(), options)
-    runs = [session.run(list(names), feed) for feed in feeds]
-    return [
-        np.concatenate(parts, axis=None).astype(np.float64) for parts in zip(*runs, strict=True)
-    ]
-
-
-def qsnr(x, y):
-    x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
-    with np.errstate(divide="ignore"):
-        return float(10 * np.log10(np.sum(x**2) / np.sum((x - y) ** 2)))
-
-
-def initializers(model):
-    return {item.name: onnx.numpy_helper.to_array(item) for item in model.graph.initializer}
+    return [kit.flat(values) for values in kit.tensors(model, feeds, names, optimize).values()]
 
 
 def parse(text, opset=17, **constants):
