@@ -57,7 +57,8 @@ def quantize(
     names = subject.outputs(output)
     simulation = simulator.simulate(recipe)
     measured = subject.has_data or bool(simulator.seen)
-    outputs, notes = [], ["The outputs were not measured. Pass samples with --data for that."]
+    outputs: list[OutputRow] = []
+    notes = ["The outputs were not measured. Pass samples with --data for that."]
     if measured:
         outputs, notes = measure_outputs(subject, simulation.model, names, subject.data)
     reached = {name_of(node) for node in simulator.reference.model.graph}

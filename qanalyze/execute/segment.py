@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -90,7 +91,9 @@ class Segment:
         self.nodes = nodes
         self.random = any(is_random(node) for node in nodes)
         content = proto.SerializeToString()
-        self._open = lambda: runtime.session(content, weights, optimized=optimized, prepack=prepack)
+        self._open = partial(
+            runtime.session, content, weights, optimized=optimized, prepack=prepack
+        )
         self._session = self._open()
         self.inputs: list[str] = [value.name for value in self._session.get_inputs()]
         self.types: dict[str, str] = {v.name: v.type for v in self._session.get_outputs()}

@@ -95,7 +95,8 @@ class Builder:
         )
 
 
-STEPS = "product shared transposed constant convolution attention residual squash boolean integer sequence branch loop"
+STEPS = """product shared transposed constant convolution attention residual squash boolean integer
+sequence branch loop"""
 
 
 @st.composite

@@ -63,7 +63,7 @@ def test_rows_are_chosen_and_ordered(run, folder):
         == by("max_err", reverse=True)[:2]
     )
     channels = run("stats", "--channels", "relu1").stdout
-    assert f"15  {nodes[1]['chan_qsnr'][15]:7.1f}" in channels
+    assert f"15  {float(nodes[1]['chan_qsnr'][15]):7.1f}" in channels
 
 
 def test_saved_files_agree_and_show_needs_no_model(run, folder):

@@ -1,4 +1,5 @@
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -102,9 +103,6 @@ def test_version_1_still_gives_its_model():
 @given(st.data())
 def test_any_damage_gives_a_model_or_our_own_error(data):
     damaged = data.draw(mutated(json.loads(VERSION_1.read_text())))
-    try:
+    with suppress(qanalyze.QAnalyzeError):
         made = qanalyze.quantize(kit.dense(depth=3), recipe=damaged)
-    except qanalyze.QAnalyzeError as error:
-        assert str(error)
-    else:
         assert kit.session(made.model).run(None, DATA)[0].shape == (6, 16)

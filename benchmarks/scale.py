@@ -1,0 +1,55 @@
+"""Memory on a 3 GB model, and time at ten times the nodes or the weights.
+
+The work is timed inside one process, so that start-up does not flatter the ratios.
+"""
+
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import qanalyze
+from benchmarks import measure
+from benchmarks.synthetic import stack
+
+COMMANDS = {
+    "stats": qanalyze.stats,
+    "quantize": qanalyze.quantize,
+    "compress-weights": qanalyze.compress_weights,
+}
+GROWTH = {
+    "500 to 5,000 nodes": ((250, 64), (2500, 64)),
+    "21 to 210 MB of weights": ((20, 512), (20, 1619)),
+}
+
+
+def large() -> Iterator[list[object]]:
+    model = stack(45, 4096)
+    size = model.with_suffix(".data").stat().st_size / 1e6
+    with tempfile.TemporaryDirectory() as work:
+        for command in COMMANDS:
+            out = [] if command == "stats" else ["-o", Path(work) / "out.onnx"]
+            cost = measure.qanalyze(command, model, *out)
+            yield [command, cost.seconds, round(cost.peak_mb), cost.peak_mb / size]
+
+
+def seconds(function: Callable[[Path], object], model: Path) -> float:
+    start = time.perf_counter()
+    function(model)
+    return time.perf_counter() - start
+
+
+def growth() -> Iterator[list[object]]:
+    for command, function in COMMANDS.items():
+        function(stack(2, 64))
+        for label, sizes in GROWTH.items():
+            small, big = (min(seconds(function, stack(*size)) for _ in range(2)) for size in sizes)
+            yield [command, label, small, big, big / small]
+
+
+if __name__ == "__main__":
+    if "growth" not in sys.argv:
+        measure.print_table(["3.02 GB model", "seconds", "peak MB", "times its size"], large())
+    if "large" not in sys.argv:
+        measure.print_table(["command", "growth", "seconds", "then", "ratio"], growth())

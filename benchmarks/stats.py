@@ -1,0 +1,34 @@
+"""`stats` on MiniLM against onnxruntime's debugger, and its memory as the samples grow."""
+
+from benchmarks import measure, models, peers
+
+
+def stats(samples: int, *flags: object, repeats: int = 1) -> measure.Cost:
+    data = models.data("minilm", "test", samples)
+    return measure.qanalyze("stats", models.minilm(), "--data", data, *flags, repeats=repeats)
+
+
+def main() -> None:
+    ours, theirs = stats(32, repeats=3), peers.debugger(32)
+    measure.print_table(
+        ["MiniLM, 32 samples", "seconds", "peak MB"],
+        [
+            ["quantize_static and qdq_loss_debug", theirs.seconds, round(theirs.peak_mb)],
+            ["qanalyze stats", ours.seconds, round(ours.peak_mb)],
+            ["ratio", theirs.seconds / ours.seconds, theirs.peak_mb / ours.peak_mb],
+        ],
+    )
+
+    def growth(calibrator: str) -> list[object]:
+        few, many = (stats(count, "--calibrator", calibrator) for count in (64, 640))
+        peaks = [round(few.peak_mb), round(many.peak_mb), many.peak_mb / few.peak_mb]
+        return [calibrator, *peaks, many.seconds / few.seconds]
+
+    measure.print_table(
+        ["calibrator", "MB at 64 samples", "MB at 640", "memory ratio", "time ratio"],
+        map(growth, ["minmax", "percentile", "mse", "entropy"]),
+    )
+
+
+if __name__ == "__main__":
+    main()
