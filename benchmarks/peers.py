@@ -78,12 +78,15 @@ def _load(source: Path, opset: int = 0, least: int = 0) -> onnx.ModelProto:
     return onnx_ir.to_proto(lift(onnx_ir.from_proto(model)).model)
 
 
-def _static(source: Path, data: Path, target: Path, operators: bool = False) -> None:
+def static(source: Path, data: Path, target: Path, operators: bool = False, **options) -> None:
+    """onnxruntime's `quantize_static`, in this process."""
     from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 
     # onnxruntime advises unsigned activations for the QOperator form on x86.
     chosen = {"quant_format": QuantFormat.QOperator, "activation_type": QuantType.QUInt8}
-    quantize_static(_load(source), target, _Reader(data), **(chosen if operators else {}))
+    quantize_static(
+        _load(source), target, _Reader(data), **(chosen if operators else {}), **options
+    )
 
 
 def _dynamic(source: Path, data: Path, target: Path) -> None:
@@ -142,8 +145,8 @@ def _debug(source: Path, data: Path) -> None:
 
 
 _JOBS: dict[str, Callable[..., None]] = {
-    "qdq": _static,
-    "qoperator": partial(_static, operators=True),
+    "qdq": static,
+    "qoperator": partial(static, operators=True),
     "dynamic": _dynamic,
     "4bit": _four_bit,
     "fp16": _fp16,

@@ -73,7 +73,10 @@ def mixed_ranges(case: Case) -> Iterator[Symptom]:
                 f"part keeps about {decibels(lost):.0f} dB."
             )
             nodes = [*([join.name] if join else []), *q.nodes]
-            yield Symptom(nodes, case.reaching(q.nodes, lost), evidence, _wider(case, q), q.nodes)
+            # A weight that evens the parts out has small values of its own, which need bits too.
+            weighted = any(name in w.nodes for w in case.result.weights for name in q.nodes)
+            wider = [] if weighted else _wider(case, q)
+            yield Symptom(nodes, case.reaching(q.nodes, lost), evidence, wider, q.nodes)
 
 
 def activation_outliers(case: Case) -> Iterator[Symptom]:
@@ -123,7 +126,8 @@ def _recalibration(case: Case) -> Remedy:
         return Remedy(
             "calibrate on samples like these", theirs="calibrate_method=CalibrationMethod.MinMax"
         )
-    flags = ["--calibrator", "minmax"]
+    by_share = case.settings.get("calibrator") == "percentile"
+    flags = ["--percentile", "100"] if by_share else ["--calibrator", "minmax"]
     if not case.settings.get("calib"):
         return Remedy("take the ranges from the whole of this data", flags)
     flags = flags if case.settings.get("calibrator") != "minmax" else []

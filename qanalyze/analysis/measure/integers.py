@@ -154,10 +154,24 @@ class Finder:
         if scales is not None and scales.size > 1:
             if node.attributes.get_int("block_size", 0):
                 raise NoAccumulator("each block of its weights has a sum of its own")
-            axis = _moved_axis(node.attributes.get_int("axis", 1), moves)
+            axis = self._moved_axis(node.attributes.get_int("axis", 1), moves)
         limits = self._limits(codes, dtype or ir.DataType.UINT8)
         constant = value in self._constants
         return Operand(value, scale, zero_point, limits, constant, True, axis, scales is None)
+
+    def _moved_axis(self, axis: int, moves: list[ir.Node]) -> int:
+        for node in reversed(moves):
+            if is_op(node, "Transpose"):
+                order = list(node.attributes.get_ints("perm") or ())
+                axis = order.index(axis % len(order)) if order else -1 - axis
+            elif not is_op(node, "Cast", "Identity") and not self._keeps_shape(node):
+                raise NoAccumulator("its scales for each channel are reshaped on the way to it")
+        return axis
+
+    def _keeps_shape(self, node: ir.Node) -> bool:
+        before, after = (self._constants.find(v) for v in (node.inputs[0], node.outputs[0]))
+        same = before is not None and after is not None and before.shape == after.shape
+        return same and role(node) is Role.RESHAPE
 
     def _limits(self, codes: ir.Value, dtype: ir.DataType) -> Span:
         """The range of the type, or the narrower one that a Clip ahead of the quantizer sets."""
@@ -174,16 +188,6 @@ def _uncast(value: ir.Value) -> ir.Value:
     while is_op(node := value.producer(), "Cast") and node and node.inputs[0]:
         value = node.inputs[0]
     return value
-
-
-def _moved_axis(axis: int, moves: list[ir.Node]) -> int:
-    for node in reversed(moves):
-        if is_op(node, "Transpose"):
-            order = list(node.attributes.get_ints("perm") or ())
-            axis = order.index(axis % len(order)) if order else -1 - axis
-        elif not is_op(node, "Cast", "Identity"):
-            raise NoAccumulator("its scales for each channel are reshaped on the way to it")
-    return axis
 
 
 def _product(node: ir.Node, op: str) -> Product:

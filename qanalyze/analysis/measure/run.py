@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
+
+from threadpoolctl import threadpool_limits
 
 from qanalyze.analysis.measure import survey
 from qanalyze.analysis.measure.candidate import Candidate, RowSpec
@@ -98,7 +101,9 @@ def _walk(
     observers: list[Observer] = [nodes, own, losses, *outputs, *counters]
     paths = {CANDIDATE: path, UNCUT: Path(candidate.model, whole=True)}
     walk = Walk(subject.reference, observers, paths, subject.mask)
-    walk.run(data, "Measuring")
+    # BLAS threads would only get in the way of batches that run side by side.
+    with threadpool_limits(subject.runtime.threads or 1) if counters else nullcontext():
+        walk.run(data, "Measuring")
     found = {name: sums for observer in outputs for name, sums in observer.sums.items()}
     local_sums = dict(zip(local, own.sums, strict=True)) if inexact else {}
     return Totals(
