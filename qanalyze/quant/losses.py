@@ -18,6 +18,7 @@ CROWD = 32
 """A value is crowded if it is not zero, but this many times smaller than the grid's far end."""
 _ROUNDS_DOWN = 1 + 2**-5
 """A value this far past a float8 grid's end still rounds to it, and is not clipped."""
+_EXPONENT_BITS = 0x7F800000
 
 
 @vector_kernel
@@ -49,6 +50,40 @@ def _integer_losses(values: Array, scale: float, least: float, most: float, sums
     sums[CROWDED] += small - (values.size - nonzero)
 
 
+@vector_kernel
+def _float_losses(
+    values: Array, scale: float, eps: float, tiny: float, most: float, saturates: bool, sums: Array
+) -> None:
+    """`eps`, `tiny` and `most` are the narrow type's precision and its normal range."""
+    unit, end = np.float32(scale), np.float32(most)
+    least, precision = np.float32(tiny), np.float32(eps)
+    beyond = end if saturates else np.float32(np.inf)
+    limit = most * scale * _ROUNDS_DOWN if saturates else most
+    signal = noise = clipped = clip_noise = flushed = nonzero = 0.0
+    for i in range(values.size):
+        size = abs(values[i])
+        scaled = np.float32(size / unit)
+        power = np.uint32(scaled.view(np.uint32) & _EXPONENT_BITS).view(np.float32)
+        step = (power if power > least else least) * precision
+        kept = np.float32(np.rint(scaled / step) * step)
+        kept = (kept if kept <= end else beyond) * unit
+        error = (np.float64(size) - np.float64(kept)) ** 2
+        over = (size if saturates else kept) > limit
+        signal += np.float64(size) ** 2
+        noise += error
+        clipped += 1.0 if over else 0.0
+        clip_noise += error if over else 0.0
+        flushed += 1.0 if (kept == 0) & (size != 0) else 0.0
+        nonzero += 1.0 if size != 0 else 0.0
+    sums[COUNT] += values.size
+    sums[SIGNAL] += signal
+    sums[NOISE] += noise
+    sums[CLIPPED] += clipped
+    sums[CLIP_NOISE] += clip_noise
+    sums[FLUSHED] += flushed
+    sums[NONZERO] += nonzero
+
+
 @dataclass(eq=False)
 class Losses:
     """Padding, NaN and infinities stay out. In a float format, clipped means overflowed."""
@@ -76,29 +111,16 @@ class Losses:
         elif may_be_mask and grid.format.needs_range and not grid.bounds[0] > SENTINEL:
             self.sentinels = True
         self._widen(region.channel_range(array))
-        values = finite_range(values)[0]
-        if grid.format.type == "int":
-            least, most = (float(end - grid.zero_point) for end in grid.format.limits)
-            flat = np.ascontiguousarray(values, np.float32).view()
-            flat.flags.writeable = False
-            _integer_losses(flat, float(grid.scale), least, most, self.sums)
-            return
-        rounded = grid.round_trip(values)
         with np.errstate(over="ignore"):
-            exact = values.astype(np.float64)
-            error = (exact - rounded) ** 2
-            over = ~np.isfinite(rounded) | (np.abs(exact) > grid.bounds[1] * _ROUNDS_DOWN)
-            flushed = np.count_nonzero((rounded == 0) & (values != 0))
-            self.sums += [
-                exact.size,
-                exact @ exact,
-                error.sum(),
-                over.sum(),
-                error[over].sum(),
-                flushed,
-                np.count_nonzero(values),
-                0,
-            ]
+            flat = np.ascontiguousarray(finite_range(values)[0], np.float32).view()
+        flat.flags.writeable = False
+        scale, kind = float(grid.scale), grid.format.float_type
+        if kind is None:
+            least, most = (float(end - grid.zero_point) for end in grid.format.limits)
+            _integer_losses(flat, scale, least, most, self.sums)
+        else:
+            spacing = float(kind.dtype.eps), float(kind.dtype.tiny)
+            _float_losses(flat, scale, *spacing, kind.largest, kind.scaled, self.sums)
 
     def merge(self, other: Losses) -> None:
         """Add the sums of other batches."""
