@@ -30,7 +30,7 @@ def qsnr(
     optimized: bool = False,
     masked: bool = False,
 ) -> dict[str, float]:
-    """Each tensor's QSNR. With `masked`, padding leaves those that are [batch, tokens, channels]."""
+    """Each tensor's QSNR. With `masked`, padding leaves those of [batch, tokens, channels]."""
     sessions = session(model, names, False), session(other, names, optimized)
     sums = np.zeros((len(names), 2))
     for feed in feeds:

@@ -112,9 +112,10 @@ def same_db(found, wanted, within=0.01):
     return found == wanted or abs(found - wanted) <= within or min(found, wanted) > 100
 
 
-def check_rows(source, result, data):
+def check_rows(source, result, data, outputs=True):
     """Every row and output of an unmasked `stats` result equals a direct calculation."""
-    rows = [(row.tensor, row) for row in result.nodes] + [(r.name, r) for r in result.outputs]
+    rows = [(row.tensor, row) for row in result.nodes]
+    rows += [(row.name, row) for row in result.outputs if outputs]
     rows = [(name, row) for name, row in rows if row.qsnr is not None]
     assert rows
     floats, others = (tensors(m, data, [name for name, _ in rows]) for m in (source, result.model))

@@ -96,8 +96,7 @@ class OutputObserver:
         self.sums = {name: OutputSums() for name in self.names}
         self._pairs = pairs
         self._masks = mask_tensors(reference.model.graph)
-        # onnxruntime computes float16 in float32 until it must hand a value out.
-        uncut = "tensor(float16)" in reference.types.values()
+        uncut = reference.has_float16
         self._float = Segment.of_model(subject.flat, runtime, self.names) if uncut else None
         keys = [(REFERENCE, name) for name in self.names]
         wanted = [pairs[name] for name in self.names]

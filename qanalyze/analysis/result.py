@@ -138,6 +138,22 @@ class ModelResult(Result):
 
         save_model(self._made(), path, self._inputs)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For a trip between processes. A graph is linked too deeply to be copied node by node."""
+        state = dict(vars(self))
+        if self._model is not None:
+            state["_model"] = self.model.SerializeToString()
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from onnx import ModelProto
+
+        from qanalyze.graph.load import load_model
+
+        vars(self).update(state)
+        if state["_model"] is not None:
+            vars(self)["_model"] = load_model(ModelProto.FromString(state["_model"])).model
+
     def _made(self) -> ir.Model:
         if self._model is None:
             raise ModelError("this result holds figures, but no model. Run the command again.")

@@ -144,6 +144,9 @@ def plan_notes(plan: Plan) -> list[str]:
             "There is nothing to quantize: no float Conv, ConvTranspose, Gemm, MatMul or "
             "embedding is left to act on. --ops selects other operators."
         )
+    if plan.passed_over:
+        types = ",".join(plan.passed_over)
+        notes.append(f"The weights of {types} stay in float. --ops default,{types} quantizes them.")
     if plan.masks:
         notes.append(
             f"Masks stay in float, or a sentinel would set their scale: {listing(plan.masks, 3)}."

@@ -118,7 +118,11 @@ def _stats(
     only = None if whole else {unit.name for unit in units[: (how.limit or 0) + 1]}
     simulation = simulator.simulate(recipe, only)
     result = measure(subject, describe(subject, simulation), how, **quant_settings(recipe, options))
-    return replace(result, recipe=simulation.recipe, _model=simulation.model if whole else None)
+    return replace(
+        result,
+        recipe=simulation.recipe,
+        _model=simulation.model if whole and how.part is None else None,
+    )
 
 
 def describe(subject: Subject, simulation: Simulation) -> Candidate:

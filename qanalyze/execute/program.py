@@ -52,6 +52,11 @@ class Program:
         """Whether a value is a float tensor."""
         return self.types.get(name) in FLOAT_TYPES
 
+    @property
+    def has_float16(self) -> bool:
+        """Whether cuts change the values: onnxruntime keeps float16 in float32 within a session."""
+        return "tensor(float16)" in self.types.values()
+
     def fold(self, keep: Collection[str] = ()) -> None:
         """Compute what the inputs do not affect. A large model computes it anew in each run."""
         if self._large:

@@ -71,6 +71,8 @@ class Plan:
     units: list[Placed]
     masks: list[str]
     """The tensors that would have had a quantizer, were they not masks."""
+    passed_over: list[str] = field(default_factory=list)
+    """Operator types that hold weights, but that nothing selects."""
 
     @property
     def taps(self) -> list[Tap]:
@@ -105,6 +107,7 @@ class Placement:
         }
         self.units = find_units(reference.nodes)
         self._trunk = find_trunk(self.units, self._varies)
+        self._holders = [unit for unit in self.units if _holds_other_weights(unit.head)]
         self._unit_of = {node: unit for unit in self.units for node in unit.nodes}
 
     def plan(self, recipe: Recipe) -> Plan:
@@ -124,7 +127,8 @@ class Placement:
             if own.taps or own.weights:
                 placed[unit.name] = own
         self._refuse_conflicts(choices)
-        return Plan(self._share_ranges(placed), list(dict.fromkeys(spared)))
+        others = {u.head.op_type for u in self._holders if u.name not in choices}
+        return Plan(self._share_ranges(placed), list(dict.fromkeys(spared)), sorted(others))
 
     def _varies(self, value: ir.Value) -> bool:
         return value in self._activations
@@ -234,6 +238,13 @@ class Placement:
                         f"but their overrides ask for {its.label} and {format.label}. Give both "
                         "the same format."
                     )
+
+
+def _holds_other_weights(node: ir.Node) -> bool:
+    """Whether a node reads a matrix of weights, though the default placement leaves it alone."""
+    arrays = (float_constant(value) for _, value in data_inputs(node))
+    matrices = any(array is not None and array.ndim > 1 for array in arrays)
+    return matrices and role(node) in (Role.RECURRENT, Role.OTHER)
 
 
 def _has_outputs(format: Format) -> bool:

@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import pytest
 from hypothesis import given
@@ -40,6 +41,13 @@ def shard():
         )
 
     return measure
+
+
+def test_results_travel_between_processes(shard):
+    deep = qanalyze.quantize(kit.dense(2, depth=300), scheme="w8")
+    assert pickle.loads(pickle.dumps(deep)).model == deep.model
+    parts = [pickle.loads(pickle.dumps(shard(f"{index}/2"))) for index in (1, 2)]
+    assert qanalyze.merge(parts).output_qsnr == pytest.approx(shard(None).output_qsnr)
 
 
 def test_shards_that_do_not_belong_together_are_refused(shard):

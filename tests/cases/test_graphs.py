@@ -269,7 +269,18 @@ def test_half_and_double_models(check, dtype, scheme):
     if (dtype, scheme) == (np.float16, "fp16"):
         assert qanalyze.stats(source, data, scheme=scheme).output_qsnr > 60
     else:
-        check(source, data, scheme=scheme)
+        # Tapping a float16 tensor makes onnxruntime round it, and so changes the output.
+        kit.check_rows(source, check(source, data, scheme=scheme), data, outputs=False)
+
+
+def test_recurrent_weights_are_mentioned_and_can_be_asked_for(check):
+    weights = {"w": kit.normal(1, 64, 32, scale=0.2), "r": kit.normal(1, 64, 16, scale=0.2)}
+    source = kit.model(
+        [node("LSTM", "x w r", "y", hidden_size=16)], {"x": [1, 3, 32]}, "y", weights
+    )
+    assert "--ops default,LSTM" in qanalyze.stats(source).notes[-1]
+    result = check(source, {"x": kit.normal(4, 3, 32)}, ops="default,LSTM")
+    assert [row.name for row in result.weights] == ["w", "r"]
 
 
 def test_inputs_and_constants_as_outputs():

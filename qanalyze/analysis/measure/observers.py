@@ -19,16 +19,19 @@ class PairObserver:
     """The error of candidate values against reference tensors."""
 
     def __init__(
-        self, taps: Sequence[tuple[Key, Key]], grids: Sequence[Grid | None], masks: Collection[str]
+        self, taps: Sequence[Sequence[Key]], grids: Sequence[Grid | None], masks: Collection[str]
     ) -> None:
-        """A reference tensor is first rounded to its grid, if it has one."""
+        """A tap is a tensor of the reference, which tells the layout, then x and y.
+
+        x is first rounded to its grid, if it has one.
+        """
         self.taps = taps
         self.sums = [ErrorSums() for _ in taps]
         self._grids, self._masks = grids, masks
 
     def observe(self, tap: int, values: Sequence[Any], frame: Frame) -> None:
         """Take one pair."""
-        x, y = values
+        _, x, y = values
         name, grid = self.taps[tap][0][1], self._grids[tap]
         floor = SENTINEL if name in self._masks else -math.inf
         x = x if grid is None else grid.round_trip(x)

@@ -20,11 +20,12 @@ from qanalyze.analysis.measure.totals import Totals
 from qanalyze.analysis.outputs import OutputObserver, OutputRow, OutputSums, is_float_output
 from qanalyze.analysis.result import Skipped
 from qanalyze.analysis.subject import Subject
+from qanalyze.execute.segment import is_large
 from qanalyze.execute.walk import REFERENCE, Observer, Path, Walk
 from qanalyze.graph.masks import may_hold_sentinels
 from qanalyze.graph.traverse import name_of
 
-CANDIDATE, UNCUT = "candidate", "uncut"
+CANDIDATE, UNCUT, UNCUT_FLOAT = "candidate", "uncut candidate", "uncut reference"
 
 
 def measure(
@@ -84,15 +85,20 @@ def _walk(
         added = candidate.local({spec.tensor: spec.value for spec in inexact})
         path, local = Path(added.model, added.borrowed), added.outputs
 
-    def pairs(rows: Sequence[RowSpec], values: Sequence[str], source: str) -> PairObserver:
-        keys = zip(rows, values, strict=True)
-        taps = [((REFERENCE, spec.tensor), (source, value)) for spec, value in keys]
+    def pairs(rows: Sequence[RowSpec], values: Sequence[str], *sources: str) -> PairObserver:
+        taps = [
+            ((REFERENCE, spec.tensor), (sources[0], spec.tensor), (sources[1], value))
+            for spec, value in zip(rows, values, strict=True)
+        ]
         return PairObserver(taps, [s.grid if options.quant_compare else None for s in rows], masks)
 
-    nodes = pairs(
-        specs, [spec.value for spec in specs], UNCUT if candidate.run_whole else CANDIDATE
+    half = subject.reference.has_float16 and not is_large(subject.flat)
+    sources = (
+        UNCUT_FLOAT if half else REFERENCE,
+        UNCUT if half or candidate.run_whole else CANDIDATE,
     )
-    own = pairs(inexact, [local[spec.tensor] for spec in inexact], CANDIDATE)
+    nodes = pairs(specs, [spec.value for spec in specs], *sources)
+    own = pairs(inexact, [local[spec.tensor] for spec in inexact], REFERENCE, CANDIDATE)
     losses = QuantizerObserver(candidate.quantizers, masks)
     outputs, absent = _outputs(subject, candidate, names, stops_early)
     data = options.share(subject.data)
@@ -100,6 +106,7 @@ def _walk(
     counters = [OverflowObserver(candidate, CANDIDATE, subject.runtime, bits)] if bits else []
     observers: list[Observer] = [nodes, own, losses, *outputs, *counters]
     paths = {CANDIDATE: path, UNCUT: Path(candidate.model, whole=True)}
+    paths[UNCUT_FLOAT] = Path(subject.flat, whole=True)
     walk = Walk(subject.reference, observers, paths, subject.mask)
     # BLAS threads would only get in the way of batches that run side by side.
     with threadpool_limits(subject.runtime.threads or 1) if counters else nullcontext():
