@@ -64,7 +64,7 @@ def merge(*results: Result | PathLike | Iterable[Result | PathLike]) -> StatsRes
         for _, _, shard in parts[1:]:
             totals.merge(shard.totals)
         return summarize(whole, totals)
-    except (ValueError, IndexError, OverflowError) as error:
+    except (ValueError, LookupError, ArithmeticError, TypeError) as error:
         raise FormatError(
             "the shards' sums do not fit their rows. Run the shards again."
         ) from error

@@ -14,7 +14,7 @@ from qanalyze.analysis.findings.case import Case, Remedy
 def write_fix(
     case: Case, remedies: Sequence[Remedy], names: Sequence[str]
 ) -> tuple[str, list[str], list[str]]:
-    """The fix with one option a line, the flags of the first that has any, and the nodes to exclude."""
+    """The fix, with one option a line; the first flags in it; and the nodes to exclude."""
     wanted = set(names)
     rows = [row for row in case.result.nodes if row.name in wanted and case.rows[row.name] is row]
     exclude = [row.name for row in rows]

@@ -10,7 +10,8 @@ from qanalyze.analysis.measure.result import NodeRow, QuantizerRow
 from qanalyze.quant.formats import FLOAT_TYPES
 from qanalyze.quant.weights import WeightRow
 
-_GAP = 3.0
+_GAP, _CHANCE = 3.0, 60.0
+"""In dB. Two sound runs round differently: over n values, they may differ by `_CHANCE`/√n more."""
 _HARMLESS = 50.0
 """In dB: an optimised run that keeps this much is fine, however good the plain one is."""
 _FLUSHED = 0.25
@@ -93,7 +94,8 @@ def runtime_gap(case: Case) -> Iterator[Symptom]:
     products = [row for row in rows if row.op in ("Conv", "ConvTranspose", "Gemm", "MatMul")]
     for output in case.result.outputs:
         plain, fast = output.qsnr, output.qsnr_optimized
-        if plain is None or (fast is not None and not fast < min(plain - _GAP, _HARMLESS)):
+        gap = _GAP + _CHANCE / math.sqrt(max(output.elements, 1))
+        if plain is None or (fast is not None and not fast < min(plain - gap, _HARMLESS)):
             continue
         outcome = "the model fails" if fast is None else f"it has {fast:.1f} dB"
         evidence = (

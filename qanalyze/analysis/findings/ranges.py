@@ -23,6 +23,8 @@ _LEAST_PART = 0.1
 _NEARLY_ALL = 0.9
 _SPOILT = 40.0
 """In dB. With nearly all values crowded, the outliers themselves prop the QSNR up to this."""
+_FAINT = 25.0
+"""In dB. Most probabilities are small by nature, so theirs must be this poor to count."""
 
 
 def quantized_mask(case: Case) -> Iterator[Symptom]:
@@ -60,11 +62,11 @@ def mixed_ranges(case: Case) -> Iterator[Symptom]:
     """A Concat or an output joins parts of very different size under one scale."""
     outputs = {row.name for row in case.result.outputs}
     for q in filter(_is_int, case.quantizers):
-        join = _join_behind(case, q.tensor)
-        ends = any(
-            row.tensor in outputs and _moves(row) for row in map(case.rows.__getitem__, q.nodes)
-        )
-        if join is None and q.tensor not in outputs and not ends:
+        origin = _origin(case, q.tensor)
+        join = origin if origin is not None and origin.op == "Concat" else None
+        passed_on = (case.rows[name].tensor for name in q.nodes if _moves(case.rows[name]))
+        is_output = not outputs.isdisjoint([q.tensor, *passed_on])
+        if join is None and (not is_output or _holds_probabilities(case, q)):
             continue
         found = _small_input(case, join) if join and _has_sizes(case, join) else _small_channels(q)
         if found is not None and (lost := _step_noise(q, found[1])) > noise(_RUINED):
@@ -85,8 +87,8 @@ def activation_outliers(case: Case) -> Iterator[Symptom]:
         if q.crowded is None or q.crowded < _MOST or (q.clip_share or 0) > 0.5:
             continue
         added = max(_share_of(case, q, case.rows[name]) for name in q.nodes)
-        is_share = q.tensor in case.makers and case.makers[q.tensor].op == "Softmax"
-        if added * case.gain > noise(_SPOILT if q.crowded > _NEARLY_ALL and not is_share else POOR):
+        bar = _SPOILT if q.crowded > _NEARLY_ALL else POOR
+        if added * case.gain > noise(_FAINT if _holds_probabilities(case, q) else bar):
             evidence = (
                 f"{q.tensor} {_extent(q)}, while {_percent(q.crowded)} of its values that are not "
                 f"zero lie in the innermost 1/{CROWD} of the range. It keeps {q.qsnr:.1f} dB."
@@ -145,12 +147,17 @@ def _moves(row: NodeRow) -> bool:
     return row.op in OPERATORS and OPERATORS[row.op].keeps_scale
 
 
-def _join_behind(case: Case, tensor: str) -> NodeRow | None:
-    """The Concat whose values a tensor holds."""
+def _origin(case: Case, tensor: str) -> NodeRow | None:
+    """The row that computed all of a tensor's values, which were at most moved since."""
     row = case.makers.get(tensor)
     while row is not None and _moves(row) and row.op not in ("Slice", "Split", "Gather"):
         row = next(iter(case.inputs(row)), None)
-    return row if row is not None and row.op == "Concat" else None
+    return row
+
+
+def _holds_probabilities(case: Case, q: QuantizerRow) -> bool:
+    origin = _origin(case, q.tensor)
+    return origin is not None and origin.op in ("Softmax", "Sigmoid")
 
 
 def _has_sizes(case: Case, join: NodeRow) -> bool:

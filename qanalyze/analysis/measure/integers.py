@@ -40,6 +40,7 @@ class Operand:
     """With `decoded`: the axis of the scales, if there are several."""
     dynamic: bool = False
     """Its scale and zero point follow the data. Without a `scale`, the node works them out."""
+    problem: str | None = None
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ class Finder:
         if x is None or w is None:
             weighted = any(side is not None and side.constant for side in (x, w))
             raise NoAccumulator("only its weights are integers" if weighted else "it runs in float")
+        if problem := x.problem or w.problem:
+            raise NoAccumulator(problem)
         found = Integers(_product(node, form.op), (x, w))
         if found.product.convolves and not w.constant:
             raise NoAccumulator("its kernel is computed at run time")
@@ -150,22 +153,26 @@ class Finder:
         if dtype is not None and not dtype.is_integer():
             return None
         scales = self._constants.find(scale)
-        axis = None
-        if scales is not None and scales.size > 1:
-            if node.attributes.get_int("block_size", 0):
-                raise NoAccumulator("each block of its weights has a sum of its own")
-            axis = self._moved_axis(node.attributes.get_int("axis", 1), moves)
         limits = self._limits(codes, dtype or ir.DataType.UINT8)
         constant = value in self._constants
-        return Operand(value, scale, zero_point, limits, constant, True, axis, scales is None)
+        found = Operand(value, scale, zero_point, limits, constant, True, dynamic=scales is None)
+        if scales is None or scales.size == 1:
+            return found
+        if node.attributes.get_int("block_size", 0):
+            problem = "each block of its weights has a sum of its own"
+        elif (axis := self._moved_axis(node.attributes.get_int("axis", 1), moves)) is None:
+            problem = "its scales for each channel are reshaped on the way to it"
+        else:
+            return replace(found, axis=axis)
+        return replace(found, problem=problem) if constant else None
 
-    def _moved_axis(self, axis: int, moves: list[ir.Node]) -> int:
+    def _moved_axis(self, axis: int, moves: list[ir.Node]) -> int | None:
         for node in reversed(moves):
             if is_op(node, "Transpose"):
                 order = list(node.attributes.get_ints("perm") or ())
                 axis = order.index(axis % len(order)) if order else -1 - axis
             elif not is_op(node, "Cast", "Identity") and not self._keeps_shape(node):
-                raise NoAccumulator("its scales for each channel are reshaped on the way to it")
+                return None
         return axis
 
     def _keeps_shape(self, node: ir.Node) -> bool:

@@ -129,6 +129,18 @@ def test_the_samples_are_silent(name, scheme, samples):
     assert qanalyze.stats(model, data, scheme=scheme).findings == []
 
 
+@pytest.mark.parametrize("name", kit.SAMPLE_NAMES)
+def test_the_samples_are_silent_on_random_inputs(name, samples):
+    assert qanalyze.stats(samples / f"digits_{name}.onnx").findings == []
+
+
+def test_classes_that_never_win_are_no_mixed_range():
+    bias = np.where(np.arange(planted.WIDTH) < 8, 9, 0).astype(np.float32)
+    nodes = [kit.node("Gemm", "x w b", "h"), kit.node("Softmax", "h", "y")]
+    model = kit.model(nodes, {"x": ["n", planted.WIDTH]}, "y", {"w": planted.weight(), "b": bias})
+    assert qanalyze.stats(model, planted.inputs(), ops="Softmax").findings == []
+
+
 def test_stats_spares_a_mask_unless_a_recipe_asks_for_it():
     model, data, _ = planted.attention(sick=True)
     assert qanalyze.stats(model, data, ops="MatMul,Add,Softmax").findings == []

@@ -192,6 +192,7 @@ def test_shards_merge_from_files(samples, tmp_path):
     ("options", "reason"),
     [
         ({"scheme": "w8"}, "only its weights are integers"),
+        ({"scheme": "w4"}, "only its weights are integers"),
         ({"scheme": "fp16"}, "it runs in float"),
         ({"scheme": "fp8-e4m3"}, "it runs in float"),
         ({"exclude": "fc0"}, "it runs in float"),
