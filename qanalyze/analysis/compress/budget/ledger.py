@@ -43,39 +43,41 @@ class Ledger:
         self._mean_size = sum(site.weight.array.size for site in sites) / max(len(sites), 1)
         self._surveyed_bits = 0.0
         self.menus: list[list[Option]] = []
-        self.unreached: list[int] = []
+        self.unreached: set[int] = set()
         """The tensors whose error does not show at the outputs on this data."""
         self._coded: dict[int, tuple[int, Fit]] = {}
 
     def survey(self, bits: float) -> None:
         """Choose each tensor's style at about `bits` bits, and list its options."""
 
-        def options(index: int, coder: Coder) -> tuple[list[Option], bool]:
-            heard: list[bool] = []
+        def options(index: int, coder: Coder) -> tuple[list[Option], float, bool]:
+            noises: list[tuple[float, float]] = []
 
             def measure(fit: Fit) -> float:
-                noise = self._measure(index, fit)
-                heard.append(noise > 0 or not fit.noise)
-                return noise or noise_share(fit)
+                noises.append((self._measure(index, fit), noise_share(fit)))
+                return noises[-1][0] or noises[-1][1]
 
-            return coder.options(bits, measure), not heard or any(heard)
+            menu = coder.options(bits, measure)
+            heard = [noise for noise, _ in noises if noise]
+            own = [share for _, share in noises if share]
+            return menu, min(heard or own, default=0.0), bool(own and not heard)
 
         self._surveyed_bits = bits
         found = self._each(options, range(len(self.sites)), "Measuring tensors")
-        self.menus = [menu for menu, _ in found]
-        self.unreached = [index for index, (_, heard) in enumerate(found) if not heard]
-        self._price_unreached()
+        self.menus = [menu for menu, _, _ in found]
+        self.unreached = {index for index, (_, _, unheard) in enumerate(found) if unheard}
+        self._price_unreached([noise for _, noise, _ in found])
 
-    def _price_unreached(self) -> None:
-        """Other data may reach them, so they get about the weight error that the rest get."""
-        gains = [
-            option.noise / option.weight_noise / self.sites[index].weight.array.size
-            for index, menu in enumerate(self.menus)
-            for option in menu
-            if index not in self.unreached and option.weight_noise and option.noise
-        ]
-        for index in self.unreached if gains else ():
-            gain = statistics.median(gains) * self.sites[index].weight.array.size
+    def _price_unreached(self, noises: Sequence[float]) -> None:
+        """Other data may reach them. With the usual noise for each element, they get usual bits."""
+        sizes = [site.weight.array.size for site in self.sites]
+        heard = [i for i, noise in enumerate(noises) if noise and i not in self.unreached]
+        if not heard:
+            return
+        logs = [math.log(noises[index] / sizes[index]) for index in heard]
+        usual = math.exp(statistics.fmean(logs, [sizes[index] for index in heard]))
+        for index in self.unreached:
+            gain = usual * sizes[index] / noises[index]
             self.menus[index] = [replace(o, noise=gain * o.noise) for o in self.menus[index]]
 
     def allocator(self) -> Allocator:

@@ -208,10 +208,10 @@ class _Search:
                 choice = Choice(fit, method=method_of(option.recipe, fit.coded), output_qsnr=alone)
             choices[self._weights[index].name] = choice
         if ledger.unreached:
-            names = listing((self._weights[index].name for index in ledger.unreached), 3)
+            names = listing((self._weights[index].name for index in sorted(ledger.unreached)), 3)
             self._notes.append(
-                f"On this data the outputs do not depend on {names}. They got about as much "
-                "precision as the other tensors."
+                f"On this data the outputs do not depend on {names}. They got about as many "
+                "bits as the other tensors."
             )
         return Plan(
             choices=choices,
