@@ -26,18 +26,19 @@ def _integer_losses(values: Array, scale: float, least: float, most: float, sums
     """`least` and `most` are the integer limits less the zero point."""
     step, low, high = np.float32(scale), np.float32(least), np.float32(most)
     near = np.float32(max(most, -least) * abs(scale) / CROWD)
-    signal = noise = clipped = clip_noise = flushed = 0.0
-    nonzero = small = 0
-    for i in range(values.size):
+    signal = noise = clip_noise = 0.0
+    clipped = flushed = nonzero = small = 0
+    for i in range(values.size):  # without branches, so that it vectorises
         x = values[i]
         code = np.rint(x / step)
-        kept = low if code < low else high if code > high else code
-        error = (np.float64(x) - np.float64(kept * step)) ** 2
-        signal += np.float64(x) ** 2
-        noise += error
-        clipped += 1.0 if kept != code else 0.0
-        clip_noise += error if kept != code else 0.0
-        flushed += 1.0 if (kept == 0) & (x != 0) else 0.0
+        kept = min(max(code, low), high)
+        wide = np.float64(x)
+        error = wide - np.float64(kept * step)
+        signal += wide * wide
+        noise += error * error
+        clipped += kept != code
+        clip_noise += error * error * (kept != code)
+        flushed += (kept == 0) & (x != 0)
         nonzero += x != 0
         small += abs(x) <= near
     sums[COUNT] += values.size
@@ -67,9 +68,10 @@ def _float_losses(
         step = (power if power > least else least) * precision
         kept = np.float32(np.rint(scaled / step) * step)
         kept = (kept if kept <= end else beyond) * unit
-        error = (np.float64(size) - np.float64(kept)) ** 2
+        wide = np.float64(size)
+        error = (wide - np.float64(kept)) * (wide - np.float64(kept))
         over = (size if saturates else kept) > limit
-        signal += np.float64(size) ** 2
+        signal += wide * wide
         noise += error
         clipped += 1.0 if over else 0.0
         clip_noise += error if over else 0.0
