@@ -19,6 +19,8 @@ with open(sys.argv[1], "w") as file:
     print(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss, file=file)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
+_FAIR = {"NNCF_CI": "1", "PYTHONDONTWRITEBYTECODE": ""}
+"""NNCF's telemetry is off, and bytecode is cached as in an ordinary install."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def _once(command: list[str], env: Mapping[str, str]) -> Cost:
         done = subprocess.run(
             [sys.executable, "-S", "-c", _LAUNCHER, figures.name, *command],
             cwd=ROOT,
-            env={**os.environ, "NNCF_CI": "1", **env},  # NNCF_CI turns NNCF's telemetry off
+            env={**os.environ, **_FAIR, **env},
             capture_output=True,
             text=True,
         )

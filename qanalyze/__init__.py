@@ -3,6 +3,7 @@
 Only the names in `__all__`, and `qanalyze.codecs`, are public. Each is imported on first use.
 """
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -73,7 +74,13 @@ def _load(name: str) -> Any:
         return import_module("qanalyze.codecs")
     if name not in _HOMES:
         raise AttributeError(f"module 'qanalyze' has no attribute {name!r}")
-    return getattr(import_module(f"qanalyze.analysis.{_HOMES[name]}"), name)
+    collecting = gc.isenabled()
+    gc.disable()  # imports make no garbage, and looking for it takes a sixth of their time
+    try:
+        return getattr(import_module(f"qanalyze.analysis.{_HOMES[name]}"), name)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 if not TYPE_CHECKING:  # a type checker should still notice a misspelt name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -81,4 +82,7 @@ def cli() -> None:
 
 def main() -> None:
     """Run the command line."""
-    cli(prog_name="qanalyze")
+    try:
+        cli(prog_name="qanalyze")
+    finally:
+        gc.freeze()  # the process is ending, so there is no need to take its graphs apart
