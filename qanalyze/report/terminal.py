@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Iterable, Iterator
 
@@ -15,6 +16,8 @@ Line = tuple[str, str]
 PIPE_WIDTH = 80
 _STYLES = {"plain": "", "quiet": "dim", "good": "green", "warn": "yellow", "bad": "bold red"}
 _GAP = "  "
+_BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:dB|[kMG]?B)\b)")
+_GLUE = "\0"
 _ROOM_FOR_NAMES = 44
 """Optional columns give way until names have this much room."""
 
@@ -28,14 +31,15 @@ def printable(text: str) -> str:
 
 def wrap(text: str, width: int, first: str = "", rest: str = "") -> list[str]:
     """Wrap at spaces only, so that names and flags can still be copied."""
-    return textwrap.wrap(
-        printable(text),
+    wrapped = textwrap.wrap(
+        _BEFORE_UNIT.sub(_GLUE, printable(text)),
         width,
         initial_indent=first,
         subsequent_indent=rest,
         break_long_words=False,
         break_on_hyphens=False,
-    ) or [first.rstrip()]
+    )
+    return [line.replace(_GLUE, " ") for line in wrapped] or [first.rstrip()]
 
 
 def lines(blocks: Iterable[Block], width: int = PIPE_WIDTH) -> Iterator[Line]:
