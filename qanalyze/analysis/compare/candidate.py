@@ -22,6 +22,7 @@ from qanalyze.analysis.subject import Subject
 from qanalyze.errors import ModelError, listing
 from qanalyze.graph.operators import multiplies
 from qanalyze.graph.traverse import all_nodes, drop_unused, name_of, values_by_name
+from qanalyze.graph.weights import quantized_nodes
 from qanalyze.quant.formats import FLOAT
 from qanalyze.quant.recipe import Recipe
 from qanalyze.rewrite.matching.steps import Coding
@@ -177,7 +178,8 @@ def _form(other: View, placed: Mapping[Row, Placed], weights: Weights) -> str:
     if not forms and any(label.startswith("int") for label in labels):
         forms.append("weight-only")
     forms += [CODEBOOK] * (CODEBOOK in labels) + sorted(set(floats))
-    return " and ".join(forms) or FLOAT.label
+    # Its quantizers may all be in loops, or in parts that were not matched.
+    return " and ".join(forms) or ("quantized" if quantized_nodes(other.model.graph) else "float")
 
 
 def _coverage(subject: Subject, rows: Sequence[Row], form: str, gaps: list[str]) -> Coverage:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from qanalyze.analysis.compare.rows import Row
 from qanalyze.graph.operators import Role, operator
 from qanalyze.graph.traverse import subgraphs
+from qanalyze.metrics.figures import Array
 from qanalyze.rewrite.matching import stored
 from qanalyze.rewrite.matching.steps import Coding, Operand, Step, Tensor
 from qanalyze.rewrite.matching.structure import Alignment
@@ -37,6 +38,8 @@ class Placed:
     output: Coding | None = None
     """The grid that `tap` lies on."""
     exact: bool = True
+    smoothing: Array | None = None
+    """The factors by which it multiplies its input first, for its weight to divide out."""
 
 
 class Placement:
@@ -73,7 +76,9 @@ class Placement:
         ]
         roundings += [Rounding(row.pair.own, output)] if output else []
         exact = not roundings and self._is_unchanged(row.steps, region)
-        return Placed(tap, roundings, output, exact)
+        smoothers = (step for step in region if step.outputs[0] in self._alignment.smoothed)
+        smoothing = next((stored.gain(self._other, step) for step in smoothers), None)
+        return Placed(tap, roundings, output, exact, smoothing)
 
     def _region(self, last: Tensor) -> list[Step]:
         """The steps that compute a tensor from those of other rows, first to last."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import starmap
 
 import numpy as np
 
@@ -13,15 +14,18 @@ from qanalyze.analysis.compare.rows import Row
 from qanalyze.analysis.compare.weights import Stored, Weights
 from qanalyze.analysis.subject import Subject
 from qanalyze.errors import OptionError
-from qanalyze.graph.traverse import name_of
+from qanalyze.graph.operators import multiplies
+from qanalyze.graph.traverse import all_nodes, name_of
 from qanalyze.graph.weights import constant
+from qanalyze.metrics.figures import Array
+from qanalyze.quant.adjust import Adjustment, apply_adjustments, folding_path, input_channels
 from qanalyze.quant.formats import FLOAT, Format
 from qanalyze.quant.grid import Grid
 from qanalyze.quant.recipe import Override, Range, Recipe, WeightScales, fingerprint
 from qanalyze.quant.weights import weight_use
 from qanalyze.rewrite.fusion import Unit, find_units, foldable_norm
 from qanalyze.rewrite.matching import stored
-from qanalyze.rewrite.matching.steps import Tensor
+from qanalyze.rewrite.matching.steps import Coding, Step, Tensor
 from qanalyze.rewrite.matching.view import View
 
 _MOST_SCALES = 1 << 21
@@ -46,13 +50,23 @@ class RecipeWriter:
         self._inexact: dict[str, None] = {}
         grids = (activation_grid(r.coding) for own in placed.values() for r in own.roundings)
         self._symmetric = all(grid.format.symmetric for grid in grids if grid)
+        gains = {row: own.smoothing for row, own in placed.items() if own.smoothing is not None}
+        self._adjustments = list(filter(None, starmap(self._adjustment, gains.items())))
+        adjusted = apply_adjustments(subject.nested, self._adjustments).model
+        names = {adjustment.node for adjustment in self._adjustments}
+        self._smoothed = {
+            name_of(node): name_of(node.inputs[0])
+            for node in all_nodes(adjusted.graph)
+            if node.name in names
+        }
+        """For each node that the recipe smooths, the tensor that it then reads."""
 
     def write(self) -> tuple[Recipe, list[str]]:
         """The recipe, and the nodes for which it is only close to the other model."""
         units = find_units(self._subject.reference.nodes)
         overrides = {unit.name: own for unit in units if (own := self._override(unit))}
         for row, placed in self._placed.items():
-            if any(r.own is None or not self._is_kept(row, r.own) for r in placed.roundings):
+            if not all(self._is_kept(row, rounding.own) for rounding in placed.roundings):
                 self._inexact[row.unit.name] = None
         recipe = Recipe(
             model=fingerprint(self._subject.loaded.model),
@@ -61,39 +75,59 @@ class RecipeWriter:
             ranges=self._ranges,
             weight_scales=self._scales,
             masks=[],
+            adjustments=self._adjustments,
             branches=self._subject.branches,
         )
         return recipe, list(self._inexact)
 
-    def _is_kept(self, row: Row, tensor: Tensor) -> bool:
-        """Whether a quantizer is not between the nodes of a row, where qanalyze puts none."""
+    def _is_kept(self, row: Row, tensor: Tensor | None) -> bool:
+        """Whether a recipe has a place for a quantizer. Between the nodes of a row it has none."""
+        if tensor is None:
+            return row.unit.name in self._smoothed
         return tensor is row.pair.own or tensor.step not in row.steps
 
     def _override(self, unit: Unit) -> Override | None:
         row, step = self._row_of.get(unit.head), self._steps.get(unit.head)
+        if row is None and multiplies(unit.head):
+            self._inexact[unit.name] = None
         if row is None or step is None:
             return None
-        roundings = self._placed[row].roundings
-        grids: dict[int, Grid | None] = {}
-        for index, operand in enumerate(step.inputs[: len(unit.head.inputs)]):
-            tensor = (
-                operand.tensor
-                if operand and self._is_kept(row, operand.tensor or row.pair.own)
-                else None
-            )
-            if coding := next((r.coding for r in roundings if tensor and r.own is tensor), None):
-                grids[index] = activation_grid(coding)
+        inputs = dict(self._inputs(row, step))
         outputs = {name_of(value): self._outputs.get(name_of(value)) for value in unit.outputs}
-        taps = {name_of(unit.head.inputs[index]): grid for index, grid in grids.items()}
-        taps |= {name: activation_grid(coding) for name, coding in outputs.items() if coding}
+        codings = [*inputs.values(), *outputs.items()]
+        taps = {name: activation_grid(coding) for name, coding in codings if coding}
         constants = [self._stored.get((unit.head, index)) for index in range(len(step.inputs))]
         kept = [own for own in constants if own is not None]
         activations = self._activations(unit, taps)
         weights = self._weights(unit, kept)
         if activations == weights == FLOAT:
             return None
-        positions = sorted([*grids, *(own.index for own in kept)])
+        positions = sorted([*inputs, *(own.index for own in kept)])
         return Override(None, weights, activations, positions, any(outputs.values()))
+
+    def _inputs(self, row: Row, step: Step) -> Iterator[tuple[int, tuple[str, Coding]]]:
+        """The positions that are rounded, each with the name that its range goes by."""
+        rounded = {rounding.own: rounding.coding for rounding in self._placed[row].roundings}
+        if step.name in self._smoothed:
+            if None in rounded:
+                yield 0, (self._smoothed[step.name], rounded[None])
+            return
+        for index, operand in enumerate(step.inputs[: len(step.node.inputs)]):
+            tensor = operand.tensor if operand else None
+            if tensor is not None and tensor in rounded and self._is_kept(row, tensor):
+                yield index, (name_of(step.node.inputs[index]), rounded[tensor])
+
+    def _adjustment(self, row: Row, gain: Array) -> Adjustment | None:
+        """The other model's smoothing of a row's input, if qanalyze can do the same."""
+        head = row.unit.head
+        size = (input_channels(head) or (0, 0))[1]
+        renamed = (name_of(node.outputs[0]) for node in folding_path(head))
+        if not size or gain.size not in (1, size) or any(map(self._outputs.get, renamed)):
+            return None
+        try:
+            return Adjustment("smooth", row.unit.name, np.broadcast_to(1 / gain, size).tolist())
+        except OptionError:  # a factor that is negative, or absurd
+            return None
 
     def _activations(self, unit: Unit, taps: Mapping[str, Grid | None]) -> Format:
         """The one format of a unit's activations. Their ranges are recorded on the way."""
@@ -135,7 +169,8 @@ class RecipeWriter:
     def _folded(self, unit: Unit, kept: Stored) -> Grid | None:
         """The grid for the weight as qanalyze quantizes it: with BatchNormalization folded in."""
         grid, array = kept.grid, constant(unit.head.inputs[kept.index])
-        if grid is None or kept.gain is None or array is None:
+        is_smoothed = self._placed[self._row_of[unit.head]].smoothing is not None
+        if grid is None or array is None or is_smoothed != (unit.name in self._smoothed):
             return None
         norm = foldable_norm(unit.head)
         gain = stored.gain(self._view, self._steps[norm]) if norm else None

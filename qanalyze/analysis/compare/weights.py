@@ -39,8 +39,8 @@ class Stored:
     label: str
     format: Format | None
     grid: Grid | None
-    gain: Array | None
-    """What it had folded into each output channel, if that is all that it did."""
+    gain: Array | float
+    """What it had folded into each output channel."""
 
 
 @dataclass

@@ -28,7 +28,10 @@ def read_hints(source: PathLike | Mapping[str, str | None] | None) -> Hints:
     if not isinstance(found, Mapping):
         raise FormatError(f"{where} holds a {type(found).__name__}, not pairs. {example}")
     pairs = dict(found)
-    if type(pairs.get("schema")) in (int, float) and (schema := pairs.pop("schema")) != SCHEMA:
+    schema = pairs.get("schema")
+    if schema in (SCHEMA, str(SCHEMA)):
+        del pairs["schema"]
+    elif isinstance(schema, int | float):
         raise FormatError(
             f"{where} has schema {schema}, but this qanalyze reads {SCHEMA}. Upgrade qanalyze."
         )

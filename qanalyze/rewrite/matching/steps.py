@@ -39,6 +39,11 @@ class Coding:
         return real.astype(np.float32, copy=False)
 
     @property
+    def is_half(self) -> bool:
+        """Whether it is a 16-bit float type, which a whole model can compute in."""
+        return self.dtype.is_floating_point() and self.dtype.bitwidth == 16
+
+    @property
     def ends(self) -> tuple[int, int]:
         """The lowest and highest stored integer."""
         return self.levels or (int(self.dtype.min), int(self.dtype.max))

@@ -57,19 +57,22 @@ def weight_coding(view: View, step: Step, index: int) -> Coding | None:
     if operand.coding is not None:
         return operand.coding
     value, flipped, scale = operand.value, False, np.ones((), np.float32)
+    half = None  # a cast to 16 bits counts only if nothing coarser lies behind it
     while (node := value.producer()) is not None and (source := input_at(node, 0)) is not None:
         conversion = view.conversions.at(node)
-        if conversion is not None and conversion.coding is not None:
-            return conversion.coding.transposed() if flipped else conversion.coding
+        if conversion is not None and (coding := conversion.coding) is not None:
+            if not coding.is_half:
+                return coding.transposed() if flipped else coding
+            half = coding
         if is_op(node, "Mul") and (factor := view.constants.find(node.inputs[1])) is not None:
             scale = factor
-        elif conversion is None and role(node) is not Role.RESHAPE and not is_op(node, "Transpose"):
-            return None
+        elif role(node) is not Role.RESHAPE and not is_op(node, "Transpose", "Cast"):
+            return half
         flipped ^= is_op(node, "Transpose")
         value = source
     dtype = view.conversions.dtype(value)
     if dtype is None or not dtype.is_floating_point() or dtype.bitwidth >= 32:
-        return None
+        return half
     return Coding(dtype, scale).transposed() if flipped else Coding(dtype, scale)
 
 

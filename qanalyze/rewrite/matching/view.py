@@ -94,6 +94,8 @@ class _Reader:
             return False
         source = self._operands[node.inputs[0]]
         coding = conversion.coding or source.coding
+        if source.coding and is_op(node, "Cast", "CastLike") and coding and coding.is_half:
+            coding = source.coding  # a float16 model casts back to its own type after a quantizer
         if is_known(node, "DequantizeLinear") and source.tensor and coding:
             self._learn(source, coding)
             coding = source.coding if source.encoded and source.coding else coding

@@ -27,8 +27,8 @@ class WeightPair:
     """The output channels' axis."""
     coding: Coding | None
     """How the other model stores it, with `axis` as in this layout. None for plain floats."""
-    gain: Array | None = None
-    """The factor on each output channel that `own` holds. None if the input was smoothed too."""
+    gain: Array | float = 1.0
+    """The factor on each output channel that the other model stores with it."""
 
 
 def pair_weight(alignment: Alignment, own: Step, index: int) -> WeightPair | None:
@@ -61,7 +61,7 @@ def pair_weight(alignment: Alignment, own: Step, index: int) -> WeightPair | Non
     coding = stored.weight_coding(alignment.other, its, index)
     if coding is not None and flipped:
         coding = coding.transposed()
-    return WeightPair(mine, theirs, axis, coding, None if smoothing else factor / alpha)
+    return WeightPair(mine, theirs, axis, coding, factor / alpha)
 
 
 def pair_constant(alignment: Alignment, own: Step, index: int) -> WeightPair | None:
@@ -76,7 +76,7 @@ def pair_constant(alignment: Alignment, own: Step, index: int) -> WeightPair | N
     if mine is None or theirs is None or mine.size != theirs.size or mine.dtype.kind != "f":
         return None
     coding = stored.weight_coding(alignment.other, its, place)
-    return WeightPair(mine, theirs.reshape(mine.shape), None, coding, np.ones(()))
+    return WeightPair(mine, theirs.reshape(mine.shape), None, coding)
 
 
 def pair_bias(alignment: Alignment, own: Step) -> WeightPair | None:

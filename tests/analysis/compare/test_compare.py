@@ -5,7 +5,7 @@ import pytest
 
 import qanalyze
 from qanalyze.errors import ModelError
-from tests.kit import qsnr
+from tests.kit import qsnr, stored
 from tests.rewrite.matching import tools
 from tests.rewrite.matching.tools import parse, peer, run, sample, sample_feeds
 
@@ -62,6 +62,15 @@ def test_a_recipe_repeats_another_tools_model_without_data(name, form):
     assert qsnr(run(other, feeds, ["logits"]), run(again, feeds, ["logits"])) > 60
 
 
+def test_the_quantizers_of_a_float16_model_are_seen_behind_its_casts():
+    model = peer("mlp", "fp16 inputs")
+    wanted = qanalyze.stats(model)
+    found = qanalyze.compare(model, wanted.model)
+    assert found.coverage.form == "QDQ"
+    assert [row.scale for row in found.quantizers] == [row.scale for row in wanted.quantizers]
+    assert [row.format for row in found.weights] == ["int8"] * 3
+
+
 def test_a_quantizer_that_a_recipe_cannot_hold_is_listed():
     result = qanalyze.compare(sample("cnn"), peer("cnn", "qdq"), sample_feeds("cnn"))
     assert result.coverage.recipe_gaps == [row.name for row in result.nodes if row.op == "Conv"]
@@ -110,6 +119,17 @@ def test_a_smoothed_input_leaves_the_weight_comparable():
     assert result.weights[0].qsnr == pytest.approx(qsnr(W, rounded * gain[:, None]), abs=0.01)
     assert result.nodes[0].local_qsnr == pytest.approx(result.nodes[0].qsnr)
     assert any("smoothed" in note for note in result.notes)
+
+
+def test_smoothing_goes_into_the_recipe():
+    model, feeds = sample("transformer"), sample_feeds("transformer")
+    scales = np.geomspace(0.3, 3, stored(model)["embed.weight"].shape[1]).tolist()
+    adjustments = [{"kind": "smooth", "node": "/block1/query/MatMul", "scales": scales}]
+    wanted = qanalyze.stats(model, feeds, recipe={"version": 1, "adjustments": adjustments})
+    found = qanalyze.compare(model, wanted.model, feeds)
+    assert found.recipe.adjustments[0].scales == pytest.approx(scales)
+    again = qanalyze.stats(model, feeds, recipe=found.recipe)
+    assert again.output_qsnr == pytest.approx(wanted.output_qsnr, abs=0.01)
 
 
 def test_both_models_are_followed_into_the_branch_that_the_data_takes():
