@@ -26,7 +26,7 @@ def write_fix(
         floats = all((row.format or "").startswith(("fp16", "bf16")) for row in rows)
         keyword = "node_block_list" if floats else "nodes_to_exclude"
         listed = json.dumps(exclude, ensure_ascii=False)
-        keep = f"keep in float: {keyword}={listed}\nIn qanalyze: {shlex.join(flags)}"
+        keep = f"keep in float: {keyword}={listed}\nWith `qanalyze quantize`: {shlex.join(flags)}"
     options = [(keep, flags)] if rows else []
     best = [_option(case, remedy) for remedy in remedies if remedy.first]
     if not (case.is_ours and any(words for _, words in best)):

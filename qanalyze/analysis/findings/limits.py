@@ -102,7 +102,7 @@ def runtime_gap(case: Case) -> Iterator[Symptom]:
             f"{output.name} has {plain:.1f} dB unoptimised, but with onnxruntime's default "
             f"optimisations {outcome}."
         )
-        harm = 1.0 if fast is None else noise(fast) - noise(plain)
+        harm = 1.0 if fast is None else (noise(fast) - noise(plain)) / len(case.result.outputs)
         names = [row.name for row in products or rows]
         remedy = _safer_run(case, products, fails=fast is None)
         yield Symptom(names, harm, evidence, [remedy], names if len(names) <= _FEW else [])

@@ -68,12 +68,15 @@ def error_amplifier(case: Case) -> Iterator[Symptom]:
         measured = row.local_qsnr is not None or row.format is None
         if not (measured and 0 < received < given * noise(_GAIN) and before < given * _LITTLE):
             continue
-        if case.own(row.name) < given * _LITTLE and (sources := _sources(case, row.name)):
+        # A later node may take it back, as the Tanh of a GELU does for the cube before it.
+        left = given * case.surviving([row.name])
+        lasts = received < left * _LITTLE and case.own(row.name) < given * _LITTLE
+        if lasts and (sources := _sources(case, row.name)):
             evidence = (
                 f"{row.name} ({row.op}) receives {decibels(received):.1f} dB and gives "
                 f"{row.qsnr:.1f} dB, though it adds little error itself."
             )
-            yield Symptom([row.name], given * case.surviving([row.name]), evidence, sources=sources)
+            yield Symptom([row.name], left, evidence, sources=sources)
 
 
 def _sources(case: Case, name: str) -> list[str]:

@@ -72,7 +72,7 @@ class OverflowObserver:
         try:
             with np.errstate(divide="raise", invalid="raise", over="raise"):
                 dots, reach = self._dots(tap, site, seen)
-                bias = _integer_bias(site, seen, dots.ndim)
+                bias = _integer_bias(site, seen, dots.shape)
         except NoAccumulator as reason:
             sums.problem = str(reason)
             return
@@ -129,11 +129,13 @@ def _read(site: Integers) -> list[ir.Value]:
     return [v for v in (*sides, site.bias, site.bias_scale, *site.rescales) if v is not None]
 
 
-def _channel_axis(site: Integers, index: int, rank: int) -> int | None:
-    """The axis of an operand that becomes one of the output's."""
+def _channel_axis(site: Integers, index: int, shape: tuple[int, ...]) -> int | None:
+    """The axis of an operand along which no sum runs, so that its scales may vary there."""
     product = site.product
+    if product.convolves and index == 0:
+        return 1 if product.group == shape[1] else None
     flags = {"transA": int(product.transposed[0]), "transB": int(product.transposed[1])}
-    return weight_axes(ir.node(product.op, [], flags), index, rank)[0]
+    return weight_axes(ir.node(product.op, [], flags), index, len(shape))[0]
 
 
 def _integers(site: Integers, index: int, seen: Seen) -> Array:
@@ -150,7 +152,7 @@ def _integers(site: Integers, index: int, seen: Seen) -> Array:
     if parameter.size == 1:
         parameter = parameter.reshape(())
     elif parameter.ndim == 1:
-        axis = _channel_axis(site, index, values.ndim)
+        axis = _channel_axis(site, index, values.shape)
         if axis is None or (operand.axis is not None and operand.axis % values.ndim != axis):
             raise NoAccumulator("its scales differ within one sum")
         parameter = parameter.reshape(-1, *[1] * (values.ndim - 1 - axis))
@@ -182,18 +184,18 @@ def _spans(operand: Operand, seen: Seen) -> list[Span]:
     return [(min(low - int(z), 0), max(high - int(z), 0)) for z in (zero.min(), zero.max())]
 
 
-def _integer_bias(site: Integers, seen: Seen, rank: int) -> Array | None:
+def _integer_bias(site: Integers, seen: Seen, output: tuple[int, ...]) -> Array | None:
     """The bias in the accumulator's units, as float64 that broadcasts against the sums."""
     if site.bias is None:
         return None
-    bias = seen[site.bias]
+    bias, rank = seen[site.bias], len(output)
     shape = (-1, *[1] * (rank - 2)) if site.product.convolves and site.flat_bias else bias.shape
     bias, is_integer = bias.reshape(shape).astype(np.float64), bias.dtype.kind in "iu"
     if is_integer and site.bias_scale is None:
         return bias
     if not np.isfinite(bias).all():
         raise FloatingPointError
-    ratio = site.bias_gain / _unit(site, seen, rank)
+    ratio = site.bias_gain / _unit(site, seen, output)
     if site.bias_scale is not None:
         scale = seen[site.bias_scale].astype(np.float64)
         ratio = ratio * scale.reshape(shape if scale.size > 1 else ())
@@ -201,7 +203,7 @@ def _integer_bias(site: Integers, seen: Seen, rank: int) -> Array | None:
     return np.asarray(np.rint(bias * ratio))
 
 
-def _unit(site: Integers, seen: Seen, rank: int) -> Array:
+def _unit(site: Integers, seen: Seen, output: tuple[int, ...]) -> Array:
     """s_x·s_w: the real value of 1 in the accumulator."""
     factors = [seen[value].astype(np.float64) for value in site.rescales]
     for index, operand in enumerate(() if factors else site.operands):
@@ -211,8 +213,10 @@ def _unit(site: Integers, seen: Seen, rank: int) -> Array:
             scale = seen[operand.scale]
         scale = np.asarray(scale, np.float64)
         if scale.size > 1 and site.product.convolves:
-            groups = site.product.group if site.product.op == "ConvTranspose" else 1
-            scale = np.tile(scale, groups).reshape(-1, *[1] * (rank - 2))
+            # An input channel feeds a run of outputs; a ConvTranspose's groups share their scales.
+            times = output[1] // scale.size
+            scale = np.tile(scale, times) if index else np.repeat(scale, times)
+            scale = scale.reshape(-1, *[1] * (len(output) - 2))
         elif index == 0 and scale.size > 1 == scale.ndim:
             scale = scale[:, None]
         factors.append(scale)

@@ -173,6 +173,30 @@ def test_two_activations_multiply_and_padding_is_left_out():
     assert row.acc_bits_worst >= needed([np.array([9 * 128 * 128])])
 
 
+def test_a_depthwise_input_may_have_a_scale_for_each_channel():
+    x, w, bias = (
+        kit.normal(1, 2, 9),
+        np.rint(kit.normal(4, 1, 3, scale=40)),
+        kit.normal(4, scale=99),
+    )
+    scales, zeros = np.array([0.02, 0.05], np.float32), np.array([100, 130], np.uint8)
+    conv = kit.node("Conv", "x w b", "y", "product", group=2)
+    model = kit.model([conv], {"x": ["n", 2, 9]}, "y", {"w": w, "b": bias})
+    nodes = [
+        kit.node("QuantizeLinear", "x s z", "codes", axis=1),
+        kit.node("DequantizeLinear", "codes s z", "rounded", axis=1),
+        kit.node("DequantizeLinear", "stored one", "w"),
+        kit.node("Conv", "rounded w b", "y", "product", group=2),
+    ]
+    stored = {"s": scales, "z": zeros, "stored": w.astype(np.int8), "one": np.float32(1), "b": bias}
+    other = kit.model(nodes, {"x": ["n", 2, 9]}, "y", stored)
+    integers = operand(other, "rounded", {"x": x})[0]
+    dots = brute_force("Conv", integers, w.astype(np.int64), {"group": 2})
+    accs = dots + np.rint(bias / np.repeat(scales, 2).astype(np.float64))[:, None]
+    row = qanalyze.compare(model, other, x, acc_bits=12)["product"]
+    assert [row.overflow_dot, row.overflow_acc] == counts(12, [dots], [accs]) != [0, 0]
+
+
 def figures(result):
     keys = ("overflow_dot", "overflow_acc", "acc_bits_needed", "acc_bits_worst", "acc_skipped")
     return {row.name: [getattr(row, key) for key in keys] for row in result.nodes}
