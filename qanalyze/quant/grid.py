@@ -64,9 +64,9 @@ class Grid:
         if self.format.float_type is not None:
             largest = self.format.float_type.largest * float(self.scale.max())
             return -largest, largest
-        ends = [
-            (end - self.zero_point) * self.scale.astype(np.float64) for end in self.format.limits
-        ]
+        scale = self.scale.astype(np.float64)
+        with np.errstate(invalid="ignore"):  # another tool's scale may be infinite
+            ends = [(end - self.zero_point) * scale for end in self.format.limits]
         return float(np.min(ends)), float(np.max(ends))
 
     @property

@@ -133,7 +133,7 @@ class RecipeWriter:
         """The one format of a unit's activations. Their ranges are recorded on the way."""
         formats = []
         for name, grid in taps.items():
-            if grid is None:
+            if grid is None or not np.isfinite(grid.scale):
                 self._inexact[unit.name] = None
                 continue
             format = grid.format

@@ -69,7 +69,7 @@ def compare_weights(
                 reason = "a weight that the other model holds in another form, or rescales"
                 found.skipped.append(Skipped(name=name, reason=reason))
                 continue
-            is_same = np.array_equal(pair.own, pair.its)
+            is_same = _are_equal(pair.own, pair.its)
             if is_same and (pair.coding is None or pair.coding.dtype.numpy() == pair.own.dtype):
                 continue
             format = format_of(pair.coding) if pair.coding else None
@@ -87,6 +87,12 @@ def compare_weights(
                 merged[key] = replace(known, nodes=[*known.nodes, unit], **bias)
     found.rows = list(merged.values())
     return found
+
+
+def _are_equal(own: Array, its: Array) -> bool:
+    # Looking for NaN is slow, and nearly every changed weight differs in its first few values.
+    starts = np.array_equal(own.flat[:64], its.flat[:64], equal_nan=True)
+    return starts and np.array_equal(own, its, equal_nan=True)
 
 
 def _pairs(

@@ -55,16 +55,15 @@ class Coding:
         if self.scale is None or other.scale is None:
             return self.scale is other.scale
         mine, theirs = (0 if c.zero_point is None else c.zero_point for c in (self, other))
-        return np.array_equal(self.scale.ravel(), other.scale.ravel()) and bool(
-            np.all(mine == theirs)
-        )
+        return self.scale.tobytes() == other.scale.tobytes() and bool(np.all(mine == theirs))
 
     def span(self) -> tuple[float, float] | None:
         """The lowest and highest real value, for a fixed grid of integers."""
         if self.scale is None or not self.dtype.is_integer():
             return None
         zero = 0 if self.zero_point is None else self.zero_point.astype(np.float64)
-        low, high = ((end - zero) * self.scale for end in self.ends)
+        with np.errstate(invalid="ignore", over="ignore"):
+            low, high = ((end - zero) * self.scale for end in self.ends)
         return float(np.min(low)), float(np.max(high))
 
     def transposed(self) -> Coding:

@@ -132,6 +132,15 @@ def test_smoothing_goes_into_the_recipe():
     assert again.output_qsnr == pytest.approx(wanted.output_qsnr, abs=0.01)
 
 
+@pytest.mark.parametrize("scale", [np.inf, np.nan, 0.0])
+def test_a_scale_that_is_no_use_is_measured_like_any_other(scale):
+    body = "{ q = QuantizeLinear(x, s)  d = DequantizeLinear(q, s)  h = MatMul(d, w)  y = Tanh(h) }"
+    result = qanalyze.compare(parse(PLAIN, w=W), parse(HEAD + body, w=W, s=scale), FEEDS)
+    assert result["h"].local_qsnr <= 0
+    assert result["y"].local_qsnr == np.inf
+    assert "h_node" in repr(result)
+
+
 def test_both_models_are_followed_into_the_branch_that_the_data_takes():
     text = (
         HEAD
