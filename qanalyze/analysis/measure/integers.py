@@ -82,8 +82,6 @@ class Finder:
         if problem := x.problem or w.problem:
             raise NoAccumulator(problem)
         found = Integers(_product(node, form.op), (x, w))
-        if found.product.convolves and not w.constant:
-            raise NoAccumulator("its kernel is computed at run time")
         alpha = node.attributes.get_float("alpha", 1.0) or 1.0
         bias = input_at(node, form.inputs[2][0]) if len(form.inputs) > 2 else None
         if bias is None:

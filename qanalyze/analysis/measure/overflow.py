@@ -90,10 +90,11 @@ class OverflowObserver:
     def _dots(self, tap: int, site: Integers, seen: Seen) -> tuple[Array, tuple[Array, Array]]:
         """The sums, and the least and greatest that any input could give."""
         product, operands = site.product, site.operands
-        fixed = next((index for index in (1, 0) if operands[index].constant), None)
+        sides = (1,) if product.convolves else (1, 0)
+        fixed = next((index for index in sides if operands[index].constant), None)
         if fixed is None:
             pair = [_integers(site, index, seen) for index in (0, 1)]
-            terms = pair[0].shape[0 if product.transposed[0] else -1]
+            terms = product.reach(np.ones_like(pair[1]), 1, [(0, 1)])[1].max()
             firsts, seconds = (np.ravel(_spans(operand, seen)) for operand in operands)
             corners = terms * np.outer(firsts, seconds)
             reach = np.asarray(corners.min()), np.asarray(corners.max())

@@ -173,6 +173,15 @@ def test_two_activations_multiply_and_padding_is_left_out():
     assert row.acc_bits_worst >= needed([np.array([9 * 128 * 128])])
 
 
+def test_a_kernel_may_be_an_activation():
+    model = kit.model([kit.node("Conv", "x k", "y")], {"x": [1, 2, 9], "k": [1, 2, 3]}, "y")
+    feed = {"x": kit.normal(1, 2, 9), "k": kit.normal(1, 2, 3, seed=1)}
+    result = qanalyze.stats(model, [feed], acc_bits=13)
+    node = next(node for node in result.model.graph.node if node.op_type == "Conv")
+    x, k = (operand(result.model, name, feed)[0] for name in node.input)
+    assert [result.nodes[0].overflow_dot] == counts(13, [brute_force("Conv", x, k, {})]) != [0]
+
+
 def test_a_depthwise_input_may_have_a_scale_for_each_channel():
     x, w, bias = (
         kit.normal(1, 2, 9),
