@@ -60,13 +60,9 @@ class Pieces:
         given = recipe.weight_scales.get(unit.name), recipe.bias_corrections.get(unit.name)
         key = repr((unit, ranges, given))
         if key not in self._made:
-            self._made[key] = self.make(unit, recipe)
+            part = self.extract([unit], [name_of(v) for v in self._units[unit.name].outputs])
+            self._made[key] = self.quantize(part, [unit], recipe, self._simulator.weights)
         return self._made[key]
-
-    def make(self, unit: Placed, recipe: Recipe) -> Piece:
-        """The piece of one unit, for a trial that will not be repeated."""
-        part = self.extract([unit], [name_of(value) for value in self._units[unit.name].outputs])
-        return self.quantize(part, [unit], recipe, self._simulator.weights)
 
     def extract(
         self, units: Sequence[Placed], outputs: Sequence[str], between: Sequence[ir.Node] = ()

@@ -12,7 +12,7 @@ from qanalyze.analysis.sensitivity.pieces import Piece
 from qanalyze.analysis.tune.channels import Watch, watch_channels
 from qanalyze.analysis.tune.proposals import Proposal, helps
 from qanalyze.analysis.tune.result import Change
-from qanalyze.analysis.tune.workshop import Candidate, Workshop
+from qanalyze.analysis.tune.workshop import Candidate, Workshop, spread
 from qanalyze.graph.traverse import name_of
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.correct import BiasCorrection, output_channels
@@ -20,6 +20,8 @@ from qanalyze.quant.placement import Placed
 from qanalyze.quant.recipe import Recipe
 from qanalyze.rewrite.fusion import foldable_norm
 
+_LEAST_OFFSET = 0.02
+_MOST_BATCHES = 256
 _DIGITS = 5
 
 
@@ -27,11 +29,13 @@ def propose_corrections(shop: Workshop, current: Candidate) -> list[Proposal]:
     """The corrections that lower their nodes' noise at the output."""
     recipe, least = current.recipe, shop.negligible(current)
     units = shop.own_parts(current.plan)
-    before = shop.alone(units, recipe, "Quantizing each node alone")
+    before = shop.each_alone(units, recipe, "Quantizing each node alone")
     units = [unit for unit in units if unit.weights and before[unit.name] > 2 * least]
-    found = measure_corrections(shop, units, recipe)
+    found = measure_corrections(shop, units, recipe, _LEAST_OFFSET)
     corrected = replace(recipe, bias_corrections=found)
-    after = shop.alone([u for u in units if u.name in found], corrected, "Trying bias corrections")
+    after = shop.each_alone(
+        [u for u in units if u.name in found], corrected, "Trying bias corrections"
+    )
     return [
         Proposal(
             Change(
@@ -48,9 +52,12 @@ def propose_corrections(shop: Workshop, current: Candidate) -> list[Proposal]:
 
 
 def measure_corrections(
-    shop: Workshop, units: Sequence[Placed], recipe: Recipe
+    shop: Workshop, units: Sequence[Placed], recipe: Recipe, least: float = 0
 ) -> dict[str, BiasCorrection]:
-    """For each unit that can take one, the correction for the formats that it has."""
+    """For each unit that can take one, the correction for the formats that it has.
+
+    It is left out unless it removes the share `least` of the node's own squared error.
+    """
     heads = {unit.name: unit.head for unit in shop.simulator.placement.units}
     bare, pieces = replace(recipe, bias_corrections={}), shop.bench.pieces
     watches = {}
@@ -65,13 +72,16 @@ def measure_corrections(
         piece = pieces.quantize(part, [product], bare, shop.simulator.weights)
         tensors = [summed, *(name for name in piece.segment.inputs if name not in piece.weights)]
         watches[unit.name] = Watch(tensors, channels[0], partial(_errors, piece, tensors), np.add)
-    sums = watch_channels(shop, list(watches.values()), "Measuring biases")
-    formats = {unit.name: unit.formats for unit in units}
-    return {
-        name: BiasCorrection(*formats[name], [float(f"{s:.{_DIGITS}g}") for s in own[1:] / own[0]])
-        for name, own in zip(watches, sums, strict=True)
-        if own is not None and own[0]
-    }
+    data = shop.calib.subset(spread(len(shop.calib), _MOST_BATCHES))
+    sums = watch_channels(shop, list(watches.values()), data, "Measuring biases")
+    formats, found = {unit.name: unit.formats for unit in units}, {}
+    for name, own in zip(watches, sums, strict=True):
+        if own is not None and own[0]:
+            count, squared, means = own[0], own[1], own[2:] / own[0]
+            if count * (means @ means) >= least * squared:
+                shift = [float(f"{mean:.{_DIGITS}g}") for mean in means]
+                found[name] = BiasCorrection(*formats[name], shift)
+    return found
 
 
 def _errors(
@@ -80,11 +90,12 @@ def _errors(
     values: Sequence[Array],
     by_channel: Callable[[Array], Array],
 ) -> Array:
-    """The number of values in a channel, and then each channel's summed error."""
+    """The number of values in a channel, the squared error, and then each channel's summed error."""
     given: Mapping[str, Array] = dict(zip(names, values, strict=True))
     with np.errstate(invalid="ignore", over="ignore"):
         rows = by_channel(values[0] - piece.run(given)[names[0]])
-        return np.append(len(rows), rows.sum(axis=0, dtype=np.float64))
+        squared = np.square(rows, dtype=np.float64).sum()
+        return np.append([len(rows), squared], rows.sum(axis=0, dtype=np.float64))
 
 
 def _apply(name: str, correction: BiasCorrection, recipe: Recipe) -> Recipe:

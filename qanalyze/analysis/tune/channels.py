@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from qanalyze.analysis.tune.workshop import Workshop
+from qanalyze.data import Dataset
 from qanalyze.execute.frame import Frame
 from qanalyze.execute.walk import REFERENCE, Walk
 from qanalyze.metrics.figures import Array
@@ -63,10 +64,12 @@ class _Observer:
         self.found[tap] = summary if known is None else self._watches[tap].join(known, summary)
 
 
-def watch_channels(shop: Workshop, watches: Sequence[Watch], label: str) -> list[Array | None]:
-    """One pass over the calibration data. None where nothing, or nothing finite, was seen."""
+def watch_channels(
+    shop: Workshop, watches: Sequence[Watch], data: Dataset, label: str
+) -> list[Array | None]:
+    """One pass over `data`. None where nothing, or nothing finite, was seen."""
     observer = _Observer(watches, shop.check)
     if watches:
-        Walk(shop.simulator.reference, [observer], mask=shop.subject.mask).run(shop.calib, label)
+        Walk(shop.simulator.reference, [observer], mask=shop.subject.mask).run(data, label)
     found = (observer.found.get(tap) for tap in range(len(watches)))
     return [own if own is not None and np.isfinite(own).all() else None for own in found]

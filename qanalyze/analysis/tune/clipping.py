@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from qanalyze.analysis.sensitivity.bench import Variant
 from qanalyze.analysis.tune.proposals import Proposal, helps
 from qanalyze.analysis.tune.result import Change
 from qanalyze.analysis.tune.workshop import Candidate, Workshop
@@ -15,32 +14,37 @@ from qanalyze.quant.formats import Format
 from qanalyze.quant.placement import Placed
 from qanalyze.quant.recipe import Range, Recipe
 
-_ALIKE = 0.06
+_MINOR = 4
+"""A tensor whose nodes have less than this many times the negligible noise is left alone."""
+_ALIKE = 0.08
 """Ranges whose ends differ by less than this share of the width need no separate trial."""
 
 
 def propose_calibrators(shop: Workshop, current: Candidate) -> list[Proposal]:
     """The ranges that lower their tensors' noise at the output."""
     recipe, least = current.recipe, shop.negligible(current)
+    units = shop.own_parts(current.plan)
+    alone = shop.each_alone(units, recipe, "Quantizing each node alone")
     users: dict[str, list[Placed]] = {}
-    for unit in shop.own_parts(current.plan):
+    for unit in units:
         for source in dict.fromkeys(tap.source for tap in unit.taps if tap.format.needs_range):
-            users.setdefault(source, []).append(_rounding_only(unit, source))
-    variants = {source: _variant(shop, units, recipe) for source, units in users.items()}
-    before = shop.screen(variants, "Trying calibrators")
-    users = {source: units for source, units in users.items() if before[source] > 2 * least}
+            users.setdefault(source, []).append(unit)
+    before = {source: sum(alone[unit.name] for unit in own) for source, own in users.items()}
+    users = {source: own for source, own in users.items() if before[source] > _MINOR * least}
     shop.simulator.watch(list(users), histograms=True)
-    formats = {source: _narrowest(units) for source, units in users.items()}
     tried = {source: [recipe.ranges[source]] for source in users}
     best: dict[str, tuple[float, str, Range]] = {}
     for calibrator in CALIBRATORS:
-        variants = {}
-        for source, units in users.items():
-            own = shop.simulator.seen[source].range(formats[source], calibrator, recipe.percentile)
-            if not any(_alike(own, other) for other in tried[source]):
-                tried[source].append(own)
-                variants[source] = _variant(shop, units, _apply(source, own, recipe))
-        for source, noise in shop.screen(variants, f"Trying {calibrator} ranges").items():
+        trials = {}
+        for source, own in users.items():
+            format = _narrowest(own, source)
+            chosen = shop.simulator.seen[source].range(format, calibrator, recipe.percentile)
+            if not any(_alike(chosen, other) for other in tried[source]):
+                tried[source].append(chosen)
+                trials |= {(source, u.name): (u, _apply(source, chosen, recipe)) for u in own}
+        noises = shop.alone(trials, f"Trying {calibrator} ranges")
+        for source in dict.fromkeys(source for source, _ in trials):
+            noise = sum(noises[source, unit.name] for unit in users[source])
             if source not in best or noise < best[source][0]:
                 best[source] = noise, calibrator, tried[source][-1]
     return [
@@ -58,20 +62,9 @@ def propose_calibrators(shop: Workshop, current: Candidate) -> list[Proposal]:
     ]
 
 
-def _rounding_only(unit: Placed, source: str) -> Placed:
-    inputs = {index: tap for index, tap in unit.inputs.items() if tap.source == source}
-    outputs = [tap for tap in unit.outputs if tap.source == source]
-    return replace(unit, inputs=inputs, weights={}, outputs=outputs)
-
-
-def _narrowest(units: Sequence[Placed]) -> Format:
-    formats = (tap.format for unit in units for tap in unit.taps if tap.format.needs_range)
-    return min(formats, key=lambda format: format.bits)
-
-
-def _variant(shop: Workshop, units: Sequence[Placed], recipe: Recipe) -> Variant:
-    shop.check()
-    return {unit.name: (shop.bench.pieces.make(unit, recipe),) for unit in units}
+def _narrowest(units: Sequence[Placed], source: str) -> Format:
+    formats = (tap.format for unit in units for tap in unit.taps if tap.source == source)
+    return min((own for own in formats if own.needs_range), key=lambda own: own.bits)
 
 
 def _alike(one: Range, other: Range) -> bool:

@@ -15,6 +15,7 @@ from qanalyze.analysis.tune.levels import sharing_groups
 from qanalyze.analysis.tune.proposals import Proposal, helps
 from qanalyze.analysis.tune.result import Change
 from qanalyze.analysis.tune.workshop import Candidate, Workshop
+from qanalyze.data import Dataset
 from qanalyze.graph.operators import multiplies, weight_axes
 from qanalyze.graph.traverse import all_nodes, name_of, values_by_name
 from qanalyze.graph.weights import float_constant
@@ -25,9 +26,19 @@ from qanalyze.quant.placement import Placed
 from qanalyze.quant.recipe import Range, Recipe
 from qanalyze.rewrite.fusion import fold_norms
 
-_STRENGTHS = (0.25, 0.5, 0.75, 1.0)
-_FLOOR = 0.25
-"""A channel counts as at least this share of the median one. It may be livelier on other data."""
+_CLASSIC, _OTHER_LAYER = "strength 0.5", "equal weight ranges"
+_POWERS = {
+    "strength 0.75": (0.75, 0.25),
+    "strength 0.75, activations only": (0.75, 0.0),
+    "strength 1": (1.0, 0.0),
+    _CLASSIC: (0.5, 0.5),
+}
+"""A channel's scale is its activations' peak to one power, over its weights' to the other."""
+_MINOR = 8
+"""A node with less than this many times the negligible noise gets only the first try."""
+_WEIGHT_FLOOR, _ACTIVATION_FLOOR = 0.01, 1.0
+"""A channel counts as at least this share of the median one. A quiet activation channel is never
+stretched, as it may be livelier on other data."""
 _DIGITS = 5
 
 
@@ -56,40 +67,51 @@ def propose_rescaling(shop: Workshop, current: Candidate, kind: str) -> list[Pro
     label = f"Trying to {kind}"
     before = shop.screen({name: _variant(shop, s, recipe) for name, s in sites.items()}, label)
     sites = {name: site for name, site in sites.items() if before[name] > 2 * least}
-    extremes = _extremes(shop, sites.values())
-    sites = {n: site for n, site in sites.items() if extremes.keys() >= set(site.sources)}
-    options = {name: _options(shop, site, extremes) for name, site in sites.items()}
+    # Scales are judged on samples that did not set them, as it is on those that they clip.
+    parts = [_extremes(shop, sites.values(), part) for part in shop.calib_parts]
+    sites = {n: s for n, s in sites.items() if all(own.keys() >= {*s.sources} for own in parts)}
+    options = {name: _options(shop, site, parts[0]) for name, site in sites.items()}
     best: dict[str, tuple[float, str]] = {}
-    for how in dict.fromkeys(how for own in options.values() for how in own):
+
+    def is_promising(name: str, how: str) -> bool:
+        if name not in best or how == _OTHER_LAYER:
+            return True
+        noise, leader = best[name]
+        weights_matter = _POWERS[leader][1] > 0 or noise > before[name]
+        if how == _CLASSIC:  # it leans further towards the weights
+            return weights_matter and min(noise, before[name]) > _MINOR * least
+        return before[name] > _MINOR * least
+
+    for how in (*_POWERS, _OTHER_LAYER):
         variants = {
-            name: _variant(shop, sites[name], recipe, own[how], extremes)
+            name: _variant(shop, sites[name], recipe, own[how], parts[0])
             for name, own in options.items()
-            if how in own
+            if how in own and is_promising(name, how)
         }
         for name, noise in shop.screen(variants, f"{label}, {how}").items():
             best[name] = min(best.get(name, (noise, how)), (noise, how))
-            import os
+    proposals = []
+    for name, (noise, how) in best.items():
+        if helps(before[name], noise, least):
+            site, gain = sites[name], current.gain_from(before[name] - noise)
+            extremes = {n: np.max([own[n] for own in parts], axis=0) for n in site.sources}
+            adjustment = _options(shop, site, extremes)[how]
+            change = Change(name=name, action=adjustment.kind, detail=how, gain=gain)
+            proposals.append(Proposal(change, partial(_apply, site, adjustment)))
+    return proposals
 
-            if os.environ.get("DBG"):
-                print(
-                    name[-40:],
-                    how,
-                    round(10 * np.log10(before[name] / noise), 2),
-                    round(-10 * np.log10(before[name]), 1),
-                )
-    return [
-        Proposal(
-            Change(
-                name=name,
-                action=options[name][how].kind,
-                detail=how,
-                gain=current.gain_from(before[name] - noise),
-            ),
-            partial(_apply, sites[name], options[name][how]),
-        )
-        for name, (noise, how) in best.items()
-        if helps(before[name], noise, least)
-    ]
+
+def unsmoothed(
+    shop: Workshop, candidate: Candidate, nodes: Collection[str]
+) -> tuple[Recipe, list[Change]]:
+    """A candidate's recipe and changes, without the smoothing of these nodes."""
+    recipe = candidate.recipe
+    adjustments = [own for own in recipe.adjustments if own.node not in nodes]
+    known = values_by_name(adjust.apply_adjustments(shop.subject.nested, adjustments).model.graph)
+    ranges = {name: own for name, own in recipe.ranges.items() if name in known}
+    gone = {*nodes, *(recipe.ranges.keys() - ranges.keys())}
+    recipe = replace(_forget(nodes, recipe), adjustments=adjustments, ranges=ranges)
+    return recipe, [change for change in candidate.changes if change.name not in gone]
 
 
 def _sites(shop: Workshop, current: Candidate) -> Iterator[_Site]:
@@ -123,7 +145,7 @@ def _sites(shop: Workshop, current: Candidate) -> Iterator[_Site]:
             yield _Site(node, path, [*ahead, unit])
 
 
-def _extremes(shop: Workshop, sites: Collection[_Site]) -> dict[str, Array]:
+def _extremes(shop: Workshop, sites: Collection[_Site], data: Dataset) -> dict[str, Array]:
     """[2, channels] for each tensor: minus its least values, and its greatest, zero included."""
     axes = {
         name: (adjust.input_channels(site.node) or (0, 0))[0]
@@ -138,7 +160,7 @@ def _extremes(shop: Workshop, sites: Collection[_Site]) -> dict[str, Array]:
         Watch([name], axis, lambda values, by_channel: ends(by_channel(values[0])), np.maximum)
         for name, axis in axes.items()
     ]
-    found = zip(axes, watch_channels(shop, watches, "Watching channels"), strict=True)
+    found = zip(axes, watch_channels(shop, watches, data, "Watching channels"), strict=True)
     return {name: own for name, own in found if own is not None}
 
 
@@ -146,10 +168,10 @@ def _options(shop: Workshop, site: _Site, extremes: Mapping[str, Array]) -> dict
     """Scales that balance the weight against the activation, or against the weight ahead."""
     weight = adjust.by_input_channel(site.node, _folded_weight(shop, site.units[-1]))
     weights = _floored(np.abs(weight).max(axis=(1, 3)).reshape(-1))
-    activations = _floored(extremes[site.sources[0]].max(axis=0))
+    activations = _floored(extremes[site.sources[0]].max(axis=0), _ACTIVATION_FLOOR)
     if activations.shape != weights.shape or not np.isfinite(weights).all():
         return {}
-    scales = {f"strength {s:g}": activations**s / weights ** (1 - s) for s in _STRENGTHS}
+    scales = {how: activations**up / weights**down for how, (up, down) in _POWERS.items()}
     first = site.units[0]
     head = next(u.head for u in shop.simulator.placement.units if u.name == first.name)
     if site.units[1:] and 1 in first.weights and multiplies(head):
@@ -157,7 +179,7 @@ def _options(shop: Workshop, site: _Site, extremes: Mapping[str, Array]) -> dict
         rows = np.moveaxis(ahead, weight_axes(head, 1, ahead.ndim)[0] or 0, 0)
         if len(rows) == len(weights) and np.isfinite(ahead).all():
             ranges = _floored(rows.reshape(len(rows), -1).max(axis=1))
-            scales["equal weight ranges"] = np.sqrt(ranges / weights)
+            scales[_OTHER_LAYER] = np.sqrt(ranges / weights)
     kind, name = adjust.kind_of(site.path), name_of(site.node)
     return {how: Adjustment(kind, name, _tidy(own)) for how, own in scales.items()}
 
@@ -168,9 +190,9 @@ def _folded_weight(shop: Workshop, unit: Placed) -> Array:
     return np.asarray(float_constant(next(filter(multiplies, part.graph)).inputs[1]))
 
 
-def _floored(sizes: Array) -> Array:
+def _floored(sizes: Array, floor: float = _WEIGHT_FLOOR) -> Array:
     live = sizes[sizes > 0].astype(np.float64)
-    return np.maximum(sizes, _FLOOR * np.median(live)) if live.size else np.ones(sizes.shape)
+    return np.maximum(sizes, floor * np.median(live)) if live.size else np.ones(sizes.shape)
 
 
 def _tidy(scales: Array) -> list[float]:
@@ -201,16 +223,17 @@ def _variant(
             values[rescaled.name].name = name
         ends = {name: (extremes[name] / adjustment.scales).max(axis=1) for name in site.sources}
         ranges = {name: Range(-low, high) for name, (low, high) in ends.items()}
-        recipe = replace(_forget(site, recipe), ranges=recipe.ranges | ranges)
+        recipe = replace(
+            _forget([unit.name for unit in site.units], recipe), ranges=recipe.ranges | ranges
+        )
     piece = bench.pieces.quantize(part, site.units, recipe)
     if not others:
         return {first.name: (piece,)}
     return {first.name: (*bench.in_float(first.name), piece), others[-1].name: ()}
 
 
-def _forget(site: _Site, recipe: Recipe) -> Recipe:
-    """`recipe` without what it knew of the site's weights."""
-    names = {unit.name for unit in site.units}
+def _forget(names: Collection[str], recipe: Recipe) -> Recipe:
+    """`recipe` without what it knew of these nodes' weights."""
     return replace(
         recipe,
         weight_scales={n: own for n, own in recipe.weight_scales.items() if n not in names},
@@ -221,7 +244,7 @@ def _forget(site: _Site, recipe: Recipe) -> Recipe:
 def _apply(site: _Site, adjustment: Adjustment, recipe: Recipe) -> Recipe:
     gone = {name_of(step.outputs[0]) for step in site.path}
     return replace(
-        _forget(site, recipe),
+        _forget([unit.name for unit in site.units], recipe),
         ranges={name: own for name, own in recipe.ranges.items() if name not in gone},
         adjustments=[*recipe.adjustments, adjustment],
     )

@@ -11,10 +11,11 @@ from qanalyze.analysis.sensitivity.cases import gain
 from qanalyze.analysis.tune.biases import propose_corrections
 from qanalyze.analysis.tune.clipping import propose_calibrators
 from qanalyze.analysis.tune.confirm import Finished
+from qanalyze.analysis.tune.prices import Prices
 from qanalyze.analysis.tune.proposals import Proposal
 from qanalyze.analysis.tune.raising import Raiser
-from qanalyze.analysis.tune.rescaling import propose_rescaling
-from qanalyze.analysis.tune.result import Action, Step
+from qanalyze.analysis.tune.rescaling import propose_rescaling, unsmoothed
+from qanalyze.analysis.tune.result import Action, Quality, Step
 from qanalyze.analysis.tune.target import at_worst
 from qanalyze.analysis.tune.workshop import Candidate, OutOfTimeError, Workshop
 
@@ -26,9 +27,10 @@ _FREE_STEPS: dict[Action, Callable[[Workshop, Candidate], list[Proposal]]] = {
 }
 _SHARES_TRIED = (1.0, 0.5)
 """If a step's changes together make the model worse, the most promising half is tried."""
-_FIRST_MARGIN, _UNKNOWN_GAP = 0.05, 1.0
+_FIRST_MARGIN, _UNKNOWN_GAP = 0.1, 1.0
 """In dB. The margin doubles each time that the held-out samples refuse a model."""
-_MOST_ROUNDS = 12
+_NO_WORSE = 1.01
+_MOST_ROUNDS = 10
 
 
 class Search:
@@ -40,7 +42,7 @@ class Search:
         self._finished: Finished | None = None
         self._most_noise = math.inf
         """What the search samples may show, given what the held-out ones have refused."""
-        self.refusals = 0
+        self._margin = _FIRST_MARGIN
         self.stopped: Literal["time limit", "interrupted"] | None = None
         self.steps = [self._step("start", shop.start, 0)]
 
@@ -96,13 +98,14 @@ class Search:
         quality = at_worst(finished.confirmed.quality)
         if target.met(quality) and target.met(quality := finished.searched.quality):
             return True
-        lacking = target.shortfall(quality)
-        lacking = lacking if 0 < lacking < math.inf else _UNKNOWN_GAP
-        self._most_noise = current.noise * 10 ** (
-            -(lacking + _FIRST_MARGIN * 2**self.refusals) / 10
-        )
-        self.refusals += 1
+        self._refuse(current, quality)
         return False
+
+    def _refuse(self, candidate: Candidate, quality: Quality) -> None:
+        lacking = self._shop.target.shortfall(quality)
+        lacking = lacking if 0 < lacking < math.inf else _UNKNOWN_GAP
+        self._most_noise = candidate.noise * 10 ** (-(lacking + self._margin) / 10)
+        self._margin *= 2
 
     def _try(self, action: Action, proposals: Sequence[Proposal]) -> bool:
         """Make the changes together, and keep them if the whole model measures better."""
@@ -125,15 +128,27 @@ class Search:
         return False
 
     def _raise(self) -> None:
-        base, account = self._current, list(self.steps)
-        raiser = Raiser(self._shop, base, self._allow, self._minimize)
+        shop, base, account = self._shop, self._current, list(self.steps)
+        raiser = Raiser(shop, Prices(shop, base, self._allow, self._minimize))
+        rough, state = raiser.climb(self._gap, 0)
+        if self._gap(rough) <= 0 and not shop.target.met(quality := shop.foresee(rough)):
+            self._refuse(rough, quality)
+        # Smoothing trades noise in the weights for noise in activations, which these no longer have.
+        smoothed = {change.name for change in base.changes if change.action == "smooth"}
+        if needless := {n for n, level in state.items() if level.activations and n in smoothed}:
+            recipe, changes = unsmoothed(shop, base, needless)
+            plainer = Raiser(
+                shop, raiser.prices.again(shop.judge(recipe, "raise", changes), needless)
+            )
+            if plainer.judge(state, "raise").noise < rough.noise * _NO_WORSE:
+                raiser = plainer
         for _ in range(_MOST_ROUNDS):
-            raised, state = raiser.climb(self._gap)
+            raised, state = raiser.climb(self._gap, shop.spare_trials // 2)
             self._current, self.steps = base, list(account)
             if self._gap(raised) > 0:
                 return
             self._keep("raise", raised)
-            if (lowered := raiser.step_back(state, self._gap)) is not raised:
+            if (lowered := raiser.step_back(state, self._gap, shop.spare_trials)) is not raised:
                 self._keep("step back", lowered)
             if self._is_done():
                 return

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qanalyze.analysis.sensitivity.bench import Bench, Variant
-from qanalyze.analysis.sensitivity.cases import Cases, require_kept
+from qanalyze.analysis.sensitivity.cases import Cases, Outcome, require_kept
 from qanalyze.analysis.simulate import Simulator
 from qanalyze.analysis.subject import Subject
 from qanalyze.analysis.tune.cost import Costs
@@ -31,6 +31,7 @@ _MOST_SEARCHED = 512
 _COUNTED_BATCHES = 8
 _SCREEN_WORK, _LEAST_SCREENED, _MOST_SCREENED = 4e11, 6, 64
 """Trying something on every node should take about this many multiply-accumulates."""
+_LEAST_SPARE, _MOST_SPARE = 4, 24
 _ELEMENT_WORK, _SLOT_WORK = 20, 3e6
 """Writing a value, and starting a session, take as long as this many."""
 _NEGLIGIBLE = 0.003
@@ -100,7 +101,18 @@ class Workshop:
         require_kept(self.simulator, self._first, outputs)
         self.bench = self._bench(self._first)
         self.start = self.judge(recipe, "start", ())
-        self._screened = Cases(subject, self.search.subset(self._telling()), outputs)
+        work = sum(self.costs.macs.values()) + _ELEMENT_WORK * sum(self.costs.elements.values())
+        work += _SLOT_WORK * (len(self._first.units) + 1)
+        screened = self._telling(work)
+        self._screened = Cases(subject, self.search.subset(screened), outputs)
+        rest = sorted(set(range(len(self.search))) - set(screened))
+        self.calib_parts = [self.calib]
+        """The calibration data, its first part without the screened samples if that can be."""
+        if rest and self.calib is self.search:
+            self.calib_parts = [self.search.subset(rest), self._screened.data]
+        spare = round(_SCREEN_WORK / (work * self.search.samples))
+        self.spare_trials = min(max(spare, _LEAST_SPARE), _MOST_SPARE)
+        """How many whole models are worth measuring just to trim the cost."""
         self._alone: dict[tuple[object, ...], float] = {}
 
     def check(self) -> None:
@@ -120,6 +132,7 @@ class Workshop:
     def use(self, recipe: Recipe) -> None:
         """Have the simulator and the bench hold the float model as `recipe` adjusts it."""
         if (simulator := self.simulator_for(recipe)) is not self.simulator:
+            simulator.seen = dict(self.simulator.seen)  # a name never changes its values
             self.simulator, self._adjustments = simulator, recipe.adjustments
             self._alone = {}
             self.bench = self._bench(self._first)
@@ -129,33 +142,36 @@ class Workshop:
         self.check()
         self.use(recipe)
         recipe, plan = self.simulator.complete(recipe)
-        whole = self.bench.variant(plan.units, recipe)
-        (outcome,) = self.bench.measure(whole, [whole], self._cases, "Measuring a candidate")
+        outcome, quality = self._measure(recipe, plan, self._cases)
         self._errors = outcome.by_batch
-        drop = None
-        if self._probe is not None:
-            drop = self.drop(self.simulator.simulate(recipe).model, self.search)
-        quality = Quality(
-            samples=self.search.samples, output_qsnr=outcome.qsnr, cos=outcome.cos, drop=drop
-        )
         cost, size = self.costs.cost(plan), self.costs.weight_bytes(plan, self._first)
         self.tried.append(
             Candidate(action, recipe, plan, tuple(changes), quality, outcome.noise, cost, size)
         )
         return self.tried[-1]
 
+    def foresee(self, candidate: Candidate) -> Quality:
+        """A candidate's figures on the held-out samples, sooner than its whole model gives them."""
+        self.use(candidate.recipe)
+        cases = Cases(self.subject, self.held_out or self.search, self.outputs, keep=False)
+        return self._measure(candidate.recipe, candidate.plan, cases)[1]
+
     def screen(self, variants: Mapping[K, Variant], label: str) -> dict[K, float]:
         """The output noise of variants that are float but for a few nodes."""
         outcomes = self.bench.measure({}, list(variants.values()), self._screened, label)
         return {key: outcome.noise for key, outcome in zip(variants, outcomes, strict=True)}
 
-    def alone(self, units: Sequence[Placed], recipe: Recipe, label: str) -> dict[str, float]:
-        """The output noise with each of these units as the only one. Figures are remembered."""
-        variants = {unit.name: self.bench.variant([unit], recipe) for unit in units}
-        keys = {name: tuple(variant.items()) for name, variant in variants.items()}
-        new = {keys[name]: own for name, own in variants.items() if keys[name] not in self._alone}
+    def alone(self, trials: Mapping[K, tuple[Placed, Recipe]], label: str) -> dict[K, float]:
+        """The output noise with just one unit quantized, for each trial. It is remembered."""
+        variants = {key: self.bench.variant([unit], own) for key, (unit, own) in trials.items()}
+        known = {key: tuple(variant.items()) for key, variant in variants.items()}
+        new = {known[key]: own for key, own in variants.items() if known[key] not in self._alone}
         self._alone |= self.screen(new, label)
-        return {name: self._alone[key] for name, key in keys.items()}
+        return {key: self._alone[own] for key, own in known.items()}
+
+    def each_alone(self, units: Sequence[Placed], recipe: Recipe, label: str) -> dict[str, float]:
+        """`alone` for several units under one recipe, by name."""
+        return self.alone({unit.name: (unit, recipe) for unit in units}, label)
 
     def own_parts(self, plan: Plan) -> list[Placed]:
         """The units that reach an output, each without the quantizers that a later one repeats."""
@@ -176,16 +192,24 @@ class Workshop:
         gap = self.target.shortfall(current.quality)
         return _NEGLIGIBLE * current.noise * 10 ** (-min(max(gap, 0), 10) / 10)
 
+    def _measure(self, recipe: Recipe, plan: Plan, cases: Cases) -> tuple[Outcome, Quality]:
+        whole, data = self.bench.variant(plan.units, recipe), cases.data
+        (outcome,) = self.bench.measure(whole, [whole], cases, "Measuring a candidate")
+        drop = self.drop(self.simulator.simulate(recipe).model, data) if self._probe else None
+        quality = Quality(
+            samples=data.samples, output_qsnr=outcome.qsnr, cos=outcome.cos, drop=drop
+        )
+        return outcome, quality
+
     def _bench(self, plan: Plan) -> Bench:
         return Bench(self.simulator, {unit.name for unit in plan.units}, self.outputs, self.check)
 
-    def _telling(self) -> list[int]:
+    def _telling(self, work: float) -> list[int]:
         """The batches to try single nodes on: the noisiest, which set the QSNR, and some others."""
-        costs, count, slots = self.costs, len(self.search), len(self._first.units)
-        run = sum(costs.macs.values()) + _ELEMENT_WORK * sum(costs.elements.values())
-        samples = _SCREEN_WORK / max(slots * (run + _SLOT_WORK * slots) / 2, 1)
+        count = len(self.search)
+        samples = 2 * _SCREEN_WORK / max(work * len(self._first.units), 1)
         samples = min(max(samples, _LEAST_SCREENED), _MOST_SCREENED)
-        wanted = min(count, math.ceil(samples * count / self.search.samples))
+        wanted = min(math.ceil(count / 2), math.ceil(samples * count / self.search.samples))
         ranked = np.argsort(-np.asarray(self._errors), kind="stable").tolist()
         noisiest, rest = ranked[: wanted // 2], ranked[wanted // 2 :]
         return sorted(noisiest + [rest[at] for at in spread(len(rest), wanted - len(noisiest))])

@@ -70,7 +70,10 @@ def _qualities(result: TuneResult) -> Table:
 def _price(result: TuneResult) -> Facts:
     lines = [("size", common.size_change(result.bytes_before, result.bytes_after))]
     if result.cost_float:
-        share, ratio = view.percent(result.cost / result.cost_float), result.cost / result.cost_start
+        share, ratio = (
+            view.percent(result.cost / result.cost_float),
+            result.cost / result.cost_start,
+        )
         lines.append(("cost", f"{share} of the float model's, {ratio:.2f} times the start's"))
     lines += [
         (row.formats, f"{view.percent(row.share)} of the multiply-accumulates, {nodes}")
@@ -89,14 +92,22 @@ def _steps(result: TuneResult) -> Table:
         Column("cost", view.percent),
     ]
     rows = [
-        (_title(step), None if step.action == "start" else step.changes, step.output_qsnr, step.gain, step.cost)
+        (
+            _title(step),
+            None if step.action == "start" else step.changes,
+            step.output_qsnr,
+            step.gain,
+            step.cost,
+        )
         for step in result.steps
     ]
     return Table("Steps, on the samples searched on", columns, rows)
 
 
 def _title(step: Step) -> str:
-    return _STEPS.get(step.action, step.action) + (" (undone)" if step.changes and not step.kept else "")
+    return _STEPS.get(step.action, step.action) + (
+        " (undone)" if step.changes and not step.kept else ""
+    )
 
 
 def _changes(result: TuneResult, display: Display) -> list[Block]:

@@ -1,0 +1,121 @@
+"""What each level of each node is expected to gain, and what it costs."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from qanalyze.analysis.tune.biases import measure_corrections
+from qanalyze.analysis.tune.cost import stored_bits
+from qanalyze.analysis.tune.ladder import Offer
+from qanalyze.analysis.tune.levels import (
+    START,
+    Level,
+    activation_format,
+    levels_of,
+    noise_left,
+    sharing_groups,
+)
+from qanalyze.analysis.tune.workshop import Candidate, Workshop
+from qanalyze.quant.correct import BiasCorrection
+from qanalyze.quant.placement import Placed
+
+_TIE = 1e-4
+"""What the other of cost and size counts for."""
+_LEAST_NOISE = 1e-15
+"""Even a node that showed no noise can be raised in the end."""
+_LEAST_PART = 0.03
+
+
+class _Noise(NamedTuple):
+    weights: float
+    inputs: float
+    output: float
+
+
+class Prices:
+    """The menu for raising one candidate. Units that share a weight rise together."""
+
+    def __init__(
+        self, shop: Workshop, base: Candidate, allow: Sequence[str], minimize: str
+    ) -> None:
+        self._shop, self._allow, self._minimize = shop, allow, minimize
+        self._noises: dict[str, _Noise] = {}
+        self.for_weights: dict[str, BiasCorrection] = {}
+        """For each corrected node, the part of its correction that its weights need."""
+        self._survey(base)
+
+    def again(self, base: Candidate, changed: Collection[str]) -> Prices:
+        """The prices for a candidate in which only these nodes differ."""
+        twin = copy.copy(self)
+        twin._noises = {name: own for name, own in self._noises.items() if name not in changed}
+        twin._survey(base)
+        return twin
+
+    def _survey(self, base: Candidate) -> None:
+        shop = self._shop
+        shop.use(base.recipe)
+        parts = {unit.name: unit for unit in shop.own_parts(base.plan)}
+        groups = sharing_groups(shop, [unit for unit in base.plan.units if unit.name in parts])
+        self.base, self.groups = base, {group[0].name: group for group in groups}
+        levels = {
+            name: levels_of(own, self._allow, has_output=any(parts[u.name].outputs for u in own))
+            for name, own in self.groups.items()
+        }
+        levels = levels if any(levels.values()) else {}
+        if levels:
+            self._measure([unit for unit in parts.values() if unit.name not in self._noises])
+        self.menu = {
+            name: {level: self._offer(self.groups[name], level) for level in (START, *own)}
+            for name, own in levels.items()
+        }
+
+    def _measure(self, units: Sequence[Placed]) -> None:
+        """Split each unit's noise among its weights, its inputs and its output."""
+        shop, recipe = self._shop, self.base.recipe
+        shop.simulator.watch([tap.tensor for tap in self.base.plan.taps], histograms=False)
+        whole = shop.each_alone(units, recipe, "Quantizing each node alone")
+        bare = [replace(unit, inputs={}, outputs=[]) for unit in units if unit.weights]
+        corrected = [unit for unit in bare if unit.name in recipe.bias_corrections]
+        self.for_weights = self.for_weights | measure_corrections(shop, corrected, recipe)
+        recipe = replace(recipe, bias_corrections=self.for_weights)
+        weights = shop.each_alone(bare, recipe, "Quantizing each weight alone")
+        ends = [replace(unit, inputs={}, weights={}) for unit in units if unit.outputs]
+        outputs = shop.each_alone(ends, recipe, "Quantizing each output alone")
+        for unit in units:
+            name, total = unit.name, whole[unit.name] + _LEAST_NOISE
+            first, last = (
+                own[name] + _LEAST_NOISE if name in own else 0 for own in (weights, outputs)
+            )
+            rest = max(total - first - last, _LEAST_PART * total) if unit.inputs else 0
+            self._noises[name] = _Noise(first, rest, last)
+
+    def _offer(self, group: Sequence[Placed], level: Level) -> Offer:
+        costs, noise, cost, bits = self._shop.costs, 0.0, 0.0, 0
+        for unit in group:
+            weights, own = unit.formats[0], self._noises[unit.name]
+            noise += own.weights * noise_left(weights, level.weights)
+            of_activations = own.inputs + (0 if level.float_output else own.output)
+            noise += of_activations * noise_left(activation_format(unit), level.activations)
+            cost += self._cost(unit, level) - self._cost(unit, START)
+            values = sum(costs.weight_values(unit.name, index) for index in unit.weights)
+            bits = max(
+                bits, values * (stored_bits(level.weights or weights) - stored_bits(weights))
+            )
+        cost, size = cost / max(self.base.cost, 1), bits / 8 / max(self.base.weight_bytes, 1)
+        if self._minimize == "size":
+            return Offer(noise, size + _TIE * cost)
+        # A table multiplies nothing. Were its bytes not charged, each would end up in float.
+        is_table = not any(costs.macs[unit.name] for unit in group)
+        return Offer(noise, cost + (size if is_table else _TIE * size))
+
+    def _cost(self, unit: Placed, level: Level) -> float:
+        """With a little for each bit of the output, so that no raise is quite free."""
+        costs = self._shop.costs
+        weights = (level.weights or unit.formats[0]).bits
+        activations = (level.activations or activation_format(unit)).bits
+        operands = [weights] * len(unit.weights) + [activations] * len(unit.inputs) + [32, 32]
+        written = (32 if level.float_output else activations) * (costs.elements[unit.name] + 1)
+        return costs.macs[unit.name] * operands[0] * operands[1] + written
