@@ -3,7 +3,9 @@
 Run `python -m benchmarks.findings`.
 """
 
+import ast
 import json
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +13,8 @@ from pathlib import Path
 from benchmarks import measure, models, peers
 
 SAMPLES = 16
+LOGITS = "linear_1.tmp_1"
+"""The classifier is judged here: behind its Softmax, one sample makes nearly all the error."""
 SCHEMES = {
     "minilm": ["int8", "dynamic", "w8"],
     "resnet18": ["int8", "int8-per-tensor", "w4a8"],
@@ -20,6 +24,7 @@ SCHEMES = {
 
 def result(command: str, model: str, *words: object) -> dict:
     data = ["--data", models.data(model, "test", 32), "--samples", SAMPLES]
+    data += ["--output", LOGITS] if model == "classifier" else []
     done = measure.qanalyze(command, models.MODELS[model](), *words, *data, "--json", "-")
     return json.loads(done.stdout)
 
@@ -37,17 +42,19 @@ def ours(model: str, scheme: str) -> Iterator[list[object]]:
 
 
 def theirs(model: str) -> Iterator[list[object]]:
-    """Each fix is followed on top of those before it."""
-    before, exclude = result("compare", model, peers.quantized(model, "qdq")), []
+    """The first finding's keywords and its names in turn, each given to `quantize_static`."""
+    before = result("compare", model, peers.quantized(model, "qdq"))
     calib = models.data(model, "calib", peers.CALIBRATION_SAMPLES)
-    for finding in before["findings"]:
-        exclude += finding["exclude"]
+    finding = before["findings"][0]
+    for typed in re.findall(r"^(?!Or use).*?: (\w+=.*)", finding["fix"], re.MULTILINE):
+        call = ast.parse(f"f({typed})", mode="eval").body
+        keywords = {word.arg: ast.literal_eval(word.value) for word in call.keywords}
         with tempfile.TemporaryDirectory() as folder:
             other = Path(folder) / "model.onnx"
-            peers.static(models.MODELS[model](), calib, other, nodes_to_exclude=exclude)
+            peers.static(models.MODELS[model](), calib, other, **keywords)
             after = result("compare", model, other, "--no-local")
-        yield [model, "`quantize_static`", *outcome(before, finding, excluding(finding), after)]
-        before = after
+        fix = excluding(finding) if "nodes_to_exclude" in keywords else f"`{next(iter(keywords))}`"
+        yield [model, "`quantize_static`", *outcome(before, finding, fix, after)]
 
 
 def excluding(finding: dict) -> str:

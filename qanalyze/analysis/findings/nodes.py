@@ -92,4 +92,5 @@ def _finer_weights(case: Case, q_format: str | None) -> list[Remedy]:
         return [Remedy("use 16-bit weights", ["--weight-bits", "16"], first=False)]
     if case.settings.get("from_recipe") and scheme != "int8-per-tensor":
         return []
-    return [Remedy("give each channel its own scale", ["--scheme", "int8"], "per_channel=True")]
+    advice = "give each channel its own scale" + ("" if case.is_ours else " (from opset 13)")
+    return [Remedy(advice, ["--scheme", "int8"], "per_channel=True")]

@@ -20,6 +20,10 @@ _GAP = 8.0
 """Parts or channels this many times apart in size are of different kinds."""
 _LEAST_PART = 0.1
 """A smaller share of the channels is a few idle ones, and no part."""
+_ONLY_PRODUCTS = (
+    'op_types_to_quantize=["Conv", "Gather", "Gemm", "MatMul"], '
+    'extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]}'
+)
 _NEARLY_ALL = 0.9
 _SPOILT = 40.0
 """In dB. With nearly all values crowded, the outliers themselves prop the QSNR up to this."""
@@ -32,10 +36,18 @@ def quantized_mask(case: Case) -> Iterator[Symptom]:
     masks = [q for q in case.result.quantizers if q.sentinels and q.nodes and _is_scaled(q)]
     if not any(noise(q.qsnr) > noise(_RUINED) and case.own(*q.nodes) > noise(POOR) for q in masks):
         return
+    # What quantizes a mask quantizes everything, and the mask is only the worst of that.
+    remedy = Remedy(
+        "leave out --recipe, as the default placement spares masks"
+        if case.is_ours
+        else "quantize only the products' inputs, as `qanalyze quantize` does",
+        theirs=_ONLY_PRODUCTS,
+    )
     for q in masks:
         scale = "its scale" if q.scale is None else f"a step of {q.scale:.3g}"
         lost = "" if q.qsnr is None else f", which leaves its other values {q.qsnr:.1f} dB"
-        yield Symptom(q.nodes, noise(q.qsnr), f"A mask sentinel gives {q.tensor} {scale}{lost}.")
+        evidence = f"A mask sentinel gives {q.tensor} {scale}{lost}."
+        yield Symptom(q.nodes, noise(q.qsnr), evidence, [remedy])
 
 
 def clipping(case: Case) -> Iterator[Symptom]:

@@ -106,7 +106,7 @@ def test_compare_finds_it_and_excluding_its_names_helps(cause, plant, node):
     before = qanalyze.compare(model, their_model(model, data, options), data, acc_bits=bits)
     finding = before.findings[0]
     assert (finding.cause, node in finding.nodes) == (cause, True)
-    keyword, names = re.search(r"(\w+)=(\[.*\])", finding.fix).groups()
+    keyword, names = re.search(r"in float: (\w+)=(\[.*\])", finding.fix).groups()
     assert ast.literal_eval(names) == finding.exclude
     other = their_model(model, data, options, **{keyword: finding.exclude})
     after = qanalyze.compare(model, other, data, acc_bits=bits)
@@ -148,8 +148,21 @@ def test_stats_spares_a_mask_unless_a_recipe_asks_for_it():
     before = qanalyze.stats(model, data, recipe=recipe)
     finding = before.findings[0]
     assert finding.cause == "quantized-mask"
-    assert finding.fix == "Keep in float: --exclude 'add mask' --exclude softmax"
+    assert finding.fix.endswith("keep in float: --exclude 'add mask' --exclude softmax")
     after = qanalyze.stats(model, data, recipe=recipe, exclude=finding.exclude)
+    assert after.output_qsnr > before.output_qsnr + 20
+
+
+@pytest.mark.parametrize("plant", [planted.attention, planted.spread], ids=label)
+def test_the_other_tool_takes_the_keywords_as_typed(plant):
+    model, data, _ = plant(sick=True)
+    before = qanalyze.compare(model, their_model(model, data, {}), data)
+    typed = before.findings[0].fix.splitlines()[0].split(": ", 1)[1]
+    call = ast.parse(f"f({typed})", mode="eval").body
+    keywords = {word.arg: ast.literal_eval(word.value) for word in call.keywords}
+    keywords["extra"] = keywords.pop("extra_options", None)
+    after = qanalyze.compare(model, their_model(model, data, {}, **keywords), data)
+    assert after.findings == []
     assert after.output_qsnr > before.output_qsnr + 20
 
 
