@@ -67,10 +67,11 @@ def curve_rows(curves: dict[str, list[dict]]) -> Iterator[list[object]]:
 def resnet_rows(work: Path) -> Iterator[list[object]]:
     even, spent = work / "even.onnx", work / "spent.onnx"
     size = compress(models.resnet18(), even, "--bits", 4)[0]["bytes_after"]
-    yield ["`--bits 4`", megabytes(even), output_qsnr("resnet18", even, "test")]
+    yield ["`--bits 4`", megabytes(even), output_qsnr("resnet18", even, "test"), ""]
     data = models.data("resnet18", "calib", 64)
-    compress(models.resnet18(), spent, "--data", data, "--max-size", size)
-    yield [f"`--max-size {size}`", megabytes(spent), output_qsnr("resnet18", spent, "test")]
+    reported = compress(models.resnet18(), spent, "--data", data, "--max-size", size)[0]
+    scored = output_qsnr("resnet18", spent, "test")
+    yield [f"`--max-size {size}`", megabytes(spent), scored, reported["output_qsnr"]]
 
 
 def main() -> None:
@@ -83,7 +84,7 @@ def main() -> None:
         measure.print_table(header, minilm_rows(Path(folder), curves))
         measure.print_table(["MiniLM", "MB", "output dB"], peer_rows())
         measure.print_table(["estimated dB at MB", *map(str, CURVE_MB)], curve_rows(curves))
-        measure.print_table(["ResNet-18", "MB", "output dB"], resnet_rows(Path(folder)))
+        measure.print_table(["ResNet-18", *header[1:4]], resnet_rows(Path(folder)))
     if arguments.debugger:
         print(f"Three runs of onnxruntime's debugger: {3 * peers.debugger().seconds:.0f} s.")
 

@@ -139,9 +139,14 @@ def to_half(values: Array) -> Array:
     return np.clip(values, -top, top).astype(np.float16)
 
 
+def peak(values: Array) -> float:
+    """The largest magnitude, without a copy."""
+    return max(float(values.max(initial=0)), -float(values.min(initial=0)))
+
+
 def suits_half(values: Array) -> bool:
     """Whether the largest magnitude lies well within the range of float16."""
-    return bool(values.size) and 1e-2 < max(float(values.max()), -float(values.min())) < 1e4
+    return 1e-2 < peak(values) < 1e4
 
 
 def signal_and_noise(original: Array, decoded: Array) -> tuple[float, float]:

@@ -17,6 +17,7 @@ from qanalyze.metrics.figures import Array
 
 _SMALL_SHARE = 0.01
 """A vector with less of the float bytes than this saves too little to be worth its error."""
+_MOST_MASK_BIAS = 1000.0  # a mask may carry a position bias, but nothing as large as a sentinel
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -95,7 +96,8 @@ def _unfit(array: Array, uses: Sequence[Use]) -> str | None:
     if array.dtype.name == "bfloat16":
         return "bfloat16 is not supported"
     low, high = float(array.min()), float(array.max())
-    if low <= SENTINEL and (is_mask(array) or any(_masks(use) for use in uses)):
+    biased = high < _MOST_MASK_BIAS and any(map(_masks, uses))
+    if low <= SENTINEL and (biased or is_mask(array)):
         return "a mask"
     if (low, high) == (0, 1) and not any(map(_is_weight, uses)) and np.isin(array, (0, 1)).all():
         return "a mask"

@@ -10,7 +10,7 @@ from qanalyze.progress import track
 
 T = TypeVar("T")
 R = TypeVar("R")
-_SCRATCH_BYTES = 1 << 30
+_SCRATCH_BYTES = 3 << 28
 
 
 def each(

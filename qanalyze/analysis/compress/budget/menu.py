@@ -12,7 +12,7 @@ import numpy as np
 from qanalyze.analysis.compress.budget.sites import Site
 from qanalyze.analysis.compress.choice import file_bytes
 from qanalyze.analysis.compress.request import Request
-from qanalyze.codecs.coded import Coded, signal_and_noise, suits_half
+from qanalyze.codecs.coded import Coded, peak, signal_and_noise, suits_half
 from qanalyze.codecs.fitting import COMMON_SHARE, Fit, Fitter
 from qanalyze.codecs.matrix import InputMoments
 from qanalyze.codecs.styles import Layer, Style, Styled
@@ -27,6 +27,7 @@ _GROUPS = 4
 _UNIFORM_LEVELS = tuple(2 ** (step / 4) for step in range(1, 27))
 _LEAST_STYLED = 256  # elements: a smaller tensor cannot pay for scales or outliers
 _LEAST_HALF_BITS = 1 << 14  # elements: each further radix costs the model a look-up table
+_SAFE_PEAK = 1e12  # sums of squares stay within float32
 _FEW_LEVELS = 256
 _SPARSE_SHARE = 0.2
 
@@ -79,7 +80,11 @@ class Coder:
     def options(self, bits: float, measure: Measure) -> list[Option]:
         """Every width of the style that is best at about `bits` bits, and staying in float."""
         found = [Option(None, self._array.nbytes, 0.0, 0.0)]
-        plain_only = self._request.fit.sparse == "always" or self._array.size < _LEAST_STYLED
+        plain_only = (
+            self._options.sparse == "always"
+            or self._array.size < _LEAST_STYLED
+            or not 1 / _SAFE_PEAK < peak(self._array) < _SAFE_PEAK
+        )
         if plain_only or self._suits_plain():
             found += self._plain_options(bits, measure)
         return found if plain_only else found + self._styled_options(bits, measure)
