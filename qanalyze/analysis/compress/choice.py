@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -66,26 +66,24 @@ def shrinks(coded: Coded, archive: bool) -> bool:
 def tensor_row(weight: Weight, choice: Choice, size: int | None) -> TensorRow:
     """The row of a tensor that takes `size` bytes in the file, if it was compressed."""
     array = weight.array
-    if choice.fit is None or size is None:
-        return TensorRow(
-            name=weight.name,
-            shape=list(array.shape),
-            dtype=array.dtype.name,
-            bytes_before=array.nbytes,
-            bytes_after=array.nbytes,
-            skipped=choice.skipped,
-            search=choice.search,
-        )
-    coded = choice.fit.coded
-    levels = coded.table.levels[0].tolist()
-    return TensorRow(
+    kept = TensorRow(
         name=weight.name,
         shape=list(array.shape),
         dtype=array.dtype.name,
+        bytes_before=array.nbytes,
+        bytes_after=array.nbytes,
+        skipped=choice.skipped,
+        search=choice.search,
+    )
+    if choice.fit is None or size is None:
+        return kept
+    coded = choice.fit.coded
+    levels = coded.table.levels[0].tolist()
+    return replace(
+        kept,
         bits=coded.bits,
         sparse=coded.sparse,
         qsnr=choice.fit.qsnr,
-        bytes_before=array.nbytes,
         bytes_after=size,
         levels=coded.clusters,
         outliers=coded.outliers,
@@ -93,7 +91,6 @@ def tensor_row(weight: Weight, choice: Choice, size: int | None) -> TensorRow:
         output_qsnr=choice.output_qsnr,
         centroids=sorted([*levels, coded.special]) if coded.sparse else levels,
         histogram=_spread(weight, coded),
-        search=choice.search,
     )
 
 

@@ -163,3 +163,25 @@ def test_allocation_is_optimal_at_every_price_of_a_byte(menus, price):
     assert allocator.total(allocator.within(size)) == (size, noise)
     assert allocator.total(allocator.reaching(noise))[1] <= noise
     assert allocator.total(allocator.within(size + 7))[0] <= size + 7
+
+
+def test_a_saved_result_of_schema_1_still_renders(samples):
+    result = qanalyze.load_result(samples.parent / "tests/formats/compress_result_v1.json")
+    assert result.bytes_after <= result.settings["max_size"] == 2000
+    assert "Other sizes" in repr(result)
+    with pytest.raises(ModelError, match="no model"):
+        result.save("never.qnz")
+
+
+def test_a_tensor_that_the_data_never_reaches_gets_the_usual_bits():
+    then, other = (
+        kit.graph([node("MatMul", f"x {name}", f"{name}_out")], {}, f"{name}_out")
+        for name in ("taken", "spare")
+    )
+    nodes = [node("If", "flag", "y", then_branch=then, else_branch=other)]
+    weights = {"taken": normal(96, 96), "spare": normal(96, 96, seed=1), "flag": np.array(True)}
+    source = kit.model(nodes, {"x": ["n", 96]}, "y", weights)
+    result = qanalyze.compress_weights(source, normal(16, 96), max_size=13_000)
+    assert abs(result["taken"].bits - result["spare"].bits) <= 1
+    assert result["spare"].output_qsnr is None
+    assert "'spare'" in result.notes[0]

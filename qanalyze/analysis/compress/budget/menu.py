@@ -117,10 +117,9 @@ class Coder:
         best = trials[style]
         estimates = {count: self._estimate(style, count) for count in self._ladder(style)}
         size, error = estimates.pop(levels)
+        extra, gain = best.nbytes - size, best.noise / (error or 1)
         others = [
-            Option(
-                Recipe(style, count), own + best.nbytes - size, best.noise * noise / (error or 1)
-            )
+            Option(Recipe(style, count), max(own + extra, 1), gain * noise)
             for count, (own, noise) in estimates.items()
         ]
         return [best, *others, *self._widest(best, style)]
