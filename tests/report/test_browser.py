@@ -90,7 +90,7 @@ def test_names_stay_text(visit, odd):
 
 def test_a_large_model_shows_some_rows_and_sorts_them_all(visit, huge):
     page = visit(huge.to_html())
-    assert page.locator(ROWS).count() == 500
+    assert page.locator(ROWS).count() == 200
     sort(page, "local")
     assert names(page)[0] == huge.nodes[1234].name
     page.locator(".main").get_by_text("Show all").click()

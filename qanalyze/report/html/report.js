@@ -1,7 +1,7 @@
 // Sorting, filtering and opening rows. Text from the model only ever enters as a text node.
 "use strict";
 
-const FIRST_ROWS = 500; // a longer table shows the rest on request, so that it stays quick
+const FIRST_ROWS = 200; // a longer table shows the rest on request, so that it stays quick
 const FILTER_FROM = 12;
 const CHART = { width: 640, height: 150, left: 52, top: 8, bottom: 22 };
 const details = JSON.parse(document.getElementById("details").textContent);
@@ -192,6 +192,7 @@ function enliven(table) {
     table.parentElement.before(element("div", { class: "tools" }, filter, status, more));
   }
   draw();
+  table.classList.add("live");
 }
 
 for (const table of document.querySelectorAll("main table")) {

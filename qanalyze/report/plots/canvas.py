@@ -35,6 +35,7 @@ NAME_LENGTH = 60
 _MARKERS = "osD^vPX"
 _LINE_POINTS = 14
 _LEGEND_CHARACTERS = 72
+_LEAST_SPAN_DB = 4.0
 _NOISE_DB = 100.0
 """Above this, an error is float rounding, and would flatten the figures that matter."""
 
@@ -195,13 +196,16 @@ class Decibels:
         self._most = _NOISE_DB if 0 < noisy.sum() <= finite.size * 0.75 else math.inf
         finite = np.append(finite[finite <= self._most], [0.0] * zero)
         low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 60.0)
-        span = max(high - low, 4.0)
+        spare = max(_LEAST_SPAN_DB - (high - low), 0) / 2
+        low, high = low - spare * (not zero), high + spare
+        span = high - low
         start, stop = (0 if zero and low == 0 else low - 0.14 * span), high + 0.08 * span
         band = 0.1 * (stop - start)
         self.bottom, self.top = start - band / 2, stop + band / 2
         """Where −∞ and ∞ are drawn."""
-        steps = MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(start, stop)
-        ticks = {float(tick): f"{tick:g}" for tick in steps if start <= tick <= stop - band / 4}
+        usual = MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(start, stop)
+        steps = [float(tick) for tick in usual if start <= tick <= stop - band / 4]
+        ticks = {tick: f"{tick:zg}".replace("-", "−") for tick in steps}
         shade = ax.axhspan if side == "y" else ax.axvspan
         if (self.place(known) == self.top).any():
             ticks[self.top] = "∞" if math.isinf(self._most) else f">{_NOISE_DB:g}"

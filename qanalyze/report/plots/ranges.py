@@ -84,7 +84,8 @@ def _activations(ax: Axes, result: RangesResult) -> None:
 
 
 def _weights(ax: Axes, result: RangesResult) -> None:
-    _overview(ax, result.weights, "weight")
+    quantized = [row for row in result.weights if row.quantized]
+    _overview(ax, quantized or result.weights, "quantized weight" if quantized else "weight")
 
 
 def _longest(rows: Sequence[RangeRow], top: int) -> list[RangeRow]:

@@ -22,6 +22,7 @@ BAR_HEIGHT = 0.3
 _FEWEST_SLOTS = 5
 _ROW_CHARACTERS = 70
 _MOST_STEPS = 1024
+_MOST_MARKERS = 500
 
 
 def least(rows: Iterable[T], key: Callable[[T], Figure], top: int = BARS) -> list[T]:
@@ -122,14 +123,18 @@ def trace(ax: Axes, scale: Decibels, x: Any, values: Sequence[Figure], **style: 
         "linewidth": 0.35 * size,
         "color": BLUE,
     }
-    (line,) = ax.plot(x, np.where(beyond, np.nan, places), **usual | style)
+    usual |= style
+    if len(places) > _MOST_MARKERS and usual["linewidth"]:  # mark only what no line reaches
+        gap = np.pad(beyond | np.isnan(places), 1, constant_values=True)
+        usual["markevery"] = gap[:-2] & gap[2:]
+    (line,) = ax.plot(x, np.where(beyond, np.nan, places), **usual)
     infinities(ax, scale, x, places, line.get_color())
 
 
 def infinities(ax: Axes, scale: Decibels, x: Array, places: Array, colour: Any) -> None:
     """Mark the places that are beyond the ends of the axis."""
     size = canvas.dot_size(len(places))
-    for end, marker, alpha in ((scale.top, "^", 0.55), (scale.bottom, "v", 1.0)):
+    for end, marker, alpha in ((scale.top, "^", 0.75), (scale.bottom, "v", 1.0)):
         if (there := places == end).any():
             ax.plot(
                 x[there], places[there], marker, color=colour, markersize=size, mew=0, alpha=alpha
@@ -177,7 +182,7 @@ def channel_qsnr(ax: Axes, name: str, row: Figures, noun: str = "channel") -> No
     ax.axhline(scale.place([row.qsnr])[0], color=RED, linewidth=1.2, label=whole)
     canvas.whole_ticks(ax.xaxis)
     for index, value in least(enumerate(row.chan_qsnr), lambda pair: pair[1], 1):
-        if value is not None and math.isfinite(value):
+        if value is not None and value < np.nanmax(values):
             canvas.point_out(
                 ax, f"{noun} {index}: {in_decibels(value)}", index, scale.place([value])[0]
             )
