@@ -23,6 +23,7 @@ from qanalyze.quant.recipe import (
     load_recipe,
 )
 from qanalyze.quant.schemes import SCHEMES, resized, scheme_named
+from qanalyze.records import python_number
 
 
 class QuantOptions(RunOptions, total=False):
@@ -57,7 +58,7 @@ def open_subject(model: ModelSource, data: DataSource, options: Mapping[str, Any
 
 def choose_recipe(subject: Subject, options: Mapping[str, Any]) -> Recipe:
     """The recipe given, or the default one, as the other flags change it."""
-    get = options.get
+    get = {key: python_number(item) for key, item in options.items()}.get
     recipe = Recipe() if get("recipe") is None else load_recipe(options["recipe"])
     own = fingerprint(subject.loaded.model)
     if recipe.model not in (None, own):

@@ -32,14 +32,17 @@ def _verify(subject: Subject, model: ir.Model, converted: ir.Model) -> bool:
         if subject.has_data:
             raise
         return False
-    after = Segment.of_model(converted, runtime).run(feed)
+    needs, fix = f"this needs opset {opset_of(converted)}", "Export it with that opset or later."
+    try:
+        after = Segment.of_model(converted, runtime).run(feed)
+    except (DataError, ModelError) as error:
+        raise ModelError(f"{needs}, but once it is converted, {error} {fix}") from error
     for name, x in before.items():
         if isinstance(x, np.ndarray) and x.dtype.kind == "f":
             qsnr = compare_arrays(x, after[name]).qsnr
             if x.shape != after[name].shape or (qsnr is not None and qsnr < _CONVERTED_QSNR):
                 raise ModelError(
-                    f"this needs opset {opset_of(converted)}, but converting the model from "
-                    f"opset {opset_of(model)} changes its output {name!r}. Export it "
-                    f"with opset {opset_of(converted)} or later."
+                    f"{needs}, but converting the model from opset {opset_of(model)} changes its "
+                    f"output {name!r}. {fix}"
                 )
     return True

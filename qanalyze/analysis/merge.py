@@ -15,7 +15,7 @@ from qanalyze.errors import FormatError, OptionError, listing
 from qanalyze.files import PathLike
 from qanalyze.records import to_plain
 
-_FREE_SETTINGS = ("model", "data", "calib", "threads")
+_FREE_SETTINGS = ("model", "other", "data", "calib", "threads")
 """File names may differ between machines; fingerprints stand for what they hold."""
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -12,13 +13,14 @@ import onnx_ir as ir
 
 from qanalyze.analysis.subject import Subject
 from qanalyze.data import Dataset
-from qanalyze.errors import DataError, ModelError
+from qanalyze.errors import DataError, ModelError, OptionError
 from qanalyze.execute.frame import Frame
 from qanalyze.execute.segment import FLOAT_TYPES, Segment
 from qanalyze.execute.walk import REFERENCE, Key, Walk
 from qanalyze.graph.masks import mask_tensors
 from qanalyze.graph.weights import SENTINEL
 from qanalyze.metrics.sums import ErrorSums, Figures
+from qanalyze.records import python_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +70,14 @@ def worst_qsnr(outputs: Sequence[OutputRow]) -> float | None:
     return min(known) if known and len(known) == len(figures) else None
 
 
+def meets(qsnr: float | None, fail_below: Any) -> bool | None:
+    """Whether an output passes the gate; None if there is no gate. JSON's infinities count too."""
+    least = float(fail_below) if fail_below in ("inf", "-inf") else python_number(fail_below)
+    if least is not None and not (isinstance(least, int | float) and not math.isnan(least)):
+        raise OptionError(f"--fail-below is a number of dB, not {fail_below!r}.")
+    return None if least is None else qsnr is not None and qsnr >= least
+
+
 def optimizer_notes(sums: Sequence[OutputSums]) -> list[str]:
     """What to tell the user if the model fails under onnxruntime's default options."""
     return [
@@ -86,6 +96,8 @@ class OutputObserver:
         model: ir.Model,
         pairs: Mapping[str, str],
         walked: Mapping[str, Key] | None = None,
+        *,
+        optimize: bool = True,
     ) -> None:
         """`pairs` gives `model`'s value for each reference tensor.
 
@@ -108,7 +120,8 @@ class OutputObserver:
         self.taps = [keys] if keys else []
         self._optimized = None
         try:
-            self._optimized = Segment.of_model(model, runtime, wanted, optimized=True)
+            if optimize:
+                self._optimized = Segment.of_model(model, runtime, wanted, optimized=True)
         except ModelError as error:
             self._give_up(error)
 
@@ -180,10 +193,10 @@ def as_array(value: Any) -> Any:
 
 
 def measure_outputs(
-    subject: Subject, model: ir.Model, names: Sequence[str], data: Dataset
+    subject: Subject, model: ir.Model, names: Sequence[str], data: Dataset, *, optimize: bool = True
 ) -> tuple[list[OutputRow], list[str]]:
     """The rows of the tensors `names`, which `model` has too, and any notes."""
-    observer = OutputObserver(subject, model, {name: name for name in names})
+    observer = OutputObserver(subject, model, {name: name for name in names}, optimize=optimize)
     Walk(subject.reference, [observer], mask=subject.mask).run(data, "Measuring the outputs")
     sums = [observer.sums.get(name, OutputSums()) for name in names]
     rows = [own.row(n, is_float_output(subject, n)) for n, own in zip(names, sums, strict=True)]

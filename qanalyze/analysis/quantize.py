@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 from qanalyze.analysis.choices import QuantOptions, choose_recipe, open_subject, quant_settings
-from qanalyze.analysis.outputs import OutputRow, measure_outputs, worst_qsnr
+from qanalyze.analysis.outputs import OutputRow, measure_outputs, meets, worst_qsnr
 from qanalyze.analysis.result import ModelResult, Skipped
 from qanalyze.analysis.simulate import Simulator
 from qanalyze.data import DataSource
@@ -27,6 +27,7 @@ class QuantizeResult(ModelResult):
     kind: str = "quantize"
     samples: int
     output_qsnr: float | None
+    target_met: bool | None = None
     bytes_before: int
     bytes_after: int
     outputs: list[OutputRow]
@@ -45,6 +46,7 @@ def quantize(
     data: DataSource = None,
     *,
     output: str | Sequence[str] | None = None,
+    fail_below: float | None = None,
     **options: Unpack[QuantOptions],
 ) -> QuantizeResult:
     """Quantize a float model. The result has `.model` and `.save(path)`.
@@ -56,7 +58,7 @@ def quantize(
     simulator = Simulator(subject, recipe)
     names = subject.outputs(output)
     simulation = simulator.simulate(recipe)
-    measured = subject.has_data or bool(simulator.seen)
+    measured = subject.has_data or bool(simulator.seen) or fail_below is not None
     outputs: list[OutputRow] = []
     notes = ["The outputs were not measured. Pass samples with --data for that."]
     if measured:
@@ -67,11 +69,16 @@ def quantize(
         for node in all_nodes(subject.nested.graph)
         if multiplies(node) and name_of(node) not in reached
     ]
-    settings = {**quant_settings(recipe, options), "output": as_list(output)}
+    settings = {
+        **quant_settings(recipe, options),
+        "output": as_list(output),
+        "fail_below": fail_below,
+    }
     return QuantizeResult(
         **subject.common([*simulation.notes, *notes], **settings),
         samples=subject.data.samples if measured else 0,
         output_qsnr=worst_qsnr(outputs),
+        target_met=meets(worst_qsnr(outputs), fail_below),
         bytes_before=subject.loaded.size,
         bytes_after=saved_size(simulation.model),
         outputs=outputs,

@@ -139,7 +139,13 @@ class Simulator:
 def plan_notes(plan: Plan) -> list[str]:
     """What to tell the user about a placement."""
     notes = []
-    if not plan.units:
+    if plan.enclosed:
+        notes.append(
+            f"Nodes inside a Loop, a Scan or an If that differs between samples stay in float: "
+            f"{listing(plan.enclosed, 3)}. For an If, pass samples that all take one branch. "
+            "compress-weights reaches weights at any depth."
+        )
+    elif not plan.units:
         notes.append(
             "There is nothing to quantize: no float Conv, ConvTranspose, Gemm, MatMul or "
             "embedding is left to act on. --ops selects other operators."

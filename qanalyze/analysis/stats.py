@@ -76,6 +76,7 @@ def stats(
     data: DataSource = None,
     *,
     output: str | Sequence[str] | None = None,
+    fail_below: float | None = None,
     limit: int | None = None,
     local: bool = True,
     no_local: bool = False,
@@ -91,6 +92,7 @@ def stats(
     """
     how = MeasureOptions(
         output=output,
+        fail_below=fail_below,
         limit=limit,
         local=local and not no_local,
         quant_compare=quant_compare,
@@ -144,7 +146,8 @@ def describe(subject: Subject, simulation: Simulation) -> Candidate:
             grids.update({} if tap.format.dynamic else {tap.tensor: quantized.grids[tap]})
         for tensor in tensors:
             if tensor not in values:
-                skipped.append(Skipped(name=unit.name, reason="rescaled by the recipe"))
+                cause = "the recipe's rescaling" if simulation.rescaled else "the opset conversion"
+                skipped.append(Skipped(name=unit.name, reason=f"replaced by {cause}"))
                 continue
             rows.append(
                 RowSpec(

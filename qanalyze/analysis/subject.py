@@ -24,7 +24,7 @@ from qanalyze.graph.load import LoadedModel, ModelSource, load_model
 from qanalyze.graph.names import select
 from qanalyze.graph.traverse import all_nodes, name_of
 from qanalyze.graph.weights import quantized_nodes
-from qanalyze.records import to_plain
+from qanalyze.records import python_number, to_plain
 from qanalyze.rewrite.branches import find_branches, inline_branches
 from qanalyze.rewrite.packed.archive import is_archive, load_archive
 from qanalyze.rewrite.prepare import prepare
@@ -66,6 +66,12 @@ def read_model(source: ModelSource) -> LoadedModel:
     return load_archive(source)[0] if is_archive(source) else load_model(source)
 
 
+def _tensor_of(output: ir.Value) -> str:
+    """An output's name; for a classifier's map of scores, that of the tensor which it is made from."""
+    node = output.producer()
+    return name_of(node.inputs[0] if node is not None and node.op_type == "ZipMap" else output)
+
+
 class Subject:
     """The float model under study. Each part is made when it is first asked for."""
 
@@ -77,7 +83,7 @@ class Subject:
         *,
         calib: DataSource = None,
     ) -> None:
-        given: dict[str, Any] = dict(options or {})
+        given = {key: python_number(item) for key, item in (options or {}).items()}
         check_keywords(given, RunOptions)
         libraries = given.get("custom_ops") or ()
         libraries = [libraries] if isinstance(libraries, str | os.PathLike) else libraries
@@ -150,7 +156,7 @@ class Subject:
     def outputs(self, patterns: str | Sequence[str] | None = None) -> list[str]:
         """The tensors that stand for the model: its outputs, or those that `--output` picks."""
         if not patterns:
-            return list(dict.fromkeys(name_of(value) for value in self.nested.graph.outputs))
+            return list(dict.fromkeys(map(_tensor_of, self.nested.graph.outputs)))
         known = list(self.reference.stage)
         own = self.outputs()
         return select(patterns, [*own, *known], "--output", "output or tensor")
@@ -163,8 +169,9 @@ class Subject:
             for node in self.flat.graph
             for inner in all_nodes([node])
         }
+        untaken = "not needed by the branches that this data takes"
         return [
-            Skipped(name=name, reason=held.get(name, "in a branch that this data does not take"))
+            Skipped(name=name, reason=held.get(name, untaken))
             for name in map(name_of, all_nodes(self.nested.graph))
             if name not in top and name not in self.branches
         ]

@@ -40,7 +40,7 @@ def compare(
     """
     annotate = flags.pop("annotate")
     outputs = Outputs(flags, [model, other], [save_recipe, annotate])
-    result = qanalyze.compare(model, other, **given(flags))
+    result = qanalyze.compare(model, other, fail_below=fail_below, **given(flags))
     if save_recipe is not None and result.coverage and (gaps := result.coverage.recipe_gaps):
         note = (
             "The recipe is only close to the other model: it cannot say how that one quantizes "

@@ -85,7 +85,7 @@ def stats(
         raise OptionError("--annotate saves one scheme's figures. Give --scheme once.")
     if save_recipe is not None and len(flags["scheme"]) > 1:
         raise OptionError("--save-recipe saves one scheme's recipe. Give --scheme once.")
-    result = qanalyze.stats(model, **given(flags))
+    result = qanalyze.stats(model, fail_below=fail_below, **given(flags))
     write_annotated(model, result, annotate)
     outputs.emit(result, recipe=save_recipe)
     check_gate(result, fail_below)
@@ -105,6 +105,6 @@ def quantize(
     """Write the quantized model that stats measures."""
     model = find_model(model)
     outputs = Outputs(flags, [model], [out, save_recipe])
-    result = qanalyze.quantize(model, **given(flags))
+    result = qanalyze.quantize(model, fail_below=fail_below, **given(flags))
     outputs.emit(result, model=out, recipe=save_recipe)
     check_gate(result, fail_below)

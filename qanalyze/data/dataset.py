@@ -25,7 +25,7 @@ class Batch:
     """One run's worth of data."""
 
     feed: Feed
-    """C-contiguous arrays of the model's types."""
+    """C-contiguous arrays of the model's types; None for an optional input that is left out."""
     size: int
     """The samples in this feed. They lie along axis 0 when there are several."""
     first: int
@@ -88,7 +88,9 @@ class Dataset:
                     if slot.sequence
                     else conform(slot, raw[slot.name], origin)
                     for slot in self._slots
+                    if slot.name in raw
                 }
+                feed |= {slot.name: None for slot in self._slots if slot.name not in raw}
                 if not self.random:
                     self._health.observe(index, feed, origin)
                 yield Batch(feed, int(self._source.sizes[index]), first)

@@ -75,7 +75,9 @@ def _unread(slots: Sequence[Slot], item: Any, subject: str, whole: str) -> tuple
     keys = match_names(slots, values, subject)
     feed: Unread = {}
     notes = unused_notes(values, keys.values(), whole)
-    for slot in slots:
+    for slot in (slot for slot in slots if slot.name in keys):
+        if slot.optional and values[keys[slot.name]] is None:
+            continue
         value, about = values[keys[slot.name]], f"the value of {slot.name!r} in {subject}"
         if slot.sequence and not isinstance(value, list | tuple):
             stack = LazyArray.held(value, about).load()
@@ -89,7 +91,9 @@ def _unread(slots: Sequence[Slot], item: Any, subject: str, whole: str) -> tuple
 
 
 def _size(slots: Sequence[Slot], feed: Unread, subject: str) -> int:
-    shapes = [slot.completed(feed[slot.name][0].shape) for slot in leading(slots)]
+    shapes = [
+        slot.completed(feed[slot.name][0].shape) for slot in leading(slots) if slot.name in feed
+    ]
     sizes = {shape[0] for shape in shapes if shape}
     if sizes == {0}:
         raise DataError(f"{subject} holds no samples. Remove it.")
@@ -100,6 +104,7 @@ def _load(slots: Sequence[Slot], feed: Unread) -> Feed:
     return {
         s.name: [item.load() for item in feed[s.name]] if s.sequence else feed[s.name][0].load()
         for s in slots
+        if s.name in feed
     }
 
 

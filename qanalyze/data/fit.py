@@ -26,13 +26,13 @@ def match_names(slots: Sequence[Slot], keys: Collection[str], origin: str) -> di
                 "array without a name. Give a .npz file or a dict, with the input names as keys."
             )
         return {names[0]: UNNAMED}
-    missing = [name for name in names if name not in keys]
-    if missing:
+    missing = [slot.name for slot in slots if slot.name not in keys and not slot.optional]
+    if missing or (slots and not any(name in keys for name in names) and keys):
         raise DataError(
-            f"{origin} has no data for the input {listing(missing)}: it holds "
+            f"{origin} has no data for the input {listing(missing or names)}: it holds "
             f"{listing(keys) or 'nothing'}. Use the model's input names as keys: {listing(names)}."
         )
-    return {name: name for name in names}
+    return {name: name for name in names if name in keys}
 
 
 def unused_notes(keys: Collection[str], used: Collection[str], origin: str) -> list[str]:

@@ -40,7 +40,8 @@ class Health:
             return
         self._counted[index] = True
         for name, seen in self._inputs.items():
-            values = feed[name]
+            if (values := feed[name]) is None:
+                continue
             seen.image = values.ndim == 4 and channel_axis(values.shape) is not None
             finite = np.isfinite(values)
             if not finite.all():

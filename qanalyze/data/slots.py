@@ -53,7 +53,7 @@ class Slot(InputSpec):
 
 def make_slots(inputs: Sequence[InputSpec], shapes: Shapes) -> tuple[Slot, ...]:
     """Find each input's batch axis, then fix the sizes that the user gave."""
-    slots = [Slot(s.name, s.dtype, _dims(s), s.sequence, s.index_limit) for s in inputs]
+    slots = [Slot(s.name, s.dtype, _dims(s), s.sequence, s.index_limit, s.optional) for s in inputs]
     slots = [
         replace(slot, batch_axis=axis) for slot, axis in zip(slots, _batch_axes(slots), strict=True)
     ]

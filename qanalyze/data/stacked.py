@@ -52,7 +52,7 @@ def stacked_source(
 ) -> Source:
     """Cut arrays into batches."""
     keys = match_names(slots, arrays, origin)
-    stacks = [_stack(slot, arrays[keys[slot.name]], origin) for slot in slots]
+    stacks = [_stack(slot, arrays[keys[slot.name]], origin) for slot in slots if slot.name in keys]
     told = [*notes, *unused_notes(arrays, keys.values(), origin)]
     for stack in stacks:
         told += check_type(stack.slot, stack.array.dtype, stack.array.shape, origin)

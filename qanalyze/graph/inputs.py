@@ -30,6 +30,8 @@ class InputSpec:
     """The input is a sequence of such tensors."""
     index_limit: int | None = None
     """The length of the shortest table that this input indexes."""
+    optional: bool = False
+    """It may be left out of a feed."""
 
 
 def input_specs(model: ir.Model) -> list[InputSpec]:
@@ -44,7 +46,9 @@ def _spec(value: ir.Value) -> InputSpec:
     sequence = isinstance(kind, ir.SequenceType)
     shape = None if value.shape is None else tuple(_dimension(dim) for dim in value.shape)
     dtype = np.dtype(object if value.dtype == ir.DataType.STRING else kind.dtype.numpy())
-    return InputSpec(name_of(value), dtype, shape, sequence, _index_limit(value))
+    return InputSpec(
+        name_of(value), dtype, shape, sequence, _index_limit(value), kind is not value.type
+    )
 
 
 def _dimension(dim: int | ir.SymbolicDim) -> int | str | None:

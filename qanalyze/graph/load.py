@@ -17,6 +17,7 @@ from qanalyze import limits
 from qanalyze.errors import ModelError
 from qanalyze.files import PathLike
 from qanalyze.graph.external import ExternalData
+from qanalyze.graph.maps import hide_maps
 from qanalyze.graph.names import make_names_unique
 from qanalyze.graph.traverse import all_graphs, all_nodes, reads
 
@@ -86,7 +87,7 @@ def _convert(proto: onnx.ModelProto, label: str, external: ExternalData | None) 
             "short. Export or copy it again."
         )
     try:
-        model = ir.serde.deserialize_model(_without_sparse(proto, label))
+        model = ir.serde.deserialize_model(hide_maps(_without_sparse(proto, label)))
         for graph in (model.graph, *(function.graph for function in model.functions.values())):
             _own_tensors(graph, label, external)
             _check_order(graph, label)

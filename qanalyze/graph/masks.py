@@ -25,6 +25,12 @@ def _holds_sentinel(value: ir.Value) -> bool:
     return is_mask(array)
 
 
+def _holds_zero(value: ir.Value) -> bool:
+    """Added to activations, a constant with no zero shifts them all, and so masks none."""
+    array = float_constant(value)
+    return array is not None and not array.all()
+
+
 def mask_tensors(graph: ir.Graph) -> set[str]:
     """The tensors that a sentinel written in the graph can reach, whatever the data."""
     found: set[str] = set()
@@ -42,7 +48,10 @@ def mask_tensors(graph: ir.Graph) -> set[str]:
         elif _carries(node):
             seeded = any(map(_holds_sentinel, sources))
             bounding = is_op(node, "Max") or (scaled and is_op(node, "Mul", "Div"))
-            if (seeded and not bounding) or any(name_of(value) in found for value in sources):
+            shifting = scaled and is_op(node, "Add", "Sub") and not any(map(_holds_zero, sources))
+            if (seeded and not bounding and not shifting) or any(
+                name_of(value) in found for value in sources
+            ):
                 found.update(outputs)
     return found
 

@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from qanalyze.errors import ModelError
 from qanalyze.files import PathLike, atomic_write, check_output
+from qanalyze.graph.maps import restore_maps
 from qanalyze.graph.traverse import all_graphs, all_nodes
 
 MOST_INLINE_BYTES = 2_000_000_000
@@ -32,7 +33,7 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     if tensor_bytes(model) > MOST_INLINE_BYTES:
         raise ModelError("this model is over 2 GB, too large for a ModelProto. Use .save(path).")
     proto = ir.serde.serialize_model(model)
-    _trim(proto.graph)
+    _finish(proto)
     return proto
 
 
@@ -132,12 +133,14 @@ def _split(
         else:
             holder.attributes["value"] = ir.AttrTensor("value", pointer)
     proto = ir.serde.serialize_model(copy)
-    _trim(proto.graph)
+    _finish(proto)
     return proto, parts, end
 
 
-def _trim(graph: onnx.GraphProto) -> None:
-    """Drop the type notes that onnx-ir writes for initializers, which state their own type."""
+def _finish(proto: onnx.ModelProto) -> None:
+    """Restore map types, and drop onnx-ir's type notes for initializers, which have their own."""
+    restore_maps(proto)
+    graph = proto.graph
     stored = {tensor.name for tensor in graph.initializer}
     notes = [note for note in graph.value_info if note.name not in stored]
     graph.ClearField("value_info")

@@ -54,11 +54,11 @@ class Format:
                 raise OptionError(f"{self.type} cannot be dynamic, blocked or power-of-two.")
         elif type(self.bits) is not int or not LEAST_BITS <= self.bits <= MOST_BITS:
             raise OptionError(f"a width is {LEAST_BITS} to {MOST_BITS} bits, not {self.bits!r}.")
-        sized = type(self.block_size) is int and 0 < self.block_size < 2**31
-        if not (sized if self.per == "block" else self.block_size is None):
-            raise OptionError(
-                f"scales per block, and only they, need a block size, not {self.block_size!r}."
-            )
+        size = self.block_size
+        if self.per == "block" and not (type(size) is int and 0 < size < 2**31):
+            raise OptionError(f"a block size is a whole number, 1 or more, not {size!r}.")
+        if self.per != "block" and size is not None:
+            raise OptionError(f"a block size needs scales per block, not per {self.per}.")
         if self.dynamic and (self.bits != 8 or self.symmetric or self.pow2):
             raise OptionError("ONNX has dynamic quantization only for asymmetric 8-bit integers.")
 

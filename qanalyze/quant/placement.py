@@ -11,7 +11,7 @@ import onnx_ir as ir
 from qanalyze.errors import OptionError
 from qanalyze.execute.program import Reference
 from qanalyze.graph.operators import Role, data_inputs, multiplies, operator, role
-from qanalyze.graph.traverse import name_of
+from qanalyze.graph.traverse import all_nodes, name_of
 from qanalyze.graph.weights import float_constant, is_embedding, is_mask
 from qanalyze.quant.formats import FLOAT, Format
 from qanalyze.quant.recipe import DEFAULT_OPS, Override, Recipe
@@ -73,6 +73,8 @@ class Plan:
     """The tensors that would have had a quantizer, were they not masks."""
     passed_over: list[str] = field(default_factory=list)
     """Operator types that hold weights, but that nothing selects."""
+    enclosed: list[str] = field(default_factory=list)
+    """The products and convolutions inside a Loop, a Scan or an If that was not inlined."""
 
     @property
     def taps(self) -> list[Tap]:
@@ -108,6 +110,8 @@ class Placement:
         self.units = find_units(reference.nodes)
         self._trunk = find_trunk(self.units, self._varies)
         self._holders = [unit for unit in self.units if _holds_other_weights(unit.head)]
+        held = (inner for node in reference.nodes for inner in list(all_nodes([node]))[1:])
+        self._enclosed = [name_of(node) for node in held if multiplies(node)]
         self._unit_of = {node: unit for unit in self.units for node in unit.nodes}
 
     def plan(self, recipe: Recipe) -> Plan:
@@ -128,7 +132,8 @@ class Placement:
                 placed[unit.name] = own
         self._refuse_conflicts(choices)
         others = {u.head.op_type for u in self._holders if u.name not in choices}
-        return Plan(self._share_ranges(placed), list(dict.fromkeys(spared)), sorted(others))
+        units = self._share_ranges(placed)
+        return Plan(units, list(dict.fromkeys(spared)), sorted(others), self._enclosed)
 
     def _varies(self, value: ir.Value) -> bool:
         return value in self._activations
@@ -172,7 +177,8 @@ class Placement:
     def _outputs(self, unit: Unit, choices: dict[str, _Choice]) -> Iterator[Tap]:
         choice = choices[unit.name]
         format = choice.scheme.activations
-        for value in filter(self._varies, unit.outputs) if format != FLOAT else ():
+        used = [value for value in unit.outputs if value.uses() or value.is_graph_output()]
+        for value in filter(self._varies, used) if format != FLOAT else ():
             if choice.output or (choice.output is None and self._is_usual(unit, value, choices)):
                 yield self._tap(value, format)
 

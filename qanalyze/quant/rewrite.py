@@ -10,7 +10,14 @@ import onnx_ir as ir
 
 from qanalyze.graph.names import Names
 from qanalyze.graph.operators import is_op, operator
-from qanalyze.graph.traverse import all_nodes, drop_unused, input_at, name_of, values_by_name
+from qanalyze.graph.traverse import (
+    all_nodes,
+    drop_unused,
+    input_at,
+    name_of,
+    values_by_name,
+    writes,
+)
 from qanalyze.graph.weights import float_constant
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.sums import compare_arrays
@@ -21,7 +28,11 @@ from qanalyze.quant.grid import Grid
 from qanalyze.quant.placement import Placed, Plan, Tap
 from qanalyze.quant.recipe import Recipe
 from qanalyze.quant.weights import WeightRow, WeightUse
-from qanalyze.rewrite.fusion import fold_norms
+from qanalyze.rewrite.fusion import COPY_OF, fold_norms
+from qanalyze.rewrite.opset import opset_of
+
+_TYPED_QUANTIZERS = 21
+"""From this opset on, QuantizeLinear has the attribute output_dtype."""
 
 
 @dataclass(frozen=True)
@@ -89,12 +100,35 @@ class _Rewrite:
             values.update((name_of(value), value) for value in self.move_bias(node, unit, rank))
             for tap in unit.outputs:
                 self.quantize_output(node, values[tap.tensor], tap)
+        if self.signed and opset_of(self.model) >= _TYPED_QUANTIZERS:
+            self.spell_out_grids()
         drop_unused(self.model.graph)
         for weight, heir in self.heirs.items():
             if not weight.is_initializer():
                 heir.name = weight.name
         rows = list(self.rows.values())
         return Quantized(self.model, self.grids, self.raw, rows, self.nonfinite)
+
+    def spell_out_grids(self) -> None:
+        """Repeat each int8 quantizer after a float node that only moves its values.
+
+        The values stay the same. Else the optimiser adds such a pair itself, and then fails on it.
+        """
+        for node in all_nodes(self.model.graph):
+            source = input_at(node, 0)
+            decoder = None if source is None else source.producer()
+            if decoder is None or not (
+                operator(node).keeps_scale and is_op(decoder, "DequantizeLinear")
+            ):
+                continue
+            codes, *parameters = (value for value in decoder.inputs if value is not None)
+            for value in writes(node) if is_op(codes.producer(), "QuantizeLinear") else ():
+                if not (
+                    value.uses() and all(is_op(n, "QuantizeLinear") for n in value.consumers())
+                ):
+                    chain = self.chain(node, value)
+                    again = chain.node("QuantizeLinear", [value, *parameters])
+                    chain.take_over(value, chain.node("DequantizeLinear", [again, *parameters]))
 
     def chain(self, node: ir.Node, value: ir.Value) -> Chain:
         assert node.graph is not None
@@ -142,7 +176,7 @@ class _Rewrite:
         if index == 1 and 0 in unit.inputs:
             grid, extra = self.quantize_bias(node, grid, self.grids[unit.inputs[0]])
         key = (value.name, use, grid.scale.tobytes(), grid.zero_point.tobytes())
-        codes, row = self.encoded(key, name_of(value), array, use, grid)
+        codes, row = self.encoded(key, value.meta.get(COPY_OF, name_of(value)), array, use, grid)
         known = self.rows.get(key, row)
         self.rows[key] = replace(known, nodes=[*known.nodes, unit.name], **extra)
         chain = self.chain(node, value)

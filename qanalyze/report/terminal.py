@@ -62,7 +62,11 @@ def _facts(facts: Facts, width: int) -> Iterator[Line]:
     room = max((len(label) for label, _ in facts.lines), default=0)
     for label, value in facts.lines:
         first = indent + printable(label).ljust(room) + (_GAP if room else "")
-        yield from ((line, "") for line in wrap(value, width, first, " " * len(first)))
+        whole = value.startswith("--") and not label
+        wrapped = (
+            [first + printable(value)] if whole else wrap(value, width, first, " " * len(first))
+        )
+        yield from ((line, "") for line in wrapped)
 
 
 def _table(table: Table, width: int) -> Iterator[Line]:

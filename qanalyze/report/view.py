@@ -118,7 +118,7 @@ class Text:
 
 @dataclass(frozen=True)
 class Facts:
-    """Labelled lines under an optional title."""
+    """Labelled lines under an optional title. Flags without a label are never wrapped."""
 
     title: str
     lines: Sequence[tuple[str, str]]

@@ -14,6 +14,9 @@ from qanalyze.graph.traverse import all_nodes, drop_unused, input_at, name_of, w
 from qanalyze.graph.weights import add_constant, constant, float_constant
 from qanalyze.metrics.figures import Array
 
+COPY_OF = "qanalyze.copy_of"
+"""In the `meta` of a changed copy of a shared constant: the name that the user knows."""
+
 
 @dataclass(frozen=True)
 class Unit:
@@ -132,4 +135,6 @@ def replace_constant(main: ir.Graph, node: ir.Node, index: int, array: Array, na
         old.shape = ir.Shape(array.shape)
     else:
         name = names.fresh(name_of(old) or f"{node.name}_bias")
-        node.replace_input_with(index, add_constant(main, name, array))
+        new = add_constant(main, name, array)
+        new.meta[COPY_OF] = name if old is None else old.meta.get(COPY_OF, old.name)
+        node.replace_input_with(index, new)

@@ -7,12 +7,15 @@ import onnx.version_converter
 import onnx_ir as ir
 
 from qanalyze.errors import ModelError
+from qanalyze.graph.maps import hide_maps
 from qanalyze.graph.names import make_names_unique
 from qanalyze.graph.operators import is_op
 from qanalyze.graph.traverse import all_nodes, input_at, name_of, values_by_name
 from qanalyze.rewrite.prepare import lift_constants
 
 _LEAST_HELD_BYTES = 1024
+_ASIDE = "qanalyze.aside"
+"""onnxruntime has operators of its own in the standard domain, which the converter must not see."""
 
 
 def opset_of(model: ir.Model) -> int:
@@ -53,6 +56,10 @@ def _convert(model: ir.Model, opset: int) -> ir.Model:
             del model.graph.initializers[name]
             value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
             model.graph.inputs.append(value)
+    for node in all_nodes(model.graph):
+        if is_op(node, node.op_type) and not _is_standard(node.op_type, opset_of(model)):
+            node.domain = _ASIDE
+    model.opset_imports[_ASIDE] = 1
     try:
         proto = onnx.version_converter.convert_version(ir.serde.serialize_model(model), opset)
     except Exception as error:
@@ -61,12 +68,15 @@ def _convert(model: ir.Model, opset: int) -> ir.Model:
             f"this needs opset {opset}, and the model's opset {opset_of(model)} cannot be "
             f"converted: {reason[:300]} Export the model with opset {opset} or later."
         ) from error
-    converted = ir.serde.deserialize_model(proto)
+    converted = ir.serde.deserialize_model(hide_maps(proto))
     for value in list(converted.graph.inputs):
         if name_of(value) in held:
             converted.graph.inputs.remove(value)
             value.const_value = held[name_of(value)]
             converted.graph.register_initializer(value)
+    converted.opset_imports.pop(_ASIDE, None)
+    for node in all_nodes(converted.graph):
+        node.domain = "" if node.domain == _ASIDE else node.domain
     _restore_names(model.graph, converted.graph)
     # The converter's inferred shapes are no part of the user's model.
     declared = {name_of(value): value for value in model.graph.outputs}
@@ -79,6 +89,14 @@ def _convert(model: ir.Model, opset: int) -> ir.Model:
     make_names_unique(converted.graph)
     lift_constants(converted)
     return converted
+
+
+def _is_standard(op_type: str, opset: int) -> bool:
+    try:
+        onnx.defs.get_schema(op_type, opset)
+    except onnx.defs.SchemaError:
+        return False
+    return True
 
 
 def _restore_names(source: ir.Graph, converted: ir.Graph) -> None:

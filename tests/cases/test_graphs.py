@@ -111,6 +111,7 @@ def test_an_if_that_varies_is_one_row_and_says_so():
     result = qanalyze.stats(source, DATA)
     assert [row.op for row in result.nodes] == ["ReduceSum", "If"]
     assert sum("inside the If" in row.reason for row in result.skipped) == 4
+    assert "stay in float: 'n_else_h', 'n_then_h'" in result.notes[-1]
     assert qanalyze.compress_weights(source, DATA, bits=4).bytes_after < 4000
 
 
@@ -281,6 +282,34 @@ def test_recurrent_weights_are_mentioned_and_can_be_asked_for(check):
     assert "--ops default,LSTM" in qanalyze.stats(source).notes[-1]
     result = check(source, {"x": kit.normal(4, 3, 32)}, ops="default,LSTM")
     assert [row.name for row in result.weights] == ["w", "r"]
+
+
+def test_a_classifier_that_ends_in_a_map():
+    zipped = node("ZipMap", "y", "scores", domain="ai.onnx.ml", classlabels_int64s=range(32))
+    source = kit.model([node("MatMul", "x w", "y"), zipped], X, "", {"w": W}, opset=11)
+    score = helper.make_tensor_type_proto(TensorProto.FLOAT, None)
+    kind = helper.make_sequence_type_proto(helper.make_map_type_proto(TensorProto.INT64, score))
+    source.graph.output.add(name="scores", type=kind)
+    for function in (qanalyze.stats, qanalyze.compress_weights):
+        result = function(source, DATA)
+        assert list(result.model.graph.output) == list(source.graph.output)
+        assert not [entry for entry in result.model.metadata_props if "type" in entry.key]
+        assert kit.same_db(result.outputs[0].qsnr, kit.output_qsnr(source, result.model, DATA))
+
+
+def test_an_optional_input_may_be_left_out(check):
+    nodes = [node("OptionalHasElement", "o", "has"), node("Where", "has x one", "h")]
+    source = kit.model([*nodes, node("MatMul", "h w", "y")], X, "y", {"w": W, "one": DATA["x"][:1]})
+    source.graph.input.add(name="o", type=helper.make_optional_type_proto(kit.info("o", [2]).type))
+    assert check(source, DATA).quantizers[0].max == DATA["x"][0].max()
+    feeds = [{"x": DATA["x"]}, {"x": DATA["x"], "o": None}, {"x": DATA["x"], "o": np.ones(2, "f")}]
+    assert qanalyze.stats(source, feeds).quantizers[0].max == DATA["x"].max()
+
+
+@pytest.mark.parametrize("op", ["LayerNormalization", "SimplifiedLayerNormalization"])
+def test_onnxruntimes_own_operators_in_the_standard_domain_survive_conversion(check, op):
+    nodes = [node(op, "x g", "h"), node("MatMul", "h w", "y")]
+    check(kit.model(nodes, X, "y", {"w": W, "g": kit.normal(32)}, opset=12), DATA, scheme="w8a16")
 
 
 def test_inputs_and_constants_as_outputs():

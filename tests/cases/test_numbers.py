@@ -39,6 +39,12 @@ def test_a_mask_stays_in_float_and_out_of_the_sums(check, sentinel, as_input):
     assert "Masks stay in float" in result.notes[-1]
 
 
+def test_a_large_offset_is_no_mask():
+    nodes = [node("MatMul", "x w", "h"), node("Add", "h b", "y")]
+    weights = {"w": kit.normal(4, 4), "b": np.full(4, -20000, np.float32)}
+    assert qanalyze.stats(kit.model(nodes, {"x": [1, 4]}, "y", weights))["y"].sentinels == 0
+
+
 def test_large_ordinary_values_are_not_sentinels():
     result = qanalyze.stats(kit.dense(), kit.normal(5, 16, scale=1e5))
     assert (result["y"].sentinels, result["y"].elements) == (0, 80)
@@ -137,6 +143,7 @@ def test_scales_follow_the_output_channels(op, shape, attributes, axis):
             "w8",
         )
     ]
+    + [{"storage": "signed", "activation_bits": 6, "weight_bits": 6}]
     + [{"activation_bits": 12}, {"activation_bits": 6, "scheme": "int8-sym"}, {"block_size": 8}],
     ids=str,
 )

@@ -26,6 +26,7 @@ def compare(
     *,
     match: PathLike | Mapping[str, str | None] | None = None,
     output: str | Sequence[str] | None = None,
+    fail_below: float | None = None,
     limit: int | None = None,
     local: bool = True,
     no_local: bool = False,
@@ -40,6 +41,7 @@ def compare(
     """
     how = MeasureOptions(
         output=output,
+        fail_below=fail_below,
         limit=limit,
         local=local and not no_local,
         quant_compare=quant_compare,

@@ -126,7 +126,7 @@ def _narrower_sums(case: Case, rows: list[NodeRow]) -> list[Remedy]:
     needed = max(row.acc_bits_needed or 0 for row in rows)
     first, settings = len(rows) > _FEW, case.settings
     flags = ["--acc-bits", str(needed)] if needed <= _WIDEST else []
-    remedies = [Remedy(f"use a {needed}-bit accumulator", flags, first=first)]
+    remedies = [Remedy(f"use {needed}-bit accumulators", flags, first=first)]
     if not case.is_ours or settings.get("from_recipe") or settings.get("scheme") == "dynamic":
         return remedies
     # One bit to spare, as rounding moves the sums. A product of two activations needs half each.

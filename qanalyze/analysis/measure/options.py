@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from qanalyze.analysis.outputs import meets
 from qanalyze.data import Dataset
 from qanalyze.errors import OptionError
 from qanalyze.graph.names import as_list
+from qanalyze.records import python_number
 
 _ACCUMULATOR_BITS = range(8, 65)
 
@@ -18,6 +20,7 @@ _ACCUMULATOR_BITS = range(8, 65)
 class MeasureOptions:
     """The flags that `stats` and `compare` share."""
 
+    fail_below: float | None = None
     output: str | Sequence[str] | None = None
     limit: int | None = None
     local: bool = True
@@ -26,8 +29,10 @@ class MeasureOptions:
     shard: str | tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
+        vars(self).update({key: python_number(item) for key, item in vars(self).items()})
         if self.limit is not None and not (type(self.limit) is int and self.limit >= 0):
             raise OptionError(f"--limit is a step, 0 or more, not {self.limit!r}.")
+        meets(None, self.fail_below)
         bits = self.acc_bits
         if bits is not None and not (type(bits) is int and bits in _ACCUMULATOR_BITS):
             raise OptionError(f"--acc-bits is from 8 to 64, not {bits!r}.")

@@ -133,6 +133,8 @@ class StatsResult(ModelResult):
     samples: int
     output_qsnr: float | None = None
     """That of the worst float output; None if one could not be compared."""
+    target_met: bool | None = None
+    """Whether that reaches `fail_below`, if one was given."""
     bytes_before: int
     bytes_after: int | None
     outputs: list[OutputRow]

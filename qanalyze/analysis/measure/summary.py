@@ -10,7 +10,7 @@ from typing import Any
 from qanalyze.analysis.findings.causes import find_causes
 from qanalyze.analysis.measure.result import NodeRow, QuantizerRow, StatsResult
 from qanalyze.analysis.measure.totals import Totals
-from qanalyze.analysis.outputs import optimizer_notes, worst_qsnr
+from qanalyze.analysis.outputs import meets, optimizer_notes, worst_qsnr
 from qanalyze.metrics.accumulator import AccumulatorSums
 from qanalyze.metrics.figures import Array, qsnr_of
 from qanalyze.metrics.sums import ErrorSums
@@ -39,6 +39,7 @@ def summarize(result: StatsResult, totals: Totals) -> StatsResult:
         result,
         samples=totals.samples,
         output_qsnr=worst_qsnr(outputs),
+        target_met=meets(worst_qsnr(outputs), result.settings.get("fail_below")),
         outputs=outputs,
         nodes=nodes,
         quantizers=quantizers,

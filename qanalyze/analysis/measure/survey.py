@@ -33,8 +33,15 @@ def steps(reference: Reference) -> dict[str, int]:
 def without_rows(reference: Reference) -> list[Skipped]:
     """The nodes that have no step."""
     stepped, varying = steps(reference), set(reference.nodes)
+
+    def reason(node: ir.Node) -> str:
+        kinds = [reference.types.get(name_of(value), "") for value in writes(node)]
+        narrow = [kind for kind in kinds if kind.startswith(("tensor(bfloat", "tensor(float"))]
+        other = f"onnxruntime cannot hand out a {narrow[0]}" if narrow else "no float output"
+        return other if node in varying else "a constant"
+
     return [
-        Skipped(name=name_of(node), reason="no float output" if node in varying else "a constant")
+        Skipped(name=name_of(node), reason=reason(node))
         for node in reference.model.graph
         if name_of(node) not in stepped
     ]
