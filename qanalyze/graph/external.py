@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +14,15 @@ from qanalyze.errors import ModelError
 _MOST_MAPS = 64
 """Each map holds a file descriptor, so further files are read instead."""
 _LEAST_MAPPED_BYTES = 1 << 20
+
+
+def release(array: np.ndarray[Any, Any]) -> None:
+    """Let go of the resident pages of the file that `array` is mapped from, if there is one."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        owner.madvise(mmap.MADV_DONTNEED)
 
 
 class ExternalData:

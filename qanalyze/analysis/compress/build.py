@@ -71,9 +71,10 @@ class Build:
         self, subject: Subject, outputs: Sequence[str], data: Dataset
     ) -> tuple[list[OutputRow], list[str]]:
         """The figures of the written model's `outputs`, and any notes."""
-        # Unoptimised, onnxruntime decodes on every run. A large model has no room to do it once.
+        # Unoptimised, onnxruntime decodes on every run. A large model has no room for the
+        # decoded weights, so it runs that way only.
         large = is_large(self.source)
         model = self.model if large else unpack_weights(self.model, subject.runtime)[0]
         if not set(outputs) <= set(subject.outputs()):
             model = inline_branches(prepare(model), subject.branches)
-        return measure_outputs(subject, model, outputs, data)
+        return measure_outputs(subject, model, outputs, data, optimize=not large)

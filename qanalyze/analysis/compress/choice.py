@@ -13,6 +13,7 @@ from qanalyze.codecs.coded import Coded
 from qanalyze.codecs.elbow import Search, auto_fit
 from qanalyze.codecs.entropy import encode_coded
 from qanalyze.codecs.fitting import Fit, Fitter
+from qanalyze.graph.external import release
 from qanalyze.rewrite.packed.model import decoder_bytes, packed_bytes
 
 NO_SHRINK = "would not shrink"
@@ -102,6 +103,7 @@ def _spread(weight: Weight, coded: Coded) -> Spread:
     else:
         flat = np.sort(np.random.default_rng(0).integers(array.size, size=_SHOWN_VALUES))
     values = array.reshape(-1)[flat].astype(np.float64)
+    release(array)
     for scale in coded.scales:
         values /= np.broadcast_to(scale, array.shape).flat[flat]
     low = min(float(values.min()), float(coded.table.levels.min()))

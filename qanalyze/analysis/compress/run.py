@@ -21,6 +21,7 @@ from qanalyze.analysis.subject import RunOptions, Subject
 from qanalyze.codecs.fitting import FitOptions, Sparse
 from qanalyze.data import DataSource
 from qanalyze.errors import ModelError, OptionError
+from qanalyze.graph.external import release
 from qanalyze.graph.load import ModelSource
 from qanalyze.graph.names import as_list
 from qanalyze.rewrite.opset import opset_of
@@ -140,8 +141,14 @@ def _plan_by_rule(
     outputs: Sequence[str],
 ) -> Plan:
     samples = subject.data.samples if outputs else 0
+
+    def choose(weight: Weight) -> Choice:
+        choice = choose_by_rule(weight, request)
+        release(weight.array)
+        return choice
+
     chosen = each(
-        lambda weight: choose_by_rule(weight, request),
+        choose,
         weights,
         "Fitting codebooks",
         subject.runtime.workers,
