@@ -156,11 +156,13 @@ def test_stats_spares_a_mask_unless_a_recipe_asks_for_it():
 @pytest.mark.parametrize("plant", [planted.attention, planted.spread], ids=label)
 def test_the_other_tool_takes_the_keywords_as_typed(plant):
     model, data, _ = plant(sick=True)
-    before = qanalyze.compare(model, their_model(model, data, {}), data)
+    # A quantizer on the product's output would lose its small channels all the same.
+    extra = {"OpTypesToExcludeOutputQuantization": ["MatMul"]} if plant is planted.spread else None
+    before = qanalyze.compare(model, their_model(model, data, {}, extra=extra), data)
     typed = before.findings[0].fix.splitlines()[0].split(": ", 1)[1]
     call = ast.parse(f"f({typed})", mode="eval").body
     keywords = {word.arg: ast.literal_eval(word.value) for word in call.keywords}
-    keywords["extra"] = keywords.pop("extra_options", None)
+    keywords["extra"] = keywords.pop("extra_options", extra)
     after = qanalyze.compare(model, their_model(model, data, {}, **keywords), data)
     assert after.findings == []
     assert after.output_qsnr > before.output_qsnr + 20
