@@ -67,7 +67,7 @@ def read_model(source: ModelSource) -> LoadedModel:
 
 
 def _tensor_of(output: ir.Value) -> str:
-    """An output's name; for a classifier's map of scores, that of the tensor which it is made from."""
+    """An output's name; for a classifier's map of scores, that of the tensor behind it."""
     node = output.producer()
     return name_of(node.inputs[0] if node is not None and node.op_type == "ZipMap" else output)
 

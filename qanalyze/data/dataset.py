@@ -83,7 +83,7 @@ class Dataset:
             for index, raw in zip(self._indices, feeds, strict=True):
                 first = int(self._firsts[index])
                 origin = self._origin(first)
-                feed = {
+                feed: Feed = {
                     slot.name: [conform(slot, item, origin) for item in raw[slot.name]]
                     if slot.sequence
                     else conform(slot, raw[slot.name], origin)
