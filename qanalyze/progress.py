@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -51,38 +53,48 @@ def _kernel_shell() -> Any:
     return shell if in_main and hasattr(shell, "kernel") else None
 
 
-_shown: dict[int, Any] = {}
-"""The display that the running cell's bars share, by the cell's execution count."""
+@dataclass
+class _Cell:
+    """The one display that a cell's bars share. An interrupted cell leaves nothing behind."""
+
+    display: Any = None
+    busy: bool = False
+
+    def show(self, markup: str, text: str) -> None:
+        from IPython.display import display
+
+        bundle = {"text/html": markup, "text/plain": text}
+        if self.display is not None:
+            self.display.update(bundle, raw=True)
+        elif text:
+            self.display = display(bundle, raw=True, display_id=True)
+
+
+@lru_cache(maxsize=1)
+def _cell(execution_count: int) -> _Cell:
+    return _Cell()
 
 
 @contextmanager
 def _notebook_bar(label: str, total: int | None) -> Iterator[Callable[[], None]]:
     """A plain HTML bar, which needs no widget extension, and is gone when the task ends."""
-    from IPython.display import display
-
-    cell, done, last = _kernel_shell().execution_count, 0, time.monotonic()
+    cell, done, last = _cell(_kernel_shell().execution_count), 0, time.monotonic()
+    if cell.busy:  # the steps of a task draw no bars of their own
+        yield lambda: None
+        return
 
     def advance() -> None:
         nonlocal done, last
         done += 1
-        if time.monotonic() - last < _REDRAW_SECONDS:
-            return
-        last = time.monotonic()
-        filled = f' value="{done}" max="{total}"' if total else ""
-        text = f"{label}: {done:,}" + (f" of {total:,}" if total else "")
-        bar = {
-            "text/html": f"<progress{filled}></progress> {html.escape(text)}",
-            "text/plain": text,
-        }
-        if cell in _shown:
-            _shown[cell].update(bar, raw=True)
-        else:
-            _shown.clear()
-            _shown[cell] = display(bar, raw=True, display_id=True)
+        if time.monotonic() - last >= _REDRAW_SECONDS:
+            last = time.monotonic()
+            filled = f' value="{done}" max="{total}"' if total else ""
+            text = f"{label}: {done:,}" + (f" of {total:,}" if total else "")
+            cell.show(f"<progress{filled}></progress> {html.escape(text)}", text)
 
+    cell.busy = True
     try:
-        with listening(None):  # the steps of a task draw no bars of their own
-            yield advance
+        yield advance
     finally:
-        if cell in _shown:
-            _shown[cell].update({"text/html": "", "text/plain": ""}, raw=True)
+        cell.busy = False
+        cell.show("", "")

@@ -38,9 +38,11 @@ def _decibels(value: float | None) -> str:
 
 def _common(result: Any) -> Iterator[Tile]:
     if (qsnr := getattr(result, "output_qsnr", None)) is not None:
-        random = result.settings.get("random_inputs")
+        count = (
+            (result.held_out or result.search).samples if result.kind == "tune" else result.samples
+        )
         samples = view.plural(
-            getattr(result, "samples", 0), "random sample" if random else "sample"
+            count, "random " * bool(result.settings.get("random_inputs")) + "sample"
         )
         yield Tile("Output QSNR", _decibels(qsnr), f"on {samples}")
     before, after = getattr(result, "bytes_before", None), getattr(result, "bytes_after", None)

@@ -8,6 +8,7 @@ from qanalyze.analysis.tune.result import TuneResult
 from qanalyze.report import view
 from qanalyze.report.plots import canvas, shapes
 from qanalyze.report.plots.canvas import BLUE, GREY, RED, Decibels, Plot
+from qanalyze.report.views.tune import step_title
 
 
 def _search(ax: Axes, result: TuneResult) -> None:
@@ -42,12 +43,17 @@ def _steps(ax: Axes, result: TuneResult) -> None:
     steps = result.steps
     shapes.qsnr_bars(
         ax,
-        [step.action + " (not kept)" * (not step.kept) for step in steps],
+        [step_title(step) for step in steps],
         [step.output_qsnr for step in steps],
         [f"cost {view.percent(step.cost)}" for step in steps],
         color=[BLUE if step.kept else GREY for step in steps],
     )
-    canvas.finish(ax, "The output after each step", "Longer is better.", x="output QSNR (dB)")
+    canvas.finish(
+        ax,
+        "The output after each step",
+        "Longer is better. Grey: nothing was kept.",
+        x="output QSNR (dB)",
+    )
 
 
 def _changes(ax: Axes, result: TuneResult, top: int = shapes.BARS) -> None:

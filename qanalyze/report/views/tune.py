@@ -93,7 +93,7 @@ def _steps(result: TuneResult) -> Table:
     ]
     rows = [
         (
-            _title(step),
+            step_title(step),
             None if step.action == "start" else step.changes,
             step.output_qsnr,
             step.gain,
@@ -104,7 +104,8 @@ def _steps(result: TuneResult) -> Table:
     return Table("Steps, on the samples searched on", columns, rows)
 
 
-def _title(step: Step) -> str:
+def step_title(step: Step) -> str:
+    """A step in words."""
     return _STEPS.get(step.action, step.action) + (
         " (undone)" if step.changes and not step.kept else ""
     )
