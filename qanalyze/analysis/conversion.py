@@ -27,14 +27,14 @@ def _verify(subject: Subject, model: ir.Model, converted: ir.Model) -> bool:
     runtime = subject.runtime
     try:
         feed = subject.probe()
-        before = Segment.of_model(model, runtime).run(feed)
+        before = Segment.of_model(model, runtime, once=True).run(feed)
     except DataError:
         if subject.has_data:
             raise
         return False
     needs, fix = f"this needs opset {opset_of(converted)}", "Export it with that opset or later."
     try:
-        after = Segment.of_model(converted, runtime).run(feed)
+        after = Segment.of_model(converted, runtime, once=True).run(feed)
     except (DataError, ModelError) as error:
         raise ModelError(f"{needs}, but once it is converted, {error} {fix}") from error
     for name, x in before.items():

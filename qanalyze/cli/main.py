@@ -36,6 +36,8 @@ COMMANDS = {
 """Each command's module, in the order of the help. Its function is named like the command."""
 
 BAD_INPUT = 2
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+"""A graph is very many small objects that stay alive: looking through them often is a waste."""
 
 
 class _Commands(click.Group):
@@ -82,6 +84,7 @@ def cli() -> None:
 
 def main() -> None:
     """Run the command line."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         cli(prog_name="qanalyze")
     finally:

@@ -142,8 +142,12 @@ class Segment:
         outputs: Iterable[str] = (),
         *,
         optimized: bool = False,
+        once: bool = False,
     ) -> Segment:
-        """Run a whole model as its user would, also giving the inner tensors in `outputs`."""
+        """Run a whole model as its user would, also giving the inner tensors in `outputs`.
+
+        For a model that runs only `once`, packing the weights ahead is not worth its time.
+        """
         copy = with_seeds(model).clone()
         values = values_by_name(copy.graph)
         for name in outputs:
@@ -163,7 +167,7 @@ class Segment:
             runtime,
             nodes=list(model.graph),
             optimized=optimized,
-            prepack=not large,
+            prepack=not (large or once),
         )
 
     def rewind(self) -> None:
