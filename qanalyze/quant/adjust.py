@@ -64,7 +64,7 @@ def input_channels(node: ir.Node) -> tuple[int, int] | None:
         groups = node.attributes.get_int("group", 1)
         size = weight.shape[1] * groups if is_op(node, "Conv") else weight.shape[0]
         return 1 - weight.ndim, size
-    if weight.ndim != 2 or node.attributes.get_int("transA", 0):
+    if weight.ndim != 2 or node.attributes.get_int("transA", 0) != 0:
         return None
     return -1, weight.shape[weight_axes(node, 1, 2)[1] or 0]
 

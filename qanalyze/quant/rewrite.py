@@ -182,13 +182,27 @@ class _Rewrite:
         chain = self.chain(node, value)
         if (node.graph, key) not in self.made:
             dtype = ir.DataType.from_numpy(array.dtype)
-            decoded = chain.decode(self.store(node, chain, codes, grid), codes.ndim, dtype, grid)
+            spelt = replace(grid, axis=-1) if self.loses_when_fused(node, grid, unit) else grid
+            decoded = chain.decode(self.store(node, chain, codes, grid), codes.ndim, dtype, spelt)
             if use.shape != array.shape or _breaks_when_fused(node, index, grid, unit):
                 shape = chain.constant("shape", np.array(array.shape, np.int64))
                 decoded = chain.node("Reshape", [decoded, shape])
             self.made[node.graph, key] = decoded
             self.heirs.setdefault(value, decoded)
         self.feed(node, index, chain, self.made[node.graph, key])
+
+    def loses_when_fused(self, node: ir.Node, grid: Grid, unit: Placed) -> bool:
+        """onnxruntime's MatMulNBits would round wide activations to 8 bits. Axis -1 avoids it.
+
+        A model with only its weights quantized is left to fuse, as that is how it gains speed.
+        """
+        weight = float_constant(input_at(node, 1))
+        by_column = weight is not None and (weight.ndim, grid.axis) == (2, 1)
+        narrow = (
+            grid.format.type == "int" and grid.format.per == "channel" and grid.format.bits <= 8
+        )
+        wide = bool(self.grids) and unit.formats[1].bits > 8
+        return is_op(node, "MatMul") and by_column and narrow and wide
 
     def encoded(
         self, key: Any, name: str, array: Array, use: WeightUse, grid: Grid

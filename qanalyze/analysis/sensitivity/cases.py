@@ -118,16 +118,18 @@ class Cases:
             yield from self._kept
             return
         keys = [(REFERENCE, name) for name in self.names]
-        kept, room = [], _KEPT_BYTES if self._keep else 0
+        kept: list[Case] = []
+        room = _KEPT_BYTES if self._keep else 0
         for found, frame in collect(
             self._subject.reference, keys, self.data, mask=self._subject.mask
         ):
             case = Case(frame, {name: as_array(found[REFERENCE, name]) for name in self.names})
             held = (*case.truth.values(), *frame.batch.feed.values())
             room -= sum(getattr(value, "nbytes", 1) for value in held)
-            kept = [*kept, case] if room > 0 else []
+            if room > 0:
+                kept.append(case)
             yield case
-        self._kept = kept or None
+        self._kept = kept if room > 0 else None
 
     def compare(self, case: Case, values: Mapping[str, Any]) -> list[ErrorSums]:
         """The sums of one batch, for the outputs in `values`."""

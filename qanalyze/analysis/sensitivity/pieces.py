@@ -107,7 +107,7 @@ class Pieces:
 
     def _shared(self, array: Any) -> Any:
         """One copy of a weight serves all the pieces that read it."""
-        key = array.shape, array.dtype, hashlib.sha1(np.ascontiguousarray(array)).digest()
+        key = array.shape, array.dtype, hashlib.sha1(np.ascontiguousarray(array).data).digest()
         return self._weights.setdefault(key, array)
 
     def _at(self, opset: int) -> tuple[ir.Model, dict[str, ir.Value]]:

@@ -90,7 +90,7 @@ def _errors(
     values: Sequence[Array],
     by_channel: Callable[[Array], Array],
 ) -> Array:
-    """The number of values in a channel, the squared error, and then each channel's summed error."""
+    """The values in a channel, the squared error, and then each channel's summed error."""
     given: Mapping[str, Array] = dict(zip(names, values, strict=True))
     with np.errstate(invalid="ignore", over="ignore"):
         rows = by_channel(values[0] - piece.run(given)[names[0]])

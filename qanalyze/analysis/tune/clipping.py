@@ -35,7 +35,7 @@ def propose_calibrators(shop: Workshop, current: Candidate) -> list[Proposal]:
     tried = {source: [recipe.ranges[source]] for source in users}
     best: dict[str, tuple[float, str, Range]] = {}
     for calibrator in CALIBRATORS:
-        trials = {}
+        trials: dict[tuple[str, str], tuple[Placed, Recipe]] = {}
         for source, own in users.items():
             format = _narrowest(own, source)
             chosen = shop.simulator.seen[source].range(format, calibrator, recipe.percentile)

@@ -36,7 +36,7 @@ class Finished:
         top = {name_of(value) for node in subject.nested.graph for value in node.outputs}
         if not top.issuperset(shop.outputs):  # a tensor in a branch shows only once that is inlined
             model = inline_branches(model, subject.branches)
-        self._observer = OutputObserver(subject, model, {name: name for name in shop.outputs})
+        self._model = model
 
     @cached_property
     def searched(self) -> Figures:
@@ -55,7 +55,8 @@ class Finished:
         return [at_worst(self.confirmed.quality), self.searched.quality]
 
     def _measure(self, data: Dataset) -> Figures:
-        shop, observer = self._shop, self._observer.fork()
+        shop = self._shop
+        observer = OutputObserver(shop.subject, self._model, {name: name for name in shop.outputs})
         Walk(shop.subject.reference, [observer], mask=shop.subject.mask).run(data, "Confirming")
         sums = list(observer.sums.values())
         notes = optimizer_notes(sums)

@@ -19,6 +19,7 @@ Gap = Callable[[Candidate], float]
 
 _GUESSES = 4
 """After this many, the ladder is searched by halving."""
+_CHEAPER = 0.99
 _HOPE = 1.3
 """A cheaper state is tried if it is expected to add at most this many times the noise that fits."""
 
@@ -39,7 +40,7 @@ class Raiser:
         at = self._first_passing(rungs, gap)
         found, most = rungs[min(at, len(rungs) - 1)], len(self._tried) + spare
         while 0 < at < len(rungs) and len(self._tried) < most:
-            rungs = self._rungs(rungs[at - 1], price_of(self._menu, found))
+            rungs = self._rungs(rungs[at - 1], price_of(self._menu, found) * _CHEAPER)
             if not self._may_pass(rungs[-1], found, gap):
                 break
             at = self._first_passing(rungs, gap)

@@ -133,7 +133,7 @@ class Search:
         rough, state = raiser.climb(self._gap, 0)
         if self._gap(rough) <= 0 and not shop.target.met(quality := shop.foresee(rough)):
             self._refuse(rough, quality)
-        # Smoothing trades noise in the weights for noise in activations, which these no longer have.
+        # Smoothing adds noise to the weights, to spare activations that are now wide.
         smoothed = {change.name for change in base.changes if change.action == "smooth"}
         if needless := {n for n, level in state.items() if level.activations and n in smoothed}:
             recipe, changes = unsmoothed(shop, base, needless)

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ import onnx_ir as ir
 
 from qanalyze.analysis.sensitivity.bench import Bench, Variant
 from qanalyze.analysis.sensitivity.cases import Cases, Outcome, require_kept
+from qanalyze.analysis.sensitivity.pieces import Piece
 from qanalyze.analysis.simulate import Simulator
 from qanalyze.analysis.subject import Subject
 from qanalyze.analysis.tune.cost import Costs
@@ -61,7 +63,7 @@ class Candidate:
 
 
 def split(data: Dataset) -> tuple[Dataset, Dataset | None]:
-    """The batches to search on, and the rest. Both are spread over the data, which may be sorted."""
+    """The batches to search on, and the rest. Both span the data, which may be sorted."""
     count = len(data)
     if count < 2:
         return data, None
@@ -113,7 +115,7 @@ class Workshop:
         spare = round(_SCREEN_WORK / (work * self.search.samples))
         self.spare_trials = min(max(spare, _LEAST_SPARE), _MOST_SPARE)
         """How many whole models are worth measuring just to trim the cost."""
-        self._alone: dict[tuple[object, ...], float] = {}
+        self._alone: dict[tuple[Piece, ...], float] = {}
 
     def check(self) -> None:
         """Stop the search if its time is up."""
@@ -164,7 +166,7 @@ class Workshop:
     def alone(self, trials: Mapping[K, tuple[Placed, Recipe]], label: str) -> dict[K, float]:
         """The output noise with just one unit quantized, for each trial. It is remembered."""
         variants = {key: self.bench.variant([unit], own) for key, (unit, own) in trials.items()}
-        known = {key: tuple(variant.items()) for key, variant in variants.items()}
+        known = {key: tuple(chain(*own.values())) for key, own in variants.items()}
         new = {known[key]: own for key, own in variants.items() if known[key] not in self._alone}
         self._alone |= self.screen(new, label)
         return {key: self._alone[own] for key, own in known.items()}
