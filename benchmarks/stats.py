@@ -1,5 +1,7 @@
 """`stats` on MiniLM against onnxruntime's debugger, and its memory as the samples grow."""
 
+import sys
+
 from benchmarks import measure, models, peers
 
 
@@ -8,7 +10,7 @@ def stats(samples: int, *flags: object, repeats: int = 1) -> measure.Cost:
     return measure.qanalyze("stats", models.minilm(), "--data", data, *flags, repeats=repeats)
 
 
-def main() -> None:
+def peer() -> None:
     ours, theirs = stats(32, repeats=3), peers.debugger(32)
     measure.print_table(
         ["MiniLM, 32 samples", "seconds", "peak MB"],
@@ -19,16 +21,20 @@ def main() -> None:
         ],
     )
 
+
+def samples() -> None:
     def growth(calibrator: str) -> list[object]:
         few, many = (stats(count, "--calibrator", calibrator) for count in (64, 640))
         peaks = [round(few.peak_mb), round(many.peak_mb), many.peak_mb / few.peak_mb]
-        return [calibrator, *peaks, many.seconds / few.seconds]
+        return [calibrator, *peaks, many.cpu_seconds / few.cpu_seconds]
 
     measure.print_table(
-        ["calibrator", "MB at 64 samples", "MB at 640", "memory ratio", "time ratio"],
+        ["calibrator", "MB at 64 samples", "MB at 640", "memory ratio", "CPU time ratio"],
         map(growth, ["minmax", "percentile", "mse", "entropy"]),
     )
 
 
 if __name__ == "__main__":
-    main()
+    for part in (peer, samples):
+        if sys.argv[1:] in ([], [part.__name__]):
+            part()
