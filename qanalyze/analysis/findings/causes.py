@@ -13,8 +13,8 @@ from qanalyze.analysis.measure.result import Finding, StatsResult
 
 _NEGLIGIBLE = 45.0
 """In dB: a cause that leaves the output better than this is not worth a finding."""
-_LEAST_SHARE = 0.05
-"""Nor is one with less than this share of all the nodes' noise."""
+_LEAST_SHARE = 0.15
+"""Nor is one with less than this share of the noise that worse causes leave unexplained."""
 _FIXED_SHARE = 0.8
 _MOST_FIXED = 8
 """A fix keeps the worst places in float: that share of the harm, in at most this many."""
@@ -32,6 +32,8 @@ class Cause:
     """Earlier causes that explain the same symptom better, where they have the same nodes."""
 
 
+_NOT_IN_ROWS = ("accumulator-overflow", "runtime-gap")
+"""The rows are measured without these, so they explain none of the rows' noise."""
 _FAULTS = ("quantized-mask", "float-overflow", "bias-saturation")
 _ROOTS = (*_FAULTS, "mixed-ranges", "clipping", "weight-channel-spread")
 
@@ -61,11 +63,15 @@ def find_causes(result: StatsResult) -> list[Finding]:
         symptoms = [s for s in cause.find(case) if not s.exclude or set(s.exclude) - explained]
         symptoms.sort(key=lambda symptom: -symptom.harm)
         harm = sum(symptom.harm for symptom in symptoms)
-        matters = harm > max(noise(_NEGLIGIBLE), _LEAST_SHARE * min(case.total * case.gain, 1))
-        if symptoms and (cause.fault or matters):
+        if symptoms and (cause.fault or harm > noise(_NEGLIGIBLE)):
             blamed[cause.name] = {name for symptom in symptoms for name in symptom.exclude}
-            found.append((min(harm, 1), _finding(case, cause, symptoms)))
-    return [finding for _, finding in sorted(found, key=lambda pair: -pair[0])]
+            found.append((min(harm, 1), cause, symptoms))
+    findings, unexplained = [], case.total * case.gain
+    for harm, cause, symptoms in sorted(found, key=lambda item: -item[0]):
+        if cause.fault or harm > _LEAST_SHARE * min(unexplained, 1):
+            findings.append(_finding(case, cause, symptoms))
+            unexplained -= 0 if cause.name in _NOT_IN_ROWS else harm
+    return findings
 
 
 def _finding(case: Case, cause: Cause, symptoms: Sequence[Symptom]) -> Finding:
