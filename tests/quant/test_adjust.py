@@ -91,7 +91,7 @@ def test_stats_stays_right_under_an_adjustment(name):
     recipe = Recipe(adjustments=adjustments)
     result = qanalyze.stats(model, data, recipe=recipe)
     kit.check_rows(model, result, data)
-    assert any("rescaled" in row.reason for row in result.skipped) == (name != "rows")
+    assert any("rescal" in row.reason for row in result.skipped) == (name != "rows")
     others = [own.name for own in model.graph.node if own.name != "last"]
     alone = qanalyze.quantize(model, data, recipe=recipe, exclude=others).model
     assert kit.same_db(result["last"].local_qsnr, kit.output_qsnr(model, alone, data), 0.1)
@@ -159,7 +159,7 @@ def test_a_damaged_recipe_is_refused_or_gives_a_finite_model(damaged):
 def test_a_tuned_recipe_of_version_1_gives_the_same_model_still(samples):
     saved = samples.parent / "tests/formats/tune_result_v1.json"
     recipe, held_out = (json.loads(saved.read_text())[key] for key in ("recipe", "held_out"))
-    model, data = kit.sample(samples, "cnn", 16)
+    model, data = kit.sample(samples, "cnn", 128)
     result = qanalyze.quantize(model, {"image": data["image"][3::4]}, recipe=recipe)
     assert recipe["adjustments"]
     assert recipe["bias_corrections"]

@@ -17,8 +17,10 @@ from typing import Any
 
 from qanalyze.analysis.outputs import as_array
 from qanalyze.analysis.sensitivity.cases import Case, Cases, Outcome
+from qanalyze.analysis.sensitivity.padding import needed_tokens, shortened
 from qanalyze.analysis.sensitivity.pieces import Piece, Pieces
 from qanalyze.analysis.simulate import Simulator
+from qanalyze.errors import DataError
 from qanalyze.execute.program import Program
 from qanalyze.execute.segment import is_random
 from qanalyze.graph.traverse import ancestors, name_of, writes
@@ -99,9 +101,18 @@ class Bench:
         return {u.name: (self.pieces.placed(u, recipe),) for u in units if self.reaches(u.name)}
 
     def measure(
-        self, base: Variant, variants: Sequence[Variant], cases: Cases, label: str
+        self,
+        base: Variant,
+        variants: Sequence[Variant],
+        cases: Cases,
+        label: str,
+        witness: Variant | None = None,
     ) -> list[Outcome]:
-        """The outcome of each variant. They should differ little from `base`."""
+        """The outcome of each variant. They should differ little from `base`.
+
+        Where `witness` gives the very same figures without a batch's trailing padding, that batch
+        runs without it from then on.
+        """
         trunk = self._row(base)
         branches: dict[int, list[tuple[int, list[tuple[Piece, ...]]]]] = defaultdict(list)
         for index, row in enumerate(map(self._row, variants)):
@@ -110,7 +121,11 @@ class Bench:
         stop = Event()
 
         def one(case: Case) -> tuple[dict[int, list[ErrorSums]], int]:
-            values = {**self._constants, **case.frame.batch.feed}
+            first = case.frame.batch.first
+            if witness is not None and first not in cases.lengths:
+                cases.lengths[first] = self._length(self._row(witness), case, cases)
+            length = cases.lengths.get(first)
+            values = {**self._constants, **shortened(case.frame, length)}
             if self._random:  # the truth must come from the same draws
                 made = self._run(self._floats, dict(values), 0)
                 truth = {name: as_array(made[name]) for name in case.truth}
@@ -121,7 +136,7 @@ class Bench:
                     self._check()
                     if stop.is_set():
                         return {}, 0
-                    found[index] = cases.compare(case, self._run(row, dict(values), slot))
+                    found[index] = cases.compare(case, self._run(row, dict(values), slot), length)
                 self._run(trunk[: slot + 1], values, slot)
                 if slot in branches:
                     most = max(most, sum(getattr(own, "nbytes", 0) for own in values.values()))
@@ -137,6 +152,18 @@ class Bench:
                 for total, own in zip(totals[index], sums, strict=True):
                     total.merge(own)
         return list(map(Outcome, totals, errors))
+
+    def _length(self, row: Sequence[Sequence[Piece]], case: Case, cases: Cases) -> int | None:
+        def noises(length: int | None) -> list[tuple[float, float | None]]:
+            values = self._run(row, {**self._constants, **shortened(case.frame, length)}, 0)
+            return [(sums.noise, sums.qsnr) for sums in cases.compare(case, values, length)]
+
+        if (length := needed_tokens(case.frame)) is None or self._random:
+            return None
+        try:
+            return length if noises(length) == noises(None) else None
+        except DataError:  # the model needs its full length
+            return None
 
     def _row(self, variant: Variant) -> list[tuple[Piece, ...]]:
         row = list(self._floats)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from qanalyze.analysis.outputs import as_array, is_float_output, is_tappable
+from qanalyze.analysis.sensitivity.padding import lengthened
 from qanalyze.analysis.simulate import Simulator
 from qanalyze.analysis.subject import Subject
 from qanalyze.data import Dataset
@@ -109,6 +110,8 @@ class Cases:
         self._subject, self._keep = subject, keep
         self._masks = mask_tensors(subject.reference.model.graph)
         self._kept: list[Case] | None = None
+        self.lengths: dict[int, int | None] = {}
+        """By a batch's first sample, the tokens that are enough to give its figures."""
 
     def __len__(self) -> int:
         return len(self.data)
@@ -131,12 +134,18 @@ class Cases:
             yield case
         self._kept = kept if room > 0 else None
 
-    def compare(self, case: Case, values: Mapping[str, Any]) -> list[ErrorSums]:
-        """The sums of one batch, for the outputs in `values`."""
+    def subset(self, batches: Sequence[int]) -> Cases:
+        """Some of the batches."""
+        part = Cases(self._subject, self.data.subset(batches), self.names, keep=self._keep)
+        part.lengths = self.lengths
+        return part
+
+    def compare(self, case: Case, values: Mapping[str, Any], length: int | None) -> list[ErrorSums]:
+        """The sums of one batch, for the outputs of a feed that was cut to `length` tokens."""
         found = [ErrorSums(per_channel=False) for _ in self.names]
         for name, sums in zip(self.names, found, strict=True):
             x, y = case.truth[name], as_array(values[name])
             if x is not None and y is not None:
                 floor = SENTINEL if name in self._masks else -np.inf
-                sums.add(x, y, case.frame.region(name, x.shape), floor)
+                sums.add(x, lengthened(y, x.shape, length), case.frame.region(name, x.shape), floor)
         return found

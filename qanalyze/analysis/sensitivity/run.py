@@ -122,7 +122,8 @@ class _Runner:
         if bench is None:
             return [self._whole(units) for units in track(variants, label)]
         made = [bench.variant(units, self._recipe) for units in variants]
-        outcomes = bench.measure(bench.variant(base, self._recipe), made, self._cases, label)
+        trunk = bench.variant(base, self._recipe)
+        outcomes = bench.measure(trunk, made, self._cases, label, witness=trunk or None)
         return [outcome.qsnr for outcome in outcomes]
 
     def _whole(self, units: Units) -> float | None:

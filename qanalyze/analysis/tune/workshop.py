@@ -106,7 +106,7 @@ class Workshop:
         work = sum(self.costs.macs.values()) + _ELEMENT_WORK * sum(self.costs.elements.values())
         work += _SLOT_WORK * (len(self._first.units) + 1)
         screened = self._telling(work)
-        self._screened = Cases(subject, self.search.subset(screened), outputs)
+        self._screened = self._cases.subset(screened)
         rest = sorted(set(range(len(self.search))) - set(screened))
         self.calib_parts = [self.calib]
         """The calibration data, its first part without the screened samples if that can be."""
@@ -196,7 +196,8 @@ class Workshop:
 
     def _measure(self, recipe: Recipe, plan: Plan, cases: Cases) -> tuple[Outcome, Quality]:
         whole, data = self.bench.variant(plan.units, recipe), cases.data
-        (outcome,) = self.bench.measure(whole, [whole], cases, "Measuring a candidate")
+        witness = whole if cases is self._cases else None
+        (outcome,) = self.bench.measure(whole, [whole], cases, "Measuring a candidate", witness)
         drop = self.drop(self.simulator.simulate(recipe).model, data) if self._probe else None
         quality = Quality(
             samples=data.samples, output_qsnr=outcome.qsnr, cos=outcome.cos, drop=drop

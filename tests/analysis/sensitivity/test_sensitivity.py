@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import qanalyze
+from qanalyze.analysis.sensitivity import bench
 from qanalyze.errors import ModelError, OptionError, UnknownNameError
 from qanalyze.execute.segment import Segment
 from tests import kit
@@ -111,6 +112,22 @@ def test_the_nodes_ahead_are_not_run_again(monkeypatch):
     monkeypatch.setattr(Segment, "run", counted)
     qanalyze.sensitivity(graphs.chain(10), graphs.rows(1))
     assert runs.count("fc0") < 10 < 25 < runs.count("fc9")
+
+
+@pytest.mark.parametrize(("scheme", "cut"), [("int8", True), ("dynamic", False)])
+def test_trailing_padding_is_cut_only_where_it_changes_nothing(monkeypatch, scheme, cut):
+    lengths, shortened = [], bench.shortened
+    monkeypatch.setattr(bench, "shortened", lambda f, n: lengths.append(n) or shortened(f, n))
+    mask = (np.arange(64) < np.array([[20], [5]])).astype(np.int64)
+    data = {
+        "x": kit.normal(2, 64, 16) * (4 - 3 * mask[..., None]).astype("f"),
+        "attention_mask": mask,
+    }
+    model = graphs.chain(2)
+    model.graph.input[0].CopyFrom(kit.info("x", ["n", "t", 16]))
+    model.graph.input.append(kit.info("attention_mask", (np.int64, ["n", "t"])))
+    check_against_brute_force(model, data, scheme=scheme)
+    assert set(lengths[-2:]) == ({32, 16} if cut else {None})
 
 
 def test_a_model_with_nothing_to_quantize_says_so():
