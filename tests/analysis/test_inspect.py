@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -100,3 +102,9 @@ def test_a_saved_result_has_figures_but_no_arrays(tmp_path):
     assert loaded == result
     with pytest.raises(qanalyze.QAnalyzeError, match="no arrays"):
         loaded.arrays()
+
+
+def test_the_first_saved_form_still_loads():
+    saved = qanalyze.load_result(Path(__file__).parents[1] / "formats" / "inspect_result_v1.json")
+    assert (saved.name, saved["x"].min, saved["x"].max) == ("fc0", 1, 4)
+    assert [x for x, _ in saved["x"].points] == [1, 2, 3, 4]
