@@ -159,8 +159,8 @@ def test_a_damaged_recipe_is_refused_or_gives_a_finite_model(damaged):
 def test_a_tuned_recipe_of_version_1_gives_the_same_model_still(samples):
     saved = samples.parent / "tests/formats/tune_result_v1.json"
     recipe, held_out = (json.loads(saved.read_text())[key] for key in ("recipe", "held_out"))
-    model, data = kit.sample(samples, "cnn", 128)
-    result = qanalyze.quantize(model, {"image": data["image"][3::4]}, recipe=recipe)
+    model, data = kit.sample(samples, "mlp", 128)
+    result = qanalyze.quantize(model, {"pixels": data["pixels"][3::4]}, recipe=recipe)
     assert recipe["adjustments"]
     assert recipe["bias_corrections"]
     assert result.output_qsnr == pytest.approx(held_out["output_qsnr"], abs=0.5)

@@ -12,7 +12,7 @@ from qanalyze.analysis.sensitivity.pieces import Piece
 from qanalyze.analysis.tune.channels import Watch, watch_channels
 from qanalyze.analysis.tune.proposals import Proposal, helps
 from qanalyze.analysis.tune.result import Change
-from qanalyze.analysis.tune.workshop import Candidate, Workshop, spread
+from qanalyze.analysis.tune.workshop import Candidate, Workshop, gain_from, spread
 from qanalyze.graph.traverse import name_of
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.correct import BiasCorrection, output_channels
@@ -27,7 +27,7 @@ _DIGITS = 5
 
 def propose_corrections(shop: Workshop, current: Candidate) -> list[Proposal]:
     """The corrections that lower their nodes' noise at the output."""
-    recipe, least = current.recipe, shop.negligible(current)
+    recipe, (whole, least) = current.recipe, shop.yardstick(current)
     units = shop.own_parts(current.plan)
     before = shop.each_alone(units, recipe, "Quantizing each node alone")
     units = [unit for unit in units if unit.weights and before[unit.name] > 2 * least]
@@ -42,7 +42,7 @@ def propose_corrections(shop: Workshop, current: Candidate) -> list[Proposal]:
                 name=name,
                 action="correct",
                 detail="bias",
-                gain=current.gain_from(before[name] - noise),
+                gain=gain_from(whole, before[name] - noise),
             ),
             partial(_apply, name, found[name]),
         )

@@ -8,7 +8,7 @@ from functools import partial
 
 from qanalyze.analysis.tune.proposals import Proposal, helps
 from qanalyze.analysis.tune.result import Change
-from qanalyze.analysis.tune.workshop import Candidate, Workshop
+from qanalyze.analysis.tune.workshop import Candidate, Workshop, gain_from
 from qanalyze.quant.calibrators import CALIBRATORS
 from qanalyze.quant.formats import Format
 from qanalyze.quant.placement import Placed
@@ -22,7 +22,7 @@ _ALIKE = 0.08
 
 def propose_calibrators(shop: Workshop, current: Candidate) -> list[Proposal]:
     """The ranges that lower their tensors' noise at the output."""
-    recipe, least = current.recipe, shop.negligible(current)
+    recipe, (whole, least) = current.recipe, shop.yardstick(current)
     units = shop.own_parts(current.plan)
     alone = shop.each_alone(units, recipe, "Quantizing each node alone")
     users: dict[str, list[Placed]] = {}
@@ -53,7 +53,7 @@ def propose_calibrators(shop: Workshop, current: Candidate) -> list[Proposal]:
                 name=source,
                 action="calibrate",
                 detail=calibrator,
-                gain=current.gain_from(before[source] - noise),
+                gain=gain_from(whole, before[source] - noise),
             ),
             partial(_apply, source, own),
         )

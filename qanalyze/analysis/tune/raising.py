@@ -10,7 +10,7 @@ from qanalyze.analysis.tune.ladder import State, ladder, noise_of, price_of, ste
 from qanalyze.analysis.tune.levels import START, Level, raised_recipe
 from qanalyze.analysis.tune.prices import Prices
 from qanalyze.analysis.tune.result import Action, Change
-from qanalyze.analysis.tune.workshop import Candidate, Workshop
+from qanalyze.analysis.tune.workshop import Candidate, Workshop, gain_from
 from qanalyze.quant.formats import FLOAT
 from qanalyze.quant.recipe import Recipe
 
@@ -110,11 +110,11 @@ class Raiser:
         )
 
     def _changes(self, state: State) -> list[Change]:
-        base, changes = self.prices.base, []
+        changes = []
         for name, level in state.items():
             group = self.prices.groups[name]
             saved = self._menu[name][START].noise - self._menu[name][level].noise
-            gain = base.gain_from(base.noise * saved / noise_of(self._menu, {}) / len(group))
+            gain = gain_from(noise_of(self._menu, {}), saved / len(group))
             changes += [
                 Change(name=unit.name, action="raise", detail=level.describe(unit), gain=gain)
                 for unit in group

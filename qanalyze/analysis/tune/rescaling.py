@@ -14,7 +14,7 @@ from qanalyze.analysis.tune.channels import Watch, watch_channels
 from qanalyze.analysis.tune.levels import sharing_groups
 from qanalyze.analysis.tune.proposals import Proposal, helps
 from qanalyze.analysis.tune.result import Change
-from qanalyze.analysis.tune.workshop import Candidate, Workshop
+from qanalyze.analysis.tune.workshop import Candidate, Workshop, gain_from
 from qanalyze.data import Dataset
 from qanalyze.graph.operators import multiplies, weight_axes
 from qanalyze.graph.traverse import all_nodes, name_of, values_by_name
@@ -62,7 +62,7 @@ class _Site:
 
 def propose_rescaling(shop: Workshop, current: Candidate, kind: str) -> list[Proposal]:
     """The adjustments of one kind that lower their nodes' noise."""
-    recipe, least = current.recipe, shop.negligible(current)
+    recipe, (whole, least) = current.recipe, shop.yardstick(current)
     sites = {name_of(s.node): s for s in _sites(shop, current) if adjust.kind_of(s.path) == kind}
     label = f"Trying to {kind}"
     before = shop.screen({name: _variant(shop, s, recipe) for name, s in sites.items()}, label)
@@ -93,7 +93,7 @@ def propose_rescaling(shop: Workshop, current: Candidate, kind: str) -> list[Pro
     proposals = []
     for name, (noise, how) in best.items():
         if helps(before[name], noise, least):
-            site, gain = sites[name], current.gain_from(before[name] - noise)
+            site, gain = sites[name], gain_from(whole, before[name] - noise)
             extremes = {n: np.max([own[n] for own in parts], axis=0) for n in site.sources}
             adjustment = _options(shop, site, extremes)[how]
             change = Change(name=name, action=adjustment.kind, detail=how, gain=gain)

@@ -23,7 +23,9 @@ from qanalyze.data import DataSource, LabelSource
 from qanalyze.errors import OptionError, listing
 from qanalyze.graph.load import ModelSource
 from qanalyze.graph.names import as_list
+from qanalyze.graph.operators import multiplies
 from qanalyze.graph.save import saved_size
+from qanalyze.graph.traverse import all_nodes, name_of
 
 _FEW_HELD_OUT = 8
 
@@ -127,9 +129,11 @@ def _notes(shop: Workshop, finished: Finished, output: str | Sequence[str] | Non
         notes.append(
             "An output is empty or changes its shape. Judge the tensors ahead of it with --output."
         )
-    if unreached := shop.subject.unreached():
+    reached = {name_of(node) for node in shop.subject.flat.graph}
+    products = map(name_of, filter(multiplies, all_nodes(shop.subject.nested.graph)))
+    if unreached := [name for name in products if name not in reached]:
         notes.append(
-            f"Nodes in loops or in branches not taken stay in float, and outside the cost: "
-            f"{listing((row.name for row in unreached), 3)}."
+            "Nodes in loops or in branches not taken stay in float, and outside the cost: "
+            f"{listing(unreached, 3)}."
         )
     return notes

@@ -119,7 +119,8 @@ class Search:
             tried = self._shop.judge(
                 recipe, action, [*current.changes, *(p.change for p in chosen)]
             )
-            if tried.noise < current.noise:
+            worst = gain(current.quality.output_qsnr, tried.quality.output_qsnr) or 0
+            if tried.noise < current.noise and worst >= 0:
                 self._keep(action, tried)
                 return True
         self._shop.use(current.recipe)

@@ -38,6 +38,7 @@ _ELEMENT_WORK, _SLOT_WORK = 20, 3e6
 """Writing a value, and starting a session, take as long as this many."""
 _NEGLIGIBLE = 0.003
 """A share of the noise that the target allows."""
+_MOST_LACKING = 10.0
 
 
 class OutOfTimeError(Exception):
@@ -57,9 +58,10 @@ class Candidate:
     cost: float
     weight_bytes: int
 
-    def gain_from(self, saved: float) -> float:
-        """The dB gained if this much of its noise went."""
-        return -10 * math.log10(max(1 - saved / self.noise, 0.01)) if self.noise else 0.0
+
+def gain_from(noise: float, saved: float) -> float:
+    """The dB gained if `saved` of `noise` went. Noises add only roughly, so it is 20 at most."""
+    return -10 * math.log10(max(1 - saved / noise, 0.01)) if noise else 0.0
 
 
 def split(data: Dataset) -> tuple[Dataset, Dataset | None]:
@@ -189,10 +191,12 @@ class Workshop:
                 parts.append(replace(unit, inputs=inputs, outputs=outputs))
         return parts[::-1]
 
-    def negligible(self, current: Candidate) -> float:
-        """Noise that is not worth a change."""
-        gap = self.target.shortfall(current.quality)
-        return _NEGLIGIBLE * current.noise * 10 ** (-min(max(gap, 0), 10) / 10)
+    def yardstick(self, current: Candidate) -> tuple[float, float]:
+        """A candidate's noise on the screened samples, and the part that is not worth a change."""
+        whole = self.bench.variant(current.plan.units, current.recipe)
+        noise = self.screen({"whole": whole}, "Measuring a candidate")["whole"]
+        lacking = min(max(self.target.shortfall(current.quality), 0), _MOST_LACKING)
+        return noise, _NEGLIGIBLE * noise * 10 ** (-lacking / 10)
 
     def _measure(self, recipe: Recipe, plan: Plan, cases: Cases) -> tuple[Outcome, Quality]:
         whole, data = self.bench.variant(plan.units, recipe), cases.data
