@@ -72,6 +72,11 @@ def tune(
     finished = search.finish()
     best, confirmed, costs = finished.candidate, finished.confirmed, shop.costs
     notes += [*finished.simulation.notes, *confirmed.notes, *_notes(shop, finished, output)]
+    if search.leans_on_held_out:
+        notes.append(
+            "The held-out samples scored far lower than the others at first, so they took part in "
+            "the search. Check the model on new data, or tune on more."
+        )
     common = subject.common(
         [*notes, *(probe.notes if probe else ())],
         **quant_settings(recipe, options),

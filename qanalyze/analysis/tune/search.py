@@ -29,6 +29,7 @@ _SHARES_TRIED = (1.0, 0.5)
 """If a step's changes together make the model worse, the most promising half is tried."""
 _FIRST_MARGIN, _UNKNOWN_GAP = 0.1, 1.0
 """In dB. The margin doubles each time that the held-out samples refuse a model."""
+_WIDE_GAP = 2.0
 _NO_WORSE = 1.01
 _MOST_ROUNDS = 10
 
@@ -43,6 +44,9 @@ class Search:
         self._most_noise = math.inf
         """What the search samples may show, given what the held-out ones have refused."""
         self._margin = _FIRST_MARGIN
+        self._foreseen: dict[Candidate, Quality] = {}
+        self.leans_on_held_out = False
+        """Whether each model that passes is measured on the held-out samples too."""
         self.stopped: Literal["time limit", "interrupted"] | None = None
         self.steps = [self._step("start", shop.start, 0)]
 
@@ -81,7 +85,18 @@ class Search:
         gap = target.shortfall(candidate.quality)
         if candidate.noise and self._most_noise < math.inf:
             gap = max(gap, 10 * math.log10(candidate.noise / max(self._most_noise, 1e-300)))
-        return math.inf if gap <= 0 and not target.met(candidate.quality) else gap
+        met = target.met(candidate.quality)
+        if self.leans_on_held_out and met and gap <= 0:
+            if candidate not in self._foreseen and self.stopped:
+                return math.inf
+            quality = self._foresee(candidate)
+            gap, met = max(gap, target.shortfall(quality)), target.met(quality)
+        return math.inf if gap <= 0 and not met else gap
+
+    def _foresee(self, candidate: Candidate) -> Quality:
+        if candidate not in self._foreseen:
+            self._foreseen[candidate] = self._shop.foresee(candidate)
+        return self._foreseen[candidate]
 
     def _finish(self, candidate: Candidate) -> Finished:
         if self._finished is None or self._finished.candidate is not candidate:
@@ -103,6 +118,11 @@ class Search:
 
     def _refuse(self, candidate: Candidate, quality: Quality) -> None:
         lacking = self._shop.target.shortfall(quality)
+        if lacking > _WIDE_GAP and not self.leans_on_held_out:
+            # As when they are clipped: the search samples do not show what would cure that.
+            self.leans_on_held_out = not self._shop.target.met(self._foresee(candidate))
+            if self.leans_on_held_out:
+                return
         lacking = lacking if 0 < lacking < math.inf else _UNKNOWN_GAP
         self._most_noise = candidate.noise * 10 ** (-(lacking + self._margin) / 10)
         self._margin *= 2
@@ -132,7 +152,7 @@ class Search:
         shop, base, account = self._shop, self._current, list(self.steps)
         raiser = Raiser(shop, Prices(shop, base, self._allow, self._minimize))
         rough, state = raiser.climb(self._gap, 0)
-        if self._gap(rough) <= 0 and not shop.target.met(quality := shop.foresee(rough)):
+        if self._gap(rough) <= 0 and not shop.target.met(quality := self._foresee(rough)):
             self._refuse(rough, quality)
         # Smoothing adds noise to the weights, to spare activations that are now wide.
         smoothed = {change.name for change in base.changes if change.action == "smooth"}

@@ -173,6 +173,17 @@ def test_wide_activations_survive_the_optimiser(allow):
     assert kit.same_db(result.held_out.qsnr_optimized, result.held_out.output_qsnr, 0.05)
 
 
+def test_clipping_that_only_held_out_samples_show_is_cured_where_it_happens():
+    data = graphs.rows(32)
+    data["x"][3, 0] = 1.8 * data["x"].max()
+    result = qanalyze.tune(graphs.chain(6), data, min_output_qsnr=30)
+    assert result.trials[0].met
+    assert result.target_met
+    assert ("raise", "fc0") in actions(result)
+    assert result.cost < 1.5 * result.cost_start
+    assert any("took part in the search" in note for note in result.notes)
+
+
 def test_an_excluded_node_stays_in_float():
     result = tuned(graphs.chain(), graphs.rows(), 5, exclude="fc1")
     np.testing.assert_array_equal(kit.stored(result.model)["w1"], graphs.weight(1))
