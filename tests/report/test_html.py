@@ -52,12 +52,21 @@ def test_the_verdict_comes_first_and_the_command_last(result_of):
     finding = Finding(cause="clipping", nodes=["fc0"], evidence="seen so", fix="do this")
     result = replace(
         result_of("compare"),
-        findings=[finding],
+        findings=[finding, replace(finding, fix="then this")],
         notes=["mind this"],
         command="qanalyze compare a b",
     )
     body = result.to_html().partition("<body>")[2]
-    parts = ["Output QSNR", "do this", "mind this", "<svg", "data-row", "qanalyze compare a b"]
+    parts = [
+        "Output QSNR",
+        "do this",
+        "<details",
+        "then this",
+        "mind this",
+        "<svg",
+        "data-row",
+        "qanalyze compare a b",
+    ]
     places = [body.index(part) for part in [*parts, f"qanalyze {qanalyze.__version__}"]]
     assert places == sorted(places)
 

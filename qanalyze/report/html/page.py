@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from functools import cache
 from importlib import resources
@@ -79,6 +80,11 @@ def _is_long(block: Block | Grid) -> bool:
     return not isinstance(block, Text) and len(block.rows) > _SHORT
 
 
+def _is_later_finding(block: Block | Grid) -> bool:
+    """These start folded to their evidence, so that the plots are not far below the first."""
+    return isinstance(block, Facts) and bool(re.match(r"Finding (?!1:)\d+:", block.title))
+
+
 def _is_bulk(block: Block) -> bool:
     return isinstance(block, Table) and (block.main or _is_long(block))
 
@@ -121,5 +127,6 @@ def _templates() -> jinja2.Environment:
     templates.tests["text"] = lambda block: isinstance(block, Text)
     templates.tests["facts"] = lambda block: isinstance(block, Facts)
     templates.tests["long"] = _is_long
+    templates.tests["later_finding"] = _is_later_finding
     templates.filters["without_flags"] = without_flags
     return templates

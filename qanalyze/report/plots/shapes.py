@@ -19,6 +19,7 @@ from qanalyze.report.plots.canvas import BLUE, GREEN, GREY, RED, SMALL, Decibels
 T = TypeVar("T")
 BARS = 10
 BAR_HEIGHT = 0.3
+_TEXT_RISE = 0.22
 _FEWEST_SLOTS = 5
 _ROW_CHARACTERS = 70
 _MOST_STEPS = 1024
@@ -44,14 +45,14 @@ def name_rows(ax: Axes, names: Sequence[str], figures: Sequence[str]) -> Array:
     """Write each name above its bar, where it has the whole width. Gives the bars' places."""
     places = np.arange(len(names), dtype=float)
     room = min(_ROW_CHARACTERS - max(map(len, figures), default=0), canvas.NAME_LENGTH)
-    ax.set_yticks(places - BAR_HEIGHT / 2, canvas.shorten(names, room), ha="left", va="bottom")
+    ax.set_yticks(places - _TEXT_RISE, canvas.shorten(names, room), ha="left", va="bottom")
     ax.tick_params(axis="y", pad=-1, length=0)
     spare = max(_FEWEST_SLOTS - len(names), 0) / 2
     ax.set_ylim(len(names) - 0.5 + spare, -0.8 - spare)
     ax.grid(visible=False)
     for place, figure in zip(places, figures, strict=True):
         style: Style = {"ha": "right", "va": "bottom", "fontsize": SMALL}
-        ax.text(1, place - BAR_HEIGHT / 2, figure, transform=ax.get_yaxis_transform(), **style)
+        ax.text(1, place - _TEXT_RISE, figure, transform=ax.get_yaxis_transform(), **style)
         ax.axhspan(
             place - BAR_HEIGHT / 2, place + BAR_HEIGHT / 2, color=GREY, alpha=0.1, linewidth=0
         )
@@ -86,7 +87,8 @@ def qsnr_bars(
     """Ranked bars of QSNR, each with its figure and any remark."""
     places = name_rows(ax, names, _remarked([in_decibels(value) for value in values], remarks))
     lengths = Decibels(ax, values, "x", zero=True).place(values)
-    ax.barh(places, lengths, BAR_HEIGHT, **{"color": BLUE, **style})
+    for bar in ax.barh(places, lengths, BAR_HEIGHT, **{"color": BLUE, **style}):
+        bar.set(edgecolor=bar.get_facecolor(), linewidth=1, clip_on=False)  # so that 0 dB shows
     return places
 
 
