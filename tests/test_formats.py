@@ -1,0 +1,41 @@
+"""What a release stored opens whole in every later one. Never rewrite a file in formats/."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import qanalyze
+from qanalyze.analysis.kinds import KINDS
+
+FOLDER = Path(__file__).parent / "formats"
+RESULTS = sorted(FOLDER.glob("*_result_v*.json"))
+
+
+def assert_holds(found, stored):
+    """Everything stored is there, whatever has been added since."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_holds(found[key], value)
+    elif isinstance(stored, list):
+        for pair in zip(found, stored, strict=True):
+            assert_holds(*pair)
+    else:
+        assert found == stored
+
+
+def test_every_kind_has_a_stored_result():
+    assert {json.loads(file.read_text())["kind"] for file in RESULTS} == set(KINDS)
+
+
+@pytest.mark.parametrize("file", RESULTS, ids=lambda file: file.stem)
+def test_a_stored_result_opens_whole(run, file):
+    assert_holds(qanalyze.load_result(file).to_dict(), json.loads(file.read_text()))
+    assert run("show", file, "--all").exit_code == 0
+
+
+def test_stored_shards_still_merge():
+    merged = qanalyze.merge(FOLDER / "shard1_result_v1.json", FOLDER / "shard2_result_v1.json")
+    whole = qanalyze.load_result(FOLDER / "stats_result_v1.json")
+    assert merged.output_qsnr == pytest.approx(whole.output_qsnr, abs=1e-6)
+    assert merged.nodes[0].overflow_acc == whole.nodes[0].overflow_acc > 0
