@@ -81,7 +81,7 @@ def operand(model, value, feed):
         known |= {k: v[0] for k, v in kit.tensors(model, [feed], wanted).items()}
     codes, scale, zero = (known[name] for name in node.input)
     axis = next((item.i for item in node.attribute if item.name == "axis"), 1)
-    zero = zero.reshape(-1, *[1] * (codes.ndim - 1 - axis)) if zero.ndim else zero
+    zero = zero.reshape(-1, *[1] * (codes.ndim - 1 - axis % codes.ndim)) if zero.ndim else zero
     return codes.astype(np.int64) - zero.astype(np.int64), scale.astype(np.float64)
 
 
