@@ -8,6 +8,7 @@ at a density of p(x)^(1/3) and leaves the tails theirs. One run holds every smal
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from qanalyze.metrics.figures import Array
 
 BINS = 4096
 MOST_CLUSTERS = 257
+_PREFIXES = 1 << 16
 _PIN_WEIGHT = 1e4  # times the weight of all values: enough to hold a centroid at zero
 
 
@@ -107,11 +109,21 @@ class KMeans:
 def nearest_level(values: Array, levels: Array) -> Array:
     """For each float32 value, the uint16 index of the nearest of up to 512 sorted levels."""
     wide = levels.astype(np.float64)
-    bounds = np.full(1 << (levels.size - 1).bit_length(), np.inf)
-    bounds[: levels.size - 1] = (wide[1:] + wide[:-1]) / 2
+    bounds = np.append((wide[1:] + wide[:-1]) / 2, np.inf)
     flat = np.ascontiguousarray(values, np.float32).reshape(-1).view()
+    if flat.size < _PREFIXES // 4:
+        return np.minimum(np.searchsorted(bounds, flat), levels.size - 1).astype(np.uint16)
     flat.flags.writeable = False  # one compiled signature serves mapped and owned arrays
-    return _search(flat, bounds)
+    starts = np.minimum(np.searchsorted(bounds, _least_floats()), levels.size - 1)
+    return _search(flat, flat.view(np.uint32), starts.astype(np.uint16), bounds)
+
+
+@cache
+def _least_floats() -> Array:
+    """For each value of a float32's upper 16 bits, the least float that has it."""
+    prefixes = np.arange(_PREFIXES, dtype=np.uint32)
+    least = (prefixes << 16 | (prefixes >> 15) * 0xFFFF).view(np.float32)
+    return np.where(np.isnan(least), np.float32(-np.inf), least).astype(np.float64)
 
 
 def silhouette(ordered: Array, edges: Array) -> float:
@@ -197,17 +209,14 @@ def _solve(sums: Array, cost: Array, starts: Array, first: int, last: int) -> No
 
 
 @kernel
-def _search(values: Array, bounds: Array) -> Array:
-    # A binary search that takes each step for a block of values, so that no step waits on the last.
-    found = np.zeros(values.size, np.uint16)
-    for start in range(0, values.size, 1024):
-        block, at = values[start : start + 1024], found[start : start + 1024]
-        step = bounds.size // 2
-        while step:
-            ahead = bounds[step - 1 :]
-            for i in range(block.size):
-                at[i] += step * (block[i] > ahead[at[i]])
-            step //= 2
+def _search(values: Array, patterns: Array, starts: Array, bounds: Array) -> Array:
+    # A value's upper bits nearly always give its level; a binary search is many times slower.
+    found = np.empty(values.size, np.uint16)
+    for i in range(values.size):
+        at = np.uint64(starts[patterns[i] >> 16])
+        while values[i] > bounds[at]:
+            at += np.uint64(1)
+        found[i] = at
     return found
 
 

@@ -9,7 +9,7 @@ from sklearn.metrics import silhouette_score
 
 from qanalyze.codecs.elbow import auto_fit
 from qanalyze.codecs.fitting import FitOptions, Fitter
-from qanalyze.codecs.kmeans import Bins, KMeans, silhouette
+from qanalyze.codecs.kmeans import Bins, KMeans, nearest_level, silhouette
 from qanalyze.errors import DataError, OptionError
 
 
@@ -58,6 +58,16 @@ def test_a_huge_outlier_costs_the_rest_no_precision():
     spoiled = np.append(values, np.float32([-1e12, 1e12]))
     clean = Fitter(values).kmeans.inertia(30)
     assert Fitter(spoiled).kmeans.inertia(32) == pytest.approx(clean, rel=1e-3)
+
+
+@pytest.mark.parametrize("size", [100, 20_000])
+@pytest.mark.parametrize(("centre", "spread"), [(0, 1), (-100, 0.01), (0, 1e-42), (0, 1e36)])
+def test_the_nearest_level_equals_brute_force(size, centre, spread):
+    values = normal(size) * np.float32(spread) + np.float32(centre)
+    levels = np.unique(values[:40])
+    distances = np.abs(values[:, None].astype(float) - levels)
+    found = nearest_level(values, levels)
+    np.testing.assert_array_equal(distances[np.arange(size), found], distances.min(axis=1))
 
 
 def test_silhouette_equals_scikit_learn():
