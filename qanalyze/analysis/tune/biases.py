@@ -20,7 +20,7 @@ from qanalyze.quant.placement import Placed
 from qanalyze.quant.recipe import Recipe
 from qanalyze.rewrite.fusion import foldable_norm
 
-_LEAST_OFFSET = 0.02
+_LEAST_OFFSET = 0.05
 _MOST_BATCHES = 256
 _DIGITS = 5
 

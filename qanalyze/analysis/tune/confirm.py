@@ -52,7 +52,7 @@ class Finished:
     @property
     def figures_to_meet(self) -> list[Quality]:
         """The figures that decide whether it meets the target."""
-        return [at_worst(self.confirmed.quality), self.searched.quality]
+        return [at_worst(self.confirmed.quality), at_worst(self.searched.quality)]
 
     def _measure(self, data: Dataset) -> Figures:
         shop = self._shop

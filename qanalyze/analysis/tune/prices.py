@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from qanalyze.analysis.tune.biases import measure_corrections
 from qanalyze.analysis.tune.cost import stored_bits
-from qanalyze.analysis.tune.ladder import Offer
+from qanalyze.analysis.tune.ladder import Offer, ladder, noise_of
 from qanalyze.analysis.tune.levels import (
     START,
     Level,
@@ -23,7 +23,9 @@ from qanalyze.quant.correct import BiasCorrection
 from qanalyze.quant.placement import Placed
 
 _TIE = 1e-4
-"""What the other of cost and size counts for."""
+"""What cost counts for when size is minimized."""
+_SIZE_WEIGHT = 0.3
+"""Gains are estimates, so raises of about the same worth tie, and the smaller one goes first."""
 _LEAST_NOISE = 1e-15
 """Even a node that showed no noise can be raised in the end."""
 _LEAST_PART = 0.03
@@ -46,6 +48,27 @@ class Prices:
         self.for_weights: dict[str, BiasCorrection] = {}
         """For each corrected node, the part of its correction that its weights need."""
         self._survey(base)
+
+    def needless_smoothing(self, lacking: float) -> set[str]:
+        """The smoothed nodes that are likely to be raised, and to do better without it then.
+
+        Smoothing adds noise to the weights to spare the activations, which wide ones do not need.
+        """
+        smoothed = {change.name for change in self.base.changes if change.action == "smooth"}
+        menu, better = dict(self.menu), set()
+        for name in (name for name in menu if name in smoothed and name in self._shop.unsmoothed):
+            saved = self._noises[name].weights - self._shop.unsmoothed[name]
+            if saved > 0:
+                better.add(name)
+                menu[name] = {
+                    level: replace(offer, noise=offer.noise - saved)
+                    if level.activations and not level.weights
+                    else offer
+                    for level, offer in menu[name].items()
+                }
+        goal = noise_of(menu, {}) * 10 ** (-lacking / 10)
+        likely = next((rung for rung in ladder(menu, {}) if noise_of(menu, rung) <= goal), {})
+        return {name for name, level in likely.items() if level.activations and name in better}
 
     def again(self, base: Candidate, changed: Collection[str]) -> Prices:
         """The prices for a candidate in which only these nodes differ."""
@@ -109,7 +132,7 @@ class Prices:
             return Offer(noise, size + _TIE * cost)
         # A table multiplies nothing. Were its bytes not charged, each would end up in float.
         is_table = not any(costs.macs[unit.name] for unit in group)
-        return Offer(noise, cost + (size if is_table else _TIE * size))
+        return Offer(noise, cost + (size if is_table else _SIZE_WEIGHT * size))
 
     def _cost(self, unit: Placed, level: Level) -> float:
         """With a little for each bit of the output, so that no raise is quite free."""

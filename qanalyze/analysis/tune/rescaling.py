@@ -36,6 +36,8 @@ _POWERS = {
 """A channel's scale is its activations' peak to one power, over its weights' to the other."""
 _MINOR = 8
 """A node with less than this many times the negligible noise gets only the first try."""
+_MAJOR = 20
+"""A node with more than this many may yet be raised, and then do better unsmoothed."""
 _WEIGHT_FLOOR, _ACTIVATION_FLOOR = 0.01, 1.0
 """A channel counts as at least this share of the median one. A quiet activation channel is never
 stretched, as it may be livelier on other data."""
@@ -90,6 +92,10 @@ def propose_rescaling(shop: Workshop, current: Candidate, kind: str) -> list[Pro
         }
         for name, noise in shop.screen(variants, f"{label}, {how}").items():
             best[name] = min(best.get(name, (noise, how)), (noise, how))
+    if kind == "smooth":
+        major = (s.units[-1] for n, s in sites.items() if n in best and before[n] > _MAJOR * least)
+        bare = [replace(unit, inputs={}, outputs=[]) for unit in major if unit.inputs]
+        shop.unsmoothed = shop.each_alone(bare, recipe, "Quantizing each weight alone")
     proposals = []
     for name, (noise, how) in best.items():
         if helps(before[name], noise, least):

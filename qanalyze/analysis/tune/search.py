@@ -29,8 +29,8 @@ _SHARES_TRIED = (1.0, 0.5)
 """If a step's changes together make the model worse, the most promising half is tried."""
 _FIRST_MARGIN, _UNKNOWN_GAP = 0.1, 1.0
 """In dB. The margin doubles each time that the held-out samples refuse a model."""
+_CAUTION = 4
 _WIDE_GAP = 2.0
-_NO_WORSE = 1.01
 _MOST_ROUNDS = 10
 
 
@@ -43,7 +43,7 @@ class Search:
         self._finished: Finished | None = None
         self._most_noise = math.inf
         """What the search samples may show, given what the held-out ones have refused."""
-        self._margin = _FIRST_MARGIN
+        self._margin, self._doubt = _FIRST_MARGIN, 0.0
         self._foreseen: dict[Candidate, Quality] = {}
         self.leans_on_held_out = False
         """Whether each model that passes is measured on the held-out samples too."""
@@ -83,6 +83,10 @@ class Search:
     def _gap(self, candidate: Candidate) -> float:
         target = self._shop.target
         gap = target.shortfall(candidate.quality)
+        if candidate is not self._shop.start:
+            # Where a few samples set the figure, the first model to pass has probably been lucky.
+            doubt = max(candidate.doubt, self._doubt)
+            gap += _FIRST_MARGIN + 10 * math.log10(1 + _CAUTION * doubt)
         if candidate.noise and self._most_noise < math.inf:
             gap = max(gap, 10 * math.log10(candidate.noise / max(self._most_noise, 1e-300)))
         met = target.met(candidate.quality)
@@ -111,7 +115,7 @@ class Search:
             return False
         finished = self._finish(current)
         quality = at_worst(finished.confirmed.quality)
-        if target.met(quality) and target.met(quality := finished.searched.quality):
+        if target.met(quality) and target.met(quality := at_worst(finished.searched.quality)):
             return True
         self._refuse(current, quality)
         return False
@@ -150,19 +154,15 @@ class Search:
 
     def _raise(self) -> None:
         shop, base, account = self._shop, self._current, list(self.steps)
-        raiser = Raiser(shop, Prices(shop, base, self._allow, self._minimize))
-        rough, state = raiser.climb(self._gap, 0)
+        self._doubt = base.doubt
+        prices = Prices(shop, base, self._allow, self._minimize)
+        if needless := prices.needless_smoothing(self._gap(base)):
+            recipe, changes = unsmoothed(shop, base, needless)
+            prices = prices.again(shop.judge(recipe, "raise", changes), needless)
+        raiser = Raiser(shop, prices)
+        rough = raiser.climb(self._gap, 0)[0]
         if self._gap(rough) <= 0 and not shop.target.met(quality := self._foresee(rough)):
             self._refuse(rough, quality)
-        # Smoothing adds noise to the weights, to spare activations that are now wide.
-        smoothed = {change.name for change in base.changes if change.action == "smooth"}
-        if needless := {n for n, level in state.items() if level.activations and n in smoothed}:
-            recipe, changes = unsmoothed(shop, base, needless)
-            plainer = Raiser(
-                shop, raiser.prices.again(shop.judge(recipe, "raise", changes), needless)
-            )
-            if plainer.judge(state, "raise").noise < rough.noise * _NO_WORSE:
-                raiser = plainer
         for _ in range(_MOST_ROUNDS):
             raised, state = raiser.climb(self._gap, shop.spare_trials // 2)
             self._current, self.steps = base, list(account)

@@ -55,6 +55,8 @@ class Candidate:
     changes: tuple[Change, ...]
     quality: Quality
     noise: float
+    doubt: float
+    """The variance of `noise`, relative to its square: near 1 if one batch causes it all."""
     cost: float
     weight_bytes: int
 
@@ -96,6 +98,8 @@ class Workshop:
         self.calib = self.search if subject.calib is subject.data else subject.calib
         self.deadline = math.inf
         self.tried: list[Candidate] = []
+        self.unsmoothed: dict[str, float] = {}
+        """For nodes that may be smoothed, the noise of their weights as they were."""
         self._cases = Cases(subject, self.search, outputs)
         counted = self.search.subset(spread(len(self.search), _COUNTED_BATCHES))
         self.costs = Costs(subject, counted)
@@ -147,10 +151,16 @@ class Workshop:
         self.use(recipe)
         recipe, plan = self.simulator.complete(recipe)
         outcome, quality = self._measure(recipe, plan, self._cases)
-        self._errors = outcome.by_batch
+        self._errors = errors = np.asarray(outcome.by_batch)
+        total = errors.sum()
+        doubt = (
+            float(np.sum((errors / total) ** 2) - 1 / len(errors)) if 0 < total < math.inf else 0
+        )
         cost, size = self.costs.cost(plan), self.costs.weight_bytes(plan, self._first)
         self.tried.append(
-            Candidate(action, recipe, plan, tuple(changes), quality, outcome.noise, cost, size)
+            Candidate(
+                action, recipe, plan, tuple(changes), quality, outcome.noise, doubt, cost, size
+            )
         )
         return self.tried[-1]
 
@@ -217,6 +227,6 @@ class Workshop:
         samples = 2 * _SCREEN_WORK / max(work * len(self._first.units), 1)
         samples = min(max(samples, _LEAST_SCREENED), _MOST_SCREENED)
         wanted = min(math.ceil(count / 2), math.ceil(samples * count / self.search.samples))
-        ranked = np.argsort(-np.asarray(self._errors), kind="stable").tolist()
+        ranked = np.argsort(-self._errors, kind="stable").tolist()
         noisiest, rest = ranked[: wanted // 2], ranked[wanted // 2 :]
         return sorted(noisiest + [rest[at] for at in spread(len(rest), wanted - len(noisiest))])

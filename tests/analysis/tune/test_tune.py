@@ -23,6 +23,7 @@ def tuned(model, data, above, **options):
     result = qanalyze.tune(model, data, min_output_qsnr=target, **options)
     held_out = result.held_out
     assert result.target_met
+    assert result.search.qsnr_optimized >= target
     assert min(result.search.output_qsnr, held_out.output_qsnr, held_out.qsnr_optimized) >= target
     again = qanalyze.quantize(model, recipe=json.loads(result.to_json())["recipe"])
     assert again.model.SerializeToString() == result.model.SerializeToString()
