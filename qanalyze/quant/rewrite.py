@@ -194,14 +194,14 @@ class _Rewrite:
     def loses_when_fused(self, node: ir.Node, grid: Grid, unit: Placed) -> bool:
         """onnxruntime's MatMulNBits would round wide activations to 8 bits. Axis -1 avoids it.
 
-        A model with only its weights quantized is left to fuse, as that is how it gains speed.
+        A scheme that quantizes only the weights is left to fuse, as that is how it gains speed.
         """
         weight = float_constant(input_at(node, 1))
         by_column = weight is not None and (weight.ndim, grid.axis) == (2, 1)
         narrow = (
             grid.format.type == "int" and grid.format.per == "channel" and grid.format.bits <= 8
         )
-        wide = bool(self.grids) and unit.formats[1].bits > 8
+        wide = self.recipe.default.activations.bits < 32 and unit.formats[1].bits > 8
         return is_op(node, "MatMul") and by_column and narrow and wide
 
     def encoded(

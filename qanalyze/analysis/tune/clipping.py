@@ -33,18 +33,22 @@ def propose_calibrators(shop: Workshop, current: Candidate) -> list[Proposal]:
     users = {source: own for source, own in users.items() if before[source] > _MINOR * least}
     shop.simulator.watch(list(users), histograms=True)
     tried = {source: [recipe.ranges[source]] for source in users}
+    harmful: dict[str, list[Range]] = {source: [] for source in users}
     best: dict[str, tuple[float, str, Range]] = {}
     for calibrator in CALIBRATORS:
         trials: dict[tuple[str, str], tuple[Placed, Recipe]] = {}
         for source, own in users.items():
             format = _narrowest(own, source)
             chosen = shop.simulator.seen[source].range(format, calibrator, recipe.percentile)
-            if not any(_alike(chosen, other) for other in tried[source]):
+            hopeless = any(_within(chosen, other) for other in harmful[source])
+            if not hopeless and not any(_alike(chosen, other) for other in tried[source]):
                 tried[source].append(chosen)
                 trials |= {(source, u.name): (u, _apply(source, chosen, recipe)) for u in own}
         noises = shop.alone(trials, f"Trying {calibrator} ranges")
         for source in dict.fromkeys(source for source, _ in trials):
             noise = sum(noises[source, unit.name] for unit in users[source])
+            if noise > before[source] and _within(tried[source][-1], recipe.ranges[source]):
+                harmful[source].append(tried[source][-1])  # clipping more would be worse still
             if source not in best or noise < best[source][0]:
                 best[source] = noise, calibrator, tried[source][-1]
     return [
@@ -65,6 +69,10 @@ def propose_calibrators(shop: Workshop, current: Candidate) -> list[Proposal]:
 def _narrowest(units: Sequence[Placed], source: str) -> Format:
     formats = (tap.format for unit in units for tap in unit.taps if tap.source == source)
     return min((own for own in formats if own.needs_range), key=lambda own: own.bits)
+
+
+def _within(one: Range, other: Range) -> bool:
+    return other.low <= one.low and one.high <= other.high
 
 
 def _alike(one: Range, other: Range) -> bool:

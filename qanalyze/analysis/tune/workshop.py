@@ -31,7 +31,7 @@ K = TypeVar("K")
 _HELD_OUT_EVERY = 4
 _MOST_SEARCHED = 512
 _COUNTED_BATCHES = 8
-_SCREEN_WORK, _LEAST_SCREENED, _MOST_SCREENED = 4e11, 6, 64
+_SCREEN_WORK, _LEAST_SCREENED, _MOST_SCREENED = 2.5e11, 8, 64
 """Trying something on every node should take about this many multiply-accumulates."""
 _LEAST_SPARE, _MOST_SPARE = 4, 24
 _ELEMENT_WORK, _SLOT_WORK = 20, 3e6
