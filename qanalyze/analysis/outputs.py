@@ -15,8 +15,8 @@ from qanalyze.analysis.subject import Subject
 from qanalyze.data import Dataset
 from qanalyze.errors import DataError, ModelError, OptionError
 from qanalyze.execute.frame import Frame
-from qanalyze.execute.segment import FLOAT_TYPES, Segment
-from qanalyze.execute.walk import REFERENCE, Key, Walk
+from qanalyze.execute.segment import FLOAT_TYPES, Segment, is_large
+from qanalyze.execute.walk import REFERENCE, Key, Path, Walk
 from qanalyze.graph.masks import mask_tensors
 from qanalyze.graph.weights import SENTINEL
 from qanalyze.metrics.sums import ErrorSums, Figures
@@ -196,8 +196,11 @@ def measure_outputs(
     subject: Subject, model: ir.Model, names: Sequence[str], data: Dataset, *, optimize: bool = True
 ) -> tuple[list[OutputRow], list[str]]:
     """The rows of the tensors `names`, which `model` has too, and any notes."""
-    observer = OutputObserver(subject, model, {name: name for name in names}, optimize=optimize)
-    Walk(subject.reference, [observer], mask=subject.mask).run(data, "Measuring the outputs")
+    walked = {name: ("model", name) for name in names} if is_large(model) else None
+    pairs = {name: name for name in names}
+    observer = OutputObserver(subject, model, pairs, walked, optimize=optimize)
+    walk = Walk(subject.reference, [observer], {"model": Path(model)}, subject.mask)
+    walk.run(data, "Measuring the outputs")
     sums = [observer.sums.get(name, OutputSums()) for name in names]
     rows = [own.row(n, is_float_output(subject, n)) for n, own in zip(names, sums, strict=True)]
     return rows, optimizer_notes(sums)

@@ -18,7 +18,7 @@ from qanalyze.analysis.subject import Subject
 from qanalyze.data import DataSource
 from qanalyze.graph.load import ModelSource
 from qanalyze.graph.names import as_list
-from qanalyze.graph.operators import operator
+from qanalyze.graph.operators import is_op, operator
 from qanalyze.graph.save import saved_size
 from qanalyze.graph.traverse import name_of, values_by_name
 from qanalyze.quant.adjust import rescale_borrowed
@@ -139,7 +139,9 @@ def describe(subject: Subject, simulation: Simulation) -> Candidate:
     rows, skipped = [], list(simulation.skipped)
     for unit in float_units(reference):
         own = placed.get(unit.name)
-        tensors = [name for name in map(name_of, unit.outputs) if reference.is_float(name)]
+        # An old Dropout's mask is a float tensor of nothing in particular, and later a bool one.
+        outputs = unit.outputs[:1] if is_op(unit.head, "Dropout") else unit.outputs
+        tensors = [name for name in map(name_of, outputs) if reference.is_float(name)]
         if operator(unit.head).keeps_scale and name_of(unit.head.inputs[0]) in grids:
             grids.update(dict.fromkeys(tensors, grids[name_of(unit.head.inputs[0])]))
         for tap in own.outputs if own else ():

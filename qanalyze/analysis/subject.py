@@ -66,7 +66,7 @@ def read_model(source: ModelSource) -> LoadedModel:
     return load_archive(source)[0] if is_archive(source) else load_model(source)
 
 
-def _tensor_of(output: ir.Value) -> str:
+def tensor_of(output: ir.Value) -> str:
     """An output's name; for a classifier's map of scores, that of the tensor behind it."""
     node = output.producer()
     return name_of(node.inputs[0] if node is not None and node.op_type == "ZipMap" else output)
@@ -156,7 +156,7 @@ class Subject:
     def outputs(self, patterns: str | Sequence[str] | None = None) -> list[str]:
         """The tensors that stand for the model: its outputs, or those that `--output` picks."""
         if not patterns:
-            return list(dict.fromkeys(map(_tensor_of, self.nested.graph.outputs)))
+            return list(dict.fromkeys(map(tensor_of, self.nested.graph.outputs)))
         known = list(self.reference.stage)
         own = self.outputs()
         return select(patterns, [*own, *known], "--output", "output or tensor")

@@ -139,7 +139,7 @@ def _read(source: Any, data: Dataset) -> tuple[Labels, bool]:
     if not isinstance(source, str | os.PathLike):
         if str(getattr(source, "dtype", "")) == "object":  # as in a pandas column
             source = source.tolist()
-        return Labels(as_array(source, "the labels"), "the labels given"), False
+        return Labels(as_array(source, "the labels"), "the label array"), False
     path = Path(source)
     notes: Sequence[str] = ()
     aligned = False

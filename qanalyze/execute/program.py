@@ -20,7 +20,7 @@ from qanalyze.graph.traverse import ancestors, name_of, reads, values_by_name, w
 
 SEGMENT_NODES = 32
 """Few enough that a segment's tensors are still in cache when the observers read them."""
-_SEGMENT_WEIGHT_BYTES = 1 << 28
+_SEGMENT_WEIGHTS = 1 << 26
 
 
 def constant_nodes(graph: ir.Graph, outer: Collection[ir.Node] = ()) -> dict[ir.Node, None]:
@@ -47,6 +47,7 @@ class Program:
         """Values computed once, such as dequantized weights, and fed to every run."""
         self._ready = set(self.types)
         self._large = is_large(model)
+        self._fixed = constant_nodes(self.model.graph)
 
     def is_float(self, name: str) -> bool:
         """Whether a value is a float tensor."""
@@ -61,7 +62,7 @@ class Program:
         """Compute what the inputs do not affect. A large model computes it anew in each run."""
         if self._large:
             return
-        fixed = constant_nodes(self.model.graph)
+        fixed = self._fixed
         wanted = [
             value
             for node in fixed
@@ -101,6 +102,19 @@ class Program:
         self._ready.update(segment.outputs)
         return segment
 
+    def reach(self, wanted: Sequence[str], keep: Collection[str]) -> list[Segment]:
+        """Like `extend`, but a large model takes short steps.
+
+        One session would dequantize all its weights before it used the first.
+        """
+        steps = []
+        if self._large:
+            nodes = ancestors((self.values[name] for name in wanted), self._is_ready)
+            ends = ([node for node in run if node not in self._fixed][-1:] for run in _runs(nodes))
+            steps = [[name_of(value) for value in writes(end[0])] for end in ends if end][:-1]
+        segments = (self.extend(step, keep) for step in [*steps, list(wanted)])
+        return [segment for segment in segments if segment is not None]
+
     def _is_ready(self, value: ir.Value) -> bool:
         return value.name in self._ready
 
@@ -111,8 +125,7 @@ class Reference(Program):
     def __init__(self, model: ir.Model, runtime: Runtime) -> None:
         super().__init__(model, runtime)
         self.fold({name_of(value) for value in self.model.graph.outputs})
-        fixed = constant_nodes(self.model.graph)
-        self.nodes = [node for node in self.model.graph if node not in fixed]
+        self.nodes = [node for node in self.model.graph if node not in self._fixed]
         """The nodes that depend on the inputs."""
         self.segments: list[Segment] = []
         self.stage = dict.fromkeys(self._ready, 0)
@@ -130,9 +143,9 @@ def _runs(nodes: Sequence[ir.Node]) -> list[list[ir.Node]]:
     runs: list[list[ir.Node]] = []
     weight = 0
     for node in nodes:
-        if not runs or len(runs[-1]) == SEGMENT_NODES or weight > _SEGMENT_WEIGHT_BYTES:
+        if not runs or len(runs[-1]) == SEGMENT_NODES or weight > _SEGMENT_WEIGHTS:
             runs.append([])
             weight = 0
         runs[-1].append(node)
-        weight += sum(v.const_value.nbytes for v in reads(node) if v.const_value is not None)
+        weight += sum(v.const_value.size for v in reads(node) if v.const_value is not None)
     return runs

@@ -140,8 +140,7 @@ class Walk:
         program.fold(tapped)
         self._constants[name] = program.constants
         for stage, values in zip(self._stages, wanted, strict=True):
-            if (segment := program.extend(values, tapped)) is not None:
-                stage.segments.append((name, segment))
+            stage.segments += [(name, segment) for segment in program.reach(values, tapped)]
 
     def _add_initializers(self) -> None:
         """A tap may name a stored tensor, as when a model returns one."""

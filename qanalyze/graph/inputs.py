@@ -45,10 +45,17 @@ def _spec(value: ir.Value) -> InputSpec:
         raise ModelError(f"input {value.name!r} is not a tensor or a sequence of tensors.")
     sequence = isinstance(kind, ir.SequenceType)
     shape = None if value.shape is None else tuple(_dimension(dim) for dim in value.shape)
+    if shape and not isinstance(shape[0], int) and any(map(_reads_time_first, value.uses())):
+        shape = ("time", *shape[1:])
     dtype = np.dtype(object if value.dtype == ir.DataType.STRING else kind.dtype.numpy())
     return InputSpec(
         name_of(value), dtype, shape, sequence, _index_limit(value), kind is not value.type
     )
+
+
+def _reads_time_first(use: tuple[ir.Node, int]) -> bool:
+    node, index = use
+    return role(node) is Role.RECURRENT and index == 0 and not node.attributes.get_int("layout", 0)
 
 
 def _dimension(dim: int | ir.SymbolicDim) -> int | str | None:

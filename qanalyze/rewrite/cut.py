@@ -97,7 +97,8 @@ def halves(
     `types` and `ranks`, from a real run, describe what shape inference cannot.
     """
     head = model.clone()
-    ShapeInferencePass(check_type=False, strict_mode=False)(head)
+    if not any(node.op_type == "ZipMap" for node in head.graph):  # onnx-ir cannot hold its type
+        ShapeInferencePass(check_type=False, strict_mode=False)(head)
     values = values_by_name(head.graph)
     for name in cut.crossing:
         value = values[name]

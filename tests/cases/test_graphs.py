@@ -295,6 +295,21 @@ def test_a_classifier_that_ends_in_a_map():
         assert list(result.model.graph.output) == list(source.graph.output)
         assert not [entry for entry in result.model.metadata_props if "type" in entry.key]
         assert kit.same_db(result.outputs[0].qsnr, kit.output_qsnr(source, result.model, DATA))
+    assert qanalyze.validate(source, DATA).samples == 6
+
+
+def test_an_old_dropouts_mask_has_no_row():
+    source = kit.model(
+        [node("MatMul", "x w", "h"), node("Dropout", "h", "y m")], X, "y", {"w": W}, 9
+    )
+    assert [row.tensor for row in qanalyze.stats(source).nodes] == ["h", "y"]
+
+
+def test_a_time_first_feed_is_one_sample():
+    weights = {"w": kit.normal(1, 16, 32), "r": kit.normal(1, 16, 4)}
+    last = node("LSTM", ["x", "w", "r"], ["", "y"], "lstm", hidden_size=4)
+    source = kit.model([last], {"x": ["T", 1, 32]}, "y", weights)
+    assert qanalyze.validate(source, [{"x": kit.normal(n, 1, 32)} for n in (3, 5)]).samples == 2
 
 
 def test_an_optional_input_may_be_left_out(check):

@@ -82,7 +82,7 @@ def accumulator_overflow(case: Case) -> Iterator[Symptom]:
         evidence = (
             f"{amount:,} of {max(row.elements, amount):,} sums in {row.name} do not fit {bits} "
             f"bits. It needs {row.acc_bits_needed} on this data, and {row.acc_bits_worst} for any "
-            "input. The QSNR shown assumes that nothing wraps."
+            "input. The QSNR shown is onnxruntime's, whose own accumulators have 32 bits."
         )
         harm = min(_WRAP_NOISE * amount / max(row.elements, 1), 1)
         yield Symptom([row.name], harm, evidence, _narrower_sums(case, rows))

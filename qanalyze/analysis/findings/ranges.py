@@ -138,7 +138,8 @@ def _wider(case: Case, q: QuantizerRow) -> list[Remedy]:
 def _recalibration(case: Case) -> Remedy:
     if not case.is_ours:
         return Remedy(
-            "calibrate on samples like these", theirs="calibrate_method=CalibrationMethod.MinMax"
+            "calibrate on samples like these, and keep their whole range",
+            theirs="calibrate_method=CalibrationMethod.MinMax",
         )
     by_share = case.settings.get("calibrator") == "percentile"
     flags = ["--percentile", "100"] if by_share else ["--calibrator", "minmax"]

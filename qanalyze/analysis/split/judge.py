@@ -79,7 +79,8 @@ class Judge:
             found = "no answers" if self._answering is None else f"{self._answers.size} answers"
             raise DataError(
                 f"{labels.origin} holds {own.size} labels for a batch on which the model gives "
-                f"{found}. Name the class scores with --output, or leave --labels out."
+                f"{found}. split needs a score for each class: name them with --output, or leave "
+                "--labels out."
             )
         self._labels = own
 

@@ -11,11 +11,11 @@ import onnx_ir as ir
 
 from qanalyze.analysis.choices import QUANT_KEYS, choose_recipe, quant_settings
 from qanalyze.analysis.simulate import Simulator
-from qanalyze.analysis.subject import Subject, read_model
+from qanalyze.analysis.subject import Subject, read_model, tensor_of
 from qanalyze.errors import ModelError, OptionError, listing
 from qanalyze.graph.inputs import input_specs
 from qanalyze.graph.load import ModelSource
-from qanalyze.graph.traverse import name_of, values_by_name
+from qanalyze.graph.traverse import values_by_name
 from qanalyze.quant.recipe import Recipe
 from qanalyze.rewrite.branches import inline_branches
 from qanalyze.rewrite.matching.interface import share_inputs
@@ -33,7 +33,7 @@ class Candidate:
 
     def tensor(self, subject: Subject, name: str) -> str:
         """Its tensor for the float model's `name`: by name, or by place among the outputs."""
-        own, its = subject.outputs(), [name_of(value) for value in self.model.graph.outputs]
+        own, its = subject.outputs(), [tensor_of(value) for value in self.model.graph.outputs]
         if name in own and name not in its and len(own) == len(its):
             partner = its[own.index(name)]
             if partner not in own:
