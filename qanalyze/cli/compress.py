@@ -73,7 +73,7 @@ def compress_weights(model: str | None, out: str | None, **flags: Any) -> None:
     result = qanalyze.compress_weights(model, **given(flags))
     outputs.emit(result, model=out)
     if result.missed:
-        fail(f"target missed: {result.missed}")
+        fail(f"Target missed: {result.missed}")
 
 
 @click.command(cls=Command)

@@ -47,7 +47,7 @@ def test_a_missed_target_exits_1_with_the_nearest_model(run, folder, data):
         "compress-weights", *data, "--max-size", "1kB", "-o", "near.onnx", "--json", "r.json"
     )
     assert done.exit_code == 1
-    assert "target missed" in done.stderr
+    assert "Target missed" in done.stderr
     assert kit.session("near.onnx")
     assert run("show", "r.json").stdout == done.stdout
     assert max(map(len, done.stdout.splitlines())) <= 80

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from qanalyze.analysis.outputs import OutputRow
 from qanalyze.analysis.result import ModelResult
 from qanalyze.codecs.elbow import Search
+from qanalyze.errors import OutputError
 from qanalyze.files import PathLike, atomic_write, check_output
 from qanalyze.rewrite.packed.archive import Archive, names_archive
 
@@ -89,6 +90,11 @@ class CompressResult(ModelResult):
 
     def save(self, path: PathLike) -> None:
         """Write the model as ONNX, or as an archive if `path` ends in .qnz."""
+        if self.format == "qnz" and self.settings.get("max_size") and not names_archive(path):
+            raise OutputError(
+                f"the size was budgeted for an archive, and {path} would pass it. Name a .qnz "
+                "file, or compress again without archive=True."
+            )
         if self._archive is None or not names_archive(path):
             super().save(path)
             return

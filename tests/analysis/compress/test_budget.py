@@ -185,3 +185,16 @@ def test_a_tensor_that_the_data_never_reaches_gets_the_usual_bits():
     assert abs(result["taken"].bits - result["spare"].bits) <= 1
     assert result["spare"].output_qsnr is None
     assert "'spare'" in result.notes[0]
+
+
+def test_a_budget_for_an_archive_is_not_saved_as_onnx(tmp_path):
+    result = qanalyze.compress_weights(kit.dense(64), max_size="20%", archive=True)
+    with pytest.raises(qanalyze.QAnalyzeError, match="budgeted for an archive"):
+        result.save(tmp_path / "small.onnx")
+
+
+@pytest.mark.parametrize("width", [8, 12, 16])
+def test_a_quality_target_never_makes_a_file_larger(width):
+    data = kit.normal(16, width)
+    result = qanalyze.compress_weights(kit.dense(width), data, min_output_qsnr=20)
+    assert result.bytes_after <= result.bytes_before

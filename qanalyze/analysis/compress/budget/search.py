@@ -134,6 +134,12 @@ class _Search:
         aim = target
         for retry in range(_ROUNDS):
             attempt = self._reach(aim)
+            if attempt.build.size >= self._subject.loaded.size:  # decoders outweigh tiny tensors
+                attempt = min(
+                    attempt,
+                    self._attempt(ledger.allocator().reaching(0)),
+                    key=lambda own: own.build.size,
+                )
             rows = self._confirm(attempt)
             reached = worst_qsnr(rows)
             if reached is None or reached >= target or not attempt.fits:
@@ -150,7 +156,7 @@ class _Search:
         elif reached < target:
             missed = f"the output has {reached:.1f} dB, not {target:g} dB. Lower the target."
         elif not attempt.fits:
-            missed = f"no tensor can be compressed and still leave {target:g} dB. Lower the target."
+            missed = f"no smaller file still has {target:g} dB. Lower the target."
         return replace(self._plan(attempt, rows), missed=missed)
 
     def _reach(self, target: float) -> _Attempt:
