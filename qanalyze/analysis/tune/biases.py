@@ -31,7 +31,8 @@ def propose_corrections(shop: Workshop, current: Candidate) -> list[Proposal]:
     units = shop.own_parts(current.plan)
     before = shop.each_alone(units, recipe, "Quantizing each node alone")
     units = [unit for unit in units if unit.weights and before[unit.name] > 2 * least]
-    found = measure_corrections(shop, units, recipe, _LEAST_OFFSET)
+    shares = {u.name: max(_LEAST_OFFSET, 2 * least / before[u.name]) for u in units}
+    found = measure_corrections(shop, units, recipe, shares)
     corrected = replace(recipe, bias_corrections=found)
     after = shop.each_alone(
         [u for u in units if u.name in found], corrected, "Trying bias corrections"
@@ -52,11 +53,11 @@ def propose_corrections(shop: Workshop, current: Candidate) -> list[Proposal]:
 
 
 def measure_corrections(
-    shop: Workshop, units: Sequence[Placed], recipe: Recipe, least: float = 0
+    shop: Workshop, units: Sequence[Placed], recipe: Recipe, least: Mapping[str, float]
 ) -> dict[str, BiasCorrection]:
     """For each unit that can take one, the correction for the formats that it has.
 
-    It is left out unless it removes the share `least` of the node's own squared error.
+    It is left out unless it removes the share of the node's own squared error in `least`.
     """
     heads = {unit.name: unit.head for unit in shop.simulator.placement.units}
     bare, pieces = replace(recipe, bias_corrections={}), shop.bench.pieces
@@ -78,7 +79,7 @@ def measure_corrections(
     for name, own in zip(watches, sums, strict=True):
         if own is not None and own[0]:
             count, squared, means = own[0], own[1], own[2:] / own[0]
-            if count * (means @ means) >= least * squared:
+            if count * (means @ means) >= least.get(name, 0) * squared:
                 shift = [float(f"{mean:.{_DIGITS}g}") for mean in means]
                 found[name] = BiasCorrection(*formats[name], shift)
     return found

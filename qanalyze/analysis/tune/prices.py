@@ -102,7 +102,7 @@ class Prices:
         whole = shop.each_alone(units, recipe, "Quantizing each node alone")
         bare = [replace(unit, inputs={}, outputs=[]) for unit in units if unit.weights]
         corrected = [unit for unit in bare if unit.name in recipe.bias_corrections]
-        self.for_weights = self.for_weights | measure_corrections(shop, corrected, recipe)
+        self.for_weights = self.for_weights | measure_corrections(shop, corrected, recipe, {})
         recipe = replace(recipe, bias_corrections=self.for_weights)
         weights = shop.each_alone(bare, recipe, "Quantizing each weight alone")
         ends = [replace(unit, inputs={}, weights={}) for unit in units if unit.outputs]

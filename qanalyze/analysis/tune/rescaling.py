@@ -64,8 +64,10 @@ class _Site:
 
 def propose_rescaling(shop: Workshop, current: Candidate, kind: str) -> list[Proposal]:
     """The adjustments of one kind that lower their nodes' noise."""
-    recipe, (whole, least) = current.recipe, shop.yardstick(current)
     sites = {name_of(s.node): s for s in _sites(shop, current) if adjust.kind_of(s.path) == kind}
+    if not sites:
+        return []
+    recipe, (whole, least) = current.recipe, shop.yardstick(current)
     label = f"Trying to {kind}"
     before = shop.screen({name: _variant(shop, s, recipe) for name, s in sites.items()}, label)
     sites = {name: site for name, site in sites.items() if before[name] > 2 * least}

@@ -29,8 +29,12 @@ _SHARES_TRIED = (1.0, 0.5)
 """If a step's changes together make the model worse, the most promising half is tried."""
 _FIRST_MARGIN, _UNKNOWN_GAP = 0.1, 1.0
 """In dB. The margin doubles each time that the held-out samples refuse a model."""
+_LEAST_GAIN = 0.05
+"""The dB that changes must promise together to be worth measuring."""
 _CAUTION = 4
+"""The noise is taken to be greater by this many times its relative variance."""
 _WIDE_GAP = 2.0
+"""In dB. Held-out samples that miss by more have a fault of their own."""
 _MOST_ROUNDS = 10
 
 
@@ -136,9 +140,9 @@ class Search:
         current, tried = self._current, None
         ranked = sorted(proposals, key=lambda proposal: -(proposal.change.gain or 0))
         for count in dict.fromkeys(math.ceil(share * len(ranked)) for share in _SHARES_TRIED):
-            if not count:
-                continue
             chosen = ranked[:count]
+            if sum(proposal.change.gain or 0 for proposal in chosen) < _LEAST_GAIN:
+                break
             recipe = reduce(lambda own, proposal: proposal.apply(own), chosen, current.recipe)
             tried = self._shop.judge(
                 recipe, action, [*current.changes, *(p.change for p in chosen)]
