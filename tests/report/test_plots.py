@@ -87,6 +87,13 @@ def test_the_quantizer_and_the_centroids_are_where_the_result_says(result_of):
     assert choice.get_xdata()[0] == result["w1"].search.clusters
 
 
+def test_cuts_have_the_names_that_the_table_gives(result_of):
+    result = result_of("split")
+    ax = drawn(result)
+    ticks = dict(zip(ax.get_xticks(), labels(ax.get_xticklabels()), strict=True))
+    assert ticks == {cut.step: cut.name for cut in result.cuts}
+
+
 def test_infinities_are_marked_beyond_the_finite_figures(huge):
     ax = drawn(huge)
     ticks = dict(zip(labels(ax.get_yticklabels()), ax.get_yticks(), strict=True))

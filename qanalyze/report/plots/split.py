@@ -12,6 +12,7 @@ from qanalyze.report.plots import canvas, shapes
 from qanalyze.report.plots.canvas import GREY, Decibels, Plot, Style
 
 _CUTS = "cut, from the inputs to the outputs"
+_MOST_NAMES, _NAME_LENGTH = 18, 34
 Line = tuple[list[int], list[Trial], Style]
 
 
@@ -25,12 +26,25 @@ def _lines(result: SplitResult) -> Iterator[Line]:
         yield [step for step, _ in pairs], [t for _, t in pairs], style | canvas.series(index)
 
 
+def _name_cuts(ax: Axes, result: SplitResult) -> None:
+    """A small tick for every cut, and the names that the table gives, where they have room."""
+    steps = [cut.step for cut in result.cuts]
+    apart = (max(steps) - min(steps)) / _MOST_NAMES
+    named: dict[int, str] = {}
+    for cut in result.cuts:
+        if not named or cut.step - max(named) >= apart:
+            named[cut.step] = cut.name.removesuffix("_output_0")
+    names = canvas.shorten(list(named.values()), _NAME_LENGTH)
+    ax.set_xticks(steps, minor=True)
+    ax.set_xticks(list(named), names, rotation=20, ha="right", rotation_mode="anchor")
+
+
 def _finish(ax: Axes, result: SplitResult, title: str, up: str, remark: str = "") -> None:
     if result.recommended is not None:
         cut = result[result.recommended.name]
         ax.axvline(cut.step, color=GREY, linewidth=7, alpha=0.2, zorder=0)
         remark = f"Shaded: the quickest acceptable cut, {canvas.short(cut.name, 40)}. {remark}"
-    canvas.whole_ticks(ax.xaxis)
+    _name_cuts(ax, result)
     canvas.finish(ax, title, remark, x=_CUTS, y=up)
 
 
