@@ -102,7 +102,7 @@ def test_an_unreachable_target_gives_the_nearest_result():
     assert f"{small.bytes_after:,} bytes" in small.missed
     assert small["w0"].bits == 1
     exact = qanalyze.compress_weights(kit.dense(64), normal(16, 64), min_output_qsnr=90)
-    assert "no tensor can be compressed" in exact.missed
+    assert "no smaller file" in exact.missed
 
 
 def test_a_model_without_float_outputs_needs_an_inner_tensor():
