@@ -5,13 +5,13 @@ import sys
 from benchmarks import measure, models, peers
 
 
-def stats(samples: int, *flags: object, repeats: int = 1) -> measure.Cost:
-    data = models.data("minilm", "test", samples)
-    return measure.qanalyze("stats", models.minilm(), "--data", data, *flags, repeats=repeats)
+def stats(name: str, samples: int, *flags: object, repeats: int = 1) -> measure.Cost:
+    model, data = models.MODELS[name](), models.data(name, "test", samples)
+    return measure.qanalyze("stats", model, "--data", data, *flags, repeats=repeats)
 
 
 def peer() -> None:
-    ours, theirs = stats(32, repeats=3), peers.debugger(32)
+    ours, theirs = stats("minilm", 32, repeats=3), peers.debugger(32)
     measure.print_table(
         ["MiniLM, 32 samples", "seconds", "peak MB"],
         [
@@ -23,14 +23,14 @@ def peer() -> None:
 
 
 def samples() -> None:
-    def growth(calibrator: str) -> list[object]:
-        few, many = (stats(count, "--calibrator", calibrator) for count in (64, 640))
+    def growth(name: str, calibrator: str) -> list[object]:
+        few, many = (stats(name, count, "--calibrator", calibrator) for count in (64, 640))
         peaks = [round(few.peak_mb), round(many.peak_mb), many.peak_mb / few.peak_mb]
-        return [calibrator, *peaks, many.cpu_seconds / few.cpu_seconds]
+        return [f"{name}, {calibrator}", *peaks, many.cpu_seconds / few.cpu_seconds]
 
     measure.print_table(
-        ["calibrator", "MB at 64 samples", "MB at 640", "memory ratio", "CPU time ratio"],
-        map(growth, ["minmax", "percentile", "mse", "entropy"]),
+        ["stats", "MB at 64 samples", "MB at 640", "memory ratio", "CPU time ratio"],
+        map(growth, ["minilm", *["classifier"] * 3], ["minmax", "percentile", "mse", "entropy"]),
     )
 
 
