@@ -37,7 +37,7 @@ _search_options = section(
     ("--save-recipe", "Where its recipe goes. Default: OUT as .recipe.json.", value("FILE")),
     (
         "--allow",
-        "The schemes that the hardware has. Default: int8,int16,float.",
+        "The schemes that the hardware has besides the start's. Default: int8,int16,float.",
         value("LIST", multiple=True),
     ),
     ("--minimize", "cost (default) or size.", value("WHAT")),
@@ -65,6 +65,7 @@ def tune(model: str | None, out: str, save_recipe: str | None, **flags: Any) -> 
     outputs = Outputs(flags, [model], [out, save_recipe])
     result = qanalyze.tune(model, **given(flags))
     outputs.emit(result, model=out, recipe=save_recipe)
-    console.tell(f"Wrote {out} and its recipe {save_recipe}.")
+    written = f"Wrote {out} and its recipe {save_recipe}"
     if not result.target_met:
-        fail(f"The target was missed. {out} is the best model found.")
+        fail(f"{written}, short of the target.")
+    console.tell(f"{written}.")

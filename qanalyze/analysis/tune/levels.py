@@ -174,6 +174,8 @@ def _widened(shop: Workshop, start: Recipe, unit: Placed, format: Format) -> dic
         for name in {tap.tensor, tap.source} & shop.simulator.seen.keys():
             seen = shop.simulator.seen[name].range(format, "minmax", start.percentile)
             old = start.ranges.get(name, seen)
-            whole = room * min(old.low, seen.low), room * max(old.high, seen.high)
+            low, high = min(old.low, seen.low), max(old.high, seen.high)
+            spare = (room - 1) * (high - low) / (2 if low < 0 < high else 1)
+            whole = low - spare * (low < 0), high + spare * (high > 0)
             ranges[name] = Range(*old.bounds(tap.format), tap.format.bits, whole)
     return ranges

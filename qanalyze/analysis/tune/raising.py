@@ -77,7 +77,15 @@ class Raiser:
         return self._tried[key]
 
     def _rungs(self, foot: State, ceiling: float) -> list[State]:
-        return [foot, *filter(self._is_quantized, ladder(self._menu, foot, ceiling))]
+        climbed = ladder(self._menu, foot, ceiling)
+        rungs = [foot, *filter(self._is_quantized, climbed)]
+        if climbed and not self._is_quantized(top := climbed[-1]):
+            # The ladder may leap to float past a level that would still do.
+            short = ({**top, n: own} for n, own in steps_back(self._menu, top) if own != START)
+            options = [rungs[-1], *filter(self._is_quantized, short)]
+            best = min(options, key=lambda state: noise_of(self._menu, state))
+            rungs += [] if best is rungs[-1] else [best]
+        return rungs
 
     def _first_passing(self, rungs: Sequence[State], gap: Gap) -> int:
         """Where the ladder starts to pass; its length if nowhere."""

@@ -15,6 +15,7 @@ from qanalyze.analysis.tune.confirm import Finished
 from qanalyze.analysis.tune.levels import read_allow
 from qanalyze.analysis.tune.result import Trial, TuneResult
 from qanalyze.analysis.tune.search import Search
+from qanalyze.analysis.tune.start import cheapest_start
 from qanalyze.analysis.tune.target import Target
 from qanalyze.analysis.tune.workshop import Workshop
 from qanalyze.analysis.validate.probe import Probe
@@ -65,7 +66,20 @@ def tune(
         notes.append("The recipe was for other branches of an If. Those of this data were tuned.")
     probe = None if max_drop is None else Probe(subject, metric, labels, output)
     outputs = judged_outputs(subject, output)
-    shop = Workshop(subject, replace(recipe, branches=None), outputs, target, probe)
+    recipe, given = replace(recipe, branches=None), recipe.default.name
+    if allow and options.get("recipe") is None:
+        recipe = cheapest_start(subject, recipe, allowed, minimize, outputs)
+    if recipe.default.name != given:
+        allowed = list(dict.fromkeys([*allowed, given]))
+        notes.append(
+            f"The search started from {recipe.default.name}, which --allow lists, not {given}."
+        )
+    elif allow and given not in allowed:
+        notes.append(
+            f"Nodes that were not raised are {given}, the start, though --allow does not list it. "
+            "If the hardware lacks it, start from another --scheme."
+        )
+    shop = Workshop(subject, recipe, outputs, target, probe)
     shop.deadline = began + (math.inf if time_limit is None else time_limit)
     search = Search(shop, allowed, minimize)
     search.run()

@@ -9,6 +9,8 @@ from qanalyze.report import view
 from qanalyze.report.view import Block, Column, Display, Table, Text
 from qanalyze.report.views import common
 
+_NOTICEABLE = 0.05
+
 
 def signed(decibels: float | None) -> str:
     """A gain, without its unit."""
@@ -17,11 +19,12 @@ def signed(decibels: float | None) -> str:
 
 def blocks(result: SensitivityResult, display: Display) -> list[Block]:
     """The verdict and the ranking."""
-    whole = result.output_qsnr
+    whole, samples = result.output_qsnr, common.samples_phrase(result, result.samples)
+    state = "is exact" if whole == math.inf else f"has {view.decibels(whole)} dB"
+    state = "has no figure" if whole is None else state
     headline = (
-        f"{result.settings.get('model')} as {result.settings.get('scheme')}: the output "
-        f"{'cannot be compared' if whole is None else f'has {view.decibels(whole)} dB'} on "
-        f"{common.samples_phrase(result, result.samples)}."
+        f"{result.settings.get('model')} as {result.settings.get('scheme')}, on {samples}: the "
+        f"output {state}."
     )
     skipped = common.skipped_blocks(result.skipped, display, "Not measured")
     if not result.nodes:
@@ -33,10 +36,12 @@ def _verdict(result: SensitivityResult) -> str:
     worst = result.nodes[0]
     if worst.output_qsnr in (None, math.inf) or worst.gain is None:
         return ""
-    return (
-        f"{worst.name} hurts most, through its {worst.blame}: keeping it in float gains "
-        f"{worst.gain:z.1f} dB."
-    )
+    verdict = f"Alone, {worst.name} hurts most, through its {worst.blame}."
+    if worst.gain == math.inf:
+        return f"{verdict} With it in float, the output is exact."
+    if worst.gain < _NOTICEABLE:
+        return f"{verdict} Keeping only it in float does not help."
+    return f"{verdict} Keeping it in float gains {worst.gain:.1f} dB."
 
 
 def _table(result: SensitivityResult, display: Display) -> Table:

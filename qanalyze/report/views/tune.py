@@ -58,7 +58,7 @@ def _qualities(result: TuneResult) -> Table:
         Column("cosine", view.cosine),
     ]
     if result.search.drop is not None:
-        columns.append(Column("drop", view.number))
+        columns.append(Column("drop", lambda drop: view.number(drop + 0.0)))
     rows = [
         (part, q.samples, q.output_qsnr, q.qsnr_optimized, q.cos, q.drop)[: len(columns)]
         for part, q in parts.items()
@@ -75,10 +75,10 @@ def _price(result: TuneResult) -> Facts:
             result.cost / result.cost_start,
         )
         lines.append(("cost", f"{share} of the float model's, {ratio:.2f} times the start's"))
+    lines += [("mix", "weights x activations, by multiply-accumulates:")] if result.mix else []
     lines += [
-        (row.formats, f"{view.percent(row.share)} of the multiply-accumulates, {nodes}")
+        ("", f"{row.formats}: {view.percent(row.share)}, {view.plural(row.nodes, 'node')}")
         for row in result.mix
-        for nodes in [view.plural(row.nodes, "node")]
     ]
     return Facts("", lines)
 

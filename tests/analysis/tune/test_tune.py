@@ -185,6 +185,28 @@ def test_clipping_that_only_held_out_samples_show_is_cured_where_it_happens():
     assert any("took part in the search" in note for note in result.notes)
 
 
+@pytest.mark.parametrize(
+    ("options", "start"),
+    [
+        ({"scheme": "int8-per-tensor", "allow": "int8-per-tensor,int8"}, "int8"),
+        ({"allow": "w4,w4a8,int8", "minimize": "size"}, "w4a8"),
+        ({"allow": "fp16"}, "int8"),
+    ],
+)
+def test_starts_from_the_cheapest_scheme_allowed_and_says_so(options, start):
+    result = qanalyze.tune(unequal_layers(), graphs.rows(), min_output_qsnr=0, **options)
+    assert result.recipe.scheme == result.settings["scheme"] == start
+    assert any("--allow" in note for note in result.notes)
+
+
+def test_float_activations_are_the_last_resort_against_clipping():
+    data = graphs.rows(4)
+    data["x"][3] *= 10
+    result = qanalyze.tune(graphs.chain(1), data, min_output_qsnr=50)
+    assert result.target_met
+    assert [row.formats for row in result.mix] == ["int16 x float"]
+
+
 def test_an_excluded_node_stays_in_float():
     result = tuned(graphs.chain(), graphs.rows(), 5, exclude="fc1")
     np.testing.assert_array_equal(kit.stored(result.model)["w1"], graphs.weight(1))
