@@ -4,9 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import qanalyze
 from qanalyze.analysis.kinds import KINDS
+from tests.mutation import mutated
 
 FOLDER = Path(__file__).parent / "formats"
 RESULTS = sorted(FOLDER.glob("*_result_v*.json"))
@@ -32,6 +35,15 @@ def test_every_kind_has_a_stored_result():
 def test_a_stored_result_opens_whole(run, file):
     assert_holds(qanalyze.load_result(file).to_dict(), json.loads(file.read_text()))
     assert run("show", file, "--all").exit_code == 0
+
+
+@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(file=st.sampled_from(RESULTS), data=st.data())
+def test_a_damaged_result_is_shown_or_refused(run, tmp_path, file, data):
+    damaged = tmp_path / "result.json"
+    damaged.write_text(json.dumps(data.draw(mutated(json.loads(file.read_text())))))
+    outcome = run("show", damaged, "--all", "--csv", tmp_path / "rows.csv")
+    assert outcome.stdout if outcome.exit_code == 0 else outcome.stderr.startswith("error: ")
 
 
 def test_stored_shards_still_merge():

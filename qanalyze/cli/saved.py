@@ -10,6 +10,7 @@ import qanalyze
 from qanalyze.cli.options import Command
 from qanalyze.cli.outputs import Outputs, output_options, row_options
 from qanalyze.cli.stats import check_gate, gate_option
+from qanalyze.errors import FormatError, QAnalyzeError
 
 
 @click.command(cls=Command)
@@ -21,7 +22,16 @@ def show(result: str, fail_below: float | None, **flags: Any) -> None:
     """Show a saved result again, without its model."""
     outputs = Outputs(flags, [result])
     loaded = qanalyze.load_result(result)
-    outputs.emit(loaded)
+    try:
+        outputs.emit(loaded)
+    except QAnalyzeError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        # Reading checks each value's type, but not that the values agree with each other.
+        raise FormatError(
+            f"the figures in {result} do not fit together ({error!r:.200}). If the file was "
+            "edited, run the command that made it again."
+        ) from error
     check_gate(loaded, fail_below)
 
 

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 
 import qanalyze
@@ -154,6 +155,19 @@ def test_the_gate_and_numpy_numbers_as_options():
             result = function(kit.dense(), weight_bits=bits, fail_below=np.float32(30))
             assert result.target_met is passes
     assert qanalyze.stats(kit.dense(), limit=np.int64(0), threads=np.int64(1)).target_met is None
+
+
+def test_threads_and_the_provider_reach_onnxruntime(monkeypatch):
+    made, start = [], ort.InferenceSession
+
+    def record(model, options, providers, **more):
+        made.append((options.intra_op_num_threads, providers))
+        return start(model, options, providers, **more)
+
+    monkeypatch.setattr(ort, "InferenceSession", record)
+    qanalyze.stats(kit.dense(), threads=3, provider="cpu")
+    assert len(made) > 2
+    assert all(entry == (3, ["CPUExecutionProvider"]) for entry in made)
 
 
 def test_random_inputs_are_seeded_and_announced():

@@ -9,7 +9,7 @@ from dataclasses import replace
 from qanalyze.analysis.measure.result import Coverage, NodeRow, StatsResult
 from qanalyze.errors import OptionError, listing
 from qanalyze.report import view
-from qanalyze.report.view import Block, Column, Display, Facts, Table, Text
+from qanalyze.report.view import Block, Column, Display, Table, Text
 from qanalyze.report.views import common
 from qanalyze.report.views.accumulators import accumulator_blocks
 from qanalyze.report.views.common import least_first
