@@ -1,6 +1,6 @@
 """Memory on a 3 GB model, and time at ten times the nodes or the weights.
 
-The work is timed inside one process, so that start-up does not flatter the ratios.
+Growth is timed for whole commands, and inside one process, where start-up does not flatter it.
 """
 
 import sys
@@ -48,8 +48,21 @@ def growth() -> Iterator[list[object]]:
             yield [command, label, small, big, big / small]
 
 
+def processes() -> Iterator[list[object]]:
+    with tempfile.TemporaryDirectory() as work:
+        for command in COMMANDS:
+            out = [] if command == "stats" else ["-o", Path(work) / "out.onnx"]
+            for label, sizes in GROWTH.items():
+                small, big = (measure.qanalyze(command, stack(*s), *out).cpu_seconds for s in sizes)
+                yield [command, label, small, big, big / small]
+
+
 if __name__ == "__main__":
-    if "growth" not in sys.argv:
-        measure.print_table(["3.02 GB model", "seconds", "peak MB", "times its size"], large())
-    if "large" not in sys.argv:
-        measure.print_table(["command", "growth", "seconds", "then", "ratio"], growth())
+    headers = {
+        large: ["3.02 GB model", "seconds", "peak MB", "times its size"],
+        growth: ["function", "growth", "seconds", "then", "ratio"],
+        processes: ["command", "growth", "CPU seconds", "then", "ratio"],
+    }
+    for part, header in headers.items():
+        if sys.argv[1:] in ([], [part.__name__]):
+            measure.print_table(header, part())
