@@ -116,7 +116,7 @@ def test_a_gemm_that_became_an_integer_product_is_matched_after_its_bias():
     assert [row.op for row in result.nodes] == ["Gemm"] * 3
     own, stored = initializers(model), initializers(other)
     for row in result.weights:
-        stem = f"{row.name}_Transposed"
+        stem = row.name if f"{row.name}_quantized" in stored else f"{row.name}_Transposed"
         codes = stored[f"{stem}_quantized"].astype(float) - stored[f"{stem}_zero_point"]
         wanted = qsnr(own[row.name], codes.T * stored[f"{stem}_scale"])
         assert row.qsnr == pytest.approx(wanted, abs=0.01)
