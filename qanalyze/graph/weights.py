@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from qanalyze.graph.operators import Role, is_op, multiplies, role
+from qanalyze.graph.operators import Role, is_op, role
 from qanalyze.graph.traverse import all_nodes, input_at, name_of
 
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
@@ -50,13 +50,6 @@ def is_embedding(node: ir.Node) -> bool:
         return False
     table = float_constant(node.inputs[0])
     return table is not None and table.ndim == 2
-
-
-def weight_inputs(node: ir.Node) -> list[int]:
-    """The inputs of a product, convolution or embedding that are float constants."""
-    if multiplies(node):
-        return [index for index in (0, 1) if float_constant(node.inputs[index]) is not None]
-    return [0] if is_embedding(node) else []
 
 
 def add_constant(
