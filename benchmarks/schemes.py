@@ -7,7 +7,7 @@ from pathlib import Path
 
 import qanalyze
 from benchmarks import measure, models, oracle
-from qanalyze.quant.schemes import SCHEMES
+from qanalyze.recipes.schemes import SCHEMES
 
 
 def rows(name: str) -> Iterator[list[object]]:

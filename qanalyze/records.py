@@ -36,11 +36,6 @@ def stored_fields(record: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(record) if not field.name.startswith("_")]
 
 
-def python_number(value: Any) -> Any:
-    """A numpy scalar as the Python number that it holds; anything else as it is."""
-    return value.item() if isinstance(value, np.generic) else value
-
-
 def to_plain(value: Any) -> Any:
     """`value` as the dicts, lists, numbers and strings of strict JSON."""
     if isinstance(value, np.ndarray | np.generic):

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import qanalyze
-from qanalyze.analysis.kinds import KINDS
+from qanalyze.results.load import KINDS
 from tests.mutation import mutated
 
 FOLDER = Path(__file__).parent / "formats"

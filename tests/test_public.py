@@ -11,7 +11,7 @@ merge quantize ranges sensitivity split stats tune validate"""
 
 
 def test_public_names():
-    assert set(qanalyze.__all__) == {"QAnalyzeError", "__version__", *FUNCTIONS.split()}
+    assert set(qanalyze.__all__) == {"Analyzer", "QAnalyzeError", "__version__", *FUNCTIONS.split()}
     assert all(getattr(qanalyze, name).__doc__ for name in FUNCTIONS.split())
     assert set(qanalyze.codecs.__all__) == {
         "Stream",
@@ -21,7 +21,7 @@ def test_public_names():
         "describe",
         "encode",
     }
-    assert not hasattr(qanalyze, "Subject")
+    assert not hasattr(qanalyze, "ModelContext")
 
 
 def test_types_are_shipped():

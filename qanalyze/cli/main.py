@@ -6,34 +6,27 @@ import gc
 import os
 import signal
 import sys
-from importlib import import_module
 from typing import Any
 
 import click
 
+from qanalyze.cli import quantizing, saved, shrinking, tensors
 from qanalyze.cli.console import progress_bars, tell
 from qanalyze.errors import QAnalyzeError, suggest
 from qanalyze.progress import listening
 from qanalyze.version import __version__
 
 COMMANDS = {
-    "stats": "stats",
-    "quantize": "stats",
-    "compress-weights": "compress",
-    "decompress": "compress",
-    "compare": "compare",
-    "ranges": "ranges",
-    "sensitivity": "sensitivity",
-    "tune": "tune",
-    "validate": "validate",
-    "codecs": "codecs",
-    "split": "split",
-    "dump": "dump",
-    "diff": "diff",
-    "show": "saved",
-    "merge": "saved",
+    command.name: command
+    for command in (
+        *(quantizing.stats, quantizing.quantize, shrinking.compress_weights, shrinking.decompress),
+        *(quantizing.compare, tensors.ranges, quantizing.sensitivity, quantizing.tune),
+        *(quantizing.validate, shrinking.codecs, shrinking.split, tensors.dump, tensors.diff),
+        *(saved.show, saved.merge),
+    )
+    if command.name
 }
-"""Each command's module, in the order of the help. Its function is named like the command."""
+"""In the order of the help."""
 
 BAD_INPUT = 2
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
@@ -47,9 +40,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             ctx.fail(f"there is no command {cmd_name!r}. {suggest(cmd_name, COMMANDS)}")
-        module = import_module(f"qanalyze.cli.{COMMANDS[cmd_name]}")
-        command: click.Command = getattr(module, cmd_name.replace("-", "_"))
-        return command
+        return COMMANDS[cmd_name]
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta["qanalyze.words"] = list(args)

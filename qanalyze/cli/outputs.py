@@ -1,44 +1,53 @@
 """Where a result goes: the terminal and files. Paths are checked before any work is done."""
 
-from __future__ import annotations
-
 import os
 import shlex
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, NoReturn
+from functools import partial
+from typing import Annotated, Any, NoReturn, TypedDict
 
 import click
 
 from qanalyze.cli import console
-from qanalyze.cli.options import COUNT, SWITCH, section, value
+from qanalyze.commands.common.declare import Option
 from qanalyze.errors import OptionError, OutputError
 from qanalyze.files import atomic_write, check_output
 from qanalyze.report.view import Display
+from qanalyze.units import meets
 
 GATE_FAILED = 1
 _PLOT_FORMATS = ("png", "svg", "pdf")
-_INPUT_FLAGS = ("data", "calib", "recipe", "labels", "match")
+_INPUT_FLAGS = ("data", "calib", "recipe", "labels", "classes", "match")
 
-output_options = section(
-    "Output",
-    ("--all", "List every row.", SWITCH),
-    ("--top", "List this many rows.", COUNT),
-    ("--json", "Save the result; - prints it in place of the table.", value("FILE")),
-    ("--csv", "Save the main table; - prints it in place of the table.", value("FILE")),
-    ("--html", "Save a report that opens offline.", value("FILE")),
-    ("--plot", "Save the plots as .png, .svg or .pdf.", value("FILE")),
-)
+_output = partial(Option, section="Output")
 
-row_options = section(
-    "Output",
-    ("--sort", "Order the rows by this field, worst first.", value("FIELD")),
-    ("--channels", "List one node's channels.", value("NODE")),
-)
+
+class OutputFlags(TypedDict):
+    """Of every command."""
+
+    all: Annotated[bool, _output("List every row.")]
+    top: Annotated[int, _output("List this many rows.", "N", int)]
+    json: Annotated[str, _output("Save the result; - prints it in place of the table.", "FILE")]
+    csv: Annotated[str, _output("Save the main table; - prints it in place of the table.", "FILE")]
+    html: Annotated[str, _output("Save a report that opens offline.", "FILE")]
+    plot: Annotated[str, _output("Save the plots as .png, .svg or .pdf.", "FILE")]
+
+
+class SortFlags(OutputFlags):
+    """Of the commands whose rows can be sorted."""
+
+    sort: Annotated[str, _output("Order the rows by this field, worst first.", "FIELD")]
+
+
+class RowFlags(SortFlags):
+    """Of the commands whose rows also have channels."""
+
+    channels: Annotated[str, _output("List one node's channels.", "NODE")]
 
 
 class Outputs:
-    """Takes the flags of `output_options` and `row_options` out of a command's `flags`."""
+    """Takes the `RowFlags` out of a command's `flags`."""
 
     def __init__(
         self,
@@ -49,6 +58,8 @@ class Outputs:
         """`inputs` are the command's arguments, and `others` the further files that it writes."""
         self._files = {key: flags.pop(key) for key in ("json", "csv", "html", "plot")}
         shown = {key: flags.pop(key, None) for key in ("top", "sort", "channels")}
+        if shown["top"] is not None and shown["top"] < 1:
+            raise OptionError(f"--top is {shown['top']}. Give a whole number, 1 or more.")
         self.display = Display(all=flags.pop("all"), **shown)
         self._printed = [key for key in ("json", "csv") if self._files[key] == "-"]
         if len(self._printed) > 1:
@@ -108,3 +119,16 @@ def fail(message: str) -> NoReturn:
     """Say that a gate failed or a target was missed, and exit."""
     console.tell(message, "red")
     click.get_current_context().exit(GATE_FAILED)
+
+
+def check_gate(result: Any, least: float | None) -> None:
+    """Exit 1 if the worst output is below `least`, or cannot be compared."""
+    for gated in getattr(result, "results", [result]) if least is not None else ():
+        if not hasattr(gated, "output_qsnr"):
+            raise OptionError(
+                f"--fail-below needs a result with outputs, but this is {gated.kind}."
+            )
+        if (qsnr := gated.output_qsnr) is None:
+            fail("--fail-below: an output could not be compared, so the gate fails.")
+        if not meets(qsnr, least):
+            fail(f"--fail-below: the output's QSNR is {qsnr:.2f} dB, under {least:g} dB.")

@@ -7,20 +7,18 @@ from typing import Any
 import click
 
 import qanalyze
-from qanalyze.cli.options import Command
-from qanalyze.cli.outputs import Outputs, output_options, row_options
-from qanalyze.cli.stats import check_gate, gate_option
+from qanalyze.cli.flags import SectionedCommand, flags
+from qanalyze.cli.outputs import Outputs, RowFlags, check_gate
+from qanalyze.commands.options import GateOptions
 from qanalyze.errors import FormatError, QAnalyzeError
 
 
-@click.command(cls=Command)
+@click.command(cls=SectionedCommand)
 @click.argument("result")
-@gate_option
-@output_options
-@row_options
-def show(result: str, fail_below: float | None, **flags: Any) -> None:
+@flags(GateOptions, RowFlags)
+def show(result: str, fail_below: float | None, **rest: Any) -> None:
     """Show a saved result again, without its model."""
-    outputs = Outputs(flags, [result])
+    outputs = Outputs(rest, [result])
     loaded = qanalyze.load_result(result)
     try:
         outputs.emit(loaded)
@@ -35,14 +33,12 @@ def show(result: str, fail_below: float | None, **flags: Any) -> None:
     check_gate(loaded, fail_below)
 
 
-@click.command(cls=Command)
+@click.command(cls=SectionedCommand)
 @click.argument("results", nargs=-1, required=True)
-@gate_option
-@output_options
-@row_options
-def merge(results: tuple[str, ...], fail_below: float | None, **flags: Any) -> None:
+@flags(GateOptions, RowFlags)
+def merge(results: tuple[str, ...], fail_below: float | None, **rest: Any) -> None:
     """Join the saved results of shards into those of one run."""
-    outputs = Outputs(flags, results)
+    outputs = Outputs(rest, results)
     merged = qanalyze.merge(results)
     outputs.emit(merged)
     check_gate(merged, fail_below)

@@ -17,7 +17,7 @@ CHUNK = 1 << 18
 
 
 @dataclass(frozen=True)
-class Table:
+class Codebook:
     """Levels as they are stored: float32, float16, or uint8 meaning (stored + offset) × scale."""
 
     stored: Array
@@ -26,7 +26,7 @@ class Table:
     scale: float = 1.0
 
     @classmethod
-    def of(cls, levels: Array, bits: int = 32) -> Table:
+    def of(cls, levels: Array, bits: int = 32) -> Codebook:
         """Round levels, a vector or one row for each group, to `bits` bits. Zero stays exact."""
         rows = np.atleast_2d(levels)
         if bits == 32:
@@ -63,7 +63,7 @@ class Coded:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     bits: int
-    table: Table
+    table: Codebook
     indices: Array
     """uint8, flat in C order. A sparse tensor has one only where its flag is set."""
     flags: Array | None = None
@@ -126,7 +126,7 @@ class Coded:
         return values.astype(self.dtype, copy=False)
 
 
-def payload_bytes(size: int, bits: int, table: Table, stored: int | None = None) -> int:
+def payload_bytes(size: int, bits: int, table: Codebook, stored: int | None = None) -> int:
     """The bytes of a plain codebook: dense, or sparse with `stored` indices."""
     if stored is None:
         return packed_length(size, bits) + table.nbytes

@@ -3,38 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from qanalyze.codecs.fitting import DEFAULT_QSNR, Fit, Fitter
 from qanalyze.codecs.kmeans import KMeans, silhouette
 from qanalyze.metrics.figures import qsnr_of
+from qanalyze.results.compress import ElbowSearch
 
 ELBOW_GAIN = 10.0
 """dB for one more bit. A smooth distribution gains at most about 7."""
 _VALUES_PER_CLUSTER = 4  # with fewer, the error collapses whatever the distribution
 
 
-@dataclass(frozen=True)
-class Search:
-    """What the automatic search saw, and why it chose as it did."""
-
-    bits: tuple[int, ...]
-    """The widths 0 to 8. Width 0 is one cluster."""
-    inertia: tuple[float, ...]
-    """The sum of squared errors at each width."""
-    qsnr: tuple[float, ...]
-    """The same in dB."""
-    counts: tuple[int, ...]
-    """The cluster counts whose silhouette was measured."""
-    silhouette: tuple[float, ...]
-    elbow: int | None
-    """The width at the elbow, if there is one."""
-    clusters: int
-    """The count chosen."""
-    reason: str
-
-
-def auto_fit(fitter: Fitter, floor: float = DEFAULT_QSNR) -> tuple[Fit, Search]:
+def auto_fit(fitter: Fitter, floor: float = DEFAULT_QSNR) -> tuple[Fit, ElbowSearch]:
     """Fit the levels that a tensor really has. Without any, or below `floor` dB, fit to `floor`."""
     kmeans = fitter.kmeans
     inertia = [kmeans.inertia(2**bits) for bits in range(9)]
@@ -65,7 +45,7 @@ def auto_fit(fitter: Fitter, floor: float = DEFAULT_QSNR) -> tuple[Fit, Search]:
         if fit.qsnr < floor:
             reason += f", but they give {fit.qsnr:.1f} dB, so the {floor:g} dB target decides"
             fit = fitter.at_qsnr(floor)
-    search = Search(
+    search = ElbowSearch(
         bits=tuple(range(9)),
         inertia=tuple(inertia),
         qsnr=tuple(qsnr_of(fitter.signal, error) for error in inertia),

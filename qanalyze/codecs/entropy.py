@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from qanalyze import limits
-from qanalyze.codecs.coded import Coded, Table
+from qanalyze.codecs.coded import Codebook, Coded
 from qanalyze.codecs.wire.frame import Reader, corrupt, raw, too_large, varints
 from qanalyze.metrics.figures import Array
 
@@ -101,7 +101,7 @@ def decode_coded(reader: Reader) -> Coded:
         shape,
         dtype,
         max((levels - 1).bit_length(), 1),
-        Table(stored, float(numbers[0]), float(numbers[1])),
+        Codebook(stored, float(numbers[0]), float(numbers[1])),
         (flat[flat > 0] - 1 if sparse else flat).astype(np.uint8, copy=False),
         flags=flat > 0 if sparse else None,
         special=float(numbers[2]),

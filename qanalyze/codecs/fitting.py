@@ -10,7 +10,14 @@ from typing import Literal
 
 import numpy as np
 
-from qanalyze.codecs.coded import CHUNK, TABLE_BITS, Coded, Table, payload_bytes, signal_and_noise
+from qanalyze.codecs.coded import (
+    CHUNK,
+    TABLE_BITS,
+    Codebook,
+    Coded,
+    payload_bytes,
+    signal_and_noise,
+)
 from qanalyze.codecs.kmeans import Bins, KMeans, nearest_level
 from qanalyze.errors import DataError, OptionError
 from qanalyze.metrics.figures import Array, qsnr_of
@@ -43,11 +50,11 @@ class FitOptions:
 
 
 @dataclass(frozen=True)
-class Form:
+class FittedCodebook:
     """A codebook that has been fitted but not yet applied."""
 
     bits: int
-    table: Table
+    table: Codebook
     special: float | None
     """None for a dense form."""
     exact_special: bool
@@ -122,7 +129,7 @@ class Fitter:
 
     def at_qsnr(self, target: float) -> Fit:
         """The smallest codebook that reaches `target` dB, or else the one that comes nearest."""
-        hopeful: list[Form] = []
+        hopeful: list[FittedCodebook] = []
         sure = math.inf
         for bits in range(1, 9):
             if self._fewest_bytes(bits) >= sure:
@@ -139,11 +146,11 @@ class Fitter:
                 return fit
         return self.apply(min(self.forms(8), key=lambda form: (form.noise, form.nbytes)))
 
-    def forms(self, bits: int) -> list[Form]:
+    def forms(self, bits: int) -> list[FittedCodebook]:
         """Every allowed form of at most `bits` bits. Few distinct values narrow the width."""
         return [*self._dense(2**bits), *self._sparse(2**bits)]
 
-    def apply(self, form: Form) -> Fit:
+    def apply(self, form: FittedCodebook) -> Fit:
         """Give each element its level, and measure the real error."""
         levels = self._decoded(form.table)
         special, slot = form.special, -1
@@ -176,12 +183,12 @@ class Fitter:
         )
         return Fit(coded, signal, noise)
 
-    def _dense(self, count: int) -> Iterator[Form]:
+    def _dense(self, count: int) -> Iterator[FittedCodebook]:
         if self.options.sparse != "always" and count <= 256:
             table = self._table(self.kmeans.centroids(count))
             yield self._form(table, self.bins.error(self._decoded(table)))
 
-    def _sparse(self, count: int) -> Iterator[Form]:
+    def _sparse(self, count: int) -> Iterator[FittedCodebook]:
         """Forms with `count` levels beside the special value."""
         if self.options.sparse == "never":
             return
@@ -209,16 +216,16 @@ class Fitter:
 
     def _form(
         self,
-        table: Table,
+        table: Codebook,
         noise: float,
         special: float | None = None,
         stored: int | None = None,
         exact: bool = False,
-    ) -> Form:
+    ) -> FittedCodebook:
         bits = max((table.stored.size - 1).bit_length(), 1)
         nbytes = payload_bytes(self._flat.size, bits, table, stored)
         nbytes += self._overhead(bits, special is not None)
-        return Form(bits, table, special, exact, nbytes, noise + self._lost)
+        return FittedCodebook(bits, table, special, exact, nbytes, noise + self._lost)
 
     def _fewest_bytes(self, bits: int) -> float:
         """A bound on every form from this width up, as clusters only get smaller."""
@@ -228,13 +235,13 @@ class Fitter:
         size = self._flat.size
         return float(min(size * bits, size + (size - fullest) * bits) / 8)
 
-    def _table(self, centroids: Array) -> Table:
+    def _table(self, centroids: Array) -> Codebook:
         bits = self.options.table_bits
         if self.values.dtype == np.float16:
             bits = min(bits, 16)
-        return Table.of(centroids if bits == 8 else self._representable(centroids), bits)
+        return Codebook.of(centroids if bits == 8 else self._representable(centroids), bits)
 
-    def _decoded(self, table: Table) -> Array:
+    def _decoded(self, table: Codebook) -> Array:
         return self._representable(table.levels[0])
 
     def _representable(self, levels: Array) -> Array:
@@ -261,5 +268,5 @@ class Fitter:
         return float(max(repeated, key=self._count)) if repeated.size else None
 
 
-def _by_bytes(form: Form) -> tuple[int, float]:
+def _by_bytes(form: FittedCodebook) -> tuple[int, float]:
     return form.nbytes, form.noise

@@ -32,7 +32,7 @@ class LazyArray:
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
-    _stored: tuple[npy.Location, npy.Header] | None = None
+    _stored: tuple[npy.Location, npy.NpyHeader] | None = None
     _held: Any = None
 
     @classmethod

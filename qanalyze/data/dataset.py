@@ -104,6 +104,11 @@ class Dataset:
         return self._source.sizes[np.asarray(self._indices, np.intp)]
 
     @property
+    def firsts(self) -> frozenset[int]:
+        """The first sample of each batch, which identifies the batch."""
+        return frozenset(self._firsts[np.asarray(self._indices, np.intp)].tolist())
+
+    @property
     def samples(self) -> int:
         """The number of samples in one pass."""
         return int(self.sizes.sum())

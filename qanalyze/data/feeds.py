@@ -31,7 +31,7 @@ def file_arrays(path: Path) -> Mapping[str, LazyArray]:
     return arrays if is_archive(path) else {UNNAMED: arrays[path.stem]}
 
 
-class _Survey:
+class _FeedChecker:
     """Checks feeds one by one, and counts their samples up to the cap."""
 
     def __init__(self, slots: Sequence[Slot], options: DataOptions, origin: str) -> None:
@@ -117,7 +117,7 @@ def folder_source(
 ) -> Source:
     """One feed from each entry of a folder."""
     origin = short_name(folder)
-    survey = _Survey(slots, options, origin)
+    survey = _FeedChecker(slots, options, origin)
     names: list[str] = []
     for entry in entries:
         name = inside(folder, entry) if entry != folder else origin
@@ -149,7 +149,7 @@ def reader_items(reader: Any) -> Iterator[Any]:
 def iterable_source(items: Iterable[Any], slots: Sequence[Slot], options: DataOptions) -> Source:
     """One feed from each item. A list stays where it is; anything else is read once, to disk."""
     origin = "the feeds given"
-    survey = _Survey(slots, options, origin)
+    survey = _FeedChecker(slots, options, origin)
     listed = isinstance(items, list | tuple)
     kept: list[Unread] | _Spool = [] if listed else _Spool()
     for number, item in enumerate(items):

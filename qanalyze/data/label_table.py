@@ -11,7 +11,7 @@ import numpy as np
 
 from qanalyze.data.dataset import Dataset
 from qanalyze.data.sheet import INDEX_NAME, LABEL_NAME, Sheet, counts_rows, open_sheet
-from qanalyze.data.table import ONE_COLUMN, Row, Table, is_number, open_table
+from qanalyze.data.table import ONE_COLUMN, TableRow, TextTable, is_number, open_table
 from qanalyze.errors import DataError, listing
 from qanalyze.metrics.figures import Array
 
@@ -20,7 +20,7 @@ _MOST_TITLE_ROWS = 6
 
 def read_lines(path: Path) -> list[str]:
     """The lines of a file that hold something."""
-    return [row.cells[0] for row in Table(path, ONE_COLUMN).rows()]
+    return [row.cells[0] for row in TextTable(path, ONE_COLUMN).rows()]
 
 
 def read_label_table(path: Path, data: Dataset) -> tuple[Array, list[str], bool]:
@@ -39,7 +39,7 @@ def read_label_table(path: Path, data: Dataset) -> tuple[Array, list[str], bool]
         notes.append(f"The labels in {path.name} were matched to the samples by file name.")
     else:
         _check_order(sheet, columns, chosen)
-    rows = [Row(row.line, [row.cells[column] for column in chosen]) for row in rows]
+    rows = [TableRow(row.line, [row.cells[column] for column in chosen]) for row in rows]
     return _values(sheet.table, rows), notes, key is not None
 
 
@@ -146,8 +146,8 @@ def _names_samples(cells: Sequence[str], data: Dataset) -> bool:
     return bool(known) and any(end in known for cell in cells for end in _ends(cell))
 
 
-def _in_order(rows: Sequence[Row], key: int, data: Dataset, origin: str) -> list[Row]:
-    by_name: dict[str, list[Row]] = {}
+def _in_order(rows: Sequence[TableRow], key: int, data: Dataset, origin: str) -> list[TableRow]:
+    by_name: dict[str, list[TableRow]] = {}
     for row in rows:
         for end in _ends(row.cells[key]):
             by_name.setdefault(end, []).append(row)
@@ -167,7 +167,7 @@ def _in_order(rows: Sequence[Row], key: int, data: Dataset, origin: str) -> list
     return ordered
 
 
-def _values(table: Table, rows: Sequence[Row]) -> Array:
+def _values(table: TextTable, rows: Sequence[TableRow]) -> Array:
     cells = [cell for row in rows for cell in row.cells]
     if 2 * sum(map(is_number, cells)) > len(cells) or len(cells) > len(rows):
         mark = table.decimal_mark(rows)

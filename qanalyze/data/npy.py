@@ -46,7 +46,7 @@ class Location:
 
 
 @dataclass(frozen=True)
-class Header:
+class NpyHeader:
     """What a .npy says of itself, checked against its real length."""
 
     dtype: np.dtype[Any]
@@ -118,7 +118,7 @@ def _parse(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
         return parse(file)
 
 
-def read_header(where: Location) -> Header:
+def read_header(where: Location) -> NpyHeader:
     """Read a header, and refuse one that needs pickle or that lies about the size."""
     with _guarded(where):
         length = _length(where)
@@ -148,7 +148,7 @@ def read_header(where: Location) -> Header:
             f"{where} claims {dtype} {list(shape)}, which is {claimed:,} bytes, but holds "
             f"{length - offset:,}. It is cut or damaged: save it again."
         )
-    return Header(dtype, tuple(map(int, shape)), fortran, offset)
+    return NpyHeader(dtype, tuple(map(int, shape)), fortran, offset)
 
 
 def storable(values: Array) -> Array:
@@ -172,7 +172,7 @@ def allocate(count: int, dtype: np.dtype[Any], subject: object) -> Array:
 class Cursor(ExitStack):
     """An open .npy. Reading in ascending order is cheapest, and checks an archive's CRC."""
 
-    def __init__(self, where: Location, header: Header) -> None:
+    def __init__(self, where: Location, header: NpyHeader) -> None:
         super().__init__()
         self._where, self._header, self._origin = where, header, header.offset
         with _guarded(where):

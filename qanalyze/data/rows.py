@@ -17,7 +17,7 @@ from qanalyze.data.options import DataOptions
 from qanalyze.data.scratch import Scratch
 from qanalyze.data.sheet import INDEX_NAME, LABEL_NAME, Sheet, counts_rows, open_sheet
 from qanalyze.data.slots import Slot, batch_size
-from qanalyze.data.table import HEAD_ROWS, ONE_COLUMN, Row, is_number, open_table
+from qanalyze.data.table import HEAD_ROWS, ONE_COLUMN, TableRow, is_number, open_table
 from qanalyze.errors import DataError, listing
 from qanalyze.metrics.figures import Array
 
@@ -30,9 +30,9 @@ def rows_source(path: Path, slots: Sequence[Slot], options: DataOptions) -> Sour
     step = batch_size(slots, options.batch_size)
     sheet, columns, notes = _features(path, slot)
 
-    def picked(row: Row) -> Row:
+    def picked(row: TableRow) -> TableRow:
         whole = len(columns) == len(row.cells)
-        return row if whole else Row(row.line, [row.cells[column] for column in columns])
+        return row if whole else TableRow(row.line, [row.cells[column] for column in columns])
 
     mark = sheet.table.decimal_mark(map(picked, sheet.body()))
     scratch = Scratch()
@@ -129,7 +129,7 @@ def _with_decimal_commas(sheet: Sheet) -> Sheet:
     return whole if plain and digits and not counts_rows([row.cells[0] for row in rows]) else sheet
 
 
-def _is_spare(sheet: Sheet, head: Sequence[Row], column: int, wanted: int | None) -> bool:
+def _is_spare(sheet: Sheet, head: Sequence[TableRow], column: int, wanted: int | None) -> bool:
     if sheet.header is not None:
         name = sheet.header[column]
         if INDEX_NAME.fullmatch(name) or (LABEL_NAME.fullmatch(name) and (wanted or name != "y")):

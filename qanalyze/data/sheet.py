@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from qanalyze.data.table import HEAD_ROWS, Row, Table, is_number
+from qanalyze.data.table import HEAD_ROWS, TableRow, TextTable, is_number
 from qanalyze.errors import DataError
 
 LABEL_NAME = re.compile(
@@ -36,16 +36,16 @@ def counts_rows(cells: Sequence[str]) -> bool:
 class Sheet:
     """A table whose title, header and empty columns are told from its body."""
 
-    table: Table
+    table: TextTable
     header: list[str] | None
     """The name of each column that is used."""
-    above: list[Row]
+    above: list[TableRow]
     """The title and the header."""
     columns: list[int]
 
-    def body(self) -> Iterator[Row]:
+    def body(self) -> Iterator[TableRow]:
         """The rows under the header, each with one cell for each column."""
-        last = self.above[-1] if self.above else Row(0, [])
+        last = self.above[-1] if self.above else TableRow(0, [])
         width = self.columns[-1] + 1
         dense = width == len(self.columns)
         for row in self.table.rows():
@@ -59,7 +59,7 @@ class Sheet:
                     f"{self.table.at(row.line)} has {len(row.filled)} cells, but the other rows "
                     f"have {len(self.columns)}. Give every row the same columns."
                 )
-            yield Row(row.line, kept)
+            yield TableRow(row.line, kept)
 
     @property
     def notes(self) -> list[str]:
@@ -72,11 +72,11 @@ class Sheet:
         return [f"{lines} of {self.table.path.name} {verb} read as a title or header."]
 
 
-def _is_comment(row: Row) -> bool:
+def _is_comment(row: TableRow) -> bool:
     return row.cells[0] == "#" or row.cells[0].startswith("# ")
 
 
-def open_sheet(table: Table) -> Sheet:
+def open_sheet(table: TextTable) -> Sheet:
     """Tell the rows above the body: those with words where the body has numbers, and short ones."""
     if not (head := table.head()):
         raise DataError(f"{table.path} is empty. Give one row for each sample.")
@@ -86,7 +86,7 @@ def open_sheet(table: Table) -> Sheet:
     model = next(row for row in reversed(typical) if len(row.filled) == width)
     numeric = [column for column, cell in enumerate(model.cells) if is_number(cell)]
 
-    def is_above(row: Row) -> bool:
+    def is_above(row: TableRow) -> bool:
         if _is_comment(row):
             return True
         words = [cell for cell in row.filled if not is_number(cell)]
@@ -103,7 +103,7 @@ def open_sheet(table: Table) -> Sheet:
     return Sheet(table, header, head[:count], columns)
 
 
-def _is_numbered_header(rows: list[Row]) -> bool:
+def _is_numbered_header(rows: list[TableRow]) -> bool:
     """Whether the first row is 0, 1, 2 and so on, as pandas names columns, and not a sample."""
     names = [cell for cell in rows[0].filled if is_number(cell)]
     if len(rows) < 2 or not names or names != [str(number) for number in range(len(names))]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
+import json
 import re
 from collections.abc import Generator, Iterable
 from contextlib import closing
@@ -27,7 +27,6 @@ ONE_COLUMN = "\x1f"
 
 HEAD_ROWS = 50
 _MAX_LINE_CHARACTERS = 1 << 26
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _NUMERIC = re.compile(
     r"[-+−]?(([.,]?\d[\d.,'’\s]*)(e[-+−]?\d+)?|nan|inf|infinity)|true|false", re.I
 )
@@ -39,7 +38,7 @@ _EITHER_WAY = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
 _TRUTH = {"true": "1", "false": "0"}
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     """The cells of one line that is not empty."""
 
     line: int
@@ -57,13 +56,13 @@ def is_number(cell: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     """A text file and its separator. Rows are streamed, never kept."""
 
     path: Path
     separator: str
 
-    def rows(self) -> Generator[Row, None, None]:
+    def rows(self) -> Generator[TableRow, None, None]:
         """Every row that holds something, without empty cells at its end."""
         with closing(_lines(self.path)) as lines:
             spaced = self.separator == SPACES
@@ -78,14 +77,14 @@ class Table:
                     while cells and not cells[-1]:
                         cells.pop()
                     if cells and not (reader.line_num == 1 and cells[0].startswith("sep=")):
-                        yield Row(reader.line_num, cells)
+                        yield TableRow(reader.line_num, cells)
             except csv.Error as error:
                 raise DataError(
                     f"{self.at(reader.line_num)} cannot be split into cells ({error}). "
                     "Look for a quote that is not closed."
                 ) from error
 
-    def head(self) -> list[Row]:
+    def head(self) -> list[TableRow]:
         """The first rows, from which the table's form is told."""
         with closing(self.rows()) as rows:
             return list(islice(rows, HEAD_ROWS))
@@ -94,7 +93,7 @@ class Table:
         """A line, for messages."""
         return f"line {line} of {self.path.name}"
 
-    def decimal_mark(self, rows: Iterable[Row]) -> str:
+    def decimal_mark(self, rows: Iterable[TableRow]) -> str:
         """The point or the comma, from the first number that only one of them explains."""
         doubt: tuple[int, str] | None = None
         for row in rows:
@@ -115,7 +114,7 @@ class Table:
             )
         return "."
 
-    def numbers(self, row: Row, mark: str) -> Array:
+    def numbers(self, row: TableRow, mark: str) -> Array:
         """A row's cells as float64."""
         try:
             if mark == "." and "_" not in "".join(row.cells):
@@ -155,7 +154,7 @@ def _lines(path: Path) -> Generator[str, None, None]:
         if not path.is_file():
             raise DataError(f"{path} does not exist, or is not a regular file. Check the path.")
         with open(path, "rb") as raw:
-            encoding = "utf-16" if raw.read(2) in _UTF16_MARKS else "utf-8-sig"
+            encoding = json.detect_encoding(raw.read(4))
         with open(path, encoding=encoding, errors="backslashreplace") as file:
             while line := file.readline(_MAX_LINE_CHARACTERS):
                 if "\0" in line or line.startswith("PK\x03\x04"):
@@ -168,9 +167,9 @@ def _lines(path: Path) -> Generator[str, None, None]:
                 yield normalize("NFC", line)
 
 
-def open_table(path: Path) -> Table:
+def open_table(path: Path) -> TextTable:
     """Find the separator: the first of the usual ones that splits most rows."""
-    table = Table(path, ",")
+    table = TextTable(path, ",")
     for separator in ("\t", ";", "|", ",", SPACES):
         try:
             head = replace(table, separator=separator).head()
@@ -185,7 +184,7 @@ def open_table(path: Path) -> Table:
     return replace(table, separator=";") if 2 * ends.count(";") > len(ends) else table
 
 
-def _splits(head: list[Row], separator: str) -> bool:
+def _splits(head: list[TableRow], separator: str) -> bool:
     rows = [row for row in head if any(map(is_number, row.cells))]
     if separator == SPACES:  # spaces also lie inside names
         rows = rows[len(rows) // 2 :]

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -16,9 +15,7 @@ from qanalyze.data.npy import storable
 from qanalyze.data.scratch import Scratch
 from qanalyze.files import PathLike, atomic_write
 from qanalyze.metrics.figures import Array
-
-Joining = Literal["samples", "stacked", "apart", "once"]
-"""How batches were joined: along axis 0, along a new one, not at all, or there was one value."""
+from qanalyze.results.dump import BatchJoining, Member
 
 _COPY_BYTES = 1 << 22
 
@@ -29,17 +26,6 @@ class _Part(NamedTuple):
     shape: tuple[int, ...]
     first: int | None
     samples: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class Member:
-    """One array of the archive."""
-
-    name: str
-    dtype: str
-    shape: list[int]
-    bytes: int
-    joined: Joining
 
 
 class ArchiveWriter:
@@ -84,7 +70,7 @@ class ArchiveWriter:
 
 
 def _joined(name: str, parts: list[_Part]) -> list[tuple[Member, list[_Part]]]:
-    def member(key: str, shape: tuple[int, ...], own: list[_Part], how: Joining) -> Any:
+    def member(key: str, shape: tuple[int, ...], own: list[_Part], how: BatchJoining) -> Any:
         dtype = own[0].dtype
         size = math.prod(shape) * dtype.itemsize
         return Member(name=key, dtype=dtype.name, shape=list(shape), bytes=size, joined=how), own

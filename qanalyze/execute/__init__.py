@@ -1,1 +1,1 @@
-"""onnxruntime sessions, segments and the paired executor."""
+"""The two executors. No other package opens an onnxruntime session."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -37,41 +38,54 @@ class Frame:
     """One batch on its way through the reference graph."""
 
     def __init__(
-        self, batch: Batch, mask: str | None, layouts: dict[str, Layout] | None = None
+        self, batch: Batch, mask: str | None, untrimmed: Mapping[str, Layout] | None = None
     ) -> None:
+        """For a batch whose padding was cut off, `untrimmed` has the layouts at full length."""
         self.batch = batch
         self.real = None if mask is None else _real_tokens(mask, batch.feed[mask])
         """bool [samples, tokens]: False at padding. None without a mask."""
+        shapes = (getattr(array, "shape", None) for array in batch.feed.values())
+        self.signature: Hashable = (mask, batch.size, *shapes)
+        """Batches with the same signature have the same layouts, unless values decide a shape."""
         self._samples = batch.size if self.real is None else len(self.real)
-        self._known = layouts is not None
-        self.layouts = layouts or {
+        self._untrimmed = untrimmed or {}
+        self.layouts = {
             name: self._seed(name, array.shape, mask or "")
             for name, array in batch.feed.items()
             if isinstance(array, np.ndarray)
         }
-        self._regions: dict[Layout, Region] = {}
+        self._regions: dict[tuple[Layout, Shape], Region] = {}
 
-    @staticmethod
-    def signature(batch: Batch) -> tuple[Any, ...]:
-        """Batches with the same signature have the same layouts."""
-        return batch.size, *(getattr(array, "shape", None) for array in batch.feed.values())
+    def advance(
+        self, nodes: Iterable[ir.Node], values: Mapping[str, Any], known: Mapping[str, Layout]
+    ) -> None:
+        """Note the layouts of what `nodes` have computed. `known` are an earlier batch's."""
+        arrays = {name: v for name, v in values.items() if isinstance(v, np.ndarray)}
+        if all(name in known and known[name].shape == v.shape for name, v in arrays.items()):
+            self.layouts.update((name, known[name]) for name in arrays)
+            return
+        for node in nodes:
+            for index, name in enumerate(map(name_of, node.outputs)):
+                if name in arrays:
+                    self.layouts[name] = follow(node, index, arrays[name].shape, self.layouts)
 
-    def advance(self, nodes: Iterable[ir.Node], values: Mapping[str, Any]) -> None:
-        """Work out the layouts of what `nodes` have just computed."""
-        for node in () if self._known else nodes:
-            for index, value in enumerate(node.outputs):
-                array = values.get(name_of(value))
-                if isinstance(array, np.ndarray):
-                    self.layouts[name_of(value)] = follow(node, index, array.shape, self.layouts)
+    def untrimmed_shape(self, name: str, shape: Shape) -> Shape:
+        """The shape that a tensor has with all its padding."""
+        layout = self._untrimmed.get(name)
+        return layout.shape if layout and any(mark.token for mark in layout.marks) else shape
 
     def region(self, name: str, shape: Shape) -> Region:
         """The samples, channels and padding of the reference tensor `name`."""
         layout = self.layouts.get(name, Layout(shape))
-        if layout.shape != shape:  # its shape depends on the values, as after NonMaxSuppression
+        if layout.shape != shape:  # another graph's tensor, whose values decided its shape
             layout = Layout(shape, layout.channel if len(layout.shape) == len(shape) else None)
-        if layout not in self._regions:
-            self._regions[layout] = self._region(layout)
-        return self._regions[layout]
+        key = layout, self.untrimmed_shape(name, shape)
+        if key not in self._regions:
+            region = self._region(layout)
+            if region.axis is not None and (cut := key[1][region.axis] - shape[region.axis]):
+                region = replace(region, trimmed_channels=cut)
+            self._regions[key] = region
+        return self._regions[key]
 
     def _seed(self, name: str, shape: Shape, mask: str) -> Layout:
         marks = []

@@ -2,41 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
+from qanalyze.execute.layout import Layout
 from qanalyze.execute.runtime import Runtime
-from qanalyze.execute.segment import (
-    FLOAT_TYPES,
-    Segment,
-    is_large,
-    is_random,
-    type_name,
-    with_seeds,
-)
+from qanalyze.execute.segment import Segment, with_seeds
+from qanalyze.graph.dependence import constant_nodes
 from qanalyze.graph.traverse import ancestors, name_of, reads, values_by_name, writes
+from qanalyze.graph.types import FLOAT_TYPE_NAMES, type_name
+from qanalyze.graph.weights import is_large
 
 SEGMENT_NODES = 32
 """Few enough that a segment's tensors are still in cache when the observers read them."""
 _SEGMENT_WEIGHTS = 1 << 26
-
-
-def constant_nodes(graph: ir.Graph, outer: Collection[ir.Node] = ()) -> dict[ir.Node, None]:
-    """The nodes whose outputs do not depend on the inputs, given those of the `outer` graphs."""
-    found: dict[ir.Node, None] = {}
-    for node in graph:
-        sources = (value.producer() for value in reads(node) if not value.is_initializer())
-        if all(source in found or source in outer for source in sources) and not is_random(node):
-            found[node] = None
-    return found
+_MOST_LAYOUTS = 32
 
 
 class Program:
     """Builds, on demand and in order, the segments that compute values of one graph."""
 
-    def __init__(self, model: ir.Model, runtime: Runtime) -> None:
+    def __init__(
+        self, model: ir.Model, runtime: Runtime, wanted: Iterable[str] | None = None
+    ) -> None:
+        """If only the values `wanted` will be asked for, the other nodes are never built."""
         self.model = with_seeds(model)
         self.runtime = runtime
         self.values = values_by_name(self.model.graph)
@@ -47,11 +38,13 @@ class Program:
         """Values computed once, such as dequantized weights, and fed to every run."""
         self._ready = set(self.types)
         self._large = is_large(model)
-        self._fixed = constant_nodes(self.model.graph)
+        needed = set(ancestors(self.values[name] for name in wanted or ()))
+        self._nodes = {node: None for node in self.model.graph if wanted is None or node in needed}
+        self._fixed = constant_nodes(self._nodes)
 
     def is_float(self, name: str) -> bool:
         """Whether a value is a float tensor."""
-        return self.types.get(name) in FLOAT_TYPES
+        return self.types.get(name) in FLOAT_TYPE_NAMES
 
     @property
     def has_float16(self) -> bool:
@@ -67,7 +60,7 @@ class Program:
             value
             for node in fixed
             for value in writes(node)
-            if name_of(value) in keep or any(user not in fixed for user in value.consumers())
+            if name_of(value) in keep or any(map(self._varies, value.consumers()))
         ]
         for start in range(0, len(wanted), SEGMENT_NODES):
             names = [name_of(value) for value in wanted[start : start + SEGMENT_NODES]]
@@ -115,6 +108,11 @@ class Program:
         segments = (self.extend(step, keep) for step in [*steps, list(wanted)])
         return [segment for segment in segments if segment is not None]
 
+    def _varies(self, node: ir.Node) -> bool:
+        return node not in self._fixed and (
+            node in self._nodes or node.graph is not self.model.graph
+        )
+
     def _is_ready(self, value: ir.Value) -> bool:
         return value.name in self._ready
 
@@ -122,20 +120,33 @@ class Program:
 class Reference(Program):
     """The float graph, cut once into short segments that give every value."""
 
-    def __init__(self, model: ir.Model, runtime: Runtime) -> None:
-        super().__init__(model, runtime)
-        self.fold({name_of(value) for value in self.model.graph.outputs})
-        self.nodes = [node for node in self.model.graph if node not in self._fixed]
+    def __init__(
+        self, model: ir.Model, runtime: Runtime, wanted: Collection[str] | None = None
+    ) -> None:
+        super().__init__(model, runtime, wanted)
+        self.fold({*map(name_of, self.model.graph.outputs), *(wanted or ())})
+        self.layouts: dict[Hashable, dict[str, Layout]] = {}
+        """By a frame's signature, the layouts that an earlier batch had."""
+        self.nodes = [node for node in self._nodes if node not in self._fixed]
         """The nodes that depend on the inputs."""
         self.segments: list[Segment] = []
         self.stage = dict.fromkeys(self._ready, 0)
-        """For each value that a walk can hand out, the segment after which it exists."""
+        """For each value that a run can hand out, the segment after which it exists."""
         for nodes in _runs(self.nodes):
             segment = self.extend(name_of(value) for node in nodes for value in writes(node))
             if segment is not None:
                 for name in segment.outputs:
                     self.stage.setdefault(name, len(self.segments))
                 self.segments.append(segment)
+
+    def remember_layouts(self, signature: Hashable, layouts: dict[str, Layout]) -> None:
+        """Keep a batch's layouts for later batches of its shape."""
+        if signature in self.layouts or len(self.layouts) < _MOST_LAYOUTS:
+            self.layouts[signature] = layouts
+
+    def hands_out(self, name: str) -> bool:
+        """Whether a run can give this value."""
+        return name in self.stage or name in self.model.graph.initializers
 
 
 def _runs(nodes: Sequence[ir.Node]) -> list[list[ir.Node]]:

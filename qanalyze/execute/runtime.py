@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import platform
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -17,6 +18,8 @@ import onnxruntime as ort
 from qanalyze.errors import ModelError, OptionError, listing
 
 CPU = "CPUExecutionProvider"
+PARALLEL_BYTES = 1 << 30
+"""Batches run side by side only as far as their live tensors fit in this."""
 _CPU_FLAGS = re.compile(r"avx2|avx512f|avx512_vnni|avx_vnni\w*|amx_int8|asimddp|i8mm|sve")
 """The instruction sets that decide which integer kernels run, and whether they saturate."""
 
@@ -55,6 +58,12 @@ class Runtime:
             return 1
         affinity = getattr(os, "sched_getaffinity", None)
         return min(len(affinity(0)) if affinity else os.cpu_count() or 1, 16)
+
+    @property
+    def clock(self) -> Callable[[], float]:
+        """A timer for sessions. Where they run on the calling thread, other load does not show."""
+        on_this_thread = self.provider == CPU and self.threads in (None, 1)
+        return time.thread_time if on_this_thread else time.perf_counter
 
     def session(
         self, model: bytes, weights: Mapping[str, Any], *, optimized: bool, prepack: bool

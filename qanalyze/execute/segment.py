@@ -14,48 +14,16 @@ import onnxruntime as ort
 
 from qanalyze.errors import DataError
 from qanalyze.execute.runtime import Runtime, brief
-from qanalyze.graph.operators import Role, is_op, role
+from qanalyze.graph.dependence import is_random
+from qanalyze.graph.operators import is_op
 from qanalyze.graph.traverse import all_graphs, all_nodes, name_of, reads, values_by_name, writes
-
-FLOAT_TYPES = ("tensor(float)", "tensor(float16)", "tensor(double)")
-"""onnxruntime's names for the types that are measured."""
+from qanalyze.graph.types import parse_type
+from qanalyze.graph.weights import is_large
 
 _PORTABLE = re.compile(
     r"(optional\()?(seq\()?tensor\((float|float16|double|bool|string|u?int(8|16|32|64))\)+"
 )
 _LEAST_SHARED_BYTES = 4096
-_LARGE_MODEL_ELEMENTS = 1 << 28
-
-
-def is_large(model: ir.Model) -> bool:
-    """Whether a second float copy of the weights would cost over 1 GiB."""
-    tensors = (value.const_value for value in model.graph.initializers.values())
-    return sum(tensor.size for tensor in tensors if tensor is not None) > _LARGE_MODEL_ELEMENTS
-
-
-def type_name(kind: ir.TypeProtocol | None) -> str:
-    """A type as onnxruntime writes it, such as "seq(tensor(float))"."""
-    if isinstance(kind, ir.SequenceType | ir.OptionalType):
-        wrapper = "seq" if isinstance(kind, ir.SequenceType) else "optional"
-        return f"{wrapper}({type_name(kind.elem_type)})"
-    return "unknown" if kind is None or kind.dtype is None else f"tensor({kind.dtype.name.lower()})"
-
-
-def _type_proto(name: str) -> onnx.TypeProto:
-    wrapper, inner = name[:-1].split("(", 1)
-    if wrapper == "tensor":
-        return onnx.helper.make_tensor_type_proto(ir.DataType[inner.upper()], None)
-    if wrapper == "seq":
-        return onnx.helper.make_sequence_type_proto(_type_proto(inner))
-    return onnx.helper.make_optional_type_proto(_type_proto(inner))
-
-
-def is_random(node: ir.Node) -> bool:
-    """Whether a node, or one that it holds, may draw random numbers."""
-    return any(
-        role(inner) is Role.RANDOM or (is_op(inner, "Dropout") and len(inner.inputs) > 2)
-        for inner in all_nodes([node])
-    )
 
 
 def with_seeds(model: ir.Model) -> ir.Model:
@@ -127,7 +95,9 @@ class Segment:
                 ir.serde.serialize_tensor_into(stored, _share(name, value.const_value, weights))
                 stored.name = name
             else:
-                graph.input.add(name=name, type=_type_proto(types[name]))
+                ir.serde.serialize_type_into(
+                    graph.input.add(name=name).type, parse_type(types[name])
+                )
         for node in nodes:
             ir.serde.serialize_node_into(graph.node.add(), node)
         for name in dict.fromkeys(outputs):

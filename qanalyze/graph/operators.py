@@ -134,25 +134,3 @@ def data_inputs(node: ir.Node) -> list[tuple[int, ir.Value]]:
         for index, value in enumerate(node.inputs)
         if value is not None and (wanted is None or index in wanted)
     ]
-
-
-def weight_axes(node: ir.Node, index: int, rank: int) -> tuple[int | None, int | None]:
-    """For a weight of `rank` at input `index`: its output-channel axis, and the summed axis.
-
-    An embedding table's channels are its rows, and its second axis is given as the summed one.
-    """
-    if role(node) is Role.CONVOLUTION and index == 1:
-        return (0, 1) if node.op_type == "Conv" else (1, 0)
-    if role(node) is Role.PRODUCT and rank == 1:
-        return None, 0
-    if node.op_type == "Gemm":
-        flipped = node.attributes.get_int("transB" if index else "transA", 0)
-        return (0, 1) if bool(flipped) == bool(index) else (1, 0)
-    if node.op_type == "MatMul":
-        return (rank - 1, rank - 2) if index else (rank - 2, rank - 1)
-    if role(node) is Role.LOOKUP and rank == 2:
-        rows = node.attributes.get_int("axis", 0) % 2
-        return rows, 1 - rows
-    if role(node) is Role.RECURRENT and rank == 3:
-        return 1, 2
-    return None, None

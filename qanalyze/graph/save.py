@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import glob
 import zlib
 from collections.abc import Iterable
-from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from qanalyze.errors import ModelError
-from qanalyze.files import PathLike, atomic_write, check_output
+from qanalyze.files import PathLike, atomic_write, check_output, remove_data_files
+from qanalyze.graph.load import load_model
 from qanalyze.graph.maps import restore_maps
 from qanalyze.graph.traverse import all_graphs, all_nodes
 
@@ -77,12 +78,29 @@ def save_model(model: ir.Model, path: PathLike, inputs: Iterable[PathLike] = ())
         if orphan is not None:
             orphan.unlink(missing_ok=True)
         raise
-    keep = {file.resolve() for file in kept}
-    for stale in target.parent.glob(f"{glob.escape(target.name)}.{'[0-9a-f]' * 8}.data"):
-        if stale.resolve() not in keep:
-            with suppress(OSError):
-                stale.unlink()
+    remove_data_files(target, keep=kept)
     return len(content) + length
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A model as a result holds it."""
+
+    model: ir.Model
+
+    def to_proto(self) -> onnx.ModelProto:
+        return to_proto(self.model)
+
+    def save(self, path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
+        save_model(self.model, path, inputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A graph is linked too deeply for pickle to copy it node by node.
+        return _unpickled, (self.to_proto(),)
+
+
+def _unpickled(proto: onnx.ModelProto) -> ModelFile:
+    return ModelFile(load_model(proto).model)
 
 
 def _raw(tensor: ir.TensorProtocol) -> bytes | memoryview:

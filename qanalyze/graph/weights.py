@@ -14,6 +14,7 @@ from qanalyze.graph.traverse import all_nodes, input_at, name_of
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 """The types that are measured and quantized."""
 
+_LARGE_MODEL_ELEMENTS = 1 << 28
 SENTINEL = -9000.0
 """In a mask, a value at or below this stands for "leave out", not for a quantity."""
 
@@ -67,3 +68,9 @@ def add_constant(
 def quantized_nodes(graph: ir.Graph) -> list[str]:
     """The nodes, at any depth, that show a model to be quantized already."""
     return [name_of(node) for node in all_nodes(graph) if role(node) is Role.QUANTIZED]
+
+
+def is_large(model: ir.Model) -> bool:
+    """Whether a second float copy of the weights would cost over 1 GiB."""
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    return sum(tensor.size for tensor in tensors if tensor is not None) > _LARGE_MODEL_ELEMENTS

@@ -12,7 +12,7 @@ from qanalyze.metrics.figures import Array
 CONFIDENCE = 0.95
 _Z = 1.959963984540054
 Interval = tuple[float, float]
-Statistic = Callable[[Array], float]
+Estimator = Callable[[Array], float]
 """A figure, given how many times each sample counts."""
 
 
@@ -33,7 +33,7 @@ def paired_interval(gained: int, lost: int, count: int) -> Interval:
     return max(-1.0, up - down - half), min(1.0, up - down + half)
 
 
-def bootstrap(statistic: Statistic, count: int, resamples: int, seed: int) -> Interval | None:
+def bootstrap(statistic: Estimator, count: int, resamples: int, seed: int) -> Interval | None:
     """The percentile interval over resampled samples. None where most draws give no figure."""
     if count < 2:
         return None

@@ -26,6 +26,13 @@ class Region:
     """bool [samples, inner]: which inner positions count."""
     masked: bool = False
     """Whether a padding mask applies to this tensor."""
+    trimmed_channels: int = 0
+    """Where the channels are tokens: how many were cut off as padding."""
+
+    @property
+    def width(self) -> int:
+        """The number of channels in the untrimmed tensor."""
+        return self.shape[1] + self.trimmed_channels
 
     @cached_property
     def spans(self) -> Array | None:
@@ -62,10 +69,17 @@ class Region:
             return array.reshape(self.shape)[self.owner >= 0, first:last, start:stop].reshape(-1)
         return array.reshape(self.shape)[self.keep()]
 
+    def rows(self, array: Array, axis: int) -> Array:
+        """[rows, channels]: the vectors along `axis` that are not padding."""
+        vectors = np.moveaxis(array, axis, -1)
+        if self.is_whole:
+            return vectors.reshape(-1, array.shape[axis])
+        return np.asarray(vectors[self.keep().reshape(array.shape).any(axis=axis)])
+
     def channel_range(self, array: Array) -> Array:
         """[2, channels]: the least and greatest finite value that counts; inf and −inf if none."""
         values = array.reshape(self.shape)
-        ends = np.array([[np.inf], [-np.inf]]).repeat(self.shape[1], axis=1)
+        ends = np.array([[np.inf], [-np.inf]]).repeat(self.width, axis=1)
         if self.spans is not None and len(self.spans) == 1:
             first, last, start, stop = self.spans[0]
             part = (values if self.is_whole else values[self.owner >= 0])[:, first:last, start:stop]
@@ -75,8 +89,8 @@ class Region:
             if np.isfinite(ends[:, first:last]).all():
                 return ends
         keep = self.keep() & np.isfinite(values)
-        ends[0] = np.where(keep, values, np.inf).min(axis=(0, 2), initial=np.inf)
-        ends[1] = np.where(keep, values, -np.inf).max(axis=(0, 2), initial=-np.inf)
+        ends[0, : self.shape[1]] = np.where(keep, values, np.inf).min(axis=(0, 2), initial=np.inf)
+        ends[1, : self.shape[1]] = np.where(keep, values, -np.inf).max(axis=(0, 2), initial=-np.inf)
         return ends
 
     def view(self, array: Array) -> Array:

@@ -3,27 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from qanalyze.metrics.figures import Array, cosine_of, qsnr_of
 from qanalyze.metrics.region import split_shape
-
-
-@dataclass(frozen=True, kw_only=True)
-class SliceFigures:
-    """The figures of one slice. None when it has nothing to compare."""
-
-    qsnr: float | None = None
-    cos: float | None = None
-    av_err: float | None = None
-    max_err: float | None = None
-    min_err: float | None = None
-    mean_err: float | None = None
-    """The signed mean of x − y."""
-    rms: float | None = None
-    nonfinite: int = 0
+from qanalyze.results.figures import SliceFigures
 
 
 class SliceSums:

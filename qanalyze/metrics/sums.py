@@ -11,6 +11,7 @@ import numpy as np
 from qanalyze.metrics import kernels as k
 from qanalyze.metrics.figures import Array, cosine_of, qsnr_each, qsnr_of
 from qanalyze.metrics.region import Region, whole
+from qanalyze.results.figures import Figures
 
 _LEAST = [k.MIN, k.QSNR_MIN, k.COS_MIN]
 _MOST = [k.MAX, k.QSNR_MAX]
@@ -22,33 +23,6 @@ def _no_totals() -> Array:
     totals[_LEAST] = math.inf
     totals[k.QSNR_MAX] = -math.inf
     return totals
-
-
-@dataclass(frozen=True, kw_only=True)
-class Figures:
-    """The error of y against x, pooled over all samples. None when nothing could be compared."""
-
-    qsnr: float | None = None
-    cos: float | None = None
-    av_err: float | None = None
-    max_err: float | None = None
-    min_err: float | None = None
-    qsnr_min: float | None = None
-    qsnr_max: float | None = None
-    cos_min: float | None = None
-    nonfinite: int = 0
-    sentinels: int = 0
-    """Elements of a mask, or of a sum with one, that were left out."""
-    masked: bool = False
-    elements: int = 0
-    """Elements in the sums."""
-    chan_axis: int | None = None
-    chan_err: list[float | None] | None = None
-    chan_qsnr: list[float | None] | None = None
-    chan_rms: list[float | None] | None = None
-    """Root mean square of x in each channel."""
-    not_comparable: str | None = None
-    """Why there are no figures, if so."""
 
 
 @dataclass(eq=False)
@@ -79,7 +53,7 @@ class ErrorSums:
             return
         region = region or whole(x.shape)
         self.masked |= region.masked
-        channels = self._channels_for(region.axis, region.shape[1])
+        channels = self._channels_for(region.axis, region.width)
         narrow = all(a.dtype in (np.float32, np.float16) for a in (x, y))
         if not (
             narrow
@@ -94,7 +68,7 @@ class ErrorSums:
                 channels,
             )
         ):
-            self._add_with_care(x, y, region, floor, channels)
+            self._add_in_numpy(x, y, region, floor, channels[:, : region.shape[1]])
 
     def _channels_for(self, axis: int | None, count: int) -> Array:
         """The per-channel sums, which are given up when the channels change between batches."""
@@ -104,7 +78,7 @@ class ErrorSums:
             self.per_channel, self.channels, self.axis = False, None, None
         return _NO_CHANNELS if self.channels is None else self.channels
 
-    def _add_with_care(
+    def _add_in_numpy(
         self, x: Array, y: Array, region: Region, floor: float, channels: Array
     ) -> None:
         """The same sums in numpy, for wide types, scattered padding, sentinels and NaN."""

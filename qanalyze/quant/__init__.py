@@ -1,1 +1,1 @@
-"""Number formats, schemes, calibrators, recipes and the quantizing rewrite."""
+"""Grids, the placement of quantizers, and the quantizing rewrite."""

@@ -9,33 +9,19 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from qanalyze.errors import FormatError, OptionError, suggest
+from qanalyze.errors import FormatError, suggest
 from qanalyze.graph.names import Names
-from qanalyze.graph.operators import Role, is_op, multiplies, role, weight_axes
+from qanalyze.graph.operators import Role, is_op, multiplies, role
 from qanalyze.graph.traverse import all_nodes, drop_unused, input_at, name_of, values_by_name
+from qanalyze.graph.weight_layout import WeightLayout, weight_layout
 from qanalyze.graph.weights import add_constant, float_constant
 from qanalyze.metrics.figures import Array
-from qanalyze.rewrite.fusion import replace_constant, scale_outputs
+from qanalyze.recipes.recipe import Adjustment
+from qanalyze.rewrite.fusion import replace_constant
 from qanalyze.rewrite.local import LocalPath
 
-_LEAST_SCALE, _MOST_SCALE = 1e-12, 1e12
 _SCALES_THROUGH = ("Relu", "LeakyRelu", "PRelu", "Identity")
 """f(x / s) = f(x) / s for any s > 0. Pools do the same, for the channels of an image."""
-
-
-@dataclass(frozen=True)
-class Adjustment:
-    """Input channel c of `node` is divided by `scales[c]`, and its weights are multiplied by it."""
-
-    kind: Literal["smooth", "equalize"]
-    """To equalize, the layer ahead does the dividing. To smooth, a Mul does, unless the factors
-    of a normalisation can."""
-    node: str
-    scales: list[float]
-
-    def __post_init__(self) -> None:
-        if not (self.scales and all(_LEAST_SCALE <= s <= _MOST_SCALE for s in self.scales)):
-            raise OptionError(f"scales are numbers from {_LEAST_SCALE:g} to {_MOST_SCALE:g}.")
 
 
 @dataclass(frozen=True)
@@ -55,28 +41,13 @@ class Adjusted:
     rescaled: dict[str, Rescaled]
 
 
-def input_channels(node: ir.Node) -> tuple[int, int] | None:
-    """For a node whose weight can take scale: its input's channel axis, from the end, and size."""
-    weight = float_constant(input_at(node, 1)) if multiplies(node) else None
-    if weight is None or float_constant(node.inputs[0]) is not None or not weight.size:
+def scalable_layout(node: ir.Node) -> WeightLayout | None:
+    """The layout of a node's weight, if scale can move into it from the node's input."""
+    layout = weight_layout(node)
+    if layout is None or 0 in layout.shape or float_constant(node.inputs[0]) is not None:
         return None
-    if role(node) is Role.CONVOLUTION:
-        groups = node.attributes.get_int("group", 1)
-        size = weight.shape[1] * groups if is_op(node, "Conv") else weight.shape[0]
-        return 1 - weight.ndim, size
-    if weight.ndim != 2 or node.attributes.get_int("transA", 0) != 0:
-        return None
-    return -1, weight.shape[weight_axes(node, 1, 2)[1] or 0]
-
-
-def by_input_channel(node: ir.Node, weight: Array) -> Array:
-    """A view of the weight as [groups, outputs, input channels of a group, the rest]."""
-    if is_op(node, "Conv"):
-        groups = node.attributes.get_int("group", 1)
-        return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
-    if weight_axes(node, 1, weight.ndim)[1] == 0:
-        return weight.reshape(1, 1, len(weight), -1)
-    return weight.reshape(1, *weight.shape, 1)
+    plain_matrix = len(layout.shape) == 2 and not node.attributes.get_int("transA", 0)
+    return layout if layout.convolves or plain_matrix else None
 
 
 def folding_path(node: ir.Node) -> list[ir.Node]:
@@ -84,10 +55,12 @@ def folding_path(node: ir.Node) -> list[ir.Node]:
 
     Empty if there is none, or if anything else reads a tensor on the way.
     """
-    channels = input_channels(node)
+    if (layout := scalable_layout(node)) is None:
+        return []
+    channels = layout.activation_axis, layout.inputs
     path: list[ir.Node] = []
     value = node.inputs[0]
-    while channels and value is not None and len(value.uses()) == 1:
+    while value is not None and len(value.uses()) == 1:
         step = value.producer()
         if step is None or step.graph is not node.graph or value.is_graph_output() or value.index():
             break
@@ -143,11 +116,11 @@ def _checked(adjustment: Adjustment, nodes: Mapping[str, ir.Node]) -> ir.Node:
     name = adjustment.node
     if name not in nodes:
         raise FormatError(f"the recipe adjusts the unknown node {name!r}. {suggest(name, nodes)}")
-    channels = input_channels(nodes[name])
-    if channels is None:
+    layout = scalable_layout(nodes[name])
+    if layout is None:
         problem = "it does not multiply an activation by a weight"
-    elif channels[1] != len(adjustment.scales):
-        problem = f"it has {channels[1]} input channels, not {len(adjustment.scales)}"
+    elif layout.inputs != len(adjustment.scales):
+        problem = f"it has {layout.inputs} input channels, not {len(adjustment.scales)}"
     elif adjustment.kind == "equalize" and kind_of(folding_path(nodes[name])) != "equalize":
         problem = "no layer feeds it alone"
     else:
@@ -159,12 +132,12 @@ def _adjust(
     main: ir.Graph, node: ir.Node, adjustment: Adjustment, names: Names
 ) -> dict[str, Rescaled]:
     weight, source = np.asarray(float_constant(node.inputs[1])), node.inputs[0]
-    axis, size = input_channels(node) or (0, 0)
+    layout = scalable_layout(node)
+    assert layout is not None
+    axis, size = layout.activation_axis, layout.inputs
     scales = np.array(adjustment.scales, np.float64)
-    grouped = by_input_channel(node, weight)
-    heavier = grouped * scales.astype(weight.dtype).reshape(len(grouped), 1, -1, 1)
     path = folding_path(node)
-    replace_constant(main, node, 1, heavier.reshape(weight.shape), names)
+    replace_constant(main, node, 1, layout.scale_inputs(weight, scales.astype(weight.dtype)), names)
     divisor = scales.reshape(-1, *[1] * (-1 - axis)).astype(weight.dtype)
     if not path or kind_of(path) != adjustment.kind:
         assert source is not None
@@ -210,11 +183,9 @@ def _can_divide(node: ir.Node, axis: int, size: int) -> bool:
         return factor.shape == (size,) and (axis < -1 or is_op(ahead, "Gemm"))
     if is_op(node, "LayerNormalization", "RMSNormalization"):
         return axis == -1 and factor.shape == arrays[-1].shape == (size,)
-    if role(node) is Role.CONVOLUTION:
-        return axis == 1 - factor.ndim
-    if role(node) is not Role.PRODUCT or axis != -1 or factor.ndim != 2:
-        return False
-    return bool(factor.shape[weight_axes(node, 1, 2)[0] or 0] == size)
+    layout = weight_layout(node)
+    fits = layout is not None and (layout.convolves or layout.shape[2:] == ())
+    return bool(layout and fits and (layout.activation_axis, layout.outputs) == (axis, size))
 
 
 def _divided(node: ir.Node, divisor: Array, axis: int, size: int) -> dict[int, Array]:
@@ -226,9 +197,8 @@ def _divided(node: ir.Node, divisor: Array, axis: int, size: int) -> dict[int, A
         return {}
     flat = divisor.reshape(-1)
     arrays = {i: array for i in (1, 2) if (array := float_constant(input_at(node, i))) is not None}
+    layout = weight_layout(node)
     return {
-        index: scale_outputs(node, array, 1 / flat)
-        if index == 1 and multiplies(node)
-        else array / flat
+        index: layout.scale_outputs(array, 1 / flat) if layout and index == 1 else array / flat
         for index, array in arrays.items()
     }

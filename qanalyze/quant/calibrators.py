@@ -8,11 +8,11 @@ import numpy as np
 
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.histogram import Histogram
-from qanalyze.quant.formats import Format
 from qanalyze.quant.grid import Grid
+from qanalyze.recipes.formats import Format
+from qanalyze.recipes.recipe import DEFAULT_PERCENTILE, Range
 
 Bounds = tuple[float, float]
-DEFAULT_PERCENTILE = 99.99
 
 _SHARES = np.concatenate([np.linspace(1, 0.5, 26), np.geomspace(0.5, 0.005, 50)[1:]])
 """The parts of the whole range that a search tries, widest first so that a tie clips least."""
@@ -87,7 +87,7 @@ def _narrowed(histogram: Histogram) -> list[Bounds]:
     return [(max(histogram.min, -end), min(histogram.max, end)) for end in reach.tolist()]
 
 
-CALIBRATORS: dict[str, Callable[[Histogram, Format, float], Bounds]] = {
+_METHODS: dict[str, Callable[[Histogram, Format, float], Bounds]] = {
     "minmax": _minmax,
     "percentile": _percentile,
     "mse": _mse,
@@ -101,5 +101,14 @@ def choose_range(
     """The range, with zero in it, that a calibrator gives a tensor in this format."""
     if histogram.total == histogram.zeros:
         return 0.0, 0.0
-    low, high = CALIBRATORS[calibrator](histogram, format, percentile)
+    low, high = _METHODS[calibrator](histogram, format, percentile)
     return min(float(low), 0.0), max(float(high), 0.0)
+
+
+def calibrated_range(
+    histogram: Histogram, format: Format, calibrator: str, percentile: float
+) -> Range:
+    """`choose_range` for a recipe. A clipped range also records the whole one."""
+    whole = min(histogram.min, 0.0), max(histogram.max, 0.0)
+    chosen = choose_range(histogram, format, calibrator, percentile)
+    return Range(*whole) if chosen == whole else Range(*chosen, format.bits, whole)

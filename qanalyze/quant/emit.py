@@ -29,7 +29,7 @@ def to_storage(codes: Array, grid: Grid, *, signed: bool, weight: bool) -> Array
         return np.asarray(codes.astype(wide) + wide.type(1 << bits - 1)).astype(dtype, copy=False)
 
 
-class Chain:
+class NodeBuilder:
     """New nodes for one tensor, named after it. The caller puts `nodes` into `graph`."""
 
     def __init__(self, graph: ir.Graph, names: Names, stem: str, *, signed: bool) -> None:

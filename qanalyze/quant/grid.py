@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
 
 from qanalyze.metrics.figures import Array
-from qanalyze.quant.formats import Format
+from qanalyze.recipes.formats import Format
 
 _FLOAT32 = np.finfo(np.float32)
 
@@ -57,6 +58,11 @@ class Grid:
         starts = np.arange(0, weight.shape[axis], format.block_size)
         low, high = (f.reduceat(weight, starts, axis) for f in (np.minimum, np.maximum))
         return cls.fit(format, low, high, axis)
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for grids that round alike."""
+        return self.format, self.axis, self.scale.tobytes(), self.zero_point.tobytes()
 
     @property
     def bounds(self) -> tuple[float, float]:

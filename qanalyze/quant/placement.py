@@ -13,15 +13,15 @@ from qanalyze.execute.program import Reference
 from qanalyze.graph.operators import Role, data_inputs, multiplies, operator, role
 from qanalyze.graph.traverse import all_nodes, name_of
 from qanalyze.graph.weights import float_constant, is_embedding, is_mask
-from qanalyze.quant.formats import FLOAT, Format
-from qanalyze.quant.recipe import DEFAULT_OPS, Override, Recipe
-from qanalyze.quant.schemes import Scheme
 from qanalyze.quant.trunk import find_trunk
+from qanalyze.recipes.formats import FLOAT, Format
+from qanalyze.recipes.recipe import DEFAULT_OPS, Override, Recipe
+from qanalyze.recipes.schemes import Scheme
 from qanalyze.rewrite.fusion import Unit, find_units
 
 
 @dataclass(frozen=True)
-class Tap:
+class ActivationQuantizer:
     """A quantizer on an activation."""
 
     tensor: str
@@ -33,42 +33,42 @@ class Tap:
 
 
 @dataclass(frozen=True)
-class Placed:
+class NodeQuantConfig:
     """The quantizers of one unit, by input position."""
 
     name: str
     op: str
     tensor: str
-    inputs: dict[int, Tap]
+    inputs: dict[int, ActivationQuantizer]
     weights: dict[int, Format]
-    outputs: list[Tap] = field(default_factory=list)
+    outputs: list[ActivationQuantizer] = field(default_factory=list)
 
     @property
-    def taps(self) -> list[Tap]:
+    def quantizers(self) -> list[ActivationQuantizer]:
         """Its activation quantizers."""
         return [*self.inputs.values(), *self.outputs]
 
     @property
     def formats(self) -> tuple[Format, Format]:
         """The format of its first weight, and that of its first input quantizer."""
-        inputs = (tap.format for tap in self.inputs.values())
+        inputs = (quantizer.format for quantizer in self.inputs.values())
         return next(iter(self.weights.values()), FLOAT), next(inputs, FLOAT)
 
     @property
     def label(self) -> str:
         """Its formats in brief, such as "int8" or "int4/int8" (weights, then activations)."""
         weights = [format.label for format in self.weights.values()][:1]
-        activations = [tap.format.label for tap in self.taps][:1]
+        activations = [quantizer.format.label for quantizer in self.quantizers][:1]
         if weights and not activations and self.op != "Gather":
             activations = [FLOAT.label]
         return "/".join(dict.fromkeys(weights + activations))
 
 
 @dataclass(frozen=True)
-class Plan:
+class QuantPlan:
     """What to quantize, in graph order."""
 
-    units: list[Placed]
+    units: list[NodeQuantConfig]
     masks: list[str]
     """The tensors that would have had a quantizer, were they not masks."""
     passed_over: list[str] = field(default_factory=list)
@@ -77,19 +77,23 @@ class Plan:
     """The products and convolutions inside a Loop, a Scan or an If that was not inlined."""
 
     @property
-    def taps(self) -> list[Tap]:
+    def quantizers(self) -> list[ActivationQuantizer]:
         """Every activation quantizer, once."""
-        return list(dict.fromkeys(tap for unit in self.units for tap in unit.taps))
+        return list(
+            dict.fromkeys(quantizer for unit in self.units for quantizer in unit.quantizers)
+        )
 
     @property
     def opset(self) -> int:
         """The first opset that has all its formats."""
         weights = (f.opset(weight=True) for unit in self.units for f in unit.weights.values())
-        return max([0, *weights, *(tap.format.opset(weight=False) for tap in self.taps)])
+        return max(
+            [0, *weights, *(quantizer.format.opset(weight=False) for quantizer in self.quantizers)]
+        )
 
 
 @dataclass(frozen=True)
-class _Choice:
+class _NodeSettings:
     scheme: Scheme
     inputs: list[int] | None
     output: bool | None
@@ -114,7 +118,7 @@ class Placement:
         self._enclosed = [name_of(node) for node in held if multiplies(node)]
         self._unit_of = {node: unit for unit in self.units for node in unit.nodes}
 
-    def plan(self, recipe: Recipe) -> Plan:
+    def plan(self, recipe: Recipe) -> QuantPlan:
         """Place the quantizers that `recipe` asks for."""
         choices = {u.name: choice for u in self.units if (choice := self._choose(u, recipe))}
         masks, spared = set(recipe.masks or ()), []
@@ -122,23 +126,29 @@ class Placement:
         for unit in (unit for unit in self.units if unit.name in choices):
             own = self._inputs(unit, choices[unit.name])
             own = replace(own, outputs=list(self._outputs(unit, choices)))
-            if held := [tap.tensor for tap in own.taps if tap.tensor in masks]:
+            if held := [
+                quantizer.tensor for quantizer in own.quantizers if quantizer.tensor in masks
+            ]:
                 spared += held
                 if own.tensor in masks:
                     continue
-                inputs = {index: tap for index, tap in own.inputs.items() if tap.tensor not in held}
+                inputs = {
+                    index: quantizer
+                    for index, quantizer in own.inputs.items()
+                    if quantizer.tensor not in held
+                }
                 own = replace(own, inputs=inputs)
-            if own.taps or own.weights:
+            if own.quantizers or own.weights:
                 placed[unit.name] = own
         self._refuse_conflicts(choices)
         others = {u.head.op_type for u in self._holders if u.name not in choices}
         units = self._share_ranges(placed)
-        return Plan(units, list(dict.fromkeys(spared)), sorted(others), self._enclosed)
+        return QuantPlan(units, list(dict.fromkeys(spared)), sorted(others), self._enclosed)
 
     def _varies(self, value: ir.Value) -> bool:
         return value in self._activations
 
-    def _choose(self, unit: Unit, recipe: Recipe) -> _Choice | None:
+    def _choose(self, unit: Unit, recipe: Recipe) -> _NodeSettings | None:
         """The unit's settings, or None if nothing selects it."""
         head, scheme = unit.head, recipe.default
         overrides = list(_overrides(unit, recipe))
@@ -154,9 +164,9 @@ class Placement:
             return None
         if output is None and not weighted and unit.name not in self._trunk:
             output = not scheme.activations.dynamic
-        return _Choice(scheme, inputs, output, bool(overrides))
+        return _NodeSettings(scheme, inputs, output, bool(overrides))
 
-    def _inputs(self, unit: Unit, choice: _Choice) -> Placed:
+    def _inputs(self, unit: Unit, choice: _NodeSettings) -> NodeQuantConfig:
         head = unit.head
         inputs, weights = {}, {}
         positions = [i for i, _ in data_inputs(head)] if choice.inputs is None else choice.inputs
@@ -166,23 +176,25 @@ class Placement:
             array, format = float_constant(value), choice.scheme.activations
             if array is None:
                 if format != FLOAT and self._varies(value):
-                    inputs[index] = self._tap(value, format)
+                    inputs[index] = self._quantizer(value, format)
                 continue
             if multiplies(head) or is_embedding(head) or role(head) is Role.RECURRENT:
                 format = choice.scheme.weights
             if format != FLOAT and not format.dynamic and array.size and not is_mask(array):
                 weights[index] = format
-        return Placed(unit.name, head.op_type, name_of(unit.outputs[0]), inputs, weights)
+        return NodeQuantConfig(unit.name, head.op_type, name_of(unit.outputs[0]), inputs, weights)
 
-    def _outputs(self, unit: Unit, choices: dict[str, _Choice]) -> Iterator[Tap]:
+    def _outputs(
+        self, unit: Unit, choices: dict[str, _NodeSettings]
+    ) -> Iterator[ActivationQuantizer]:
         choice = choices[unit.name]
         format = choice.scheme.activations
         used = [value for value in unit.outputs if value.uses() or value.is_graph_output()]
         for value in filter(self._varies, used) if format != FLOAT else ():
             if choice.output or (choice.output is None and self._is_usual(unit, value, choices)):
-                yield self._tap(value, format)
+                yield self._quantizer(value, format)
 
-    def _is_usual(self, unit: Unit, value: ir.Value, choices: dict[str, _Choice]) -> bool:
+    def _is_usual(self, unit: Unit, value: ir.Value, choices: dict[str, _NodeSettings]) -> bool:
         """Whether the default placement quantizes this output."""
         format = choices[unit.name].scheme.activations
         users = [self._unit_of.get(node) for node in value.consumers()]
@@ -196,34 +208,45 @@ class Placement:
         chained = multiplies(unit.head) and products and len(chosen) == len(users)
         return not value.is_graph_output() and (chained or unit.name in self._trunk)
 
-    def _tap(self, value: ir.Value, format: Format) -> Tap:
-        return Tap(name_of(value), format, name_of(value), self._types[name_of(value)])
+    def _quantizer(self, value: ir.Value, format: Format) -> ActivationQuantizer:
+        return ActivationQuantizer(
+            name_of(value), format, name_of(value), self._types[name_of(value)]
+        )
 
-    def _share_ranges(self, placed: dict[str, Placed]) -> list[Placed]:
+    def _share_ranges(self, placed: dict[str, NodeQuantConfig]) -> list[NodeQuantConfig]:
         """Values that are on a grid already keep it, as a second grid would round them again."""
-        on_grid: dict[str, Tap] = {}
+        on_grid: dict[str, ActivationQuantizer] = {}
 
-        def shared(tap: Tap, known: Tap | None) -> Tap:
-            same = known is not None and known.format == tap.format and not tap.format.dynamic
-            return replace(tap, source=known.source) if known and same else tap
+        def shared(
+            quantizer: ActivationQuantizer, known: ActivationQuantizer | None
+        ) -> ActivationQuantizer:
+            same = (
+                known is not None
+                and known.format == quantizer.format
+                and not quantizer.format.dynamic
+            )
+            return replace(quantizer, source=known.source) if known and same else quantizer
 
         units = []
         for unit in self.units:
             own = placed.get(unit.name)
             passed = on_grid.get(name_of(unit.head.inputs[0])) if unit.head.inputs else None
             if own is not None:
-                inputs = {i: shared(tap, on_grid.get(tap.tensor)) for i, tap in own.inputs.items()}
+                inputs = {
+                    i: shared(quantizer, on_grid.get(quantizer.tensor))
+                    for i, quantizer in own.inputs.items()
+                }
                 passed = inputs.get(0, passed)
             passed = passed if operator(unit.head).keeps_scale else None
             if passed is not None:
                 on_grid.update(dict.fromkeys(map(name_of, unit.outputs), passed))
             if own is not None:
-                outputs = [shared(tap, passed) for tap in own.outputs]
-                on_grid.update((tap.tensor, tap) for tap in outputs)
+                outputs = [shared(quantizer, passed) for quantizer in own.outputs]
+                on_grid.update((quantizer.tensor, quantizer) for quantizer in outputs)
                 units.append(replace(own, inputs=inputs, outputs=outputs))
         return units
 
-    def _refuse_conflicts(self, choices: dict[str, _Choice]) -> None:
+    def _refuse_conflicts(self, choices: dict[str, _NodeSettings]) -> None:
         first: dict[ir.Value, tuple[str, Format]] = {}
         for unit in self.units:
             choice, head = choices.get(unit.name), unit.head

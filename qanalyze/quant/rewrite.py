@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from qanalyze.graph.names import Names
 from qanalyze.graph.operators import is_op, operator
+from qanalyze.graph.save import tensor_bytes
 from qanalyze.graph.traverse import (
     all_nodes,
     drop_unused,
@@ -18,16 +19,18 @@ from qanalyze.graph.traverse import (
     values_by_name,
     writes,
 )
+from qanalyze.graph.types import element_type
 from qanalyze.graph.weights import float_constant
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.sums import compare_arrays
 from qanalyze.quant import weights
 from qanalyze.quant.correct import correct_bias
-from qanalyze.quant.emit import Chain, to_storage
+from qanalyze.quant.emit import NodeBuilder, to_storage
 from qanalyze.quant.grid import Grid
-from qanalyze.quant.placement import Placed, Plan, Tap
-from qanalyze.quant.recipe import Recipe
-from qanalyze.quant.weights import WeightRow, WeightUse
+from qanalyze.quant.placement import ActivationQuantizer, NodeQuantConfig, QuantPlan
+from qanalyze.quant.weights import WeightUse
+from qanalyze.recipes.recipe import Recipe
+from qanalyze.results.figures import WeightRow
 from qanalyze.rewrite.fusion import COPY_OF, fold_norms
 from qanalyze.rewrite.opset import opset_of
 
@@ -40,7 +43,7 @@ class Quantized:
     """A quantized model. A tensor with an output quantizer keeps its name behind it."""
 
     model: ir.Model
-    grids: dict[Tap, Grid]
+    grids: dict[ActivationQuantizer, Grid]
     raw: dict[str, str]
     """For each tensor with an output quantizer, the value ahead of that quantizer."""
     weights: list[WeightRow]
@@ -54,31 +57,44 @@ class WeightCache:
 
     encoded: dict[Any, tuple[Array, WeightRow]] = field(default_factory=dict)
 
+    def trim(self, model: ir.Model) -> None:
+        """Forget all, once it takes more memory than the float model that it is for."""
+        if sum(codes.nbytes for codes, _ in self.encoded.values()) > tensor_bytes(model):
+            self.encoded.clear()
 
-def activation_grid(tap: Tap, recipe: Recipe) -> Grid:
+
+def activation_grid(quantizer: ActivationQuantizer, recipe: Recipe) -> Grid:
     """The grid of a quantizer. That of a dynamic one only carries its format."""
-    bounds = recipe.ranges[tap.source].bounds(tap.format) if tap.format.needs_range else (0, 0)
-    return Grid.fit(tap.format, *bounds)
+    bounds = (
+        recipe.ranges[quantizer.source].bounds(quantizer.format)
+        if quantizer.format.needs_range
+        else (0, 0)
+    )
+    return Grid.fit(quantizer.format, *bounds)
 
 
 def quantize_model(
-    model: ir.Model, plan: Plan, recipe: Recipe, cache: WeightCache | None = None
+    model: ir.Model, plan: QuantPlan, recipe: Recipe, cache: WeightCache | None = None
 ) -> Quantized:
     """Quantize a copy of a prepared model, whose opset must be at least `plan.opset`."""
     return _Rewrite(model.clone(), plan, recipe, cache or WeightCache()).run()
 
 
 class _Rewrite:
-    def __init__(self, model: ir.Model, plan: Plan, recipe: Recipe, cache: WeightCache) -> None:
+    def __init__(
+        self, model: ir.Model, plan: QuantPlan, recipe: Recipe, cache: WeightCache
+    ) -> None:
         fold_norms(model, {unit.name for unit in plan.units if unit.weights})
         self.model, self.plan, self.recipe, self.cache = model, plan, recipe, cache
         self.signed = recipe.storage == "signed"
         self.names = Names(model.graph)
-        self.grids = {tap: activation_grid(tap, recipe) for tap in plan.taps}
+        self.grids = {
+            quantizer: activation_grid(quantizer, recipe) for quantizer in plan.quantizers
+        }
         self.raw: dict[str, str] = {}
         self.nonfinite: list[str] = []
         self.rows: dict[Any, WeightRow] = {}
-        self.on_grid: dict[ir.Value, Tap] = {}
+        self.on_grid: dict[ir.Value, ActivationQuantizer] = {}
         self.made: dict[tuple[ir.Graph | None, Any], ir.Value] = {}
         self.stored: dict[Any, list[tuple[Array, ir.Value]]] = {}
         self.heirs: dict[ir.Value, ir.Value] = {}
@@ -93,13 +109,13 @@ class _Rewrite:
                 continue
             rank = _kernel_rank(node)
             values.update((name_of(value), value) for value in self.correct(node, unit))
-            for index, tap in unit.inputs.items():
-                self.quantize_input(node, index, tap)
+            for index, quantizer in unit.inputs.items():
+                self.quantize_input(node, index, quantizer)
             for index in unit.weights:
                 self.quantize_weight(node, index, unit)
             values.update((name_of(value), value) for value in self.move_bias(node, unit, rank))
-            for tap in unit.outputs:
-                self.quantize_output(node, values[tap.tensor], tap)
+            for quantizer in unit.outputs:
+                self.quantize_output(node, values[quantizer.tensor], quantizer)
         if self.signed and opset_of(self.model) >= _TYPED_QUANTIZERS:
             self.spell_out_grids()
         drop_unused(self.model.graph)
@@ -130,39 +146,43 @@ class _Rewrite:
                     again = chain.node("QuantizeLinear", [value, *parameters])
                     chain.take_over(value, chain.node("DequantizeLinear", [again, *parameters]))
 
-    def chain(self, node: ir.Node, value: ir.Value) -> Chain:
+    def chain(self, node: ir.Node, value: ir.Value) -> NodeBuilder:
         assert node.graph is not None
-        return Chain(node.graph, self.names, name_of(value), signed=self.signed)
+        return NodeBuilder(node.graph, self.names, name_of(value), signed=self.signed)
 
-    def feed(self, node: ir.Node, index: int, chain: Chain, value: ir.Value) -> None:
+    def feed(self, node: ir.Node, index: int, chain: NodeBuilder, value: ir.Value) -> None:
         assert node.graph is not None
         node.graph.insert_before(node, chain.nodes)
         node.replace_input_with(index, value)
 
-    def correct(self, node: ir.Node, unit: Placed) -> list[ir.Value]:
+    def correct(self, node: ir.Node, unit: NodeQuantConfig) -> list[ir.Value]:
         known = self.recipe.bias_corrections.get(unit.name)
         if known is None or not unit.weights or (known.weights, known.activations) != unit.formats:
             return []
         return correct_bias(self.model.graph, node, known, self.names)
 
-    def quantize_input(self, node: ir.Node, index: int, tap: Tap) -> None:
+    def quantize_input(self, node: ir.Node, index: int, quantizer: ActivationQuantizer) -> None:
         value = input_at(node, index)
-        if value is None or self.on_grid.get(value) == tap:
+        if value is None or self.on_grid.get(value) == quantizer:
             return
-        chain, key = self.chain(node, value), (node.graph, (value, tap))
+        chain, key = self.chain(node, value), (node.graph, (value, quantizer))
         if key not in self.made:
-            self.made[key] = chain.round(value, _dtype(tap), self.grids[tap])
+            self.made[key] = chain.round(
+                value, element_type(quantizer.dtype), self.grids[quantizer]
+            )
         self.feed(node, index, chain, self.made[key])
 
-    def quantize_output(self, node: ir.Node, value: ir.Value, tap: Tap) -> None:
+    def quantize_output(
+        self, node: ir.Node, value: ir.Value, quantizer: ActivationQuantizer
+    ) -> None:
         chain = self.chain(node, value)
-        rounded = chain.round(value, _dtype(tap), self.grids[tap])
+        rounded = chain.round(value, element_type(quantizer.dtype), self.grids[quantizer])
         if chain.nodes:
             chain.take_over(value, rounded)
-            self.raw[tap.tensor] = name_of(value)
-            self.on_grid[rounded] = tap
+            self.raw[quantizer.tensor] = name_of(value)
+            self.on_grid[rounded] = quantizer
 
-    def quantize_weight(self, node: ir.Node, index: int, unit: Placed) -> None:
+    def quantize_weight(self, node: ir.Node, index: int, unit: NodeQuantConfig) -> None:
         value = input_at(node, index)
         array = float_constant(value)
         if value is None or array is None:
@@ -176,7 +196,11 @@ class _Rewrite:
         if index == 1 and 0 in unit.inputs:
             grid, extra = self.quantize_bias(node, grid, self.grids[unit.inputs[0]])
         key = (value.name, use, grid.scale.tobytes(), grid.zero_point.tobytes())
-        codes, row = self.encoded(key, value.meta.get(COPY_OF, name_of(value)), array, use, grid)
+        # The name of a changed copy depends on which other nodes are quantized.
+        known_as = (*key, unit.name) if COPY_OF in value.meta else key
+        codes, row = self.encoded(
+            known_as, value.meta.get(COPY_OF, name_of(value)), array, use, grid
+        )
         known = self.rows.get(key, row)
         self.rows[key] = replace(known, nodes=[*known.nodes, unit.name], **extra)
         chain = self.chain(node, value)
@@ -191,7 +215,7 @@ class _Rewrite:
             self.heirs.setdefault(value, decoded)
         self.feed(node, index, chain, self.made[node.graph, key])
 
-    def loses_when_fused(self, node: ir.Node, grid: Grid, unit: Placed) -> bool:
+    def loses_when_fused(self, node: ir.Node, grid: Grid, unit: NodeQuantConfig) -> bool:
         """onnxruntime's MatMulNBits would round wide activations to 8 bits. Axis -1 avoids it.
 
         A scheme that quantizes only the weights is left to fuse, as that is how it gains speed.
@@ -215,7 +239,7 @@ class _Rewrite:
             self.cache.encoded[key, self.signed] = stored, replace(row, q_format=grid.q_format)
         return self.cache.encoded[key, self.signed]
 
-    def store(self, node: ir.Node, chain: Chain, codes: Array, grid: Grid) -> ir.Value:
+    def store(self, node: ir.Node, chain: NodeBuilder, codes: Array, grid: Grid) -> ir.Value:
         """The stored codes. Tied weights are stored once, also when one is transposed."""
         key = (node.graph, grid.scale.tobytes(), codes.dtype, *sorted(codes.shape))
         for other, value in self.stored.setdefault(key, []):
@@ -246,7 +270,7 @@ class _Rewrite:
         self.heirs.setdefault(value, decoded)
         return weight, {"widened": widened, "bias_qsnr": compare_arrays(bias, codes * scale).qsnr}
 
-    def move_bias(self, node: ir.Node, unit: Placed, rank: int | None) -> list[ir.Value]:
+    def move_bias(self, node: ir.Node, unit: NodeQuantConfig, rank: int | None) -> list[ir.Value]:
         """Add a float bias apart from an integer product, or the optimiser would requantize it.
 
         Returns the value that has taken over the node's output, if any.
@@ -270,12 +294,12 @@ class _Rewrite:
         return [biased]
 
 
-def _breaks_when_fused(node: ir.Node, index: int, grid: Grid, unit: Placed) -> bool:
+def _breaks_when_fused(node: ir.Node, index: int, grid: Grid, unit: NodeQuantConfig) -> bool:
     """onnxruntime's integer MatMul takes scales by channel only for a matrix on the right.
 
     Its optimiser fuses other weights even so, and then fails, unless a Reshape is in the way.
     """
-    integers = any(tap.format.type == "int" for tap in unit.inputs.values())
+    integers = any(quantizer.format.type == "int" for quantizer in unit.inputs.values())
     return (
         is_op(node, "MatMul")
         and integers
@@ -291,10 +315,6 @@ def _kernel_rank(node: ir.Node) -> int | None:
         return array.ndim - 2
     kernel = node.attributes.get_ints("kernel_shape")
     return len(kernel) if kernel else None
-
-
-def _dtype(tap: Tap) -> ir.DataType:
-    return ir.DataType[tap.dtype.removeprefix("tensor(").removesuffix(")").upper()]
 
 
 def _same(one: Array, other: Array) -> bool:

@@ -8,46 +8,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from qanalyze.graph.operators import Role, is_op, role, weight_axes
+from qanalyze.graph.operators import Role, is_op, role
+from qanalyze.graph.weight_layout import weight_axes
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.region import whole
 from qanalyze.metrics.sums import ErrorSums
-from qanalyze.quant.formats import Format
 from qanalyze.quant.grid import Grid, stored_scale
-from qanalyze.quant.recipe import WeightScales
+from qanalyze.recipes.formats import Format
+from qanalyze.recipes.recipe import WeightScales
+from qanalyze.results.figures import WeightRow
 
 _BIAS_LIMIT = 2**30
 """Half of int32: the other half is for the sum that the bias is added to."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class WeightRow:
-    """One weight's error, against its float values after any folding."""
-
-    name: str
-    nodes: list[str]
-    shape: list[int]
-    format: str
-    per: str | None = None
-    """What shares a scale: the tensor, a channel or a block."""
-    q_format: str | None = None
-    qsnr: float | None = None
-    cos: float | None = None
-    max_err: float | None = None
-    chan_qsnr_min: float | None = None
-    chan_qsnr_quartile: float | None = None
-    """A quarter of the output channels are no better than this."""
-    spread: float | None = None
-    """The root mean square of the largest output channel, over that of the median one."""
-    peak_spread: float | None = None
-    """Under one scale: the largest magnitude, over that of the median output channel."""
-    overflowed: int | None = None
-    flushed: int | None = None
-    """In a float format: the values that became infinite, and those that became zero."""
-    widened: int = 0
-    """The scales that were widened so that the bias fits in int32."""
-    bias_qsnr: float | None = None
-    bias_saturated: int = 0
 
 
 def describe_weight(

@@ -5,9 +5,9 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from qanalyze.analysis.result import Result
 from qanalyze.report import tabular, terminal
 from qanalyze.report.view import Block, Display, Facts
+from qanalyze.results.base import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

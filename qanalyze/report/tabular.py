@@ -7,9 +7,9 @@ import io
 import json
 from typing import Any
 
-from qanalyze.analysis.result import Result
 from qanalyze.errors import OptionError
 from qanalyze.records import stored_fields, to_plain
+from qanalyze.results.base import Result
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _FIRST = ("step", "name", "op", "tensor", "fused")

@@ -1,1 +1,1 @@
-"""Graph changes: opset conversion, folding, inlining, matching, packed weights."""
+"""Graph changes: opset conversion, folding, inlining, cuts and packed weights."""

@@ -7,11 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 import onnx_ir as ir
 
 from qanalyze.data import Batch
+from qanalyze.execute.observer import REFERENCE
+from qanalyze.execute.paired import collect
+from qanalyze.execute.program import Reference
 from qanalyze.execute.runtime import Runtime
-from qanalyze.execute.segment import Segment, is_random, type_name
+from qanalyze.graph.dependence import is_random
 from qanalyze.graph.operators import is_op
 from qanalyze.graph.traverse import all_nodes, ancestors, drop_unused, name_of
-from qanalyze.graph.weights import constant
 
 
 def find_branches(
@@ -38,19 +40,16 @@ def _outcomes(
     datasets: Sequence[Iterable[Batch]],
     runtime: Runtime,
 ) -> dict[str, set[bool]]:
-    fixed = {name_of(v): array for v in conditions.values() if (array := constant(v)) is not None}
-    nodes = ancestors(conditions.values())
-    computed = [name_of(value) for value in conditions.values() if value.producer() is not None]
-    types = {name_of(value): type_name(value.type) for value in model.graph.inputs}
-    segment = Segment.of_nodes(model, nodes, computed, types, runtime) if nodes else None
-    outcomes: dict[str, set[bool]] = {name: set() for name in conditions}
-    for name, value in conditions.items():
-        if segment is not None and segment.random and any(map(is_random, ancestors([value]))):
-            outcomes[name] = {False, True}
-    for batch in (batch for dataset in datasets for batch in dataset):
-        values = {**fixed, **batch.feed, **(segment.run(batch.feed) if segment else {})}
-        for name, value in conditions.items():
-            outcomes[name].add(bool(values[name_of(value)].any()))
+    outcomes = {
+        name: {False, True} if any(map(is_random, ancestors([value]))) else set()
+        for name, value in conditions.items()
+    }
+    keys = {name: (REFERENCE, name_of(value)) for name, value in conditions.items()}
+    reference = Reference(model, runtime, [tensor for _, tensor in keys.values()])
+    batches = (batch for dataset in datasets for batch in dataset)
+    for values, _ in collect(reference, list(keys.values()), batches):
+        for name, key in keys.items():
+            outcomes[name].add(bool(values[key].any()))
     return outcomes
 
 

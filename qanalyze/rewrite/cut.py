@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
-from qanalyze.execute.program import constant_nodes
+from qanalyze.graph.dependence import constant_nodes
 from qanalyze.graph.operators import is_op
 from qanalyze.graph.traverse import ancestors, drop_unused, name_of, reads, values_by_name, writes
 

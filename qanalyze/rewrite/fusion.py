@@ -8,9 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from qanalyze.execute.program import Reference
 from qanalyze.graph.names import Names
-from qanalyze.graph.operators import is_op, multiplies, weight_axes
+from qanalyze.graph.operators import is_op, multiplies
 from qanalyze.graph.traverse import all_nodes, drop_unused, input_at, name_of, writes
+from qanalyze.graph.weight_layout import weight_layout
 from qanalyze.graph.weights import add_constant, constant, float_constant
 from qanalyze.metrics.figures import Array
 
@@ -105,7 +107,9 @@ def _fold(main: ir.Graph, node: ir.Node, norm: ir.Node, names: Names) -> None:
     bias = 0.0 if old is None else old.astype(np.float64) * node.attributes.get_float("beta", 1.0)
     node.attributes.pop("beta", None)
     node.resize_inputs(3)
-    folded = (scale_outputs(node, weight, factor), (bias - mean) * factor + beta)
+    layout = weight_layout(node)
+    assert layout is not None
+    folded = (layout.scale_outputs(weight, factor), (bias - mean) * factor + beta)
     for index, array in enumerate(folded, start=1):
         replace_constant(main, node, index, array.astype(weight.dtype), names)
     output = norm.outputs[0]
@@ -114,17 +118,6 @@ def _fold(main: ir.Graph, node: ir.Node, norm: ir.Node, names: Names) -> None:
     if norm.graph is not None:
         norm.graph.remove(norm, safe=True)
     node.outputs[0].name = output.name
-
-
-def scale_outputs(node: ir.Node, weight: Array, factor: Array) -> Array:
-    """The weight (input 1) that multiplies each of the node's output channels by `factor`."""
-    if is_op(node, "ConvTranspose"):
-        groups = node.attributes.get_int("group", 1)
-        grouped = weight.reshape(groups, -1, weight.shape[1], *weight.shape[2:])
-        spread = factor.reshape(groups, 1, -1, *[1] * (weight.ndim - 2))
-        return np.asarray(grouped * spread).reshape(weight.shape)
-    axis, _ = weight_axes(node, 1, weight.ndim)
-    return np.asarray(weight * factor.reshape([-1 if a == axis else 1 for a in range(weight.ndim)]))
 
 
 def replace_constant(main: ir.Graph, node: ir.Node, index: int, array: Array, names: Names) -> None:
@@ -138,3 +131,12 @@ def replace_constant(main: ir.Graph, node: ir.Node, index: int, array: Array, na
         new = add_constant(main, name, array)
         new.meta[COPY_OF] = name if old is None else old.meta.get(COPY_OF, old.name)
         node.replace_input_with(index, new)
+
+
+def float_units(reference: Reference) -> list[Unit]:
+    """The units with a float output. A unit's position here is its step."""
+    return [
+        unit
+        for unit in find_units(reference.nodes)
+        if any(reference.is_float(name_of(value)) for value in unit.outputs)
+    ]

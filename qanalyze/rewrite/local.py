@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from qanalyze.execute.program import constant_nodes
+from qanalyze.graph.dependence import constant_nodes
 from qanalyze.graph.names import Names
 from qanalyze.graph.traverse import (
     all_nodes,

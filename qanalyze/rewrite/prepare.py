@@ -6,9 +6,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from qanalyze.errors import ModelError
-from qanalyze.execute.program import constant_nodes
+from qanalyze.execute.resuming import compute
 from qanalyze.execute.runtime import Runtime
-from qanalyze.execute.segment import Segment
+from qanalyze.graph.dependence import constant_nodes
 from qanalyze.graph.names import make_names_unique
 from qanalyze.graph.operators import Role, is_op, multiplies, role
 from qanalyze.graph.traverse import all_graphs, all_nodes, ancestors, drop_unused, name_of
@@ -86,7 +86,7 @@ def fold_weights(model: ir.Model, runtime: Runtime) -> None:
         nodes = ancestors([value])
         if value.is_graph_output() or any(role(node) is Role.QUANTIZED for node in nodes):
             continue
-        for array in Segment.of_nodes(model, nodes, [name_of(value)], {}, runtime).run({}).values():
+        if (array := compute(model, value, runtime)) is not None:
             _store(model.graph, value, ir.tensor(array))
 
 

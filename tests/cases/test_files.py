@@ -125,7 +125,7 @@ def test_a_model_too_large_for_one_file_is_saved_whole_and_afresh(tmp_path, monk
 def test_a_large_model_runs_in_short_steps_with_the_same_figures(monkeypatch):
     source = kit.dense(64, 12)
     wanted = qanalyze.stats(source, DATA)
-    monkeypatch.setattr("qanalyze.execute.segment._LARGE_MODEL_ELEMENTS", 1)
+    monkeypatch.setattr("qanalyze.graph.weights._LARGE_MODEL_ELEMENTS", 1)
     monkeypatch.setattr("qanalyze.execute.program._SEGMENT_WEIGHTS", 9000)
     for function in (qanalyze.stats, qanalyze.quantize):
         result = function(source, DATA, recipe=wanted.recipe)

@@ -3,7 +3,7 @@ import json
 import onnx
 import pytest
 
-from tests.rewrite.matching.tools import peer
+from tests.matching.tools import peer
 
 
 @pytest.fixture

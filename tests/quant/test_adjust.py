@@ -6,10 +6,8 @@ from hypothesis import given
 
 import qanalyze
 from qanalyze.errors import FormatError, QAnalyzeError
-from qanalyze.quant.adjust import Adjustment
-from qanalyze.quant.correct import BiasCorrection
-from qanalyze.quant.recipe import Recipe
-from qanalyze.quant.schemes import SCHEMES
+from qanalyze.recipes.recipe import Adjustment, BiasCorrection, Recipe
+from qanalyze.recipes.schemes import SCHEMES
 from tests import kit
 from tests.kit import node, normal
 from tests.mutation import mutated

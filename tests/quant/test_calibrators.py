@@ -3,9 +3,10 @@ import pytest
 
 import qanalyze
 from qanalyze.metrics.histogram import Histogram
-from qanalyze.quant.calibrators import CALIBRATORS, choose_range
-from qanalyze.quant.formats import Format
+from qanalyze.quant.calibrators import choose_range
 from qanalyze.quant.grid import Grid
+from qanalyze.recipes.formats import Format
+from qanalyze.recipes.recipe import CALIBRATORS
 from tests import kit
 
 HEAVY = np.random.default_rng(0).standard_t(4, 400_000).astype(np.float32)

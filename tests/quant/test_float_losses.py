@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from qanalyze.metrics.region import whole
-from qanalyze.quant.formats import FLOAT_TYPES, Format
 from qanalyze.quant.grid import Grid
 from qanalyze.quant.losses import FLUSHED, NOISE, Losses
+from qanalyze.recipes.formats import FLOAT_TYPES, Format
 
 
 @pytest.mark.parametrize("decades", [3, 20])

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
 
 from qanalyze.quant.emit import to_storage
-from qanalyze.quant.formats import FLOAT_TYPES, Format
 from qanalyze.quant.grid import Grid
+from qanalyze.recipes.formats import FLOAT_TYPES, Format
 from tests import kit
 
 ends = st.one_of(st.just(0.0), st.floats(2**-20, 2**20, width=32))

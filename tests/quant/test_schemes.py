@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import qanalyze
-from qanalyze.quant.schemes import SCHEMES
+from qanalyze.recipes.schemes import SCHEMES
 from tests import kit
 
 NAMES = [name for name in SCHEMES if name != "float"]

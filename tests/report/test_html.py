@@ -8,11 +8,11 @@ import onnx
 import pytest
 
 import qanalyze
-from qanalyze.analysis.kinds import KINDS
-from qanalyze.analysis.measure.result import Finding
 from qanalyze.report.html.details import Details
 from qanalyze.report.html.tables import without_flags
 from qanalyze.report.terminal import printable
+from qanalyze.results.load import KINDS
+from qanalyze.results.stats import Finding
 from tests import kit
 
 

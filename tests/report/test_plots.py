@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import qanalyze
-from qanalyze.analysis.kinds import KINDS
 from qanalyze.report.plots import canvas, figures, shapes
+from qanalyze.results.load import KINDS
 from tests import kit
 
 AXES = Figure().add_subplot()

@@ -29,7 +29,7 @@ Buffer = bytes | bytearray | memoryview
 
 
 @dataclass(frozen=True)
-class Layout:
+class TensorType:
     """The shape and type that a payload decodes to."""
 
     shape: tuple[int, ...]
@@ -134,7 +134,7 @@ def packed(values: Array, bits: int) -> list[Buffer]:
     return planes
 
 
-def write_record(codec: int, layout: Layout, payload: Sequence[Buffer]) -> bytes:
+def write_record(codec: int, layout: TensorType, payload: Sequence[Buffer]) -> bytes:
     """Put the header before a payload, and the checksum after it."""
     length = sum(len(part) for part in payload)
     fields = (VERSION, codec, DTYPES.index(layout.dtype), len(layout.shape), *layout.shape, length)
@@ -145,7 +145,7 @@ def write_record(codec: int, layout: Layout, payload: Sequence[Buffer]) -> bytes
     return b"".join([*parts, struct.pack("<I", checksum)])
 
 
-def read_record(data: memoryview) -> tuple[int, Layout, Reader, int]:
+def read_record(data: memoryview) -> tuple[int, TensorType, Reader, int]:
     """Check the first record, and give its codec, its layout, its payload and its length."""
     reader = Reader(data)
     if not MAGIC.startswith(data[: len(MAGIC)]):
@@ -162,7 +162,7 @@ def read_record(data: memoryview) -> tuple[int, Layout, Reader, int]:
         )
     codec, dtype = reader.number("codec"), DTYPES[reader.number("type", len(DTYPES) - 1)]
     rank = reader.number("rank", limits.MAX_RANK)
-    layout = Layout(tuple(reader.number("dimension") for _ in range(rank)), dtype)
+    layout = TensorType(tuple(reader.number("dimension") for _ in range(rank)), dtype)
     if too_large(layout.shape, dtype.itemsize):
         corrupt(f"it claims the shape {list(layout.shape)}, past the limit of {LIMIT}")
     payload = reader.take(reader.number("length"))
@@ -186,7 +186,7 @@ def too_large(shape: Sequence[int], itemsize: int) -> bool:
     )
 
 
-def _padding(layout: Layout, length: int) -> int:
+def _padding(layout: TensorType, length: int) -> int:
     """Zeros that bound how far a record can expand, so a few bytes cannot claim gigabytes."""
     least = (layout.size * layout.dtype.itemsize - _FREE_BYTES) // _MOST_EXPANSION
     return max(least - length, 0)

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from qanalyze.codecs.wire.frame import Buffer, Layout, Reader, corrupt
-from qanalyze.codecs.wire.levels import Grid
+from qanalyze.codecs.wire.frame import Buffer, Reader, TensorType, corrupt
+from qanalyze.codecs.wire.levels import UniformLevels
 from qanalyze.codecs.wire.options import Memory, Options
 from qanalyze.errors import DataError
 from qanalyze.metrics.figures import Array
@@ -67,13 +67,13 @@ def write_png(tensor: Array, options: Options, memory: Memory) -> list[Buffer]:
     return _write(tensor, "PNG")
 
 
-def read_jpeg(payload: Reader, layout: Layout) -> Array:
+def read_jpeg(payload: Reader, layout: TensorType) -> Array:
     from PIL.JpegImagePlugin import JpegImageFile
 
     return _read(payload, layout, JpegImageFile)
 
 
-def read_png(payload: Reader, layout: Layout) -> Array:
+def read_png(payload: Reader, layout: TensorType) -> Array:
     from PIL.PngImagePlugin import PngImageFile
 
     return _read(payload, layout, PngImageFile)
@@ -85,14 +85,14 @@ def _write(tensor: Array, kind: str, **settings: Any) -> list[Buffer]:
     tiling = Tiling.of(tensor.shape)
     if max(tiling.pixels) > _LONGEST_SIDE:
         raise DataError(f"{tensor.size} values do not fit one picture. Encode them in parts.")
-    grid = Grid.over(tensor, 8)
+    grid = UniformLevels.over(tensor, 8)
     file = io.BytesIO()
     Image.fromarray(tiling.picture(grid.indices(tensor))).save(file, kind, **settings)
     return [grid.stored(), file.getvalue()]
 
 
-def _read(payload: Reader, layout: Layout, opener: Any) -> Array:
-    grid, tiling = Grid.read(payload, 8), Tiling.of(layout.shape)
+def _read(payload: Reader, layout: TensorType, opener: Any) -> Array:
+    grid, tiling = UniformLevels.read(payload, 8), Tiling.of(layout.shape)
     file = io.BytesIO(payload.take(payload.left))
     try:
         with warnings.catch_warnings(action="ignore"), opener(file) as image:

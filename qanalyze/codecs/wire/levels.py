@@ -11,8 +11,8 @@ from qanalyze.codecs.coded import CHUNK, Coded, signal_and_noise
 from qanalyze.codecs.fitting import Fitter
 from qanalyze.codecs.wire.frame import (
     Buffer,
-    Layout,
     Reader,
+    TensorType,
     corrupt,
     packed,
     raw,
@@ -26,7 +26,7 @@ MOST_BITS = 16
 
 
 @dataclass(frozen=True)
-class Grid:
+class UniformLevels:
     """The levels low + index × step."""
 
     low: float
@@ -34,7 +34,7 @@ class Grid:
     bits: int
 
     @classmethod
-    def over(cls, tensor: Array, bits: int) -> Grid:
+    def over(cls, tensor: Array, bits: int) -> UniformLevels:
         """Span the tensor's own range. If zero is in that range, it is a level."""
         low, high, top = float(tensor.min()), float(tensor.max()), 2**bits - 1
         step = (high - low) / top if math.isfinite(high - low) else high / top - low / top
@@ -47,7 +47,7 @@ class Grid:
         return cls(low, step, bits)
 
     @classmethod
-    def read(cls, payload: Reader, bits: int) -> Grid:
+    def read(cls, payload: Reader, bits: int) -> UniformLevels:
         low, step = payload.finite(np.float64, 2).tolist()
         return cls(low, step, bits)
 
@@ -65,13 +65,13 @@ class Grid:
             found[start : start + CHUNK] = part.clip(0, 2**self.bits - 1, out=part)
         return found
 
-    def values(self, indices: Array, layout: Layout) -> Array:
+    def values(self, indices: Array, layout: TensorType) -> Array:
         return _look_up(self.low + np.arange(2**self.bits) * self.step, indices, layout)
 
 
 def write_uniform(tensor: Array, options: Options, memory: Memory) -> list[Buffer] | None:
     if options.min_qsnr is None:
-        grid = Grid.over(tensor, options.bits)
+        grid = UniformLevels.over(tensor, options.bits)
     elif (narrowest := _narrowest_grid(tensor, options.min_qsnr)) is not None:
         grid = narrowest
     else:
@@ -80,8 +80,8 @@ def write_uniform(tensor: Array, options: Options, memory: Memory) -> list[Buffe
     return [varints(bits), grid.stored(), *packed(grid.indices(tensor), bits)]
 
 
-def read_uniform(payload: Reader, layout: Layout) -> Array:
-    grid = Grid.read(payload, payload.number("width", MOST_BITS))
+def read_uniform(payload: Reader, layout: TensorType) -> Array:
+    grid = UniformLevels.read(payload, payload.number("width", MOST_BITS))
     kind = np.uint8 if grid.bits <= 8 else np.uint16
     return grid.values(payload.integers(grid.bits, layout.size, kind), layout)
 
@@ -97,7 +97,7 @@ def write_codebook(tensor: Array, options: Options, memory: Memory) -> list[Buff
     return _codebook_payload(fit.coded, tensor) if qsnr >= options.min_qsnr else None
 
 
-def read_codebook(payload: Reader, layout: Layout) -> Array:
+def read_codebook(payload: Reader, layout: TensorType) -> Array:
     bits, sparse = payload.number("width", 8), payload.number("form", 1)
     count = payload.number("level count", 2**bits)
     table = payload.finite(_table_type(layout.dtype), count + sparse)
@@ -128,7 +128,7 @@ def _table_type(dtype: np.dtype[np.generic]) -> type[np.floating]:
     return np.float16 if dtype == np.float16 else np.float32
 
 
-def _look_up(levels: Array, indices: Array, layout: Layout) -> Array:
+def _look_up(levels: Array, indices: Array, layout: TensorType) -> Array:
     table = saturate(levels, layout.dtype)
     values = np.empty(indices.size, layout.dtype)
     for start in range(0, indices.size, CHUNK):
@@ -136,13 +136,13 @@ def _look_up(levels: Array, indices: Array, layout: Layout) -> Array:
     return values
 
 
-def _narrowest_grid(tensor: Array, target: float) -> Grid | None:
+def _narrowest_grid(tensor: Array, target: float) -> UniformLevels | None:
     """The fewest bits that reach `target` dB. A few levels can beat more, so try each in turn."""
-    layout = Layout(tensor.shape, tensor.dtype)
+    layout = TensorType(tensor.shape, tensor.dtype)
     flat = tensor.reshape(-1)
     signal = signal_and_noise(flat, flat)[0]
     for bits in range(1, min(MOST_BITS + 1, 8 * tensor.itemsize)):
-        grid, noise = Grid.over(tensor, bits), 0.0
+        grid, noise = UniformLevels.over(tensor, bits), 0.0
         for start in range(0, flat.size, CHUNK):
             part = flat[start : start + CHUNK]
             noise += signal_and_noise(part, grid.values(grid.indices(part), layout))[1]

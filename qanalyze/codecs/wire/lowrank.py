@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qanalyze.codecs.coded import CHUNK
-from qanalyze.codecs.wire.frame import Buffer, Layout, Reader, raw, saturate, varints
+from qanalyze.codecs.wire.frame import Buffer, Reader, TensorType, raw, saturate, varints
 from qanalyze.codecs.wire.options import Memory, Options
 from qanalyze.errors import DataError
 from qanalyze.metrics.figures import Array
@@ -45,7 +45,7 @@ def write_power(tensor: Array, options: Options, memory: Memory) -> list[Buffer]
     return _payload(left, right, 0.0, unit, tensor.dtype)
 
 
-def read_factors(payload: Reader, layout: Layout) -> Array:
+def read_factors(payload: Reader, layout: TensorType) -> Array:
     rows, columns = layout.matrix
     rank = payload.number("rank", min(rows, columns))
     scales = payload.finite(np.float64, 1 + rank)

@@ -7,8 +7,8 @@ import numpy as np
 from qanalyze.codecs import delta_text
 from qanalyze.codecs.wire.frame import (
     Buffer,
-    Layout,
     Reader,
+    TensorType,
     corrupt,
     packed,
     raw,
@@ -25,7 +25,7 @@ def write_raw(tensor: Array, options: Options, memory: Memory) -> list[Buffer]:
     return [raw(tensor)]
 
 
-def read_raw(payload: Reader, layout: Layout) -> Array:
+def read_raw(payload: Reader, layout: TensorType) -> Array:
     return payload.array(layout.dtype, layout.size).astype(layout.dtype)
 
 
@@ -35,7 +35,7 @@ def write_delta(tensor: Array, options: Options, memory: Memory) -> list[Buffer]
     return [varints(precision, symbols.size), *packed(symbols, _SYMBOL_BITS)]
 
 
-def read_delta(payload: Reader, layout: Layout) -> Array:
+def read_delta(payload: Reader, layout: TensorType) -> Array:
     precision = payload.number("precision", delta_text.MOST_PRECISION)
     symbols = payload.integers(_SYMBOL_BITS, payload.number("length"), np.uint8)
     values = delta_text.from_symbols(symbols, precision)

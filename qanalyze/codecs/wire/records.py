@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qanalyze.codecs.wire import frame
-from qanalyze.codecs.wire.frame import Buffer, Layout, Reader
+from qanalyze.codecs.wire.frame import Buffer, Reader, TensorType
 from qanalyze.codecs.wire.options import Memory
 from qanalyze.codecs.wire.table import BY_NUMBER, CODECS, Codec, Spec, parse_spec
 from qanalyze.errors import DataError, FormatError
@@ -94,7 +94,7 @@ def encode_step(tensor: Array, spec: Spec, memory: Memory) -> bytes:
     if payload is None:
         codec, payload = CODECS["none"], [frame.raw(tensor)]
     memory.steps += 1
-    return frame.write_record(codec.number, Layout(tensor.shape, tensor.dtype), payload)
+    return frame.write_record(codec.number, TensorType(tensor.shape, tensor.dtype), payload)
 
 
 def _view(data: Buffer) -> memoryview:
@@ -107,7 +107,7 @@ def _view(data: Buffer) -> memoryview:
         ) from None
 
 
-def _open(view: memoryview) -> tuple[Codec, Layout, Reader, int]:
+def _open(view: memoryview) -> tuple[Codec, TensorType, Reader, int]:
     number, layout, payload, length = frame.read_record(view)
     if number not in BY_NUMBER:
         raise FormatError(
@@ -119,7 +119,7 @@ def _open(view: memoryview) -> tuple[Codec, Layout, Reader, int]:
     return BY_NUMBER[number], layout, payload, length
 
 
-def _read(codec: Codec, layout: Layout, payload: Reader) -> Array:
+def _read(codec: Codec, layout: TensorType, payload: Reader) -> Array:
     try:
         with np.errstate(all="ignore"):
             values = codec.read(payload, layout)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from qanalyze.codecs.wire import select, staging
-from qanalyze.codecs.wire.frame import Buffer, Layout, Reader, check_finite, raw, varints
+from qanalyze.codecs.wire.frame import Buffer, Reader, TensorType, check_finite, raw, varints
 from qanalyze.codecs.wire.options import Memory, Options
 from qanalyze.codecs.wire.positions import read_positions, seeded_positions, write_positions
 from qanalyze.metrics.figures import Array
@@ -23,7 +23,7 @@ def write_sidco(tensor: Array, options: Options, memory: Memory) -> list[Buffer]
     return _entries(tensor, staging.sidco(select.keys(tensor), options, memory), "sidco")
 
 
-def read_entries(payload: Reader, layout: Layout) -> Array:
+def read_entries(payload: Reader, layout: TensorType) -> Array:
     return _scatter(payload, read_positions(payload, layout.size), layout.size, 1, layout)
 
 
@@ -34,14 +34,14 @@ def write_randomk(tensor: Array, options: Options, memory: Memory) -> list[Buffe
     return [varints(seed, count), raw(tensor.reshape(-1)[positions])]
 
 
-def read_randomk(payload: Reader, layout: Layout) -> Array:
+def read_randomk(payload: Reader, layout: TensorType) -> Array:
     seed = payload.number("seed")
     count = payload.number("entry count", min(layout.size, payload.left))
     return _scatter(payload, seeded_positions(seed, count, layout.size), layout.size, 1, layout)
 
 
 def write_rows(tensor: Array, options: Options, memory: Memory) -> list[Buffer]:
-    matrix = tensor.reshape(Layout(tensor.shape, tensor.dtype).matrix)
+    matrix = tensor.reshape(TensorType(tensor.shape, tensor.dtype).matrix)
     rows, count = np.flatnonzero(matrix.any(axis=1)), options.kept(len(matrix))
     if rows.size > count:
         # float64 is scaled first, as its squares can overflow.
@@ -51,7 +51,7 @@ def write_rows(tensor: Array, options: Options, memory: Memory) -> list[Buffer]:
     return [*write_positions(rows), raw(matrix[rows])]
 
 
-def read_rows(payload: Reader, layout: Layout) -> Array:
+def read_rows(payload: Reader, layout: TensorType) -> Array:
     rows, columns = layout.matrix
     return _scatter(payload, read_positions(payload, rows), rows, columns, layout)
 
@@ -63,7 +63,7 @@ def _entries(tensor: Array, positions: Array, codec: str) -> list[Buffer]:
     return [*write_positions(positions), raw(kept)]
 
 
-def _scatter(payload: Reader, kept: Array, rows: int, columns: int, layout: Layout) -> Array:
+def _scatter(payload: Reader, kept: Array, rows: int, columns: int, layout: TensorType) -> Array:
     stored = payload.array(layout.dtype, kept.size * columns)
     values = np.zeros((rows, columns), layout.dtype)
     values[kept] = stored.reshape(kept.size, columns)

@@ -32,14 +32,14 @@ class Excess:
 
 
 @dataclass(frozen=True)
-class _Stage:
+class _Threshold:
     """A threshold, and values among which are all that pass it."""
 
     threshold: float
     values: Array
     excess: Excess
 
-    def after(self, ratios: list[float], fit: str) -> _Stage:
+    def after(self, ratios: list[float], fit: str) -> _Threshold:
         """The stage that is reached by keeping each of `ratios` in turn."""
         threshold, values, excess = self.threshold, self.values, self.excess
         for ratio in ratios:
@@ -49,7 +49,7 @@ class _Stage:
             excess = _excess(values, threshold)
             if excess.count <= _SPARSE_SHARE * values.size:
                 values = select.keys(values[select.above(values, threshold, excess.count)])
-        return _Stage(threshold, values, excess)
+        return _Threshold(threshold, values, excess)
 
 
 def sidco(values: Array, options: Options, memory: Memory) -> Array:
@@ -63,7 +63,7 @@ def sidco(values: Array, options: Options, memory: Memory) -> Array:
     if adaptive and memory.stages is None:
         memory.stages = _best_stages(part, options)
     ratios = stage_ratios(options.ratio, options.stages or memory.stages, options.stage_ratio)
-    threshold = _Stage(0.0, part, first).after(ratios, options.fit).threshold
+    threshold = _Threshold(0.0, part, first).after(ratios, options.fit).threshold
     chosen = select.above(values, threshold, 4 * count)
     if not adaptive:
         return chosen if chosen.size else select.largest(values, 1)
@@ -95,7 +95,7 @@ def _best_stages(values: Array, options: Options) -> int:
     """The fewest stages that keep nearly the asked share of a sample, or else the nearest."""
     sample = select.sample(values, options.kept(values.size))
     wanted = options.kept(sample.size)
-    start = _Stage(0.0, sample, _excess(sample, 0.0, sample.size))
+    start = _Threshold(0.0, sample, _excess(sample, 0.0, sample.size))
     most = 1 if options.ratio >= FIRST_RATIO else min(math.ceil(-math.log2(options.ratio)), 64)
     misses = {}
     for stages in range(1, most + 1):

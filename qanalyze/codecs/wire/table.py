@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from qanalyze.codecs.wire import image, levels, lowrank, plain, sparse
-from qanalyze.codecs.wire.frame import Buffer, Layout, Reader
+from qanalyze.codecs.wire.frame import Buffer, Reader, TensorType
 from qanalyze.codecs.wire.options import (
     DECIBELS,
     FIT,
@@ -32,7 +32,7 @@ class Codec:
     """Its number in the bytes, which never changes."""
     write: Callable[[Array, Options, Memory], Sequence[Buffer] | None]
     """The payload for a non-empty C-ordered array, or None to store it raw."""
-    read: Callable[[Reader, Layout], Array]
+    read: Callable[[Reader, TensorType], Array]
     rules: Mapping[str, Rule] = field(default_factory=dict)
     defaults: Options = field(default_factory=Options)
     finite_first: bool = True

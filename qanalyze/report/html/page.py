@@ -12,12 +12,12 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from qanalyze.analysis.result import Result
 from qanalyze.report.headline import subject_of, tiles
 from qanalyze.report.html.details import Details
-from qanalyze.report.html.tables import Grid, grid, without_flags
+from qanalyze.report.html.tables import HtmlTable, grid, without_flags
 from qanalyze.report.terminal import printable
 from qanalyze.report.view import DEFAULT_TOP, Block, Display, Facts, Table, Text
+from qanalyze.results.base import Result
 
 _SHORT = 12
 """A longer block waits until after the plots, and starts folded unless it is the main table."""
@@ -73,14 +73,14 @@ def summary(result: Result, blocks: Sequence[Block]) -> str:
     )
 
 
-def _is_long(block: Block | Grid) -> bool:
+def _is_long(block: Block | HtmlTable) -> bool:
     if isinstance(block, Facts):
         length = sum(len(text) for _, text in block.lines)
         return block.title != _NOTES and (len(block.lines) > _SHORT or length > _LONG_TEXT)
     return not isinstance(block, Text) and len(block.rows) > _SHORT
 
 
-def _is_later_finding(block: Block | Grid) -> bool:
+def _is_later_finding(block: Block | HtmlTable) -> bool:
     """These start folded to their evidence, so that the plots are not far below the first."""
     return isinstance(block, Facts) and bool(re.match(r"Finding (?!1:)\d+:", block.title))
 

@@ -29,7 +29,7 @@ class Cell(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Grid:
+class HtmlTable:
     """A table that is ready for a template."""
 
     title: str
@@ -41,7 +41,7 @@ class Grid:
     main: bool
 
 
-def grid(table: Table, details: Details | None = None) -> Grid:
+def grid(table: Table, details: Details | None = None) -> HtmlTable:
     """With `details`, each row of a main table is entered there, so that it can be opened."""
     named = next((at for at, column in enumerate(table.columns) if column.name), None)
 
@@ -52,7 +52,7 @@ def grid(table: Table, details: Details | None = None) -> Grid:
 
     rows = [(place(row), list(map(_cell, table.columns, row))) for row in table.rows]
     headers = [(column.header, _class(column)) for column in table.columns]
-    return Grid(table.title, headers, rows, without_flags(table.caption), table.main)
+    return HtmlTable(table.title, headers, rows, without_flags(table.caption), table.main)
 
 
 def without_flags(text: str) -> str:

@@ -13,8 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 from matplotlib.transforms import ScaledTranslation
+from numpy.typing import NDArray
 
-from qanalyze.metrics.figures import Array
 from qanalyze.report.terminal import printable
 
 # Okabe and Ito's colours, which stay apart under every common kind of colour blindness.
@@ -61,7 +61,7 @@ def series(index: int) -> Style:
     return {"color": COLOURS[index % len(COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
 
 
-def floats(values: Iterable[Figure]) -> Array:
+def floats(values: Iterable[Figure]) -> NDArray[Any]:
     """An array in which a missing figure is NaN."""
     return np.array([math.nan if value is None else value for value in values], np.float64)
 
@@ -216,7 +216,7 @@ class Decibels:
         (ax.yaxis if side == "y" else ax.xaxis).set_ticks(list(ticks), list(ticks.values()))
         (ax.set_ylim if side == "y" else ax.set_xlim)(start, stop)
 
-    def place(self, values: Iterable[Figure]) -> Array:
+    def place(self, values: Iterable[Figure]) -> NDArray[Any]:
         """Where on the axis each value goes."""
         known = floats(values)
         places = np.where(np.isposinf(known) | (known > self._most), self.top, known)

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 from matplotlib.axes import Axes
 
-from qanalyze.analysis.codecs.result import CodecsResult, Trial
 from qanalyze.report import view
 from qanalyze.report.plots import canvas, shapes
 from qanalyze.report.plots.canvas import BLUE, GREY, Decibels, Plot
+from qanalyze.results.codecs import CodecsResult, CodecTrial
 
 _MOST_HISTORIES = 6
 
 
-def _trials(result: CodecsResult, name: str | None = None) -> list[Trial]:
+def _trials(result: CodecsResult, name: str | None = None) -> list[CodecTrial]:
     """Those of one tensor or of all together, the smallest first."""
     trials = result.totals if name is None else result[name].codecs
     return sorted((t for t in trials if t.bytes and t.ratio), key=lambda trial: trial.bytes or 0)
@@ -26,7 +26,7 @@ def _subject(result: CodecsResult, name: str | None) -> str:
     return canvas.short(name or result.tensors[0].name, 75)
 
 
-def _rates(trials: Sequence[Trial]) -> list[float]:
+def _rates(trials: Sequence[CodecTrial]) -> list[float]:
     return [100 / (trial.ratio or 1) for trial in trials]
 
 
@@ -36,7 +36,7 @@ def _tradeoff(ax: Axes, result: CodecsResult, name: str | None = None) -> None:
     best = [trial for trial in trials if trial.best]
     front = _rates(best), scale.place(trial.quality for trial in best)
     ax.step(*front, where="post", color=GREY, linewidth=4, alpha=0.25, label="best trade-offs")
-    families: dict[str, list[Trial]] = {}
+    families: dict[str, list[CodecTrial]] = {}
     for trial in trials:
         families.setdefault(trial.codec.partition(":")[0], []).append(trial)
     longest_first = sorted(families.items(), key=lambda item: -len(item[1]))  # colours repeat

@@ -7,11 +7,10 @@ import math
 import numpy as np
 from matplotlib.axes import Axes
 
-from qanalyze.analysis.compress.result import CompressResult, TensorRow
-from qanalyze.codecs.elbow import Search
 from qanalyze.report import view
 from qanalyze.report.plots import canvas, shapes
 from qanalyze.report.plots.canvas import BLUE, GREEN, GREY, RED, Decibels, Plot, Style
+from qanalyze.results.compress import CompressedTensor, CompressResult, ElbowSearch
 
 _SEEN_SHARE = 0.002
 """A narrower block is mostly its table, and does not set the height of the axes."""
@@ -19,7 +18,7 @@ _NAMED_SHARE = 0.04
 """A block that is this wide has room for its name."""
 
 
-def _done(result: CompressResult) -> list[TensorRow]:
+def _done(result: CompressResult) -> list[CompressedTensor]:
     return [row for row in result.tensors if row.skipped is None]
 
 
@@ -73,13 +72,13 @@ def _quality(ax: Axes, result: CompressResult, top: int = shapes.BARS) -> None:
     canvas.finish(ax, "Tensors that lose the most", subtitle, x="QSNR of the weights (dB)")
 
 
-def _chosen(result: CompressResult, name: str | None) -> TensorRow:
+def _chosen(result: CompressResult, name: str | None) -> CompressedTensor:
     """The row so named, or else the largest, among those with an elbow if any has one."""
     if name is not None:
-        named: TensorRow = result[name]
+        named: CompressedTensor = result[name]
         return named
 
-    def interest(row: TensorRow) -> tuple[bool, bool, int]:
+    def interest(row: CompressedTensor) -> tuple[bool, bool, int]:
         return bool(row.search and row.search.elbow), bool(row.centroids), row.bytes_before
 
     return max(_done(result) or result.tensors, key=interest)
@@ -101,7 +100,7 @@ def _centroids(ax: Axes, result: CompressResult, name: str | None = None) -> Non
     canvas.finish(ax, title, canvas.short(row.name, 75), x=across, y="weights in each bin")
 
 
-def _search(ax: Axes, row: TensorRow) -> Search | None:
+def _search(ax: Axes, row: CompressedTensor) -> ElbowSearch | None:
     if row.search is None:
         canvas.say(ax, f"{canvas.short(row.name, 40)} was not searched.")
     return row.search

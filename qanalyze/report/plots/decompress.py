@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from matplotlib.axes import Axes
 
-from qanalyze.analysis.compress.result import DecompressResult
 from qanalyze.report.plots import shapes
 from qanalyze.report.plots.canvas import Plot
+from qanalyze.results.compress import DecompressResult
 
 
 def _bytes(ax: Axes, result: DecompressResult, top: int = shapes.BARS) -> None:

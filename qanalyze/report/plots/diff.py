@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from matplotlib.axes import Axes
 
-from qanalyze.analysis.diff import DiffResult, DiffRow
 from qanalyze.report.plots import canvas, shapes
 from qanalyze.report.plots.canvas import Decibels, Plot
+from qanalyze.results.diff import DiffResult, DiffRow
 
 
 def _compared(result: DiffResult) -> list[DiffRow]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from matplotlib.axes import Axes
 
-from qanalyze.analysis.dump import DumpResult
 from qanalyze.report.plots import shapes
 from qanalyze.report.plots.canvas import Plot
+from qanalyze.results.dump import DumpResult
 
 
 def _bytes(ax: Axes, result: DumpResult, top: int = shapes.BARS) -> None:

@@ -15,11 +15,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from qanalyze.analysis.result import Result
 from qanalyze.errors import OptionError, listing
 from qanalyze.report.headline import subject_of
 from qanalyze.report.plots import canvas
 from qanalyze.report.plots.canvas import Plot
+from qanalyze.results.base import Result
 
 INK = "#1f2630"
 _HALF_WIDTH, _HEIGHT = 5.5, 3.9

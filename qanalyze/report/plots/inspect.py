@@ -5,15 +5,15 @@ from __future__ import annotations
 import numpy as np
 from matplotlib.axes import Axes
 
-from qanalyze.analysis.inspect.result import InspectResult, TensorRow
 from qanalyze.report.plots import canvas, ranges, shapes
 from qanalyze.report.plots.canvas import BLUE, GREY, Plot
+from qanalyze.results.inspect import InspectedTensor, InspectResult
 
 
-def _chosen(result: InspectResult, name: str | None, *, quantized: bool = False) -> TensorRow:
+def _chosen(result: InspectResult, name: str | None, *, quantized: bool = False) -> InspectedTensor:
     """The row so named, or the output. To show a quantizer: the last tensor that has one."""
     rounded = [row.name for row in result.tensors if quantized and row.quant_min is not None]
-    row: TensorRow = result[name or [result.tensor, *rounded][-1]]
+    row: InspectedTensor = result[name or [result.tensor, *rounded][-1]]
     return row
 
 

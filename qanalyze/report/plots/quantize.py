@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from matplotlib.axes import Axes
 
-from qanalyze.analysis.measure.result import StatsResult
-from qanalyze.analysis.quantize import QuantizeResult
 from qanalyze.report.plots import canvas, shapes
 from qanalyze.report.plots.canvas import GREEN, Plot
+from qanalyze.results.quantize import QuantizeResult
+from qanalyze.results.stats import StatsResult
 
 
 def _weights(ax: Axes, result: QuantizeResult | StatsResult, top: int = shapes.BARS) -> None:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.axes import Axes
 
-from qanalyze.analysis.ranges.result import RangeRow, RangesResult
 from qanalyze.report import view
 from qanalyze.report.plots import canvas, shapes
 from qanalyze.report.plots.canvas import BLUE, GREY, ORANGE, RED, SKY, Plot
+from qanalyze.results.ranges import RangeRow, RangesResult
 
 _FAR = 20
 """A quantizer this many times wider than the values would squeeze them into a line."""

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from matplotlib.axes import Axes
 
-from qanalyze.analysis.stats import SchemesResult
 from qanalyze.report import view
 from qanalyze.report.plots import canvas, shapes
 from qanalyze.report.plots.canvas import Decibels, Plot
 from qanalyze.report.plots.stats import ALONG_THE_GRAPH
+from qanalyze.results.schemes import SchemesResult
 
 
 def _schemes(ax: Axes, result: SchemesResult) -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from matplotlib.axes import Axes
 
-from qanalyze.analysis.sensitivity.result import SensitivityResult
 from qanalyze.report.plots import canvas, shapes
 from qanalyze.report.plots.canvas import BLUE, GREY, ORANGE, Plot
+from qanalyze.results.sensitivity import SensitivityResult
 
 _BLAMED = {"activations": BLUE, "weights": ORANGE, None: GREY}
 

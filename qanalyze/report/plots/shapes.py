@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 from matplotlib.axes import Axes
+from numpy.typing import NDArray
 
 from qanalyze.errors import OptionError
-from qanalyze.metrics.figures import Array
-from qanalyze.metrics.sums import Figures
 from qanalyze.report import view
 from qanalyze.report.plots import canvas
 from qanalyze.report.plots.canvas import BLUE, GREEN, GREY, RED, SMALL, Decibels, Figure, Style
+from qanalyze.results.figures import Figures
 
 T = TypeVar("T")
 BARS = 10
@@ -41,7 +41,7 @@ def some_of(shown: int, total: int, noun: str, which: str = "worst") -> str:
     return f"The {which} {shown} of {every}" if shown < total else every
 
 
-def name_rows(ax: Axes, names: Sequence[str], figures: Sequence[str]) -> Array:
+def name_rows(ax: Axes, names: Sequence[str], figures: Sequence[str]) -> NDArray[Any]:
     """Write each name above its bar, where it has the whole width. Gives the bars' places."""
     places = np.arange(len(names), dtype=float)
     room = min(_ROW_CHARACTERS - max(map(len, figures), default=0), canvas.NAME_LENGTH)
@@ -61,7 +61,7 @@ def name_rows(ax: Axes, names: Sequence[str], figures: Sequence[str]) -> Array:
 
 def bars(
     ax: Axes, names: Sequence[str], values: Iterable[Figure], figures: Sequence[str], **style: Any
-) -> Array:
+) -> NDArray[Any]:
     """Ranked bars from zero. An infinite one fills its row, and its figure says so."""
     places, known = name_rows(ax, names, figures), canvas.floats(values)
     finite = known[np.isfinite(known)]
@@ -83,7 +83,7 @@ def qsnr_bars(
     values: Sequence[Figure],
     remarks: Sequence[str] = (),
     **style: Any,
-) -> Array:
+) -> NDArray[Any]:
     """Ranked bars of QSNR, each with its figure and any remark."""
     places = name_rows(ax, names, _remarked([in_decibels(value) for value in values], remarks))
     lengths = Decibels(ax, values, "x", zero=True).place(values)
@@ -133,7 +133,9 @@ def trace(ax: Axes, scale: Decibels, x: Any, values: Sequence[Figure], **style: 
     infinities(ax, scale, x, places, line.get_color())
 
 
-def infinities(ax: Axes, scale: Decibels, x: Array, places: Array, colour: Any) -> None:
+def infinities(
+    ax: Axes, scale: Decibels, x: NDArray[Any], places: NDArray[Any], colour: Any
+) -> None:
     """Mark the places that are beyond the ends of the axis."""
     size = canvas.dot_size(len(places))
     for end, marker, alpha in ((scale.top, "^", 0.75), (scale.bottom, "v", 1.0)):
@@ -143,14 +145,16 @@ def infinities(ax: Axes, scale: Decibels, x: Array, places: Array, colour: Any) 
             )
 
 
-def envelope(low: Array, high: Array, most: int = _MOST_STEPS) -> tuple[int, Array, Array]:
+def envelope(
+    low: NDArray[Any], high: NDArray[Any], most: int = _MOST_STEPS
+) -> tuple[int, NDArray[Any], NDArray[Any]]:
     """How many neighbours to join for `most` groups or fewer, and each group's extremes."""
     joined = -(-len(low) // most)
     starts = np.arange(0, len(low), joined)
     return joined, np.fmin.reduceat(low, starts), np.fmax.reduceat(high, starts)
 
 
-def spans(ax: Axes, low: Array, high: Array, **style: Any) -> None:
+def spans(ax: Axes, low: NDArray[Any], high: NDArray[Any], **style: Any) -> None:
     """A bar from `low` to `high` at each index. Among many, a lone extreme still shows."""
     count = len(low)
     joined, low, high = envelope(low, high)

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 from matplotlib.axes import Axes
 
-from qanalyze.analysis.split.result import SplitResult, Trial
 from qanalyze.report import view
 from qanalyze.report.plots import canvas, shapes
 from qanalyze.report.plots.canvas import GREY, Decibels, Plot, Style
+from qanalyze.results.split import CutTrial, SplitResult
 
 _CUTS = "cut, from the inputs to the outputs"
 _MOST_NAMES, _NAME_LENGTH = 18, 34
-Line = tuple[list[int], list[Trial], Style]
+Line = tuple[list[int], list[CutTrial], Style]
 
 
 def _lines(result: SplitResult) -> Iterator[Line]:

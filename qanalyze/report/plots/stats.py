@@ -7,10 +7,10 @@ import math
 import numpy as np
 from matplotlib.axes import Axes
 
-from qanalyze.analysis.measure.result import NodeRow, StatsResult
 from qanalyze.report.plots import canvas, shapes
 from qanalyze.report.plots.canvas import BLUE, GREY, RED, Decibels, Plot
 from qanalyze.report.plots.quantize import WEIGHTS
+from qanalyze.results.stats import NodeRow, StatsResult
 
 ALONG_THE_GRAPH = "step along the graph"
 

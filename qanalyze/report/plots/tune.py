@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from matplotlib.axes import Axes
 
-from qanalyze.analysis.tune.result import TuneResult
 from qanalyze.report import view
 from qanalyze.report.plots import canvas, shapes
 from qanalyze.report.plots.canvas import BLUE, GREY, RED, Decibels, Plot
 from qanalyze.report.views.tune import step_title
+from qanalyze.results.tune import TuneResult
 
 
 def _search(ax: Axes, result: TuneResult) -> None:

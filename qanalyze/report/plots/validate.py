@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 from matplotlib.axes import Axes
 
-from qanalyze.analysis.validate.result import Changed, ValidateResult
 from qanalyze.report import view
 from qanalyze.report.plots import canvas, shapes
 from qanalyze.report.plots.canvas import BLUE, GREY, RED, Plot
 from qanalyze.report.views.validate import DISTANCES, figure, title
+from qanalyze.results.validate import Changed, ValidateResult
 
 
 def _answer(result: ValidateResult, value: float) -> str:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from qanalyze.analysis.measure.result import StatsResult
-from qanalyze.analysis.result import Skipped
 from qanalyze.report import view
 from qanalyze.report.view import Block, Column, Display, Text
 from qanalyze.report.views import common
+from qanalyze.results.base import Skipped
+from qanalyze.results.stats import StatsResult
 
 _FIELDS = {
     "name": Column("node", name=True),

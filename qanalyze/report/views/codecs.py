@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from qanalyze.analysis.codecs.result import CodecsResult, TensorRow, Trial
 from qanalyze.report.view import (
     MISSING,
     Block,
@@ -22,6 +21,7 @@ from qanalyze.report.view import (
     size,
 )
 from qanalyze.report.views.common import skipped_blocks
+from qanalyze.results.codecs import CodecsResult, CodecTensorRow, CodecTrial
 
 _BEST = "* a best trade-off: nothing else is as small and as good."
 
@@ -50,11 +50,11 @@ def blocks(result: CodecsResult, display: Display) -> list[Block]:
     return [*shown, *skipped_blocks(result.skipped, display, "Left out")]
 
 
-def _described(row: TensorRow) -> str:
+def _described(row: CodecTensorRow) -> str:
     return f"{row.name} ({row.dtype} {list(row.shape)})"
 
 
-def _trials(result: CodecsResult, title: str, trials: Sequence[Trial]) -> Table:
+def _trials(result: CodecsResult, title: str, trials: Sequence[CodecTrial]) -> Table:
     ordered = sorted((t for t in trials if not t.refused), key=lambda trial: trial.bytes or 0)
     rows = [
         ["*" if trial.best else "", trial.codec, trial.bytes, trial.ratio, *_cells(trial)]
@@ -99,7 +99,7 @@ _STEP_COLUMNS = (
 )
 
 
-def _cells(trial: Trial) -> list[Any]:
+def _cells(trial: CodecTrial) -> list[Any]:
     taken = (trial.encode_ms, trial.decode_ms)
     if trial.history is None:
         density = None if trial.density is None else (trial.density, trial.asked_density)
@@ -145,7 +145,7 @@ def _tensors(result: CodecsResult, display: Display) -> Table:
     )
 
 
-def _typical(totals: Sequence[Trial]) -> str | None:
+def _typical(totals: Sequence[CodecTrial]) -> str | None:
     """The middle one of the best trade-offs."""
     best = sorted((trial for trial in totals if trial.best), key=lambda trial: trial.bytes or 0)
     return best[(len(best) - 1) // 2].codec if best else None

@@ -7,11 +7,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from qanalyze.analysis.outputs import OutputRow
-from qanalyze.analysis.result import Result, Skipped
-from qanalyze.quant.weights import WeightRow
 from qanalyze.report import view
 from qanalyze.report.view import Block, Column, Display, Facts, Table, Text
+from qanalyze.results.base import Result, Skipped
+from qanalyze.results.figures import OutputRow, WeightRow
 
 _FEW_WEIGHTS = 3
 

@@ -6,11 +6,11 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from qanalyze.analysis.compress.result import CompressResult, TensorRow
 from qanalyze.errors import OptionError, suggest
 from qanalyze.report import view
 from qanalyze.report.view import Block, Column, Display, Facts, Table, Text
 from qanalyze.report.views.common import least_first, output_blocks, size_change
+from qanalyze.results.compress import CompressedTensor, CompressResult
 
 _CURVE_ROWS = 7
 _SHOWN_REASONS = 6
@@ -59,7 +59,7 @@ def _summary(result: CompressResult) -> Facts:
     return Facts(str(result.settings.get("model") or "model"), lines)
 
 
-def _ordered(tensors: Sequence[TensorRow], display: Display) -> list[TensorRow]:
+def _ordered(tensors: Sequence[CompressedTensor], display: Display) -> list[CompressedTensor]:
     if display.all and display.sort is None:
         return list(tensors)
     key = display.sort or "bytes_before"
@@ -70,7 +70,7 @@ def _ordered(tensors: Sequence[TensorRow], display: Display) -> list[TensorRow]:
     return sorted(rows, key=lambda row: least_first((x := getattr(row, key)) and sign * x))
 
 
-def _tensors(result: CompressResult, rows: Sequence[TensorRow], display: Display) -> Table:
+def _tensors(result: CompressResult, rows: Sequence[CompressedTensor], display: Display) -> Table:
     budget = result.curve_of is not None
     columns = [
         Column("tensor", name=True),
@@ -106,7 +106,7 @@ _BEFORE = Column("before", view.size, optional=True)
 _LETTERS = {"feedback": "F", "scales": "S", "groups": "G", "outliers": "O"}
 
 
-def _form(row: TensorRow) -> str:
+def _form(row: CompressedTensor) -> str:
     if row.skipped:
         return "kept"
     letters = "".join(mark for word, mark in _LETTERS.items() if word in " ".join(row.method))
@@ -117,9 +117,9 @@ def _two_places(value: float) -> str:
     return f"{value:.2f}"
 
 
-def _kept(tensors: Sequence[TensorRow], display: Display) -> Facts:
+def _kept(tensors: Sequence[CompressedTensor], display: Display) -> Facts:
     """The tensors that stay as they are, by reason, the most bytes first."""
-    groups: dict[str, list[TensorRow]] = defaultdict(list)
+    groups: dict[str, list[CompressedTensor]] = defaultdict(list)
     for row in sorted(tensors, key=lambda row: -row.bytes_before):
         if row.skipped:
             groups[row.skipped].append(row)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from qanalyze.analysis.compress.result import DecompressResult
 from qanalyze.report import view
 from qanalyze.report.view import Block, Column, Display, Facts, Table
+from qanalyze.results.compress import DecompressResult
 
 
 def blocks(result: DecompressResult, display: Display) -> list[Block]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from qanalyze.analysis.diff import DiffResult, DiffRow
 from qanalyze.errors import OptionError, listing
 from qanalyze.report.view import (
     Block,
@@ -20,6 +19,7 @@ from qanalyze.report.view import (
     number,
     plural,
 )
+from qanalyze.results.diff import DiffResult, DiffRow
 
 _WORST_FIRST = {"qsnr": 1, "qsnr_min": 1, "cos": 1, "cos_min": 1, "av_err": -1, "max_err": -1}
 _FIGURES = (

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from qanalyze.analysis.dump import DumpResult
 from qanalyze.report.view import Block, Column, Display, Table, Text, plural, size
 from qanalyze.report.views.common import skipped_blocks
+from qanalyze.results.dump import DumpResult
 
 
 def blocks(result: DumpResult, display: Display) -> list[Block]:

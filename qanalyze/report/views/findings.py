@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from qanalyze.analysis.measure.result import Finding
 from qanalyze.errors import listing
 from qanalyze.report.view import Block, Facts
+from qanalyze.results.stats import Finding
 
 _ROOM = 70
 """What an 80-column terminal leaves for a line of a fix."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from qanalyze.analysis.inspect.result import InspectResult
 from qanalyze.errors import listing
 from qanalyze.report import view
 from qanalyze.report.view import Block, Column, Display, Text
 from qanalyze.report.views import common
+from qanalyze.results.inspect import InspectResult
 
 _FIELDS = {
     "side": Column("side"),

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from qanalyze.analysis.quantize import QuantizeResult
 from qanalyze.report import view
 from qanalyze.report.view import Block, Display, Text
 from qanalyze.report.views import common
+from qanalyze.results.quantize import QuantizeResult
 
 
 def blocks(result: QuantizeResult, display: Display) -> list[Block]:

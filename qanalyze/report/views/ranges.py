@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from qanalyze.analysis.ranges.result import OUTLIER_SIGMAS, RangeRow, RangesResult
 from qanalyze.errors import OptionError, listing
 from qanalyze.report.view import (
     MISSING,
@@ -21,6 +20,7 @@ from qanalyze.report.view import (
     plural,
 )
 from qanalyze.report.views.common import skipped_blocks
+from qanalyze.results.ranges import OUTLIER_SIGMAS, RangeRow, RangesResult
 
 _ORDERS: dict[str, Callable[[RangeRow], float | None]] = {
     "max_sigmas": lambda row: row.max_sigmas,

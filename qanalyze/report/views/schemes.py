@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from qanalyze.analysis.stats import SchemesResult
 from qanalyze.report import view
 from qanalyze.report.view import Block, Column, Display, Facts, Table, Text
 from qanalyze.report.views import common, stats
+from qanalyze.results.schemes import SchemesResult
 
 
 def blocks(result: SchemesResult, display: Display) -> list[Block]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from qanalyze.analysis.sensitivity.result import SensitivityResult
 from qanalyze.report import view
 from qanalyze.report.view import Block, Column, Display, Table, Text
 from qanalyze.report.views import common
+from qanalyze.results.sensitivity import SensitivityResult
 
 _NOTICEABLE = 0.05
 

@@ -6,8 +6,6 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from qanalyze.analysis.split.places import THINNED
-from qanalyze.analysis.split.result import CutRow, SplitResult, Trial
 from qanalyze.report.view import (
     Block,
     Column,
@@ -23,6 +21,7 @@ from qanalyze.report.view import (
 )
 from qanalyze.report.views.codecs import times
 from qanalyze.report.views.common import skipped_blocks
+from qanalyze.results.split import THINNED, CutRow, CutTrial, SplitResult
 
 _MOST_IN_FULL = 3
 """So few cuts are shown with every codec."""
@@ -96,7 +95,7 @@ def _codec(cut: CutRow, codec: str) -> str:
     return "lossless" if codec != "none" and all(t.exact for t in cut.tensors) else codec
 
 
-def _pick(cut: CutRow) -> Trial:
+def _pick(cut: CutRow) -> CutTrial:
     """The acceptable trial that is quickest, or else smallest; failing those, the most exact."""
     if fine := [trial for trial in cut.codecs if trial.acceptable]:
         return min(fine, key=lambda trial: trial.latency_ms or trial.bytes or 0)
@@ -113,7 +112,7 @@ def _quality_columns(result: SplitResult) -> list[Column]:
     return columns + [Column("ms", number)] * (result.device_only_ms is not None)
 
 
-def _quality(trial: Trial, columns: Sequence[Column]) -> list[float | None]:
+def _quality(trial: CutTrial, columns: Sequence[Column]) -> list[float | None]:
     cells = {
         "dB": trial.qsnr,
         "top-1": trial.agreement,
@@ -169,7 +168,7 @@ def _cuts(result: SplitResult, display: Display) -> Table:
     return Table(title, columns, rows, caption, main=True)
 
 
-def _spread(picks: Sequence[tuple[CutRow, Trial]], count: int) -> list[tuple[CutRow, Trial]]:
+def _spread(picks: Sequence[tuple[CutRow, CutTrial]], count: int) -> list[tuple[CutRow, CutTrial]]:
     """The cut that sends the least in each of `count` stretches along the model."""
     ordered = sorted(picks, key=lambda pick: pick[0].step)
     edges = [len(ordered) * part // count for part in range(count + 1)]

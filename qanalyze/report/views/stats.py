@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from qanalyze.analysis.measure.result import Coverage, NodeRow, StatsResult
 from qanalyze.errors import OptionError, listing
 from qanalyze.report import view
 from qanalyze.report.view import Block, Column, Display, Table, Text
@@ -14,6 +13,7 @@ from qanalyze.report.views import common
 from qanalyze.report.views.accumulators import accumulator_blocks
 from qanalyze.report.views.common import least_first
 from qanalyze.report.views.findings import finding_blocks
+from qanalyze.results.stats import Coverage, NodeRow, StatsResult
 
 _FIELDS = {
     "step": Column("step", view.count),

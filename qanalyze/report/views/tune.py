@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from qanalyze.analysis.tune.result import Quality, Step, TuneResult
 from qanalyze.report import view
 from qanalyze.report.view import Block, Column, Display, Facts, Table, Text
 from qanalyze.report.views import common
 from qanalyze.report.views.sensitivity import signed
+from qanalyze.results.tune import Quality, TuneResult, TuneStep
 
 _STEPS = {
     "equalize": "equalize layers",
@@ -104,7 +104,7 @@ def _steps(result: TuneResult) -> Table:
     return Table("Steps, on the samples searched on", columns, rows)
 
 
-def step_title(step: Step) -> str:
+def step_title(step: TuneStep) -> str:
     """A step in words."""
     return _STEPS.get(step.action, step.action) + (
         " (undone)" if step.changes and not step.kept else ""

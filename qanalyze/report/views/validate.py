@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from qanalyze.analysis.validate.result import Score, ValidateResult
 from qanalyze.report.view import (
     MISSING,
     Block,
@@ -19,6 +18,7 @@ from qanalyze.report.view import (
     plural,
     words,
 )
+from qanalyze.results.validate import Score, ValidateResult
 
 _TITLES = {
     "top1": "top-1 accuracy",

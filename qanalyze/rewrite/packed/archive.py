@@ -22,7 +22,7 @@ from qanalyze.codecs.coded import Coded
 from qanalyze.codecs.entropy import decode_coded, encode_coded
 from qanalyze.codecs.wire.frame import Reader, varints
 from qanalyze.errors import FormatError, ModelError
-from qanalyze.files import PathLike
+from qanalyze.files import PathLike, names_archive
 from qanalyze.graph.load import LoadedModel, load_model
 from qanalyze.graph.save import to_proto
 from qanalyze.graph.traverse import values_by_name
@@ -30,7 +30,6 @@ from qanalyze.graph.weights import constant
 from qanalyze.metrics.figures import Array
 from qanalyze.progress import track
 
-SUFFIX = ".qnz"
 MAGIC = b"\x89QNZ\r\n\x1a\n"
 VERSION = 1
 _HEADER = struct.Struct("<8sIQ")  # the magic, the version, and the length of the whole file
@@ -70,11 +69,6 @@ class Archive:
         for part in parts:
             digest.update(part)
         return [*parts, digest.digest()]
-
-
-def names_archive(path: PathLike) -> bool:
-    """Whether a path ends in .qnz."""
-    return Path(path).suffix.lower() == SUFFIX
 
 
 def is_archive(source: object) -> TypeGuard[PathLike]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qanalyze.codecs.coded import Coded, Table
+from qanalyze.codecs.coded import Codebook, Coded
 from qanalyze.metrics.figures import Array
 from qanalyze.rewrite.packed.planes import Joining
 
@@ -57,7 +57,7 @@ class Decoder:
             values = self._with_outliers(values, coded)
         return values if coded.dtype == np.float32 else self._cast(values, coded.dtype)
 
-    def _table(self, table: Table, radix: int) -> ir.Value:
+    def _table(self, table: Codebook, radix: int) -> ir.Value:
         stored = np.pad(table.stored, [(0, 0), (0, radix - table.stored.shape[1])])
         levels = self._floats(stored[0] if len(stored) == 1 else stored)
         if stored.dtype == np.uint8:

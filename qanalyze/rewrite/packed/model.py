@@ -8,10 +8,10 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from qanalyze.codecs.coded import Coded, Table
+from qanalyze.codecs.coded import Codebook, Coded
 from qanalyze.errors import FormatError
+from qanalyze.execute.resuming import compute
 from qanalyze.execute.runtime import Runtime
-from qanalyze.execute.segment import Segment
 from qanalyze.graph.names import Names
 from qanalyze.graph.traverse import ancestors, name_of, values_by_name
 from qanalyze.graph.weights import add_constant
@@ -89,7 +89,7 @@ def packed_bytes(coded: Coded) -> int:
 def decoder_bytes(bits: int, sparse: bool) -> int:
     """What the nodes that decode a plain codebook add to its arrays."""
     size = 512
-    table = Table.of(np.zeros(2**bits))
+    table = Codebook.of(np.zeros(2**bits))
     flags = np.ones(size, bool) if sparse else None
     coded = Coded((size,), np.dtype(np.float32), bits, table, np.zeros(size, np.uint8), flags)
     return packed_bytes(coded) - coded.nbytes
@@ -117,9 +117,8 @@ def unpack_weights(model: ir.Model, runtime: Runtime) -> tuple[ir.Model, dict[st
     decoding: dict[ir.Node, None] = {}
     packed = packed_values(copy)
     for value in track(packed, "Decoding weights"):
-        nodes = ancestors([value])
-        decoding.update(dict.fromkeys(nodes))
-        arrays.update(Segment.of_nodes(copy, nodes, [name_of(value)], {}, runtime).run({}))
+        decoding.update(dict.fromkeys(ancestors([value])))
+        arrays[name_of(value)] = compute(copy, value, runtime)
     for value in packed:
         name = name_of(value)
         value.name = f"{name} (packed)"

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from hypothesis import strategies as st
 
-from qanalyze.codecs.coded import Coded, Table
+from qanalyze.codecs.coded import Codebook, Coded
 from qanalyze.graph.load import load_model
 from qanalyze.rewrite.packed.planes import RADICES, Joining
 from tests import kit
@@ -27,7 +27,7 @@ def coded_tensors(draw):
         shape,
         np.dtype(draw(st.sampled_from(["f4", "f2", "f8"]))),
         (radix - 1).bit_length(),
-        Table.of(rows, draw(st.sampled_from([8, 16, 32]))),
+        Codebook.of(rows, draw(st.sampled_from([8, 16, 32]))),
         rng.integers(levels, size=size if flags is None else flags.sum()).astype(np.uint8),
         flags=flags,
         special=0.25,

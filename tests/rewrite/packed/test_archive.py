@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import qanalyze
 from qanalyze.codecs import entropy
-from qanalyze.codecs.coded import Coded, Table
+from qanalyze.codecs.coded import Codebook, Coded
 from qanalyze.codecs.fitting import Fitter
 from qanalyze.codecs.wire.frame import Reader, varints
 from qanalyze.errors import FormatError
@@ -61,7 +61,7 @@ def test_the_size_is_near_the_entropy_of_each_row(monkeypatch):
     monkeypatch.setattr(entropy, "_BLOCK", 50_000)
     spreads = np.geomspace(2, 16, 400)[:, None]
     indices = (np.rint(kit.normal(400, 500) * spreads) + 127).astype(np.uint8)
-    table = Table.of(np.arange(255.0), 8)
+    table = Codebook.of(np.arange(255.0), 8)
     coded = Coded((400, 500), np.dtype("f4"), 8, table, indices.reshape(-1))
     record = entropy.encode_coded(coded)
     ideal = np.log2(spreads * np.sqrt(2 * np.pi * np.e)).mean()

@@ -1,0 +1,1 @@
+"""Published methods that repair quantization error, one in each file."""

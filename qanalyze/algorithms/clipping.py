@@ -1,0 +1,98 @@
+"""Clipping: giving up a tensor's rarest values for finer steps in the rest.
+
+1. From each tensor's histogram, take the range that each calibrator would choose.
+2. Try those that differ enough on the nodes that read the tensor, and keep the best.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from qanalyze.algorithms.proposals import Proposal, gain_from, helps
+from qanalyze.algorithms.trials import RecipeTrials
+from qanalyze.calibration.ranges import TensorHistogram
+from qanalyze.quant.calibrators import calibrated_range
+from qanalyze.quant.placement import NodeQuantConfig, QuantPlan
+from qanalyze.recipes.formats import Format
+from qanalyze.recipes.recipe import CALIBRATORS, Range, Recipe
+from qanalyze.results.tune import Change
+
+_MINOR = 4
+"""A tensor whose nodes have less than this many times the negligible noise is left alone."""
+_ALIKE = 0.08
+"""Ranges whose ends differ by less than this share of the width need no separate trial."""
+
+
+def propose_clipping(trials: RecipeTrials, recipe: Recipe, plan: QuantPlan) -> list[Proposal]:
+    """The ranges that lower their tensors' noise at the output."""
+    whole, least = trials.noise_threshold(recipe, plan)
+    units = trials.reaching_units(plan)
+    alone = trials.each_alone(units, recipe, "Quantizing each node alone")
+    users: dict[str, list[NodeQuantConfig]] = {}
+    for unit in units:
+        for source in dict.fromkeys(
+            quantizer.source for quantizer in unit.quantizers if quantizer.format.needs_range
+        ):
+            users.setdefault(source, []).append(unit)
+    before = {source: sum(alone[unit.name] for unit in own) for source, own in users.items()}
+    users = {source: own for source, own in users.items() if before[source] > _MINOR * least}
+    histograms = trials.gather(map(TensorHistogram, users), "Calibrating")
+    tried = {source: [recipe.ranges[source]] for source in users}
+    harmful: dict[str, list[Range]] = {source: [] for source in users}
+    best: dict[str, tuple[float, str, Range]] = {}
+    for calibrator in CALIBRATORS:
+        ranges: dict[tuple[str, str], tuple[NodeQuantConfig, Recipe]] = {}
+        for source, own in users.items():
+            format = _narrowest(own, source)
+            chosen = calibrated_range(
+                histograms[TensorHistogram(source)], format, calibrator, recipe.percentile
+            )
+            hopeless = any(_within(chosen, other) for other in harmful[source])
+            if not hopeless and not any(_alike(chosen, other) for other in tried[source]):
+                tried[source].append(chosen)
+                ranges |= {(source, u.name): (u, _apply(source, chosen, recipe)) for u in own}
+        noises = trials.alone(ranges, f"Trying {calibrator} ranges")
+        for source in dict.fromkeys(source for source, _ in ranges):
+            noise = sum(noises[source, unit.name] for unit in users[source])
+            if noise > before[source] and _within(tried[source][-1], recipe.ranges[source]):
+                harmful[source].append(tried[source][-1])  # clipping more would be worse still
+            if source not in best or noise < best[source][0]:
+                best[source] = noise, calibrator, tried[source][-1]
+    return [
+        Proposal(
+            Change(
+                name=source,
+                action="calibrate",
+                detail=calibrator,
+                gain=gain_from(whole, before[source] - noise),
+            ),
+            partial(_apply, source, own),
+        )
+        for source, (noise, calibrator, own) in best.items()
+        if helps(before[source], noise, least)
+    ]
+
+
+def _narrowest(units: Sequence[NodeQuantConfig], source: str) -> Format:
+    formats = (
+        quantizer.format
+        for unit in units
+        for quantizer in unit.quantizers
+        if quantizer.source == source
+    )
+    return min((own for own in formats if own.needs_range), key=lambda own: own.bits)
+
+
+def _within(one: Range, other: Range) -> bool:
+    return other.low <= one.low and one.high <= other.high
+
+
+def _alike(one: Range, other: Range) -> bool:
+    apart = abs(one.low - other.low) + abs(one.high - other.high)
+    return apart <= _ALIKE * (other.high - other.low)
+
+
+def _apply(source: str, own: Range, recipe: Recipe) -> Recipe:
+    return replace(recipe, ranges=recipe.ranges | {source: own})

@@ -1,0 +1,257 @@
+"""Coding a weight with regard to its inputs: scales, groups, outliers and error feedback."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from qanalyze.algorithms.gptq import CodebookGrid, ErrorFeedback, Rounded, round_to_grid
+from qanalyze.calibration.hessians import InputHessian
+from qanalyze.codecs.coded import Codebook, Coded, suits_half
+from qanalyze.codecs.entropy import symbol_bits
+from qanalyze.codecs.kmeans import Bins, KMeans, nearest_level
+from qanalyze.graph.weight_layout import MatrixView
+from qanalyze.metrics.figures import Array
+
+_BINS = 1024
+_SAMPLE_ELEMENTS = 1 << 16
+_SAMPLE_OUTPUTS = 96
+_EXTREME_OUTPUTS = 24
+_OUTLIER_WORTH = 32 * 2 * math.log(2)
+"""Mean squared errors that an outlier's 32 bits would save if spread over the other elements."""
+_UNIFORM_REACH = 127
+_GAUSSIAN_WIDTH = math.sqrt(2 * math.pi * math.e)  # steps of this × σ / n take log2(n) bits
+_SCALE_OCTAVES = 12
+
+
+@dataclass(frozen=True)
+class CodebookConfig:
+    """How a weight is coded, whatever its width."""
+
+    damping: float | None = None
+    """Of the covariance, for error feedback. None is no feedback."""
+    outlier_share: float = 0.0
+    """The tails that the codebook leaves to a sparse list."""
+    in_scales: bool = False
+    out_scales: bool = False
+    groups: int = 1
+    """Codebooks for the slices along axis 0, grouped by their spread."""
+    uniform: bool = False
+    """Equal steps, finer for important inputs, which suit an entropy coder."""
+
+
+@dataclass(frozen=True)
+class CodingEstimate:
+    """An estimate for the whole tensor, from some of its output channels."""
+
+    error: float
+    """At the layer's output. Styles with and without `out_scales` count it in different units."""
+    index_bits: float
+    """The entropy of a uniform style's index."""
+    other_bytes: float
+    """Tables, scales, groups and outliers."""
+
+
+@dataclass(frozen=True)
+class WeightMatrix:
+    """One weight, with its inputs."""
+
+    values: Array
+    view: MatrixView
+    moments: InputHessian
+    table_bits: int
+    keeps_zeros: bool
+
+    def feedback(self, damping: float | None) -> ErrorFeedback:
+        if damping is None or self.moments.covariance is None:
+            return ErrorFeedback.none(self.moments.power)
+        return ErrorFeedback.of(self.moments.covariance, damping)
+
+
+class CodebookEncoder:
+    """A layer made ready for one style. It can then be tried or coded at any number of levels."""
+
+    def __init__(self, layer: WeightMatrix, style: CodebookConfig, feedback: ErrorFeedback) -> None:
+        self._layer, self.style, self._feedback = layer, style, feedback
+        self._values = values = layer.view.matrices(layer.values)
+        self._in_scale, self._out_scale = self._scales()
+        scaled = values / self._in_scale[:, None] / self._out_scale[:, None]
+        self._in_table, self._out_table = self._tables(scaled)
+        peaks = np.maximum(scaled.max(axis=(0, 1)), -scaled.min(axis=(0, 1)))
+        self._sample, self._stands_for = _sample_outputs(peaks, values.size)
+        self._scaled_sample = self._ordered(scaled[:, :, self._sample])
+        self._importance = feedback.importance * self._in_scale[feedback.order] ** 2
+
+    def trial(self, levels: float) -> CodingEstimate:
+        """What `encode` would cost, in error and in bytes."""
+        table, done = self._round(levels, self._sample)
+        error = self._layer.moments.error(done.errors, self._feedback.order)
+        error = error / self._out_scale[:, self._sample] ** 2 @ self._stands_for
+        outliers = done.outliers.sum(axis=(0, 1)) @ self._stands_for
+        other = 4 * float(outliers) + sum(scale.nbytes for scale in self._stored_scales)
+        if not self.style.uniform:
+            other += table.nbytes + (self._layer.view.shape[0] if len(table.stored) > 1 else 0)
+            return CodingEstimate(float(error.sum()), math.log2(levels), other)
+        usual = done.indices[:, :, self._stands_for == self._stands_for.max()]
+        bits = symbol_bits(usual.reshape(-1, usual.shape[2]), 2 * _UNIFORM_REACH + 1)
+        return CodingEstimate(float(error.sum()), bits, other)
+
+    def encode(self, levels: float, dtype: np.dtype[np.floating]) -> Coded:
+        """The whole tensor with this many levels, or in steps of the same entropy."""
+        view, order = self._layer.view, self._feedback.order
+        table, done = self._round(levels, slice(None))
+        indices = view.tensor(done.indices, order).reshape(-1)
+        positions = np.flatnonzero(view.tensor(done.outliers, order))
+        apart = self._layer.values.reshape(-1)[positions]
+        if positions.size and self._feedback.shares is not None:
+            apart = apart - view.tensor(done.errors, order).reshape(-1)[positions]
+        if suits_half(apart):
+            apart = apart.astype(np.float16)
+        if self.style.uniform:
+            low, high = int(indices.min()), int(indices.max())
+            indices -= np.uint8(low)
+            table = Codebook(table.stored[:, : high - low + 1], table.offset + low, table.scale)
+        tables = self._out_table if view.outputs_first else self._in_table
+        return Coded(
+            view.shape,
+            dtype,
+            max((table.stored.shape[1] - 1).bit_length(), 1),
+            table,
+            indices,
+            groups=tables.reshape(-1).astype(np.uint8) if len(table.stored) > 1 else None,
+            scales=self._stored_scales,
+            outlier_positions=positions if positions.size else None,
+            outlier_values=apart if positions.size else None,
+            radix=None if self.style.uniform else int(levels),
+        )
+
+    def _round(self, levels: float, outputs: Array | slice) -> tuple[Codebook, Rounded]:
+        table, limit = self._steps(levels) if self.style.uniform else self._codebooks(int(levels))
+        order, out_scale = self._feedback.order, np.ascontiguousarray(self._out_scale[:, outputs])
+        grid = CodebookGrid(
+            table.levels,
+            np.ascontiguousarray(self._in_scale[order]),
+            out_scale,
+            np.ascontiguousarray(self._in_table[order]),
+            np.ascontiguousarray(self._out_table[:, outputs]),
+            np.ascontiguousarray(np.broadcast_to(limit, order.shape), np.float32),
+            self._layer.keeps_zeros,
+        )
+        return table, round_to_grid(
+            self._ordered(self._values[:, :, outputs]), self._feedback, grid
+        )
+
+    def _steps(self, levels: float) -> tuple[Codebook, Array]:
+        power = np.square(self._scaled_sample, dtype=np.float64).mean(axis=(0, 1))
+        spread = math.sqrt(np.average(power, weights=self._stands_for)) or 1.0
+        step = float(np.float32(_GAUSSIAN_WIDTH * spread / levels))
+        stored = np.arange(2 * _UNIFORM_REACH + 1, dtype=np.uint8)[None]
+        return Codebook(stored, -_UNIFORM_REACH, step), np.array(step)
+
+    def _codebooks(self, levels: int) -> tuple[Codebook, Array]:
+        rows = np.stack([np.sort(np.resize(fit.centroids(levels), levels)) for fit in self._fits])
+        if self._layer.keeps_zeros:
+            rows[np.arange(len(rows)), np.abs(rows).argmin(axis=1)] = 0
+        table = Codebook.of(rows, self._layer.table_bits)
+        if not self.style.outlier_share:
+            return table, np.array(np.inf)
+        noise = sum(fit.bins.error(row) for fit, row in zip(self._fits, table.levels, strict=True))
+        return table, np.sqrt(_OUTLIER_WORTH * noise / self._values.size / self._importance)
+
+    @cached_property
+    def _fits(self) -> list[KMeans]:
+        """For each table, the clusterings of its values, weighted by their inputs' importance."""
+        sample = self._scaled_sample
+        tables = self._in_table[self._feedback.order, None] + self._out_table[:, None, self._sample]
+        counts = np.broadcast_to(self._stands_for, sample.shape)
+        weights = self._importance[:, :, None] * counts
+        fits = []
+        for table in range(self._in_table.max() + self._out_table.max() + 1):
+            own = np.broadcast_to(
+                tables == table if (tables == table).any() else True, sample.shape
+            )
+            fits.append(_weighted(sample[own], counts[own], weights[own], self.style.outlier_share))
+        return fits
+
+    def _scales(self) -> tuple[Array, Array]:
+        """[inputs] and [groups, outputs], around 1."""
+        squares = np.square(self._values)
+        groups, inputs, outputs = squares.shape
+        in_scale, out_scale = np.ones(inputs, np.float32), np.ones((groups, outputs), np.float32)
+        steps = 3 if self.style.uniform else 8  # in an octave; few deflate better
+        if self.style.out_scales:
+            out_scale = _near_one(squares.mean(axis=1), steps)
+        power = np.ones(inputs)
+        if self.style.in_scales:
+            power = np.einsum("gio,go->i", squares, out_scale**-2)
+        if self.style.uniform:
+            importance = np.empty((groups, inputs))
+            np.put_along_axis(importance, self._feedback.order, self._feedback.importance, axis=1)
+            power = np.sqrt(power) / np.exp(np.log(importance).mean(axis=0))
+        if self.style.in_scales or self.style.uniform:
+            in_scale = _near_one(power, steps)
+        if self.style.out_scales and self.style.in_scales and not self.style.uniform:
+            out_scale = _near_one(np.einsum("gio,i->go", squares, in_scale**-2), steps)
+        return in_scale, out_scale
+
+    @cached_property
+    def _stored_scales(self) -> tuple[Array, ...]:
+        sides = ((self._in_scale, False), (self._out_scale, True))
+        return tuple(
+            self._layer.view.broadcast(scale.astype(np.float16), of_outputs)
+            for scale, of_outputs in sides
+            if (scale != 1).any()
+        )
+
+    def _tables(self, scaled: Array) -> tuple[Array, Array]:
+        """The table of each input and of each output. Only the side along axis 0 has several."""
+        groups, inputs, outputs = scaled.shape
+        tables = [np.zeros(inputs, np.int32), np.zeros((groups, outputs), np.int32)]
+        if self.style.groups > 1:
+            side = int(self._layer.view.outputs_first)
+            power = np.einsum("gio,gio->go" if side else "gio,gio->i", scaled, scaled)
+            spread = np.log2(_near_one(power, 16))
+            centres = KMeans(Bins.of_sorted(np.sort(spread, None))).centroids(self.style.groups)
+            tables[side][:] = nearest_level(spread, centres).reshape(spread.shape)
+        return tables[0], tables[1]
+
+    def _ordered(self, matrices: Array) -> Array:
+        order = self._feedback.order
+        return np.ascontiguousarray(matrices[np.arange(len(order))[:, None], order])
+
+
+def _near_one(power: Array, steps: int) -> Array:
+    """The roots of `power` over their median, on a logarithmic grid that float16 holds exactly."""
+    live = power[power > 0]
+    with np.errstate(divide="ignore"):
+        octaves = np.log2(power / (np.median(live) if live.size else 1)) / 2
+    octaves = np.rint(np.clip(octaves, -_SCALE_OCTAVES, _SCALE_OCTAVES) * steps) / steps
+    return np.asarray(np.exp2(octaves).astype(np.float16).astype(np.float32))
+
+
+def _sample_outputs(peaks: Array, size: int) -> tuple[Array, Array]:
+    """Some output channels, the most extreme ones among them, and how many each stands for."""
+    wanted = max(_SAMPLE_OUTPUTS, _SAMPLE_ELEMENTS * peaks.size // size)
+    if peaks.size <= wanted + _EXTREME_OUTPUTS:
+        return np.arange(peaks.size), np.ones(peaks.size)
+    extreme, rest = np.split(np.argsort(-peaks, kind="stable"), [_EXTREME_OUTPUTS])
+    step = rest.size / wanted
+    usual = rest[(np.arange(wanted) * step + step / 2).astype(np.intp)]
+    return np.append(extreme, usual), np.repeat([1, step], [_EXTREME_OUTPUTS, wanted])
+
+
+def _weighted(values: Array, counts: Array, weights: Array, share: float) -> KMeans:
+    """k-means of weighted values, less the `share` of their count that lies farthest out."""
+    order = np.argsort(values)
+    passed = np.cumsum(counts[order])
+    first, last = np.searchsorted(passed, passed[-1] * np.array([share / 2, 1 - share / 2]))
+    order = order[first : last + 1]
+    values, weights = values[order], weights[order]
+    edges = Bins.of_sorted(values, _BINS).edges
+    weight = np.add.reduceat(weights, edges[:-1])
+    mean = np.add.reduceat(weights * values, edges[:-1]) / weight
+    offsets = values - np.repeat(mean, np.diff(edges))
+    return KMeans(Bins(edges, weight, mean, np.add.reduceat(weights * offsets**2, edges[:-1])))

@@ -1,0 +1,62 @@
+"""The table of repairs, and applying some of them to a recipe."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from qanalyze.algorithms.bias_correction import propose_corrections
+from qanalyze.algorithms.clipping import propose_clipping
+from qanalyze.algorithms.equalization import propose_equalization
+from qanalyze.algorithms.proposals import Proposal, combinations, improves
+from qanalyze.algorithms.smoothquant import propose_smoothing
+from qanalyze.algorithms.trials import RecipeTrials
+from qanalyze.context.model import ModelContext
+from qanalyze.data.split import thinned
+from qanalyze.errors import listing
+from qanalyze.evaluate.evaluator import Evaluator
+from qanalyze.quant.placement import QuantPlan
+from qanalyze.recipes.recipe import Recipe
+from qanalyze.results.tune import Action
+
+_MOST_SAMPLES = 512
+
+
+@dataclass(frozen=True)
+class Repair:
+    """An algorithm that changes a recipe at next to no cost in speed or size."""
+
+    action: Action
+    """What a result calls its changes."""
+    propose: Callable[[RecipeTrials, Recipe, QuantPlan], list[Proposal]]
+
+
+REPAIRS = {
+    "equalization": Repair("equalize", propose_equalization),
+    "smoothquant": Repair("smooth", propose_smoothing),
+    "clipping": Repair("calibrate", propose_clipping),
+    "bias-correction": Repair("correct", propose_corrections),
+}
+"""By the name that `--repair` takes, in the order in which they apply. `tune` tries them all."""
+
+
+def apply_repairs(
+    context: ModelContext, recipe: Recipe, names: Collection[str], outputs: Sequence[str]
+) -> tuple[Recipe, list[str]]:
+    """`recipe` with each repair that improves `outputs` on the calibration data, and notes."""
+    batches = max(1, _MOST_SAMPLES * len(context.calib) // context.calib.samples)
+    data = context.calib if batches >= len(context.calib) else thinned(context.calib, batches)
+    trials = RecipeTrials(Evaluator(context, outputs), recipe, data, context.calib)
+    recipe, plan, best = trials.first_recipe, trials.first_plan, trials.first_evaluation
+    notes = []
+    for name in (name for name in REPAIRS if name in names):
+        note = f"--repair {name} did not help on the calibration data, so it changed nothing."
+        for changed, changes in combinations(REPAIRS[name].propose(trials, recipe, plan), recipe):
+            changed, changed_plan = trials.complete(changed)
+            if improves(best, evaluation := trials.measure(changed, changed_plan)):
+                note = f"--repair {name} changed {listing((change.name for change in changes), 2)}."
+                recipe, plan, best = changed, changed_plan, evaluation
+                break
+        trials.use(recipe)
+        notes.append(note)
+    return recipe, notes

@@ -1,0 +1,276 @@
+"""Moving scale from a node's input channels into its weight: where it can be, and what helps.
+
+SmoothQuant and cross-layer equalization differ in the nodes that they serve and in their scales.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.algorithms.proposals import Proposal, gain_from, helps
+from qanalyze.algorithms.trials import RecipeTrials, sharing_groups
+from qanalyze.calibration.ranges import ChannelMaxima
+from qanalyze.evaluate.variants import Variant
+from qanalyze.graph.operators import multiplies
+from qanalyze.graph.traverse import all_nodes, name_of, values_by_name
+from qanalyze.graph.weight_layout import WeightLayout, weight_layout
+from qanalyze.graph.weights import float_constant
+from qanalyze.metrics.figures import Array
+from qanalyze.quant import adjust
+from qanalyze.quant.placement import NodeQuantConfig, QuantPlan
+from qanalyze.recipes.recipe import Adjustment, Range, Recipe
+from qanalyze.results.tune import Change
+from qanalyze.rewrite.fusion import fold_norms
+
+_MINOR = 8
+"""A node with less than this many times the negligible noise gets only the first try."""
+_MAJOR = 20
+"""A node with more than this many may yet be raised, and then do better unsmoothed."""
+_WEIGHT_FLOOR, _ACTIVATION_FLOOR = 0.01, 1.0
+"""A channel counts as at least this share of the median one. A quiet activation channel is never
+stretched, as it may be livelier on other data."""
+_DIGITS = 5
+
+
+@dataclass(frozen=True)
+class ChannelPeaks:
+    """The largest magnitude in each of a node's input channels."""
+
+    activations: Array
+    weights: Array
+    ahead: Array | None
+    """In the weight of the layer that computes the channel, if that is quantized."""
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """One way to choose the channels' scales."""
+
+    name: str
+    scales: Callable[[ChannelPeaks], Array | None]
+    uses_weights: bool = True
+    when: Literal["always", "noisy", "weights matter"] = "noisy"
+    """The nodes on which it is worth a trial. The first scaling is tried on all."""
+
+
+@dataclass(frozen=True)
+class _Site:
+    """A node that can be rescaled."""
+
+    node: ir.Node
+    path: Sequence[ir.Node]
+    """The nodes whose outputs would be divided."""
+    units: Sequence[NodeQuantConfig]
+    """The quantized ones among them, and last the node's own."""
+
+    @property
+    def sources(self) -> list[str]:
+        """The tensors whose ranges change."""
+        divided = {name_of(self.node.inputs[0]), *(name_of(n.outputs[0]) for n in self.path)}
+        quantizers = (
+            quantizer.source
+            for unit in self.units
+            for quantizer in unit.quantizers
+            if quantizer.tensor in divided
+        )
+        return list(dict.fromkeys([name_of(self.node.inputs[0]), *quantizers]))
+
+
+def propose_rescaling(
+    trials: RecipeTrials, recipe: Recipe, plan: QuantPlan, kind: str, scalings: Sequence[Scaling]
+) -> list[Proposal]:
+    """For each node that takes an adjustment of this kind, the scaling that helps it most."""
+    sites = {
+        name_of(s.node): s for s in _sites(trials, recipe, plan) if adjust.kind_of(s.path) == kind
+    }
+    if not sites:
+        return []
+    whole, least = trials.noise_threshold(recipe, plan)
+    label = f"Trying to {kind}"
+    before = trials.screen({name: _variant(trials, s, recipe) for name, s in sites.items()}, label)
+    sites = {name: site for name, site in sites.items() if before[name] > 2 * least}
+    # Scales are judged on samples that did not set them, as it is on those that they clip.
+    parts = _extremes(trials, sites.values())
+    sites = {n: s for n, s in sites.items() if all(part.keys() >= {*s.sources} for part in parts)}
+    peaks = {name: _peaks(trials, site, parts[0]) for name, site in sites.items()}
+    best: dict[str, tuple[float, Scaling]] = {}
+
+    def is_promising(name: str, scaling: Scaling) -> bool:
+        if name not in best or scaling.when == "always":
+            return True
+        noise, leader = best[name]
+        if scaling.when == "weights matter":
+            matter = leader.uses_weights or noise > before[name]
+            return matter and min(noise, before[name]) > _MINOR * least
+        return before[name] > _MINOR * least
+
+    for scaling in scalings:
+        variants = {
+            name: _variant(trials, site, recipe, adjustment, parts[0])
+            for name, site in sites.items()
+            if is_promising(name, scaling)
+            and (adjustment := _adjustment(site, scaling, peaks[name]))
+        }
+        for name, noise in trials.screen(variants, f"{label}, {scaling.name}").items():
+            if name not in best or (noise, scaling.name) < (best[name][0], best[name][1].name):
+                best[name] = noise, scaling
+    if kind == "smooth":
+        major = (s.units[-1] for n, s in sites.items() if n in best and before[n] > _MAJOR * least)
+        bare = [replace(unit, inputs={}, outputs=[]) for unit in major if unit.inputs]
+        trials.unsmoothed = trials.each_alone(bare, recipe, "Quantizing each weight alone")
+    proposals = []
+    for name, (noise, scaling) in best.items():
+        if helps(before[name], noise, least):
+            site, gain = sites[name], gain_from(whole, before[name] - noise)
+            extremes = {n: np.max([part[n] for part in parts], axis=0) for n in site.sources}
+            if adjustment := _adjustment(site, scaling, _peaks(trials, site, extremes)):
+                change = Change(name=name, action=adjustment.kind, detail=scaling.name, gain=gain)
+                proposals.append(Proposal(change, partial(_apply, site, adjustment)))
+    return proposals
+
+
+def _sites(trials: RecipeTrials, recipe: Recipe, plan: QuantPlan) -> Iterator[_Site]:
+    simulator = trials.simulator
+    nodes = {name_of(node): node for node in all_nodes(simulator.model.graph)}
+    unit_of = {
+        name_of(node): unit.name for unit in simulator.placement.units for node in unit.nodes
+    }
+    placed = {unit.name: unit for unit in plan.units}
+    own = {unit.name: unit for unit in trials.reaching_units(plan)}
+    rounded = {quantizer.tensor for unit in plan.units for quantizer in unit.outputs}
+    # Rescaling a shared weight would store it twice.
+    shared = {u.name for group in sharing_groups(trials, plan.units) if group[1:] for u in group}
+    taken = shared | {adjustment.node for adjustment in recipe.adjustments}
+    for name, unit in own.items():
+        node = nodes.get(name)
+        if node is None or name in taken or 1 not in unit.weights:
+            continue
+        if adjust.scalable_layout(node) is None:
+            continue
+        path = adjust.folding_path(node)
+        owners = list(dict.fromkeys(unit_of.get(name_of(step), "") for step in path))
+        ahead = [placed[owner] for owner in owners if owner in placed]
+        quantizer = unit.inputs.get(0)
+        on_grid = name_of(node.inputs[0]) in rounded or (
+            quantizer and quantizer.source != quantizer.tensor
+        )
+        judged = any(step.outputs[0].name in trials.outputs for step in path)
+        if judged or not shared.isdisjoint(owners):
+            continue
+        # Values that are on a grid already would only be rounded twice.
+        if ahead[0].name == owners[0] if ahead else not on_grid:
+            yield _Site(node, path, [*ahead, unit])
+
+
+def _extremes(trials: RecipeTrials, sites: Collection[_Site]) -> list[dict[str, Array]]:
+    """For each part of the calibration data, the `ChannelMaxima` of the tensors that are finite."""
+    layouts = [(site, adjust.scalable_layout(site.node)) for site in sites]
+    axes = {
+        name: layout.activation_axis for site, layout in layouts if layout for name in site.sources
+    }
+    parts = [
+        [ChannelMaxima(name, axis, batches=firsts) for name, axis in axes.items()]
+        for firsts in (part.firsts for part in trials.calib_parts)
+    ]
+    sums = trials.gather((statistic for part in parts for statistic in part), "Measuring channels")
+    return [
+        {s.tensor: ends for s in part if (ends := sums[s].finite) is not None} for part in parts
+    ]
+
+
+def _peaks(trials: RecipeTrials, site: _Site, extremes: Mapping[str, Array]) -> ChannelPeaks | None:
+    layout, weight = _folded_weight(trials, site.units[-1])
+    weights = _floored(layout.input_peaks(weight))
+    activations = _floored(extremes[site.sources[0]].max(axis=0), _ACTIVATION_FLOOR)
+    if activations.shape != weights.shape or not np.isfinite(weights).all():
+        return None
+    first, ahead = site.units[0], None
+    head = next(u.head for u in trials.simulator.placement.units if u.name == first.name)
+    if site.units[1:] and 1 in first.weights and weight_layout(head):
+        layout, weight = _folded_weight(trials, first)
+        if layout.outputs == len(weights) and np.isfinite(weight).all():
+            ahead = _floored(layout.output_peaks(weight))
+    return ChannelPeaks(activations, weights, ahead)
+
+
+def _adjustment(site: _Site, scaling: Scaling, peaks: ChannelPeaks | None) -> Adjustment | None:
+    if peaks is None or (scales := scaling.scales(peaks)) is None:
+        return None
+    return Adjustment(adjust.kind_of(site.path), name_of(site.node), _tidy(scales))
+
+
+def _folded_weight(trials: RecipeTrials, unit: NodeQuantConfig) -> tuple[WeightLayout, Array]:
+    part = trials.runner.sessions.extract([unit], [unit.tensor])
+    fold_norms(part)
+    node = next(filter(multiplies, part.graph))
+    layout, weight = weight_layout(node), float_constant(node.inputs[1])
+    assert layout is not None
+    assert weight is not None
+    return layout, weight
+
+
+def _floored(sizes: Array, floor: float = _WEIGHT_FLOOR) -> Array:
+    live = sizes[sizes > 0].astype(np.float64)
+    return np.maximum(sizes, floor * np.median(live)) if live.size else np.ones(sizes.shape)
+
+
+def _tidy(scales: Array) -> list[float]:
+    """Scales around 1, which keeps float16 in range, in few digits."""
+    centred = np.clip(scales / np.median(scales), 1e-4, 1e4)
+    return [float(f"{scale:.{_DIGITS}g}") for scale in centred.tolist()]
+
+
+def _variant(
+    trials: RecipeTrials,
+    site: _Site,
+    recipe: Recipe,
+    adjustment: Adjustment | None = None,
+    extremes: Mapping[str, Array] | None = None,
+) -> Variant:
+    """Just the site quantized. Its divided tensors keep their names here, with new ranges."""
+    trials.check()
+    runner, (first, *others) = trials.runner, site.units
+    if adjustment is None and not others:
+        return runner.variant([first], recipe)
+    part = runner.sessions.extract(site.units, [site.units[-1].tensor], site.path if others else ())
+    if adjustment is not None and extremes is not None:
+        adjusted = adjust.apply_adjustments(
+            part, [adjustment if others else replace(adjustment, kind="smooth")]
+        )
+        part, values = adjusted.model, values_by_name(adjusted.model.graph)
+        for name, rescaled in adjusted.rescaled.items():
+            values[rescaled.name].name = name
+        ends = {name: (extremes[name] / adjustment.scales).max(axis=1) for name in site.sources}
+        ranges = {name: Range(-low, high) for name, (low, high) in ends.items()}
+        recipe = replace(
+            forget_weights([unit.name for unit in site.units], recipe),
+            ranges=recipe.ranges | ranges,
+        )
+    session = runner.sessions.quantize(part, site.units, recipe)
+    if not others:
+        return {first.name: (session,)}
+    return {first.name: (*runner.in_float(first.name), session), others[-1].name: ()}
+
+
+def forget_weights(names: Collection[str], recipe: Recipe) -> Recipe:
+    """`recipe` without what it knew of these nodes' weights."""
+    return replace(
+        recipe,
+        weight_scales={n: own for n, own in recipe.weight_scales.items() if n not in names},
+        bias_corrections={n: own for n, own in recipe.bias_corrections.items() if n not in names},
+    )
+
+
+def _apply(site: _Site, adjustment: Adjustment, recipe: Recipe) -> Recipe:
+    gone = {name_of(step.outputs[0]) for step in site.path}
+    return replace(
+        forget_weights([unit.name for unit in site.units], recipe),
+        ranges={name: own for name, own in recipe.ranges.items() if name not in gone},
+        adjustments=[*recipe.adjustments, adjustment],
+    )

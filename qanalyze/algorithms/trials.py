@@ -1,0 +1,190 @@
+"""Trying changes to a recipe: on single nodes with a few samples, or on the whole model."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any, TypeVar
+
+import numpy as np
+
+from qanalyze.calibration.calibration import Statistic
+from qanalyze.data import Dataset
+from qanalyze.data.split import evenly_spaced, thinned
+from qanalyze.evaluate.cost import ComputeCosts
+from qanalyze.evaluate.evaluation import Evaluation
+from qanalyze.evaluate.evaluator import Evaluator
+from qanalyze.evaluate.references import ReferenceOutputs
+from qanalyze.evaluate.variants import Variant, VariantRunner, require_kept
+from qanalyze.execute.resuming import NodeSession
+from qanalyze.graph.operators import operator
+from qanalyze.graph.weights import float_constant
+from qanalyze.quant.placement import NodeQuantConfig, QuantPlan
+from qanalyze.quant.simulate import Simulator
+from qanalyze.recipes.recipe import Recipe
+
+K = TypeVar("K")
+_COUNTED_BATCHES = 8
+SCREEN_WORK, _LEAST_SCREENED, _MOST_SCREENED = 2.5e11, 8, 64
+"""Trying something on every node should take about this many multiply-accumulates."""
+_ELEMENT_WORK, _SESSION_WORK = 20, 3e6
+"""Writing a value, and starting a session, take as long as this many."""
+_NEGLIGIBLE = 0.003
+"""A share of the noise that the target allows."""
+_MOST_LACKING = 10.0
+
+
+class OutOfTimeError(Exception):
+    """The time limit has passed."""
+
+
+class RecipeTrials:
+    """What an algorithm needs to find out which of its changes help."""
+
+    def __init__(self, evaluator: Evaluator, recipe: Recipe, data: Dataset, calib: Dataset) -> None:
+        """Models are measured on `data`, and `calib` gives their statistics."""
+        self.evaluator, self.context, self.outputs = evaluator, evaluator.context, evaluator.names
+        self.data, self.calib = data, calib
+        self.deadline = math.inf
+        self.lacking = 0.0
+        """The dB that the model must still gain. The more, the smaller the changes that count."""
+        self.unsmoothed: dict[str, float] = {}
+        """For nodes that may be smoothed, the noise of their weights as they were."""
+        self._references = ReferenceOutputs(evaluator, data)
+        self.costs = ComputeCosts(self.context, thinned(data, _COUNTED_BATCHES))
+        self.simulator = Simulator(self.context, recipe, calib)
+        self.first_recipe, self.first_plan = self.simulator.complete(recipe)
+        require_kept(self.simulator, self.first_plan, self.outputs)
+        self.runner = self._new_runner()
+        self.first_evaluation = self.measure(self.first_recipe, self.first_plan)
+        self.work = sum(self.costs.macs.values()) + _ELEMENT_WORK * sum(
+            self.costs.elements.values()
+        )
+        """The time of one sample's run, in multiply-accumulates."""
+        self.work += _SESSION_WORK * (len(self.first_plan.units) + 1)
+        screened = self._screening_batches()
+        self._screened = self._references.subset(screened)
+        rest = sorted(set(range(len(data))) - set(screened))
+        self.calib_parts = [calib]
+        """The calibration data, its first part without the screened samples if that can be."""
+        if rest and calib is data:
+            self.calib_parts = [data.subset(rest), self._screened.data]
+        self._alone: dict[tuple[NodeSession, ...], float] = {}
+
+    def check(self) -> None:
+        """Raise if the time is up."""
+        if time.monotonic() > self.deadline:
+            raise OutOfTimeError
+
+    def gather(self, statistics: Iterable[Statistic[Any]], label: str) -> dict[Statistic[Any], Any]:
+        """The statistics that an algorithm declares, from one pass over the calibration data."""
+        return self.simulator.calibration.gather(statistics, label, self.check)
+
+    def simulator_for(self, recipe: Recipe) -> Simulator:
+        """A simulator with the recipe's adjustments."""
+        same = recipe.adjustments == self.simulator.adjustments
+        return self.simulator if same else Simulator(self.context, recipe, self.calib)
+
+    def use(self, recipe: Recipe) -> None:
+        """Have the simulator and the runner hold the float model as `recipe` adjusts it."""
+        if (simulator := self.simulator_for(recipe)) is not self.simulator:
+            simulator.calibration.adopt(self.simulator.calibration)
+            self.simulator, self._alone = simulator, {}
+            self.runner = self._new_runner()
+
+    def complete(self, recipe: Recipe) -> tuple[Recipe, QuantPlan]:
+        """Switch to a recipe, and calibrate what it lacks."""
+        self.check()
+        self.use(recipe)
+        return self.simulator.complete(recipe)
+
+    def measure(self, recipe: Recipe, plan: QuantPlan, data: Dataset | None = None) -> Evaluation:
+        """The whole model of the recipe in use, on `data` or else on the trials' own."""
+        whole, label = self.runner.variant(plan.units, recipe), "Measuring a candidate"
+        if data is None:
+            return self.runner.measure(whole, [whole], self._references, label, whole)[0]
+        references = ReferenceOutputs(self.evaluator, data, keep=False)
+        return self.runner.measure(whole, [whole], references, label)[0]
+
+    def screen(self, variants: Mapping[K, Variant], label: str) -> dict[K, float]:
+        """The output noise of variants that are float but for a few nodes."""
+        evaluations = self.runner.measure({}, list(variants.values()), self._screened, label)
+        return {
+            key: evaluation.noise for key, evaluation in zip(variants, evaluations, strict=True)
+        }
+
+    def alone(
+        self, trials: Mapping[K, tuple[NodeQuantConfig, Recipe]], label: str
+    ) -> dict[K, float]:
+        """The output noise with just one unit quantized, for each trial. It is remembered."""
+        variants = {key: self.runner.variant([unit], own) for key, (unit, own) in trials.items()}
+        known = {key: tuple(chain(*own.values())) for key, own in variants.items()}
+        new = {known[key]: own for key, own in variants.items() if known[key] not in self._alone}
+        self._alone |= self.screen(new, label)
+        return {key: self._alone[own] for key, own in known.items()}
+
+    def each_alone(
+        self, units: Sequence[NodeQuantConfig], recipe: Recipe, label: str
+    ) -> dict[str, float]:
+        """`alone` for several units under one recipe, by name."""
+        return self.alone({unit.name: (unit, recipe) for unit in units}, label)
+
+    def reaching_units(self, plan: QuantPlan) -> list[NodeQuantConfig]:
+        """The units that reach an output, each without the quantizers that a later one repeats."""
+        heads = {unit.name: unit.head for unit in self.simulator.placement.units}
+        repeated: set[str] = set()
+        parts = []
+        for unit in reversed(plan.units):
+            passes = operator(heads[unit.name]).keeps_scale
+            inputs = {i: t for i, t in unit.inputs.items() if not (passes and t.source in repeated)}
+            outputs = [quantizer for quantizer in unit.outputs if quantizer.source not in repeated]
+            repeated.update(quantizer.source for quantizer in unit.inputs.values())
+            if self.runner.reaches(unit.name):
+                parts.append(replace(unit, inputs=inputs, outputs=outputs))
+        return parts[::-1]
+
+    def noise_threshold(self, recipe: Recipe, plan: QuantPlan) -> tuple[float, float]:
+        """A model's noise on the screened samples, and the part that is not worth a change."""
+        whole = self.runner.variant(plan.units, recipe)
+        noise = self.screen({"whole": whole}, "Measuring a candidate")["whole"]
+        return noise, _NEGLIGIBLE * noise * 10 ** (-min(max(self.lacking, 0), _MOST_LACKING) / 10)
+
+    def _new_runner(self) -> VariantRunner:
+        nodes = {unit.name for unit in self.first_plan.units}
+        return VariantRunner(self.simulator, nodes, self.evaluator.tensors, self.check)
+
+    def _screening_batches(self) -> list[int]:
+        """The batches to try single nodes on: the noisiest, which set the QSNR, and some others."""
+        count = len(self.data)
+        samples = 2 * SCREEN_WORK / max(self.work * len(self.first_plan.units), 1)
+        samples = min(max(samples, _LEAST_SCREENED), _MOST_SCREENED)
+        wanted = min(math.ceil(count / 2), math.ceil(samples * count / self.data.samples))
+        ranked = np.argsort(-self.first_evaluation.batch_noises, kind="stable").tolist()
+        noisiest, rest = ranked[: wanted // 2], ranked[wanted // 2 :]
+        others = evenly_spaced(len(rest), wanted - len(noisiest))
+        return sorted(noisiest + [rest[at] for at in others])
+
+
+def sharing_groups(
+    trials: RecipeTrials, units: Sequence[NodeQuantConfig]
+) -> list[list[NodeQuantConfig]]:
+    """The units, with those that store one weight together, even if one reads it transposed."""
+    heads = {unit.name: unit.head for unit in trials.simulator.placement.units}
+    groups: dict[object, list[NodeQuantConfig]] = {}
+    for unit in units:
+        key: object = unit.name
+        for index in unit.weights:
+            array = float_constant(heads[unit.name].inputs[index])
+            if array is not None and array.ndim > 1:
+                key = (
+                    *sorted(array.shape),
+                    array.min(),
+                    array.max(),
+                    array.flat[0],
+                    array.flat[-1],
+                )
+        groups.setdefault(key, []).append(unit)
+    return list(groups.values())

@@ -1,1 +1,0 @@
-"""One module for each question, with its result type."""

@@ -1,1 +1,0 @@
-"""Which codec suits these tensors?"""

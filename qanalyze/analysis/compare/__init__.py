@@ -1,1 +1,0 @@
-"""`compare`: where does a model that is already quantized go wrong?"""

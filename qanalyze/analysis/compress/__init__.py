@@ -1,1 +1,0 @@
-"""How small can the weights get? `compress_weights` and `decompress`."""

@@ -1,1 +1,0 @@
-"""`inspect`: one node's tensors, for a closer look."""

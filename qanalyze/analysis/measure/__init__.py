@@ -1,1 +1,0 @@
-"""The measuring that `stats` and `compare` share."""

@@ -1,1 +1,0 @@
-"""How the weights and activations of a model are distributed."""

@@ -1,1 +1,0 @@
-"""`tune`: the cheapest precision mix that meets a target."""

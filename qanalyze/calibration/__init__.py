@@ -1,0 +1,1 @@
+"""Statistics of the float model's tensors, gathered in one pass."""

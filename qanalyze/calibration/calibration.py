@@ -1,0 +1,84 @@
+"""The calibration pass: callers declare statistics, and one pass gathers them all."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from qanalyze.data import Batch
+from qanalyze.execute.frame import Frame
+from qanalyze.execute.observer import REFERENCE, Key, Observer
+from qanalyze.execute.paired import PairedExecutor
+from qanalyze.execute.program import Reference
+from qanalyze.metrics.region import Region
+from qanalyze.progress import track
+
+S = TypeVar("S")
+
+
+@dataclass(frozen=True)
+class Statistic(Observer[S]):
+    """Something to gather about one tensor of the float model. Equal ones are gathered once."""
+
+    tensor: str
+    batches: frozenset[int] | None = field(default=None, kw_only=True)
+    """The batches that count, each by its first sample. None: all."""
+
+    @property
+    def keys(self) -> Sequence[Key]:
+        return [(REFERENCE, self.tensor)]
+
+    def add(self, sums: S, values: Sequence[Any], frame: Frame) -> None:
+        if self.batches is None or frame.batch.first in self.batches:
+            self.update(sums, values, frame.region(self.tensor, values[0].shape), frame)
+
+    @abstractmethod
+    def update(self, sums: S, values: Sequence[Any], region: Region, frame: Frame) -> None:
+        """Add one batch. `region` tells the tensor's padding."""
+
+
+class UniqueStatistic(Statistic[S]):
+    """A statistic that holds state of its own, and so is gathered each time that it is asked for."""
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+
+class Calibration:
+    """The statistics of one model on one set of batches."""
+
+    def __init__(self, reference: Reference, batches: Iterable[Batch], mask: str | None) -> None:
+        self._reference, self._batches, self._mask = reference, batches, mask
+        self._known: dict[Statistic[Any], Any] = {}
+
+    def gather(
+        self,
+        statistics: Iterable[Statistic[Any]],
+        label: str = "Calibrating",
+        check: Callable[[], None] = lambda: None,
+    ) -> dict[Statistic[Any], Any]:
+        """The sums of each statistic, with one pass if any is new. `check` may raise to stop."""
+        wanted = dict.fromkeys(statistics)
+        found: dict[Any, Any] = {s: self._known[s] for s in wanted if s in self._known}
+        if new := [statistic for statistic in wanted if statistic not in found]:
+            executor = PairedExecutor(self._reference, new, mask=self._mask)
+            found |= executor.run(self._needed(new, check, label))
+            self._known |= {s: found[s] for s in new if not isinstance(s, UniqueStatistic)}
+        return found
+
+    def adopt(self, other: Calibration) -> None:
+        """Take over what is known of a model whose tensors of the same names are the same."""
+        self._known |= other._known
+
+    def _needed(
+        self, statistics: Sequence[Statistic[Any]], check: Callable[[], None], label: str
+    ) -> Iterator[Batch]:
+        for batch in track(self._batches, label):
+            check()
+            if any(s.batches is None or batch.first in s.batches for s in statistics):
+                yield batch

@@ -1,0 +1,111 @@
+"""Turning declared options into click's flags. Defaults are left to the Python functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from qanalyze.commands.common.declare import Option, declared, flag_of
+from qanalyze.errors import ModelError, listing
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_LAST_SECTIONS = ("Quantization", "Data and runtime", "Output")
+_DATA = Option(
+    "Samples: .npy, .npz, .csv, or a folder. Default: random.", "PATH", section="Data and runtime"
+)
+
+
+class _Number(click.types.FloatParamType):
+    name = "number"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> float:
+        number: float = super().convert(value, param, ctx)
+        if math.isnan(number):
+            self.fail(f"{value!r} is not a number.", param, ctx)
+        return number
+
+
+class _Flag(click.Option):
+    def __init__(self, *args: Any, section: str, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.section = section
+
+
+class SectionedCommand(click.Command):
+    """A command whose help lists its own flags first, and the shared ones under headings."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Options": []}
+        for parameter in self.get_params(ctx):
+            if (record := parameter.get_help_record(ctx)) and isinstance(parameter, click.Option):
+                sections.setdefault(getattr(parameter, "section", "Options"), []).append(record)
+        for title, records in sorted(sections.items(), key=_section_order):
+            with formatter.section(title):
+                formatter.write_dl(records, col_max=24)
+
+
+def _section_order(section: tuple[str, Any]) -> int:
+    return 1 + _LAST_SECTIONS.index(section[0]) if section[0] in _LAST_SECTIONS else 0
+
+
+def flag(name: str, option: Option, *short: str, required: bool = False) -> Callable[[F], F]:
+    """The decorator of one flag."""
+    value: dict[str, Any] = {"is_flag": True}
+    if option.metavar is not None:
+        kind = _Number() if option.parse is float else option.parse
+        value = {"metavar": option.metavar, "type": kind, "multiple": option.repeatable}
+    return click.option(
+        *short,
+        flag_of(name),
+        cls=_Flag,
+        section=option.section,
+        help=option.help,
+        required=required,
+        **value,
+    )
+
+
+def flags(*kinds: type) -> Callable[[F], F]:
+    """The decorator of all flags of these TypedDicts, and `--data` for a command that runs a model."""
+    options = {name: option for kind in kinds for name, option in declared(kind).items()}
+    options = {"data": _DATA} | options if "samples" in options else options
+
+    def decorate(function: F) -> F:
+        for name, option in reversed(options.items()):
+            function = function if option.python_only else flag(name, option)(function)
+        return function
+
+    return decorate
+
+
+def out_flag(text: str, metavar: str = "FILE", *, required: bool = True) -> Callable[[F], F]:
+    """The decorator of `-o`."""
+    return flag("out", Option(text, metavar), "-o", required=required)
+
+
+model_argument = click.argument("model", required=False)
+
+
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags that the user gave, as keywords. A repeatable flag gives a list."""
+    return {
+        key: list(item) if isinstance(item, tuple) else item
+        for key, item in flags.items()
+        if item is not None and item is not False and item != ()
+    }
+
+
+def find_model(path: str | None) -> str:
+    """`path`, or else the one model in the current folder."""
+    if path is not None:
+        return path
+    found = sorted(f.name for f in Path().iterdir() if f.suffix.lower() == ".onnx" and f.is_file())
+    if len(found) != 1:
+        held = f"{len(found)}: {listing(found, 20)}" if found else "no .onnx file"
+        raise ModelError(f"no model was named, and this folder holds {held}. Name the model.")
+    return found[0]

@@ -1,0 +1,54 @@
+"""The commands that describe, save and compare tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import qanalyze
+from qanalyze.cli.flags import SectionedCommand, find_model, flags, given, model_argument, out_flag
+from qanalyze.cli.outputs import OutputFlags, Outputs, RowFlags, fail
+from qanalyze.commands.options import DiffOptions, DumpOptions, RangesOptions
+from qanalyze.errors import listing
+from qanalyze.units import meets
+
+
+@click.command(cls=SectionedCommand)
+@model_argument
+@flags(RangesOptions, RowFlags)
+def ranges(model: str | None, **rest: Any) -> None:
+    """How are weights and activations distributed?"""
+    model = find_model(model)
+    Outputs(rest, [model]).emit(qanalyze.ranges(model, **given(rest)))
+
+
+@click.command(cls=SectionedCommand)
+@model_argument
+@out_flag("The .npz file to write.")
+@flags(DumpOptions, OutputFlags)
+def dump(model: str | None, **rest: Any) -> None:
+    """Save the tensors of a run.
+
+    The run is in float, unless a scheme, a recipe or another quantization flag is given.
+    """
+    model = find_model(model)
+    Outputs(rest, [model], [rest["out"]]).emit(qanalyze.dump(model, **given(rest)))
+
+
+@click.command(cls=SectionedCommand)
+@click.argument("a")
+@click.argument("b")
+@flags(DiffOptions, RowFlags)
+def diff(a: str, b: str, **rest: Any) -> None:
+    """Compare two saved sets of tensors.
+
+    Each is a .npz, a .npy or a folder of .npy files. A is the reference.
+    """
+    outputs = Outputs(rest, [a, b])
+    result = qanalyze.diff(a, b, **given(rest))
+    outputs.emit(result)
+    if result.target_met is False:
+        floor = rest["fail_below"]
+        failed = [row.name for row in result.tensors if not meets(row.qsnr, floor)]
+        fail(f"Below {floor:g} dB, or not comparable: {listing(failed, 3)}.")

@@ -1,0 +1,198 @@
+"""The `Analyzer`: every command as a method, with the work that they share kept between calls."""
+
+from __future__ import annotations
+
+import gc
+import os
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Unpack, cast
+
+from qanalyze.commands.common.declare import declared, resolve, with_keywords
+from qanalyze.commands.options import (
+    QUANT_KEYS,
+    CodecsOptions,
+    CompareOptions,
+    CompressOptions,
+    DiffOptions,
+    DumpOptions,
+    QuantizeOptions,
+    QuantOptions,
+    RangesOptions,
+    SensitivityOptions,
+    SplitOptions,
+    StatsOptions,
+    TuneOptions,
+    ValidateOptions,
+)
+from qanalyze.files import PathLike
+
+if TYPE_CHECKING:
+    from qanalyze.commands.diff import Tensors
+    from qanalyze.context.cache import Cache
+    from qanalyze.data import DataSource
+    from qanalyze.graph.load import ModelSource
+    from qanalyze.results.base import Result
+    from qanalyze.results.codecs import CodecsResult
+    from qanalyze.results.compress import CompressResult, DecompressResult
+    from qanalyze.results.diff import DiffResult
+    from qanalyze.results.dump import DumpResult
+    from qanalyze.results.inspect import InspectResult
+    from qanalyze.results.quantize import QuantizeResult
+    from qanalyze.results.ranges import RangesResult
+    from qanalyze.results.sensitivity import SensitivityResult
+    from qanalyze.results.split import SplitResult
+    from qanalyze.results.stats import StatsResult
+    from qanalyze.results.tune import TuneResult
+    from qanalyze.results.validate import ValidateResult
+
+
+class Analyzer:
+    """One model with its data, for asking many questions.
+
+    It keeps the loaded model, its sessions, the calibration and the rounded weights, and makes
+    anew whatever a change of `model`, `data`, a file or a keyword has outdated. It holds only the
+    latest of each. Use it from one thread at a time.
+
+    The keywords given here are the defaults of each method that takes them.
+    """
+
+    _watches_sources = True
+
+    @with_keywords(QuantOptions)
+    def __init__(
+        self, model: ModelSource, data: DataSource = None, **options: Unpack[QuantOptions]
+    ) -> None:
+        """`model` is a path or an `onnx.ModelProto`. Nothing is read until a method needs it."""
+        resolve(QuantOptions, options)
+        self.model, self.data = model, data
+        self.options: dict[str, Any] = dict(options)
+
+    def __repr__(self) -> str:
+        model, data = (
+            repr(os.fspath(source))
+            if isinstance(source, str | os.PathLike)
+            else type(source).__name__
+            for source in (self.model, self.data)
+        )
+        return f"<Analyzer of {model}, on {'random inputs' if self.data is None else data}>"
+
+    @with_keywords(StatsOptions)
+    def stats(self, **options: Unpack[StatsOptions]) -> Any:
+        """Quantize the model, and measure each node's error. See `qanalyze.stats`."""
+        return self._run("stats", StatsOptions, options)
+
+    @with_keywords(QuantizeOptions)
+    def quantize(self, **options: Unpack[QuantizeOptions]) -> QuantizeResult:
+        """Make the model that `stats` measures. See `qanalyze.quantize`."""
+        return cast("QuantizeResult", self._run("quantize", QuantizeOptions, options))
+
+    @with_keywords(CompareOptions)
+    def compare(self, other: ModelSource, **options: Unpack[CompareOptions]) -> StatsResult:
+        """Measure each node's error in another tool's model. See `qanalyze.compare`."""
+        return cast("StatsResult", self._run("compare", CompareOptions, options, other=other))
+
+    @with_keywords(QuantOptions)
+    def inspect(
+        self, node: str, *, other: ModelSource | None = None, **options: Unpack[QuantOptions]
+    ) -> InspectResult:
+        """Fetch one node's tensors. See `qanalyze.inspect`."""
+        return cast(
+            "InspectResult", self._run("inspect", QuantOptions, options, node=node, other=other)
+        )
+
+    @with_keywords(SensitivityOptions)
+    def sensitivity(self, **options: Unpack[SensitivityOptions]) -> SensitivityResult:
+        """Rank nodes by what they cost the output. See `qanalyze.sensitivity`."""
+        return cast("SensitivityResult", self._run("sensitivity", SensitivityOptions, options))
+
+    @with_keywords(TuneOptions)
+    def tune(self, **options: Unpack[TuneOptions]) -> TuneResult:
+        """Find the cheapest model that meets a target. See `qanalyze.tune`."""
+        return cast("TuneResult", self._run("tune", TuneOptions, options))
+
+    @with_keywords(ValidateOptions)
+    def validate(
+        self, other: ModelSource | None = None, **options: Unpack[ValidateOptions]
+    ) -> ValidateResult:
+        """Score the float model beside a quantized one. See `qanalyze.validate`."""
+        return cast("ValidateResult", self._run("validate", ValidateOptions, options, other=other))
+
+    @with_keywords(RangesOptions)
+    def ranges(self, **options: Unpack[RangesOptions]) -> RangesResult:
+        """Describe each weight and activation. See `qanalyze.ranges`."""
+        return cast("RangesResult", self._run("ranges", RangesOptions, options))
+
+    @with_keywords(DumpOptions)
+    def dump(self, out: PathLike | None = None, **options: Unpack[DumpOptions]) -> DumpResult:
+        """Save the tensors of a run. See `qanalyze.dump`."""
+        return cast("DumpResult", self._run("dump", DumpOptions, options, out=out))
+
+    @with_keywords(CompressOptions)
+    def compress_weights(self, **options: Unpack[CompressOptions]) -> CompressResult:
+        """Store the weights as codebooks. See `qanalyze.compress_weights`."""
+        return cast("CompressResult", self._run("compress_weights", CompressOptions, options))
+
+    @with_keywords(SplitOptions)
+    def split(self, **options: Unpack[SplitOptions]) -> SplitResult:
+        """Try the places where the model can be cut. See `qanalyze.split`."""
+        return cast("SplitResult", self._run("split", SplitOptions, options))
+
+    @with_keywords(CodecsOptions)
+    def compare_codecs(self, **options: Unpack[CodecsOptions]) -> CodecsResult:
+        """Try codecs on the model's weights. See `qanalyze.compare_codecs`."""
+        chosen = resolve(CodecsOptions, options)
+        return cast("CodecsResult", command("compare_codecs")(self.model, chosen))
+
+    def decompress(self) -> DecompressResult:
+        """Turn a compressed model into a float one. See `qanalyze.decompress`."""
+        return cast("DecompressResult", command("decompress")(self.model))
+
+    @staticmethod
+    @with_keywords(DiffOptions)
+    def diff(a: Tensors, b: Tensors, **options: Unpack[DiffOptions]) -> DiffResult:
+        """Compare the tensors in `b` with those of the same names in `a`.
+
+        Each is a .npz, a .npy, a folder of .npy, a dict of arrays or an array.
+        """
+        return cast("DiffResult", command("diff")(a, b, resolve(DiffOptions, options)))
+
+    @staticmethod
+    def merge(*results: Result | PathLike | Iterable[Result | PathLike]) -> StatsResult:
+        """Join the results of `stats` or `compare` that each measured one `shard` of the same data.
+
+        Each is a result or the path of a saved one. They may come as one list.
+        """
+        return cast("StatsResult", command("merge")(results))
+
+    @cached_property
+    def _cache(self) -> Cache:
+        from qanalyze.context.cache import Cache
+
+        return Cache(watch=self._watches_sources)
+
+    def _run(self, name: str, kind: type, given: Mapping[str, Any], **arguments: Any) -> Any:
+        unfit = QUANT_KEYS if kind is CompressOptions or arguments.get("other") is not None else ()
+        defaults = {k: v for k, v in self.options.items() if k in declared(kind) and k not in unfit}
+        options, run = resolve(kind, {**defaults, **given}), command(name)
+        from qanalyze.context.model import ModelContext
+
+        return run(ModelContext(self.model, self.data, options, self._cache), options, **arguments)
+
+
+class SingleUseAnalyzer(Analyzer):
+    """For one call, in which nothing can change, so that no data is read just to tell."""
+
+    _watches_sources = False
+
+
+def command(name: str) -> Callable[..., Any]:
+    """A command's function. Its module, and with that numpy and onnx, is imported on first use."""
+    collecting = gc.isenabled()
+    gc.disable()  # imports make no garbage, and looking for it takes a sixth of their time
+    try:
+        return cast(Callable[..., Any], import_module(f"qanalyze.commands.{name}").run)
+    finally:
+        if collecting:
+            gc.enable()

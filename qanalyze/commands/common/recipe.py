@@ -1,0 +1,132 @@
+"""From the user's quantization flags to a recipe, checked against the model."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import onnx.defs
+
+from qanalyze.commands.common.declare import flag_of
+from qanalyze.commands.options import QUANT_KEYS
+from qanalyze.context.model import ModelContext
+from qanalyze.errors import FormatError, OptionError, UnknownNameError, listing, suggest
+from qanalyze.evaluate.evaluator import judged_outputs
+from qanalyze.graph.names import as_list, select
+from qanalyze.graph.traverse import all_nodes, name_of
+from qanalyze.quant.simulate import Simulation, Simulator
+from qanalyze.recipes.recipe import DEFAULT_OPS, KEEP_FLOAT, Recipe, load_recipe
+from qanalyze.recipes.schemes import SCHEMES, resized, scheme_named
+
+
+def repaired_recipe(context: ModelContext, options: Mapping[str, Any]) -> tuple[Recipe, list[str]]:
+    """The recipe that the options choose for a float model, with its repairs, and notes on them."""
+    context.require_float()
+    recipe = choose_recipe(context, options)
+    if not (
+        names := [
+            part.strip() for item in as_list(options.get("repair")) for part in item.split(",")
+        ]
+    ):
+        return recipe, []
+    from qanalyze.algorithms.pipeline import REPAIRS, apply_repairs
+
+    for name in set(names) - REPAIRS.keys():
+        raise OptionError(f"there is no repair {name!r}. Choose from {listing(REPAIRS)}.")
+    if not context.has_data:
+        raise OptionError("--repair measures what helps, so it needs samples. Pass --data.")
+    outputs = judged_outputs(context, options.get("output"))
+    return apply_repairs(context, replace(recipe, branches=None), names, outputs)
+
+
+def simulate(
+    context: ModelContext, options: Mapping[str, Any], only: Collection[str] | None = None
+) -> tuple[Simulator, Simulation]:
+    """The quantized model that the options ask for, or just its units in `only`."""
+    recipe, notes = repaired_recipe(context, options)
+    simulator = Simulator(context, recipe)
+    simulation = simulator.simulate(recipe, only)
+    return simulator, replace(simulation, notes=[*notes, *simulation.notes])
+
+
+def refuse_quant_options(options: Mapping[str, Any]) -> None:
+    """For a command that was given a second model."""
+    if flags := [flag_of(key) for key in QUANT_KEYS if options.get(key) is not None]:
+        raise OptionError(
+            f"{' and '.join(flags)} would quantize the float model, but a second model was given. "
+            "Leave out one or the other."
+        )
+
+
+def choose_recipe(context: ModelContext, options: Mapping[str, Any]) -> Recipe:
+    """The recipe given, or the default one, as the other flags change it."""
+    get = options.get
+    recipe = Recipe() if get("recipe") is None else load_recipe(options["recipe"])
+    own = context.fingerprint
+    if recipe.model not in (None, own):
+        raise FormatError(
+            f"the recipe is for another model: it has the fingerprint {recipe.model!r}, and "
+            f'{context.loaded.name} has {own!r}. Calibrate anew, or delete its "model" key to '
+            "apply it even so."
+        )
+    names = as_list(get("scheme"))
+    if len(names) > 1:
+        raise OptionError(
+            f"only `stats` takes several schemes, but got {listing(names)}. Keep one."
+        )
+    scheme = scheme_named(names[0]) if names else recipe.default
+    scheme = resized(scheme, get("weight_bits"), get("activation_bits"), get("block_size"))
+    changes = {
+        key: get(key) for key in ("calibrator", "percentile", "storage") if get(key) is not None
+    }
+    if "percentile" in changes and changes.setdefault("calibrator", "percentile") != "percentile":
+        raise OptionError("--percentile is for --calibrator percentile. Leave one of them out.")
+    if "calibrator" in changes or get("calib") is not None:
+        changes["ranges"] = {}
+    if get("ops") is not None:
+        changes["ops"] = _operator_types(context, options["ops"])
+    nodes = list(all_nodes(context.nested.graph))
+    known = [name_of(node) for node in nodes]
+    select(recipe.node_overrides, known, "the recipe's node override")
+    select(recipe.bias_corrections, known, "the recipe's bias correction")
+    select(recipe.op_overrides, [n.op_type for n in nodes], "the recipe's override", "operator")
+    excluded = dict.fromkeys(select(get("exclude"), known, "--exclude"), KEEP_FLOAT)
+    return replace(
+        recipe,
+        model=own,
+        scheme=scheme.name if scheme.name in SCHEMES else scheme,
+        node_overrides={**recipe.node_overrides, **excluded},
+        **changes,  # type: ignore[arg-type]
+    )
+
+
+def _operator_types(context: ModelContext, given: str | Sequence[str]) -> list[str]:
+    """A standard operator that this model lacks is no mistake, unless it lacks them all."""
+    wanted = [part.strip() for item in as_list(given) for part in item.split(",") if part.strip()]
+    known = [*(node.op_type for node in all_nodes(context.nested.graph)), DEFAULT_OPS]
+    absent = [name for name in wanted if name not in known]
+    for name in absent:
+        if absent == wanted or not onnx.defs.has(name):
+            raise UnknownNameError(f"--ops {name!r} matches no node. {suggest(name, known)}")
+    if not wanted:
+        raise OptionError("--ops is empty. List operator types, as in Conv,Gemm.")
+    return wanted
+
+
+def quant_settings(recipe: Recipe, options: Mapping[str, Any]) -> dict[str, Any]:
+    """What a result records about the choices."""
+    scheme = recipe.default
+    return {
+        "scheme": scheme.name,
+        "weight_bits": scheme.weights.bits,
+        "activation_bits": scheme.activations.bits,
+        "block_size": scheme.weights.block_size,
+        "calibrator": recipe.calibrator,
+        "percentile": recipe.percentile if recipe.calibrator == "percentile" else None,
+        "ops": recipe.ops,
+        "exclude": as_list(options.get("exclude")),
+        "storage": recipe.storage,
+        "repair": as_list(options.get("repair")),
+        "from_recipe": options.get("recipe") is not None,
+    }

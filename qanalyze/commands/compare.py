@@ -1,0 +1,36 @@
+"""`compare`: where does a model that is already quantized go wrong?"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from qanalyze.commands.options import CompareOptions
+from qanalyze.context.model import ModelContext
+from qanalyze.evaluate.nodes.measure import measure_nodes
+from qanalyze.evaluate.nodes.settings import MeasureSettings
+from qanalyze.findings.causes import with_findings
+from qanalyze.graph.load import ModelSource
+from qanalyze.matching.external.candidate import match_candidate
+from qanalyze.matching.external.pairing import pair_models
+from qanalyze.matching.hints import read_hints
+from qanalyze.results.stats import StatsResult
+
+
+def run(context: ModelContext, options: CompareOptions, other: ModelSource) -> StatsResult:
+    """Match `other` to the float model, and measure it."""
+    settings, match = MeasureSettings.of(options), options["match"]
+    hints = read_hints(match)
+    pairing = pair_models(context, other, hints)
+    found = match_candidate(context, pairing, context.outputs(settings.output))
+    named = {"other": pairing.loaded.name, "match": hints or None}
+    result = with_findings(measure_nodes(context, found.candidate, settings, **named))
+    files = () if match is None or isinstance(match, Mapping) else (Path(match),)
+    return replace(
+        result,
+        kind="compare",
+        coverage=found.coverage,
+        recipe=found.recipe,
+        _inputs=(*result._inputs, *pairing.loaded.files, *files),
+    )

@@ -1,0 +1,108 @@
+"""`compress_weights`: replace a model's weights by codebooks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Final
+
+import onnx_ir as ir
+
+from qanalyze.commands.options import CompressOptions
+from qanalyze.context.conversion import check_conversion
+from qanalyze.context.model import ModelContext
+from qanalyze.errors import ModelError, OptionError
+from qanalyze.graph.names import as_list
+from qanalyze.graph.save import ModelFile
+from qanalyze.results.compress import CompressResult
+from qanalyze.rewrite.opset import opset_of
+from qanalyze.rewrite.packed.model import packed_values
+from qanalyze.rewrite.prepare import inline_functions
+from qanalyze.search.compression.choice import TensorChoice, tensor_row
+from qanalyze.search.compression.model import CompressedModel
+from qanalyze.search.compression.request import CompressionRequest
+from qanalyze.search.compression.rules import plan_by_rule
+from qanalyze.search.compression.weights import Weight, find_weights
+
+_RECORDED = ("bits", "auto", "min_output_qsnr", "force", "sparse", "threshold", "archive")
+_LISTS: Final = ("include", "exclude", "output")
+
+
+def run(context: ModelContext, options: CompressOptions) -> CompressResult:
+    """Choose a codebook for each weight, by a rule or within a budget."""
+    request, output = CompressionRequest.of(options), options["output"]
+    if not context.has_data and (request.min_output_qsnr is not None or output):
+        flag = "--output" if request.min_output_qsnr is None else "--min-output-qsnr"
+        raise OptionError(f"{flag} measures the model's output, so it needs samples. Pass --data.")
+    source = _source(context)
+    weights = find_weights(source, options["include"], options["exclude"], request.force)
+    outputs = context.outputs(output) if context.has_data else []
+    open_weights = [weight for weight in weights if weight.skipped is None]
+    if request.has_budget:
+        from qanalyze.search.compression.budget import plan_budget
+
+        plan = plan_budget(context, source, open_weights, request, outputs)
+    else:
+        plan = plan_by_rule(context, source, open_weights, request, outputs)
+    compressed, evaluation = plan.compressed, plan.evaluation
+    rows = [
+        tensor_row(
+            w,
+            plan.choices.get(w.name, TensorChoice(skipped=w.skipped)),
+            compressed.sizes.get(w.name),
+        )
+        for w in weights
+    ]
+    return CompressResult(
+        bytes_before=context.loaded.size,
+        bytes_after=compressed.size,
+        format="qnz" if request.archive else "onnx",
+        samples=plan.samples,
+        search_samples=plan.search_samples,
+        output_qsnr=evaluation.qsnr if evaluation else None,
+        missed=plan.missed,
+        outputs=evaluation.rows() if evaluation else [],
+        tensors=rows,
+        curve=plan.curve,
+        curve_of=plan.curve_of,
+        _model=ModelFile(compressed.model),
+        _archive=compressed.archive,
+        **context.result_fields(
+            [
+                *plan.notes,
+                *(evaluation.notes if evaluation else ()),
+                *_notes(context, compressed, weights),
+            ],
+            **{key: options.get(key) for key in _RECORDED},
+            **{key: as_list(options[key]) for key in _LISTS},
+            min_qsnr=request.floor,
+            max_size=plan.max_size,
+            table_bits=options["table_bits"] if request.has_budget else request.fit.table_bits,
+        ),
+    )
+
+
+def _source(context: ModelContext) -> ir.Model:
+    """The user's graph, changed as little as reaching all its weights allows."""
+    if packed_values(context.loaded.model):
+        raise ModelError(
+            f"{context.loaded.name} is already compressed. Pass the original model, or run "
+            "`qanalyze decompress` first."
+        )
+    source = context.loaded.model.clone()
+    inline_functions(source)
+    context.require_float(source)
+    return source
+
+
+def _notes(
+    context: ModelContext, compressed: CompressedModel, weights: Sequence[Weight]
+) -> list[str]:
+    notes = []
+    if not weights:
+        notes.append("There is nothing to compress: the model has no float weights.")
+    elif not compressed.coded:
+        notes.append("There is nothing to compress: every tensor stays as it is.")
+    if compressed.opset != opset_of(compressed.source):
+        note = check_conversion(context, compressed.source, compressed.converted)
+        notes += [] if compressed.as_archive else [note]
+    return notes

@@ -1,0 +1,138 @@
+"""`inspect`: one node's tensors, for a closer look."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from qanalyze.commands.common.recipe import (
+    quant_settings,
+    refuse_quant_options,
+    simulate,
+)
+from qanalyze.commands.options import QuantOptions
+from qanalyze.context.model import ModelContext
+from qanalyze.errors import UnknownNameError, listing, suggest
+from qanalyze.evaluate.nodes.rows import without_rows
+from qanalyze.evaluate.recorder import TensorRecorder
+from qanalyze.execute.observer import REFERENCE, Key, PairedGraph
+from qanalyze.execute.paired import collect
+from qanalyze.graph.load import ModelSource
+from qanalyze.graph.masks import may_hold_sentinels
+from qanalyze.graph.traverse import name_of, reads, writes
+from qanalyze.graph.weights import SENTINEL
+from qanalyze.matching.candidate import Candidate, RowSpec
+from qanalyze.matching.external.candidate import match_candidate
+from qanalyze.matching.external.pairing import pair_models
+from qanalyze.matching.simulated import simulated_candidate
+from qanalyze.progress import track
+from qanalyze.results.inspect import InspectResult
+from qanalyze.rewrite.fusion import Unit, float_units
+
+_CANDIDATE = "candidate"
+_MOST_BYTES = 1 << 30
+
+
+def run(
+    context: ModelContext, options: QuantOptions, node: str, other: ModelSource | None
+) -> InspectResult:
+    """The tensors around one node, in our own quantized model or in `other`."""
+    files: tuple[Any, ...] = ()
+    if other is None:
+        unit = _find(context, node)
+        _, simulation = simulate(context, options)
+        candidate = simulated_candidate(context, simulation)
+        settings = quant_settings(simulation.recipe, options)
+    else:
+        refuse_quant_options(options)
+        pairing = pair_models(context, other, {})
+        unit = _find(context, node)
+        candidate = match_candidate(context, pairing, context.outputs()).candidate
+        settings, files = {"other": pairing.loaded.name}, pairing.loaded.files
+    spec = _row_of(candidate, unit, node)
+    recorders, notes = _choose_tensors(context, candidate, spec)
+    samples = _fetch(context, candidate, recorders)
+    if samples < context.data.samples:
+        notes.append(f"The arrays reached 1 GiB, so only the first {samples:,} samples were run.")
+    rows = [own.row() for own in recorders]
+    common = context.result_fields([*candidate.notes, *notes], **settings, node=node)
+    common["_inputs"] += files
+    return InspectResult(
+        **common,
+        name=unit.name,
+        op=unit.head.op_type,
+        fused=[name_of(member) for member in unit.nodes[1:]],
+        tensor=spec.tensor,
+        samples=samples,
+        qsnr=rows[-1].qsnr,
+        tensors=rows,
+        _arrays={row.name: own.arrays() for row, own in zip(rows, recorders, strict=True)},
+    )
+
+
+def _find(context: ModelContext, name: str) -> Unit:
+    units = float_units(context.reference)
+    known = {name_of(value): u for u in units for member in u.nodes for value in writes(member)}
+    nodes = {name_of(member): unit for unit in units for member in unit.nodes}
+    known |= nodes
+    if isinstance(name, str) and name in known:
+        return known[name]
+    for left in (*context.unreached(), *without_rows(context.reference)):
+        if left.name == name:
+            raise UnknownNameError(f"{name!r} has no tensor to inspect: {left.reason}.")
+    raise UnknownNameError(f"there is no node {name!r}. {suggest(str(name), nodes)}")
+
+
+def _row_of(candidate: Candidate, unit: Unit, name: str) -> RowSpec:
+    """The output so named, or else the first. Another tool may have fused the nodes otherwise."""
+    own = [row for row in candidate.rows if name in map(name_of, row.unit.nodes)]
+    own += [row for row in candidate.rows if row.unit.name == unit.name]
+    own += [row for row in candidate.rows if unit.head in row.unit.nodes]
+    for row in [*(row for row in candidate.rows if row.tensor == name), *own]:
+        return row
+    why = next((left.reason for left in candidate.skipped if left.name == unit.name), "unmatched")
+    raise UnknownNameError(f"nothing in the quantized model stands for {name!r}: {why}.")
+
+
+def _choose_tensors(
+    context: ModelContext, candidate: Candidate, spec: RowSpec
+) -> tuple[dict[TensorRecorder, Key], list[str]]:
+    """The node's inputs and its output, each with the value that stands for it; and any notes."""
+    reference = context.reference
+    keys = {given.name: (REFERENCE, given.name) for given in context.inputs}
+    keys |= {row.tensor: (_CANDIDATE, row.value) for row in candidate.rows}
+    grids = {own.tensor: own.grid for own in (candidate.quantizers[i] for i in spec.quantizers)}
+    masks = may_hold_sentinels(reference.model.graph)
+    varying = {name_of(value) for node in reference.nodes for value in writes(node)} | set(keys)
+    read = map(name_of, reads(spec.unit.head))
+    inputs = [name for name in read if name in varying and reference.is_float(name)]
+    sides = dict.fromkeys(inputs, "input") | {spec.tensor: "output"}
+    recorders = {}
+    for name in (name for name in sides if name in keys):
+        grid = grids.get(name, spec.grid if name == spec.tensor else None)
+        floor = SENTINEL if name in masks else -math.inf
+        recorders[TensorRecorder(reference.values[name], sides[name], grid, floor)] = keys[name]
+    absent = [name for name in sides if name not in keys]
+    return recorders, [f"The quantized model has nothing for {listing(absent)}."] * bool(absent)
+
+
+def _fetch(
+    context: ModelContext, candidate: Candidate, recorders: Mapping[TensorRecorder, Key]
+) -> int:
+    """Run the data, or as much as memory allows, and give the number of samples."""
+    floats = {own: (REFERENCE, name_of(own.value)) for own in recorders}
+    keys = list(dict.fromkeys([*floats.values(), *recorders.values()]))
+    graphs = {_CANDIDATE: PairedGraph(candidate.model, whole=candidate.run_whole)}
+    batches = track(context.data, "Fetching")
+    samples = 0
+    for values, frame in collect(
+        context.reference, keys, batches, graphs, context.mask, ahead=True
+    ):
+        for own, key in recorders.items():
+            x = values[floats[own]]
+            own.add(x, values[key], frame.region(name_of(own.value), x.shape))
+        samples += frame.batch.size
+        if sum(own.size for own in recorders) >= _MOST_BYTES:
+            break
+    return samples

@@ -1,0 +1,285 @@
+"""The options of every command. Each key is a Python keyword and a flag: see `common/declare.py`."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Literal, TypedDict
+
+from qanalyze.commands.common.declare import Option
+from qanalyze.files import PathLike
+from qanalyze.units import check_decibels
+
+if TYPE_CHECKING:
+    from qanalyze.data import DataSource
+    from qanalyze.data.labels import ClassSource, LabelSource
+    from qanalyze.evaluate.tasks.task import Metric
+    from qanalyze.recipes.recipe import RecipeSource
+
+Names = str | Sequence[str] | None
+Int = int | None
+Float = float | None
+Text = str | None
+Channels = float | Sequence[float] | str | None
+Shapes = Mapping[str, Sequence[int] | str] | Names
+
+_run = partial(Option, section="Data and runtime")
+_quant = partial(Option, section="Quantization")
+_target = partial(Option, section="Target")
+_rule = partial(Option, section="A rule for each tensor")
+_budget = partial(Option, section="Or a budget for the whole model")
+_codebook = partial(Option, section="Codebooks")
+_globs = partial(Option, metavar="GLOB", repeatable=True)
+_decibels = partial(Option, metavar="DB", parse=float, check=check_decibels)
+_finite = partial(check_decibels, finite=True)
+_CLASSES = Option("The model's class names, one a line, in the output's order.", "FILE")
+_SCHEMES = (
+    "int8 (default), int8-sym, int8-per-tensor, int16, w8a16, w4a8, w8, w4, pow2-8, pow2-16, fp16, "
+    "bf16, fp8-e4m3, fp8-e5m2 or dynamic."
+)
+_CODECS = (
+    "A codec to try, such as topk:ratio=0.01: none, codebook, uniform, topk, randomk, rowsparse, "
+    "gaussiank, sidco, svd, power, delta, jpeg or png. Default: a sweep."
+)
+_GROUPS = (
+    "Gather nodes by op, by prefix (each numbered block), by prefix:N (the first N parts of a "
+    "name), or under the prefixes given."
+)
+_METRICS = (
+    "The main metric: top1, topk, f1, rmse, mae, agreement, kl, deviation, cosine or recall. In "
+    "Python also a function of the labels and the outputs."
+)
+
+
+class RunOptions(TypedDict, total=False):
+    """Of every command that runs a model."""
+
+    samples: Annotated[Int, _run("Use at most this many samples.", "N", int)]
+    batch_size: Annotated[Int, _run("Samples in each run. Default: 1.", "N", int)]
+    seed: Annotated[int, _run("For random inputs. Default: 0.", "N", int, 0)]
+    shape: Annotated[
+        Shapes, _run("Fix open dimensions: name:1x3x224x224.", "SPEC", repeatable=True)
+    ]
+    mask: Annotated[Text, _run("The padding input, or none. Default: attention_mask.", "INPUT")]
+    resize: Annotated[Text, _run("Fit images by stretch, letterbox or crop.", "MODE")]
+    pixel_scale: Annotated[Float, _run("Divide pixels by this. Default: 255.", "X", float)]
+    mean: Annotated[Channels, _run("Then subtract this: one number, or r,g,b.", "X")]
+    std: Annotated[Channels, _run("Then divide by this: one number, or r,g,b.", "X")]
+    bgr: Annotated[bool, _run("Feed blue first.", default=False)]
+    provider: Annotated[Text, _run("onnxruntime's execution provider. Default: CPU.", "NAME")]
+    threads: Annotated[Int, _run("Threads in each operator.", "N", int)]
+    custom_ops: Annotated[
+        PathLike | Sequence[PathLike] | None,
+        _run("Load an operator library.", "LIB", repeatable=True),
+    ]
+
+
+class SchemeOptions(RunOptions, total=False):
+    """The formats, and how their ranges are chosen."""
+
+    scheme: Annotated[Names, _quant(_SCHEMES, "NAME", repeatable=True)]
+    calibrator: Annotated[Text, _quant("minmax (default), percentile, mse or entropy.", "NAME")]
+    percentile: Annotated[Float, _quant("The share that each tail keeps: 99.99.", "P", float)]
+
+
+class RecipeOptions(SchemeOptions, total=False):
+    """All that chooses a recipe."""
+
+    weight_bits: Annotated[Int, _quant("Change the weights' width: 2 to 16.", "N", int)]
+    activation_bits: Annotated[Int, _quant("Change the activations' width: 2 to 16.", "N", int)]
+    block_size: Annotated[Int, _quant("One weight scale for each N inputs. For w4: 32.", "N", int)]
+    calib: Annotated[
+        "DataSource", _quant("Samples that set the ranges. Default: the data.", "PATH")
+    ]
+    ops: Annotated[Names, _quant("Operator types to quantize: Conv,Gemm.", "LIST", repeatable=True)]
+    exclude: Annotated[Names, _globs("Keep these nodes in float.", section="Quantization")]
+    storage: Annotated[Text, _quant("Store integers unsigned (default) or signed.", "KIND")]
+    recipe: Annotated["RecipeSource | None", _quant("Start from a saved recipe.", "FILE")]
+
+
+class QuantOptions(RecipeOptions, total=False):
+    """Of every command that quantizes the model itself."""
+
+    repair: Annotated[
+        Names,
+        _quant(
+            "Add equalization, smoothquant, clipping or bias-correction.", "NAME", repeatable=True
+        ),
+    ]
+
+
+QUANT_KEYS = [key for key in QuantOptions.__annotations__ if key not in RunOptions.__annotations__]
+
+
+class OutputOptions(TypedDict, total=False):
+    """What stands for the model."""
+
+    output: Annotated[Names, _globs("Judge these outputs or inner tensors, not all outputs.")]
+
+
+class GateOptions(TypedDict, total=False):
+    """A least quality."""
+
+    fail_below: Annotated[Float, _decibels("Fail if a QSNR is lower, or cannot be compared.")]
+
+
+class MeasureOptions(OutputOptions, GateOptions, total=False):
+    """Of `stats` and `compare`."""
+
+    limit: Annotated[Int, Option("Stop after this step.", "STEP", int)]
+    local: Annotated[bool, Option("Measure each node's own error.", default=True, python_only=True)]
+    no_local: Annotated[bool, Option("Skip each node's own error.", default=False)]
+    quant_compare: Annotated[
+        bool, Option("First round the reference to each node's output grid.", default=False)
+    ]
+    acc_bits: Annotated[Int, Option("Count overflows of an accumulator this wide.", "N", int)]
+    shard: Annotated[
+        Text | tuple[int, int], Option("Measure one part of the data, to merge.", "I/N")
+    ]
+
+
+class StatsOptions(MeasureOptions, QuantOptions, total=False):
+    """Of `stats`."""
+
+
+class QuantizeOptions(OutputOptions, GateOptions, QuantOptions, total=False):
+    """Of `quantize`."""
+
+
+class CompareOptions(MeasureOptions, RunOptions, total=False):
+    """Of `compare`."""
+
+    match: Annotated[
+        PathLike | Mapping[str, Text] | None,
+        Option('Pair tensors by hand: {"float": "other", ...}.', "FILE"),
+    ]
+
+
+class SensitivityOptions(OutputOptions, QuantOptions, total=False):
+    """Of `sensitivity`."""
+
+    group: Annotated[Names | int, Option(_GROUPS, "RULE", repeatable=True)]
+
+
+class MetricOptions(TypedDict, total=False):
+    """Of `validate` and `tune`."""
+
+    labels: Annotated[
+        "LabelSource", _target("One for each sample. Default: class folders.", "FILE")
+    ]
+    metric: Annotated["str | Metric | None", _target(_METRICS, "NAME")]
+    max_drop: Annotated[Float, _target("How far it may worsen: 0.01 is one point.", "X", float)]
+
+
+class ValidateOptions(MetricOptions, OutputOptions, QuantOptions, total=False):
+    """Of `validate`."""
+
+    classes: Annotated["ClassSource", _CLASSES]
+    task: Annotated[Text, Option("classification, regression or embedding.", "KIND")]
+    top_k: Annotated[Int, Option("For top-k accuracy. Default: 5.", "K", int)]
+    neighbours: Annotated[Int, Option("For recall. Default: 10.", "K", int)]
+
+
+class TuneOptions(MetricOptions, OutputOptions, RecipeOptions, total=False):
+    """Of `tune`."""
+
+    min_output_qsnr: Annotated[
+        Float, _target("The worst output's least QSNR.", "DB", float, check=_finite)
+    ]
+    min_cos: Annotated[Float, _target("The worst output's least cosine.", "X", float)]
+    allow: Annotated[
+        Names,
+        Option("The hardware's other schemes. Default: int8,int16,float.", "LIST", repeatable=True),
+    ]
+    minimize: Annotated[str, Option("cost (default) or size.", "WHAT", default="cost")]
+    time_limit: Annotated[
+        Float, Option("Then keep the best so far, as on Ctrl-C.", "SECONDS", float)
+    ]
+
+
+class RangesOptions(SchemeOptions, total=False):
+    """Of `ranges`."""
+
+    include: Annotated[Names, _globs("Only these tensors or nodes.")]
+
+
+class DumpOptions(QuantOptions, total=False):
+    """Of `dump`."""
+
+    include: Annotated[Names, _globs("Tensors, nodes or weights. Default: inputs and activations.")]
+
+
+class DiffOptions(GateOptions, total=False):
+    """Of `diff`."""
+
+    include: Annotated[Names, _globs("Compare only these names.")]
+    axis: Annotated[Int, Option("Also measure each slice along this axis.", "N", int)]
+
+
+class CompressOptions(OutputOptions, RunOptions, total=False):
+    """Of `compress-weights`."""
+
+    archive: Annotated[
+        bool, Option("Count an archive's sizes, as -o FILE.qnz does.", default=False)
+    ]
+    min_qsnr: Annotated[
+        Float,
+        _rule(
+            "The fewest bytes that reach this. The default, at 30.",
+            "DB",
+            float,
+            check=partial(check_decibels, above=0),
+        ),
+    ]
+    bits: Annotated[Int, _rule("This width, from 1 to 8.", "N", int)]
+    auto: Annotated[
+        bool, _rule("The levels that the elbow and the silhouette find.", default=False)
+    ]
+    force: Annotated[
+        bool, _rule("Apply the width where it misses the floor or saves nothing.", default=False)
+    ]
+    max_size: Annotated[
+        Text | float, _budget("The best output within 11.5MB, 8MiB or 25%.", "SIZE")
+    ]
+    min_output_qsnr: Annotated[
+        Float,
+        _budget(
+            "The smallest file whose output reaches this.",
+            "DB",
+            float,
+            check=partial(_finite, above=0),
+        ),
+    ]
+    sparse: Annotated[
+        Literal["auto", "always", "never"],
+        _codebook("auto (default), always or never.", "WHEN", default="auto"),
+    ]
+    threshold: Annotated[float, _codebook("First set smaller magnitudes to zero.", "T", float, 0.0)]
+    table_bits: Annotated[Int, _codebook("Bits for each level: 8, 16 or 32.", "N", int)]
+    include: Annotated[Names, _globs("Only these weights, or these nodes'.", section="Codebooks")]
+    exclude: Annotated[Names, _globs("Keep these weights, or these nodes'.", section="Codebooks")]
+
+
+class CodecsOptions(TypedDict, total=False):
+    """Of `codecs`."""
+
+    codec: Annotated[Names, Option(_CODECS, "SPEC", repeatable=True)]
+    tensor: Annotated[Names, _globs("Encode only these tensors.")]
+    min_qsnr: Annotated[Float, _decibels("Recommend the smallest this good on every tensor.")]
+    max_size: Annotated[Text | int, Option("Recommend the best within 500kB, 2MB or 10%.", "SIZE")]
+    error_feedback: Annotated[bool, Option("Carry each step's error into the next.", default=False)]
+
+
+class SplitOptions(OutputOptions, RunOptions, total=False):
+    """Of `split`."""
+
+    codec: Annotated[
+        Names, Option("A codec to try. Default: six usual ones.", "SPEC", repeatable=True)
+    ]
+    at: Annotated[Names, _globs("Cut only after these tensors or nodes.", metavar="TENSOR")]
+    max_cuts: Annotated[int, Option("Measure the N narrowest. Default: 80.", "N", int, 80)]
+    labels: Annotated["LabelSource", Option("The true classes, for accuracy.", "PATH")]
+    classes: Annotated["ClassSource", _CLASSES]
+    min_qsnr: Annotated[float, _decibels("The least output QSNR. Default: 30.", default=30.0)]
+    bandwidth: Annotated[Text | float, Option("Of the link: 10Mbps, 500kbps or 2MB/s.", "RATE")]
+    device_slowdown: Annotated[
+        Float, Option("The device's time over this machine's. Default: 10.", "X", float)
+    ]

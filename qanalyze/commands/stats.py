@@ -1,0 +1,46 @@
+"""`stats`: where would quantization add error?"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from qanalyze.commands.common.recipe import choose_recipe, quant_settings, simulate
+from qanalyze.commands.options import StatsOptions
+from qanalyze.context.model import ModelContext
+from qanalyze.evaluate.nodes.measure import measure_nodes
+from qanalyze.evaluate.nodes.rows import units_up_to
+from qanalyze.evaluate.nodes.settings import MeasureSettings
+from qanalyze.findings.causes import with_findings
+from qanalyze.graph.names import as_list
+from qanalyze.graph.save import ModelFile
+from qanalyze.matching.simulated import simulated_candidate
+from qanalyze.results.schemes import SchemesResult
+from qanalyze.results.stats import StatsResult
+
+
+def run(context: ModelContext, options: StatsOptions) -> StatsResult | SchemesResult:
+    """One result, or one for each of several schemes."""
+    settings = MeasureSettings.of(options)
+    context.require_float()
+    schemes: list[str | None] = [*as_list(options["scheme"])] or [None]
+    for scheme in schemes:  # every mistake shows before the work starts
+        choose_recipe(context, {**options, "scheme": scheme})
+    context.outputs(settings.output)
+    settings.share(context.data)
+    results = [_measure(context, {**options, "scheme": scheme}, settings) for scheme in schemes]
+    if len(results) == 1:
+        return results[0]
+    return SchemesResult(**context.result_fields(scheme=schemes), results=results)
+
+
+def _measure(
+    context: ModelContext, options: Mapping[str, Any], settings: MeasureSettings
+) -> StatsResult:
+    only = units_up_to(context.reference, settings.limit)
+    _, simulation = simulate(context, options, only)
+    candidate, recipe = simulated_candidate(context, simulation), simulation.recipe
+    result = measure_nodes(context, candidate, settings, **quant_settings(recipe, options))
+    model = ModelFile(simulation.model) if only is None and settings.part is None else None
+    return replace(with_findings(result), recipe=recipe, _model=model)

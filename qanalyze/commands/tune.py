@@ -1,0 +1,145 @@
+"""`tune`: the cheapest precision mix that meets a target."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Real
+
+from qanalyze.commands.common.recipe import choose_recipe, quant_settings
+from qanalyze.commands.options import TuneOptions
+from qanalyze.context.model import ModelContext
+from qanalyze.errors import OptionError, listing
+from qanalyze.evaluate.evaluator import Evaluator, judged_outputs
+from qanalyze.evaluate.references import check_metric
+from qanalyze.evaluate.tasks.task import choose_task
+from qanalyze.graph.names import as_list
+from qanalyze.graph.operators import multiplies
+from qanalyze.graph.save import ModelFile, saved_size
+from qanalyze.graph.traverse import all_nodes, name_of
+from qanalyze.results.tune import TuneResult, TuneTrial
+from qanalyze.search.precision.confirm import FinalModel
+from qanalyze.search.precision.context import TuningContext
+from qanalyze.search.precision.levels import read_allow
+from qanalyze.search.precision.search import TuningSearch
+from qanalyze.search.precision.start import cheapest_start
+from qanalyze.search.precision.target import QualityTarget
+
+_FEW_HELD_OUT = 8
+
+
+def run(context: ModelContext, options: TuneOptions) -> TuneResult:
+    """Search, and report on the model found."""
+    began = time.monotonic()
+    max_drop, metric, labels = options["max_drop"], options["metric"], options["labels"]
+    allow, minimize, time_limit = options["allow"], options["minimize"], options["time_limit"]
+    target = QualityTarget(options["min_output_qsnr"], options["min_cos"], max_drop)
+    allowed, output = read_allow(allow), options["output"]
+    if minimize not in ("cost", "size"):
+        raise OptionError(f"--minimize is {minimize!r}. Choose cost or size.")
+    if time_limit is not None and not (isinstance(time_limit, Real) and time_limit > 0):
+        raise OptionError(f"--time-limit is a number of seconds above 0, not {time_limit!r}.")
+    if max_drop is None and not (metric is None and labels is None):
+        raise OptionError("--metric and --labels are for --max-drop. Add it, or leave them out.")
+    context.require_float()
+    recipe = choose_recipe(context, options)
+    notes = []
+    if recipe.branches not in (None, context.branches):
+        notes.append("The recipe was for other branches of an If. Those of this data were tuned.")
+    task = None if max_drop is None else choose_task(context, options)
+    metric_name = task and check_metric(context, task, metric)
+    outputs = judged_outputs(context, output)
+    recipe, given = replace(recipe, branches=None), recipe.default.name
+    if allow and options.get("recipe") is None:
+        recipe = cheapest_start(context, recipe, allowed, minimize, outputs)
+    if recipe.default.name != given:
+        allowed = list(dict.fromkeys([*allowed, given]))
+        notes.append(
+            f"The search started from {recipe.default.name}, which --allow lists, not {given}."
+        )
+    elif allow and given not in allowed:
+        notes.append(
+            f"Nodes that were not raised are {given}, the start, though --allow does not list it. "
+            "If the hardware lacks it, start from another --scheme."
+        )
+    tuning = TuningContext(Evaluator(context, outputs, task), recipe, target, metric)
+    tuning.deadline = began + (math.inf if time_limit is None else time_limit)
+    search = TuningSearch(tuning, allowed, minimize)
+    search.run()
+    finished = search.finish()
+    best, (quality, confirmed), costs = finished.candidate, finished.confirmed, tuning.costs
+    notes += [*finished.simulation.notes, *confirmed.notes, *_notes(tuning, finished, output)]
+    if search.leans_on_held_out:
+        notes.append(
+            "The held-out samples scored far lower than the others at first, so they took part in "
+            "the search. Check the model on new data, or tune on more."
+        )
+    common = context.result_fields(
+        [*notes, *(task.notes if task else ())],
+        **quant_settings(recipe, options),
+        **vars(target),
+        metric=metric_name,
+        allow=allowed,
+        minimize=minimize,
+        time_limit=time_limit,
+        output=as_list(output),
+    )
+    common["_inputs"] += tuple(task.labels.files) if task and task.labels else ()
+    return TuneResult(
+        **common,
+        target_met=all(map(target.met, finished.figures_to_meet)),
+        stopped=search.stopped,
+        output_qsnr=quality.output_qsnr,
+        search=finished.searched[0],
+        held_out=None if tuning.held_out is None else quality,
+        cost=best.cost,
+        cost_start=tuning.start.cost,
+        cost_float=costs.of_float,
+        bytes_before=context.loaded.size,
+        bytes_after=saved_size(finished.simulation.model),
+        outputs=confirmed.rows(),
+        mix=costs.mix(best.plan),
+        steps=search.steps,
+        changes=list(best.changes),
+        trials=[
+            TuneTrial(
+                action=tried.action,
+                output_qsnr=tried.quality.output_qsnr,
+                cost=costs.share(tried.cost),
+                weight_bytes=tried.weight_bytes,
+                met=target.met(tried.quality),
+            )
+            for tried in tuning.tried
+        ],
+        recipe=finished.simulation.recipe,
+        _model=ModelFile(finished.simulation.model),
+    )
+
+
+def _notes(
+    tuning: TuningContext, finished: FinalModel, output: str | Sequence[str] | None
+) -> list[str]:
+    notes = []
+    if tuning.held_out is None:
+        notes.append("The data is one batch, so nothing was held out to confirm the model on.")
+    elif tuning.held_out.samples < _FEW_HELD_OUT:
+        notes.append(
+            f"Few samples were held out ({tuning.held_out.samples}), so other data may score lower. "
+            "Pass 64 or more."
+        )
+    if others := [name for name in tuning.context.outputs(output) if name not in tuning.outputs]:
+        notes.append(f"Outputs that are not float were not judged: {listing(others, 3)}.")
+    if finished.confirmed[0].output_qsnr is None:
+        notes.append(
+            "An output is empty or changes its shape. Judge the tensors ahead of it with --output."
+        )
+    reached = {name_of(node) for node in tuning.context.flat.graph}
+    products = map(name_of, filter(multiplies, all_nodes(tuning.context.nested.graph)))
+    if unreached := [name for name in products if name not in reached]:
+        notes.append(
+            "Nodes in loops or in branches not taken stay in float, and outside the cost: "
+            f"{listing(unreached, 3)}."
+        )
+    return notes

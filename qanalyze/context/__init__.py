@@ -1,0 +1,1 @@
+"""The float model with its data and runtime, and what is kept between calls."""

@@ -1,0 +1,104 @@
+"""Work that is kept from one call to the next, for as long as what it came from is unchanged."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import onnx
+from google.protobuf.message import EncodeError
+
+from qanalyze.data.folders import list_files
+from qanalyze.errors import DataError
+
+T = TypeVar("T")
+
+
+class Cache:
+    """Each slot holds one value, the latest, so memory does not grow with the calls."""
+
+    def __init__(self, *, watch: bool = True) -> None:
+        """Without `watch`, sources are taken to stay as they are, as within a single call."""
+        self._watch = watch
+        self._slots: dict[str, tuple[Any, Any, Any]] = {}
+        self._iterators: list[Any] = []
+
+    def get(
+        self,
+        slot: str,
+        key: Any,
+        make: Callable[[], T],
+        files: Callable[[T], Iterable[Path]] = lambda value: (),
+    ) -> T:
+        """The slot's value, made anew unless its `key` is equal and its `files` are unchanged."""
+        if slot in self._slots:
+            old_key, value, stamps = self._slots.pop(slot)
+            if old_key == key and stamps == list(map(_file_stamp, files(value))):
+                self._slots[slot] = old_key, value, stamps
+                return cast(T, value)
+            del old_key, value  # free it before its successor is made
+        made = make()
+        self._slots[slot] = key, made, list(map(_file_stamp, files(made)))
+        return made
+
+    def stamp(self, source: Any) -> Any:
+        """A value that changes when a model's or a dataset's content does."""
+        return _stamp(source) if self._watch else id(source)
+
+    def claim(self, source: Any) -> None:
+        """Note that `source` is about to be read, and refuse an iterator that was read before."""
+        if not _is_one_shot(source):
+            return
+        if any(source is used for used in self._iterators):
+            raise DataError(
+                "the data is an iterator, which was read under other settings and cannot be read "
+                "again. Pass a list of feeds, or give the Analyzer a new iterator."
+            )
+        self._iterators = [*self._iterators[-3:], source]
+
+
+def _is_one_shot(source: Any) -> bool:
+    reader = hasattr(source, "get_next")
+    return not hasattr(source, "rewind") and (reader or isinstance(source, Iterator))
+
+
+def _stamp(source: Any) -> Any:
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).absolute()
+        return [
+            (file, _file_stamp(file)) for file in (list_files(path) if path.is_dir() else [path])
+        ]
+    if isinstance(source, onnx.ModelProto):
+        try:
+            return zlib.crc32(source.SerializeToString())
+        except (EncodeError, ValueError):  # over 2 GiB
+            return object()
+    return _content_stamp(source)
+
+
+def _content_stamp(source: Any) -> Any:
+    if source is None or isinstance(source, str | bytes | int | float):
+        return repr(source)
+    if _is_one_shot(source):
+        return source
+    if isinstance(source, np.ndarray | np.generic):
+        if source.dtype.kind in "OT":
+            return source.tolist()
+        return source.dtype, source.shape, zlib.crc32(np.ravel(source).view(np.uint8).data)
+    if isinstance(source, Mapping):
+        return {key: _content_stamp(value) for key, value in source.items()}
+    if isinstance(source, list | tuple):
+        return [_content_stamp(item) for item in source]
+    return object()  # nothing tells whether it has changed, so it is read for each call
+
+
+def _file_stamp(file: Path) -> tuple[int, ...] | None:
+    with suppress(OSError):
+        found = file.stat()
+        return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+    return None

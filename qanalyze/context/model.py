@@ -1,0 +1,217 @@
+"""A model with its data and runtime: where every analysis that runs a model starts."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from qanalyze.context.cache import Cache
+from qanalyze.data import DataOptions, Dataset, DataSource, open_data
+from qanalyze.errors import DataError, ModelError
+from qanalyze.execute.frame import choose_mask
+from qanalyze.execute.program import Reference
+from qanalyze.execute.resuming import ResumingExecutor
+from qanalyze.execute.runtime import CPU, Runtime
+from qanalyze.graph.fingerprint import fingerprint
+from qanalyze.graph.inputs import Feed, InputSpec, input_specs
+from qanalyze.graph.load import LoadedModel, ModelSource, load_model
+from qanalyze.graph.names import select
+from qanalyze.graph.traverse import all_nodes, name_of
+from qanalyze.graph.weights import quantized_nodes
+from qanalyze.records import to_plain
+from qanalyze.results.base import Skipped
+from qanalyze.rewrite.branches import find_branches, inline_branches
+from qanalyze.rewrite.packed.archive import is_archive, load_archive
+from qanalyze.rewrite.prepare import prepare
+
+RANDOM_NOTE = (
+    "The inputs are seeded random numbers, so the figures are only a rough guide. "
+    "Pass real samples with --data."
+)
+
+
+def read_model(source: ModelSource) -> LoadedModel:
+    """Read a model in any form that the commands take."""
+    return load_archive(source)[0] if is_archive(source) else load_model(source)
+
+
+def tensor_of(output: ir.Value) -> str:
+    """An output's name; for a classifier's map of scores, that of the tensor behind it."""
+    node = output.producer()
+    return name_of(node.inputs[0] if node is not None and node.op_type == "ZipMap" else output)
+
+
+class ModelContext:
+    """The float model of one call. Each part is made, or taken from the cache, when first used."""
+
+    def __init__(
+        self,
+        model: ModelSource,
+        data: DataSource = None,
+        options: Mapping[str, Any] | None = None,
+        cache: Cache | None = None,
+    ) -> None:
+        given = options or {}
+        self.cache = cache or Cache(watch=False)
+        libraries = given.get("custom_ops") or ()
+        libraries = [libraries] if isinstance(libraries, str | os.PathLike) else libraries
+        self.runtime = Runtime(
+            given.get("provider") or CPU, given.get("threads"), tuple(map(os.fspath, libraries))
+        )
+        names = {field.name for field in fields(DataOptions)}
+        self.options = DataOptions(**{key: given[key] for key in given if key in names})
+        calib = given.get("calib")
+        self.has_data = data is not None or calib is not None
+        self._model, self._mask = model, given.get("mask")
+        self._data: DataSource = calib if data is None else data
+        self._calib: DataSource = None if data is None else calib
+
+    @cached_property
+    def loaded(self) -> LoadedModel:
+        """The model as it was given."""
+        source = self._model
+        stamp = self.cache.stamp(source)
+        return self.cache.get("model", stamp, partial(read_model, source), lambda m: m.files)
+
+    @cached_property
+    def inputs(self) -> list[InputSpec]:
+        """What the data must fit. A second model may narrow it, before the data is opened."""
+        return input_specs(self.loaded.model)
+
+    @cached_property
+    def mask(self) -> str | None:
+        """The input that marks padding."""
+        return choose_mask(self._mask, self.inputs)
+
+    @property
+    def fingerprint(self) -> str:
+        """What a recipe knows the model by."""
+        return self.cache.get("fingerprint", self.loaded, lambda: fingerprint(self.loaded.model))
+
+    def require_float(self, model: ir.Model | None = None) -> None:
+        """Refuse a model that is quantized already, judging by `nested` or the form given."""
+        if found := quantized_nodes((model or self.nested).graph):
+            raise ModelError(
+                f"{self.loaded.name} is already quantized: it has the node {found[0]!r}. Pass the "
+                f"float model, or run `qanalyze compare FLOAT.onnx {self.loaded.name}`."
+            )
+
+    @cached_property
+    def data(self) -> Dataset:
+        """What is measured."""
+        return self._open("data", self._data)
+
+    @cached_property
+    def calib(self) -> Dataset:
+        """What sets ranges; the very same object as `data` unless it was given apart."""
+        if self._calib is None or self._calib is self._data:
+            return self.data
+        return self._open("calib", self._calib)
+
+    @cached_property
+    def nested(self) -> ir.Model:
+        """The prepared model, with its control flow. Written models derive from this one."""
+        make = partial(prepare, self.loaded.model, self.runtime)
+        return self.cache.get("prepared", (self.loaded, self.runtime), make)
+
+    def sample_feed(self) -> Feed:
+        """One feed to try a model on. Without data it is random, and no result mentions that."""
+        data = self.calib if self.has_data else self._open("data", None)
+        return next(iter(data)).feed
+
+    @property
+    def has_branches(self) -> bool:
+        """Whether the data decides which nodes run."""
+        return any(node.op_type == "If" for node in self.nested.graph)
+
+    @cached_property
+    def branches(self) -> dict[str, bool]:
+        """The Ifs that take one branch on all the data."""
+        if not self.has_branches:
+            return {}
+        arguments = self.nested, list(dict.fromkeys([self.data, self.calib])), self.runtime
+        return self.cache.get("branches", arguments, lambda: find_branches(*arguments))
+
+    @cached_property
+    def flat(self) -> ir.Model:
+        """`nested` with those branches inlined. Its nodes are the ones that get rows."""
+        arguments = self.nested, self.branches
+        return self.cache.get("flat", arguments, lambda: inline_branches(*arguments))
+
+    @cached_property
+    def reference(self) -> Reference:
+        """`flat`, cut into segments for the paired executor."""
+        return self.cache.get("reference", self.flat, lambda: Reference(self.flat, self.runtime))
+
+    def outputs(self, patterns: str | Sequence[str] | None = None) -> list[str]:
+        """The tensors that stand for the model: its outputs, or those that `--output` picks."""
+        if not patterns:
+            return list(dict.fromkeys(map(tensor_of, self.nested.graph.outputs)))
+        known = list(self.reference.stage)
+        own = self.outputs()
+        return select(patterns, [*own, *known], "--output", "output or tensor")
+
+    def unreached(self) -> list[Skipped]:
+        """The nodes in loop bodies and in branches that were not inlined."""
+        top = {name_of(node) for node in self.flat.graph}
+        held = {
+            name_of(inner): f"inside the {node.op_type} {node.name!r}, which is measured as a whole"
+            for node in self.flat.graph
+            for inner in all_nodes([node])
+        }
+        untaken = "not needed by the branches that this data takes"
+        return [
+            Skipped(name=name, reason=held.get(name, untaken))
+            for name in map(name_of, all_nodes(self.nested.graph))
+            if name not in top and name not in self.branches
+        ]
+
+    def result_fields(self, notes: Sequence[str] = (), **settings: Any) -> dict[str, Any]:
+        """The fields that every result has, for its constructor. Call it after the work."""
+        used = list(dict.fromkeys(vars(self)[k] for k in ("data", "calib") if k in vars(self)))
+        told = [RANDOM_NOTE] if any(dataset.random for dataset in used) else []
+        told += [note for dataset in used for note in dataset.notes]
+        own = {
+            "model": self.loaded.name,
+            "data": used[0].description if used else None,
+            "calib": used[1].description if len(used) > 1 else None,
+            "random_inputs": any(dataset.random for dataset in used),
+            **to_plain(self.options),
+            "mask": self.mask,
+            "provider": self.runtime.provider,
+            "threads": self.runtime.threads,
+            "custom_ops": [Path(library).name for library in self.runtime.custom_ops],
+        }
+        return {
+            "settings": to_plain(own | settings),
+            "environment": self.runtime.describe(),
+            "notes": list(dict.fromkeys([*told, *notes])),
+            "_inputs": (*self.loaded.files, *(file for d in used for file in d.files)),
+        }
+
+    def _open(self, slot: str, source: DataSource) -> Dataset:
+        @lru_cache(maxsize=1)
+        def whole() -> ResumingExecutor:
+            return ResumingExecutor.uncut(self.nested, self.runtime)
+
+        def refusal(feed: Feed) -> str | None:
+            try:
+                whole().run(feed)
+            except DataError as error:
+                return str(error)
+            return None
+
+        def read() -> Dataset:
+            self.cache.claim(source)
+            return open_data(source, self.inputs, self.options, refusal)
+
+        _ = self.mask  # a wrong --mask is refused before any data is read
+        # Random inputs are fitted to the model itself.
+        origin = self.nested if source is None else self.cache.stamp(source)
+        return self.cache.get(slot, (origin, self.inputs, self.options), read)

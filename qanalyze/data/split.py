@@ -1,0 +1,55 @@
+"""Sharing the samples out, so that no figure is measured on the samples that shaped it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qanalyze.data import Dataset
+
+
+@dataclass(frozen=True)
+class DataSplit:
+    """Three parts of the data. Where there are too few batches, a part stands in for another."""
+
+    fit: Dataset
+    """Gives ranges and Hessians."""
+    validation: Dataset
+    """Judges each option of a search."""
+    held_out: Dataset | None
+    """Confirms the result. None for a single batch."""
+
+    @classmethod
+    def of(
+        cls, data: Dataset, held_out: int, validation: int = 0, *, shuffle: bool = False
+    ) -> DataSplit:
+        """Set these numbers of batches aside, and at least one to hold out.
+
+        Data is often sorted by class or length, so each part spans all of it: evenly, or with
+        `shuffle` by a seeded draw.
+        """
+        count, held_out = len(data), max(held_out, 1)
+        if count < 2:
+            return cls(data, data, None)
+        if shuffle:
+            order = np.random.default_rng(0).permutation(count).tolist()
+        else:
+            kept = evenly_spaced(count, count - held_out)
+            order = [*sorted(set(range(count)) - set(kept)), *kept]
+        edge = held_out + validation
+        last, middle, first = order[:held_out], order[held_out:edge], order[edge:]
+        return cls(
+            *(data.subset(sorted(part)) for part in (first or middle, middle or first, last))
+        )
+
+
+def evenly_spaced(count: int, wanted: int) -> list[int]:
+    """At most `wanted` of the numbers below `count`."""
+    wanted = min(wanted, count)
+    return [index * count // wanted for index in range(wanted)]
+
+
+def thinned(data: Dataset, batches: int) -> Dataset:
+    """At most this many batches, from all over the data."""
+    return data.subset(evenly_spaced(len(data), batches))

@@ -1,0 +1,1 @@
+"""Every figure about an output or a node."""

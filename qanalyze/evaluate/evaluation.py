@@ -1,0 +1,180 @@
+"""The running sums of a model's outputs, and every figure that follows from them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from qanalyze.evaluate.tasks.accumulator import MetricAccumulator
+from qanalyze.metrics.figures import Array
+from qanalyze.metrics.sums import ErrorSums
+from qanalyze.results.figures import OutputRow
+
+RUINED = 10.0
+"""The noise, as a multiple of the signal, of an output that is broken or cannot be compared."""
+
+
+@dataclass(eq=False)
+class OutputSums:
+    """Running sums for one output."""
+
+    plain: ErrorSums = field(default_factory=ErrorSums)
+    optimized: ErrorSums = field(default_factory=lambda: ErrorSums(per_channel=False))
+    equal: int = 0
+    compared: int = 0
+    optimizer_error: str | None = None
+
+    def merge(self, other: OutputSums) -> None:
+        """Add the sums of other batches."""
+        self.plain.merge(other.plain)
+        self.optimized.merge(other.optimized)
+        self.equal += other.equal
+        self.compared += other.compared
+        self.optimizer_error = self.optimizer_error or other.optimizer_error
+
+    def row(self, name: str, is_float: bool) -> OutputRow:
+        """The figures so far."""
+        if not is_float:
+            share = self.equal / self.compared if self.compared and not self.plain.problem else None
+            reason = self.plain.problem or "not a float tensor"
+            return OutputRow(name=name, is_float=False, agreement=share, not_comparable=reason)
+        optimized = None if self.optimizer_error else self.optimized.qsnr
+        return OutputRow(name=name, qsnr_optimized=optimized, **vars(self.plain.figures()))
+
+
+@dataclass
+class Hits:
+    """How many of some answers are right."""
+
+    hits: int = 0
+    count: int = 0
+
+    def add(self, right: Array) -> None:
+        self.merge(Hits(int(np.count_nonzero(right)), right.size))
+
+    def merge(self, other: Hits) -> None:
+        self.hits += other.hits
+        self.count += other.count
+
+    @property
+    def share(self) -> float | None:
+        return self.hits / self.count if self.count else None
+
+
+@dataclass(eq=False)
+class Evaluation:
+    """One model against the reference, over any number of batches. Two of them merge."""
+
+    sums: dict[str, OutputSums]
+    floats: Sequence[str]
+    """The outputs that have a QSNR."""
+    energies: list[Array] | None = None
+    """On request, for each batch: the signal and the noise of each float output."""
+    agreement: Hits = field(default_factory=Hits)
+    accuracy: Hits = field(default_factory=Hits)
+    """Of the top-1 answers: against the reference's, and against the labels."""
+    task: MetricAccumulator | None = None
+    task_optimized: MetricAccumulator | None = None
+
+    def merge(self, other: Evaluation) -> None:
+        """Add the sums of other batches."""
+        for name, sums in self.sums.items():
+            sums.merge(other.sums[name])
+        if self.energies is not None:
+            self.energies += other.energies or []
+        self.agreement.merge(other.agreement)
+        self.accuracy.merge(other.accuracy)
+        for total, part in ((self.task, other.task), (self.task_optimized, other.task_optimized)):
+            if total is not None and part is not None:
+                total.merge(part)
+
+    def rows(self) -> list[OutputRow]:
+        """The figures of each output."""
+        return [sums.row(name, name in self.floats) for name, sums in self.sums.items()]
+
+    def optimized(self) -> Evaluation:
+        """The same model under onnxruntime's default optimisations."""
+        sums = {
+            name: OutputSums(ErrorSums() if both.optimizer_error else both.optimized)
+            for name, both in self.sums.items()
+        }
+        return Evaluation(sums, self.floats, task=None if self.notes else self.task_optimized)
+
+    @property
+    def notes(self) -> list[str]:
+        """What to tell the user if the model fails under onnxruntime's default options."""
+        errors = dict.fromkeys(sums.optimizer_error for sums in self.sums.values())
+        return [f"With onnxruntime's default optimisations, {error}" for error in errors if error]
+
+    @property
+    def problem(self) -> str | None:
+        """Why a float output cannot be compared, if so."""
+        problems = ((name, self.sums[name].plain.problem) for name in self.floats)
+        return next((f"{name}: {problem}" for name, problem in problems if problem), None)
+
+    @property
+    def qsnr(self) -> float | None:
+        """The one number that stands for a model: the worst float output's, if each has one."""
+        return _least([sums.qsnr for sums in self._errors])
+
+    @property
+    def cos(self) -> float | None:
+        """The least cosine of a float output, if each has one."""
+        return _least([s.figures().cos if s.noise < math.inf else None for s in self._errors])
+
+    @property
+    def noises(self) -> list[float]:
+        """Noise over signal for each float output, up to RUINED."""
+
+        def share(sums: ErrorSums) -> float:
+            if sums.problem or (sums.noise and not sums.noise < RUINED * sums.signal):
+                return RUINED
+            return sums.noise and sums.noise / sums.signal
+
+        return list(map(share, self._errors))
+
+    @property
+    def noise(self) -> float:
+        """Their sum. That of separate causes adds up, roughly."""
+        return sum(self.noises)
+
+    @property
+    def batch_noises(self) -> Array:
+        """Each batch's squared error over all outputs."""
+        return np.array([energies[:, 1].sum() for energies in self.energies or ()])
+
+    @property
+    def relative_variance(self) -> float:
+        """The variance of the noise over its square: near 1 if one batch causes it all."""
+        errors = self.batch_noises
+        total = errors.sum()
+        return float(np.sum((errors / total) ** 2) - 1 / len(errors)) if 0 < total < math.inf else 0
+
+    @property
+    def standard_error(self) -> float:
+        """That of the worst output's noise over signal, as a share of it."""
+        noises = self.noises
+        worst = int(np.argmax(noises))
+        if not self.energies or not 0 < noises[worst] < RUINED:
+            return 0.0
+        signal, noise = np.array([energies[worst] for energies in self.energies]).T
+        return float(np.linalg.norm(noise - noises[worst] * signal) / noise.sum())
+
+    @property
+    def _errors(self) -> list[ErrorSums]:
+        return [self.sums[name].plain for name in self.floats]
+
+
+def gain(before: float | None, after: float | None) -> float | None:
+    """The dB from one QSNR to another. From an infinite one to the same, nothing is gained."""
+    if before is None or after is None:
+        return None
+    return 0.0 if before == after else after - before
+
+
+def _least(figures: Sequence[float | None]) -> float | None:
+    known = [figure for figure in figures if figure is not None]
+    return min(known) if known and len(known) == len(figures) else None

@@ -1,0 +1,266 @@
+"""The one judge of outputs. It alone knows their padding, mask sentinels and types."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.context.model import ModelContext
+from qanalyze.data import Dataset, Labels
+from qanalyze.data.labels import IGNORED
+from qanalyze.errors import DataError, ModelError, QAnalyzeError, listing
+from qanalyze.evaluate.evaluation import Evaluation, OutputSums
+from qanalyze.evaluate.tasks.accumulator import MetricAccumulator
+from qanalyze.evaluate.tasks.task import Task
+from qanalyze.execute.frame import Frame
+from qanalyze.execute.observer import REFERENCE, Key, Observer, PairedGraph
+from qanalyze.execute.paired import PairedExecutor
+from qanalyze.graph.masks import mask_tensors
+from qanalyze.graph.types import FLOAT_TYPE_NAMES
+from qanalyze.graph.weights import SENTINEL, is_large
+from qanalyze.metrics.figures import Array
+from qanalyze.metrics.region import Region, whole
+from qanalyze.metrics.sums import ErrorSums
+from qanalyze.progress import track
+
+Outputs = Mapping[str, Any]
+"""One batch's values, under the reference's names."""
+
+_FLOAT, _PLAIN, _OPTIMIZED = "uncut float model", "judged model", "optimized model"
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluator:
+    """Compares a model's outputs with those of the context's float model."""
+
+    context: ModelContext
+    names: Sequence[str]
+    """The outputs, or the tensors that `--output` picks."""
+    task: Task | None = None
+    """Also score this task, whose output need not be among `names`."""
+    answers: bool = False
+    """Also count the top-1 answers that agree."""
+    labels: Labels | None = None
+    """With `answers`: the true class numbers."""
+
+    @cached_property
+    def floats(self) -> list[str]:
+        """The names that are float tensors, or sequences of them."""
+        return [name for name in self.names if is_float_output(self.context, name)]
+
+    @cached_property
+    def tensors(self) -> list[str]:
+        """All that a run must give."""
+        wanted = dict.fromkeys([*self.names, *([self.task.output] if self.task else [])])
+        return [name for name in wanted if self.context.reference.hands_out(name)]
+
+    def start(self, *, detailed: bool = False, by_batch: bool = False) -> Evaluation:
+        """Empty sums. `detailed` adds those of each channel, and `by_batch` each batch's noise."""
+        sums = {name: OutputSums(ErrorSums(per_channel=detailed)) for name in self.names}
+        tasks = [MetricAccumulator(self.task) if self.task else None for _ in range(2)]
+        energies: list[Array] | None = [] if by_batch else None
+        return Evaluation(sums, self.floats, energies, task=tasks[0], task_optimized=tasks[1])
+
+    def compare(
+        self, frame: Frame, expected: Outputs, found: Outputs, *, by_batch: bool = False
+    ) -> Evaluation:
+        """The evaluation of one batch."""
+        evaluation = self.start(by_batch=by_batch)
+        self.add(evaluation, frame, expected, found)
+        if evaluation.energies is not None:
+            errors = (evaluation.sums[name].plain for name in self.floats)
+            pairs = [(sums.signal, math.inf if sums.problem else sums.noise) for sums in errors]
+            evaluation.energies.append(np.reshape(pairs, (-1, 2)))
+        return evaluation
+
+    def add(
+        self,
+        evaluation: Evaluation,
+        frame: Frame,
+        expected: Outputs,
+        found: Outputs,
+        optimized: Outputs | None = None,
+    ) -> None:
+        """Add one batch. `optimized` has the same model's values, or the error that it gave."""
+        optimized = optimized or {}
+        for name, sums in evaluation.sums.items():
+            x, y, fast = (_as_array(side.get(name)) for side in (expected, found, optimized))
+            if isinstance(fast, QAnalyzeError):
+                sums.optimizer_error, fast = sums.optimizer_error or str(fast), None
+            if x is None or y is None:
+                continue
+            region = frame.region(name, x.shape)
+            if x.dtype.kind == "f" and y.dtype.kind == "f":
+                sums.plain.add(x, y, region, self._floor(name))
+                if fast is not None:
+                    sums.optimized.add(x, fast, region, self._floor(name))
+            elif x.shape != y.shape:
+                sums.plain.problem = f"shapes differ: {list(x.shape)} and {list(y.shape)}"
+            elif x.size:
+                same = region.select(np.asarray(x == y))
+                sums.equal += int(same.sum())
+                sums.compared += same.size
+        if self.answers:
+            self._add_answers(evaluation, frame, expected, found)
+        for scores, side in ((evaluation.task, found), (evaluation.task_optimized, optimized)):
+            name = self.task.output if self.task else ""
+            if scores is not None and name in side and not isinstance(side[name], QAnalyzeError):
+                scores.add(frame, expected[name], side[name], self._counted(frame, name, expected))
+
+    def measure(
+        self,
+        model: ir.Model,
+        data: Dataset,
+        pairs: Mapping[str, str] | None = None,
+        *,
+        optimize: bool = True,
+        label: str = "Measuring the outputs",
+    ) -> Evaluation:
+        """Run `model` beside the reference. `pairs` gives its names, where they are not the same."""
+        observer = OutputObserver(self, model, pairs, optimize=optimize)
+        executor = PairedExecutor(
+            self.context.reference, [observer], observer.graphs, self.context.mask
+        )
+        evaluation: Evaluation = executor.run(track(data, label))[observer]
+        return evaluation
+
+    def classes(self, frame: Frame, expected: Outputs) -> int | None:
+        """How many scores each top-1 answer is picked from. None if an output holds the answers."""
+        answering = self._answering(frame, expected)
+        return answering[1].shape[1] if answering and answering[0] in self.floats else None
+
+    @cached_property
+    def _masks(self) -> set[str]:
+        return mask_tensors(self.context.reference.model.graph)
+
+    def _floor(self, name: str) -> float:
+        return SENTINEL if name in self._masks else -math.inf
+
+    def _counted(self, frame: Frame, name: str, expected: Outputs) -> Array | None:
+        """False at an output's padding and sentinels. None where every element counts."""
+        x = expected[name]
+        if not isinstance(x, np.ndarray):
+            return None
+        region = frame.region(name, x.shape)
+        if region.is_whole and name not in self._masks:
+            return None
+        return np.asarray(region.keep().reshape(x.shape) & ~(x <= self._floor(name)))
+
+    def _answering(self, frame: Frame, expected: Outputs) -> tuple[str, Region] | None:
+        """The output that holds the answers: the first float one, or else the first of integers."""
+        arrays = {n: x for n in self.names if isinstance(x := expected.get(n), np.ndarray)}
+        for name in [name for name in arrays if name in self.floats][:1]:
+            shape = arrays[name].shape
+            region = frame.region(name, shape)
+            region = whole(shape, -1) if region.axis is None and shape else region
+            if region.shape[1] > 1 and 0 not in shape:
+                return name, region
+        integers = (name for name, x in arrays.items() if x.dtype.kind in "iub")
+        return next(((name, frame.region(name, arrays[name].shape)) for name in integers), None)
+
+    def _add_answers(
+        self, evaluation: Evaluation, frame: Frame, expected: Outputs, found: Outputs
+    ) -> None:
+        batch, answers, answering = frame.batch, 0, self._answering(frame, expected)
+        if answering is not None:
+            name, region = answering
+            x, y = expected[name], found[name]
+            comparable = x.shape == y.shape  # answers of another shape are all misses
+            x, y = (side.reshape(region.shape) for side in (x, y if comparable else x))
+            real = region.keep()
+            if name in self.floats:
+                x, y, real = x.argmax(axis=1), y.argmax(axis=1), np.asarray(real.any(axis=1))
+            evaluation.agreement.add((x == y)[real] & comparable)
+            answers = x.size
+        if self.labels is None:
+            return
+        truth = self.labels.values[batch.first : batch.first + batch.size]
+        if truth.size != answers:
+            raise DataError(
+                f"{self.labels.origin} holds {truth.size} labels for a batch on which the model "
+                f"gives {answers or 'no'} answers. Labels need a score for each class: name them "
+                "with --output, or leave --labels out."
+            )
+        truth = truth.reshape(y.shape)
+        evaluation.accuracy.add((y == truth)[real & (truth != IGNORED)] & comparable)
+
+
+class OutputObserver(Observer[Evaluation]):
+    """An evaluator in a paired run. The executor must also run `graphs`."""
+
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        model: ir.Model,
+        pairs: Mapping[str, str] | None = None,
+        running: Mapping[str, Key] | None = None,
+        *,
+        optimize: bool = True,
+    ) -> None:
+        """`pairs` gives `model`'s value for each reference tensor that it has.
+
+        `running` gives the same values in a graph that runs anyway, which spares a run.
+        """
+        self._evaluator, context = evaluator, evaluator.context
+        self._names = [name for name in evaluator.tensors if pairs is None or name in pairs]
+        self.needs_padding = evaluator.task is not None
+        # onnxruntime keeps float16 in float32 within a session, so cuts would change the values.
+        uncut = context.reference.has_float16
+        self.graphs = {
+            _FLOAT: PairedGraph(context.flat, whole=True),
+            _PLAIN: PairedGraph(model, whole=uncut or not is_large(model)),
+            _OPTIMIZED: PairedGraph(model, whole=True, optimized=True),
+        }
+        shared = running if running and not uncut and running.keys() >= set(self._names) else {}
+        self._keys: list[Key] = []
+        for name in self._names:
+            value = name if pairs is None else pairs[name]
+            self._keys += [(REFERENCE, name), (_FLOAT if uncut else REFERENCE, name)]
+            self._keys += [shared.get(name, (_PLAIN, value)), *[(_OPTIMIZED, value)] * optimize]
+
+    @property
+    def keys(self) -> Sequence[Key]:
+        return self._keys
+
+    def start(self) -> Evaluation:
+        return self._evaluator.start(detailed=True)
+
+    def add(self, sums: Evaluation, values: Sequence[Any], frame: Frame) -> None:
+        if self._names:
+            each = len(values) // len(self._names)
+            sides = (dict(zip(self._names, values[at::each], strict=True)) for at in range(1, each))
+            self._evaluator.add(sums, frame, *sides)
+
+
+def judged_outputs(context: ModelContext, patterns: str | Sequence[str] | None) -> list[str]:
+    """The float ones among the outputs, or among the tensors that `--output` picks."""
+    chosen = context.outputs(patterns)
+    names = [n for n in chosen if is_float_output(context, n) and context.reference.hands_out(n)]
+    if not names:
+        raise ModelError(
+            f"there is no float tensor to judge among {listing(chosen)}. Pick one, such as the "
+            "scores ahead of an ArgMax, with --output."
+        )
+    return names
+
+
+def is_float_output(context: ModelContext, name: str) -> bool:
+    """Whether a reference value is a float tensor, or a sequence of them."""
+    stored = context.flat.graph.initializers.get(name)
+    if stored is not None and stored.const_value is not None:
+        return stored.const_value.dtype.is_floating_point()
+    kind = context.reference.types.get(name, "")
+    return "map(" not in kind and any(own in kind for own in FLOAT_TYPE_NAMES)
+
+
+def _as_array(value: Any) -> Any:
+    """A tensor as it is, a sequence's tensors joined, and None for an absent value."""
+    if isinstance(value, list):
+        return np.concatenate([item.reshape(-1) for item in value]) if value else None
+    return value

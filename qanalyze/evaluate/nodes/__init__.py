@@ -1,0 +1,1 @@
+"""The figures of each node, for `stats` and `compare`."""

@@ -1,0 +1,209 @@
+"""Finding, in a quantized graph of any form, the integers that a row's product multiplies."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+from qanalyze.execute.runtime import Runtime
+from qanalyze.graph.operators import OPERATORS, Role, is_op, operator, role
+from qanalyze.graph.traverse import input_at
+from qanalyze.matching.constants import Constants
+from qanalyze.matching.conversions import Conversions
+from qanalyze.matching.forms import Slot, form_of, is_known
+from qanalyze.metrics.products import Product, Span
+
+_PRODUCTS = [op for op, row in OPERATORS.items() if row.role in (Role.CONVOLUTION, Role.PRODUCT)]
+_CODERS = ("QuantizeLinear", "DequantizeLinear")
+_BYTE: Span = (0, 255)
+
+
+class NoAccumulator(Exception):
+    """The product is not one sum of integers. The message says why."""
+
+
+@dataclass(frozen=True)
+class IntegerOperand:
+    """One side of a product."""
+
+    value: ir.Value
+    scale: ir.Value | None
+    zero_point: ir.Value | None
+    limits: Span | None
+    """The stored integers' range. None: that of `value`'s type."""
+    constant: bool
+    decoded: bool = False
+    """`value` is dequantized already."""
+    axis: int | None = None
+    """With `decoded`: the axis of the scales, if there are several."""
+    dynamic: bool = False
+    """Its scale and zero point follow the data. Without a `scale`, the node works them out."""
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class IntegerProduct:
+    """What one accumulator adds up."""
+
+    product: Product
+    operands: tuple[IntegerOperand, IntegerOperand]
+    bias: ir.Value | None = None
+    bias_scale: ir.Value | None = None
+    """Set when `bias` holds integers that a DequantizeLinear reads."""
+    bias_gain: float = 1.0
+    flat_bias: bool = True
+    """The bias is the node's own input, so a convolution's is one value a channel."""
+    rescales: list[ir.Value] = field(default_factory=list)
+    """For a node that yields bare sums: what they are multiplied by ahead of the bias."""
+
+
+class ProductFinder:
+    """Reads the products of one candidate."""
+
+    def __init__(self, model: ir.Model, runtime: Runtime) -> None:
+        self._constants = Constants(model, runtime)
+        self._conversions = Conversions(self._constants, {})
+
+    def find(self, value: ir.Value, others: Collection[ir.Value]) -> IntegerProduct:
+        """The product that `value` comes from, looking no further back than the `others`."""
+        path = self._path(value, others)
+        if not path:
+            raise NoAccumulator("the quantized model computes it with another operator")
+        node = path[0]
+        form = form_of(node)
+        if form.packed:
+            raise NoAccumulator("only its weights are integers")
+        x, w = (self._operand(node, slot) for slot in form.inputs[:2])
+        if x is None or w is None:
+            weighted = any(side is not None and side.constant for side in (x, w))
+            raise NoAccumulator("only its weights are integers" if weighted else "it runs in float")
+        if problem := x.problem or w.problem:
+            raise NoAccumulator(problem)
+        found = IntegerProduct(_product(node, form.op), (x, w))
+        alpha = node.attributes.get_float("alpha", 1.0) or 1.0
+        bias = input_at(node, form.inputs[2][0]) if len(form.inputs) > 2 else None
+        if bias is None:
+            return self._with_added_bias(replace(found, bias_gain=1 / alpha), path)
+        found = replace(found, bias=bias, bias_gain=node.attributes.get_float("beta", 1.0) / alpha)
+        source = _uncast(bias).producer()
+        if source and is_known(source, "DequantizeLinear") and self._is_wide(source):
+            return replace(found, bias=source.inputs[0], bias_scale=source.inputs[1])
+        return found
+
+    def _is_wide(self, decoder: ir.Node) -> bool:
+        """Whether it reads int32, which has no zero point and which float32 cannot hold."""
+        return self._conversions.dtype(decoder.inputs[0]) == ir.DataType.INT32
+
+    def _path(self, value: ir.Value, others: Collection[ir.Value]) -> list[ir.Node]:
+        """The product, then the nodes from there to `value`. Empty if there is none."""
+        node = value.producer()
+        if node is None or value in self._constants:
+            return []
+        if form_of(node).op in _PRODUCTS:
+            return [node]
+        passes = role(node) in (Role.ELEMENTWISE, Role.RESHAPE) or is_known(
+            node, *_CODERS, "BatchNormalization", "QLinearAdd", "QLinearMul"
+        )
+        for source in node.inputs if passes else ():
+            if source is not None and source not in others and (path := self._path(source, others)):
+                return [*path, node]
+        return []
+
+    def _with_added_bias(self, found: IntegerProduct, path: list[ir.Node]) -> IntegerProduct:
+        """Take the constant that is added to the sums, with at most their scale in between."""
+        rescales: list[ir.Value] = []
+        bare = any(operand.scale is None for operand in found.operands)
+        for node in path[1:]:
+            side = [v for v in node.inputs if v is not None and v.producer() not in path]
+            fixed = [value for value in side if value in self._constants]
+            if is_op(node, "Add") and fixed:
+                return replace(found, bias=fixed[0], flat_bias=False, rescales=rescales)
+            if is_op(node, "Mul") and bare and side:
+                rescales.append(side[-1])
+            elif not is_op(node, "Cast", "Identity"):
+                break
+        return found
+
+    def _operand(self, node: ir.Node, slot: Slot) -> IntegerOperand | None:
+        value, scale, zero_point = (input_at(node, index) for index in slot)
+        assert value is not None
+        constant = value in self._constants
+        if slot[1:] != (None, None):
+            dynamic = zero_point is not None and zero_point not in self._constants
+            return IntegerOperand(value, scale, zero_point, None, constant, dynamic=dynamic)
+        if is_known(node, "DynamicQuantizeMatMul"):
+            return IntegerOperand(value, None, None, _BYTE, constant, decoded=True, dynamic=True)
+        return self._decoded(_uncast(value))
+
+    def _decoded(self, value: ir.Value) -> IntegerOperand | None:
+        """A float operand that comes from a DequantizeLinear, by way of moves at most."""
+        moves, node = [], value.producer()
+        while node is not None and (operator(node).keeps_scale or is_op(node, "Cast")):
+            moves.append(node)
+            node = node.inputs[0].producer() if node.inputs[0] else None
+        if node is None or not is_known(node, "DequantizeLinear"):
+            return None
+        codes, scale, zero_point = (input_at(node, index) for index in range(3))
+        assert codes is not None
+        dtype = self._conversions.dtype(zero_point) or self._conversions.dtype(codes)
+        if dtype is not None and not dtype.is_integer():
+            return None
+        scales = self._constants.find(scale)
+        limits = self._limits(codes, dtype or ir.DataType.UINT8)
+        constant = value in self._constants
+        found = IntegerOperand(
+            value, scale, zero_point, limits, constant, True, dynamic=scales is None
+        )
+        if scales is None or scales.size == 1:
+            return found
+        if node.attributes.get_int("block_size", 0):
+            problem = "each block of its weights has a sum of its own"
+        elif (axis := self._moved_axis(node.attributes.get_int("axis", 1), moves)) is None:
+            problem = "its scales for each channel are reshaped on the way to it"
+        else:
+            return replace(found, axis=axis)
+        return replace(found, problem=problem) if constant else None
+
+    def _moved_axis(self, axis: int, moves: list[ir.Node]) -> int | None:
+        for node in reversed(moves):
+            if is_op(node, "Transpose"):
+                order = list(node.attributes.get_ints("perm") or ())
+                axis = order.index(axis % len(order)) if order else -1 - axis
+            elif not is_op(node, "Cast", "Identity") and not self._keeps_shape(node):
+                return None
+        return axis
+
+    def _keeps_shape(self, node: ir.Node) -> bool:
+        before, after = (self._constants.find(v) for v in (node.inputs[0], node.outputs[0]))
+        same = before is not None and after is not None and before.shape == after.shape
+        return same and role(node) is Role.RESHAPE
+
+    def _limits(self, codes: ir.Value, dtype: ir.DataType) -> Span:
+        """The range of the type, or the narrower one that a Clip ahead of the quantizer sets."""
+        encoder = codes.producer()
+        source = None if encoder is None else input_at(encoder, 0)
+        clip = None if source is None else source.producer()
+        narrowed = self._conversions.at(clip) if clip and is_op(clip, "Clip") else None
+        if narrowed and narrowed.coding:
+            return narrowed.coding.ends
+        return int(dtype.min), int(dtype.max)
+
+
+def _uncast(value: ir.Value) -> ir.Value:
+    while is_op(node := value.producer(), "Cast") and node and node.inputs[0]:
+        value = node.inputs[0]
+    return value
+
+
+def _product(node: ir.Node, op: str) -> Product:
+    get = node.attributes
+    lists = ("strides", "dilations", "pads", "output_padding", "output_shape")
+    return Product(
+        op,
+        group=get.get_int("group", 1),
+        auto_pad=get.get_string("auto_pad", "NOTSET"),
+        transposed=(bool(get.get_int("transA", 0)), bool(get.get_int("transB", 0))),
+        **{key: tuple(get.get_ints(key) or ()) for key in lists},
+    )

@@ -1,0 +1,175 @@
+"""One paired run of the reference, the candidate and its local path."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from qanalyze.context.model import ModelContext
+from qanalyze.evaluate.evaluator import Evaluator, OutputObserver, is_float_output
+from qanalyze.evaluate.nodes.observers import ErrorObserver, QuantizerObserver
+from qanalyze.evaluate.nodes.overflow import overflow_observers
+from qanalyze.evaluate.nodes.rows import (
+    node_rows,
+    quantizer_rows,
+    step_numbers,
+    units_up_to,
+    without_rows,
+)
+from qanalyze.evaluate.nodes.settings import MeasureSettings
+from qanalyze.evaluate.nodes.summary import summarize
+from qanalyze.evaluate.nodes.totals import Totals
+from qanalyze.execute.observer import REFERENCE, Key, Observer, PairedGraph
+from qanalyze.execute.paired import PairedExecutor
+from qanalyze.graph.masks import may_hold_sentinels
+from qanalyze.graph.traverse import name_of
+from qanalyze.graph.weights import is_large
+from qanalyze.matching.candidate import Candidate, RowSpec
+from qanalyze.progress import track
+from qanalyze.records import to_plain
+from qanalyze.results.base import Skipped
+from qanalyze.results.figures import OutputRow
+from qanalyze.results.stats import Shard, StatsResult
+
+CANDIDATE, UNCUT, UNCUT_FLOAT = "candidate", "uncut candidate", "uncut reference"
+
+
+def measure_nodes(
+    context: ModelContext, candidate: Candidate, options: MeasureSettings, **settings: Any
+) -> StatsResult:
+    """Measure `candidate` against the subject. `settings` join those in the result."""
+    candidate, beyond = _limited(context, candidate, options.limit)
+    names = context.outputs(options.output)
+    totals = _run(context, candidate, options, names, beyond)
+    reference, specs, quantizers = context.reference, candidate.rows, candidate.quantizers
+    result = StatsResult(
+        **context.result_fields(candidate.notes, **settings, **options.settings()),
+        samples=totals.samples,
+        bytes_before=context.loaded.size,
+        bytes_after=None if beyond else candidate.size,
+        outputs=[OutputRow(name=name, is_float=is_float_output(context, name)) for name in names],
+        nodes=node_rows(reference, specs, quantizers, options.local),
+        weights=list(candidate.weights),
+        quantizers=quantizer_rows(specs, quantizers),
+        skipped=[*candidate.skipped, *context.unreached(), *without_rows(reference)],
+    )
+    if options.part is not None:
+        index, count = options.part
+        shard = Shard(
+            index=index, count=count, data=context.data.fingerprint(), totals=to_plain(totals)
+        )
+        result = replace(result, shard=shard)
+    return summarize(result, totals)
+
+
+def _limited(
+    context: ModelContext, candidate: Candidate, limit: int | None
+) -> tuple[Candidate, bool]:
+    """The candidate up to a step, and whether that left anything out."""
+    if units_up_to(context.reference, limit) is None or limit is None:
+        return candidate, False
+    steps = step_numbers(context.reference)
+    rows = [spec for spec in candidate.rows if steps[spec.unit.name] <= limit]
+    used = {i: at for at, i in enumerate(sorted({i for spec in rows for i in spec.quantizers}))}
+    later = [Skipped(name=name, reason="after --limit") for name in steps if steps[name] > limit]
+    return replace(
+        candidate,
+        rows=[replace(spec, quantizers=[used[i] for i in spec.quantizers]) for spec in rows],
+        quantizers=[candidate.quantizers[index] for index in used],
+        weights=[w for w in candidate.weights if any(steps.get(n, 0) <= limit for n in w.nodes)],
+        skipped=[*(s for s in candidate.skipped if steps.get(s.name, 0) <= limit), *later],
+    ), True
+
+
+def _run(
+    context: ModelContext,
+    candidate: Candidate,
+    options: MeasureSettings,
+    names: Sequence[str],
+    stops_early: bool,
+) -> Totals:
+    reference, specs, data = context.reference, candidate.rows, options.share(context.data)
+    masks = may_hold_sentinels(reference.model.graph)
+    # Local errors and quantizers' losses depend on no other node, so an earlier run's still hold.
+    source = reference, context.data, options.part, context.mask, candidate.shared_key
+    known: dict[Hashable, Any] = context.cache.get("local sums", source, dict)
+    local_keys = [
+        (spec.tensor, spec.local_key if spec.local_key and not options.quant_compare else object())
+        for spec in specs
+    ]
+    loss_keys = [(quantizer.tensor, quantizer.grid.key) for quantizer in candidate.quantizers]
+
+    def error(spec: RowSpec, expected: str, found: Key) -> ErrorObserver:
+        grid = spec.grid if options.quant_compare else None
+        return ErrorObserver(
+            spec.tensor, (expected, spec.tensor), found, spec.tensor in masks, grid
+        )
+
+    graphs = {
+        CANDIDATE: PairedGraph(candidate.model),
+        UNCUT: PairedGraph(candidate.model, whole=True),
+        UNCUT_FLOAT: PairedGraph(context.flat, whole=True),
+    }
+    inexact = {
+        key: s for key, s in zip(local_keys, specs, strict=True) if options.local and not s.exact
+    }
+    pending: dict[Hashable, Observer[Any]] = {}
+    if new := {key: spec for key, spec in inexact.items() if key not in known}:
+        local = candidate.local({spec.tensor: spec.value for spec in new.values()})
+        graphs[CANDIDATE] = PairedGraph(local.model, local.borrowed)
+        for key, spec in new.items():
+            pending[key] = error(spec, REFERENCE, (CANDIDATE, local.outputs[spec.tensor]))
+    for loss_key, quantizer in zip(loss_keys, candidate.quantizers, strict=True):
+        if loss_key not in known:
+            pending[loss_key] = QuantizerObserver(quantizer, quantizer.tensor in masks)
+    half = reference.has_float16 and not is_large(context.flat)
+    found = UNCUT if half or candidate.run_whole else CANDIDATE
+    nodes = [error(spec, UNCUT_FLOAT if half else REFERENCE, (found, spec.value)) for spec in specs]
+    outputs = _output_observer(context, candidate, names, stops_early)
+    bits = options.acc_bits
+    counters = overflow_observers(candidate, CANDIDATE, context.runtime, bits) if bits else []
+    observers = [
+        *nodes,
+        *pending.values(),
+        outputs,
+        *(c for c in counters if isinstance(c, Observer)),
+    ]
+    executor = PairedExecutor(reference, observers, graphs | outputs.graphs, context.mask)
+    # BLAS threads would only get in the way of batches that run side by side.
+    with threadpool_limits(context.runtime.threads or 1) if bits else nullcontext():
+        sums = executor.run(track(data, "Measuring"))
+    latest = {
+        key: sums[pending[key]] if key in pending else known[key] for key in (*inexact, *loss_keys)
+    }
+    known.clear()
+    known.update(latest)
+    for name, output in sums[outputs].sums.items():
+        if stops_early:
+            output.plain.problem = "the run stopped at --limit"
+        elif name not in candidate.outputs:
+            output.plain.problem = "nothing in the quantized model stands for it"
+    return Totals(
+        data.samples,
+        list(sums[outputs].sums.values()),
+        [sums[observer] for observer in nodes],
+        [latest.get(key) for key in local_keys],
+        [latest[key] for key in loss_keys],
+        [sums[counter] if isinstance(counter, Observer) else counter for counter in counters],
+    )
+
+
+def _output_observer(
+    context: ModelContext, candidate: Candidate, names: Sequence[str], stops_early: bool
+) -> OutputObserver:
+    running = {spec.tensor: (CANDIDATE, spec.value) for spec in candidate.rows}
+    pairs = {n: candidate.outputs[n] for n in names if n in candidate.outputs and not stops_early}
+    # A tensor inside a branch can only be had from the graph in which that branch is inlined.
+    top = {name_of(value) for node in context.nested.graph for value in node.outputs}
+    inner = any(name in running and name not in top for name in pairs)
+    model = candidate.model if inner else candidate.whole
+    uncut = candidate.run_whole or bool(context.branches)
+    return OutputObserver(Evaluator(context, names), model, pairs, None if uncut else running)

@@ -1,0 +1,112 @@
+"""Keeping one tensor's batches, with the sums that describe them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.calibration.distribution import DistributionSums
+from qanalyze.graph.traverse import name_of
+from qanalyze.metrics.figures import Array
+from qanalyze.metrics.region import Region
+from qanalyze.metrics.sums import ErrorSums
+from qanalyze.quant.grid import Grid
+from qanalyze.quant.losses import CLIPPED, COUNT, Losses
+from qanalyze.results.inspect import InspectedTensor
+
+_POINTS, _SPACED, _WORST = 1200, 500, 20
+
+
+@dataclass(eq=False)
+class TensorRecorder:
+    """One tensor of the reference, and what the node sees or makes in its place."""
+
+    value: ir.Value
+    side: str
+    grid: Grid | None
+    """The node's quantizer on it."""
+    floor: float
+    """Float values up to this are mask sentinels."""
+    size: int = 0
+    _batches: list[tuple[Array, Array]] = field(default_factory=list)
+    _points: list[Array] = field(default_factory=list)
+    _sums: ErrorSums = field(default_factory=ErrorSums)
+    _losses: Losses = field(default_factory=Losses)
+
+    def __post_init__(self) -> None:
+        self._distribution = DistributionSums(self.floor)
+
+    def add(self, x: Array, y: Array, region: Region) -> None:
+        """Take one batch. An input is rounded here, as the node's quantizer would round it."""
+        if self.grid is not None and self.side == "input":
+            y = _grid_for(self.grid, y).round_trip(y)
+        self._batches.append((np.array(x), np.array(y)))
+        self.size += x.nbytes + y.nbytes
+        self._sums.add(x, y, region, self.floor)
+        if not x.size:
+            return
+        self._distribution.add(x, region)
+        if self.grid is not None:
+            self._losses.add(x, region, self.grid, may_be_mask=math.isfinite(self.floor))
+        if x.shape == y.shape:
+            pairs = np.array([region.select(x), region.select(y)], np.float64)
+            self._points.append(
+                _thinned(pairs[:, np.isfinite(pairs).all(0) & (pairs[0] > self.floor)])
+            )
+
+    def arrays(self) -> tuple[Any, Any]:
+        """The float and the quantized batches."""
+        return _joined([x for x, _ in self._batches]), _joined([y for _, y in self._batches])
+
+    def row(self) -> InspectedTensor:
+        """The figures so far."""
+        figures = self._distribution.figures()
+        if self.grid is not None and not self.grid.format.dynamic:
+            count, clipped = self._losses.sums[[COUNT, CLIPPED]].tolist()
+            low, high = self.grid.bounds
+            figures |= {"quant_min": low, "quant_max": high, "clipped": clipped / (count or 1)}
+        maker = self.value.producer()
+        points = _thinned(np.concatenate([np.zeros((2, 0)), *self._points], axis=1))
+        return InspectedTensor(
+            name=name_of(self.value),
+            role="input" if maker is None else "activation",
+            node=None if maker is None else maker.name,
+            op=None if maker is None else maker.op_type,
+            shape=list(self._batches[0][0].shape),
+            side=self.side,
+            quantized=self.grid is not None,
+            format=None if self.grid is None else self.grid.format.label,
+            points=[(x, y) for x, y in points.T.tolist()],
+            **vars(self._sums.figures()) | figures,
+        )
+
+
+def _grid_for(grid: Grid, values: Array) -> Grid:
+    """A dynamic quantizer takes its range from the batch."""
+    if not grid.format.dynamic:
+        return grid
+    finite = values[np.isfinite(values)]
+    return Grid.fit(grid.format, finite.min(initial=0), finite.max(initial=0))
+
+
+def _thinned(pairs: Array) -> Array:
+    """At most `_POINTS` columns of [2, n]: some spaced over the range, some drawn, the worst."""
+    count = pairs.shape[1]
+    if count <= _POINTS:
+        return pairs
+    x, y = pairs
+    order = np.argsort(x)
+    spaced = np.searchsorted(x[order], np.linspace(x[order[0]], x[order[-1]], _SPACED))
+    worst = np.argpartition(-np.abs(x - y), _WORST)[:_WORST]
+    drawn = np.random.default_rng(0).choice(count, _POINTS - _SPACED - _WORST, replace=False)
+    return pairs[:, np.unique(np.concatenate([order[spaced], worst, drawn]))]
+
+
+def _joined(batches: list[Array]) -> Any:
+    if len({(batch.ndim, *batch.shape[1:]) for batch in batches}) > 1:
+        return batches
+    return np.concatenate(batches) if batches[0].ndim else np.array(batches)

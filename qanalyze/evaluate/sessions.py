@@ -1,0 +1,98 @@
+"""Single nodes, quantized and ready to run. A session reads and gives the float model's names."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Collection, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.execute.resuming import NodeSession
+from qanalyze.graph.traverse import ancestors, name_of, reads, values_by_name, writes
+from qanalyze.quant.placement import NodeQuantConfig, QuantPlan
+from qanalyze.quant.rewrite import WeightCache, quantize_model
+from qanalyze.quant.simulate import Simulator
+from qanalyze.recipes.recipe import Recipe
+from qanalyze.rewrite.branches import inline_branches
+from qanalyze.rewrite.opset import opset_of
+
+
+class NodeSessions:
+    """Makes sessions with the rewrite that makes whole models, so that they compute the same bits."""
+
+    def __init__(self, simulator: Simulator, judged: Collection[str]) -> None:
+        """A session also gives the tensors inside it that are among `judged`."""
+        self._judged = judged
+        self._simulator, self._reference = simulator, simulator.reference
+        self._units = {unit.name: unit for unit in simulator.placement.units}
+        reference = simulator.reference
+        varying = {name_of(value) for node in reference.nodes for value in writes(node)}
+        self._given = (varying & reference.stage.keys()) | reference.constants.keys()
+        self._converted: dict[int, tuple[ir.Model, dict[str, ir.Value]]] = {}
+        self._made: dict[Any, NodeSession] = {}
+        self._weights: WeakValueDictionary[Any, Any] = WeakValueDictionary()
+
+    def placed(self, unit: NodeQuantConfig, recipe: Recipe) -> NodeSession:
+        """The session of one unit. It is made once for each way in which it is asked for."""
+        ranges = [
+            recipe.ranges[t.source].bounds(t.format)
+            for t in unit.quantizers
+            if t.format.needs_range
+        ]
+        given = recipe.weight_scales.get(unit.name), recipe.bias_corrections.get(unit.name)
+        key = repr((unit, ranges, given))
+        if key not in self._made:
+            part = self.extract([unit], [name_of(v) for v in self._units[unit.name].outputs])
+            self._made[key] = self.quantize(part, [unit], recipe, self._simulator.weights)
+        return self._made[key]
+
+    def extract(
+        self,
+        units: Sequence[NodeQuantConfig],
+        outputs: Sequence[str],
+        between: Sequence[ir.Node] = (),
+    ) -> ir.Model:
+        """A float model of some units, and of the nodes `between` them, that gives `outputs`."""
+        model, values = self._at(QuantPlan(list(units), []).opset)
+        own = [*between, *(node for unit in units for node in self._units[unit.name].nodes)]
+        inside = {name_of(value) for node in own for value in writes(node)}
+        known, wanted = self._given, [values[name] for name in outputs]
+        nodes = ancestors(wanted, lambda value: value.name in known and value.name not in inside)
+        made = {value for node in nodes for value in node.outputs}
+        read = dict.fromkeys(v for node in nodes for v in reads(node) if v not in made)
+        view = ir.GraphView(
+            [value for value in read if not value.is_initializer()],
+            wanted,
+            nodes=nodes,
+            initializers=[value for value in read if value.is_initializer()],
+            opset_imports=dict(model.opset_imports),
+        )
+        return ir.Model(view.clone(), ir_version=model.ir_version)
+
+    def quantize(
+        self,
+        part: ir.Model,
+        units: Sequence[NodeQuantConfig],
+        recipe: Recipe,
+        cache: WeightCache | None = None,
+    ) -> NodeSession:
+        """The session of an extracted model."""
+        model = quantize_model(part, QuantPlan(list(units), []), recipe, cache).model
+        made = (value for node in model.graph for value in writes(node))
+        outputs = [name_of(v) for v in made if v.is_graph_output() or v.name in self._judged]
+        return NodeSession.of(model, outputs, self._reference, self._shared)
+
+    def _shared(self, array: Any) -> Any:
+        """One copy of a weight serves all the sessions that read it."""
+        key = array.shape, array.dtype, hashlib.sha1(np.ascontiguousarray(array).data).digest()
+        return self._weights.setdefault(key, array)
+
+    def _at(self, opset: int) -> tuple[ir.Model, dict[str, ir.Value]]:
+        opset = max(opset, opset_of(self._simulator.model))
+        if opset not in self._converted:
+            model = inline_branches(self._simulator.converted(opset)[0], self._simulator.branches)
+            self._converted[opset] = model, values_by_name(model.graph)
+        return self._converted[opset]

@@ -1,0 +1,1 @@
+"""Task metrics, such as accuracy, with their intervals."""

@@ -1,0 +1,76 @@
+"""What the paired executor hands tensors to."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import onnx_ir as ir
+
+from qanalyze.execute.frame import Frame
+
+S = TypeVar("S")
+
+REFERENCE = "reference"
+Key = tuple[str, str]
+"""The name of a graph, and of a value in it."""
+
+
+class Observer(ABC, Generic[S]):
+    """Reads some values of each batch, and adds them to running sums.
+
+    Each thread has sums of its own, which are joined with their `merge` method at the end.
+    """
+
+    in_order = False
+    """It must see the batches one after another, so its sums need no `merge`."""
+    needs_padding = False
+    """It reads padded positions too, so no batch may be trimmed."""
+
+    @property
+    @abstractmethod
+    def keys(self) -> Sequence[Key]:
+        """The values to see together. Each has the layout of the last reference tensor named."""
+
+    @abstractmethod
+    def start(self) -> S:
+        """Empty sums."""
+
+    @abstractmethod
+    def add(self, sums: S, values: Sequence[Any], frame: Frame) -> None:
+        """Add one batch's values, without changing them."""
+
+
+@dataclass(frozen=True, eq=False)
+class Callback(Observer[None]):
+    """Hands one value to a function, whole and batch after batch."""
+
+    key: Key
+    function: Callable[[Any, Frame], None]
+    in_order = needs_padding = True
+
+    @property
+    def keys(self) -> Sequence[Key]:
+        return [self.key]
+
+    def start(self) -> None:
+        return None
+
+    def add(self, sums: None, values: Sequence[Any], frame: Frame) -> None:
+        self.function(values[0], frame)
+
+
+@dataclass(frozen=True)
+class PairedGraph:
+    """A graph that runs beside the reference, on the same inputs."""
+
+    model: ir.Model
+    borrowed: Mapping[str, str] = field(default_factory=dict)
+    """Further inputs of the graph, each with the reference value that feeds it."""
+    whole: bool = False
+    """Run it in one session, as its user would."""
+    optimized: bool = False
+    """With `whole`: use onnxruntime's default optimisations. If the graph fails under them, the
+    observers get the error in place of each value."""

@@ -1,0 +1,151 @@
+"""The resuming executor: a graph in stages, so that a run can start at any cut.
+
+A caller keeps the values at a cut, and goes on from there as often as it likes: with other values,
+or with other sessions in some of the stages.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from qanalyze.execute.program import Program, Reference
+from qanalyze.execute.runtime import Runtime
+from qanalyze.execute.segment import Segment
+from qanalyze.graph.dependence import constant_nodes
+from qanalyze.graph.traverse import ancestors, name_of, reads
+from qanalyze.graph.types import type_name
+from qanalyze.graph.weights import constant, is_large
+from qanalyze.metrics.figures import Array
+
+Values = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class NodeSession:
+    """The session of a few nodes, with the decoded weights that it is fed."""
+
+    _segment: Segment
+    _weights: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        model: ir.Model,
+        outputs: Iterable[str],
+        reference: Reference,
+        share: Callable[[Any], Any],
+    ) -> NodeSession:
+        """The session of a model that reads tensors of `reference`.
+
+        Its weights are decoded once, and `share` may swap each for an equal array.
+        """
+        runtime, large = reference.runtime, is_large(reference.model)
+        fixed = {} if large else constant_nodes(model.graph)
+        nodes = [node for node in model.graph if node not in fixed]
+        fed = [name_of(v) for node in nodes for v in reads(node) if v.producer() in fixed]
+        decoder = Segment.of_nodes(model, list(fixed), fed, {}, runtime) if fed else None
+        weights = {name: share(a) for name, a in decoder.run({}).items()} if decoder else {}
+        types = reference.types | (decoder.types if decoder else {})
+        segment = Segment.of_nodes(model, nodes, outputs, types, runtime, prepack=not large)
+        return cls(segment, weights)
+
+    @property
+    def inputs(self) -> list[str]:
+        """The tensors that it reads."""
+        return [name for name in self._segment.inputs if name not in self._weights]
+
+    def run(self, values: Mapping[str, Any]) -> Values:
+        """Run it. Random nodes draw the same numbers each time."""
+        self._segment.rewind()
+        return self._segment.run({**{name: values[name] for name in self.inputs}, **self._weights})
+
+
+Stages = Sequence[Sequence[NodeSession]]
+"""For each stage, the sessions that run in it."""
+
+
+class ResumingExecutor:
+    """Stage i leads up to cut i."""
+
+    def __init__(
+        self,
+        segments: Sequence[Segment | None],
+        runtime: Runtime,
+        constants: Mapping[str, Any],
+        drops: Sequence[Collection[str]],
+    ) -> None:
+        self.stages = [() if segment is None else (NodeSession(segment),) for segment in segments]
+        self.random = any(segment.random for segment in segments if segment is not None)
+        self.workers = 1 if self.random else runtime.workers
+        self._constants, self._drops = constants, drops
+
+    @classmethod
+    def with_cuts(
+        cls,
+        model: ir.Model,
+        runtime: Runtime,
+        cuts: Sequence[Sequence[str]],
+        outputs: Sequence[str],
+    ) -> ResumingExecutor:
+        """Each cut names the tensors that exist by then. `outputs` are kept to the end."""
+        program = Program(model, runtime)
+        program.fold(outputs)
+        segments = [program.extend(names, outputs) for names in cuts]
+        last: dict[str, int] = {}
+        for stage, (names, segment) in enumerate(zip(cuts, segments, strict=True)):
+            used = () if segment is None else (*segment.inputs, *segment.outputs)
+            last |= dict.fromkeys(used, stage) | dict.fromkeys(names, stage + 1)
+        drops: list[list[str]] = [[] for _ in range(len(cuts) + 1)]
+        for name in last.keys() - set(outputs):
+            drops[last[name]].append(name)
+        stored = {name: constant(program.values[name]) for name in outputs}
+        constants = program.constants | {n: a for n, a in stored.items() if a is not None}
+        return cls(segments, runtime, constants, drops)
+
+    @classmethod
+    def uncut(
+        cls,
+        model: ir.Model,
+        runtime: Runtime,
+        outputs: Iterable[str] = (),
+        *,
+        optimized: bool = False,
+        once: bool = False,
+    ) -> ResumingExecutor:
+        """The whole model as one stage, as its user runs it. It also gives the inner `outputs`."""
+        whole = Segment.of_model(model, runtime, outputs, optimized=optimized, once=once)
+        return cls([whole], runtime, {}, [()])
+
+    def start(self, feed: Mapping[str, Any]) -> Values:
+        """The values ahead of the first stage."""
+        return {**self._constants, **feed}
+
+    def resume(
+        self, values: Values, start: int, stop: int | None = None, stages: Stages | None = None
+    ) -> Values:
+        """The values after the stages from `start` up to `stop`. `values` stays as it is."""
+        values, stages = dict(values), stages or self.stages
+        for stage in range(start, len(stages) if stop is None else stop):
+            for session in stages[stage]:
+                values.update(session.run(values))
+            for name in self._drops[stage]:
+                values.pop(name, None)
+        return values
+
+    def run(self, feed: Mapping[str, Any], stages: Stages | None = None) -> Values:
+        """The values at the end of a whole run."""
+        return self.resume(self.start(feed), 0, stages=stages)
+
+
+def compute(
+    model: ir.Model, value: ir.Value, runtime: Runtime, given: Mapping[str, Array] | None = None
+) -> Any:
+    """One value, from constants and the tensors `given`. None if numpy cannot hold it."""
+    known, name = given or {}, name_of(value)
+    types = {n: type_name(ir.TensorType(ir.DataType.from_numpy(a.dtype))) for n, a in known.items()}
+    nodes = ancestors([value], lambda source: source.name in known)
+    return Segment.of_nodes(model, nodes, [name], types, runtime).run(known).get(name)

@@ -1,0 +1,165 @@
+"""The order in which graphs advance side by side.
+
+The reference runs in short segments. After each, every other graph runs just the nodes that the
+values now due need. Those values are handed out, and whatever nothing later reads is dropped.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from qanalyze.errors import DataError, ModelError
+from qanalyze.execute.frame import Frame
+from qanalyze.execute.observer import REFERENCE, Key, PairedGraph
+from qanalyze.execute.program import Program, Reference
+from qanalyze.execute.runtime import PARALLEL_BYTES
+from qanalyze.execute.segment import Segment
+from qanalyze.graph.traverse import name_of, reads, writes
+
+Visitor = Callable[[int, Sequence[Any], Frame], None]
+"""Takes the position of a group of keys, and its values."""
+
+
+@dataclass
+class _Stage:
+    segments: list[tuple[str, Segment]] = field(default_factory=list)
+    groups: list[tuple[int, Sequence[Key]]] = field(default_factory=list)
+    drops: list[Key] = field(default_factory=list)
+
+
+class Schedule:
+    """The sessions that give some groups of values. It can run on any batches, from any thread."""
+
+    def __init__(
+        self,
+        reference: Reference,
+        groups: Sequence[Sequence[Key]],
+        graphs: Mapping[str, PairedGraph],
+    ) -> None:
+        self._reference, self._graphs = reference, graphs
+        self._constants = {REFERENCE: dict(reference.constants)}
+        self._stages = [_Stage([(REFERENCE, segment)]) for segment in reference.segments]
+        self._stages.append(_Stage())
+        self._place_groups(groups)
+        for name, graph in graphs.items():
+            self._place_segments(name, graph)
+        self._add_initializers(key for keys in groups for key in keys)
+        self._place_drops()
+        self._random = [s for stage in self._stages for _, s in stage.segments if s.random]
+        self.workers = 1 if self._random else reference.runtime.workers
+        self._peak_bytes: int | None = None
+
+    def room(self) -> int:
+        """How many batches may run at once. It is one until a batch has shown its size."""
+        return 1 if self._peak_bytes is None else PARALLEL_BYTES // max(self._peak_bytes, 1)
+
+    def rewind(self) -> None:
+        """Start the draws of random operators again, so that all graphs see the same ones."""
+        for segment in self._random:
+            segment.rewind()
+
+    def run(self, frame: Frame, visit: Visitor) -> None:
+        """Take one batch through the graphs."""
+        live = {graph: {**fixed, **frame.batch.feed} for graph, fixed in self._constants.items()}
+        known = self._reference.layouts.get(frame.signature, {})
+        peak = 0
+        for stage in self._stages:
+            size = 0
+            for graph, segment in stage.segments:
+                made = self._run_segment(graph, segment, live)
+                live[graph].update(made)
+                size += sum(getattr(value, "nbytes", 0) for value in made.values())
+                if graph == REFERENCE:
+                    frame.advance(segment.nodes, made, known)
+                del made
+            peak = max(peak, size)
+            for position, keys in stage.groups:
+                visit(position, [live[graph].get(name) for graph, name in keys], frame)
+            for graph, name in stage.drops:
+                live[graph].pop(name, None)
+        self._reference.remember_layouts(frame.signature, known | frame.layouts)
+        self._peak_bytes = max(self._peak_bytes or 0, peak)
+
+    def _run_segment(
+        self, graph: str, segment: Segment, live: Mapping[str, dict[str, Any]]
+    ) -> dict[str, Any]:
+        if graph == REFERENCE:
+            return segment.run(live[graph])
+        borrowed = self._graphs[graph].borrowed
+        for name in borrowed.keys() & segment.inputs:
+            live[graph][name] = live[REFERENCE][borrowed[name]]
+        try:
+            return segment.run(live[graph])
+        except DataError as error:
+            if not self._graphs[graph].optimized:
+                raise
+            return dict.fromkeys(segment.outputs, error)
+
+    def _place_groups(self, groups: Sequence[Sequence[Key]]) -> None:
+        """A group is due once the reference has computed all that it reads or borrows."""
+        due = {name: self._earliest_stages(graph) for name, graph in self._graphs.items()}
+        due[REFERENCE] = self._reference.stage
+        for position, keys in enumerate(groups):
+            stage = max((due[graph].get(name, 0) for graph, name in keys), default=0)
+            self._stages[stage].groups.append((position, keys))
+        while self._stages and not self._stages[-1].groups:
+            self._stages.pop()
+
+    def _earliest_stages(self, graph: PairedGraph) -> dict[str, int]:
+        reference = self._reference.stage
+        due = {name: reference.get(source, 0) for name, source in graph.borrowed.items()}
+        for node in graph.model.graph if due else ():
+            stage = max((due.get(name_of(value), 0) for value in reads(node)), default=0)
+            due.update((name_of(value), stage) for value in writes(node))
+        return due
+
+    def _place_segments(self, name: str, graph: PairedGraph) -> None:
+        by_stage = [
+            [value for _, keys in stage.groups for owner, value in keys if owner == name]
+            for stage in self._stages
+        ]
+        wanted = dict.fromkeys(value for values in by_stage for value in values)
+        if not wanted:
+            return
+        runtime, types = self._reference.runtime, self._reference.types
+        if not graph.whole:
+            program = Program(graph.model, runtime, wanted)
+            program.types |= {
+                n: types[source] for n, source in graph.borrowed.items() if source in types
+            }
+            program.fold(wanted)
+            self._constants[name] = program.constants
+            for stage, values in zip(self._stages, by_stage, strict=True):
+                stage.segments += [(name, segment) for segment in program.reach(values, wanted)]
+            return
+        self._constants[name] = {}
+        first = next(stage for stage, values in zip(self._stages, by_stage, strict=True) if values)
+        try:
+            whole = Segment.of_model(graph.model, runtime, wanted, optimized=graph.optimized)
+            first.segments.append((name, whole))
+        except ModelError as error:
+            if not graph.optimized:
+                raise
+            self._constants[name] = dict.fromkeys(wanted, error)
+
+    def _add_initializers(self, keys: Iterable[Key]) -> None:
+        """A key may name a stored tensor, as when a model returns one."""
+        for graph, name in keys:
+            model = self._reference.model if graph == REFERENCE else self._graphs[graph].model
+            value = model.graph.initializers.get(name)
+            if value is not None and value.const_value is not None:
+                self._constants[graph].setdefault(name, value.const_value.numpy())
+
+    def _place_drops(self) -> None:
+        last: dict[Key, _Stage] = {}
+        for stage in self._stages:
+            for graph, segment in stage.segments:
+                last.update({(graph, name): stage for name in (*segment.inputs, *segment.outputs)})
+                borrowed = {} if graph == REFERENCE else self._graphs[graph].borrowed
+                sources = [borrowed[name] for name in segment.inputs if name in borrowed]
+                last.update({(REFERENCE, name): stage for name in sources})
+            last.update({key: stage for _, keys in stage.groups for key in keys})
+        for key, stage in last.items():
+            stage.drops.append(key)

@@ -1,0 +1,139 @@
+"""A result, indexed for the rules that look for causes, and what such a rule reports."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from qanalyze.results.stats import NodeRow, QuantizerRow, StatsResult
+
+POOR = 35.0
+"""In dB. A sound 8-bit node stays above this, so only a worse one needs explaining."""
+
+
+def noise(qsnr: float | None) -> float:
+    """The error's power over the signal's. At 1 all is lost, and more error is no worse."""
+    return 0.0 if qsnr is None or math.isnan(qsnr) else 10 ** (-max(qsnr, 0) / 10)
+
+
+def decibels(share: float) -> float:
+    """The QSNR of this much noise."""
+    return -10 * math.log10(share) + 0.0 if share > 0 else math.inf
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """What helps, besides keeping nodes in float."""
+
+    advice: str
+    """An instruction, without its full stop."""
+    flags: Sequence[str] = ()
+    """Our flags that carry it out."""
+    theirs: str = ""
+    """The same in onnxruntime's quantizer."""
+    first: bool = True
+    """It is a better fix than float."""
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """One place where a cause shows."""
+
+    nodes: Sequence[str]
+    harm: float
+    """An estimate of the noise that it brings to the output."""
+    evidence: str
+    remedies: Sequence[Remedy] = ()
+    sources: Sequence[str] | None = None
+    """The nodes to keep in float, if they are not `nodes`."""
+
+    @property
+    def exclude(self) -> Sequence[str]:
+        """The nodes whose precision would end it."""
+        return self.nodes if self.sources is None else self.sources
+
+
+class ErrorProfile:
+    """The figures of one `stats` or `compare`."""
+
+    def __init__(self, result: StatsResult) -> None:
+        self.result, self.settings = result, result.settings
+        self.is_ours = "other" not in result.settings
+        worst_last = sorted(result.nodes, key=lambda row: noise(row.qsnr))
+        self.rows = {row.name: row for row in worst_last}
+        """By name. A node with several outputs has the row of its worst."""
+        self.makers = {row.tensor: row for row in result.nodes}
+
+    @cached_property
+    def quantizers(self) -> list[QuantizerRow]:
+        """The quantizers that saw values. Those that round the same values count as one."""
+        found: dict[tuple[object, ...], QuantizerRow] = {}
+        for row in self.result.quantizers:
+            if row.qsnr is not None and row.nodes:
+                key = (row.format, row.scale, row.min, row.max, f"{row.rms:.6g}")
+                first = found.get(key, row)
+                found[key] = replace(first, nodes=list(dict.fromkeys(first.nodes + row.nodes)))
+        return list(found.values())
+
+    def inputs(self, row: NodeRow) -> list[NodeRow]:
+        """The nearest rows that feed one."""
+        return [self.rows[name] for name in row.inputs if name in self.rows]
+
+    def ancestors(self, row: NodeRow, depth: float = math.inf) -> list[NodeRow]:
+        """The rows that feed one, at most `depth` steps back."""
+        found: dict[str, NodeRow] = {}
+        layer = [row]
+        while layer and depth > 0:
+            new = {r.name: r for last in layer for r in self.inputs(last) if r.name not in found}
+            found |= new
+            layer, depth = list(new.values()), depth - 1
+        return list(found.values())
+
+    def added_by(self, *names: str) -> float:
+        """The most noise that one of these nodes adds itself."""
+        return max(
+            (self._added_by(self.rows[name]) for name in names if name in self.rows), default=0
+        )
+
+    def _added_by(self, row: NodeRow) -> float:
+        if row.local_qsnr is not None or row.format is None:
+            return noise(row.local_qsnr)
+        received = max((noise(source.qsnr) for source in self.inputs(row)), default=0)
+        return max(noise(row.qsnr) - received, 0)
+
+    def reaching(self, names: Iterable[str], added: float) -> float:
+        """How much noise at the output comes of the noise `added` at these nodes."""
+        return added * self.gain * self.surviving(names)
+
+    def surviving(self, names: Iterable[str]) -> float:
+        """The share of these nodes' error that later nodes do not damp."""
+        return max((self._survival.get(name, 1.0) for name in names), default=1.0)
+
+    @cached_property
+    def total(self) -> float:
+        """The nodes' own noise that is not damped."""
+        return sum(self.added_by(name) * self.surviving([name]) for name in self.rows)
+
+    @cached_property
+    def gain(self) -> float:
+        """How many times the output's noise exceeds that. At least 1."""
+        return max(noise(self.result.output_qsnr) / self.total, 1) if self.total else 1.0
+
+    @cached_property
+    def _survival(self) -> dict[str, float]:
+        """No more of a node's error reaches the output than passes the cleanest row on the way."""
+        outputs = {row.name for row in self.result.outputs}
+        passed: dict[str, float] = {}
+        shares = {}
+        for row in sorted(self.result.nodes, key=lambda row: -row.step):
+            added_by = 1.0 if row.qsnr is None else noise(row.qsnr)
+            left = (
+                added_by if row.tensor in outputs else min(added_by, passed.get(row.name, added_by))
+            )
+            if row is self.rows[row.name]:
+                shares[row.name] = left / added_by if added_by else 1.0
+            for name in row.inputs:
+                passed[name] = max(passed.get(name, 0), left)
+        return shares

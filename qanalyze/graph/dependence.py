@@ -1,0 +1,30 @@
+"""What a node's outputs depend on: the inputs, random draws, or constants alone."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+import onnx_ir as ir
+
+from qanalyze.graph.operators import Role, is_op, role
+from qanalyze.graph.traverse import all_nodes, reads
+
+
+def is_random(node: ir.Node) -> bool:
+    """Whether a node, or one that it holds, may draw random numbers."""
+    return any(
+        role(inner) is Role.RANDOM or (is_op(inner, "Dropout") and len(inner.inputs) > 2)
+        for inner in all_nodes([node])
+    )
+
+
+def constant_nodes(
+    graph: Iterable[ir.Node], outer: Collection[ir.Node] = ()
+) -> dict[ir.Node, None]:
+    """The nodes whose outputs do not depend on the inputs, given those of the `outer` graphs."""
+    found: dict[ir.Node, None] = {}
+    for node in graph:
+        sources = (value.producer() for value in reads(node) if not value.is_initializer())
+        if all(source in found or source in outer for source in sources) and not is_random(node):
+            found[node] = None
+    return found

@@ -1,0 +1,70 @@
+"""A quantized model, described in terms of the reference's nodes and tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from qanalyze.quant.grid import Grid
+from qanalyze.results.base import Skipped
+from qanalyze.results.figures import WeightRow
+from qanalyze.rewrite.fusion import Unit
+from qanalyze.rewrite.local import LocalPath
+
+
+@dataclass(frozen=True)
+class TensorQuantizer:
+    """An activation quantizer. It is judged on the reference's values."""
+
+    tensor: str
+    """The reference tensor that it rounds."""
+    grid: Grid
+    """For a dynamic format, only the format counts."""
+
+
+@dataclass(frozen=True)
+class RowSpec:
+    """One float tensor of the reference, and what stands for it in the candidate."""
+
+    unit: Unit
+    """The reference's nodes that compute it."""
+    tensor: str
+    value: str
+    """The float value in `Candidate.model`."""
+    exact: bool = False
+    """The nodes have no quantizer and no changed weight, so they add no error of their own."""
+    format: str | None = None
+    quantizers: Sequence[int] = ()
+    """Those on its inputs and its output, as positions in `Candidate.quantizers`."""
+    grid: Grid | None = None
+    """The grid that its output lies on."""
+    match: str | None = None
+    """How `value` was found, for a model that another tool made."""
+    local_key: Hashable = None
+    """Under one `Candidate.shared_key`, rows with equal keys have equal local error."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """What `measure_nodes` needs to know."""
+
+    model: ir.Model
+    """The graph to run, with the reference's branches inlined."""
+    whole: ir.Model
+    """The model as its user runs it."""
+    outputs: Mapping[str, str]
+    """For reference tensors, the values of `whole` that stand for them."""
+    rows: Sequence[RowSpec]
+    local: Callable[[Mapping[str, str]], LocalPath]
+    """Takes the `value` of some rows by `tensor`, and adds their local path to `model`."""
+    size: int
+    quantizers: Sequence[TensorQuantizer] = ()
+    weights: Sequence[WeightRow] = ()
+    skipped: Sequence[Skipped] = ()
+    notes: list[str] = field(default_factory=list)
+    run_whole: bool = False
+    """Run it in one piece, because cutting it into segments would change its values."""
+    shared_key: object = None
+    """All that the local error of a row depends on, besides the row's key."""

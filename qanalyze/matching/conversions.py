@@ -1,0 +1,148 @@
+"""The nodes that change how a tensor is stored, but not what it means."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.graph.operators import is_op
+from qanalyze.graph.traverse import input_at, name_of, writes
+from qanalyze.matching.constants import Constants
+from qanalyze.matching.forms import is_known
+from qanalyze.matching.steps import DYNAMIC, Coding
+
+_ONE = np.ones((), np.float32)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A run of nodes, each reading the one before."""
+
+    nodes: tuple[ir.Node, ...]
+    coding: Coding | None = None
+    """The grid that it rounds to or reads from."""
+    encodes: bool | None = None
+    """Whether the result is stored numbers or real ones. None when that does not change."""
+
+
+class Conversions:
+    """Recognises conversions in one graph."""
+
+    def __init__(self, constants: Constants, dtypes: Mapping[str, ir.DataType]) -> None:
+        self._constants, self._dtypes = constants, dtypes
+
+    def at(self, node: ir.Node) -> Conversion | None:
+        """The conversion that starts at `node`, if one does."""
+        if is_known(node, "QuantizeLinear", "DequantizeLinear"):
+            encodes = node.op_type == "QuantizeLinear"
+            stored = node.outputs[0] if encodes else node.inputs[0]
+            axis, block = (node.attributes.get_int(k, v) for k, v in _LAYOUT)
+            coding = self.coding(stored, input_at(node, 1), input_at(node, 2), axis, block)
+            return Conversion((node,), coding, encodes)
+        if is_op(node, "DynamicQuantizeLinear"):
+            return Conversion((node,), DYNAMIC, True)
+        if is_op(node, "Identity") or (is_op(node, "Dropout") and len(writes(node)) == 1):
+            return Conversion((node,))
+        if is_op(node, "Cast", "CastLike"):
+            return self._cast(node)
+        if is_op(node, "Clip"):
+            return self._narrowed(node)
+        return self._scaled_cast(node) if is_op(node, "Div") else None
+
+    def shared(self, users: Sequence[ir.Node]) -> ir.Value | None:
+        """The result of the fixed conversion that all `users` apply, if they do."""
+        found = [self.at(node) for node in users]
+        first = found[0] if found else None
+        if first is None or is_op(users[0], "DynamicQuantizeLinear"):
+            return None
+        if all(other and _same(first, other) for other in found[1:]):
+            return first.nodes[-1].outputs[0]
+        return None
+
+    def coding(
+        self,
+        stored: ir.Value | None,
+        scale: ir.Value | None,
+        zero_point: ir.Value | None,
+        axis: int = 1,
+        block: int = 0,
+    ) -> Coding:
+        """The coding that these parameters give to the numbers in `stored`."""
+        dtype = self.dtype(zero_point) or self.dtype(stored) or ir.DataType.UINT8
+        fixed = self._constants.find
+        return Coding(dtype, fixed(scale), fixed(zero_point), axis, block)
+
+    def dtype(self, value: ir.Value | None) -> ir.DataType | None:
+        """A value's element type, also where a run cannot return it."""
+        if value is None:
+            return None
+        if value.const_value is not None:
+            return value.const_value.dtype
+        node = value.producer()
+        if node and (to := node.attributes.get_int("to", node.attributes.get_int("output_dtype"))):
+            return ir.DataType(to)
+        return self._dtypes.get(name_of(value))
+
+    def _cast(self, node: ir.Node) -> Conversion | None:
+        before, after = self.dtype(node.inputs[0]), self.dtype(node.outputs[0])
+        if before is None or after is None:
+            return None
+        if before == after:
+            return Conversion((node,))
+        if not (before.is_floating_point() and after.is_floating_point()):
+            return None
+        return Conversion((node,), Coding(after, _ONE) if after.bitwidth < 32 else None)
+
+    def _narrowed(self, node: ir.Node) -> Conversion | None:
+        """A Clip that holds the next QuantizeLinear to fewer bits than its type has."""
+        after = _only_reader(node)
+        low, high = (self._constants.find(input_at(node, index)) for index in (1, 2))
+        if low is None or high is None or not (after and is_known(after, "QuantizeLinear")):
+            return None
+        coding = (self.at(after) or Conversion(())).coding
+        if coding is None or coding.scale is None or coding.scale.size != 1:
+            return None
+        zero = 0 if coding.zero_point is None else int(coding.zero_point.item())
+        with np.errstate(all="ignore"):
+            ends = np.array([low.item(), high.item()]) / coding.scale.item() + zero
+        if not np.isfinite(ends).all() or np.abs(ends - ends.round()).max() > 0.01:
+            return None
+        first, last = map(int, ends.round())
+        bits = (last - first).bit_length()
+        if last - first < 2**bits - 2 or last - first >= 2**coding.dtype.bitwidth - 1:
+            return None
+        return Conversion((node, after), replace(coding, levels=(first, last)), True)
+
+    def _scaled_cast(self, node: ir.Node) -> Conversion | None:
+        """Div, Cast to a small float, Cast back, and Mul by the same scale."""
+        run = [node]
+        while len(run) < 5 and not is_op(run[-1], "Mul") and (after := _only_reader(run[-1])):
+            run.append(after)
+        kinds = [member.op_type for member in run if not is_op(member, "Clip")]
+        if kinds != ["Div", "Cast", "Cast", "Mul"]:
+            return None
+        scale, again = (self._constants.find(member.inputs[1]) for member in (node, run[-1]))
+        dtype = self.dtype(run[-3].outputs[0])
+        if scale is None or again is None or not np.array_equal(scale, again):
+            return None
+        if dtype is None or not dtype.is_floating_point():
+            return None
+        return Conversion(tuple(run), Coding(dtype, scale))
+
+
+_LAYOUT = (("axis", 1), ("block_size", 0))
+
+
+def _only_reader(node: ir.Node) -> ir.Node | None:
+    readers = node.outputs[0].consumers()
+    return readers[0] if len(readers) == 1 and not node.outputs[0].is_graph_output() else None
+
+
+def _same(one: Conversion, two: Conversion) -> bool:
+    a, b = one.coding, two.coding
+    if a is None or b is None or a.scale is None:
+        return False
+    return one.encodes == two.encodes and a.equals(b)

@@ -1,0 +1,195 @@
+"""Where the other model rounds its activations, in terms of the reference's rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.graph.operators import Role, operator
+from qanalyze.graph.traverse import subgraphs
+from qanalyze.matching import stored
+from qanalyze.matching.external.rows import MatchedRow
+from qanalyze.matching.steps import Coding, Operand, Step, Tensor
+from qanalyze.matching.structure import Alignment
+from qanalyze.metrics.figures import Array
+
+_ACTIVATIONS = ("Relu", "Clip")
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """One quantizer of the other model."""
+
+    own: Tensor | None
+    """The reference tensor that it rounds. None if the reference has none, as after smoothing."""
+    coding: Coding
+
+
+@dataclass(frozen=True)
+class MatchedQuantizers:
+    """What the other model does in place of one row's nodes."""
+
+    tap: Operand
+    """The form of its tensor that is compared."""
+    roundings: Sequence[Rounding] = ()
+    output: Coding | None = None
+    """The grid that `tap` lies on."""
+    exact: bool = True
+    smoothing: Array | None = None
+    """The factors by which it multiplies its input first, for its weight to divide out."""
+
+
+class QuantizerAttribution:
+    """Decides whose each quantizer is, from the edges alone.
+
+    A quantizer that all of a tensor's readers share belongs to the producer if that is quantized
+    itself, and is then part of its row. Otherwise it belongs to the readers.
+    """
+
+    def __init__(self, alignment: Alignment, rows: Sequence[MatchedRow]) -> None:
+        self._alignment, self._other = alignment, alignment.other
+        self._own = {pair.its: pair.own for pair in alignment.pairs()}
+        self._ends = {*self._other.inputs, *(row.pair.its for row in rows)}
+        self._regions = {row: self._region(row.pair.its) for row in rows if row.steps}
+        self._owned = {row.pair.its for row in self._regions if self._owns_output(row)}
+
+    def place(self, row: MatchedRow) -> MatchedQuantizers:
+        """Describe one row."""
+        its = row.pair.its
+        tap = its.final if its in self._owned else self._other.operands[its.value]
+        if not row.steps:
+            return MatchedQuantizers(self._same_type(row) or tap)
+        region, output = self._regions[row], self._coding(tap)
+        read = list(self._reads(region))
+        if output and self._only_moves(region, output):
+            return MatchedQuantizers(tap, (), output)
+        is_quantized = output or self._has_coded_constant(region) or _multiplies_only(region)
+        if not is_quantized:  # what it reads was rounded before, by no doing of its own
+            read = [(step, o) for step, o in read if not self._is_owned(o)]
+        roundings = [
+            Rounding(self._rounded(row, step, operand), coding)
+            for step, operand in read
+            if (coding := self._coding(operand)) is not None
+        ]
+        roundings += [Rounding(row.pair.own, output)] if output else []
+        exact = not roundings and self._is_unchanged(row.steps, region)
+        smoothers = (step for step in region if step.outputs[0] in self._alignment.smoothed)
+        smoothing = next((stored.gain(self._other, step) for step in smoothers), None)
+        return MatchedQuantizers(tap, roundings, output, exact, smoothing)
+
+    def _region(self, last: Tensor) -> list[Step]:
+        """The steps that compute a tensor from those of other rows, first to last."""
+        found: dict[Step, None] = {}
+        pending = [last]
+        while pending:
+            step = pending.pop().step
+            if step is not None and step not in found:
+                found[step] = None
+                pending += [t for t in step.sources if t.is_real and t not in self._ends]
+        return list(reversed(found))
+
+    def _reads(self, region: Sequence[Step]) -> Iterator[tuple[Step, Operand]]:
+        return ((s, o) for s in region for o in s.inputs if o and o.tensor and o.tensor.is_real)
+
+    def _coding(self, operand: Operand) -> Coding | None:
+        """Computing in a narrower float type than the reference's is a rounding too."""
+        its = operand.tensor
+        own = None if its is None else self._own.get(its)
+        if its is None or own is None or own.dtype is None:
+            return operand.coding
+        coding = operand.coding or Coding(its.dtype or own.dtype, np.ones((), np.float32))
+        is_kept = coding.dtype.is_floating_point() and coding.dtype.bitwidth >= min(
+            own.dtype.bitwidth, 32
+        )
+        return None if is_kept or _is_narrowed(own, coding) else coding
+
+    def _owns_output(self, row: MatchedRow) -> bool:
+        its, region = row.pair.its, self._regions[row]
+        has_lost_activation = row.steps[-1].op in _ACTIVATIONS and region[-1].op not in _ACTIVATIONS
+        return (
+            its.coding is not None
+            or (
+                its.final.value.is_graph_output()
+                and not _is_narrowed(row.pair.own, its.final.coding)
+            )
+            or has_lost_activation
+            or self._has_coded_constant(region)
+            or any(self._coding(operand) for _, operand in self._reads(region))
+        )
+
+    def _only_moves(self, region: Sequence[Step], output: Coding) -> bool:
+        """Whether values that were on the output's grid already just change places."""
+        source = region[0].input(0)
+        coding = (
+            self._coding(source) if source and source.tensor and self._is_owned(source) else None
+        )
+        moves = all(
+            s.role in (Role.RESHAPE, Role.MOVE) and operator(s.plain).keeps_scale for s in region
+        )
+        return moves and coding is not None and coding.equals(output)
+
+    def _is_owned(self, operand: Operand) -> bool:
+        tensor = operand.tensor
+        if tensor is None or operand.coding is None:
+            return True
+        shared = tensor.final.coding
+        return tensor in self._owned and shared is not None and shared.equals(operand.coding)
+
+    def _has_coded_constant(self, region: Sequence[Step]) -> bool:
+        slots = ((step, index) for step in region for index in range(len(step.inputs)))
+        return any(stored.weight_coding(self._other, step, index) for step, index in slots)
+
+    def _rounded(self, row: MatchedRow, reader: Step, operand: Operand) -> Tensor | None:
+        its = operand.tensor
+        if its is None or its in self._alignment.smoothed:
+            return None
+        # Ahead of a Relu, a grid need only cover what the Relu lets through.
+        if reader.op in _ACTIVATIONS and its not in self._ends:
+            return row.pair.own
+        return self._own.get(its) or self._alignment.quantity.get(its)
+
+    def _same_type(self, row: MatchedRow) -> Operand | None:
+        """Where the reference casts a tensor down, the other model's like cast."""
+        if (wanted := row.own.coding) is None:
+            return None
+        forms = (o for o in self._other.operands.values() if o.tensor is row.pair.its)
+        return next((o for o in forms if o.coding and o.coding.equals(wanted)), None)
+
+    def _is_unchanged(self, own: Sequence[Step], its: Sequence[Step]) -> bool:
+        """Whether these are the very same nodes, on tensors that were matched."""
+        heads = [self._alignment.heads.get(step) for step in own]
+        return heads == list(its) and all(map(self._is_same, own, its))
+
+    def _is_same(self, own: Step, its: Step) -> bool:
+        if own.node.op_identifier() != its.node.op_identifier() or subgraphs(own.node):
+            return False
+        if _settings(own.node) != _settings(its.node) or len(own.inputs) != len(its.inputs):
+            return False
+        return all(map(self._is_same_input, own.inputs, its.inputs))
+
+    def _is_same_input(self, own: Operand | None, its: Operand | None) -> bool:
+        if own is None or its is None:
+            return own is its
+        if own.tensor is not None and its.tensor is not None:
+            quantity = self._alignment.quantity
+            return quantity.get(its.tensor) is quantity[own.tensor]
+        mine = stored.real_constant(self._alignment.reference, own)
+        theirs = stored.real_constant(self._other, its)
+        return mine is not None and theirs is not None and np.array_equal(mine, theirs)
+
+
+def _multiplies_only(region: Sequence[Step]) -> bool:
+    """Whether there is a product of two activations, which has no weight to show its precision."""
+    return any(step.multiplies and not stored.weight_indices(step) for step in region)
+
+
+def _is_narrowed(own: Tensor, coding: Coding | None) -> bool:
+    """Whether the reference casts the tensor down in the same way."""
+    return bool(coding and own.final.coding and own.final.coding.equals(coding))
+
+
+def _settings(node: ir.Node) -> dict[str, str]:
+    return {name: repr(attribute.value) for name, attribute in node.attributes.items()}

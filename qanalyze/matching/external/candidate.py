@@ -1,0 +1,206 @@
+"""The other model, described for `measure` in terms of the reference."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import onnx_ir as ir
+
+from qanalyze.context.model import ModelContext
+from qanalyze.errors import ModelError, listing
+from qanalyze.graph.operators import multiplies
+from qanalyze.graph.traverse import all_nodes, drop_unused, name_of, values_by_name
+from qanalyze.graph.weights import quantized_nodes
+from qanalyze.matching.candidate import Candidate, RowSpec, TensorQuantizer
+from qanalyze.matching.external.attribution import MatchedQuantizers, QuantizerAttribution
+from qanalyze.matching.external.formats import activation_grid, label_of
+from qanalyze.matching.external.pairing import Pairing
+from qanalyze.matching.external.recipe import RecipeWriter
+from qanalyze.matching.external.rows import MatchedRow, find_rows
+from qanalyze.matching.external.weights import CODEBOOK, Weights, compare_weights
+from qanalyze.matching.steps import Coding
+from qanalyze.matching.taps import add_taps, local_path
+from qanalyze.matching.view import View
+from qanalyze.recipes.formats import FLOAT
+from qanalyze.recipes.recipe import Recipe
+from qanalyze.results.stats import Coverage
+from qanalyze.rewrite.fusion import float_units
+
+
+@dataclass(frozen=True)
+class MatchedCandidate:
+    """All that is known of the other model before it is measured."""
+
+    candidate: Candidate
+    coverage: Coverage
+    recipe: Recipe
+
+
+def match_candidate(
+    context: ModelContext, pairing: Pairing, judged: Sequence[str]
+) -> MatchedCandidate:
+    """`judged` are the reference tensors that stand for the model."""
+    matching, alignment = pairing.matching, pairing.matching.alignment
+    rows, skipped = find_rows(context.reference, matching)
+    if not rows and not pairing.outputs:
+        raise ModelError(
+            f"{pairing.loaded.name} has no tensor or output in common with {context.loaded.name}. "
+            "Compare a model with the one that it was made from, or give pairs with --match."
+        )
+    placement = QuantizerAttribution(alignment, rows)
+    placed = {row: placement.place(row) for row in rows}
+    weights = compare_weights(alignment, rows, matching.rescaled, pairing.codebooks)
+    model, taps = add_taps(alignment.other, (own.tap for own in placed.values()))
+    values = {row.tensor: taps[own.tap] for row, own in placed.items()}
+    quantizers = _Quantizers()
+    specs = [_spec(row, own, values, quantizers, weights) for row, own in placed.items()]
+    whole, outputs = _whole(pairing, model, values, judged)
+    recipe, inexact = RecipeWriter(context, alignment.reference, placed, weights).write()
+    candidate = Candidate(
+        model=model,
+        whole=whole,
+        outputs=outputs,
+        rows=specs,
+        local=partial(local_path, model, pairs=[row.pair for row in rows if row.steps]),
+        size=pairing.loaded.size,
+        quantizers=quantizers.found,
+        weights=weights.rows,
+        skipped=[*skipped, *weights.skipped],
+        notes=_notes(placed),
+        run_whole=_differs_whole(pairing, placed),
+    )
+    form = _form(alignment.other, placed, weights)
+    return MatchedCandidate(candidate, _coverage(context, rows, form, inexact), recipe)
+
+
+class _Quantizers:
+    """Numbers the quantizers. Nodes that round one tensor in the same way share one."""
+
+    def __init__(self) -> None:
+        self.found: list[TensorQuantizer] = []
+        self._known: dict[str, list[tuple[Coding, int]]] = {}
+
+    def index(self, tensor: str, coding: Coding) -> int | None:
+        known = self._known.setdefault(tensor, [])
+        for other, index in known:
+            if other.equals(coding):
+                return index
+        if (grid := activation_grid(coding)) is None:
+            return None
+        known.append((coding, len(self.found)))
+        self.found.append(TensorQuantizer(tensor, grid))
+        return known[-1][1]
+
+
+def _spec(
+    row: MatchedRow,
+    own: MatchedQuantizers,
+    values: Mapping[str, str],
+    quantizers: _Quantizers,
+    weights: Weights,
+) -> RowSpec:
+    indices = [quantizers.index(r.own.name, r.coding) for r in own.roundings if r.own]
+    kept = weights.stored.get(row.unit.name, [])
+    activations = [label_of(rounding.coding) for rounding in own.roundings]
+    if kept and not activations and row.unit.head.op_type != "Gather":
+        activations = [FLOAT.label]
+    labels = dict.fromkeys([stored.label for stored in kept[:1]] + activations[:1])
+    grid = activation_grid(own.output) if own.output else None
+    return RowSpec(
+        row.unit,
+        row.tensor,
+        values[row.tensor],
+        exact=own.exact,
+        format="/".join(labels) or None,
+        quantizers=[index for index in dict.fromkeys(indices) if index is not None],
+        grid=None if grid is None or grid.format.dynamic else grid,
+        match=row.pair.evidence,
+    )
+
+
+def _whole(
+    pairing: Pairing, tapped: ir.Model, values: Mapping[str, str], judged: Sequence[str]
+) -> tuple[ir.Model, dict[str, str]]:
+    """The model to run in one piece, and its value for each judged tensor that it has.
+
+    A tap that nothing asks for must not be in it, as that would keep onnxruntime from fusing.
+    """
+    operands = pairing.matching.alignment.other.operands
+    outputs = {
+        name: name_of(value)
+        for name, value in pairing.outputs.items()
+        if not (name in values and value in operands and operands[value].encoded)
+    }
+    inner = {name: values[name] for name in judged if name in values and name not in outputs}
+    if not inner:
+        return pairing.nested, outputs
+    model = tapped.clone()
+    known = values_by_name(model.graph)
+    wanted = [known[name] for name in dict.fromkeys(inner.values())]
+    model.graph.outputs.extend([value for value in wanted if not value.is_graph_output()])
+    drop_unused(model.graph)
+    return model, outputs | inner
+
+
+def _differs_whole(pairing: Pairing, placed: Mapping[MatchedRow, MatchedQuantizers]) -> bool:
+    """Whether a walk in segments would not give what the model's user gets."""
+    other = pairing.matching.alignment.other
+    # onnxruntime computes float16 in float32 until it must hand a value out.
+    if any(tensor.dtype == ir.DataType.FLOAT16 for tensor in other.tensors):
+        return True
+    taps = {row.tensor: own.tap.value for row, own in placed.items()}
+    return any(taps.get(name, value) is not value for name, value in pairing.outputs.items())
+
+
+def _notes(placed: Mapping[MatchedRow, MatchedQuantizers]) -> list[str]:
+    unjudged = [
+        row.unit.name
+        for row, own in placed.items()
+        if any(r.own is None or activation_grid(r.coding) is None for r in own.roundings)
+    ]
+    note = (
+        "Some quantizers act on a smoothed tensor, or have a scale for each channel. Their error "
+        f"is in the figures, but their clipping is not counted: at {listing(unjudged, 2)}."
+    )
+    return [note] if unjudged else []
+
+
+def _form(other: View, placed: Mapping[MatchedRow, MatchedQuantizers], weights: Weights) -> str:
+    """The usual name for the way in which the other model is quantized."""
+    codings = [rounding.coding for own in placed.values() for rounding in own.roundings]
+    labels = [stored.label for kept in weights.stored.values() for stored in kept]
+    floats = [label for label in (*labels, *map(label_of, codings)) if label[:2] in ("fp", "bf")]
+    operators = {node.op_type for node in all_nodes(other.model.graph)}
+    forms = []
+    if any(op.startswith(("QLinear", "QGemm")) for op in operators):
+        forms.append("QOperator")
+    elif "QuantizeLinear" in operators and any(c.scale is not None for c in codings):
+        forms.append("QDQ")
+    if any(coding.scale is None for coding in codings):
+        forms.append("dynamic")
+    if not forms and any(label.startswith("int") for label in labels):
+        forms.append("weight-only")
+    forms += [CODEBOOK] * (CODEBOOK in labels) + sorted(set(floats))
+    # Its quantizers may all be in loops, or in parts that were not matched.
+    return " and ".join(forms) or ("quantized" if quantized_nodes(other.model.graph) else "float")
+
+
+def _coverage(
+    context: ModelContext, rows: Sequence[MatchedRow], form: str, gaps: list[str]
+) -> Coverage:
+    nodes = [node for unit in float_units(context.reference) for node in unit.nodes]
+    matched = {node for row in rows for node in row.unit.nodes}
+    return Coverage(
+        form=form,
+        recipe_gaps=gaps,
+        products=sum(map(multiplies, nodes)),
+        products_matched=sum(map(multiplies, matched)),
+        nodes=len(nodes),
+        nodes_matched=len(matched),
+        by=dict(
+            Counter({node: row.pair.evidence for row in rows for node in row.unit.nodes}.values())
+        ),
+    )

@@ -1,0 +1,79 @@
+"""Another tool's scales and types, as qanalyze's own formats and grids."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qanalyze.matching.steps import Coding
+from qanalyze.metrics.figures import Array
+from qanalyze.quant.grid import Grid
+from qanalyze.recipes.formats import FLOAT_TYPES, LEAST_BITS, MOST_BITS, Format
+
+_FLOAT_NAMES = {kind.dtype: name for name, kind in FLOAT_TYPES.items()}
+_DYNAMIC = Format(dynamic=True)
+
+
+def activation_grid(coding: Coding) -> Grid | None:
+    """The grid of an activation. None unless it is one of ours, with one scale."""
+    if coding.scale is None:
+        return Grid.fit(_DYNAMIC, 0, 0) if coding.dtype.bitwidth == _DYNAMIC.bits else None
+    return weight_grid(coding, 1) if coding.scale.size == 1 else None
+
+
+def weight_grid(coding: Coding, rank: int) -> Grid | None:
+    """The grid of a weight. None unless its format is one of ours and its scales are known."""
+    format = format_of(coding)
+    if format is None or coding.scale is None:
+        return None
+    scale = coding.scale.astype(np.float32)
+    zero_point = np.broadcast_to(_signed_zero(coding), scale.size).reshape(scale.shape)
+    if format.per == "tensor":
+        return Grid(format, scale.reshape(()), zero_point.reshape(()))
+    if format.per == "block" or scale.ndim == 1:
+        return Grid(format, scale, zero_point, coding.axis % rank)
+    if scale.size != max(scale.shape):
+        return None
+    axis = rank - scale.ndim + int(np.argmax(scale.shape))
+    return Grid(format, scale.ravel(), zero_point.ravel(), axis)
+
+
+def format_of(coding: Coding) -> Format | None:
+    """The format that a coding has, if qanalyze knows it."""
+    single = coding.scale is None or coding.scale.size == 1
+    if coding.dtype in _FLOAT_NAMES:
+        return Format(_FLOAT_NAMES[coding.dtype], per="tensor" if single else "channel")  # type: ignore[arg-type]
+    if not coding.dtype.is_integer() or not LEAST_BITS <= _bits(coding) <= MOST_BITS:
+        return None
+    return Format(
+        bits=_bits(coding),
+        symmetric=not _signed_zero(coding).any(),
+        per="block" if coding.block else "tensor" if single else "channel",
+        block_size=coding.block or None,
+        pow2=coding.scale is not None and _is_pow2(coding),
+    )
+
+
+def label_of(coding: Coding) -> str:
+    """A short name, such as "int8", also for a format that qanalyze cannot make."""
+    format = format_of(coding)
+    return format.label if format else coding.dtype.name.lower()
+
+
+def _bits(coding: Coding) -> int:
+    first, last = coding.ends
+    return (last - first).bit_length()
+
+
+def _signed_zero(coding: Coding) -> Array:
+    """The zero points, flat, as they would be for signed storage."""
+    if not coding.dtype.is_integer():
+        return np.zeros(1, np.int32)
+    stored = np.zeros(1) if coding.zero_point is None else coding.zero_point.astype(np.float64)
+    shift = coding.ends[1] - (2 ** (_bits(coding) - 1) - 1)
+    return np.asarray(np.rint(stored.ravel() - shift), np.int32)
+
+
+def _is_pow2(coding: Coding) -> bool:
+    """A scale of 1 is no sign of it: tools give that to a tensor of zeros."""
+    scale = np.asarray(coding.scale, np.float64)
+    return bool((np.frexp(scale)[0] == 0.5).all() and (scale != 1).any())

@@ -1,0 +1,76 @@
+"""Reading the other model, and matching it to the float one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from qanalyze.context.model import ModelContext
+from qanalyze.errors import DataError, ModelError
+from qanalyze.graph.load import LoadedModel, ModelSource, load_model
+from qanalyze.graph.traverse import name_of
+from qanalyze.graph.weights import quantized_nodes
+from qanalyze.matching.hints import Hints
+from qanalyze.matching.interface import pair_outputs, share_inputs
+from qanalyze.matching.match import Matching, match_models
+from qanalyze.matching.trace import trace_graph
+from qanalyze.rewrite.branches import find_branches, inline_branches
+from qanalyze.rewrite.packed.archive import is_archive, load_archive
+from qanalyze.rewrite.packed.model import packed_values
+from qanalyze.rewrite.prepare import prepare
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """The other model beside the subject."""
+
+    loaded: LoadedModel
+    nested: ir.Model
+    """Prepared, with its control flow, and taking the subject's feeds."""
+    matching: Matching
+    outputs: dict[str, ir.Value]
+    """Its output for each of the subject's that has one."""
+    codebooks: Collection[str]
+    """The weights that it decodes from codebooks."""
+
+
+def pair_models(context: ModelContext, source: ModelSource, hints: Hints) -> Pairing:
+    """Match a model to the subject, whose data must not have been opened yet."""
+    loaded, codebooks = _read(source)
+    own, its = context.loaded.name, loaded.name
+    if own == its:
+        own, its = "the float model", "the other model"
+    if found := quantized_nodes(context.nested.graph):
+        fix = (
+            "Give the model that it was made from"
+            if quantized_nodes(loaded.model.graph)
+            else "Swap the two"
+        )
+        raise ModelError(
+            f"the float model comes first, but {context.loaded.name} is quantized: it has the node "
+            f"{found[0]!r}. {fix}."
+        )
+    nested = prepare(loaded.model)
+    context.inputs = share_inputs(context.nested, nested, hints, (own, its))
+    batch = next(iter(context.data))
+    seen = trace_graph(context.reference, batch)
+    try:
+        has_ifs = any(node.op_type == "If" for node in nested.graph)
+        branches = find_branches(nested, [context.data], context.runtime) if has_ifs else {}
+        flat = inline_branches(nested, branches)
+        matching = match_models(context.reference, seen, flat, batch, hints)
+    except (ModelError, DataError) as error:
+        raise type(error)(f"{its}: {error}") from error
+    outputs = pair_outputs(matching.alignment, hints)
+    return Pairing(loaded, nested, matching, outputs, codebooks)
+
+
+def _read(source: ModelSource) -> tuple[LoadedModel, set[str]]:
+    """The model, and the names of its weights that come from codebooks."""
+    if is_archive(source):
+        loaded, decoded = load_archive(source)
+        return loaded, set(decoded)
+    loaded = load_model(source)
+    return loaded, set(map(name_of, packed_values(loaded.model)))

@@ -1,0 +1,127 @@
+"""The errors of the other model's weights. One weight at a time is held as floats."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.graph.operators import operator
+from qanalyze.graph.traverse import ancestors, name_of
+from qanalyze.graph.weights import constant, is_mask
+from qanalyze.matching import stored
+from qanalyze.matching.external.formats import format_of, label_of, weight_grid
+from qanalyze.matching.external.rows import MatchedRow
+from qanalyze.matching.steps import Step
+from qanalyze.matching.structure import Alignment
+from qanalyze.matching.weights import WeightPair, pair_bias, pair_constant, pair_weight
+from qanalyze.metrics.figures import Array
+from qanalyze.metrics.sums import compare_arrays
+from qanalyze.quant.grid import Grid
+from qanalyze.quant.weights import describe_weight
+from qanalyze.recipes.formats import FLOAT, Format
+from qanalyze.results.base import Skipped
+from qanalyze.results.figures import WeightRow
+
+CODEBOOK = "codebook"
+_INT32_LIMIT = 2**31 - 128
+"""The largest float32 that fits: a tool that clips in float stops here."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    """How the other model stores one constant input of a step."""
+
+    step: Step
+    index: int
+    label: str
+    format: Format | None
+    grid: Grid | None
+    gain: Array | float
+    """What it had folded into each output channel."""
+
+
+@dataclass
+class Weights:
+    """The rows, and for each unit's name its constants that are not plain floats."""
+
+    rows: list[WeightRow] = field(default_factory=list)
+    stored: dict[str, list[Stored]] = field(default_factory=dict)
+    skipped: list[Skipped] = field(default_factory=list)
+
+
+def compare_weights(
+    alignment: Alignment,
+    rows: Sequence[MatchedRow],
+    rescaled: Collection[Any],
+    codebooks: Collection[str],
+) -> Weights:
+    """Every constant of the rows' nodes that the other model changed.
+
+    `codebooks` names the other model's values that were decoded from one.
+    """
+    found = Weights()
+    merged: dict[tuple[Any, ...], WeightRow] = {}
+    units = {step: row.unit.name for row in rows for step in row.steps}
+    for step, unit in units.items():
+        for index, pair in _pairs(alignment, step, rescaled):
+            name = name_of(step.node.inputs[index])
+            if pair is None:
+                reason = "a weight that the other model holds in another form, or rescales"
+                found.skipped.append(Skipped(name=name, reason=reason))
+                continue
+            is_same = _are_equal(pair.own, pair.its)
+            if is_same and (pair.coding is None or pair.coding.dtype.numpy() == pair.own.dtype):
+                continue
+            format = format_of(pair.coding) if pair.coding else None
+            grid = weight_grid(pair.coding, max(pair.own.ndim, 1)) if pair.coding else None
+            plain = CODEBOOK if name in codebooks else FLOAT.label
+            label = label_of(pair.coding) if pair.coding else plain
+            if label != FLOAT.label:
+                kept = Stored(step, index, label, format, grid, pair.gain)
+                found.stored.setdefault(unit, []).append(kept)
+            if pair.own.size > 1 and not is_mask(pair.own):
+                row = describe_weight(name, [], pair.own, pair.its, format or FLOAT, pair.axis)
+                row = replace(row, format=label, q_format=grid.q_format if grid else None)
+                known = merged.get(key := (name, label, row.qsnr), row)
+                bias = _bias_fields(alignment, step) if step.multiplies else {}
+                merged[key] = replace(known, nodes=[*known.nodes, unit], **bias)
+    found.rows = list(merged.values())
+    return found
+
+
+def _are_equal(own: Array, its: Array) -> bool:
+    # Looking for NaN is slow, and nearly every changed weight differs in its first few values.
+    starts = np.array_equal(own.flat[:64], its.flat[:64], equal_nan=True)
+    return starts and np.array_equal(own, its, equal_nan=True)
+
+
+def _pairs(
+    alignment: Alignment, step: Step, rescaled: Collection[Any]
+) -> Iterator[tuple[int, WeightPair | None]]:
+    """A step's weights, with None for one that has no counterpart, and its other constants."""
+    weights = stored.weight_indices(step)
+    is_rescaled = any(tensor in rescaled for tensor in step.sources)
+    for index, operand in enumerate(step.inputs[: len(step.node.inputs)]):
+        if index in weights:
+            yield index, None if is_rescaled else pair_weight(alignment, step, index)
+        elif operand and not operand.tensor and index != operator(step.plain).bias:
+            pair = pair_constant(alignment, step, index)
+            yield from [(index, pair)] if pair else ()
+
+
+def _bias_fields(alignment: Alignment, step: Step) -> dict[str, Any]:
+    """The figures of an int32 bias."""
+    pair, bias = pair_bias(alignment, step), alignment.heads[step].input(2)
+    if pair is None or bias is None or not (pair.coding and pair.coding.dtype == ir.DataType.INT32):
+        return {}
+    values = [bias.value, *(node.inputs[0] for node in ancestors([bias.value]) if node.inputs)]
+    codes = (
+        array for array in map(constant, values) if array is not None and array.dtype == np.int32
+    )
+    sizes = np.abs(next(codes, np.zeros(1)).astype(np.int64))
+    saturated = int(np.count_nonzero(sizes >= _INT32_LIMIT))
+    return {"bias_qsnr": compare_arrays(pair.own, pair.its).qsnr, "bias_saturated": saturated}

@@ -1,0 +1,117 @@
+"""Matching two models: the user's pairs, then structure, then names and values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.data import Batch
+from qanalyze.execute.observer import PairedGraph
+from qanalyze.execute.program import Reference
+from qanalyze.graph.traverse import name_of
+from qanalyze.matching.hints import Hints, resolve
+from qanalyze.matching.rescaling import find_rescaled
+from qanalyze.matching.steps import Tensor
+from qanalyze.matching.structure import Alignment, Pair
+from qanalyze.matching.taps import add_taps, local_path
+from qanalyze.matching.trace import GraphTrace, Sketch, sketch, trace_graph
+from qanalyze.matching.values import pairs_by_values
+from qanalyze.matching.view import view_of
+from qanalyze.metrics.figures import Array
+
+_MOST_RERUNS = 32
+
+
+@dataclass(frozen=True)
+class Matching:
+    """The outcome of matching."""
+
+    alignment: Alignment
+    pairs: list[Pair]
+    """The real-valued tensors that nodes of the reference compute and the other model has."""
+    refused: frozenset[Tensor]
+    """The reference tensors that the user said have no match."""
+    rescaled: frozenset[Tensor]
+    """Those whose counterparts were changed on purpose, for the next weight to undo."""
+    present: frozenset[Tensor]
+    """The quantities that the other model has, in any shape."""
+
+
+def match_models(
+    reference: Reference, own_seen: GraphTrace, other: ir.Model, batch: Batch, hints: Hints
+) -> Matching:
+    """Match `other`, which takes the same inputs, to `reference`, which `batch` has probed."""
+    runtime = reference.runtime
+    program = Reference(other, runtime)
+    other, its_seen = program.model, trace_graph(program, batch)
+    del program
+    views = view_of(reference.model, own_seen, runtime), view_of(other, its_seen, runtime)
+    alignment = Alignment(*views)
+    inputs = {tensor.name: tensor for tensor in views[0].inputs}
+    for tensor in views[1].inputs:
+        alignment.pin(inputs[tensor.name], tensor, "name")
+    given = resolve(hints, *views)
+    refused = frozenset(own for own, its in given.items() if its is None)
+    for own, its in given.items():
+        if its is not None:
+            alignment.pin(own, its, "file")
+    alignment.advance()
+
+    def pairs() -> list[Pair]:
+        real = (pair for pair in alignment.pairs() if pair.own.is_real and pair.its.is_real)
+        return [pair for pair in real if pair.own.step and pair.own not in refused]
+
+    # The probe's values hold all the error so far. Feeding the other model from the reference
+    # wherever they are matched leaves only the error since then, and so shows further matches.
+    own_values = _real_values(views[0].tensors, own_seen.sketches)
+    probed = its_values = _real_values(views[1].tensors, its_seen.sketches)
+    for rerun in range(_MOST_RERUNS):
+        if not alignment.is_open():
+            break
+        if rerun:
+            its_values = probed | _fed_values(reference, alignment, pairs(), batch)
+        found = pairs_by_values(alignment, own_values, its_values)
+        for pair in found:
+            if pair.its not in alignment.quantity:
+                alignment.pin(pair.own, pair.its, pair.evidence)
+                alignment.advance()
+        if rerun and not found:
+            break
+    rescaled = frozenset(find_rescaled(alignment, pairs(), own_values, probed))
+    kept = [pair for pair in pairs() if pair.own not in rescaled]
+    return Matching(alignment, kept, refused, rescaled, frozenset(alignment.matched()))
+
+
+def _real_values(tensors: Iterable[Tensor], sketches: Mapping[str, Sketch]) -> dict[Tensor, Array]:
+    values = {}
+    for tensor in tensors:
+        final = tensor.final
+        found = sketches.get(name_of(final.value))
+        if not tensor.is_real or found is None:
+            continue
+        if not (final.encoded and final.coding):
+            values[tensor] = found.values
+        elif final.coding.scale is not None and final.coding.scale.size == 1:
+            with np.errstate(over="ignore"):
+                values[tensor] = final.coding.decode(found.values)
+    return values
+
+
+def _fed_values(
+    reference: Reference, alignment: Alignment, pairs: list[Pair], batch: Batch
+) -> dict[Tensor, Array]:
+    """The other model's unmatched tensors, computed from the reference's matched ones."""
+    wanted = [
+        tensor.final
+        for tensor in alignment.other.tensors
+        if tensor.is_real and tensor.size and tensor not in alignment.quantity
+    ]
+    candidate, taps = add_taps(alignment.other, wanted)
+    local = local_path(candidate, {f"{name} ": name for name in taps.values()}, pairs)
+    keys = [("local", name) for name in local.outputs.values()]
+    seen = sketch(reference, batch, keys, {"local": PairedGraph(local.model, local.borrowed)})
+    found = {final.tensor: seen.get(local.outputs[f"{name} "]) for final, name in taps.items()}
+    return {t: s.values for t, s in found.items() if t and s and s.shape == t.shape}

@@ -1,0 +1,187 @@
+"""Whether two steps are the same operation, and which of several is the likeliest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from qanalyze.graph.operators import Role, operator
+from qanalyze.graph.weights import SENTINEL
+from qanalyze.matching import stored
+from qanalyze.matching.steps import Operand, Step, Tensor
+from qanalyze.matching.view import View
+from qanalyze.metrics.figures import Array
+
+_COMMUTATIVE = ("Add", "Mul", "Max", "Min", "Sum", "And", "Or", "Equal")
+_SIZED = ("Expand", "Tile", "Resize", "Upsample")
+"""The output's shape tells all that their other inputs do."""
+_SOFTMAX = ("Softmax", "LogSoftmax")
+_SETTLED_BY_SHAPES = {"to", "keepdims", "split", "num_outputs", "kernel_shape", "pads", "auto_pad"}
+_ROUNDING_ONLY = {"epsilon", "momentum", "stash_type", "saturate", "is_test", "spatial"}
+_COMPARED_CHANNELS = 64
+
+
+def family(step: Step) -> str:
+    """The operator, with those that can stand for each other under one name."""
+    return {"Gemm": "MatMul", "Upsample": "Resize"}.get(step.op, step.op)
+
+
+class NodeMatcher:
+    """Compares steps of the other model with steps of the reference."""
+
+    def __init__(self, reference: View, other: View) -> None:
+        self._reference, self._other = reference, other
+        self._prints: dict[Step, Array | None] = {}
+
+    def fits(self, own: Step, its: Step, same: Callable[[Tensor, Tensor], bool]) -> bool:
+        """Whether `its` does what the reference's `own` does, to inputs that are the `same`."""
+        if family(own) != family(its) or len(own.outputs) != len(its.outputs):
+            return False
+        loose = self._by_rows(own, its)
+        pairs = zip(own.outputs, its.outputs, strict=True)
+        if not all(_same_shape(a, b, loose) for a, b in pairs) or not self._settings(own, its):
+            return False
+        count = 1 if own.op in _SIZED else max(len(own.inputs), len(its.inputs))
+        orders = [range(count)]
+        if own.op in _COMMUTATIVE and count == 2:
+            orders.append(range(1, -1, -1))
+
+        def agree(index: int, place: int) -> bool:
+            a, b = own.input(index), its.input(place)
+            if a and b and a.tensor and b.tensor:
+                return same(a.tensor, b.tensor) and _same_shape(a.tensor, b.tensor, loose)
+            if (a and a.tensor) or (b and b.tensor):
+                return False
+            return not (a and b) or self._constants_fit(own, index, a, b)
+
+        return any(all(map(agree, range(count), order)) for order in orders)
+
+    def score(self, own: Step, its: Step) -> float:
+        """How alike the two steps' weights or constants are, from 0 to 1."""
+        a, b = self._print(self._reference, own), self._print(self._other, its)
+        if a is None or b is None or a.shape != b.shape:
+            return 0.0
+        return float(np.abs((a * b).sum(axis=1)).sum() / max((a * a).sum(), 1))
+
+    def same_term(self, own: Step, its: Step) -> bool:
+        """Whether both add, multiply or divide by one constant, up to its quantization."""
+        a, b = own.constant_term(own.op), its.constant_term(own.op)
+        return bool(a and b and self._constants_fit(own, 1, a, b))
+
+    def _by_rows(self, own: Step, its: Step) -> bool:
+        """Whether the leading axes may be joined or split without changing the result."""
+        if own.op in _SOFTMAX:
+            return True
+        if len(own.sources) != 1 or not (own.sources[0].shape and its.sources[0].shape):
+            return False
+        weighted = family(own) == "MatMul" and stored.weight_indices(own) == [1]
+        rowwise = weighted or own.role is Role.ELEMENTWISE
+        return rowwise and own.sources[0].shape[-1] == its.sources[0].shape[-1]
+
+    def _settings(self, own: Step, its: Step) -> bool:
+        a, b = _settings(self._reference, own), _settings(self._other, its)
+        return all(_equal(a[name], b[name]) for name in a.keys() & b.keys())
+
+    def _constants_fit(self, step: Step, index: int, own: Operand, its: Operand) -> bool:
+        # Weights are what quantization changes, and a damaged one must still get its row.
+        if step.role is Role.NORMALIZE or stored.weight_indices(step) or step.multiplies:
+            return True
+        if step.role is Role.REDUCE or step.op == "Split":
+            return True
+        a, b = stored.real_constant(self._reference, own), stored.real_constant(self._other, its)
+        if a is None or b is None or a.size != b.size:
+            return False
+        if a.dtype.kind != "f":
+            return bool(np.array_equal(a.ravel(), b.ravel()))
+        is_data = index in (operator(step.plain).data or (index,))
+        if a.size > 1 and is_data and step.op not in ("Mul", "Div"):
+            return True  # tools correct biases
+        # A mask's sentinel is a different number in every type, and an epsilon may flush to zero.
+        x, y = (np.clip(np.nan_to_num(v.astype(np.float64)), SENTINEL, 6e4).ravel() for v in (a, b))
+        share = 0.03 if a.size == 1 else 0.3
+        return bool(np.linalg.norm(x - y) <= share * np.linalg.norm(x) + 1e-4)
+
+    def _print(self, view: View, step: Step) -> Array | None:
+        """Some channels of a step's main constant, each of length 1."""
+        if step not in self._prints:
+            self._prints[step] = None
+            array: Array | None = None
+            if indices := stored.weight_indices(step):
+                if (array := stored.weight(view, step, indices[0])) is not None:
+                    array = stored.channels_first(step, indices[0], np.atleast_1d(array))
+                    array = array[:: -(-len(array) // _COMPARED_CHANNELS) or 1]
+                    array = array.reshape(len(array), -1)
+            else:
+                fixed = (stored.real_constant(view, o) for o in step.inputs if o and not o.tensor)
+                parts = [part.ravel() for part in fixed if part is not None and part.size > 1]
+                array = np.concatenate(parts)[None] if parts else None
+            if array is not None and array.dtype.kind == "f":
+                rows = np.nan_to_num(array.astype(np.float64))
+                lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+                self._prints[step] = rows / np.where(lengths > 0, lengths, 1)
+        return self._prints[step]
+
+
+def _same_shape(own: Tensor, its: Tensor, loose: bool) -> bool:
+    return own.shape == its.shape or (loose and own.size == its.size)
+
+
+def _settings(view: View, step: Step) -> dict[str, Any]:
+    """A step's attributes, in a form that does not depend on the opset or the exporter."""
+    shape = step.sources[0].shape if step.sources else None
+    if step.op in _SOFTMAX and shape:
+        is_old = step.attribute("opset", view.model.opset_imports.get("", 13)) < 13
+        axis = step.attribute("axis", 1 if is_old else -1) % len(shape)
+        inner = math.prod(shape[axis + 1 :])
+        return {"span": (shape[axis] * inner, 1) if is_old else (shape[axis], inner)}
+    if family(step) == "MatMul":
+        varying = {"transA": step.input(0), "transB": step.input(1)}
+        return {key: step.attribute(key, 0) for key, o in varying.items() if o and o.tensor}
+    if step.op == "Clip":
+        return {"bounds": clip_bounds(view, step)}
+    found = dict(_defaults(step.op))
+    for name, attribute in step.plain.attributes.items():
+        if name not in _SETTLED_BY_SHAPES | _ROUNDING_ONLY:
+            is_tensor = attribute.type == ir.AttributeType.TENSOR
+            found[name] = attribute.value.numpy() if is_tensor else attribute.value
+    if step.role is Role.REDUCE and (axes := stored.real_constant(view, step.input(1))) is not None:
+        found["axes"] = axes
+    for name in ("axis", "axes"):
+        if name in found and shape and step.role is not Role.LOOKUP:
+            found[name] = np.sort(np.ravel(found[name]) % len(shape))
+    return found
+
+
+def clip_bounds(view: View, step: Step) -> tuple[float, float]:
+    """The limits of a Relu or Clip."""
+    if step.op == "Relu":
+        return 0.0, math.inf
+    low, high = (stored.real_constant(view, step.input(at)) for at in (1, 2))
+    return (
+        step.attribute("min", -math.inf) if low is None else float(low.item()),
+        step.attribute("max", math.inf) if high is None else float(high.item()),
+    )
+
+
+@cache
+def _defaults(op: str) -> dict[str, Any]:
+    attributes = onnx.defs.get_schema(op).attributes if onnx.defs.has(op) else {}
+    return {
+        name: ir.serde.deserialize_attribute(attribute.default_value).value
+        for name, attribute in attributes.items()
+        if attribute.default_value.type and name not in _SETTLED_BY_SHAPES | _ROUNDING_ONLY
+    }
+
+
+def _equal(own: Any, its: Any) -> bool:
+    a, b = np.ravel(own), np.ravel(its)
+    if a.shape == b.shape and a.dtype.kind == b.dtype.kind == "f":
+        a, b = (np.clip(v.astype(np.float64), SENTINEL, 6e4) for v in (a, b))
+        return bool(np.allclose(a, b, rtol=0.01, atol=1e-6))
+    return bool(np.array_equal(a, b))

@@ -1,0 +1,101 @@
+"""Our own quantized model, described in terms of the float model's nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+
+from qanalyze.context.model import ModelContext
+from qanalyze.graph.operators import is_op, operator
+from qanalyze.graph.save import saved_size
+from qanalyze.graph.traverse import name_of, reads, values_by_name
+from qanalyze.matching.candidate import Candidate, RowSpec, TensorQuantizer
+from qanalyze.quant.adjust import rescale_borrowed
+from qanalyze.quant.grid import Grid
+from qanalyze.quant.placement import ActivationQuantizer, NodeQuantConfig
+from qanalyze.quant.simulate import Simulation
+from qanalyze.results.base import Skipped
+from qanalyze.rewrite.branches import inline_branches
+from qanalyze.rewrite.fusion import Unit, find_units, float_units
+from qanalyze.rewrite.local import add_local_path
+
+
+def simulated_candidate(context: ModelContext, simulation: Simulation) -> Candidate:
+    """Our own quantized model as a candidate. Its tensors have the reference's names."""
+    reference, quantized = context.reference, simulation.quantized
+    flat = inline_branches(simulation.model, context.branches)
+    values = values_by_name(flat.graph)
+    quantizers = [
+        quantizer for quantizer in simulation.plan.quantizers if quantizer.tensor in reference.stage
+    ]
+    position = {quantizer: index for index, quantizer in enumerate(quantizers)}
+    placed = {unit.name: unit for unit in simulation.plan.units}
+    grids: dict[str, Grid] = {}
+    rounded = {q.tensor: q for config in simulation.plan.units for q in config.outputs}
+    rows, skipped = [], list(simulation.skipped)
+    for unit in float_units(reference):
+        own = placed.get(unit.name)
+        # An old Dropout's mask is a float tensor of nothing in particular, and later a bool one.
+        outputs = unit.outputs[:1] if is_op(unit.head, "Dropout") else unit.outputs
+        tensors = [name for name in map(name_of, outputs) if reference.is_float(name)]
+        if operator(unit.head).keeps_scale and name_of(unit.head.inputs[0]) in grids:
+            grids.update(dict.fromkeys(tensors, grids[name_of(unit.head.inputs[0])]))
+        for quantizer in own.outputs if own else ():
+            grids.update(
+                {} if quantizer.format.dynamic else {quantizer.tensor: quantized.grids[quantizer]}
+            )
+        for tensor in tensors:
+            if tensor not in values:
+                cause = "the recipe's rescaling" if simulation.rescaled else "the opset conversion"
+                skipped.append(Skipped(name=unit.name, reason=f"replaced by {cause}"))
+                continue
+            rows.append(
+                RowSpec(
+                    unit,
+                    tensor,
+                    tensor,
+                    exact=own is None,
+                    format=own.label if own else None,
+                    quantizers=[
+                        position[t]
+                        for t in dict.fromkeys(own.quantizers if own else ())
+                        if t in position
+                    ],
+                    grid=grids.get(tensor),
+                    local_key=_local_key(unit, own, simulation, rounded),
+                )
+            )
+    ends = (name_of(value) for unit in find_units(reference.nodes) for value in unit.outputs)
+    rescaled = simulation.rescaled
+    held = {n: rescaled[n].name if n in rescaled else n for n in ends if n in reference.stage}
+    entries = {quantized.raw.get(own, own): name for name, own in held.items()}
+    return Candidate(
+        model=flat,
+        whole=simulation.model,
+        outputs={name: name for name in values},
+        rows=rows,
+        local=lambda targets: rescale_borrowed(add_local_path(flat, targets, entries), rescaled),
+        size=saved_size(simulation.model),
+        quantizers=[
+            TensorQuantizer(quantizer.tensor, quantized.grids[quantizer])
+            for quantizer in quantizers
+        ],
+        weights=quantized.weights,
+        skipped=skipped,
+        notes=simulation.notes,
+        shared_key=replace(simulation.recipe, node_overrides={}, op_overrides={}, ranges={}),
+    )
+
+
+def _local_key(
+    unit: Unit,
+    config: NodeQuantConfig | None,
+    simulation: Simulation,
+    rounded: Mapping[str, ActivationQuantizer],
+) -> Hashable:
+    """A unit's formats and grids, and those of the output quantizers that it reads through."""
+    if config is None:
+        return None
+    ahead = [rounded[name] for name in map(name_of, reads(unit.head)) if name in rounded]
+    grids = [simulation.quantized.grids[q].key for q in (*config.quantizers, *ahead)]
+    return repr((config, ahead)), simulation.plan.opset, *grids

@@ -1,0 +1,169 @@
+"""The real values of a step's constants, however the file stores them."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.execute.resuming import compute
+from qanalyze.graph.operators import Role, is_op, role
+from qanalyze.graph.traverse import input_at, name_of
+from qanalyze.graph.weight_layout import WeightLayout, weight_axes
+from qanalyze.matching.forms import form_of, is_known
+from qanalyze.matching.steps import Coding, Operand, Step
+from qanalyze.matching.view import View
+from qanalyze.metrics.figures import Array
+
+
+def real_constant(view: View, operand: Operand | None) -> Array | None:
+    """A constant operand, dequantized with the file's own scales."""
+    array = None if operand is None else view.constants.find(operand.value)
+    if operand is None or array is None or operand.coding is None or not operand.encoded:
+        return array
+    return operand.coding.decode(array)
+
+
+def weight_indices(step: Step) -> list[int]:
+    """The inputs of a step that are weights."""
+    if step.multiplies:
+        places = [0, 1]
+    elif step.role is Role.RECURRENT:
+        places = [1, 2]
+    else:
+        is_table = step.role is Role.LOOKUP and step.outputs[0].is_real
+        places = [0] if is_table else [1] if step.op == "Attention" else []
+    return [at for at in places if (operand := step.input(at)) and operand.tensor is None]
+
+
+def weight(view: View, step: Step, index: int) -> Array | None:
+    """A weight in the layout that the float operator `step.plain` wants."""
+    if is_known(step.node, "MatMulNBits") and not step.attribute("weight_prepacked", 0):
+        return _unpack_blocks(view, step)
+    if form_of(step.node).packed:
+        return _read_back(view, step)
+    array = real_constant(view, step.inputs[index])
+    if array is not None and is_known(step.node, "DynamicQuantizeLSTM"):
+        return array.swapaxes(1, 2)
+    return array
+
+
+def weight_coding(view: View, step: Step, index: int) -> Coding | None:
+    """The grid of a constant input, with axes as in `weight`. None for plain float32 or float64."""
+    operand = step.input(index)
+    if operand is None or operand.tensor is not None:
+        return None
+    if form_of(step.node).packed and index in weight_indices(step):
+        return _packed_coding(view, step)
+    if operand.coding is not None:
+        return operand.coding
+    value, flipped, scale = operand.value, False, np.ones((), np.float32)
+    half = None  # a cast to 16 bits counts only if nothing coarser lies behind it
+    while (node := value.producer()) is not None and (source := input_at(node, 0)) is not None:
+        conversion = view.conversions.at(node)
+        if conversion is not None and (coding := conversion.coding) is not None:
+            if not coding.is_half:
+                return coding.transposed() if flipped else coding
+            half = coding
+        if is_op(node, "Mul") and (factor := view.constants.find(node.inputs[1])) is not None:
+            scale = factor
+        elif role(node) is not Role.RESHAPE and not is_op(node, "Transpose", "Cast"):
+            return half
+        flipped ^= is_op(node, "Transpose")
+        value = source
+    dtype = view.conversions.dtype(value)
+    if dtype is None or not dtype.is_floating_point() or dtype.bitwidth >= 32:
+        return half
+    return Coding(dtype, scale).transposed() if flipped else Coding(dtype, scale)
+
+
+def _packed_coding(view: View, step: Step) -> Coding:
+    bits, block = step.attribute("bits", 4), step.attribute("block_size", 128)
+    dtype = ir.DataType.UINT8 if bits > 4 else ir.DataType.UINT4
+    axis = step.attribute("quantize_axis", 1) if step.op == "Gather" else 0
+    grid = _block_grid(view, step) if is_known(step.node, "MatMulNBits") else None
+    scale, zero_point = (part.T for part in grid) if grid else (None, None)
+    return Coding(dtype, scale, zero_point, axis, block, (0, 2**bits - 1))
+
+
+def channels_first(step: Step, index: int, array: Array) -> Array:
+    """A weight with its output channels along axis 0, so that Gemm's and MatMul's agree."""
+    axis, _ = weight_axes(step.plain, index, array.ndim)
+    alpha = step.attribute("alpha", 1.0) if step.op == "Gemm" else 1.0
+    array = array if alpha == 1 else array * alpha
+    return np.moveaxis(array, axis or 0, 0) if array.ndim else array
+
+
+def gain(view: View, step: Step) -> Array | None:
+    """What a BatchNormalization, or a Mul or Div by a constant, multiplies each channel by."""
+    if step.op == "BatchNormalization":
+        gamma, variance = (real_constant(view, step.input(at)) for at in (1, 4))
+        if gamma is None or variance is None:
+            return None
+        return np.asarray(gamma / np.sqrt(variance + np.float64(step.attribute("epsilon", 1e-5))))
+    factor = real_constant(view, step.constant_term("Mul", "Div"))
+    if factor is None or factor.size != max(factor.shape, default=1) or not factor.all():
+        return None
+    factor = factor.astype(np.float64).ravel()
+    return factor if step.op == "Mul" else 1 / factor
+
+
+def folded(step: Step, array: Array, factor: Array) -> Array | None:
+    """The weight (input 1) with `factor` applied to the output channels, if it fits them."""
+    if factor.size == 1:
+        return np.asarray(array * factor.item(), np.float32)
+    layout = WeightLayout.of(step.plain, array.shape)
+    if layout is None or layout.outputs != factor.size:
+        return None
+    return layout.scale_outputs(array, factor).astype(np.float32)
+
+
+def _unpack_blocks(view: View, step: Step) -> Array | None:
+    """MatMulNBits keeps each output channel as blocks of packed integers."""
+    packed, groups = (view.constants.find(input_at(step.node, at)) for at in (1, 4))
+    grid = _block_grid(view, step)
+    if packed is None or grid is None:
+        return None
+    columns, block = step.attribute("K"), step.attribute("block_size")
+    owner = np.arange(columns) // block if groups is None else groups[:columns]
+    real = _unpack(step, packed, columns)
+    real -= grid[1][:, owner]
+    real *= grid[0][:, owner]
+    return real.T
+
+
+def _block_grid(view: View, step: Step) -> tuple[Array, Array] | None:
+    """The scales and zero points of a MatMulNBits, as [output channel, block]."""
+    scales, zeros = (view.constants.find(input_at(step.node, at)) for at in (2, 3))
+    bits = step.attribute("bits", 4)
+    if scales is None or 8 % bits:
+        return None
+    scales = scales.reshape(step.attribute("N"), -1).astype(np.float32)
+    if zeros is None:
+        zeros = np.full(scales.shape, 2 ** (bits - 1), np.float32)
+    elif zeros.dtype == np.uint8:
+        zeros = _unpack(step, zeros, scales.shape[1])
+    return scales, zeros.reshape(scales.shape)
+
+
+def _unpack(step: Step, raw: Array, count: int) -> Array:
+    """The first `count` integers of each output channel. The low bits of a byte come first."""
+    rows, bits = step.attribute("N"), step.attribute("bits", 4)
+    parts = (raw.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
+    return np.asarray(parts.reshape(rows, -1)[:, :count], np.float32)
+
+
+def _read_back(view: View, step: Step) -> Array | None:
+    """Let the operator unpack its own weight: multiply by the identity, or look up every row."""
+    (source, *_), stored = step.sources, view.constants.find(step.node.inputs[0])
+    data = step.node.inputs[0 if stored is None else 1]
+    dtype = source.dtype if stored is not None else step.outputs[0].dtype
+    if dtype is None or source.shape is None or len(step.sources) > 1:
+        return None
+    axis = step.attribute("gather_axis", 0)
+    asked: Array
+    if stored is None:
+        asked = np.eye(source.shape[-1], dtype=dtype.numpy())
+    else:
+        asked = np.arange(stored.shape[axis], dtype=dtype.numpy())
+    given = {name_of(data): asked}
+    return np.asarray(compute(view.model, step.node.outputs[0], view.constants.runtime, given))

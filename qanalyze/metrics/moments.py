@@ -1,0 +1,138 @@
+"""Running moments and per-channel extremes of one tensor."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from qanalyze.jit import vector_kernel
+from qanalyze.metrics.figures import Array
+from qanalyze.metrics.histogram import Histogram
+from qanalyze.metrics.region import Region
+
+
+@vector_kernel
+def _moments(values: Array) -> tuple[float, float]:
+    """The mean and Σ(x − mean)², in two passes so that an offset costs no precision."""
+    total = 0.0
+    for index in range(values.size):
+        total += np.float64(values[index])
+    mean = total / values.size
+    squares = 0.0
+    for index in range(values.size):
+        squares += (np.float64(values[index]) - mean) ** 2
+    return mean, squares
+
+
+@dataclass(eq=False)
+class RunningMoments:
+    """Totals over any number of batches. Two of them merge."""
+
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0
+    nonfinite: int = 0
+    sentinels: int = 0
+    masked: bool = False
+    axis: int | None = None
+    extremes: Array | None = None
+    """[2, channels]: the least and the greatest value of each."""
+    per_channel: bool = True
+    """False once the channels have changed between batches."""
+
+    def add(self, values: Array, region: Region, floor: float = -math.inf) -> Array:
+        """Add a tensor, and give the elements that count. Those up to a finite `floor` do not."""
+        shaped = np.asarray(values, "f8" if values.dtype == np.float64 else "f4")
+        shaped = shaped.reshape(region.shape)
+        keep = None
+        if region.channels.all() and region.inner.all():
+            shaped = shaped if region.is_whole else shaped[region.owner >= 0]
+        else:
+            keep = region.keep()
+        own = RunningMoments(masked=region.masked, axis=region.axis)
+        extremes = _extremes(shaped, keep)
+        if shaped.size and not (extremes[0].min() > floor and extremes[1].max() < math.inf):
+            keep = np.ones(shaped.shape, bool) if keep is None else keep
+            sentinel = keep & (shaped <= floor) & math.isfinite(floor)
+            broken = keep & ~sentinel & ~np.isfinite(shaped)
+            own.sentinels, own.nonfinite = int(sentinel.sum()), int(broken.sum())
+            keep = keep & ~sentinel & ~broken
+            extremes = _extremes(shaped, keep)
+        kept: Array = shaped.reshape(-1) if keep is None else shaped[keep]
+        kept.flags.writeable = False  # one compiled signature
+        if kept.size:
+            own.count, (own.mean, own.squares) = kept.size, _moments(kept)
+        unseen = np.repeat([[math.inf], [-math.inf]], region.trimmed_channels, axis=1)
+        own.extremes, own.per_channel = np.hstack([extremes, unseen]), region.axis is not None
+        self.merge(own)
+        return kept
+
+    def merge(self, other: RunningMoments) -> None:
+        """Add the totals of other batches."""
+        if other.count:
+            step, share = other.mean - self.mean, other.count / (self.count + other.count)
+            self.squares += other.squares + step * share * step * self.count
+            self.mean += step * share
+            self.count += other.count
+        self.nonfinite += other.nonfinite
+        self.sentinels += other.sentinels
+        self.masked |= other.masked
+        self.per_channel &= other.per_channel
+        mine, theirs = self.extremes, other.extremes
+        if mine is None:
+            self.extremes, self.axis = theirs, other.axis
+        elif theirs is not None and (self.axis, mine.shape) == (other.axis, theirs.shape):
+            self.extremes = np.array(
+                [np.minimum(mine[0], theirs[0]), np.maximum(mine[1], theirs[1])]
+            )
+        elif theirs is not None:
+            self.per_channel = False
+        if not self.per_channel:
+            self.extremes = self.axis = None
+
+    @property
+    def std(self) -> float:
+        """The standard deviation of the population."""
+        return math.sqrt(self.squares / self.count)
+
+    @property
+    def channel_ratio(self) -> float | None:
+        """The largest magnitude of the widest channel over the median one's, dead ones apart."""
+        if self.extremes is None:
+            return None
+        peaks = np.abs(self.extremes).max(0)
+        peaks = peaks[np.isfinite(peaks) & (peaks > 0)]
+        return float(peaks.max() / np.median(peaks)) if peaks.size > 1 else None
+
+
+def _extremes(shaped: Array, keep: Array | None) -> Array:
+    where = True if keep is None else keep
+    low = shaped.min((0, 2), initial=math.inf, where=where)
+    return np.array([low, shaped.max((0, 2), initial=-math.inf, where=where)], np.float64)
+
+
+def integer_bits(low: float, high: float) -> int:
+    """The m of the narrowest Qm.n that holds a range, with the sign: [−2^(m−1), 2^(m−1))."""
+    fraction, below = math.frexp(max(-low, 0))
+    return 1 + max(0, below - (fraction == 0.5), math.frexp(max(high, 0))[1])
+
+
+def count_outside(histogram: Histogram, low: float, high: float) -> int:
+    """How many values lie outside a range, to within a bin."""
+    edges, counts = histogram.bins()
+    centres = np.clip((edges[:-1] + edges[1:]) / 2, histogram.min, histogram.max)
+    outside = int(counts[(centres < low) | (centres > high)].sum())
+    return outside + (0 if low <= 0 <= high else histogram.zeros)
+
+
+def coarse_bins(histogram: Histogram, most: int) -> tuple[float, float, list[int]]:
+    """The first edge, the width and the counts of at most `most` + 1 bins. Zero is an edge."""
+    edges, counts = histogram.bins()
+    joined = -(-len(counts) // most)
+    places = (round(edges[0] / histogram.width) + np.arange(len(counts))) // joined
+    sums = np.zeros(places[-1] - places[0] + 1, np.int64)
+    np.add.at(sums, places - places[0], counts)
+    width = joined * histogram.width
+    return float(places[0] * width), width, sums.tolist()

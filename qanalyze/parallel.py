@@ -1,0 +1,49 @@
+"""Working on several batches at once, with results that do not depend on timing."""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from threading import Event
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def in_parallel(
+    work: Callable[[T, int], R],
+    items: Iterable[T],
+    workers: int,
+    *,
+    room: Callable[[], int] = lambda: sys.maxsize,
+    cost: Callable[[T], int] = lambda item: 1,
+    stop: Event | None = None,
+) -> Generator[R, None, None]:
+    """Yield `work(item, worker)` for each item, in order. Items are read on this thread.
+
+    An item goes to the worker with the least `cost` so far, so a worker's running sums repeat
+    exactly from run to run. `room` limits the items in hand. `stop` is set when the loop ends, so
+    that long work can give up after an error.
+    """
+    if workers < 2:
+        yield from (work(item, 0) for item in items)
+        return
+    loads = [0] * workers
+    running: deque[Future[R]] = deque()
+    with ExitStack() as stack:
+        pools = [ThreadPoolExecutor(1) for _ in loads]
+        for pool in pools:
+            stack.callback(pool.shutdown, cancel_futures=True)
+        stack.callback((stop or Event()).set)
+        for item in items:
+            worker = loads.index(min(loads))
+            loads[worker] += cost(item)
+            running.append(pools[worker].submit(work, item, worker))
+            while len(running) >= max(1, min(room(), 3 * workers)):
+                yield running.popleft().result()
+        for future in running:
+            yield future.result()

@@ -1,0 +1,196 @@
+"""Making the quantized model of a recipe: what `stats` measures and `quantize` writes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import onnx_ir as ir
+
+from qanalyze.calibration.calibration import Calibration, Statistic
+from qanalyze.calibration.ranges import RangeStats, TensorHistogram, TensorRange
+from qanalyze.context.conversion import check_conversion
+from qanalyze.context.model import ModelContext
+from qanalyze.data import Dataset
+from qanalyze.errors import DataError, FormatError, listing, suggest
+from qanalyze.execute.program import Reference
+from qanalyze.graph.masks import mask_tensors, may_hold_sentinels
+from qanalyze.graph.traverse import values_by_name
+from qanalyze.quant.adjust import Rescaled, apply_adjustments
+from qanalyze.quant.calibrators import calibrated_range
+from qanalyze.quant.placement import Placement, QuantPlan
+from qanalyze.quant.rewrite import Quantized, WeightCache, quantize_model
+from qanalyze.recipes.recipe import Recipe
+from qanalyze.results.base import Skipped
+from qanalyze.rewrite.branches import inline_branches
+from qanalyze.rewrite.opset import opset_of, raise_opset
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """A quantized model, with the complete recipe that makes it again."""
+
+    recipe: Recipe
+    plan: QuantPlan
+    quantized: Quantized
+    notes: list[str]
+    skipped: list[Skipped]
+    rescaled: dict[str, Rescaled]
+    """The float model's tensors that the recipe's adjustments have replaced."""
+
+    @property
+    def model(self) -> ir.Model:
+        """The model to write."""
+        return self.quantized.model
+
+
+class Simulator:
+    """Quantizes one model by many recipes, which share the first one's branches and adjustments.
+
+    Its calibration, converted models and encoded weights are kept in the context's cache.
+    """
+
+    def __init__(self, context: ModelContext, recipe: Recipe, calib: Dataset | None = None) -> None:
+        """`calib` sets the ranges in place of the context's calibration data."""
+        self.context, self._calib, cached = context, calib, context.cache.get
+        self.branches = context.branches if recipe.branches is None else recipe.branches
+        self.adjustments = recipe.adjustments
+        source = context.nested, self.adjustments
+        adjusted = cached("adjusted", source, lambda: apply_adjustments(*source))
+        self.rescaled = adjusted.rescaled
+        self.model = adjusted.model
+        """The float model that is quantized."""
+        free = context.has_branches and recipe.branches is not None
+        same_nodes = not free or (context.has_data and context.branches == self.branches)
+        if same_nodes and not self.adjustments:
+            self.reference = context.reference
+        else:
+            self.reference = cached(
+                "adjusted reference",
+                (self.model, self.branches),
+                lambda: Reference(inline_branches(self.model, self.branches), context.runtime),
+            )
+        self.placement = cached("placement", self.reference, partial(Placement, self.reference))
+        self.weights = cached("weights", self.model, WeightCache)
+        self.weights.trim(self.model)
+        self.has_calibrated = False
+        known = values_by_name(self.model.graph)
+        for name in (*recipe.ranges, *(recipe.masks or ())):
+            if name not in known:
+                raise FormatError(
+                    f"the recipe names the tensor {name!r}, which {context.loaded.name} does not "
+                    f"have. {suggest(name, known)}"
+                )
+
+    def simulate(self, recipe: Recipe, only: Collection[str] | None = None) -> Simulation:
+        """Calibrate what `recipe` lacks and rewrite the model, or just the units in `only`."""
+        recipe, plan = self.complete(recipe, only)
+        model, notes = self.converted(plan.opset)
+        quantized = quantize_model(model, plan, recipe, self.weights)
+        skipped = [Skipped(name=name, reason="a mask, left in float") for name in plan.masks]
+        skipped += [
+            Skipped(name=name, reason="a weight that holds NaN or infinity, left in float")
+            for name in quantized.nonfinite
+        ]
+        notes = [*notes, *plan_notes(plan), *_weight_notes(quantized)]
+        return Simulation(recipe, plan, quantized, notes, skipped, self.rescaled)
+
+    def complete(
+        self, recipe: Recipe, only: Collection[str] | None = None
+    ) -> tuple[Recipe, QuantPlan]:
+        """`recipe` with its masks, its branches and every range that it needs, and its plan."""
+        graph = self.reference.model.graph
+        suspects = may_hold_sentinels(graph) if recipe.masks is None else set()
+        masks = sorted(mask_tensors(graph)) if recipe.masks is None else recipe.masks
+        recipe = replace(recipe, masks=masks, branches=self.branches)
+        quantizers = self._plan(recipe, only).quantizers
+        missing = [t for t in quantizers if t.format.needs_range and t.tensor not in recipe.ranges]
+        if missing and recipe.ranges and not self.context.has_data:
+            raise DataError(
+                f"the recipe has no range for {listing(quantizer.tensor for quantizer in missing)}. Pass "
+                "samples with --data, so that they can be calibrated."
+            )
+        doubtful = [quantizer.tensor for quantizer in quantizers if quantizer.tensor in suspects]
+        tensors = [quantizer.tensor for quantizer in missing]
+        statistics: list[Statistic[Any]] = [
+            *map(TensorRange, tensors + doubtful * self.context.has_data)
+        ]
+        statistics += map(TensorHistogram, tensors if recipe.calibrator != "minmax" else ())
+        sums = self.calibration.gather(statistics) if statistics else {}
+        self.has_calibrated |= bool(sums)
+        found = {n for n in doubtful if sums.get(TensorRange(n), RangeStats()).has_sentinels}
+        ranges = dict(recipe.ranges)
+        for quantizer in sorted(missing, key=lambda quantizer: quantizer.format.bits):
+            name = quantizer.tensor
+            if name in ranges or name in found:
+                continue
+            ranges[name] = sums[TensorRange(name)].range
+            if histogram := sums.get(TensorHistogram(name)):
+                choice = recipe.calibrator, recipe.percentile
+                ranges[name] = calibrated_range(histogram, quantizer.format, *choice)
+        recipe = replace(recipe, masks=[*masks, *sorted(found)], ranges=ranges)
+        return recipe, self._plan(recipe, only)
+
+    @cached_property
+    def calibration(self) -> Calibration:
+        """The statistics of the float model's tensors."""
+        source = self.reference, self._calib or self.context.calib, self.context.mask
+        return self.context.cache.get("calibration", source, lambda: Calibration(*source))
+
+    def converted(self, opset: int) -> tuple[ir.Model, list[str]]:
+        """The float model at `opset` or later, and what to tell the user about that."""
+        context = self.context
+        if opset <= opset_of(self.model):
+            return self.model, []
+
+        def convert() -> tuple[ir.Model, list[str]]:
+            model = raise_opset(self.model, opset)
+            return model, [check_conversion(context, self.model, model)]
+
+        checked_on = context.calib if context.has_data else context.options
+        return context.cache.get(f"opset {opset}", (self.model, checked_on), convert)
+
+    def _plan(self, recipe: Recipe, only: Collection[str] | None) -> QuantPlan:
+        plan = self.placement.plan(recipe)
+        return (
+            plan if only is None else replace(plan, units=[u for u in plan.units if u.name in only])
+        )
+
+
+def plan_notes(plan: QuantPlan) -> list[str]:
+    """What to tell the user about a placement."""
+    notes = []
+    if plan.enclosed:
+        notes.append(
+            f"Nodes inside a Loop, a Scan or an If that differs between samples stay in float: "
+            f"{listing(plan.enclosed, 3)}. For an If, pass samples that all take one branch. "
+            "compress-weights reaches weights at any depth."
+        )
+    elif not plan.units:
+        notes.append(
+            "There is nothing to quantize: no float Conv, ConvTranspose, Gemm, MatMul or "
+            "embedding is left to act on. --ops selects other operators."
+        )
+    if plan.passed_over:
+        types = ",".join(plan.passed_over)
+        notes.append(f"The weights of {types} stay in float. --ops default,{types} quantizes them.")
+    if plan.masks:
+        notes.append(
+            f"Masks stay in float, or a sentinel would set their scale: {listing(plan.masks, 3)}."
+        )
+    return notes
+
+
+def _weight_notes(quantized: Quantized) -> list[str]:
+    notes = []
+    if quantized.nonfinite:
+        notes.append(
+            f"Weights with NaN or infinity were left in float: {listing(quantized.nonfinite)}."
+        )
+    if widened := [row.name for row in quantized.weights if row.widened]:
+        notes.append(
+            f"Weight scales were widened so that the bias fits in int32: {listing(widened, 3)}."
+        )
+    return notes

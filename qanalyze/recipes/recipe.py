@@ -1,0 +1,188 @@
+"""Recipes: all that is needed to make the same quantized model again, without data."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from qanalyze.errors import FormatError, OptionError, listing
+from qanalyze.files import PathLike, write_text
+from qanalyze.recipes.formats import Format
+from qanalyze.recipes.schemes import DEFAULT_SCHEME, Scheme, scheme_named
+from qanalyze.records import dumps, from_plain, read_json
+
+VERSION = 1
+CALIBRATORS = ("minmax", "percentile", "mse", "entropy")
+DEFAULT_PERCENTILE = 99.99
+_LEAST_SCALE, _MOST_SCALE = 1e-12, 1e12
+_LARGEST = float(np.finfo(np.float32).max)
+DEFAULT_OPS = "default"
+"""In `ops`, this stands for the default placement."""
+
+
+@dataclass(frozen=True)
+class Override:
+    """What differs for one node or operator type. None keeps what applies otherwise."""
+
+    scheme: str | None = None
+    weights: Format | None = None
+    activations: Format | None = None
+    inputs: list[int] | None = None
+    """The positions of the inputs to quantize, weights included."""
+    output: bool | None = None
+    """Whether to quantize its output."""
+
+    def __post_init__(self) -> None:
+        self.over(scheme_named("float"))
+
+    def over(self, scheme: Scheme) -> Scheme:
+        """`scheme` with these changes."""
+        base = scheme if self.scheme is None else scheme_named(self.scheme)
+        return Scheme(self.weights or base.weights, self.activations or base.activations)
+
+
+KEEP_FLOAT = Override("float")
+
+
+@dataclass(frozen=True)
+class Range:
+    """The range of one activation."""
+
+    low: float
+    high: float
+    bits: int | None = None
+    """The width that a calibrator clipped it for. A wider format takes `seen` instead."""
+    seen: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        for low, high in ((self.low, self.high), self.seen or (0, 0)):
+            if not (math.isfinite(low) and math.isfinite(high) and low <= high):
+                raise OptionError(f"a range is two finite numbers in order, not {low}, {high}.")
+
+    def bounds(self, format: Format) -> tuple[float, float]:
+        """The range for a tensor in `format`."""
+        wider = self.bits is not None and format.bits > self.bits
+        return self.seen if wider and self.seen else (self.low, self.high)
+
+
+@dataclass(frozen=True)
+class WeightScales:
+    """Scales that replace a weight's min-max ones while it keeps their width and number."""
+
+    bits: int
+    scale: list[float]
+    zero_point: list[int]
+    """As for signed storage."""
+
+    def __post_init__(self) -> None:
+        least, most = Format(bits=self.bits).limits
+        if len(self.scale) != len(self.zero_point) or not (
+            all(1e-45 < abs(scale) < 3e38 for scale in self.scale)
+            and all(least <= point <= most for point in self.zero_point)
+        ):
+            raise OptionError(
+                "each scale must be finite, not zero, and have a zero point in range."
+            )
+
+
+@dataclass(frozen=True)
+class Adjustment:
+    """Input channel c of `node` is divided by `scales[c]`, and its weights are multiplied by it."""
+
+    kind: Literal["smooth", "equalize"]
+    """To equalize, the layer ahead does the dividing. To smooth, a Mul does, unless the factors
+    of a normalisation can."""
+    node: str
+    scales: list[float]
+
+    def __post_init__(self) -> None:
+        if not (self.scales and all(_LEAST_SCALE <= s <= _MOST_SCALE for s in self.scales)):
+            raise OptionError(f"scales are numbers from {_LEAST_SCALE:g} to {_MOST_SCALE:g}.")
+
+
+@dataclass(frozen=True)
+class BiasCorrection:
+    """What is added to each output channel, ahead of any Relu, while a node has these formats."""
+
+    weights: Format
+    activations: Format
+    shift: list[float]
+
+    def __post_init__(self) -> None:
+        if not all(abs(value) <= _LARGEST for value in self.shift):
+            raise OptionError("each shift must be a finite number.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """Overrides resolve by node name, then by operator type, then to `scheme`."""
+
+    version: int = VERSION
+    model: str | None = None
+    """The fingerprint of the model that it is for."""
+    scheme: Scheme | str = DEFAULT_SCHEME
+    storage: Literal["unsigned", "signed"] = "unsigned"
+    ops: list[str] = field(default_factory=lambda: [DEFAULT_OPS])
+    op_overrides: dict[str, Override] = field(default_factory=dict)
+    node_overrides: dict[str, Override] = field(default_factory=dict)
+    """By name or glob. A name beats a glob, and a later glob an earlier one."""
+    calibrator: str = "minmax"
+    percentile: float = DEFAULT_PERCENTILE
+    ranges: dict[str, Range] = field(default_factory=dict)
+    weight_scales: dict[str, WeightScales] = field(default_factory=dict)
+    """By the name of the node that reads the weight."""
+    masks: list[str] | None = None
+    """Tensors that hold mask sentinels and stay in float. None has them found."""
+    branches: dict[str, bool] | None = None
+    """The condition of each If whose branch is quantized. None takes them from the data."""
+    adjustments: list[Adjustment] = field(default_factory=list)
+    """Made in the float model, in order. `ranges` and `masks` name the adjusted model's tensors."""
+    bias_corrections: dict[str, BiasCorrection] = field(default_factory=dict)
+    """By node name."""
+
+    def __post_init__(self) -> None:
+        _ = self.default
+        if self.storage not in ("unsigned", "signed"):
+            raise OptionError(f"--storage is {self.storage!r}. Choose unsigned or signed.")
+        if not isinstance(self.calibrator, str) or self.calibrator not in CALIBRATORS:
+            raise OptionError(
+                f"there is no calibrator {self.calibrator!r}. Choose from {listing(CALIBRATORS)}."
+            )
+        if not (isinstance(self.percentile, int | float) and 50 < self.percentile <= 100):
+            raise OptionError(f"--percentile is above 50 and up to 100, not {self.percentile!r}.")
+
+    @property
+    def default(self) -> Scheme:
+        """The formats of nodes without an override."""
+        return self.scheme if isinstance(self.scheme, Scheme) else scheme_named(self.scheme)
+
+    def save(self, path: PathLike) -> None:
+        """Write the recipe as JSON, whole or not at all."""
+        write_text(path, dumps(self))
+
+
+RecipeSource = Recipe | Mapping[str, Any] | PathLike
+
+
+def load_recipe(source: RecipeSource) -> Recipe:
+    """Read a recipe from its file, or from the parsed JSON."""
+    if isinstance(source, Recipe):
+        return source
+    is_path = isinstance(source, str | os.PathLike)
+    where = f"the recipe {source}" if is_path else "the recipe"
+    data = read_json(source, "recipe") if isinstance(source, str | os.PathLike) else source
+    if isinstance(data, dict) and "kind" in data and isinstance(data.get("recipe"), dict):
+        data = data["recipe"]  # a saved result carries its recipe
+    if not isinstance(data, dict) or "version" not in data:
+        raise FormatError(f'{where} has no "version" key. Save a recipe with --save-recipe FILE.')
+    if type(data["version"]) is not int or data["version"] != VERSION:
+        raise FormatError(
+            f"{where} has version {data['version']!r:.20}, but this qanalyze reads version "
+            f"{VERSION}. Upgrade qanalyze."
+        )
+    return from_plain(Recipe, data, where)

@@ -1,0 +1,147 @@
+"""What all results share. A result is frozen, prints nothing, and renders without its model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module, metadata
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Protocol
+
+from qanalyze.errors import ModelError, UnknownNameError, suggest
+from qanalyze.files import PathLike, check_output, write_text
+from qanalyze.records import dumps, to_plain
+from qanalyze.version import __version__
+
+if TYPE_CHECKING:
+    import onnx
+    from matplotlib.axes import Axes
+
+SCHEMA = 1
+
+
+def _versions() -> dict[str, str]:
+    # onnxruntime is distributed under several names, so only the loaded module knows its version.
+    runtime = import_module("onnxruntime")
+    return {
+        "qanalyze": __version__,
+        "onnxruntime": runtime.__version__,
+        "onnx": metadata.version("onnx"),
+    }
+
+
+def _render() -> ModuleType:
+    from qanalyze.report import render
+
+    return render
+
+
+@dataclass(frozen=True, kw_only=True)
+class Skipped:
+    """Something that was not analysed, and why."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Result:
+    """A result's attributes are its JSON keys. Subclasses repeat the decorator's arguments."""
+
+    schema: int = SCHEMA
+    kind: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=_versions)
+    environment: dict[str, Any] = field(default_factory=dict)
+    """The provider and the CPU's flags, where a model ran."""
+    command: str | None = None
+    """The command line that made it, if one did."""
+    notes: list[str] = field(default_factory=list)
+    """What the user should know when reading the figures."""
+    _inputs: tuple[Path, ...] = field(default=(), compare=False)
+    """The files that were read, which no output may replace."""
+
+    def _rows(self) -> Sequence[Any]:
+        """The main table, as dataclasses: what CSV, pandas and `result[name]` give."""
+        raise NotImplementedError
+
+    def __getitem__(self, name: str) -> Any:
+        """The row with this name, or else the one that covers the node or tensor so named."""
+        known: dict[str, Any] = {}
+        for key in ("name", "tensor", "fused"):
+            for row in self._rows():
+                names = getattr(row, key, None) or []
+                for own in [names] if isinstance(names, str) else names:
+                    known.setdefault(own, row)
+        if name not in known:
+            raise UnknownNameError(f"there is no row {name!r}. {suggest(str(name), known)}")
+        return known[name]
+
+    __iter__ = None  # without this, Python would iterate through __getitem__
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as the plain values of its JSON."""
+        return dict(to_plain(self))
+
+    def to_json(self, path: PathLike | None = None) -> str:
+        """Strict JSON, also written to `path` if one is given. `load_result` reads it."""
+        return self._write(path, dumps(self))
+
+    def to_csv(self, path: PathLike | None = None) -> str:
+        """The main table as CSV, also written to `path` if one is given."""
+        return self._write(path, _render().csv(self))
+
+    def to_html(self, path: PathLike | None = None) -> str:
+        """A report that needs no network, also written to `path` if one is given."""
+        return self._write(path, _render().html(self))
+
+    def to_pandas(self) -> Any:
+        """The main table as a DataFrame."""
+        return _render().frame(self)
+
+    def plot(self, kind: str | None = None, ax: Axes | None = None, **options: Any) -> Axes:
+        """Draw one of the result's plots, by default its main one, and return the axes."""
+        axes: Axes = _render().plot(self, kind, ax, **options)
+        return axes
+
+    def __repr__(self) -> str:
+        return str(_render().text(self))
+
+    def _repr_html_(self) -> str:
+        return str(_render().summary(self))
+
+    def _write(self, path: PathLike | None, text: str) -> str:
+        if path is not None:
+            check_output(path, self._inputs)
+            write_text(path, text)
+        return text
+
+
+class Writable(Protocol):
+    """A model that a command made."""
+
+    def to_proto(self) -> onnx.ModelProto: ...
+
+    def save(self, path: PathLike, inputs: Iterable[PathLike] = ()) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class ModelResult(Result):
+    """A result that made a model. One loaded from JSON has only the figures."""
+
+    _model: Writable | None = field(default=None, compare=False)
+
+    @property
+    def model(self) -> onnx.ModelProto:
+        """The model that was made."""
+        return self._made().to_proto()
+
+    def save(self, path: PathLike) -> None:
+        """Write the model, whole or not at all, and never over an input."""
+        self._made().save(path, self._inputs)
+
+    def _made(self) -> Writable:
+        if self._model is None:
+            raise ModelError("this result holds figures, but no model. Run the command again.")
+        return self._model

@@ -1,0 +1,38 @@
+"""The result of `dump`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from qanalyze.results.base import Result, Skipped
+
+BatchJoining = Literal["samples", "stacked", "apart", "once"]
+"""How batches were joined: along axis 0, along a new one, not at all, or there was one value."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Member:
+    """One array of the archive."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+    bytes: int
+    joined: BatchJoining
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class DumpResult(Result):
+    """What was written."""
+
+    kind: str = "dump"
+    path: str
+    samples: int
+    bytes: int
+    tensors: list[Member]
+    skipped: list[Skipped]
+
+    def _rows(self) -> Sequence[Member]:
+        return self.tensors

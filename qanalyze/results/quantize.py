@@ -1,0 +1,32 @@
+"""The result of `quantize`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from qanalyze.recipes.recipe import Recipe
+from qanalyze.results.base import ModelResult, Skipped
+from qanalyze.results.figures import OutputRow, WeightRow
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class QuantizeResult(ModelResult):
+    """A quantized model. Its outputs are measured if there was data, or a need for it."""
+
+    kind: str = "quantize"
+    samples: int
+    output_qsnr: float | None
+    target_met: bool | None = None
+    bytes_before: int
+    bytes_after: int
+    outputs: list[OutputRow]
+    quantized: list[str]
+    """The nodes that have a quantizer or a quantized weight."""
+    weights: list[WeightRow]
+    skipped: list[Skipped]
+    recipe: Recipe
+
+    def _rows(self) -> Sequence[Any]:
+        return self.weights

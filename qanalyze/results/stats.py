@@ -1,0 +1,149 @@
+"""The result of `stats` and `compare`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from qanalyze.recipes.recipe import Recipe
+from qanalyze.results.base import ModelResult, Skipped
+from qanalyze.results.figures import Figures, OutputRow, WeightRow
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeRow(Figures):
+    """One output of a node, with the nodes fused into it. The figures are of accumulated error."""
+
+    step: int
+    name: str
+    op: str
+    tensor: str
+    fused: list[str] = field(default_factory=list)
+    inputs: list[str] = field(default_factory=list)
+    """The nearest rows that feed it."""
+    format: str | None = None
+    """Such as "int8", or "int4/int8" for weights and activations. None in float."""
+    q_format: str | None = None
+    quantizers: list[int] = field(default_factory=list)
+    """Positions in the result's `quantizers`."""
+    match: str | None = None
+    local_qsnr: float | None = None
+    offset_share: float | None = None
+    local_offset_share: float | None = None
+    """The share of the squared error that is a constant offset in each channel."""
+    clipped: float | None = None
+    """The share of values out of range, at the one of its quantizers that clips most."""
+    clip_share: float | None = None
+    round_share: float | None = None
+    """How the relative noise of its quantizers and weights divides. The two add up to 1."""
+    overflowed: int | None = None
+    flushed: int | None = None
+    overflow_dot: int | None = None
+    overflow_acc: int | None = None
+    """The sums that do not fit `--acc-bits`: without the bias, and with it."""
+    acc_bits_needed: int | None = None
+    acc_bits_worst: int | None = None
+    """The accumulator's width for this data, and for any input."""
+    acc_skipped: str | None = None
+    """Why a product has none of these figures."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizerRow:
+    """What one activation quantizer does to the reference's values."""
+
+    tensor: str
+    nodes: list[str]
+    format: str
+    scale: float | None = None
+    zero_point: int | None = None
+    """As for signed storage."""
+    low: float | None = None
+    high: float | None = None
+    q_format: str | None = None
+    qsnr: float | None = None
+    clipped: float | None = None
+    clip_share: float | None = None
+    overflowed: int | None = None
+    flushed: int | None = None
+    flush_share: float | None = None
+    """The share of the values other than zero that round to zero."""
+    crowded: float | None = None
+    """The share of them that lie within the innermost 1/32 of an integer range."""
+    sentinels: bool = False
+    """The tensor held mask sentinels, on this data or when it was calibrated."""
+    min: float | None = None
+    max: float | None = None
+    rms: float | None = None
+    chan_min: list[float | None] | None = None
+    chan_max: list[float | None] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """A cause of error, where it was seen, and what to do about it."""
+
+    cause: str
+    nodes: list[str]
+    evidence: str
+    fix: str
+    """One option a line, the best first."""
+    flags: list[str] = field(default_factory=list)
+    """The first option that is flags, as words to add to `stats` or `quantize`."""
+    exclude: list[str] = field(default_factory=list)
+    """The nodes of the float model to keep in float, if that is the way chosen."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Coverage:
+    """How much of another tool's model was matched."""
+
+    form: str
+    products: int
+    products_matched: int
+    """Of the Conv, ConvTranspose, Gemm and MatMul nodes."""
+    nodes: int
+    nodes_matched: int
+    by: dict[str, int]
+    """The nodes for each way of matching."""
+    recipe_gaps: list[str] = field(default_factory=list)
+    """The nodes whose quantizers the result's recipe does not repeat exactly."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shard:
+    """The part of the data that a result covers, with the sums that `merge` adds up."""
+
+    index: int
+    count: int
+    data: str
+    """The fingerprint of the whole data."""
+    totals: dict[str, Any]
+    """The running sums, as plain values."""
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class StatsResult(ModelResult):
+    """Where a quantized model's error arises."""
+
+    kind: str = "stats"
+    samples: int
+    output_qsnr: float | None = None
+    """That of the worst float output; None if one could not be compared."""
+    target_met: bool | None = None
+    """Whether that reaches `fail_below`, if one was given."""
+    bytes_before: int
+    bytes_after: int | None
+    outputs: list[OutputRow]
+    findings: list[Finding] = field(default_factory=list)
+    nodes: list[NodeRow]
+    weights: list[WeightRow]
+    quantizers: list[QuantizerRow]
+    skipped: list[Skipped]
+    coverage: Coverage | None = None
+    recipe: Recipe | None = None
+    shard: Shard | None = None
+
+    def _rows(self) -> Sequence[Any]:
+        return self.nodes

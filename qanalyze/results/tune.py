@@ -1,0 +1,107 @@
+"""The result of `tune`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from qanalyze.recipes.recipe import Recipe
+from qanalyze.results.base import ModelResult
+from qanalyze.results.figures import OutputRow
+
+Action = Literal["start", "equalize", "smooth", "calibrate", "correct", "raise", "step back"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quality:
+    """A model's figures on one part of the data. QSNR and cosine are the worst output's."""
+
+    samples: int
+    output_qsnr: float | None
+    cos: float | None
+    qsnr_optimized: float | None = None
+    cos_optimized: float | None = None
+    """With onnxruntime's default optimisations, as is `qsnr_optimized`."""
+    drop: float | None = None
+    """Of the metric, under `--max-drop`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneTrial:
+    """One model that the search measured."""
+
+    action: Action
+    output_qsnr: float | None
+    cost: float
+    """As a share of the float model's."""
+    weight_bytes: int
+    met: bool
+    """Whether it met the target on the search samples."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneStep:
+    """One stage on the way to the model, measured on the search samples."""
+
+    action: Action
+    changes: int
+    kept: bool
+    output_qsnr: float | None
+    gain: float | None
+    """In dB, over the last step that was kept."""
+    cost: float
+    """As a share of the float model's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """One way in which the model differs from the start."""
+
+    name: str
+    """A node's, or for "calibrate" a tensor's."""
+    action: Action
+    detail: str
+    gain: float | None
+    """The dB that it was expected to gain at the start of its step, were it the only change."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FormatShare:
+    """The multiply-accumulates that run in one pair of formats."""
+
+    formats: str
+    """Such as "int8 x int16": the weights', or the second operand's, and then the activations'."""
+    nodes: int
+    macs: int
+    """For one sample."""
+    share: float
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class TuneResult(ModelResult):
+    """The cheapest model found that meets the target, or else the best one found."""
+
+    kind: str = "tune"
+    target_met: bool
+    stopped: Literal["time limit", "interrupted"] | None
+    output_qsnr: float | None
+    """On the held-out samples if there are any, as are `outputs`."""
+    search: Quality
+    held_out: Quality | None
+    cost: float
+    """Σ multiply-accumulates × weight bits × activation bits, for one sample."""
+    cost_start: float
+    cost_float: float
+    bytes_before: int
+    bytes_after: int
+    outputs: list[OutputRow]
+    mix: list[FormatShare]
+    steps: list[TuneStep]
+    changes: list[Change]
+    trials: list[TuneTrial]
+    """In the order of the search."""
+    recipe: Recipe
+
+    def _rows(self) -> Sequence[Change]:
+        return self.changes

@@ -1,0 +1,1 @@
+"""Searches over precisions, codebooks, cuts and codecs."""

@@ -1,0 +1,1 @@
+"""Trying codecs on tensors."""

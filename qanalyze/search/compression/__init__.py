@@ -1,0 +1,1 @@
+"""Choosing a codebook for each weight, by a rule or within a budget."""

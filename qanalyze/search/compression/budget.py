@@ -1,0 +1,280 @@
+"""Spending a budget: allocate, code, check against the real file or output, and confirm."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.codecs.fitting import Fit
+from qanalyze.context.model import ModelContext
+from qanalyze.data import Dataset
+from qanalyze.data.split import DataSplit
+from qanalyze.errors import listing
+from qanalyze.evaluate.evaluation import Evaluation
+from qanalyze.evaluate.evaluator import Evaluator
+from qanalyze.metrics.figures import qsnr_of
+from qanalyze.results.compress import CurvePoint
+from qanalyze.search.compression.choice import NO_SHRINK, TensorChoice
+from qanalyze.search.compression.encodings import method_of
+from qanalyze.search.compression.hessians import HessianCollector
+from qanalyze.search.compression.model import CompressedModel
+from qanalyze.search.compression.plan import CompressionPlan
+from qanalyze.search.compression.rate_distortion import RateDistortionTable
+from qanalyze.search.compression.request import CompressionRequest
+from qanalyze.search.compression.sites import site_of
+from qanalyze.search.compression.weight_noise import WeightEvaluator
+from qanalyze.search.compression.weights import Weight
+from qanalyze.units import parse_size
+
+_ROUNDS = 6
+_CLOSE_SIZE = 0.998  # of the budget
+_CLOSE_DECIBELS = 0.25
+_MARGIN_DECIBELS = (0.1, 1.0)  # two standard errors of the trial samples, within these bounds
+_CURVE_POINTS = 48
+_SURVEY_BITS = (2.5, 6.0)  # styles are compared within this range, where noise is still additive
+_USUAL_BITS = 4.5
+_HELD_OUT_SHARE, _VALIDATION_SHARE = 1 / 8, 3 / 16
+_MOST_VALIDATED = 32  # batches: each runs several times for every tensor, and its outputs are held
+_FEW_SAMPLES = 16
+_NO_DATA = (
+    "Without --data the bits were allocated by each weight's own error, which says little about "
+    "the output. Pass samples with --data."
+)
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    picks: Sequence[int]
+    fits: dict[int, Fit]
+    compressed: CompressedModel
+
+
+def plan_budget(
+    context: ModelContext,
+    source: ir.Model,
+    weights: Sequence[Weight],
+    request: CompressionRequest,
+    outputs: Sequence[str],
+) -> CompressionPlan:
+    """Meet `request.max_size` or `request.min_output_qsnr`, or come as near as possible."""
+    search = _BudgetSearch(context, source, weights, request, outputs)
+    if request.max_size is not None:
+        return search.to_size(parse_size(request.max_size, context.loaded.size))
+    assert request.min_output_qsnr is not None
+    return search.to_quality(request.min_output_qsnr)
+
+
+def _split(data: Dataset) -> DataSplit:
+    validation = min(max(round(len(data) * _VALIDATION_SHARE), 1), _MOST_VALIDATED)
+    return DataSplit.of(data, round(len(data) * _HELD_OUT_SHARE), validation, shuffle=True)
+
+
+def _data_notes(data: Dataset) -> list[str]:
+    if len(data) == 1:
+        return [
+            "The data is a single batch, so the search and the reported quality share it, and "
+            "other data will do worse. Pass more samples, or a smaller --batch-size."
+        ]
+    few = (
+        f"With only {data.samples} samples, both the search and its figures are rough. "
+        "64 or more work well."
+    )
+    return [few] if data.samples < _FEW_SAMPLES else []
+
+
+class _BudgetSearch:
+    def __init__(
+        self,
+        context: ModelContext,
+        source: ir.Model,
+        weights: Sequence[Weight],
+        request: CompressionRequest,
+        outputs: Sequence[str],
+    ) -> None:
+        self._context, self._source, self._weights = context, source, weights
+        self._request, self._outputs = request, outputs
+        self._split = _split(context.data) if outputs else None
+        self._notes = [_NO_DATA] if self._split is None else _data_notes(context.data)
+
+    @cached_property
+    def _evaluator(self) -> WeightEvaluator | None:
+        if self._split is None:
+            return None
+        names = [weight.name for weight in self._weights]
+        evaluator = Evaluator(self._context, self._outputs)
+        return WeightEvaluator(evaluator, self._source, names, self._split.validation)
+
+    @cached_property
+    def _table(self) -> RateDistortionTable:
+        observable = () if self._split is None else self._context.reference.stage
+        sites = [site_of(weight, observable) for weight in self._weights]
+        hessians = HessianCollector(self._context, self._split)
+        return RateDistortionTable(
+            sites, hessians, self._evaluator, self._request, self._context.runtime.workers
+        )
+
+    def to_size(self, budget: int) -> CompressionPlan:
+        """The least noise in a file of at most `budget` bytes."""
+        table = self._table
+        fixed = max(self._context.loaded.size - sum(w.array.nbytes for w in self._weights), 0)
+        bits = 8 * (budget - fixed) / max(sum(w.array.size for w in self._weights), 1)
+        table.survey(float(np.clip(bits, *_SURVEY_BITS)))
+        attempt = self._attempt(table.allocator().within(budget - fixed), remeasure=True)
+        best, room = attempt, math.inf
+        for turn in range(4 * _ROUNDS):
+            allocator = table.allocator()
+            wish = budget - self._fixed(attempt)
+            over = attempt.compressed.size - budget
+            # While nothing has fitted, aim ever lower: the bytes that tensors share vary a little.
+            room = min(wish, room - over * 2**turn / 64) if best.compressed.size > budget else wish
+            picks = allocator.within(room)
+            if picks != attempt.picks:
+                attempt = self._attempt(picks)
+                best = min(best, attempt, key=lambda own: self._rank(own, budget))
+            elif over <= 0 or picks == allocator.smallest:
+                break
+            close = _CLOSE_SIZE * budget <= attempt.compressed.size <= budget
+            if best.compressed.size <= budget and (close or turn >= _ROUNDS):
+                break
+        missed = None
+        if best.compressed.size > budget:
+            missed = (
+                f"the smallest file has {best.compressed.size:,} bytes, and --max-size allows "
+                f"{budget:,}. Allow more{'' if self._request.archive else ', or write a .qnz'}."
+            )
+        return replace(self._plan(best, self._confirm(best)), max_size=budget, missed=missed)
+
+    def _rank(self, attempt: _Attempt, budget: int) -> tuple[int, float]:
+        return max(attempt.compressed.size - budget, 0), self._estimate(attempt)
+
+    def to_quality(self, target: float) -> CompressionPlan:
+        """The smallest file whose worst output reaches `target` dB."""
+        table = self._table
+        table.survey(_USUAL_BITS)
+        self._attempt(table.allocator().reaching(10 ** (-target / 10)), remeasure=True)
+        aim = target
+        for retry in range(_ROUNDS):
+            attempt = self._reach(aim)
+            if (
+                attempt.compressed.size >= self._context.loaded.size
+            ):  # decoders outweigh tiny tensors
+                attempt = min(
+                    attempt,
+                    self._attempt(table.allocator().reaching(0)),
+                    key=lambda own: own.compressed.size,
+                )
+            confirmed = self._confirm(attempt)
+            reached = confirmed.qsnr if confirmed else None
+            if reached is None or reached >= target or not attempt.fits:
+                break
+            aim += target - reached + _CLOSE_DECIBELS * 2**retry if reached > 0 else 10
+        if retry:
+            self._notes.append(
+                "The first choice fell short on the confirming samples, so the aim was raised "
+                f"to {aim:.1f} dB. They have had that much influence on the search."
+            )
+        missed = None
+        if reached is None:
+            missed = "an output cannot be compared. Name a tensor ahead of it with --output."
+        elif reached < target:
+            missed = f"the output has {reached:.1f} dB, not {target:g} dB. Lower the target."
+        elif not attempt.fits:
+            missed = f"no smaller file still has {target:g} dB. Lower the target."
+        return replace(self._plan(attempt, confirmed), missed=missed)
+
+    def _reach(self, target: float) -> _Attempt:
+        """The smallest attempt that passes on the trial samples, with a margin for other ones."""
+        assert self._evaluator is not None
+        allowed, tried = 10 ** (-target / 10), []
+        passed: list[_Attempt] = []
+        for turn in range(4 * _ROUNDS):
+            picks = self._table.allocator().reaching(allowed)
+            if passed and (picks in tried or turn >= _ROUNDS):
+                break
+            tried.append(picks)
+            attempt = self._attempt(picks)
+            coded = attempt.compressed.coded
+            noise = self._evaluator.measure({name: own.decode() for name, own in coded.items()})
+            margin = float(np.clip(20 * math.log10(1 + noise.standard_error), *_MARGIN_DECIBELS))
+            spare = qsnr_of(1, max(noise.noises)) - target - margin
+            if spare >= 0:
+                passed.append(attempt)
+                if spare < _CLOSE_DECIBELS or math.isinf(spare):
+                    break
+            push = _CLOSE_DECIBELS / 2 * (1 if passed else 2**turn)
+            allowed = self._estimate(attempt) * 10 ** ((spare - push) / 10)
+        return min(passed or [attempt], key=lambda own: own.compressed.size)
+
+    def _attempt(self, picks: Sequence[int], *, remeasure: bool = False) -> _Attempt:
+        fits = self._table.code(picks, remeasure=remeasure)
+        coded = {self._weights[index].name: fit.coded for index, fit in fits.items()}
+        return _Attempt(picks, fits, CompressedModel(self._source, coded, self._request.archive))
+
+    def _estimate(self, attempt: _Attempt) -> float:
+        return self._table.allocator().total(attempt.picks)[1]
+
+    def _fixed(self, attempt: _Attempt) -> float:
+        """The bytes of the file that are in no tensor's option."""
+        return attempt.compressed.size - self._table.allocator().total(attempt.picks)[0]
+
+    def _confirm(self, attempt: _Attempt) -> Evaluation | None:
+        if self._split is None:
+            return None
+        data = self._split.held_out or self._split.fit
+        return attempt.compressed.measure(self._context, self._outputs, data)
+
+    def _plan(self, attempt: _Attempt, confirmed: Evaluation | None) -> CompressionPlan:
+        table, split, choices = self._table, self._split, {}
+        for index, (encoding_options, pick) in enumerate(
+            zip(table.options_by_tensor, attempt.picks, strict=True)
+        ):
+            option, fit = encoding_options[pick], attempt.fits.get(index)
+            if fit is None or option.recipe is None:
+                shrinks = any(other.nbytes < option.nbytes for other in encoding_options)
+                choice = TensorChoice(skipped="worth its bytes in float" if shrinks else NO_SHRINK)
+            else:
+                heard = split is not None and index not in table.unreached
+                alone = qsnr_of(1, option.noise) if heard else None
+                choice = TensorChoice(
+                    fit, method=method_of(option.recipe, fit.coded), output_qsnr=alone
+                )
+            choices[self._weights[index].name] = choice
+        if table.unreached:
+            names = listing((self._weights[index].name for index in sorted(table.unreached)), 3)
+            self._notes.append(
+                f"On this data the outputs do not depend on {names}. They got about as many "
+                "bits as the other tensors."
+            )
+        return CompressionPlan(
+            choices=choices,
+            compressed=attempt.compressed,
+            evaluation=confirmed,
+            samples=(split.held_out or split.fit).samples if split else 0,
+            search_samples=self._context.data.samples - split.held_out.samples
+            if split and split.held_out
+            else 0,
+            curve=self._curve(attempt, confirmed.qsnr if confirmed else None),
+            curve_of="output" if split else "weights",
+            notes=self._notes,
+        )
+
+    def _curve(self, attempt: _Attempt, measured: float | None) -> list[CurvePoint]:
+        """The tensors' noises added up at each size, and shifted to pass through the result."""
+        allocator, fixed = self._table.allocator(), self._fixed(attempt)
+        count = len(self._weights) if self._split is None else 1  # their mean, not their sum
+        own = qsnr_of(count, self._estimate(attempt))
+        shift = measured - own if measured is not None and math.isfinite(measured - own) else 0.0
+        least, most = (allocator.total(allocator.within(size))[0] for size in (0, math.inf))
+        sizes = np.geomspace(least + 1, most + 1, _CURVE_POINTS)
+        totals = [allocator.total(allocator.within(size)) for size in sizes]
+        points: list[CurvePoint] = []
+        for size, noise in sorted([*totals, allocator.total(attempt.picks)]):
+            point = CurvePoint(bytes=round(size + fixed), qsnr=qsnr_of(count, noise) + shift)
+            if noise and (not points or point.qsnr > points[-1].qsnr):
+                points.append(point)
+        return points

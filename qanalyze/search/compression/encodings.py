@@ -1,0 +1,227 @@
+"""One tensor's options under a budget: a style chosen by measuring, at every width."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from qanalyze.algorithms.codebooks import CodebookConfig, CodebookEncoder, WeightMatrix
+from qanalyze.calibration.hessians import InputHessian
+from qanalyze.codecs.coded import Coded, peak, signal_and_noise, suits_half
+from qanalyze.codecs.fitting import COMMON_SHARE, Fit, Fitter
+from qanalyze.metrics.figures import Array
+from qanalyze.rewrite.packed.model import decoder_bytes
+from qanalyze.rewrite.packed.planes import RADICES, Joining
+from qanalyze.search.compression.choice import file_bytes
+from qanalyze.search.compression.request import CompressionRequest
+from qanalyze.search.compression.sites import WeightSite
+
+_DAMPINGS = (None, 0.03, 0.2)
+_TABLE_DAMPING = 1.0
+_OUTLIER_SHARES = (0.0, 0.001, 0.004)
+_GROUPS = 4
+_UNIFORM_LEVELS = tuple(2 ** (step / 4) for step in range(1, 27))
+_LEAST_STYLED = 256  # elements: a smaller tensor cannot pay for scales or outliers
+_LEAST_HALF_BITS = 1 << 14  # elements: each further radix costs the model a look-up table
+_SAFE_PEAK = 1e12  # sums of squares stay within float32
+_FEW_LEVELS = 256
+_SPARSE_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Enough to code a tensor again."""
+
+    style: CodebookConfig | None
+    """None is a plain codebook, dense or sparse."""
+    levels: float
+
+
+@dataclass(frozen=True)
+class EncodingOption:
+    """One way to store a tensor."""
+
+    recipe: Encoding | None
+    """None leaves it in float."""
+    nbytes: float
+    noise: float
+    """What it adds to the output's noise, as a share of the signal."""
+    weight_noise: float | None = None
+    """Once it has been coded: the same for the tensor itself."""
+
+
+NoiseMeasure = Callable[[Fit], float]
+"""The noise that a coded tensor causes."""
+
+
+class TensorEncoder:
+    """Codes one tensor while the moments of its inputs are in memory."""
+
+    def __init__(
+        self, site: WeightSite, hessians: InputHessian, request: CompressionRequest
+    ) -> None:
+        self._site, self._hessians, self._request = site, hessians, request
+        self._array = site.weight.array
+        self._options = request.fit
+        if request.free_tables and suits_half(self._array):
+            self._options = replace(request.fit, table_bits=16)
+        self._feedback = lru_cache(2)(self._layer.feedback)
+        self._styled = lru_cache(1)(
+            lambda s: CodebookEncoder(self._layer, s, self._feedback(s.damping))
+        )
+
+    def fit(self, recipe: Encoding) -> Fit:
+        """The tensor coded, and measured against the original."""
+        if recipe.style is None:
+            return self._fitter.at_bits(round(math.log2(recipe.levels)))
+        coded = self._styled(recipe.style).encode(recipe.levels, self._array.dtype)
+        return Fit(coded, *signal_and_noise(self._array, coded.decode()))
+
+    def options(self, bits: float, measure: NoiseMeasure) -> list[EncodingOption]:
+        """Every width of the style that is best at about `bits` bits, and staying in float."""
+        found = [EncodingOption(None, self._array.nbytes, 0.0, 0.0)]
+        plain_only = (
+            self._options.sparse == "always"
+            or self._array.size < _LEAST_STYLED
+            or not 1 / _SAFE_PEAK < peak(self._array) < _SAFE_PEAK
+        )
+        if plain_only or self._suits_plain():
+            found += self._plain_options(bits, measure)
+        return found if plain_only else found + self._styled_options(bits, measure)
+
+    def _suits_plain(self) -> bool:
+        """Whether it is sparse, or has few levels that scales and feedback would only blur."""
+        sample = self._layer.values.reshape(-1)[:: self._array.size // 4096 | 1]
+        counts = np.unique(sample, return_counts=True)[1]
+        return bool(counts.size <= _FEW_LEVELS or counts.max() > _SPARSE_SHARE * sample.size)
+
+    def _plain_options(self, bits: float, measure: NoiseMeasure) -> list[EncodingOption]:
+        options, gain, nearest = [], 0.0, math.inf
+        for width in range(8, 0, -1):
+            recipe = Encoding(None, 2**width)
+            fit = self.fit(recipe)
+            options.append(
+                EncodingOption(recipe, self._bytes(fit.coded), fit.noise, noise_share(fit))
+            )
+            if fit.noise and abs(width - bits) < nearest:
+                nearest, probed = abs(width - bits), fit
+        if nearest < math.inf:
+            gain = measure(probed) / probed.noise
+        return [replace(option, noise=gain * option.noise) for option in options]
+
+    def _styled_options(self, bits: float, measure: NoiseMeasure) -> list[EncodingOption]:
+        levels = min(self._ladder(self._base), key=lambda count: abs(math.log2(count) - bits))
+        trials = {}
+        for style in self._styles(levels):
+            fit = self.fit(recipe := Encoding(style, levels))
+            trials[style] = EncodingOption(
+                recipe, self._bytes(fit.coded), measure(fit), noise_share(fit)
+            )
+        style = min(trials, key=lambda own: self._score(trials[own].nbytes, trials[own].noise))
+        best = trials[style]
+        estimates = {count: self._estimate(style, count) for count in self._ladder(style)}
+        size, error = estimates.pop(levels)
+        extra, gain = best.nbytes - size, best.noise / (error or 1)
+        others = [
+            EncodingOption(Encoding(style, count), max(own + extra, 1), gain * noise)
+            for count, (own, noise) in estimates.items()
+        ]
+        return [best, *others, *self._widest(best, style)]
+
+    def _widest(self, best: EncodingOption, style: CodebookConfig) -> Iterator[EncodingOption]:
+        """Equal steps run out of indices before 8 bits, where a codebook takes over."""
+        if style.uniform and best.weight_noise:
+            recipe = Encoding(replace(style, uniform=False, outlier_share=0.001), RADICES[-1])
+            fit = self.fit(recipe)
+            noise = best.noise * noise_share(fit) / best.weight_noise
+            yield EncodingOption(recipe, self._bytes(fit.coded), noise, noise_share(fit))
+
+    def _styles(self, levels: float) -> list[CodebookConfig]:
+        """Damping and outliers are judged at the layer's output; the rest needs the model's."""
+
+        def best(*styles: CodebookConfig) -> CodebookConfig:
+            return min(styles, key=lambda style: self._score(*self._estimate(style, levels)))
+
+        style = self._base
+        if self._hessians.examples is not None and self._hessians.covariance is not None:
+            style = best(*(replace(style, damping=damping) for damping in _DAMPINGS))
+        if style.uniform:
+            return [style, replace(style, out_scales=True), replace(style, in_scales=True)]
+        plain, scaled = (
+            best(*(replace(family, outlier_share=share) for share in _OUTLIER_SHARES))
+            for family in (style, replace(style, in_scales=True, out_scales=True))
+        )
+        view = self._site.view
+        if view.leading > 1 or not Joining(int(levels)).allows_groups(view.shape):
+            return [plain, scaled, replace(scaled, in_scales=False)]
+        # Groups stand in for the scales along axis 0.
+        sides = view.outputs_first, not view.outputs_first
+        grouped = replace(scaled, groups=_GROUPS, in_scales=sides[0], out_scales=sides[1])
+        return [plain, scaled, grouped]
+
+    @cached_property
+    def _base(self) -> CodebookConfig:
+        known = self._hessians.covariance is not None
+        damping = _TABLE_DAMPING if self._site.is_table else _DAMPINGS[-1]
+        uniform = self._request.archive
+        return CodebookConfig(damping if known else None, 0 if uniform else 0.001, uniform=uniform)
+
+    def _ladder(self, style: CodebookConfig) -> list[float]:
+        if style.uniform:
+            return list(_UNIFORM_LEVELS)
+        shape = self._site.view.shape
+        radices = [n for n in RADICES if self._array.size >= _LEAST_HALF_BITS or n.bit_count() == 1]
+        return [n for n in radices if style.groups == 1 or Joining(n).allows_groups(shape)]
+
+    def _estimate(self, style: CodebookConfig, levels: float) -> tuple[float, float]:
+        """The bytes, without the decoder's, and the error at the layer's output."""
+        trial = self._styled(style).trial(levels)
+        bits = trial.index_bits if style.uniform else Joining(int(levels)).index_bits
+        nodes = decoder_bytes(4, False) if style.outlier_share else 0
+        return self._array.size * bits / 8 + trial.other_bytes + nodes, trial.error
+
+    def _score(self, nbytes: float, noise: float) -> float:
+        """Bits for each weight at equal noise, as one more bit quarters it."""
+        return 8 * nbytes / self._array.size + math.log2(noise or 1e-300) / 2
+
+    def _bytes(self, coded: Coded) -> int:
+        return file_bytes(coded, self._request.archive)
+
+    @cached_property
+    def _fitter(self) -> Fitter:
+        overhead = None if self._request.archive else decoder_bytes
+        return Fitter(self._array, self._options, overhead)
+
+    @cached_property
+    def _layer(self) -> WeightMatrix:
+        options = self._options
+        values: Array = np.asarray(self._array, np.float32)
+        if options.threshold:
+            values = np.where(np.abs(values) < options.threshold, np.float32(0), values)
+        zeros = values.size - np.count_nonzero(values)
+        pruned = zeros >= (1 if options.threshold else COMMON_SHARE * values.size)
+        return WeightMatrix(
+            values, self._site.view, self._hessians, options.table_bits, bool(pruned)
+        )
+
+
+def noise_share(fit: Fit) -> float:
+    """The squared error of a tensor over its squared values."""
+    return fit.noise / fit.signal if fit.signal else 0.0
+
+
+def method_of(recipe: Encoding, coded: Coded) -> tuple[str, ...]:
+    """What a tensor's coding uses, in words."""
+    style = recipe.style or CodebookConfig()
+    parts = {
+        "equal steps" if style.uniform else "k-means": True,
+        "error feedback": style.damping is not None,
+        "channel scales": bool(coded.scales),
+        f"{len(coded.table.stored)} groups": coded.groups is not None,
+        "outliers": bool(coded.outliers),
+    }
+    return tuple(word for word, used in parts.items() if used)

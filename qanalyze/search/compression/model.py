@@ -1,0 +1,79 @@
+"""From the choices for each tensor to the file, and how its outputs compare."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import onnx_ir as ir
+
+from qanalyze.codecs.coded import Coded
+from qanalyze.context.model import ModelContext
+from qanalyze.data import Dataset
+from qanalyze.evaluate.evaluation import Evaluation
+from qanalyze.evaluate.evaluator import Evaluator
+from qanalyze.graph.save import saved_size
+from qanalyze.graph.weights import is_large
+from qanalyze.rewrite.branches import inline_branches
+from qanalyze.rewrite.opset import opset_of, raise_opset
+from qanalyze.rewrite.packed.archive import Archive
+from qanalyze.rewrite.packed.decoder import opset_needed
+from qanalyze.rewrite.packed.model import pack_weights, unpack_weights
+from qanalyze.rewrite.prepare import lift_constants, prepare
+
+
+@dataclass(frozen=True)
+class CompressedModel:
+    """A model with some of its weights coded. Each form is made when it is first asked for."""
+
+    source: ir.Model
+    coded: Mapping[str, Coded]
+    as_archive: bool
+
+    @cached_property
+    def opset(self) -> int:
+        """The source's own, unless a decoder needs a later one."""
+        return max([opset_of(self.source), *map(opset_needed, self.coded.values())])
+
+    @cached_property
+    def converted(self) -> ir.Model:
+        """The source at that opset, its weights still floats."""
+        if self.opset == opset_of(self.source):
+            return self.source
+        lifted = self.source.clone()
+        lift_constants(lifted)
+        return raise_opset(lifted, self.opset)
+
+    @cached_property
+    def _packed(self) -> tuple[ir.Model, dict[str, int]]:
+        return pack_weights(self.converted, self.coded)
+
+    @property
+    def model(self) -> ir.Model:
+        """Standard ONNX that decodes its own weights."""
+        return self._packed[0]
+
+    @cached_property
+    def archive(self) -> Archive:
+        return Archive(self.source, self.coded)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each coded tensor in the file."""
+        return self.archive.sizes if self.as_archive else self._packed[1]
+
+    @cached_property
+    def size(self) -> int:
+        """The bytes of the file."""
+        return sum(map(len, self.archive.parts)) if self.as_archive else saved_size(self.model)
+
+    def measure(self, context: ModelContext, outputs: Sequence[str], data: Dataset) -> Evaluation:
+        """The written model's `outputs` against the float model's."""
+        # Unoptimised, onnxruntime decodes on every run. A large model has no room for the
+        # decoded weights, so it runs that way only.
+        large = is_large(self.source)
+        model = self.model if large else unpack_weights(self.model, context.runtime)[0]
+        if not set(outputs) <= set(context.outputs()):
+            model = inline_branches(prepare(model), context.branches)
+        return Evaluator(context, outputs).measure(model, data, optimize=not large)

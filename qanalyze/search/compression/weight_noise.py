@@ -1,0 +1,82 @@
+"""What changed weights cost at the model's outputs, measured by running it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+
+import onnx_ir as ir
+
+from qanalyze.data import Dataset
+from qanalyze.errors import DataError, ModelError, listing
+from qanalyze.evaluate.evaluation import Evaluation
+from qanalyze.evaluate.evaluator import Evaluator, Outputs
+from qanalyze.evaluate.references import ReferenceOutputs
+from qanalyze.execute.resuming import ResumingExecutor
+from qanalyze.graph.inputs import Feed
+from qanalyze.graph.traverse import name_of
+from qanalyze.metrics.figures import Array
+from qanalyze.rewrite.branches import inline_branches
+from qanalyze.rewrite.prepare import prepare
+
+_LEAST_BATCHES = 4
+
+
+class WeightEvaluator:
+    """A model that takes its weights as inputs, with a few samples and their true outputs."""
+
+    def __init__(
+        self, evaluator: Evaluator, source: ir.Model, names: Iterable[str], data: Dataset
+    ) -> None:
+        context = evaluator.context
+        model = inline_branches(prepare(source), context.branches)
+        self._weights = _feed_weights(model, names)
+        self._executor = ResumingExecutor.uncut(
+            model, context.runtime, evaluator.tensors, optimized=True
+        )
+        self.workers = self._executor.workers
+        self._references = ReferenceOutputs(evaluator, data, keep=False)
+        # The true outputs come from the same session, so that an unused weight shows no noise.
+        self._batches = []
+        for batch in self._references:
+            made = self._run({}, batch.frame.batch.feed)
+            self._batches.append(replace(batch, expected={n: made[n] for n in batch.expected}))
+            self._references.check_padding(self._batches[-1], partial(self._run, {}))
+        outputs = (batch.expected.get(name) for batch in self._batches for name in evaluator.floats)
+        if not any(len(x) if isinstance(x, list) else getattr(x, "size", 0) for x in outputs):
+            raise ModelError(
+                f"a budget is spent by the error of float outputs, but {listing(evaluator.names)} "
+                "gave no floats on this data. Name an inner tensor with --output."
+            )
+
+    def measure(self, changed: Mapping[str, Array], effort: float = 1.0) -> Evaluation:
+        """The model with these weights in place of the originals, on that share of the samples."""
+        references = self._references
+        total = references.evaluator.start(by_batch=True)
+        for batch in self._batches[: max(round(effort * len(self._batches)), _LEAST_BATCHES)]:
+            try:
+                made = self._run(changed, references.feed(batch))
+            except DataError as error:  # the noise has changed a shape or an index
+                for sums in total.sums.values():
+                    sums.plain.problem = str(error)
+                break
+            total.merge(references.compare(batch, made, by_batch=True))
+        return total
+
+    def _run(self, changed: Mapping[str, Array], feed: Feed) -> Outputs:
+        return self._executor.run({**feed, **self._weights, **changed})
+
+
+def _feed_weights(model: ir.Model, names: Iterable[str]) -> dict[str, Array]:
+    """Turn the named initializers that the model still has into inputs, and return them."""
+    graph, arrays = model.graph, {}
+    for value in [graph.initializers[name] for name in names if name in graph.initializers]:
+        tensor = value.const_value
+        assert tensor is not None
+        arrays[name_of(value)] = tensor.numpy()
+        del graph.initializers[name_of(value)]
+        value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
+        value.const_value = None
+        graph.inputs.append(value)
+    return arrays

@@ -1,0 +1,210 @@
+"""Measuring a model's cuts."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.codecs.wire.table import Spec
+from qanalyze.context.model import ModelContext
+from qanalyze.data.labels import Labels
+from qanalyze.errors import ModelError, listing
+from qanalyze.evaluate.evaluation import Evaluation
+from qanalyze.evaluate.evaluator import Evaluator, Outputs
+from qanalyze.execute.frame import Frame
+from qanalyze.execute.paired import frames
+from qanalyze.execute.program import Reference
+from qanalyze.execute.resuming import ResumingExecutor, Values
+from qanalyze.graph.cost import multiply_accumulates
+from qanalyze.graph.inputs import Feed
+from qanalyze.graph.masks import may_hold_sentinels
+from qanalyze.graph.operators import Role, is_op, multiplies, role
+from qanalyze.graph.traverse import all_nodes, name_of, subgraphs
+from qanalyze.parallel import in_parallel
+from qanalyze.progress import track
+from qanalyze.results.base import Skipped
+from qanalyze.results.split import THINNED, CutRow
+from qanalyze.rewrite.cut import activations, find_cuts
+from qanalyze.search.codecs.choice import read_specs, warm_up
+from qanalyze.search.cuts import places
+from qanalyze.search.cuts.sums import CutSums
+from qanalyze.search.cuts.transport import LOSSLESS, Transport
+
+
+class CutSearch:
+    """The cuts of one model, and their sums over its data."""
+
+    def __init__(
+        self,
+        context: ModelContext,
+        outputs: Sequence[str],
+        specs: Sequence[Spec],
+        at: str | Sequence[str] | None,
+        max_cuts: int,
+    ) -> None:
+        self._context, self._specs = context, specs
+        reference, graph = context.reference, context.flat.graph
+        self.outputs = [name for name in outputs if _is_numeric(reference, name)]
+        if not self.outputs:
+            raise ModelError(
+                f"no output of {context.loaded.name} is a tensor of numbers that the inputs "
+                "affect, so no cut can be judged. Name an inner tensor with --output."
+            )
+        data = activations(graph, context.mask)
+        self._transport = Transport(data, may_hold_sentinels(graph), context.runtime.clock)
+        self._cuts = find_cuts(graph, data)
+        self.first = next(frames(reference, context.data.subset([0]), context.mask))
+        """The first batch's frame."""
+        wanted, self.skipped = places.choose_cuts(self._cuts, reference, self.outputs, at)
+        most = len(wanted) if at else max_cuts
+        self._steps = places.narrowest(self._cuts, wanted, self.first.layouts, most)
+        self._thinned = sorted(set(wanted) - set(self._steps))
+        self.skipped += [
+            Skipped(name=self._cuts[step].name, reason=THINNED) for step in self._thinned
+        ]
+        cuts = [self._cuts[step] for step in self._steps]
+        codecs = [spec.text for spec in specs]
+        self._evaluator = Evaluator(context, self.outputs, answers=True)
+        self.by_cut = [CutSums(at, cut, codecs, self._evaluator) for at, cut in enumerate(cuts)]
+        ends = [*(cut.crossing for cut in cuts), list(map(name_of, graph.outputs))]
+        self._executor = ResumingExecutor.with_cuts(
+            context.flat, context.runtime, ends, self.outputs
+        )
+        self._seconds = np.zeros(len(ends))
+        self.labels: Labels | None = None
+        self.plain = self._evaluator.start()
+        """The uncut model's."""
+        self.macs: Counter[str] = Counter()
+        self.model_ms = 0.0
+
+    def measure(self, labels: Labels | None, classes: Sequence[str] | None) -> None:
+        """Run all the data."""
+        total = len(self._context.data) * len(self.by_cut)
+        for _ in track(self._visits(labels, classes), "Trying cuts", total):
+            pass
+
+    def _visits(self, labels: Labels | None, classes: Sequence[str] | None) -> Iterator[None]:
+        context, clock, evaluator = self._context, self._transport.clock, self._evaluator
+        whole = ResumingExecutor.uncut(context.flat, context.runtime, optimized=True)
+        plain = self._warm_up(whole)
+        if labels is not None:
+            count = evaluator.classes(self.first, plain)
+            self.labels = labels.as_classes(count, classes) if count else labels
+            evaluator = replace(evaluator, labels=self.labels)
+        for frame in frames(context.reference, context.data, context.mask):
+            start = clock()
+            whole.run(frame.batch.feed)
+            self.model_ms += 1000 * (clock() - start) / context.data.samples
+            self._count(frame)
+            plain = self._run_timed(frame.batch.feed)
+            compare = partial(evaluator.compare, frame, plain)
+            self.plain.merge(compare(plain))
+            yield from self._visit_cuts(frame.batch.feed, plain, compare)
+
+    def _run_timed(self, feed: Feed) -> Values:
+        values, clock = self._executor.start(feed), self._transport.clock
+        for stage in range(len(self._seconds)):
+            start = clock()
+            values = self._executor.resume(values, stage, stage + 1)
+            self._seconds[stage] += clock() - start
+        return values
+
+    def _visit_cuts(
+        self, feed: Feed, plain: Values, compare: Callable[[Outputs], Evaluation]
+    ) -> Iterator[None]:
+        """Only the values at the cuts in hand are held."""
+        executor = self._executor
+
+        def reached() -> Iterator[tuple[CutSums, Values]]:
+            values = executor.start(feed)
+            for sums in self.by_cut:
+                values = executor.resume(values, sums.index, sums.index + 1)
+                yield sums, values
+
+        def visit(cut: tuple[CutSums, Values], worker: int) -> None:
+            cut[0].visit(cut[1], plain, executor, self._transport, compare)
+
+        return in_parallel(visit, reached(), executor.workers, room=lambda: executor.workers)
+
+    def _warm_up(self, whole: ResumingExecutor) -> Values:
+        """A first run takes longer than all others, so it is not timed. Gives its outputs."""
+        whole.run(self.first.batch.feed)
+        types = set(self._context.reference.types.values())
+        for kind, dtype in (("float", "f4"), ("float16", "f2"), ("double", "f8")):
+            if f"tensor({kind})" in types:
+                warm_up(self._specs, dtype)
+        warm_up(read_specs(LOSSLESS), "i4")
+        return self._executor.run(self.first.batch.feed)
+
+    def _count(self, frame: Frame) -> None:
+        reference = self._context.reference
+        shapes = {
+            name: np.shape(x) for name, x in reference.constants.items() if hasattr(x, "shape")
+        }
+        shapes |= {name: layout.shape for name, layout in frame.layouts.items()}
+        for node in reference.nodes:
+            with suppress(KeyError):  # an operand that no run hands out: `notes` tells
+                self.macs[name_of(node)] += multiply_accumulates(node, shapes)
+
+    def rows(self, min_qsnr: float) -> list[CutRow]:
+        """The figures. The model's time is shared out as the stages between the cuts took it."""
+        samples, total = self._context.data.samples, self.macs.total()
+        macs = list(accumulate(sum(self.macs[name_of(n)] for n in c.added) for c in self._cuts))
+        seconds = self._seconds
+        shares = np.cumsum(seconds) / (seconds.sum() or 1.0)
+        rows = []
+        for step, cut_sums in zip(self._steps, self.by_cut, strict=True):
+            node, raw = cut_sums.cut.node, cut_sums.raw.total()
+            share = float(shares[cut_sums.index]) if node is not None else 0.0
+            row = CutRow(
+                step=step,
+                name=cut_sums.cut.name,
+                node=None if node is None else node.name,
+                op=None if node is None else node.op_type,
+                raw_bytes=raw / samples,
+                device_macs=macs[step] / samples,
+                server_macs=(total - macs[step]) / samples,
+                device_ms=share * self.model_ms,
+                server_ms=(1 - share) * self.model_ms,
+                tensors=cut_sums.crossings(samples),
+                codecs=[sums.trial(raw, samples, min_qsnr) for sums in cut_sums.by_codec],
+            )
+            rows.append(row)
+        return rows
+
+    def notes(self) -> Iterator[str]:
+        """What the figures leave out."""
+        yield from self.labels.notes if self.labels else ()
+        if self._thinned:
+            total = len(self._steps) + len(self._thinned)
+            yield (
+                f"The model has {total} cuts. The narrowest in each of {len(self._steps)} "
+                f"stretches was measured; --max-cuts {total} measures them all."
+            )
+        nodes = self._context.reference.nodes
+        if hidden := {n.op_type for n in nodes if _hides_products(n) or n.name not in self.macs}:
+            yield (
+                f"Multiply-accumulates inside {listing(sorted(hidden))} are not counted. "
+                "The times include them."
+            )
+
+
+def _is_numeric(reference: Reference, name: str) -> bool:
+    kind = reference.types.get(name, "")
+    computed = name in reference.stage and name not in reference.constants
+    return computed and kind.startswith("tensor(") and kind != "tensor(string)"
+
+
+def _hides_products(node: ir.Node) -> bool:
+    if role(node) is Role.QUANTIZED:
+        return not node.op_type.endswith(("uantizeLinear", "Add", "QLinearMul"))
+    foreign = role(node) is Role.OTHER and node.domain not in ("", "ai.onnx")
+    inner = any(multiplies(held) or role(held) is Role.RECURRENT for held in all_nodes([node]))
+    return foreign or is_op(node, "Einsum", "Attention") or (inner and bool(subgraphs(node)))

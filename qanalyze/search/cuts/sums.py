@@ -1,0 +1,118 @@
+"""The sums of each codec at one cut."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qanalyze.errors import DataError
+from qanalyze.evaluate.evaluation import Evaluation
+from qanalyze.evaluate.evaluator import Evaluator, Outputs
+from qanalyze.execute.resuming import ResumingExecutor, Values
+from qanalyze.results.split import Crossing, CutTrial
+from qanalyze.rewrite.cut import Cut
+from qanalyze.search.cuts.transport import Transport, arrays_in
+from qanalyze.units import meets
+
+
+@dataclass
+class CutCodecSums:
+    """The sums of one codec at one cut."""
+
+    codec: str
+    evaluation: Evaluation
+    bytes: int = 0
+    encode_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    refused: str | None = None
+
+    def trial(self, raw_bytes: int, samples: int, min_qsnr: float) -> CutTrial:
+        """The figures for a mean sample. With no float output, only equal answers are enough."""
+        if self.refused:
+            return CutTrial(codec=self.codec, problem=self.refused)
+        evaluation = self.evaluation
+        qsnr, agreement = evaluation.qsnr, evaluation.agreement.share
+        return CutTrial(
+            codec=self.codec,
+            bytes=self.bytes / samples,
+            ratio=raw_bytes / self.bytes if self.bytes else None,
+            qsnr=qsnr,
+            cos=evaluation.cos,
+            agreement=agreement,
+            accuracy=evaluation.accuracy.share,
+            encode_ms=1000 * self.encode_seconds / samples,
+            decode_ms=1000 * self.decode_seconds / samples,
+            acceptable=bool(meets(qsnr, min_qsnr)) if evaluation.floats else agreement == 1,
+            problem=evaluation.problem,
+        )
+
+
+class CutSums:
+    """One cut's sums over all codecs and batches."""
+
+    def __init__(self, index: int, cut: Cut, codecs: Sequence[str], evaluator: Evaluator) -> None:
+        self.index, self.cut = index, cut
+        self.by_codec = [CutCodecSums(codec, evaluator.start()) for codec in codecs]
+        self.raw: Counter[str] = Counter()
+        self._exact: dict[str, str] = {}
+        self._first: dict[str, tuple[str, tuple[int, ...] | None]] = {}
+
+    def visit(
+        self,
+        values: Values,
+        plain: Values,
+        executor: ResumingExecutor,
+        transport: Transport,
+        compare: Callable[[Outputs], Evaluation],
+    ) -> None:
+        """Send one batch's `values` with each codec. `plain` is where they lead with no loss."""
+        crossing = {name: values[name] for name in self.cut.crossing}
+        exact = {n: why for n, value in crossing.items() if (why := transport.why_exact(n, value))}
+        self._note(crossing, exact)
+        known = [(crossing, plain)]  # codecs that decode alike share one run
+        for sums in (sums for sums in self.by_codec if not sums.refused):
+            try:
+                message = transport.send(crossing, exact, sums.codec)
+                outputs = next((out for sent, out in known if _same(sent, message.values)), None)
+                if outputs is None:
+                    outputs = executor.resume(values | message.values, self.index + 1)
+                    known.append((message.values, outputs))
+            except DataError as error:
+                sums.refused = str(error)
+                continue
+            sums.evaluation.merge(compare(outputs))
+            sums.bytes += message.bytes
+            sums.encode_seconds += message.encode_seconds
+            sums.decode_seconds += message.decode_seconds
+
+    def _note(self, crossing: Mapping[str, Any], exact: Mapping[str, str]) -> None:
+        self._exact.update(exact)
+        for name, value in crossing.items():
+            self.raw[name] += sum(array.nbytes for array in arrays_in(value))
+            tensor = isinstance(value, np.ndarray)
+            self._first.setdefault(
+                name, (str(value.dtype), value.shape) if tensor else ("sequence", None)
+            )
+
+    def crossings(self, samples: int) -> list[Crossing]:
+        """What crosses, largest first."""
+        return [
+            Crossing(
+                name=name,
+                dtype=self._first[name][0],
+                shape=self._first[name][1],
+                bytes=size / samples,
+                exact=self._exact.get(name),
+            )
+            for name, size in self.raw.most_common()
+        ]
+
+
+def _same(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    return all(
+        first[name] is value or np.array_equal(first[name], value) for name, value in second.items()
+    )

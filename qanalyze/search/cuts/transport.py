@@ -1,0 +1,96 @@
+"""Sending the values that cross a cut: activations through the codec, the others without loss."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from qanalyze.codecs import decode, encode
+from qanalyze.graph.weights import SENTINEL
+from qanalyze.metrics.figures import Array
+
+_FOR_INTEGERS, _FOR_MASKS = LOSSLESS = ("delta", "codebook:bits=1")
+_LEAST_WORTH_PACKING = 64
+"""Elements. A smaller tensor that must arrive exactly is sent raw."""
+
+
+@dataclass
+class Message:
+    """What arrived, and what it cost."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    bytes: int = 0
+    encode_seconds: float = 0.0
+    decode_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Transport:
+    """Knows which values of one model can bear loss."""
+
+    activations: Collection[str]
+    masked: Collection[str]
+    """The values in which a very low number is a mask's sentinel."""
+    clock: Callable[[], float]
+
+    def why_exact(self, name: str, value: Any) -> str | None:
+        """The reason why a value may not go through a lossy codec, if there is one."""
+        if not isinstance(value, np.ndarray):
+            return "a sequence"
+        if name not in self.activations:
+            return "a mask or a shape"
+        if value.dtype.kind != "f":  # bytes are pixels or quantized activations
+            return None if value.dtype in (np.uint8, np.int8) else "not a float"
+        if not np.isfinite(value).all():
+            return "holds NaN or infinity"
+        if name in self.masked and value.min(initial=0) <= SENTINEL:
+            return "holds a mask"
+        return None
+
+    def send(self, values: Mapping[str, Any], exact: Collection[str], codec: str) -> Message:
+        """Encode and decode `values`, each as a record of its own."""
+        message = Message()
+        for name, value in values.items():
+            if name not in exact:
+                message.values[name] = self._pass(value, codec, message)
+                continue
+            message.values[name] = value
+            for array in arrays_in(value):
+                self._pass(array, "none" if codec == "none" else _lossless(array), message)
+        return message
+
+    def _pass(self, array: Array, codec: str, message: Message) -> Array:
+        start = self.clock()
+        data = encode(array, codec)
+        middle = self.clock()
+        decoded = decode(data)
+        message.decode_seconds += self.clock() - middle
+        message.encode_seconds += middle - start
+        message.bytes += len(data)
+        return decoded
+
+
+def arrays_in(value: Any) -> list[Array]:
+    """A tensor, a sequence or an absent optional as arrays of numbers. Text is its JSON."""
+    items = [] if value is None else value if isinstance(value, list) else [value]
+    return [
+        np.frombuffer(json.dumps(item.tolist(), default=repr).encode(), np.uint8)
+        if item.dtype.kind in "OSU"
+        else item
+        for item in items
+    ]
+
+
+def _lossless(array: Array) -> str:
+    """A codec that gives `array` back exactly. A mask's two values take one bit each."""
+    if array.size < _LEAST_WORTH_PACKING or not np.isfinite(array).all():
+        return "none"
+    if array.dtype.kind in "iu" and array.itemsize > 1:
+        return _FOR_INTEGERS
+    two_valued = array.itemsize <= 4 and ((array == array.min()) | (array == array.max())).all()
+    exact = two_valued and np.array_equal(decode(encode(array, _FOR_MASKS)), array)
+    return _FOR_MASKS if exact else "none"

@@ -1,0 +1,1 @@
+"""The cheapest mix of precisions that meets a target."""

@@ -1,0 +1,148 @@
+"""What each level of each node is expected to gain, and what it costs."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from qanalyze.algorithms.bias_correction import measure_corrections
+from qanalyze.algorithms.trials import sharing_groups
+from qanalyze.calibration.ranges import TensorRange
+from qanalyze.evaluate.cost import stored_bits
+from qanalyze.quant.placement import NodeQuantConfig
+from qanalyze.recipes.recipe import BiasCorrection
+from qanalyze.search.precision.context import ScoredRecipe, TuningContext
+from qanalyze.search.precision.levels import START, Level, activation_format, levels_of, noise_left
+from qanalyze.search.precision.raise_order import LevelEstimate, noise_of, raise_order
+
+_TIE = 1e-4
+"""What cost counts for when size is minimized."""
+_SIZE_WEIGHT = 0.3
+"""Gains are estimates, so raises of about the same worth tie, and the smaller one goes first."""
+_LEAST_NOISE = 1e-15
+"""Even a node that showed no noise can be raised in the end."""
+_LEAST_PART = 0.03
+
+
+class _Noise(NamedTuple):
+    weights: float
+    inputs: float
+    output: float
+
+
+class PrecisionCosts:
+    """The menu for raising one candidate. Units that share a weight rise together."""
+
+    def __init__(
+        self, tuning: TuningContext, base: ScoredRecipe, allow: Sequence[str], minimize: str
+    ) -> None:
+        self._tuning, self._allow, self._minimize = tuning, allow, minimize
+        self._noises: dict[str, _Noise] = {}
+        self.for_weights: dict[str, BiasCorrection] = {}
+        """For each corrected node, the part of its correction that its weights need."""
+        self._survey(base)
+
+    def needless_smoothing(self, lacking: float) -> set[str]:
+        """The smoothed nodes that are likely to be raised, and to do better without it then.
+
+        Smoothing adds noise to the weights to spare the activations, which wide ones do not need.
+        """
+        smoothed = {change.name for change in self.base.changes if change.action == "smooth"}
+        estimates, better = dict(self.estimates), set()
+        for name in (
+            name for name in estimates if name in smoothed and name in self._tuning.unsmoothed
+        ):
+            saved = self._noises[name].weights - self._tuning.unsmoothed[name]
+            if saved > 0:
+                better.add(name)
+                estimates[name] = {
+                    level: replace(estimate, noise=estimate.noise - saved)
+                    if level.activations and not level.weights
+                    else estimate
+                    for level, estimate in estimates[name].items()
+                }
+        goal = noise_of(estimates, {}) * 10 ** (-lacking / 10)
+        likely = next(
+            (
+                raised
+                for raised in raise_order(estimates, {})
+                if noise_of(estimates, raised) <= goal
+            ),
+            {},
+        )
+        return {name for name, level in likely.items() if level.activations and name in better}
+
+    def again(self, base: ScoredRecipe, changed: Collection[str]) -> PrecisionCosts:
+        """The prices for a candidate in which only these nodes differ."""
+        twin = copy.copy(self)
+        twin._noises = {name: own for name, own in self._noises.items() if name not in changed}
+        twin._survey(base)
+        return twin
+
+    def _survey(self, base: ScoredRecipe) -> None:
+        tuning = self._tuning
+        tuning.use(base.recipe)
+        parts = {unit.name: unit for unit in tuning.reaching_units(base.plan)}
+        groups = sharing_groups(tuning, [unit for unit in base.plan.units if unit.name in parts])
+        self.base, self.groups = base, {group[0].name: group for group in groups}
+        levels = {
+            name: levels_of(own, self._allow, has_output=any(parts[u.name].outputs for u in own))
+            for name, own in self.groups.items()
+        }
+        levels = levels if any(levels.values()) else {}
+        if levels:
+            self._measure([unit for unit in parts.values() if unit.name not in self._noises])
+        self.estimates = {
+            name: {level: self._estimate(self.groups[name], level) for level in (START, *own)}
+            for name, own in levels.items()
+        }
+
+    def _measure(self, units: Sequence[NodeQuantConfig]) -> None:
+        """Split each unit's noise among its weights, its inputs and its output."""
+        tuning, recipe = self._tuning, self.base.recipe
+        tuning.gather((TensorRange(q.tensor) for q in self.base.plan.quantizers), "Calibrating")
+        whole = tuning.each_alone(units, recipe, "Quantizing each node alone")
+        bare = [replace(unit, inputs={}, outputs=[]) for unit in units if unit.weights]
+        corrected = [unit for unit in bare if unit.name in recipe.bias_corrections]
+        self.for_weights = self.for_weights | measure_corrections(tuning, corrected, recipe, {})
+        recipe = replace(recipe, bias_corrections=self.for_weights)
+        weights = tuning.each_alone(bare, recipe, "Quantizing each weight alone")
+        ends = [replace(unit, inputs={}, weights={}) for unit in units if unit.outputs]
+        outputs = tuning.each_alone(ends, recipe, "Quantizing each output alone")
+        for unit in units:
+            name, total = unit.name, whole[unit.name] + _LEAST_NOISE
+            first, last = (
+                own[name] + _LEAST_NOISE if name in own else 0 for own in (weights, outputs)
+            )
+            rest = max(total - first - last, _LEAST_PART * total) if unit.inputs else 0
+            self._noises[name] = _Noise(first, rest, last)
+
+    def _estimate(self, group: Sequence[NodeQuantConfig], level: Level) -> LevelEstimate:
+        costs, noise, cost, bits = self._tuning.costs, 0.0, 0.0, 0
+        for unit in group:
+            weights, own = unit.formats[0], self._noises[unit.name]
+            noise += own.weights * noise_left(weights, level.weights)
+            of_activations = own.inputs + (0 if level.float_output else own.output)
+            noise += of_activations * noise_left(activation_format(unit), level.activations)
+            cost += self._cost(unit, level) - self._cost(unit, START)
+            values = sum(costs.weight_values(unit.name, index) for index in unit.weights)
+            bits = max(
+                bits, values * (stored_bits(level.weights or weights) - stored_bits(weights))
+            )
+        cost, size = cost / max(self.base.cost, 1), bits / 8 / max(self.base.weight_bytes, 1)
+        if self._minimize == "size":
+            return LevelEstimate(noise, size + _TIE * cost)
+        # A table multiplies nothing. Were its bytes not charged, each would end up in float.
+        is_table = not any(costs.macs[unit.name] for unit in group)
+        return LevelEstimate(noise, cost + (size if is_table else _SIZE_WEIGHT * size))
+
+    def _cost(self, unit: NodeQuantConfig, level: Level) -> float:
+        """With a little for each bit of the output, so that no raise is quite free."""
+        costs = self._tuning.costs
+        weights = (level.weights or unit.formats[0]).bits
+        activations = (level.activations or activation_format(unit)).bits
+        operands = [weights] * len(unit.weights) + [activations] * len(unit.inputs) + [32, 32]
+        written = (32 if level.float_output else activations) * (costs.elements[unit.name] + 1)
+        return costs.macs[unit.name] * operands[0] * operands[1] + written

@@ -1,0 +1,176 @@
+"""The precisions that a node may be raised to, and the recipe that a choice of them makes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from qanalyze.calibration.ranges import TensorRange
+from qanalyze.errors import OptionError, listing
+from qanalyze.graph.names import as_list
+from qanalyze.graph.operators import operator
+from qanalyze.graph.traverse import name_of
+from qanalyze.quant.placement import NodeQuantConfig, QuantPlan
+from qanalyze.recipes.formats import FLOAT, Format
+from qanalyze.recipes.recipe import KEEP_FLOAT, Override, Range, Recipe
+from qanalyze.recipes.schemes import SCHEMES
+from qanalyze.search.precision.context import TuningContext
+
+DEFAULT_ALLOW = ("int8", "int16", "float")
+_AS_GOOD_AS = {"float": math.inf, "fp16": 14, "bf16": 11, "fp8-e4m3": 7, "fp8-e5m2": 6}
+"""The integer width that is about as noisy, on bell-shaped values."""
+_HEADROOM = 2.0
+"""At 16 bits, giving up one keeps values past the calibrated range from being clipped."""
+
+
+def read_allow(allow: str | Sequence[str] | None) -> list[str]:
+    """The names of the schemes that `--allow` lists."""
+    names = [part.strip() for item in as_list(allow) for part in str(item).split(",")]
+    for name in names:
+        if name not in SCHEMES or name == "dynamic":
+            known = (own for own in SCHEMES if own != "dynamic")
+            raise OptionError(f"--allow has no {name!r}. Choose from {listing(known, 20)}.")
+    return list(dict.fromkeys(names or DEFAULT_ALLOW))
+
+
+@dataclass(frozen=True)
+class Level:
+    """How a node differs from the start. None leaves a format as it is."""
+
+    weights: Format | None = None
+    activations: Format | None = None
+    float_output: bool = False
+
+    def describe(self, unit: NodeQuantConfig) -> str:
+        """Such as "int16 activations"."""
+        named = {"weights": self.weights, "activations": self.activations}
+        held = {"weights": unit.weights, "activations": unit.quantizers}
+        raised = {part: own.label for part, own in named.items() if own and held[part]}
+        parts = [f"{label} {part}" for part, label in raised.items()]
+        if len(raised) == 2 and self.weights and len(set(raised.values())) == 1:
+            parts = [self.weights.label]
+        return ", ".join([*parts, *(["float output"] if self.float_output else [])])
+
+
+START = Level()
+
+
+def noise_left(old: Format, new: Format | None) -> float:
+    """The share of a format's noise that a wider one has."""
+    if new is None or old == FLOAT:
+        return 1.0
+    bits = [_AS_GOOD_AS.get(own.type, own.bits) for own in (old, new)]
+    return float(4.0 ** (bits[0] - bits[1]))
+
+
+def activation_format(unit: NodeQuantConfig) -> Format:
+    """The format of a unit's quantizers."""
+    return unit.quantizers[0].format if unit.quantizers else FLOAT
+
+
+def levels_of(
+    units: Sequence[NodeQuantConfig], allow: Sequence[str], *, has_output: bool
+) -> list[Level]:
+    """The levels above the start for units that rise together. Either operand may rise alone."""
+    weights = [own for unit in units for own in unit.weights.values()]
+    activations = [quantizer.format for unit in units for quantizer in unit.quantizers]
+    for_weights = _wider(weights, (SCHEMES[name].weights for name in allow))
+    for_activations = _wider(activations, (SCHEMES[name].activations for name in allow))
+    levels = [
+        Level(one, other)
+        # Two formats for one weight can only be overridden by a third.
+        for one in [*([None] if len(set(weights)) < 2 else []), *for_weights]
+        for other in [None, *for_activations]
+        if one is None
+        or not activations
+        or one.type == "int"
+        or one.type == (other or activations[0]).type
+    ]
+    if has_output and FLOAT in for_activations:
+        levels += [replace(own, float_output=True) for own in levels if own.activations is None]
+    return [level for level in levels if level != START]
+
+
+def _wider(olds: Sequence[Format], allowed: Iterable[Format]) -> list[Format]:
+    """Integers stay symmetric, powers of two or per tensor, as the hardware evidently needs."""
+    if not olds:
+        return []
+    old = max(olds, key=lambda format: format.bits)
+    found = []
+    for new in allowed:
+        if new.type == "int" and old.is_static_int:
+            per_tensor = {"per": "tensor", "block_size": None} if old.per == "tensor" else {}
+            symmetric, pow2 = old.symmetric or new.symmetric, old.pow2 or new.pow2
+            new = replace(new, symmetric=symmetric, pow2=pow2, **per_tensor)  # type: ignore[arg-type]
+        if new.bits > old.bits:
+            found.append(new)
+    return list(dict.fromkeys(found))
+
+
+def raised_recipe(
+    tuning: TuningContext, start: Recipe, plan: QuantPlan, levels: Mapping[str, Level]
+) -> Recipe:
+    """`start`, whose plan is `plan`, with nodes at these levels.
+
+    A node gains nothing from wider activations if they were rounded on their way to it, so those
+    quantizers go too.
+    """
+    placement = tuning.simulator.placement
+    units = {unit.name: unit for unit in placement.units}
+    levels, wanted = dict(levels), dict[str, Format]()
+    for unit in reversed(plan.units):
+        level = levels.get(unit.name, START)
+        if operator(units[unit.name].head).keeps_scale and level.activations is None:
+            ahead = [
+                wanted[quantizer.source]
+                for quantizer in unit.quantizers
+                if quantizer.source in wanted
+            ]
+            level = levels[unit.name] = replace(level, activations=next(iter(ahead), None))
+        for quantizer in unit.inputs.values() if level.activations else ():
+            both = (level.activations or FLOAT, wanted.get(quantizer.source, quantizer.format))
+            wanted[quantizer.source] = max(both, key=lambda format: format.bits)
+    overrides, ranges = dict(start.node_overrides), dict(start.ranges)
+
+    def change(name: str, **changes: Format | bool | None) -> None:
+        names = map(name_of, reversed(units[name].nodes))
+        key = next((own for own in names if own in overrides), name)
+        given = {field: own for field, own in changes.items() if own is not None}
+        own = replace(overrides.get(key, Override()), **given)  # type: ignore[arg-type]
+        overrides[key] = KEEP_FLOAT if own.weights == own.activations == FLOAT else own
+
+    for unit in plan.units:
+        if (level := levels.get(unit.name, START)) != START:
+            output = False if level.float_output else None
+            change(unit.name, weights=level.weights, activations=level.activations, output=output)
+        if level.activations is not None and level.activations.needs_range:
+            ranges |= _widened(tuning, start, unit, level.activations)
+    sources = {quantizer.tensor: quantizer.source for quantizer in plan.quantizers}
+    for unit in placement.plan(replace(start, node_overrides=overrides)).units if wanted else ():
+        for quantizer in unit.outputs:
+            if (
+                wanted.get(sources.get(quantizer.tensor, ""), quantizer.format).bits
+                > quantizer.format.bits
+            ):
+                change(unit.name, output=False)
+    return replace(start, node_overrides=overrides, ranges=ranges)
+
+
+def _widened(
+    tuning: TuningContext, start: Recipe, unit: NodeQuantConfig, format: Format
+) -> dict[str, Range]:
+    """Ranges that clip nothing in `format`, and are as they were in the unit's old one."""
+    room = _HEADROOM if format.bits == 16 else 1
+    ranges = {}
+    for quantizer in unit.quantizers:
+        names = dict.fromkeys([quantizer.tensor, quantizer.source])
+        for statistic, sums in tuning.gather(map(TensorRange, names), "Calibrating").items():
+            name, seen = statistic.tensor, sums.range
+            old = start.ranges.get(name, seen)
+            low, high = min(old.low, seen.low), max(old.high, seen.high)
+            spare = (room - 1) * (high - low) / (2 if low < 0 < high else 1)
+            whole = low - spare * (low < 0), high + spare * (high > 0)
+            clipped: tuple[float, float] = old.bounds(quantizer.format)
+            ranges[name] = Range(*clipped, quantizer.format.bits, whole)
+    return ranges

@@ -1,0 +1,188 @@
+"""The steps of the search, in order, and the account that it keeps of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from qanalyze.algorithms.pipeline import REPAIRS, Repair
+from qanalyze.algorithms.proposals import combinations, improves
+from qanalyze.algorithms.smoothquant import without_smoothing
+from qanalyze.algorithms.trials import OutOfTimeError
+from qanalyze.evaluate.evaluation import gain
+from qanalyze.results.tune import Action, Quality, TuneStep
+from qanalyze.search.precision.confirm import FinalModel
+from qanalyze.search.precision.context import ScoredRecipe, TuningContext
+from qanalyze.search.precision.estimates import PrecisionCosts
+from qanalyze.search.precision.mixed import MixedPrecisionSearch
+from qanalyze.search.precision.target import at_worst
+
+_FIRST_MARGIN, _UNKNOWN_GAP = 0.1, 1.0
+"""In dB. The margin doubles each time that the held-out samples refuse a model."""
+_CAUTION = 4
+"""The noise is taken to be greater by this many times its relative variance."""
+_WIDE_GAP = 2.0
+"""In dB. Held-out samples that miss by more have a fault of their own."""
+_MOST_ROUNDS = 10
+
+
+class TuningSearch:
+    """Run it, and then take `finish()`."""
+
+    def __init__(self, tuning: TuningContext, allow: Sequence[str], minimize: str) -> None:
+        self._tuning, self._allow, self._minimize = tuning, allow, minimize
+        self._current = tuning.start
+        self._finished: FinalModel | None = None
+        self._most_noise = math.inf
+        """What the search samples may show, given what the held-out ones have refused."""
+        self._margin, self._relative_variance = _FIRST_MARGIN, 0.0
+        self._held_out: dict[ScoredRecipe, Quality] = {}
+        self.leans_on_held_out = False
+        """Whether each model that passes is measured on the held-out samples too."""
+        self.stopped: Literal["time limit", "interrupted"] | None = None
+        self.steps = [self._step("start", tuning.start, 0)]
+
+    def run(self) -> None:
+        """Search until the target is met, nothing is left to try, or the search is stopped."""
+        try:
+            if not self._tuning.start.plan.units or self._is_done():
+                return
+            for repair in REPAIRS.values():
+                if self._try(repair) and self._is_done():
+                    return
+            self._raise()
+        except OutOfTimeError:
+            self.stopped = "time limit"
+        except KeyboardInterrupt:
+            self.stopped = "interrupted"
+
+    def finish(self) -> FinalModel:
+        """The model that was confirmed, or else the best so far."""
+        self._tuning.deadline = math.inf
+        if self.stopped or self._gap(self._current) > 0:
+            best = min(self._tuning.tried, key=self._rank)
+            if best is not self._current:
+                self._keep(best.action, best)
+        return self._finish(self._current)
+
+    def _rank(self, candidate: ScoredRecipe) -> tuple[float, ...]:
+        if self._gap(candidate) > 0:
+            missed = not self._tuning.target.met(candidate.quality)
+            return 1 + missed, candidate.quality.drop or 0, candidate.noise, candidate.cost
+        pair = candidate.cost, candidate.weight_bytes
+        return 0, *(pair if self._minimize == "cost" else pair[::-1]), len(candidate.changes)
+
+    def _gap(self, candidate: ScoredRecipe) -> float:
+        target = self._tuning.target
+        gap = target.shortfall(candidate.quality)
+        if candidate is not self._tuning.start:
+            # Where a few samples set the figure, the first model to pass has probably been lucky.
+            relative_variance = max(candidate.evaluation.relative_variance, self._relative_variance)
+            gap += _FIRST_MARGIN + 10 * math.log10(1 + _CAUTION * relative_variance)
+        if candidate.noise and self._most_noise < math.inf:
+            gap = max(gap, 10 * math.log10(candidate.noise / max(self._most_noise, 1e-300)))
+        met = target.met(candidate.quality)
+        if self.leans_on_held_out and met and gap <= 0:
+            if candidate not in self._held_out and self.stopped:
+                return math.inf
+            quality = self._evaluate_held_out(candidate)
+            gap, met = max(gap, target.shortfall(quality)), target.met(quality)
+        return math.inf if gap <= 0 and not met else gap
+
+    def _evaluate_held_out(self, candidate: ScoredRecipe) -> Quality:
+        if candidate not in self._held_out:
+            self._held_out[candidate] = self._tuning.evaluate_held_out(candidate)
+        return self._held_out[candidate]
+
+    def _finish(self, candidate: ScoredRecipe) -> FinalModel:
+        if self._finished is None or self._finished.candidate is not candidate:
+            self._finished = None  # its sessions go before the next ones come
+            self._finished = FinalModel(self._tuning, candidate)
+        return self._finished
+
+    def _is_done(self) -> bool:
+        """Whether the current model is confirmed. If it is refused, later ones must beat it."""
+        target, current = self._tuning.target, self._current
+        if self._gap(current) > 0:
+            return False
+        finished = self._finish(current)
+        quality = at_worst(finished.confirmed[0])
+        if target.met(quality) and target.met(quality := at_worst(finished.searched[0])):
+            return True
+        self._refuse(current, quality)
+        return False
+
+    def _refuse(self, candidate: ScoredRecipe, quality: Quality) -> None:
+        lacking = self._tuning.target.shortfall(quality)
+        if lacking > _WIDE_GAP and not self.leans_on_held_out:
+            # As when they are clipped: the search samples do not show what would cure that.
+            self.leans_on_held_out = not self._tuning.target.met(self._evaluate_held_out(candidate))
+            if self.leans_on_held_out:
+                return
+        lacking = lacking if 0 < lacking < math.inf else _UNKNOWN_GAP
+        self._most_noise = candidate.noise * 10 ** (-(lacking + self._margin) / 10)
+        self._margin *= 2
+
+    def _try(self, repair: Repair) -> bool:
+        """Make a repair's changes together, and keep them if the whole model measures better."""
+        tuning, current, action, tried = self._tuning, self._current, repair.action, None
+        tuning.lacking = tuning.target.shortfall(current.quality)
+        proposals = repair.propose(tuning, current.recipe, current.plan)
+        for recipe, changes in combinations(proposals, current.recipe):
+            tried = tuning.judge(recipe, action, [*current.changes, *changes])
+            if improves(current.evaluation, tried.evaluation):
+                self._keep(action, tried)
+                return True
+        self._tuning.use(current.recipe)
+        count = len(tried.changes) - len(current.changes) if tried else 0
+        self.steps.append(self._step(action, tried or current, count, kept=False))
+        return False
+
+    def _raise(self) -> None:
+        tuning, base, account = self._tuning, self._current, list(self.steps)
+        self._relative_variance = base.evaluation.relative_variance
+        precision_costs = PrecisionCosts(tuning, base, self._allow, self._minimize)
+        if needless := precision_costs.needless_smoothing(self._gap(base)):
+            recipe = without_smoothing(tuning.context.nested, base.recipe, needless)
+            gone = {*needless, *(base.recipe.ranges.keys() - recipe.ranges.keys())}
+            changes = [change for change in base.changes if change.name not in gone]
+            precision_costs = precision_costs.again(
+                tuning.judge(recipe, "raise", changes), needless
+            )
+        mixed = MixedPrecisionSearch(tuning, precision_costs)
+        rough = mixed.climb(self._gap, 0)[0]
+        if self._gap(rough) <= 0 and not tuning.target.met(
+            quality := self._evaluate_held_out(rough)
+        ):
+            self._refuse(rough, quality)
+        for _ in range(_MOST_ROUNDS):
+            raised, state = mixed.climb(self._gap, tuning.spare_trials // 2)
+            self._current, self.steps = base, list(account)
+            if self._gap(raised) > 0:
+                return
+            self._keep("raise", raised)
+            if (lowered := mixed.step_back(state, self._gap, tuning.spare_trials)) is not raised:
+                self._keep("step back", lowered)
+            if self._is_done():
+                return
+
+    def _keep(self, action: Action, candidate: ScoredRecipe) -> None:
+        differing = set(candidate.changes) ^ set(self._current.changes)
+        kind = "raise" if action == "step back" else action
+        count = len({change.name for change in differing if change.action == kind})
+        self.steps.append(self._step(action, candidate, count))
+        self._current = candidate
+
+    def _step(
+        self, action: Action, candidate: ScoredRecipe, count: int, *, kept: bool = True
+    ) -> TuneStep:
+        qsnr = candidate.quality.output_qsnr
+        return TuneStep(
+            action=action,
+            changes=count,
+            kept=kept,
+            output_qsnr=qsnr,
+            gain=gain(self._current.quality.output_qsnr, qsnr) if count else None,
+            cost=self._tuning.costs.share(candidate.cost),
+        )

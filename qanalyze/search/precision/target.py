@@ -1,0 +1,70 @@
+"""What the tuned model must reach."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from numbers import Real
+
+from qanalyze.errors import OptionError
+from qanalyze.results.tune import Quality
+
+
+@dataclass(frozen=True)
+class QualityTarget:
+    """Every limit that is given must hold."""
+
+    min_output_qsnr: float | None = None
+    min_cos: float | None = None
+    max_drop: float | None = None
+
+    def __post_init__(self) -> None:
+        given = {key: limit for key, limit in vars(self).items() if limit is not None}
+        if not given:
+            raise OptionError(
+                "tune needs a target. Give --min-output-qsnr, --min-cos or --max-drop."
+            )
+        for key, limit in given.items():
+            if isinstance(limit, bool) or not isinstance(limit, Real) or not math.isfinite(limit):
+                raise OptionError(
+                    f"--{key.replace('_', '-')} must be a finite number, not {limit!r}."
+                )
+        if not -1 <= (self.min_cos or 0) < 1:
+            raise OptionError(f"--min-cos is below 1, such as 0.999, not {self.min_cos!r}.")
+        if (self.max_drop or 0) < 0:
+            raise OptionError(
+                f"--max-drop is 0 or more (0.01 is one point), not {self.max_drop!r}."
+            )
+
+    def met(self, quality: Quality) -> bool:
+        """Whether these figures meet it. One that is missing does not."""
+        return self.shortfall(quality) <= 0 and self._drop_holds(quality.drop)
+
+    def shortfall(self, quality: Quality) -> float:
+        """The dB by which the noise must fall for QSNR and cosine; negative if there is room."""
+        gaps = [-math.inf]
+        if self.min_output_qsnr is not None:
+            qsnr = quality.output_qsnr
+            gaps.append(math.inf if qsnr is None else self.min_output_qsnr - qsnr)
+        if self.min_cos is not None and (quality.cos is None or quality.cos < 1):
+            ratio = math.inf if quality.cos is None else (1 - quality.cos) / (1 - self.min_cos)
+            gaps.append(10 * math.log10(ratio))
+        return max(gaps)
+
+    def _drop_holds(self, drop: float | None) -> bool:
+        if self.max_drop is None or drop is None:
+            return self.max_drop is None
+        return drop <= self.max_drop or math.isclose(drop, self.max_drop, rel_tol=1e-12)
+
+
+def at_worst(quality: Quality) -> Quality:
+    """The lower of the figures with and without onnxruntime's optimisations."""
+
+    def lower(plain: float | None, optimized: float | None) -> float | None:
+        return plain if plain is None or optimized is None else min(plain, optimized)
+
+    return replace(
+        quality,
+        output_qsnr=lower(quality.output_qsnr, quality.qsnr_optimized),
+        cos=lower(quality.cos, quality.cos_optimized),
+    )
