@@ -35,7 +35,7 @@ def run(source: TensorSource, options: CodecsOptions) -> CodecsResult:
         room = limit(sum(layer.nbytes for layer in found.layers))
         elements = sum(layer.size for layer in found.layers)
         specs = choice.read_specs(choice.sweep(min_qsnr, room and 8 * room / elements))
-    limit(0)  # a bad size is refused before the work
+    limit(100 * steps)  # a bad size is refused before the work
     rows, by_codec = try_codecs(found, specs, bool(error_feedback))
     rows = [replace(row, recommended=choice.recommend(row.codecs, min_qsnr, None)) for row in rows]
     totals = choice.mark_best([sums.trial(None) for sums in by_codec])

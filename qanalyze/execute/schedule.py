@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from qanalyze.errors import DataError, ModelError
+from qanalyze.execute.embeddings import gather_first
 from qanalyze.execute.frame import Frame
 from qanalyze.execute.observer import REFERENCE, Key, PairedGraph
 from qanalyze.execute.program import Program, Reference
@@ -124,8 +125,9 @@ class Schedule:
         if not wanted:
             return
         runtime, types = self._reference.runtime, self._reference.types
+        model = gather_first(graph.model, wanted)
         if not graph.whole:
-            program = Program(graph.model, runtime, wanted)
+            program = Program(model, runtime, wanted)
             program.types |= {
                 n: types[source] for n, source in graph.borrowed.items() if source in types
             }
@@ -137,7 +139,7 @@ class Schedule:
         self._constants[name] = {}
         first = next(stage for stage, values in zip(self._stages, by_stage, strict=True) if values)
         try:
-            whole = Segment.of_model(graph.model, runtime, wanted, optimized=graph.optimized)
+            whole = Segment.of_model(model, runtime, wanted, optimized=graph.optimized)
             first.segments.append((name, whole))
         except ModelError as error:
             if not graph.optimized:

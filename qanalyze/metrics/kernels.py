@@ -15,6 +15,8 @@ COUNT, ABS, XX, EE, YY, XY, BROKEN, MAX, MIN = range(9)
 NONFINITE, SENTINELS, QSNR_MIN, QSNR_MAX, COS_MIN = range(9, 14)
 # Rows of the sums for each channel.
 CHANNEL_COUNT, CHANNEL_E, CHANNEL_XX, CHANNEL_EE = range(4)
+_BLOCK = 1 << 14
+"""Elements that are still in cache for the second pass over them."""
 
 
 @kernel
@@ -75,11 +77,29 @@ def _run(x: Array, y: Array, floor: float, sums: Array) -> tuple[float, float, f
 
 
 @vector_kernel
-def _across(x: Array, y: Array, signed: Array, xx: Array, ee: Array) -> None:
-    """Add one element of each channel to the channels' sums."""
-    for i in range(x.size):
-        a = np.float64(x[i])
-        e = a - np.float64(y[i])
+def _across(
+    x: Array, y: Array, start: int, rows: int, width: int, sums: Array, first: int, last: int
+) -> None:
+    """Add the channels `first` to `last` of some rows, which begin at `start`, to their sums."""
+    signed, xx, ee = (
+        sums[CHANNEL_E, first:last],
+        sums[CHANNEL_XX, first:last],
+        sums[CHANNEL_EE, first:last],
+    )
+    count = last - first
+    for row in range(0, rows - 1, 2):  # two at a time, which halves the stores
+        at = np.uint64(start + row * width + first)
+        below = at + np.uint64(width)
+        for i in range(np.uint64(count)):
+            a, c = np.float64(x[at + i]), np.float64(x[below + i])
+            e, f = a - np.float64(y[at + i]), c - np.float64(y[below + i])
+            signed[i] += e + f
+            xx[i] += a * a + c * c
+            ee[i] += e * e + f * f
+    at = np.uint64(start + (rows - 1) * width + first)
+    for i in range(np.uint64(count * (rows % 2))):
+        a = np.float64(x[at + i])
+        e = a - np.float64(y[at + i])
         signed[i] += e
         xx[i] += a * a
         ee[i] += e * e
@@ -101,21 +121,32 @@ def accumulate(
     slices = np.zeros(len(spans))
     wanted = channels.shape[1] > 0
     flat_x, flat_y = x.reshape(-1), y.reshape(-1)
+    following = 0
     for o in range(outer):
         sample = owner[o]
-        if sample < 0:
+        if sample < 0 or o < following:
+            continue
+        first, last, start, stop = spans[sample]
+        base, following = o * width * inner, o + 1
+        if inner == 1 or (not wanted and stop - start == inner):
+            while (
+                following < outer
+                and owner[following] == sample
+                and (following - o) * width < _BLOCK
+            ):
+                following += 1
+            rows = following - o
+            slices[sample] += rows
+            if stop > start:
+                joined = rows if last - first == width else 1  # whole rows are one run
+                for row in range(0, rows, joined):
+                    at = base + (row * width + first) * inner
+                    end = at + ((joined - 1) * width + last - first) * inner
+                    _run(flat_x[at:end], flat_y[at:end], floor, samples[sample])
+                if wanted:
+                    _across(flat_x, flat_y, base, rows, width, added, first, last)
             continue
         slices[sample] += 1
-        first, last, start, stop = spans[sample]
-        base = o * width * inner
-        if inner == 1 or (not wanted and stop - start == inner):
-            if stop > start:
-                a = flat_x[base + first * inner : base + last * inner]
-                b = flat_y[base + first * inner : base + last * inner]
-                _run(a, b, floor, samples[sample])
-                if wanted:
-                    _across(a, b, added[1, first:last], added[2, first:last], added[3, first:last])
-            continue
         for c in range(first, last):
             at = base + c * inner
             a, b = flat_x[at + start : at + stop], flat_y[at + start : at + stop]

@@ -52,6 +52,13 @@ class Region:
         """Whether every element counts."""
         return bool((self.owner >= 0).all() and self.channels.all() and self.inner.all())
 
+    @cached_property
+    def _real(self) -> Array | slice:
+        """Picks the slices that are not padding: without a copy, if they follow each other."""
+        where = np.flatnonzero(self.owner >= 0)
+        one_run = where.size and where[-1] - where[0] + 1 == where.size
+        return slice(where[0], where[-1] + 1) if one_run else where
+
     def keep(self) -> Array:
         """bool [outer, channels, inner]: whether each element counts."""
         kept = self.channels[self.owner, :, None] & self.inner[self.owner, None, :]
@@ -63,10 +70,10 @@ class Region:
         if self.is_whole:
             return array.reshape(-1)
         if self.channels.all() and self.inner.all():
-            return array.reshape(self.shape)[self.owner >= 0].reshape(-1)
+            return array.reshape(self.shape)[self._real].reshape(-1)
         if self.spans is not None and len(self.spans) == 1:
             first, last, start, stop = self.spans[0]
-            return array.reshape(self.shape)[self.owner >= 0, first:last, start:stop].reshape(-1)
+            return array.reshape(self.shape)[self._real, first:last, start:stop].reshape(-1)
         return array.reshape(self.shape)[self.keep()]
 
     def rows(self, array: Array, axis: int) -> Array:
@@ -82,7 +89,7 @@ class Region:
         ends = np.array([[np.inf], [-np.inf]]).repeat(self.width, axis=1)
         if self.spans is not None and len(self.spans) == 1:
             first, last, start, stop = self.spans[0]
-            part = (values if self.is_whole else values[self.owner >= 0])[:, first:last, start:stop]
+            part = values[self._real, first:last, start:stop]
             if not part.size:
                 return ends
             ends[:, first:last] = part.min(axis=(0, 2)), part.max(axis=(0, 2))

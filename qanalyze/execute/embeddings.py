@@ -1,0 +1,74 @@
+"""Looking an embedding's rows up before they are dequantized.
+
+onnxruntime dequantizes the whole table on every run. Dequantizing only the rows that are gathered
+gives the same bits, so the copy of a model that is measured does that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.graph.names import Names
+from qanalyze.graph.operators import is_op
+from qanalyze.graph.traverse import input_at
+from qanalyze.graph.weights import add_constant, constant
+
+_LEAST_ELEMENTS = 1 << 20
+"""A smaller table costs too little to be worth a change."""
+
+
+def gather_first(model: ir.Model, keep: Collection[str]) -> ir.Model:
+    """A copy that dequantizes no large table whole, apart from those in `keep`; or `model`."""
+    if not any(_table(node) for node in model.graph):
+        return model
+    copy = model.clone()
+    names = Names(copy.graph)
+    for node in list(copy.graph):
+        if (decoder := _table(node)) is not None:
+            _dequantize_rows(copy.graph, node, decoder, names)
+            table = decoder.outputs[0]
+            if not (table.uses() or table.is_graph_output() or table.name in keep):
+                copy.graph.remove(decoder, safe=True)
+    return copy
+
+
+def _dequantize_rows(graph: ir.Graph, node: ir.Node, decoder: ir.Node, names: Names) -> None:
+    """Turn the Gather `node` into the last step, a Mul, so that its output stays what it is."""
+    codes, scale, zero_point = (input_at(decoder, index) for index in range(3))
+
+    def add(op: str, *inputs: ir.Value | None, **attributes: int) -> ir.Value:
+        output = ir.Value(name=names.fresh(f"{node.name}_{op}"))
+        graph.insert_before(node, ir.node(op, inputs, attributes, outputs=[output]))
+        return output
+
+    def of_rows(parameter: ir.Value | None) -> ir.Value:
+        column = np.asarray(constant(parameter), np.float32)[:, None]
+        return add("Gather", add_constant(graph, names.fresh("by_row"), column), node.inputs[1])
+
+    rows = add("Cast", add("Gather", codes, node.inputs[1]), to=int(ir.DataType.FLOAT))
+    node.replace_input_with(
+        0, rows if zero_point is None else add("Sub", rows, of_rows(zero_point))
+    )
+    node.replace_input_with(1, of_rows(scale))
+    node.op_type = "Mul"
+    node.attributes.clear()
+
+
+def _table(node: ir.Node) -> ir.Node | None:
+    """The DequantizeLinear of the table that a Gather reads, if it has a scale for each row."""
+    source = (
+        node.inputs[0] if is_op(node, "Gather") and not node.attributes.get_int("axis", 0) else None
+    )
+    decoder = None if source is None else source.producer()
+    if decoder is None or not is_op(decoder, "DequantizeLinear"):
+        return None
+    codes, scale, *zero_point = (constant(v) for v in decoder.inputs if v is not None)
+    if codes is None or scale is None or any(array is None for array in zero_point):
+        return None
+    by_row = codes.ndim == 2 and decoder.attributes.get_int("axis", 1) % 2 == 0
+    plain = codes.dtype.kind in "iu" and codes.itemsize <= 2 and scale.dtype == np.float32
+    fits = scale.shape == codes.shape[:1] and "output_dtype" not in decoder.attributes
+    return decoder if by_row and plain and fits and codes.size >= _LEAST_ELEMENTS else None
