@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from qanalyze.commands.common.declare import Option, declared, flag_of
+from qanalyze.commands.declare import Option, declared, flag_of
 from qanalyze.errors import ModelError, listing
 
 F = TypeVar("F", bound=Callable[..., Any])

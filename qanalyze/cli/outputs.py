@@ -10,7 +10,7 @@ from typing import Annotated, Any, NoReturn, TypedDict
 import click
 
 from qanalyze.cli import console
-from qanalyze.commands.common.declare import Option
+from qanalyze.commands.declare import Option
 from qanalyze.errors import OptionError, OutputError
 from qanalyze.files import atomic_write, check_output
 from qanalyze.report.view import Display

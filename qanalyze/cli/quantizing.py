@@ -20,7 +20,7 @@ from qanalyze.cli.flags import (
     out_flag,
 )
 from qanalyze.cli.outputs import OutputFlags, Outputs, RowFlags, check_gate, fail
-from qanalyze.commands.common.declare import Option
+from qanalyze.commands.declare import Option
 from qanalyze.commands.options import (
     CompareOptions,
     QuantizeOptions,

@@ -9,7 +9,7 @@ from functools import cached_property
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
-from qanalyze.commands.common.declare import declared, resolve, with_keywords
+from qanalyze.commands.declare import declared, resolve, with_keywords
 from qanalyze.commands.options import (
     QUANT_KEYS,
     CodecsOptions,
@@ -29,9 +29,9 @@ from qanalyze.commands.options import (
 from qanalyze.files import PathLike
 
 if TYPE_CHECKING:
-    from qanalyze.commands.diff import Tensors
     from qanalyze.context.cache import Cache
     from qanalyze.data import DataSource
+    from qanalyze.data.arrays import Tensors
     from qanalyze.graph.load import ModelSource
     from qanalyze.results.base import Result
     from qanalyze.results.codecs import CodecsResult

@@ -15,11 +15,10 @@ import numpy as np
 
 from qanalyze.commands.options import DiffOptions
 from qanalyze.data import LazyArray, open_arrays
-from qanalyze.data.arrays import is_archive
+from qanalyze.data.arrays import Tensors, is_archive
 from qanalyze.data.fit import is_float
 from qanalyze.data.folders import short_name
 from qanalyze.errors import OptionError, listing
-from qanalyze.files import PathLike
 from qanalyze.graph.names import as_list, select
 from qanalyze.graph.weights import SENTINEL
 from qanalyze.metrics.figures import Array
@@ -29,8 +28,6 @@ from qanalyze.metrics.sums import ErrorSums
 from qanalyze.progress import track
 from qanalyze.results.diff import DiffResult, DiffRow
 from qanalyze.units import meets
-
-Tensors = PathLike | Mapping[str, Any] | Array
 
 _BLOCK_ELEMENTS = 1 << 20
 _BLOCK_ROWS = 256

@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from qanalyze.commands.analyzer import Analyzer, SingleUseAnalyzer
-from qanalyze.commands.common.declare import with_keywords
+from qanalyze.commands.declare import with_keywords
 from qanalyze.commands.options import (
     CodecsOptions,
     CompareOptions,

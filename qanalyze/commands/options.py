@@ -1,10 +1,10 @@
-"""The options of every command. Each key is a Python keyword and a flag: see `common/declare.py`."""
+"""The options of every command. Each key is a Python keyword and a flag: see `declare.py`."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal, TypedDict
 
-from qanalyze.commands.common.declare import Option
+from qanalyze.commands.declare import Option
 from qanalyze.files import PathLike
 from qanalyze.units import check_decibels
 

@@ -27,7 +27,7 @@ def _verify(context: ModelContext, model: ir.Model, converted: ir.Model) -> bool
     """Refuse a conversion that changes the outputs. False if there is no sample to try."""
     runtime = context.runtime
     try:
-        feed = context.sample_feed()
+        feed = context.sample_feed
         before = ResumingExecutor.uncut(model, runtime, once=True).run(feed)
     except DataError:
         if context.has_data:

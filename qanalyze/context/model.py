@@ -120,6 +120,7 @@ class ModelContext:
         make = partial(prepare, self.loaded.model, self.runtime)
         return self.cache.get("prepared", (self.loaded, self.runtime), make)
 
+    @cached_property
     def sample_feed(self) -> Feed:
         """One feed to try a model on. Without data it is random, and no result mentions that."""
         data = self.calib if self.has_data else self._open("data", None)

@@ -16,9 +16,12 @@ import numpy as np
 from qanalyze.data import npy
 from qanalyze.data.folders import inside, list_files, probes, reading, stray_notes
 from qanalyze.errors import DataError, UnknownNameError, suggest
+from qanalyze.files import PathLike
 from qanalyze.metrics.figures import Array
 
 ARRAY_SUFFIXES = (".npy", ".npz")
+Tensors = PathLike | Mapping[str, Any] | Array
+"""Named arrays in any form that `open_arrays` takes."""
 _BLOCK_BYTES = 1 << 24
 _SCAN_BYTES = 1 << 18
 
@@ -198,7 +201,7 @@ def is_archive(path: Path) -> bool:
             return file.read(2) == b"PK"
 
 
-def open_arrays(source: str | os.PathLike[str] | Mapping[str, Any] | Array) -> NamedArrays:
+def open_arrays(source: Tensors) -> NamedArrays:
     """Open a .npz, a .npy, a folder of .npy, a mapping of arrays or one array.
 
     A file's array is named by the file's path inside the folder, without the extension.

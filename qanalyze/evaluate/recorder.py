@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from qanalyze.calibration.distribution import DistributionSums
 from qanalyze.graph.traverse import name_of
+from qanalyze.jit import kernel
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.region import Region
 from qanalyze.metrics.sums import ErrorSums
@@ -53,10 +54,7 @@ class TensorRecorder:
         if self.grid is not None:
             self._losses.add(x, region, self.grid, may_be_mask=math.isfinite(self.floor))
         if x.shape == y.shape:
-            pairs = np.array([region.select(x), region.select(y)], np.float64)
-            self._points.append(
-                _thinned(pairs[:, np.isfinite(pairs).all(0) & (pairs[0] > self.floor)])
-            )
+            self._points.append(_thinned(region.select(x), region.select(y), self.floor))
 
     def arrays(self) -> tuple[Any, Any]:
         """The float and the quantized batches."""
@@ -70,7 +68,8 @@ class TensorRecorder:
             low, high = self.grid.bounds
             figures |= {"quant_min": low, "quant_max": high, "clipped": clipped / (count or 1)}
         maker = self.value.producer()
-        points = _thinned(np.concatenate([np.zeros((2, 0)), *self._points], axis=1))
+        floats, quantized = np.concatenate([np.zeros((2, 0)), *self._points], axis=1)
+        points = _thinned(floats, quantized, self.floor)
         return InspectedTensor(
             name=name_of(self.value),
             role="input" if maker is None else "activation",
@@ -93,17 +92,31 @@ def _grid_for(grid: Grid, values: Array) -> Grid:
     return Grid.fit(grid.format, finite.min(initial=0), finite.max(initial=0))
 
 
-def _thinned(pairs: Array) -> Array:
-    """At most `_POINTS` columns of [2, n]: some spaced over the range, some drawn, the worst."""
-    count = pairs.shape[1]
-    if count <= _POINTS:
-        return pairs
-    x, y = pairs
-    order = np.argsort(x)
-    spaced = np.searchsorted(x[order], np.linspace(x[order[0]], x[order[-1]], _SPACED))
-    worst = np.argpartition(-np.abs(x - y), _WORST)[:_WORST]
-    drawn = np.random.default_rng(0).choice(count, _POINTS - _SPACED - _WORST, replace=False)
-    return pairs[:, np.unique(np.concatenate([order[spaced], worst, drawn]))]
+def _thinned(x: Array, y: Array, floor: float) -> Array:
+    """[2, n]: at most `_POINTS` finite pairs, some spaced over the range, some drawn, the worst."""
+    if x.size and not (x.min() > floor and np.isfinite([x.max(), y.min(), y.max()]).all()):
+        kept = np.isfinite(x) & np.isfinite(y) & (x > floor)
+        x, y = x[kept], y[kept]
+    if x.size > _POINTS:
+        wide = x.astype(np.float64)
+        spaced = _next_above(wide, np.linspace(wide.min(), wide.max(), _SPACED))
+        worst = np.argpartition(-np.abs(wide - y), _WORST)[:_WORST]
+        drawn = np.random.default_rng(0).choice(x.size, _POINTS - _SPACED - _WORST, replace=False)
+        chosen = np.unique(np.concatenate([spaced[spaced >= 0], worst, drawn]))
+        x, y = x[chosen], y[chosen]
+    return np.array([x, y], np.float64)
+
+
+@kernel
+def _next_above(values: Array, steps: Array) -> Array:
+    """The position of the least value between each of the even `steps` and the next, or −1."""
+    found, least = np.full(steps.size, -1), np.full(steps.size, np.inf)
+    density = (steps.size - 1) / ((steps[-1] - steps[0]) or 1.0)
+    for index, value in enumerate(values):
+        step = max(0, min(int((value - steps[0]) * density + 1e-9), steps.size - 1))
+        if value < least[step]:
+            found[step], least[step] = index, value
+    return found
 
 
 def _joined(batches: list[Array]) -> Any:

@@ -129,7 +129,7 @@ class Segment:
             for value in list(graph.initializers.values()) if graph is not copy.graph else ():
                 copy.graph.register_initializer(graph.initializers.pop(name_of(value)))
         for name, value in copy.graph.initializers.items():
-            if value.const_value is not None:
+            if value.const_value is not None and (value.uses() or value.is_graph_output()):
                 value.const_value = _share(name, value.const_value, weights)
         return cls(
             ir.serde.serialize_model(copy),

@@ -59,7 +59,8 @@ class Candidate:
     rows: Sequence[RowSpec]
     local: Callable[[Mapping[str, str]], LocalPath]
     """Takes the `value` of some rows by `tensor`, and adds their local path to `model`."""
-    size: int
+    size: Callable[[], int]
+    """Gives the bytes of its file."""
     quantizers: Sequence[TensorQuantizer] = ()
     weights: Sequence[WeightRow] = ()
     skipped: Sequence[Skipped] = ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from functools import partial
 
 from qanalyze.context.model import ModelContext
 from qanalyze.graph.operators import is_op, operator
@@ -75,7 +76,7 @@ def simulated_candidate(context: ModelContext, simulation: Simulation) -> Candid
         outputs={name: name for name in values},
         rows=rows,
         local=lambda targets: rescale_borrowed(add_local_path(flat, targets, entries), rescaled),
-        size=saved_size(simulation.model),
+        size=partial(saved_size, simulation.model),
         quantizers=[
             TensorQuantizer(quantizer.tensor, quantized.grids[quantizer])
             for quantizer in quantizers

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -18,6 +19,7 @@ from qanalyze.errors import DataError, FormatError, listing, suggest
 from qanalyze.execute.program import Reference
 from qanalyze.graph.masks import mask_tensors, may_hold_sentinels
 from qanalyze.graph.traverse import values_by_name
+from qanalyze.graph.weights import is_large
 from qanalyze.quant.adjust import Rescaled, apply_adjustments
 from qanalyze.quant.calibrators import calibrated_range
 from qanalyze.quant.placement import Placement, QuantPlan
@@ -86,9 +88,19 @@ class Simulator:
 
     def simulate(self, recipe: Recipe, only: Collection[str] | None = None) -> Simulation:
         """Calibrate what `recipe` lacks and rewrite the model, or just the units in `only`."""
-        recipe, plan = self.complete(recipe, only)
+        with ThreadPoolExecutor(1) as pool:
+            if (
+                self.context.has_data
+                and self.context.runtime.workers > 1
+                and not is_large(self.model)
+            ):
+                # Converting is mostly Python and calibrating mostly onnxruntime, so they overlap.
+                _ = self.context.sample_feed
+                pool.submit(self.converted, self._plan(recipe, only).opset)
+            recipe, plan = self.complete(recipe, only)
         model, notes = self.converted(plan.opset)
-        quantized = quantize_model(model, plan, recipe, self.weights)
+        make = partial(quantize_model, model, plan, recipe, self.weights)
+        quantized = self.context.cache.get("quantized", (model, plan, recipe), make)
         skipped = [Skipped(name=name, reason="a mask, left in float") for name in plan.masks]
         skipped += [
             Skipped(name=name, reason="a weight that holds NaN or infinity, left in float")

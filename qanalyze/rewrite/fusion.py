@@ -91,11 +91,12 @@ def foldable_norm(node: ir.Node) -> ir.Node | None:
 
 def fold_norms(model: ir.Model, only: Collection[str] | None = None) -> None:
     """Fold each BatchNormalization, at any depth, into the node before it, if that is in `only`."""
+    wanted = (node for node in all_nodes(model.graph) if only is None or node.name in only)
+    if not (pairs := [(node, norm) for node in wanted if (norm := foldable_norm(node))]):
+        return
     names = Names(model.graph)
-    for node in list(all_nodes(model.graph)):
-        wanted = node.graph is not None and (only is None or node.name in only)
-        if wanted and (norm := foldable_norm(node)) is not None:
-            _fold(model.graph, node, norm, names)
+    for node, norm in pairs:
+        _fold(model.graph, node, norm, names)
     drop_unused(model.graph)
 
 

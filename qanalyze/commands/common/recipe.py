@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx.defs
 
-from qanalyze.commands.common.declare import flag_of
+from qanalyze.commands.declare import flag_of
 from qanalyze.commands.options import QUANT_KEYS
 from qanalyze.context.model import ModelContext
 from qanalyze.errors import FormatError, OptionError, UnknownNameError, listing, suggest

@@ -50,7 +50,7 @@ def measure_nodes(
         **context.result_fields(candidate.notes, **settings, **options.settings()),
         samples=totals.samples,
         bytes_before=context.loaded.size,
-        bytes_after=None if beyond else candidate.size,
+        bytes_after=None if beyond else candidate.size(),
         outputs=[OutputRow(name=name, is_float=is_float_output(context, name)) for name in names],
         nodes=node_rows(reference, specs, quantizers, options.local),
         weights=list(candidate.weights),

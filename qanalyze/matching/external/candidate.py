@@ -65,7 +65,7 @@ def match_candidate(
         outputs=outputs,
         rows=specs,
         local=partial(local_path, model, pairs=[row.pair for row in rows if row.steps]),
-        size=pairing.loaded.size,
+        size=lambda: pairing.loaded.size,
         quantizers=quantizers.found,
         weights=weights.rows,
         skipped=[*skipped, *weights.skipped],
