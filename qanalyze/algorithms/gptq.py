@@ -1,4 +1,4 @@
-"""GPTQ (Frantar et al., 2023): rounding a matrix so that its product with real inputs changes least.
+"""GPTQ (Frantar et al., 2023): rounding a weight so that its layer's output changes least.
 
 1. Factor the Hessian Σxxᵀ of the layer's inputs by Cholesky, with a damped diagonal.
 2. Round the input channels one after another, the strongest first.

@@ -40,7 +40,7 @@ class Statistic(Observer[S]):
 
 
 class UniqueStatistic(Statistic[S]):
-    """A statistic that holds state of its own, and so is gathered each time that it is asked for."""
+    """A statistic that holds state, and so is gathered each time that it is asked for."""
 
     def __eq__(self, other: object) -> bool:
         return self is other

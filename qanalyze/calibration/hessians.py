@@ -1,4 +1,4 @@
-"""The Hessian of a layer's squared output error: Σxxᵀ over the vectors that its weight multiplies."""
+"""The Hessian of a layer's squared error: Σxxᵀ over the vectors that its weight multiplies."""
 
 from __future__ import annotations
 

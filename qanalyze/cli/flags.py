@@ -71,7 +71,7 @@ def flag(name: str, option: Option, *short: str, required: bool = False) -> Call
 
 
 def flags(*kinds: type) -> Callable[[F], F]:
-    """The decorator of all flags of these TypedDicts, and `--data` for a command that runs a model."""
+    """The decorator of these TypedDicts' flags, with `--data` where a model runs."""
     options = {name: option for kind in kinds for name, option in declared(kind).items()}
     options = {"data": _DATA} | options if "samples" in options else options
 

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qanalyze.codecs.wire.frame import LIMIT, too_large
+from qanalyze.codecs.frame import LIMIT, too_large
 from qanalyze.errors import FormatError, OptionError
 from qanalyze.jit import kernel
 from qanalyze.metrics.figures import Array

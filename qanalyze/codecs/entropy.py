@@ -15,7 +15,7 @@ import numpy as np
 
 from qanalyze import limits
 from qanalyze.codecs.coded import Codebook, Coded
-from qanalyze.codecs.wire.frame import Reader, corrupt, raw, too_large, varints
+from qanalyze.codecs.frame import Reader, corrupt, raw, too_large, varints
 from qanalyze.metrics.figures import Array
 
 _DTYPES = tuple(np.dtype(code) for code in ("f4", "f2", "f8", "u1", "u2", "u4", "u8"))

@@ -126,8 +126,8 @@ def _notes(
         notes.append("The data is one batch, so nothing was held out to confirm the model on.")
     elif tuning.held_out.samples < _FEW_HELD_OUT:
         notes.append(
-            f"Few samples were held out ({tuning.held_out.samples}), so other data may score lower. "
-            "Pass 64 or more."
+            f"Few samples were held out ({tuning.held_out.samples}), so other data may score "
+            "lower. Pass 64 or more."
         )
     if others := [name for name in tuning.context.outputs(output) if name not in tuning.outputs]:
         notes.append(f"Outputs that are not float were not judged: {listing(others, 3)}.")

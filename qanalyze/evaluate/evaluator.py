@@ -122,7 +122,7 @@ class Evaluator:
         optimize: bool = True,
         label: str = "Measuring the outputs",
     ) -> Evaluation:
-        """Run `model` beside the reference. `pairs` gives its names, where they are not the same."""
+        """Run `model` beside the reference. `pairs` gives its names, where they differ."""
         observer = OutputObserver(self, model, pairs, optimize=optimize)
         executor = PairedExecutor(
             self.context.reference, [observer], observer.graphs, self.context.mask

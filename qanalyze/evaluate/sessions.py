@@ -21,7 +21,7 @@ from qanalyze.rewrite.opset import opset_of
 
 
 class NodeSessions:
-    """Makes sessions with the rewrite that makes whole models, so that they compute the same bits."""
+    """Uses the rewrite that makes whole models, so that the sessions compute the same bits."""
 
     def __init__(self, simulator: Simulator, judged: Collection[str]) -> None:
         """A session also gives the tensors inside it that are among `judged`."""

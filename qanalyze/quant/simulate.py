@@ -121,7 +121,7 @@ class Simulator:
         missing = [t for t in quantizers if t.format.needs_range and t.tensor not in recipe.ranges]
         if missing and recipe.ranges and not self.context.has_data:
             raise DataError(
-                f"the recipe has no range for {listing(quantizer.tensor for quantizer in missing)}. Pass "
+                f"the recipe has no range for {listing(q.tensor for q in missing)}. Pass "
                 "samples with --data, so that they can be calibrated."
             )
         doubtful = [quantizer.tensor for quantizer in quantizers if quantizer.tensor in suspects]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from qanalyze.codecs.wire.frame import Buffer, Reader, TensorType, corrupt
+from qanalyze.codecs.frame import Buffer, Reader, TensorType, corrupt
 from qanalyze.codecs.wire.levels import UniformLevels
 from qanalyze.codecs.wire.options import Memory, Options
 from qanalyze.errors import DataError

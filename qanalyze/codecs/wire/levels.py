@@ -9,7 +9,7 @@ import numpy as np
 
 from qanalyze.codecs.coded import CHUNK, Coded, signal_and_noise
 from qanalyze.codecs.fitting import Fitter
-from qanalyze.codecs.wire.frame import (
+from qanalyze.codecs.frame import (
     Buffer,
     Reader,
     TensorType,

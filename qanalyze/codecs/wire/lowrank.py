@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qanalyze.codecs.coded import CHUNK
-from qanalyze.codecs.wire.frame import Buffer, Reader, TensorType, raw, saturate, varints
+from qanalyze.codecs.frame import Buffer, Reader, TensorType, raw, saturate, varints
 from qanalyze.codecs.wire.options import Memory, Options
 from qanalyze.errors import DataError
 from qanalyze.metrics.figures import Array

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from qanalyze.codecs import delta_text
-from qanalyze.codecs.wire.frame import (
+from qanalyze.codecs.frame import (
     Buffer,
     Reader,
     TensorType,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from qanalyze.codecs.bitpack import packed_length
-from qanalyze.codecs.wire.frame import Buffer, Reader, corrupt, packed, varints
+from qanalyze.codecs.frame import Buffer, Reader, corrupt, packed, varints
 from qanalyze.metrics.figures import Array
 
 _ROUNDS = 6

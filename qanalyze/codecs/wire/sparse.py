@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from qanalyze.codecs.frame import Buffer, Reader, TensorType, check_finite, raw, varints
 from qanalyze.codecs.wire import select, staging
-from qanalyze.codecs.wire.frame import Buffer, Reader, TensorType, check_finite, raw, varints
 from qanalyze.codecs.wire.options import Memory, Options
 from qanalyze.codecs.wire.positions import read_positions, seeded_positions, write_positions
 from qanalyze.metrics.figures import Array

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qanalyze.codecs.wire.frame import Buffer, check_finite, saturate
+from qanalyze.codecs.frame import Buffer, check_finite, saturate
 from qanalyze.codecs.wire.options import Memory
 from qanalyze.codecs.wire.records import as_tensor, decode, encode_step
 from qanalyze.codecs.wire.table import parse_spec

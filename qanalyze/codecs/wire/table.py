@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from qanalyze.codecs.frame import Buffer, Reader, TensorType
 from qanalyze.codecs.wire import image, levels, lowrank, plain, sparse
-from qanalyze.codecs.wire.frame import Buffer, Reader, TensorType
 from qanalyze.codecs.wire.options import (
     DECIBELS,
     FIT,

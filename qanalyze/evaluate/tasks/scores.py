@@ -82,8 +82,8 @@ def task_metrics(accumulator: MetricAccumulator, main: str | Metric | None) -> l
     if main is not None and main not in names:
         labels = "without" if accumulator.task.truth is None else "with"
         raise OptionError(
-            f"--metric is {main!r}, but {accumulator.task.name} {labels} labels gives {listing(names)}. "
-            "Choose one of those, or change --labels or --task."
+            f"--metric is {main!r}, but {accumulator.task.name} {labels} labels gives "
+            f"{listing(names)}. Choose one of those, or change --labels or --task."
         )
     return sorted(found, key=lambda metric: metric.name != main)
 

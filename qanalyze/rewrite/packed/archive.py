@@ -20,7 +20,7 @@ from google.protobuf.message import DecodeError
 from qanalyze import limits
 from qanalyze.codecs.coded import Coded
 from qanalyze.codecs.entropy import decode_coded, encode_coded
-from qanalyze.codecs.wire.frame import Reader, varints
+from qanalyze.codecs.frame import Reader, varints
 from qanalyze.errors import FormatError, ModelError
 from qanalyze.files import PathLike, names_archive
 from qanalyze.graph.load import LoadedModel, load_model

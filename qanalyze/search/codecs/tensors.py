@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from qanalyze.codecs.wire.frame import DTYPES
+from qanalyze.codecs.frame import DTYPES
 from qanalyze.context.model import read_model
 from qanalyze.data.arrays import ARRAY_SUFFIXES, LazyArray, NamedArrays, open_arrays
 from qanalyze.data.folders import inside, list_files, reading, short_name, stray_notes

@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as arrays
 
 from qanalyze import codecs
 from qanalyze.codecs import decode, decode_all, describe, encode
-from qanalyze.codecs.wire.frame import DTYPES, varints
+from qanalyze.codecs.frame import DTYPES, varints
 from qanalyze.codecs.wire.table import CODECS
 from qanalyze.errors import DataError, FormatError, OptionError
 from tests.codecs.wire.specs import MORE_SPECS, SPECS, qsnr, sample_tensor

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 from qanalyze.codecs import Stream, decode, encode
+from qanalyze.codecs.frame import Reader
 from qanalyze.codecs.wire import select
-from qanalyze.codecs.wire.frame import Reader
 from qanalyze.codecs.wire.options import FITS, Memory, Options
 from qanalyze.codecs.wire.positions import read_positions, seeded_positions, write_positions
 from qanalyze.codecs.wire.staging import sidco, stage_ratios

@@ -12,7 +12,7 @@ import qanalyze
 from qanalyze.codecs import entropy
 from qanalyze.codecs.coded import Codebook, Coded
 from qanalyze.codecs.fitting import Fitter
-from qanalyze.codecs.wire.frame import Reader, varints
+from qanalyze.codecs.frame import Reader, varints
 from qanalyze.errors import FormatError
 from qanalyze.rewrite.packed.archive import Archive, load_archive
 from tests import kit
