@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from qanalyze.codecs import frame
 from qanalyze.codecs.frame import Buffer, Reader, TensorType
 from qanalyze.codecs.wire.options import Memory
 from qanalyze.codecs.wire.table import BY_NUMBER, CODECS, Codec, Spec, parse_spec
 from qanalyze.errors import DataError, FormatError
 from qanalyze.metrics.figures import Array
-from qanalyze.report.render import frame
 
 
 @dataclass(frozen=True)
