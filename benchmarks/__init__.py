@@ -1,1 +1,1 @@
-"""Speed, memory and quality on real models. Run one with `python -m benchmarks.<name>`."""
+"""Speed, memory and quality on real models. `python -m benchmarks` writes them into the manual."""

@@ -1,0 +1,130 @@
+"""Write docs/benchmarks.md: all of it, or the sections named, as in `python -m benchmarks tune`."""
+
+import argparse
+import os
+import platform
+import re
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from benchmarks import measure
+from benchmarks.cache import ROOT
+from qanalyze.execute.runtime import Runtime
+
+PAGE = ROOT / "docs" / "benchmarks.md"
+INTRODUCTION = """# Benchmarks
+
+`python -m benchmarks` writes this page, and `python -m benchmarks NAME` one section of it. Run it
+on an idle machine, from the root of a clone, after `pip install -e ".[benchmarks]"`. Models are
+downloaded or exported once, into `~/.cache/qanalyze-benchmarks` or `$QANALYZE_BENCHMARK_CACHE`. The
+peers and the exports need `nncf`, `torch` and `transformers`, in the interpreter that
+`$QANALYZE_PEER_PYTHON` names if not in this one. Speech inputs need the program `espeak-ng`.
+
+MiniLM is all-MiniLM-L6-v2 on passages padded to 128 tokens, ResNet-18 runs on crops of photographs,
+and the classifier is PaddleOCR's text-direction model. Calibration and test samples share no source
+material. Times and peak memory are those of whole processes, unless a section says otherwise.
+"""
+
+SECTIONS = {
+    "stats": (
+        "Speed of stats",
+        "Default flags, beside onnxruntime's `quantize_static` and `qdq_loss_debug` in the same "
+        "run. Each sample runs five times: to calibrate, as the reference, quantized, on the local "
+        "path, and optimised. `--recipe` and `--no-local` each spare one run.",
+    ),
+    "analyzer": (
+        "Analyzer",
+        "Calls on one `Analyzer` with 32 samples, in a fresh process, each as a share of the first "
+        "`stats`. `inspect` runs both models up to its node, with their padding.",
+    ),
+    "schemes": (
+        "Schemes",
+        "Calibrated on 64 samples and scored on 32 others, and checked by running the written file "
+        "in plain onnxruntime.",
+    ),
+    "kinds": (
+        "Kinds of model",
+        "`stats` and `compress-weights` with their defaults, `--mask none` and 4 real samples. The "
+        "last column is the largest distance of any row or output from a float64 calculation on "
+        "plain onnxruntime's tensors.",
+    ),
+    "compare": (
+        "Other tools' models",
+        "Each file is made with its tool's defaults, and measured on 4 samples with `--mask none`. "
+        "The direct run finds tensors by each tool's naming. The costs are on 32 samples.",
+    ),
+    "findings": ("Findings", "On 16 samples. Each fix is followed alone."),
+    "sensitivity": (
+        "Sensitivity",
+        "On MiniLM. Brute force builds a model for each figure from a calibrated recipe and runs "
+        "it in plain onnxruntime. Its time is scaled from a few nodes.",
+    ),
+    "tune": (
+        "Tune",
+        "On 64 samples. Unseen is 32 others, under onnxruntime's default options. The targets of "
+        "ResNet-18 and the classifier are 5 dB above plain `int8`.",
+    ),
+    "compress": (
+        "Codebooks",
+        "`compress-weights --min-qsnr 30`, beside the exact optimum (`kmeans1d`) and the same "
+        "search with scikit-learn's KMeans. Load time is over the float model's.",
+    ),
+    "compress_budget": (
+        "Compression budgets",
+        "MiniLM is calibrated on 64 passages and scored on 64 others, half of them another kind of "
+        "text. Other tools use their defaults. ResNet-18 is scored on other photographs, while its "
+        "reported figure is on further crops of the calibration's.",
+    ),
+    "overflow": ("Overflow", "On 32 samples. Ratios are of `--acc-bits 20` to a run without it."),
+    "codecs": ("Codecs", "In CPU time, within one process."),
+    "split": ("Split", "Default codecs, on real inputs."),
+    "tensors": (
+        "Tensors",
+        "`validate` on the 360 test digits beside scikit-learn, and the cost of each command on "
+        "ResNet-18 with all tensors.",
+    ),
+    "report": ("Reports", "In headless Chromium. An action's time includes its layout."),
+    "scale": (
+        "Scale",
+        "Generated stacks of MatMul and Tanh with random inputs. Peak memory includes the pages of "
+        "the mapped data file.",
+    ),
+}
+"""By module: the heading, and the method."""
+
+
+def machine() -> str:
+    """The CPU, and the versions that decide the figures."""
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    flags = Runtime().describe()["cpu_flags"]
+    vnni = "with" if any("vnni" in flag for flag in flags) else "without"
+    return (
+        f"{os.cpu_count()} cores of {found[1] if found else platform.processor()} "
+        f"({', '.join(flags)}; {vnni} VNNI), Python {platform.python_version()}, "
+        f"onnxruntime {metadata.version('onnxruntime')}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(SECTIONS))
+    names = parser.parse_args().names or list(SECTIONS)
+    if unknown := set(names) - SECTIONS.keys():
+        parser.error(f"there is no benchmark {unknown.pop()!r}. Choose from {', '.join(SECTIONS)}.")
+    for name in names:
+        print(f"Running {name}", file=sys.stderr)
+        title, method = SECTIONS[name]
+        tables = measure.run(sys.executable, "-m", f"benchmarks.{name}").stdout.strip()
+        page = PAGE.read_text("utf-8") if PAGE.exists() else ""
+        bodies = dict(part.split("\n", 1) for part in page.split("\n## ")[1:])
+        bodies[title] = (
+            f"\n{method}\n\n{tables}\n\n`python -m benchmarks {name}`, on {machine()}.\n"
+        )
+        titles = (title for title, _ in SECTIONS.values() if title in bodies)
+        PAGE.write_text(INTRODUCTION + "".join(f"\n## {t}\n{bodies[t]}" for t in titles), "utf-8")
+
+
+if __name__ == "__main__":
+    main()
