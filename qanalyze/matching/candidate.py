@@ -34,7 +34,7 @@ class RowSpec:
     value: str
     """The float value in `Candidate.model`."""
     exact: bool = False
-    """The nodes have no quantizer and no changed weight, so they add no error of their own."""
+    """The nodes have no quantizer and no changed weight, so they add no error."""
     format: str | None = None
     quantizers: Sequence[int] = ()
     """Those on its inputs and its output, as positions in `Candidate.quantizers`."""
@@ -66,6 +66,6 @@ class Candidate:
     skipped: Sequence[Skipped] = ()
     notes: list[str] = field(default_factory=list)
     run_whole: bool = False
-    """Run it in one piece, because cutting it into segments would change its values."""
+    """Run it in one session, because cutting it into segments would change its values."""
     shared_key: object = None
     """All that the local error of a row depends on, besides the row's key."""

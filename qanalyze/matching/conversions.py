@@ -39,7 +39,9 @@ class Conversions:
         if is_known(node, "QuantizeLinear", "DequantizeLinear"):
             encodes = node.op_type == "QuantizeLinear"
             stored = node.outputs[0] if encodes else node.inputs[0]
-            axis, block = (node.attributes.get_int(k, v) for k, v in _LAYOUT)
+            axis, block = (
+                node.attributes.get_int(*key) for key in (("axis", 1), ("block_size", 0))
+            )
             coding = self.coding(stored, input_at(node, 1), input_at(node, 2), axis, block)
             return Conversion((node,), coding, encodes)
         if is_op(node, "DynamicQuantizeLinear"):
@@ -54,13 +56,11 @@ class Conversions:
 
     def shared(self, users: Sequence[ir.Node]) -> ir.Value | None:
         """The result of the fixed conversion that all `users` apply, if they do."""
-        found = [self.at(node) for node in users]
-        first = found[0] if found else None
+        first, *rest = [self.at(node) for node in users] or [None]
         if first is None or is_op(users[0], "DynamicQuantizeLinear"):
             return None
-        if all(other and _same(first, other) for other in found[1:]):
-            return first.nodes[-1].outputs[0]
-        return None
+        alike = all(other and _same(first, other) for other in rest)
+        return first.nodes[-1].outputs[0] if alike else None
 
     def coding(
         self,
@@ -131,9 +131,6 @@ class Conversions:
         if dtype is None or not dtype.is_floating_point():
             return None
         return Conversion(tuple(run), Coding(dtype, scale))
-
-
-_LAYOUT = (("axis", 1), ("block_size", 0))
 
 
 def _only_reader(node: ir.Node) -> ir.Node | None:

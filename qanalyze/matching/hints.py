@@ -35,9 +35,11 @@ def read_hints(source: PathLike | Mapping[str, str | None] | None) -> Hints:
         raise FormatError(
             f"{where} has schema {schema}, but this qanalyze reads {SCHEMA}. Upgrade qanalyze."
         )
-    for own, its in pairs.items():
-        if not isinstance(own, str) or not isinstance(its, str | None):
-            raise FormatError(f"{where} pairs {own!r} with {its!r}, which is not a name. {example}")
+    for ref, other in pairs.items():
+        if not isinstance(ref, str) or not isinstance(other, str | None):
+            raise FormatError(
+                f"{where} pairs {ref!r} with {other!r}, which is not a name. {example}"
+            )
     return pairs
 
 
@@ -45,25 +47,27 @@ def resolve(hints: Hints, reference: View, other: View) -> dict[Tensor, Tensor |
     """The tensors that the hints name. A node's name stands for its first output."""
     pairs: dict[Tensor, Tensor | None] = {}
     known = _names(reference), _names(other)
-    for own_name, its_name in hints.items():
-        own = _find(own_name, known[0], "float")
-        its = None if its_name is None else _find(its_name, known[1], "other")
-        subject = f"--match pairs {own_name!r} with {its_name!r}"
-        if pairs.get(own, its) is not its or (its and own not in pairs and its in pairs.values()):
+    for ref_name, other_name in hints.items():
+        ref = _find(ref_name, known[0], "float")
+        match = None if other_name is None else _find(other_name, known[1], "other")
+        subject = f"--match pairs {ref_name!r} with {other_name!r}"
+        if pairs.get(ref, match) is not match or (
+            match and ref not in pairs and match in pairs.values()
+        ):
             raise OptionError(
                 f"{subject}, but one of them is in another pair. Keep one of the two."
             )
-        if its is not None and own.shape != its.shape:
+        if match is not None and ref.shape != match.shape:
             raise OptionError(
-                f"{subject}, but their shapes are {list(own.shape or ())} and "
-                f"{list(its.shape or ())}. Name tensors of one shape."
+                f"{subject}, but their shapes are {list(ref.shape or ())} and "
+                f"{list(match.shape or ())}. Name tensors of one shape."
             )
-        if its is not None and own.is_real != its.is_real:
+        if match is not None and ref.is_real != match.is_real:
             raise OptionError(
                 f"{subject}, but only one of them holds floats or has a scale. Name the tensor "
                 "after it is dequantized."
             )
-        pairs[own] = its
+        pairs[ref] = match
     return pairs
 
 

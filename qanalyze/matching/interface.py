@@ -21,41 +21,41 @@ def share_inputs(
 
     Only a name that the hints give, or the precision of a float, may differ.
     """
-    own = {spec.name: spec for spec in input_specs(reference)}
-    renamed = {its: name for name, its in hints.items() if name in own and its is not None}
+    wanted = {spec.name: spec for spec in input_specs(reference)}
+    renamed = {alias: name for name, alias in hints.items() if name in wanted and alias is not None}
     found = {renamed.get(spec.name, spec.name): spec for spec in input_specs(other)}
     unused = {name_of(v) for v in reference.graph.inputs if not (v.uses() or v.is_graph_output())}
-    if found.keys() - own.keys() or own.keys() - found.keys() - unused:
+    if found.keys() - wanted.keys() or wanted.keys() - found.keys() - unused:
         fix = "Compare a model with the one that it was made from"
-        if len(own) == len(found):
-            example = [min(a.keys() - b.keys()) for a, b in ((own, found), (found, own))]
+        if len(wanted) == len(found):
+            example = [min(a.keys() - b.keys()) for a, b in ((wanted, found), (found, wanted))]
             fix += ', or pair the inputs in a --match file: {{"{}": "{}"}}'.format(*example)
         raise ModelError(
-            f"the models' inputs differ: {labels[0]} takes {listing(own)}, but {labels[1]} takes "
-            f"{listing(spec.name for spec in found.values())}. {fix}."
+            f"the models' inputs differ: {labels[0]} takes {listing(wanted)}, but {labels[1]} "
+            f"takes {listing(spec.name for spec in found.values())}. {fix}."
         )
     values = values_by_name(other.graph)
-    for name, its in found.items():
-        if not _compatible(own[name], its):
+    for name, spec in found.items():
+        if not _compatible(wanted[name], spec):
             raise ModelError(
-                f"the models' inputs differ: {name!r} is {_describe(own[name])} in {labels[0]}, "
-                f"but {_describe(its)} in {labels[1]}. Compare a model with the one that it was "
+                f"the models' inputs differ: {name!r} is {_describe(wanted[name])} in {labels[0]}, "
+                f"but {_describe(spec)} in {labels[1]}. Compare a model with the one that it was "
                 "made from, and have the quantizer keep its inputs."
             )
-        if name != its.name or own[name].dtype != its.dtype:
-            _adapt(other.graph, values[its.name], name, ir.DataType.from_numpy(own[name].dtype))
-    return [_narrowed(spec, found.get(name, spec)) for name, spec in own.items()]
+        if name != spec.name or wanted[name].dtype != spec.dtype:
+            _adapt(other.graph, values[spec.name], name, ir.DataType.from_numpy(wanted[name].dtype))
+    return [_narrowed(spec, found.get(name, spec)) for name, spec in wanted.items()]
 
 
-def _compatible(own: InputSpec, its: InputSpec) -> bool:
-    both_float = own.dtype.kind == its.dtype.kind == "f" and not own.sequence
-    if own.sequence != its.sequence or not (own.dtype == its.dtype or both_float):
+def _compatible(ref: InputSpec, other: InputSpec) -> bool:
+    both_float = ref.dtype.kind == other.dtype.kind == "f" and not ref.sequence
+    if ref.sequence != other.sequence or not (ref.dtype == other.dtype or both_float):
         return False
-    if own.shape is None or its.shape is None:
+    if ref.shape is None or other.shape is None:
         return True
-    return len(own.shape) == len(its.shape) and not any(
+    return len(ref.shape) == len(other.shape) and not any(
         isinstance(a, int) and isinstance(b, int) and a != b
-        for a, b in zip(own.shape, its.shape, strict=True)
+        for a, b in zip(ref.shape, other.shape, strict=True)
     )
 
 
@@ -64,12 +64,12 @@ def _describe(spec: InputSpec) -> str:
     return f"{'a sequence of ' if spec.sequence else ''}{spec.dtype.name} [{sizes}]"
 
 
-def _narrowed(own: InputSpec, its: InputSpec) -> InputSpec:
+def _narrowed(ref: InputSpec, other: InputSpec) -> InputSpec:
     """Quantizers often fix the batch that the float model left open."""
-    if own.shape is None or its.shape is None:
-        return replace(own, shape=own.shape or its.shape)
-    sizes = zip(own.shape, its.shape, strict=True)
-    return replace(own, shape=tuple(b if isinstance(b, int) else a for a, b in sizes))
+    if ref.shape is None or other.shape is None:
+        return replace(ref, shape=ref.shape or other.shape)
+    sizes = zip(ref.shape, other.shape, strict=True)
+    return replace(ref, shape=tuple(b if isinstance(b, int) else a for a, b in sizes))
 
 
 def _adapt(graph: ir.Graph, old: ir.Value, name: str, dtype: ir.DataType) -> None:
@@ -89,26 +89,28 @@ def _adapt(graph: ir.Graph, old: ir.Value, name: str, dtype: ir.DataType) -> Non
 
 def pair_outputs(alignment: Alignment, hints: Hints) -> dict[str, ir.Value]:
     """The other model's output for each of the reference's: by name, structure or position."""
-    own, its = (list(view.model.graph.outputs) for view in (alignment.reference, alignment.other))
-    by_name = {name_of(value): value for value in its}
-    wanted = {name_of(value): hints.get(name_of(value), value.name) for value in own}
+    views = alignment.reference, alignment.other
+    ref_outputs, other_outputs = (list(view.model.graph.outputs) for view in views)
+    by_name = {name_of(value): value for value in other_outputs}
+    wanted = {name_of(value): hints.get(name_of(value), value.name) for value in ref_outputs}
     paired = {name: by_name[wish] for name, wish in wanted.items() if wish in by_name}
 
-    def key(value: ir.Value, is_own: bool) -> tuple[object, object]:
-        operand = (alignment.reference if is_own else alignment.other).operands.get(value)
-        tensor = operand and operand.tensor
+    tensors = {value: operand.tensor for view in views for value, operand in view.operands.items()}
+
+    def key(value: ir.Value) -> tuple[object, object]:
+        tensor = tensors.get(value)
         return (alignment.quantity.get(tensor), tensor.shape) if tensor else (None, None)
 
     for by_position in (False, True):
-        for place, value in enumerate(own):
+        for place, value in enumerate(ref_outputs):
             if value.name in paired or wanted[name_of(value)] is None:
                 continue
-            quantity, shape = key(value, True)
-            offers = its[place : place + 1] * (len(own) == len(its)) if by_position else its
-            for offer in offers:
-                its_quantity, its_shape = key(offer, False)
-                agrees = by_position if its_quantity is None else its_quantity is quantity
-                if agrees and shape == its_shape and offer not in paired.values():
+            quantity, shape = key(value)
+            at_place = other_outputs[place : place + 1] * (len(ref_outputs) == len(other_outputs))
+            for offer in at_place if by_position else other_outputs:
+                offered, offered_shape = key(offer)
+                agrees = by_position if offered is None else offered is quantity
+                if agrees and shape == offered_shape and offer not in paired.values():
                     paired[name_of(value)] = offer
                     break
     return paired

@@ -12,14 +12,14 @@ from qanalyze.data import Batch
 from qanalyze.execute.observer import PairedGraph
 from qanalyze.execute.program import Reference
 from qanalyze.graph.traverse import name_of
+from qanalyze.matching.exposing import expose_floats, local_path
 from qanalyze.matching.hints import Hints, resolve
 from qanalyze.matching.rescaling import find_rescaled
 from qanalyze.matching.steps import Tensor
 from qanalyze.matching.structure import Alignment, Pair
-from qanalyze.matching.taps import add_taps, local_path
 from qanalyze.matching.trace import GraphTrace, Sketch, sketch, trace_graph
 from qanalyze.matching.values import pairs_by_values
-from qanalyze.matching.view import view_of
+from qanalyze.matching.view import ViewBuilder
 from qanalyze.metrics.figures import Array
 
 _MOST_RERUNS = 32
@@ -41,47 +41,48 @@ class Matching:
 
 
 def match_models(
-    reference: Reference, own_seen: GraphTrace, other: ir.Model, batch: Batch, hints: Hints
+    reference: Reference, ref_trace: GraphTrace, other: ir.Model, batch: Batch, hints: Hints
 ) -> Matching:
-    """Match `other`, which takes the same inputs, to `reference`, which `batch` has probed."""
+    """Match `other` to `reference`. Both take `batch`, and `ref_trace` is the reference's run."""
     runtime = reference.runtime
     program = Reference(other, runtime)
-    other, its_seen = program.model, trace_graph(program, batch)
+    other, other_trace = program.model, trace_graph(program, batch)
     del program
-    views = view_of(reference.model, own_seen, runtime), view_of(other, its_seen, runtime)
+    traced_models = (reference.model, ref_trace), (other, other_trace)
+    views = [ViewBuilder(model, trace, runtime).read() for model, trace in traced_models]
     alignment = Alignment(*views)
     inputs = {tensor.name: tensor for tensor in views[0].inputs}
     for tensor in views[1].inputs:
         alignment.pin(inputs[tensor.name], tensor, "name")
     given = resolve(hints, *views)
-    refused = frozenset(own for own, its in given.items() if its is None)
-    for own, its in given.items():
-        if its is not None:
-            alignment.pin(own, its, "file")
+    refused = frozenset(ref for ref, partner in given.items() if partner is None)
+    for ref, partner in given.items():
+        if partner is not None:
+            alignment.pin(ref, partner, "file")
     alignment.advance()
 
     def pairs() -> list[Pair]:
-        real = (pair for pair in alignment.pairs() if pair.own.is_real and pair.its.is_real)
-        return [pair for pair in real if pair.own.step and pair.own not in refused]
+        real = (pair for pair in alignment.pairs() if pair.ref.is_real and pair.other.is_real)
+        return [pair for pair in real if pair.ref.step and pair.ref not in refused]
 
-    # The probe's values hold all the error so far. Feeding the other model from the reference
-    # wherever they are matched leaves only the error since then, and so shows further matches.
-    own_values = _real_values(views[0].tensors, own_seen.sketches)
-    probed = its_values = _real_values(views[1].tensors, its_seen.sketches)
+    # The traced values hold all the error accumulated so far. Feeding the other model from the
+    # reference at each matched tensor leaves only the error since then, which shows more matches.
+    ref_values = _real_values(views[0].tensors, ref_trace.sketches)
+    traced = other_values = _real_values(views[1].tensors, other_trace.sketches)
     for rerun in range(_MOST_RERUNS):
         if not alignment.is_open():
             break
         if rerun:
-            its_values = probed | _fed_values(reference, alignment, pairs(), batch)
-        found = pairs_by_values(alignment, own_values, its_values)
+            other_values = traced | _fed_values(reference, alignment, pairs(), batch)
+        found = pairs_by_values(alignment, ref_values, other_values)
         for pair in found:
-            if pair.its not in alignment.quantity:
-                alignment.pin(pair.own, pair.its, pair.evidence)
+            if pair.other not in alignment.quantity:
+                alignment.pin(pair.ref, pair.other, pair.evidence)
                 alignment.advance()
         if rerun and not found:
             break
-    rescaled = frozenset(find_rescaled(alignment, pairs(), own_values, probed))
-    kept = [pair for pair in pairs() if pair.own not in rescaled]
+    rescaled = frozenset(find_rescaled(alignment, pairs(), ref_values, traced))
+    kept = [pair for pair in pairs() if pair.ref not in rescaled]
     return Matching(alignment, kept, refused, rescaled, frozenset(alignment.matched()))
 
 
@@ -109,9 +110,9 @@ def _fed_values(
         for tensor in alignment.other.tensors
         if tensor.is_real and tensor.size and tensor not in alignment.quantity
     ]
-    candidate, taps = add_taps(alignment.other, wanted)
-    local = local_path(candidate, {f"{name} ": name for name in taps.values()}, pairs)
+    candidate, exposed = expose_floats(alignment.other, wanted)
+    local = local_path(candidate, {f"{name} ": name for name in exposed.values()}, pairs)
     keys = [("local", name) for name in local.outputs.values()]
     seen = sketch(reference, batch, keys, {"local": PairedGraph(local.model, local.borrowed)})
-    found = {final.tensor: seen.get(local.outputs[f"{name} "]) for final, name in taps.items()}
+    found = {final.tensor: seen.get(local.outputs[f"{name} "]) for final, name in exposed.items()}
     return {t: s.values for t, s in found.items() if t and s and s.shape == t.shape}

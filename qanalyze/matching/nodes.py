@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from qanalyze.metrics.figures import Array
 
 _COMMUTATIVE = ("Add", "Mul", "Max", "Min", "Sum", "And", "Or", "Equal")
 _SIZED = ("Expand", "Tile", "Resize", "Upsample")
-"""The output's shape tells all that their other inputs do."""
+"""Their inputs after the first only set the output's shape, so that is compared instead."""
 _SOFTMAX = ("Softmax", "LogSoftmax")
 _SETTLED_BY_SHAPES = {"to", "keepdims", "split", "num_outputs", "kernel_shape", "pads", "auto_pad"}
 _ROUNDING_ONLY = {"epsilon", "momentum", "stash_type", "saturate", "is_test", "spatial"}
@@ -37,64 +37,62 @@ class NodeMatcher:
 
     def __init__(self, reference: View, other: View) -> None:
         self._reference, self._other = reference, other
-        self._prints: dict[Step, Array | None] = {}
+        self._fingerprint = cache(_unit_channels)
 
-    def fits(self, own: Step, its: Step, same: Callable[[Tensor, Tensor], bool]) -> bool:
-        """Whether `its` does what the reference's `own` does, to inputs that are the `same`."""
-        if family(own) != family(its) or len(own.outputs) != len(its.outputs):
+    def fits(self, ref: Step, other: Step, same: Callable[[Tensor, Tensor], bool]) -> bool:
+        """Whether `other` does what the reference's `ref` does, to inputs that are the `same`."""
+        if family(ref) != family(other) or len(ref.outputs) != len(other.outputs):
             return False
-        loose = self._by_rows(own, its)
-        pairs = zip(own.outputs, its.outputs, strict=True)
-        if not all(_same_shape(a, b, loose) for a, b in pairs) or not self._settings(own, its):
+        loose = self._by_rows(ref, other)
+        if not all(map(partial(_same_shape, loose=loose), ref.outputs, other.outputs)):
             return False
-        count = 1 if own.op in _SIZED else max(len(own.inputs), len(its.inputs))
+        wanted, found = _settings(self._reference, ref), _settings(self._other, other)
+        if not all(_equal(wanted[name], found[name]) for name in wanted.keys() & found.keys()):
+            return False
+        count = 1 if ref.op in _SIZED else max(len(ref.inputs), len(other.inputs))
         orders = [range(count)]
-        if own.op in _COMMUTATIVE and count == 2:
+        if ref.op in _COMMUTATIVE and count == 2:
             orders.append(range(1, -1, -1))
 
         def agree(index: int, place: int) -> bool:
-            a, b = own.input(index), its.input(place)
+            a, b = ref.input(index), other.input(place)
             if a and b and a.tensor and b.tensor:
                 return same(a.tensor, b.tensor) and _same_shape(a.tensor, b.tensor, loose)
             if (a and a.tensor) or (b and b.tensor):
                 return False
-            return not (a and b) or self._constants_fit(own, index, a, b)
+            return not (a and b) or self._constants_fit(ref, index, a, b)
 
         return any(all(map(agree, range(count), order)) for order in orders)
 
-    def score(self, own: Step, its: Step) -> float:
+    def score(self, ref: Step, other: Step) -> float:
         """How alike the two steps' weights or constants are, from 0 to 1."""
-        a, b = self._print(self._reference, own), self._print(self._other, its)
+        a, b = self._fingerprint(self._reference, ref), self._fingerprint(self._other, other)
         if a is None or b is None or a.shape != b.shape:
             return 0.0
         return float(np.abs((a * b).sum(axis=1)).sum() / max((a * a).sum(), 1))
 
-    def same_term(self, own: Step, its: Step) -> bool:
+    def same_term(self, ref: Step, other: Step) -> bool:
         """Whether both add, multiply or divide by one constant, up to its quantization."""
-        a, b = own.constant_term(own.op), its.constant_term(own.op)
-        return bool(a and b and self._constants_fit(own, 1, a, b))
+        a, b = ref.constant_term(ref.op), other.constant_term(ref.op)
+        return bool(a and b and self._constants_fit(ref, 1, a, b))
 
-    def _by_rows(self, own: Step, its: Step) -> bool:
+    def _by_rows(self, ref: Step, other: Step) -> bool:
         """Whether the leading axes may be joined or split without changing the result."""
-        if own.op in _SOFTMAX:
+        if ref.op in _SOFTMAX:
             return True
-        if len(own.sources) != 1 or not (own.sources[0].shape and its.sources[0].shape):
+        if len(ref.sources) != 1 or not (ref.sources[0].shape and other.sources[0].shape):
             return False
-        weighted = family(own) == "MatMul" and stored.weight_indices(own) == [1]
-        rowwise = weighted or own.role is Role.ELEMENTWISE
-        return rowwise and own.sources[0].shape[-1] == its.sources[0].shape[-1]
+        weighted = family(ref) == "MatMul" and stored.weight_indices(ref) == [1]
+        rowwise = weighted or ref.role is Role.ELEMENTWISE
+        return rowwise and ref.sources[0].shape[-1] == other.sources[0].shape[-1]
 
-    def _settings(self, own: Step, its: Step) -> bool:
-        a, b = _settings(self._reference, own), _settings(self._other, its)
-        return all(_equal(a[name], b[name]) for name in a.keys() & b.keys())
-
-    def _constants_fit(self, step: Step, index: int, own: Operand, its: Operand) -> bool:
+    def _constants_fit(self, step: Step, index: int, ref: Operand, other: Operand) -> bool:
         # Weights are what quantization changes, and a damaged one must still get its row.
-        if step.role is Role.NORMALIZE or stored.weight_indices(step) or step.multiplies:
+        if stored.weight_indices(step) or step.multiplies:
             return True
-        if step.role is Role.REDUCE or step.op == "Split":
+        if step.role in (Role.NORMALIZE, Role.REDUCE) or step.op == "Split":
             return True
-        a, b = stored.real_constant(self._reference, own), stored.real_constant(self._other, its)
+        a, b = stored.real_constant(self._reference, ref), stored.real_constant(self._other, other)
         if a is None or b is None or a.size != b.size:
             return False
         if a.dtype.kind != "f":
@@ -107,29 +105,27 @@ class NodeMatcher:
         share = 0.03 if a.size == 1 else 0.3
         return bool(np.linalg.norm(x - y) <= share * np.linalg.norm(x) + 1e-4)
 
-    def _print(self, view: View, step: Step) -> Array | None:
-        """Some channels of a step's main constant, each of length 1."""
-        if step not in self._prints:
-            self._prints[step] = None
-            array: Array | None = None
-            if indices := stored.weight_indices(step):
-                if (array := stored.weight(view, step, indices[0])) is not None:
-                    array = stored.channels_first(step, indices[0], np.atleast_1d(array))
-                    array = array[:: -(-len(array) // _COMPARED_CHANNELS) or 1]
-                    array = array.reshape(len(array), -1)
-            else:
-                fixed = (stored.real_constant(view, o) for o in step.inputs if o and not o.tensor)
-                parts = [part.ravel() for part in fixed if part is not None and part.size > 1]
-                array = np.concatenate(parts)[None] if parts else None
-            if array is not None and array.dtype.kind == "f":
-                rows = np.nan_to_num(array.astype(np.float64))
-                lengths = np.linalg.norm(rows, axis=1, keepdims=True)
-                self._prints[step] = rows / np.where(lengths > 0, lengths, 1)
-        return self._prints[step]
+
+def _unit_channels(view: View, step: Step) -> Array | None:
+    """Some channels of a step's main constant, each normalized to unit length."""
+    if indices := stored.weight_indices(step):
+        if (array := stored.weight(view, step, indices[0])) is not None:
+            array = stored.channels_first(step, indices[0], np.atleast_1d(array))
+            array = array[:: -(-len(array) // _COMPARED_CHANNELS) or 1]
+            array = array.reshape(len(array), -1)
+    else:
+        fixed = (stored.real_constant(view, o) for o in step.inputs if o and not o.tensor)
+        parts = [part.ravel() for part in fixed if part is not None and part.size > 1]
+        array = np.concatenate(parts)[None] if parts else None
+    if array is None or array.dtype.kind != "f":
+        return None
+    rows = np.nan_to_num(array.astype(np.float64))
+    lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+    return np.asarray(rows / np.where(lengths > 0, lengths, 1))
 
 
-def _same_shape(own: Tensor, its: Tensor, loose: bool) -> bool:
-    return own.shape == its.shape or (loose and own.size == its.size)
+def _same_shape(ref: Tensor, other: Tensor, loose: bool) -> bool:
+    return ref.shape == other.shape or (loose and ref.size == other.size)
 
 
 def _settings(view: View, step: Step) -> dict[str, Any]:
@@ -179,8 +175,8 @@ def _defaults(op: str) -> dict[str, Any]:
     }
 
 
-def _equal(own: Any, its: Any) -> bool:
-    a, b = np.ravel(own), np.ravel(its)
+def _equal(ref: Any, other: Any) -> bool:
+    a, b = np.ravel(ref), np.ravel(other)
     if a.shape == b.shape and a.dtype.kind == b.dtype.kind == "f":
         a, b = (np.clip(v.astype(np.float64), SENTINEL, 6e4) for v in (a, b))
         return bool(np.allclose(a, b, rtol=0.01, atol=1e-6))

@@ -24,14 +24,14 @@ _RUINED_DB = 15.0
 def find_rescaled(
     alignment: Alignment,
     pairs: Sequence[Pair],
-    own: Mapping[Tensor, Array],
-    its: Mapping[Tensor, Array],
+    ref: Mapping[Tensor, Array],
+    other: Mapping[Tensor, Array],
 ) -> set[Tensor]:
     """The reference tensors whose counterparts were changed on purpose, from sampled values."""
     quality = {
-        pair.own: _qsnr(own[pair.own], its[pair.its])
+        pair.ref: _qsnr(ref[pair.ref], other[pair.other])
         for pair in pairs
-        if pair.own in own and pair.its in its and pair.own.shape == pair.its.shape
+        if pair.ref in ref and pair.other in other and pair.ref.shape == pair.other.shape
     }
     found: set[Tensor] = set()
     for step in alignment.heads:
@@ -44,7 +44,7 @@ def find_rescaled(
         if not quality.get(step.sources[0], np.inf) < bar:
             continue
         weight = pair_weight(alignment, step, stored.weight_indices(step)[0])
-        if weight is None or _qsnr(weight.own, weight.its) >= bar:
+        if weight is None or _qsnr(weight.ref, weight.other) >= bar:
             continue
         pending = list(step.sources)
         while pending:
@@ -53,11 +53,11 @@ def find_rescaled(
             if tensor not in found and (is_inner or quality.get(tensor, np.inf) < bar):
                 found.add(tensor)
                 pending += tensor.step.sources if tensor.step else []
-    return found - {pair.own for pair in pairs if pair.evidence == "file"}
+    return found - {pair.ref for pair in pairs if pair.evidence == "file"}
 
 
-def _qsnr(own: Array, its: Array) -> float:
-    counted = np.isfinite(own) & (own > SENTINEL)
-    x, y = own[counted].astype(np.float64), its[counted].astype(np.float64)
+def _qsnr(ref: Array, other: Array) -> float:
+    counted = np.isfinite(ref) & (ref > SENTINEL)
+    x, y = ref[counted].astype(np.float64), other[counted].astype(np.float64)
     with np.errstate(all="ignore"):
         return qsnr_of(float(x @ x), float((x - y) @ (x - y)))

@@ -26,25 +26,23 @@ def simulated_candidate(context: ModelContext, simulation: Simulation) -> Candid
     reference, quantized = context.reference, simulation.quantized
     flat = inline_branches(simulation.model, context.branches)
     values = values_by_name(flat.graph)
-    quantizers = [
-        quantizer for quantizer in simulation.plan.quantizers if quantizer.tensor in reference.stage
-    ]
+    quantizers = [q for q in simulation.plan.quantizers if q.tensor in reference.stage]
     position = {quantizer: index for index, quantizer in enumerate(quantizers)}
     placed = {unit.name: unit for unit in simulation.plan.units}
     grids: dict[str, Grid] = {}
-    rounded = {q.tensor: q for config in simulation.plan.units for q in config.outputs}
+    rounded = {q.tensor: q for planned in simulation.plan.units for q in planned.outputs}
     rows, skipped = [], list(simulation.skipped)
     for unit in float_units(reference):
-        own = placed.get(unit.name)
+        config = placed.get(unit.name)
         # An old Dropout's mask is a float tensor of nothing in particular, and later a bool one.
         outputs = unit.outputs[:1] if is_op(unit.head, "Dropout") else unit.outputs
         tensors = [name for name in map(name_of, outputs) if reference.is_float(name)]
         if operator(unit.head).keeps_scale and name_of(unit.head.inputs[0]) in grids:
             grids.update(dict.fromkeys(tensors, grids[name_of(unit.head.inputs[0])]))
-        for quantizer in own.outputs if own else ():
-            grids.update(
-                {} if quantizer.format.dynamic else {quantizer.tensor: quantized.grids[quantizer]}
-            )
+        for quantizer in config.outputs if config else ():
+            if not quantizer.format.dynamic:
+                grids[quantizer.tensor] = quantized.grids[quantizer]
+        used = dict.fromkeys(config.quantizers if config else ())
         for tensor in tensors:
             if tensor not in values:
                 cause = "the recipe's rescaling" if simulation.rescaled else "the opset conversion"
@@ -55,21 +53,17 @@ def simulated_candidate(context: ModelContext, simulation: Simulation) -> Candid
                     unit,
                     tensor,
                     tensor,
-                    exact=own is None,
-                    format=own.label if own else None,
-                    quantizers=[
-                        position[t]
-                        for t in dict.fromkeys(own.quantizers if own else ())
-                        if t in position
-                    ],
+                    exact=config is None,
+                    format=config.label if config else None,
+                    quantizers=[position[q] for q in used if q in position],
                     grid=grids.get(tensor),
-                    local_key=_local_key(unit, own, simulation, rounded),
+                    local_key=_local_key(unit, config, simulation, rounded),
                 )
             )
     ends = (name_of(value) for unit in find_units(reference.nodes) for value in unit.outputs)
     rescaled = simulation.rescaled
     held = {n: rescaled[n].name if n in rescaled else n for n in ends if n in reference.stage}
-    entries = {quantized.raw.get(own, own): name for name, own in held.items()}
+    entries = {quantized.raw.get(alias, alias): name for name, alias in held.items()}
     return Candidate(
         model=flat,
         whole=simulation.model,
@@ -77,10 +71,7 @@ def simulated_candidate(context: ModelContext, simulation: Simulation) -> Candid
         rows=rows,
         local=lambda targets: rescale_borrowed(add_local_path(flat, targets, entries), rescaled),
         size=partial(saved_size, simulation.model),
-        quantizers=[
-            TensorQuantizer(quantizer.tensor, quantized.grids[quantizer])
-            for quantizer in quantizers
-        ],
+        quantizers=[TensorQuantizer(q.tensor, quantized.grids[q]) for q in quantizers],
         weights=quantized.weights,
         skipped=skipped,
         notes=simulation.notes,

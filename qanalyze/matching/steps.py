@@ -54,8 +54,8 @@ class Coding:
             return False
         if self.scale is None or other.scale is None:
             return self.scale is other.scale
-        mine, theirs = (0 if c.zero_point is None else c.zero_point for c in (self, other))
-        return self.scale.tobytes() == other.scale.tobytes() and bool(np.all(mine == theirs))
+        zero, other_zero = (0 if c.zero_point is None else c.zero_point for c in (self, other))
+        return self.scale.tobytes() == other.scale.tobytes() and bool(np.all(zero == other_zero))
 
     def span(self) -> tuple[float, float] | None:
         """The lowest and highest real value, for a fixed grid of integers."""
@@ -94,7 +94,7 @@ class Tensor:
     """Where it first appears."""
     dtype: ir.DataType | None
     shape: Shape | None
-    """On the probing sample. None for a sequence or an optional."""
+    """On the traced batch. None for a sequence or an optional."""
     step: Step | None = None
     coding: Coding | None = None
     """Set when `value` itself holds quantized integers."""
@@ -118,7 +118,7 @@ class Tensor:
 
     @property
     def size(self) -> int:
-        """Its element count on the probing sample."""
+        """Its element count on the traced batch."""
         return 0 if self.shape is None else math.prod(self.shape)
 
     @property

@@ -107,14 +107,15 @@ def gain(view: View, step: Step) -> Array | None:
     return factor if step.op == "Mul" else 1 / factor
 
 
-def folded(step: Step, array: Array, factor: Array) -> Array | None:
-    """The weight (input 1) with `factor` applied to the output channels, if it fits them."""
+def scaled(step: Step, array: Array, factor: Array, *, inputs: bool = False) -> Array | None:
+    """The weight (input 1) times `factor` on its output or input channels, if it fits them."""
     if factor.size == 1:
         return np.asarray(array * factor.item(), np.float32)
     layout = WeightLayout.of(step.plain, array.shape)
-    if layout is None or layout.outputs != factor.size:
+    if layout is None or factor.size != (layout.inputs if inputs else layout.outputs):
         return None
-    return layout.scale_outputs(array, factor).astype(np.float32)
+    scale = layout.scale_inputs if inputs else layout.scale_outputs
+    return scale(array, factor).astype(np.float32)
 
 
 def _unpack_blocks(view: View, step: Step) -> Array | None:
@@ -153,17 +154,15 @@ def _unpack(step: Step, raw: Array, count: int) -> Array:
 
 
 def _read_back(view: View, step: Step) -> Array | None:
-    """Let the operator unpack its own weight: multiply by the identity, or look up every row."""
+    """Have the operator unpack its weight: multiply by the identity, or look up every row."""
     (source, *_), stored = step.sources, view.constants.find(step.node.inputs[0])
     data = step.node.inputs[0 if stored is None else 1]
     dtype = source.dtype if stored is not None else step.outputs[0].dtype
     if dtype is None or source.shape is None or len(step.sources) > 1:
         return None
-    axis = step.attribute("gather_axis", 0)
-    asked: Array
     if stored is None:
-        asked = np.eye(source.shape[-1], dtype=dtype.numpy())
+        asked: Array = np.eye(source.shape[-1], dtype=dtype.numpy())
     else:
-        asked = np.arange(stored.shape[axis], dtype=dtype.numpy())
+        asked = np.arange(stored.shape[step.attribute("gather_axis", 0)], dtype=dtype.numpy())
     given = {name_of(data): asked}
     return np.asarray(compute(view.model, step.node.outputs[0], view.constants.runtime, given))

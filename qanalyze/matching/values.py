@@ -21,35 +21,36 @@ _MARGIN = 4.0
 
 
 def pairs_by_values(
-    alignment: Alignment, own: Mapping[Tensor, Array], its: Mapping[Tensor, Array]
+    alignment: Alignment, ref_values: Mapping[Tensor, Array], other_values: Mapping[Tensor, Array]
 ) -> list[Pair]:
-    """New pairs that the sampled values leave in no doubt, or in which they bear a name out.
+    """New pairs whose sampled values clearly agree, or roughly agree under the same name.
 
     Tensors that are matched already take part as rivals, so that a near neighbour of one of them
     is not mistaken for a match.
     """
     groups: dict[int, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
-    for side, sketches in enumerate((own, its)):
+    for side, sketches in enumerate((ref_values, other_values)):
         for tensor in sketches:
             if tensor.size >= _LEAST_VALUES:
                 groups[tensor.size][side].append(tensor)
     matched = alignment.matched()
     found = []
-    for mine, theirs in groups.values():
-        if not mine or all(tensor in alignment.quantity for tensor in theirs):
+    for refs, others in groups.values():
+        if not refs or all(tensor in alignment.quantity for tensor in others):
             continue
-        errors = _errors(np.stack([own[t] for t in mine]), np.stack([its[t] for t in theirs]))
-        rows = np.array([id(alignment.quantity[tensor]) for tensor in mine])
-        columns = np.array([id(_unreshaped(tensor)) for tensor in theirs])
-        places = {tensor.name: row for row, tensor in enumerate(mine)}
-        for column, tensor in enumerate(theirs):
+        sides = (ref_values, refs), (other_values, others)
+        errors = _errors(*(np.stack([values[t] for t in tensors]) for values, tensors in sides))
+        rows = np.array([id(alignment.quantity[tensor]) for tensor in refs])
+        columns = np.array([id(_unreshaped(tensor)) for tensor in others])
+        places = {tensor.name: row for row, tensor in enumerate(refs)}
+        for column, tensor in enumerate(others):
             if tensor in alignment.quantity:
                 continue
             named = places.get(tensor.final.value.name or "", places.get(tensor.name))
-            fitting = [row for row, other in enumerate(mine) if other.shape == tensor.shape]
+            fitting = [row for row, ref in enumerate(refs) if ref.shape == tensor.shape]
             nearest = min(fitting, key=errors[:, column].__getitem__, default=None)
             for row, by_name in ((nearest, False), (named, True)):
-                if row is None or row not in fitting or alignment.quantity[mine[row]] in matched:
+                if row is None or row not in fitting or alignment.quantity[refs[row]] in matched:
                     continue
                 error = errors[row, column]
                 rival = min(
@@ -61,8 +62,8 @@ def pairs_by_values(
                 else:
                     holds = error <= _MOST_ERROR and error * _MARGIN + 1e-12 < rival
                 if holds:
-                    found.append(Pair(mine[row], tensor, "name" if by_name else "values"))
-                    matched.add(alignment.quantity[mine[row]])
+                    found.append(Pair(refs[row], tensor, "name" if by_name else "values"))
+                    matched.add(alignment.quantity[refs[row]])
                     break
     return found
 
@@ -73,10 +74,10 @@ def _unreshaped(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _errors(own: Array, its: Array) -> Array:
+def _errors(ref: Array, other: Array) -> Array:
     """For each pair of rows, the squared error as a share of the reference's variance."""
     x, y = (
-        np.nan_to_num(side.astype(np.float64), nan=1e30).clip(-1e30, 1e30) for side in (own, its)
+        np.nan_to_num(side.astype(np.float64), nan=1e30).clip(-1e30, 1e30) for side in (ref, other)
     )
     counted = x > SENTINEL
     x, y = np.where(counted, x, 0), y.clip(SENTINEL)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from qanalyze.execute.runtime import Runtime
 from qanalyze.graph.operators import Role, is_op, role
 from qanalyze.graph.traverse import input_at, name_of, reads, subgraphs, writes
+from qanalyze.graph.weight_layout import weight_axes
 from qanalyze.matching.constants import Constants
 from qanalyze.matching.conversions import Conversions
 from qanalyze.matching.forms import OperatorForm, Slot, form_of, is_known
@@ -20,7 +21,7 @@ _BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 _PASS_INTEGERS = ("Relu", "Clip", "Where", "Max", "Min", "GatherElements", "GatherND")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class View:
     """A model as float steps on tensors."""
 
@@ -39,17 +40,14 @@ class View:
         return [*self.inputs, *(tensor for step in self.steps for tensor in step.outputs)]
 
 
-def view_of(model: ir.Model, seen: GraphTrace, runtime: Runtime) -> View:
-    """Read `model`, given the types and shapes that its tensors had in one run."""
-    return _ViewBuilder(model, seen, runtime).read()
+class ViewBuilder:
+    """Reads a model, given the types and shapes that its tensors had in one run."""
 
-
-class _ViewBuilder:
-    def __init__(self, model: ir.Model, seen: GraphTrace, runtime: Runtime) -> None:
-        self._model, self._dtypes = model, seen.dtypes
-        self._shapes = {name: sketch.shape for name, sketch in seen.sketches.items()}
+    def __init__(self, model: ir.Model, trace: GraphTrace, runtime: Runtime) -> None:
+        self._model, self._dtypes = model, trace.dtypes
+        self._shapes = {name: sketch.shape for name, sketch in trace.sketches.items()}
         self._constants = Constants(model, runtime)
-        self._conversions = Conversions(self._constants, seen.dtypes)
+        self._conversions = Conversions(self._constants, trace.dtypes)
         self._operands: dict[ir.Value, Operand] = {}
         self._steps: list[Step] = []
         self._done: set[ir.Node] = set()
@@ -58,7 +56,9 @@ class _ViewBuilder:
 
     def read(self) -> View:
         graph = self._model.graph
-        inputs = [self._born(value, None) for value in graph.inputs if not value.is_initializer()]
+        inputs = [
+            self._new_tensor(value, None) for value in graph.inputs if not value.is_initializer()
+        ]
         for node in graph:
             varying = [value for value in reads(node) if value not in self._constants]
             if node in self._done or node.outputs[0] in self._constants:
@@ -78,7 +78,9 @@ class _ViewBuilder:
             tensor.final = self._final(tensor)
         return view
 
-    def _born(self, value: ir.Value, step: Step | None, coding: Coding | None = None) -> Tensor:
+    def _new_tensor(
+        self, value: ir.Value, step: Step | None, coding: Coding | None = None
+    ) -> Tensor:
         name = name_of(value)
         tensor = Tensor(value, self._dtypes.get(name), self._shapes.get(name), step, coding)
         self._operands[value] = Operand(value, tensor, coding, coding is not None)
@@ -97,7 +99,7 @@ class _ViewBuilder:
         if source.coding and is_op(node, "Cast", "CastLike") and coding and coding.is_half:
             coding = source.coding  # a float16 model casts back to its own type after a quantizer
         if is_known(node, "DequantizeLinear") and source.tensor and coding:
-            self._learn(source, coding)
+            self._adopt_coding(source, coding)
             coding = source.coding if source.encoded and source.coding else coding
         self._done.update(conversion.nodes)
         result, *parameters = conversion.nodes[-1].outputs
@@ -106,8 +108,8 @@ class _ViewBuilder:
         self._operands[result] = Operand(result, source.tensor, coding, encoded)
         return True
 
-    def _learn(self, operand: Operand, coding: Coding) -> None:
-        """A reader shows how a tensor that was born as bare integers is coded."""
+    def _adopt_coding(self, operand: Operand, coding: Coding) -> None:
+        """Give a tensor that was computed as bare integers the coding that a reader applies."""
         tensor = operand.tensor
         if tensor is not None and not tensor.is_real and coding.scale is not None:
             tensor.coding = coding
@@ -124,7 +126,9 @@ class _ViewBuilder:
         if form.dynamic and (data := step.input(0)):
             step.inputs[0] = replace(data, coding=DYNAMIC)
         self._scale_bias(step)
-        step.outputs = [self._born(v, step, self._output_coding(step, form, v)) for v in results]
+        step.outputs = [
+            self._new_tensor(v, step, self._output_coding(step, form, v)) for v in results
+        ]
         if not is_op(node, "Shape", "Size"):  # these do not look at the numbers
             for tensor in dict.fromkeys(step.sources):
                 tensor.readers.append(step)
@@ -137,7 +141,8 @@ class _ViewBuilder:
         operand = self._operand(value)
         if slot[1:] == (None, None) or (operand.encoded and slot[1] is None):
             return operand
-        coding = self._conversions.coding(value, scale, zero_point, axis=_channel_axis(step))
+        axis = 0 if weight_axes(step.plain, 1, 2)[0] == 0 else -1  # of the weight's scales
+        coding = self._conversions.coding(value, scale, zero_point, axis)
         if step.role is Role.RECURRENT and coding.scale is not None:
             # The weight is [direction, input, output], with scales for each direction.
             scales, zeros = (
@@ -145,7 +150,7 @@ class _ViewBuilder:
                 for part in (coding.scale, coding.zero_point)
             )
             coding = replace(coding, scale=scales, zero_point=zeros)
-        self._learn(operand, coding)
+        self._adopt_coding(operand, coding)
         return replace(operand, coding=coding, encoded=True)
 
     def _scale_bias(self, step: Step) -> None:
@@ -171,8 +176,8 @@ class _ViewBuilder:
     def _rescaled(self, step: Step) -> list[ir.Value]:
         """Take the Cast and Mul nodes after an integer product into its step."""
         value, factors, data = step.node.outputs[0], [], step.inputs[0]
-        wanted = 2
-        while wanted and len(uses := value.consumers()) == 1 and not value.is_graph_output():
+        wanted = 2  # scales still to find: the activation's and the weight's
+        while wanted > 0 and len(uses := value.consumers()) == 1 and not value.is_graph_output():
             node, is_sum = uses[0], self._dtypes.get(name_of(value)) == ir.DataType.INT32
             others = [other for other in node.inputs if other is not None and other is not value]
             if is_op(node, "Add") and is_sum and len(step.inputs) == 2 and others:
@@ -186,7 +191,6 @@ class _ViewBuilder:
                 break
             self._done.add(node)
             value = node.outputs[0]
-            wanted = max(wanted, 0)
         self._share_scale(step, factors)
         return [value]
 
@@ -220,7 +224,7 @@ class _ViewBuilder:
                     coding = replace(coding, axis=coding.axis % max(rank, 1) - rank)
                     step.inputs[0] = replace(source, coding=coding, encoded=True)
                 elif source.tensor.dtype in _BYTES:
-                    self._learn(source, coding)
+                    self._adopt_coding(source, coding)
 
     def _final(self, tensor: Tensor) -> Operand:
         final = operand = self._operands[tensor.value]
@@ -233,13 +237,6 @@ class _ViewBuilder:
             if not operand.encoded or (operand.coding and operand.coding.scale is not None):
                 final = operand
         return final
-
-
-def _channel_axis(step: Step) -> int:
-    """The axis that the scales of a quantized operator's weight run along."""
-    if step.op == "Conv" or (step.op == "Gemm" and step.attribute("transB", 0)):
-        return 0
-    return -1
 
 
 def _passes_integers(step: Step) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qanalyze.graph.weight_layout import WeightLayout, weight_axes
+from qanalyze.graph.weight_layout import weight_axes
 from qanalyze.matching import stored
 from qanalyze.matching.nodes import family
 from qanalyze.matching.steps import Coding, Step
@@ -20,9 +20,9 @@ from qanalyze.metrics.figures import Array
 class WeightPair:
     """Two arrays of one shape."""
 
-    own: Array
+    ref: Array
     """With the gains that the other model folded into it, such as a BatchNormalization's."""
-    its: Array
+    other: Array
     axis: int | None
     """The output channels' axis."""
     coding: Coding | None
@@ -31,77 +31,86 @@ class WeightPair:
     """The factor on each output channel that the other model stores with it."""
 
 
-def pair_weight(alignment: Alignment, own: Step, index: int) -> WeightPair | None:
+def pair_weight(alignment: Alignment, ref: Step, index: int) -> WeightPair | None:
     """Weight `index` of a reference step, or None when the other model has no like weight."""
-    its, operand = alignment.heads.get(own), own.inputs[index]
-    if its is None or operand is None or family(its) != family(own):
+    other, operand = alignment.heads.get(ref), ref.inputs[index]
+    if other is None or operand is None:
         return None
-    if index not in stored.weight_indices(its):
+    if family(other) != family(ref) or index not in stored.weight_indices(other):
         return None
-    mine = stored.weight(alignment.reference, own, index)
-    theirs = stored.weight(alignment.other, its, index)
-    if mine is None or theirs is None or mine.ndim != theirs.ndim:
+    expected = stored.weight(alignment.reference, ref, index)
+    found = stored.weight(alignment.other, other, index)
+    if expected is None or found is None or expected.ndim != found.ndim:
         return None
-    gains = [stored.gain(alignment.reference, step) for step in _absorbed(alignment, own)]
+    gains = [stored.gain(alignment.reference, step) for step in _absorbed(alignment, ref)]
     factor = np.asarray(math.prod(gain for gain in gains if gain is not None))
-    if (factor != 1).any() and (mine := stored.folded(own, mine, factor)) is None:
+    if (factor != 1).any() and (expected := stored.scaled(ref, expected, factor)) is None:
         return None
-    axis, summed = weight_axes(own.plain, index, mine.ndim)
-    flipped = weight_axes(its.plain, index, mine.ndim)[0] != axis
-    theirs = theirs.T if flipped else theirs
-    if theirs.shape != mine.shape:
+    axis, summed = weight_axes(ref.plain, index, expected.ndim)
+    flipped = weight_axes(other.plain, index, expected.ndim)[0] != axis
+    found = found.T if flipped else found
+    if found.shape != expected.shape:
         return None
-    if (alpha := _alpha(its) / _alpha(own)) != 1:
-        theirs = theirs * alpha
-    smoothing = alignment.smoothed.get(its.sources[0]) if its.sources else None
+    if (alpha := _alpha(other) / _alpha(ref)) != 1:
+        found = found * alpha
+    smoothing = alignment.smoothed.get(other.sources[0]) if other.sources else None
     if smoothing is not None:
         gain = stored.gain(alignment.other, smoothing)
-        if gain is None or (theirs := _unsmoothed(own, theirs, gain, summed)) is None:
+        if gain is None or (gain.size != 1 and summed != weight_axes(ref.plain, 1, found.ndim)[1]):
             return None
-    coding = stored.weight_coding(alignment.other, its, index)
+        if (found := stored.scaled(ref, found, gain, inputs=True)) is None:
+            return None
+    coding = stored.weight_coding(alignment.other, other, index)
     if coding is not None and flipped:
         coding = coding.transposed()
-    return WeightPair(mine, theirs, axis, coding, factor / alpha)
+    return WeightPair(expected, found, axis, coding, factor / alpha)
 
 
-def pair_constant(alignment: Alignment, own: Step, index: int) -> WeightPair | None:
+def pair_constant(alignment: Alignment, ref: Step, index: int) -> WeightPair | None:
     """Any other float constant of a reference step, such as the gain of a normalization."""
-    its = alignment.heads.get(own)
-    if its is None or its.op != own.op:
+    other = alignment.heads.get(ref)
+    if other is None or other.op != ref.op:
         return None
-    places = [at for at, operand in enumerate(its.inputs) if operand and not operand.tensor]
-    place = places[0] if len(places) == 1 and len(own.inputs) == 2 else index
-    mine = stored.real_constant(alignment.reference, own.input(index))
-    theirs = stored.real_constant(alignment.other, its.input(place))
-    if mine is None or theirs is None or mine.size != theirs.size or mine.dtype.kind != "f":
+    places = [at for at, operand in enumerate(other.inputs) if operand and not operand.tensor]
+    place = places[0] if len(places) == 1 and len(ref.inputs) == 2 else index
+    expected = stored.real_constant(alignment.reference, ref.input(index))
+    found = stored.real_constant(alignment.other, other.input(place))
+    if (
+        expected is None
+        or found is None
+        or expected.size != found.size
+        or expected.dtype.kind != "f"
+    ):
         return None
-    coding = stored.weight_coding(alignment.other, its, place)
-    return WeightPair(mine, theirs.reshape(mine.shape), None, coding)
+    coding = stored.weight_coding(alignment.other, other, place)
+    return WeightPair(expected, found.reshape(expected.shape), None, coding)
 
 
-def pair_bias(alignment: Alignment, own: Step) -> WeightPair | None:
+def pair_bias(alignment: Alignment, ref: Step) -> WeightPair | None:
     """The bias of a product, with all that the other model folded into it."""
-    its, view = alignment.heads.get(own), alignment.reference
-    theirs = stored.real_constant(alignment.other, its.input(2)) if its else None
-    if its is None or theirs is None or theirs.dtype.kind != "f":
+    other, view = alignment.heads.get(ref), alignment.reference
+    found = stored.real_constant(alignment.other, other.input(2)) if other else None
+    if other is None or found is None or found.dtype.kind != "f":
         return None
-    given = stored.real_constant(view, own.input(2))
-    mine = np.zeros(1) if given is None else given.ravel() * own.attribute("beta", 1.0)
-    for step in _absorbed(alignment, own):
+    given = stored.real_constant(view, ref.input(2))
+    expected = np.zeros(1) if given is None else given.ravel() * ref.attribute("beta", 1.0)
+    for step in _absorbed(alignment, ref):
         gain = stored.gain(view, step)
         added = stored.real_constant(view, step.constant_term("Add"))
         if step.op == "BatchNormalization":
             added, mean = (stored.real_constant(view, step.input(at)) for at in (2, 3))
-            mine = mine if mean is None else mine - mean
-        mine = mine * (1 if gain is None else gain) + (0 if added is None else added.ravel())
-    if mine.size != theirs.size:
+            expected = expected if mean is None else expected - mean
+        expected = expected * (1 if gain is None else gain) + (
+            0 if added is None else added.ravel()
+        )
+    if expected.size != found.size:
         return None
-    theirs = theirs.ravel() * its.attribute("beta", 1.0)
-    return WeightPair(mine, theirs, None, stored.weight_coding(alignment.other, its, 2))
+    found = found.ravel() * other.attribute("beta", 1.0)
+    return WeightPair(expected, found, None, stored.weight_coding(alignment.other, other, 2))
 
 
-def _absorbed(alignment: Alignment, own: Step) -> Iterator[Step]:
-    step = own.outputs[0].follower
+def _absorbed(alignment: Alignment, ref: Step) -> Iterator[Step]:
+    step = ref.outputs[0].follower
     while step is not None and step in alignment.absorbed:
         yield step
         step = step.outputs[0].follower
@@ -109,13 +118,3 @@ def _absorbed(alignment: Alignment, own: Step) -> Iterator[Step]:
 
 def _alpha(step: Step) -> float:
     return float(step.attribute("alpha", 1.0) or 1.0) if step.op == "Gemm" else 1.0
-
-
-def _unsmoothed(step: Step, weight: Array, gain: Array, summed: int | None) -> Array | None:
-    """The weight that acts on the unscaled input as `weight` does on the scaled one."""
-    if gain.size == 1:
-        return np.asarray(weight * gain.item(), np.float32)
-    layout = WeightLayout.of(step.plain, weight.shape)
-    if layout is None or layout.input_axis != summed or layout.inputs != gain.size:
-        return None
-    return layout.scale_inputs(weight, gain).astype(np.float32)

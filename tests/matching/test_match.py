@@ -19,64 +19,64 @@ BIAS = RANDOM.normal(size=8)
 HEAD = "(float[6, 8] x) => (float[6, 8] y)"
 
 
-def matched(own, its, feed=X):
-    """For each tensor of `own` that has a counterpart: its name, and the evidence."""
+def matched(ref, other, feed=X):
+    """For each tensor of `ref` that has a counterpart: its name, and the evidence."""
     runtime = Runtime()
-    reference = Reference(prepare(load_model(own).model, runtime), runtime)
-    batch, other = Batch(feed, 1, 0), prepare(load_model(its).model)
-    found = match_models(reference, trace_graph(reference, batch), other, batch, {})
-    return {pair.own.name: (pair.its.final.value.name, pair.evidence) for pair in found.pairs}
+    reference = Reference(prepare(load_model(ref).model, runtime), runtime)
+    batch, prepared = Batch(feed, 1, 0), prepare(load_model(other).model)
+    found = match_models(reference, trace_graph(reference, batch), prepared, batch, {})
+    return {pair.ref.name: (pair.other.final.value.name, pair.evidence) for pair in found.pairs}
 
 
-def names(own, its, feed=X):
-    return {name: found for name, (found, _) in matched(own, its, feed).items()}
+def names(ref, other, feed=X):
+    return {name: found for name, (found, _) in matched(ref, other, feed).items()}
 
 
 def test_siblings_are_told_apart_by_their_weights_even_when_the_names_lie():
     text = "{ q = MatMul(x, a)  k = MatMul(x, b)  y = Sub(%s) }"
-    own = parse(HEAD + text % "q, k", a=A, b=B)
-    its = parse(HEAD + text % "k, q", a=B.round(1), b=A.round(1))
-    assert names(own, its) == {"q": "k", "k": "q", "y": "y"}
+    ref = parse(HEAD + text % "q, k", a=A, b=B)
+    other = parse(HEAD + text % "k, q", a=B.round(1), b=A.round(1))
+    assert names(ref, other) == {"q": "k", "k": "q", "y": "y"}
 
 
 def test_siblings_that_nothing_tells_apart_get_no_match():
-    own = parse(HEAD + "{ q = MatMul(x, a)  k = MatMul(x, b)  y = Sub(q, k) }", a=A, b=B)
-    its = parse(HEAD + "{ s = MatMul(x, a)  t = MatMul(x, b)  y = Sub(s, t) }", a=C, b=C)
-    assert names(own, its) == {}
+    ref = parse(HEAD + "{ q = MatMul(x, a)  k = MatMul(x, b)  y = Sub(q, k) }", a=A, b=B)
+    other = parse(HEAD + "{ s = MatMul(x, a)  t = MatMul(x, b)  y = Sub(s, t) }", a=C, b=C)
+    assert names(ref, other) == {}
 
 
 def test_a_ruined_weight_does_not_hide_its_node():
-    own = parse(HEAD + "{ h = MatMul(x, a)  y = Tanh(h) }", a=A)
-    its = parse(HEAD + "{ t = MatMul(x, a)  y = Tanh(t) }", a=np.zeros_like(A))
-    assert names(own, its) == {"h": "t", "y": "y"}
+    ref = parse(HEAD + "{ h = MatMul(x, a)  y = Tanh(h) }", a=A)
+    other = parse(HEAD + "{ t = MatMul(x, a)  y = Tanh(t) }", a=np.zeros_like(A))
+    assert names(ref, other) == {"h": "t", "y": "y"}
 
 
 def test_a_shared_name_is_no_match_when_operator_and_values_differ():
-    own = parse(HEAD + "{ h = Sin(x)  y = MatMul(h, a) }", a=A)
-    its = parse(HEAD + "{ h = Cos(x)  y = MatMul(h, a) }", a=A)
-    assert names(own, its) == {}
+    ref = parse(HEAD + "{ h = Sin(x)  y = MatMul(h, a) }", a=A)
+    other = parse(HEAD + "{ h = Cos(x)  y = MatMul(h, a) }", a=A)
+    assert names(ref, other) == {}
 
 
-def test_repeated_nodes_do_not_stop_the_walk():
+def test_repeated_nodes_do_not_stop_the_matching():
     text = "{ %s = Mul(x, c)  %s = Mul(x, c)  %s = Add(%s, %s)  y = Tanh(%s) }"
-    own, its = (parse(HEAD + text % (*n, *n), c=BIAS) for n in ("abs", "uvw"))
-    assert names(own, its) == {"a": "u", "b": "v", "s": "w", "y": "y"}
+    ref, other = (parse(HEAD + text % (*n, *n), c=BIAS) for n in ("abs", "uvw"))
+    assert names(ref, other) == {"a": "u", "b": "v", "s": "w", "y": "y"}
 
 
 def test_values_bridge_a_part_that_is_written_another_way():
-    own = parse(HEAD + "{ g = Sigmoid(x)  s = Mul(x, g)  h = MatMul(s, a)  y = Tanh(h) }", a=A)
-    its = parse(
+    ref = parse(HEAD + "{ g = Sigmoid(x)  s = Mul(x, g)  h = MatMul(s, a)  y = Tanh(h) }", a=A)
+    other = parse(
         HEAD + "{ t = com.microsoft.QuickGelu<alpha=1.0>(x)  u = MatMul(t, a)  y = Tanh(u) }", a=A
     )
-    found = matched(own, its)
+    found = matched(ref, other)
     assert found.pop("s") == ("t", "values")
     assert {name: pair[0] for name, pair in found.items()} == {"h": "u", "y": "y"}
 
 
 def test_commutative_inputs_may_be_swapped():
-    own = parse(HEAD + "{ h = Tanh(x)  s = Add(h, b)  y = Mul(s, x) }", b=BIAS)
-    its = parse(HEAD + "{ t = Tanh(x)  u = Add(b, t)  y = Mul(x, u) }", b=BIAS)
-    assert matched(own, its) == {
+    ref = parse(HEAD + "{ h = Tanh(x)  s = Add(h, b)  y = Mul(s, x) }", b=BIAS)
+    other = parse(HEAD + "{ t = Tanh(x)  u = Add(b, t)  y = Mul(x, u) }", b=BIAS)
+    assert matched(ref, other) == {
         "h": ("t", "structure"),
         "s": ("u", "structure"),
         "y": ("y", "structure"),
@@ -84,9 +84,9 @@ def test_commutative_inputs_may_be_swapped():
 
 
 def test_another_axis_is_another_operation():
-    own = parse(HEAD + "{ h = Softmax<axis=0>(x)  y = Neg(h) }")
-    its = parse(HEAD + "{ h = Softmax<axis=1>(x)  y = Neg(h) }")
-    assert names(own, its) == {}
+    ref = parse(HEAD + "{ h = Softmax<axis=0>(x)  y = Neg(h) }")
+    other = parse(HEAD + "{ h = Softmax<axis=1>(x)  y = Neg(h) }")
+    assert names(ref, other) == {}
 
 
 @pytest.mark.parametrize("swap", [False, True])
@@ -100,14 +100,14 @@ def test_gemm_matches_the_sum_and_not_the_product(swap):
 def test_tensors_that_were_rescaled_on_purpose_get_no_match():
     text = HEAD + "{ h = MatMul(x, a)  r = Relu(h)  y = MatMul(r, b) }"
     gain = 2.0 ** np.arange(-3, 5)
-    own, its = parse(text, a=A, b=B), parse(text, a=A * gain, b=B / gain[:, None])
-    assert names(own, its) == {"y": "y"}
+    ref, other = parse(text, a=A, b=B), parse(text, a=A * gain, b=B / gain[:, None])
+    assert names(ref, other) == {"y": "y"}
 
 
 def test_a_smoothing_factor_is_stepped_over():
     gain = 2.0 ** np.arange(-3, 5)
-    own = parse(HEAD + "{ h = Tanh(x)  y = MatMul(h, a) }", a=A)
-    its = parse(
+    ref = parse(HEAD + "{ h = Tanh(x)  y = MatMul(h, a) }", a=A)
+    other = parse(
         HEAD + "{ t = Tanh(x)  s = Mul(t, g)  y = MatMul(s, a) }", g=gain, a=A / gain[:, None]
     )
-    assert names(own, its) == {"h": "t", "y": "y"}
+    assert names(ref, other) == {"h": "t", "y": "y"}

@@ -23,7 +23,7 @@ _ACTIVATIONS = ("Relu", "Clip")
 class Rounding:
     """One quantizer of the other model."""
 
-    own: Tensor | None
+    ref: Tensor | None
     """The reference tensor that it rounds. None if the reference has none, as after smoothing."""
     coding: Coding
 
@@ -32,18 +32,18 @@ class Rounding:
 class MatchedQuantizers:
     """What the other model does in place of one row's nodes."""
 
-    tap: Operand
-    """The form of its tensor that is compared."""
+    compared: Operand
+    """The stored form of the other model's tensor that is compared with the reference."""
     roundings: Sequence[Rounding] = ()
     output: Coding | None = None
-    """The grid that `tap` lies on."""
+    """The grid that `compared` lies on."""
     exact: bool = True
     smoothing: Array | None = None
     """The factors by which it multiplies its input first, for its weight to divide out."""
 
 
 class QuantizerAttribution:
-    """Decides whose each quantizer is, from the edges alone.
+    """Assigns each quantizer of the other model to a row, from the edges alone.
 
     A quantizer that all of a tensor's readers share belongs to the producer if that is quantized
     itself, and is then part of its row. Otherwise it belongs to the readers.
@@ -51,34 +51,34 @@ class QuantizerAttribution:
 
     def __init__(self, alignment: Alignment, rows: Sequence[MatchedRow]) -> None:
         self._alignment, self._other = alignment, alignment.other
-        self._own = {pair.its: pair.own for pair in alignment.pairs()}
-        self._ends = {*self._other.inputs, *(row.pair.its for row in rows)}
-        self._regions = {row: self._region(row.pair.its) for row in rows if row.steps}
-        self._owned = {row.pair.its for row in self._regions if self._owns_output(row)}
+        self._ref_of = {pair.other: pair.ref for pair in alignment.pairs()}
+        self._ends = {*self._other.inputs, *(row.pair.other for row in rows)}
+        self._regions = {row: self._region(row.pair.other) for row in rows if row.steps}
+        self._owned = {row.pair.other for row in self._regions if self._owns_output(row)}
 
     def place(self, row: MatchedRow) -> MatchedQuantizers:
         """Describe one row."""
-        its = row.pair.its
-        tap = its.final if its in self._owned else self._other.operands[its.value]
+        other = row.pair.other
+        compared = other.final if other in self._owned else self._other.operands[other.value]
         if not row.steps:
-            return MatchedQuantizers(self._same_type(row) or tap)
-        region, output = self._regions[row], self._coding(tap)
+            return MatchedQuantizers(self._same_type(row) or compared)
+        region, output = self._regions[row], self._coding(compared)
         read = list(self._reads(region))
         if output and self._only_moves(region, output):
-            return MatchedQuantizers(tap, (), output)
+            return MatchedQuantizers(compared, (), output)
         is_quantized = output or self._has_coded_constant(region) or _multiplies_only(region)
-        if not is_quantized:  # what it reads was rounded before, by no doing of its own
+        if not is_quantized:  # the producers' rows already count these quantizers
             read = [(step, o) for step, o in read if not self._is_owned(o)]
         roundings = [
             Rounding(self._rounded(row, step, operand), coding)
             for step, operand in read
             if (coding := self._coding(operand)) is not None
         ]
-        roundings += [Rounding(row.pair.own, output)] if output else []
+        roundings += [Rounding(row.pair.ref, output)] if output else []
         exact = not roundings and self._is_unchanged(row.steps, region)
         smoothers = (step for step in region if step.outputs[0] in self._alignment.smoothed)
         smoothing = next((stored.gain(self._other, step) for step in smoothers), None)
-        return MatchedQuantizers(tap, roundings, output, exact, smoothing)
+        return MatchedQuantizers(compared, roundings, output, exact, smoothing)
 
     def _region(self, last: Tensor) -> list[Step]:
         """The steps that compute a tensor from those of other rows, first to last."""
@@ -96,25 +96,22 @@ class QuantizerAttribution:
 
     def _coding(self, operand: Operand) -> Coding | None:
         """Computing in a narrower float type than the reference's is a rounding too."""
-        its = operand.tensor
-        own = None if its is None else self._own.get(its)
-        if its is None or own is None or own.dtype is None:
+        other = operand.tensor
+        ref = None if other is None else self._ref_of.get(other)
+        if other is None or ref is None or ref.dtype is None:
             return operand.coding
-        coding = operand.coding or Coding(its.dtype or own.dtype, np.ones((), np.float32))
-        is_kept = coding.dtype.is_floating_point() and coding.dtype.bitwidth >= min(
-            own.dtype.bitwidth, 32
-        )
-        return None if is_kept or _is_narrowed(own, coding) else coding
+        coding = operand.coding or Coding(other.dtype or ref.dtype, np.ones((), np.float32))
+        width = min(ref.dtype.bitwidth, 32)
+        is_kept = coding.dtype.is_floating_point() and coding.dtype.bitwidth >= width
+        return None if is_kept or _is_narrowed(ref, coding) else coding
 
     def _owns_output(self, row: MatchedRow) -> bool:
-        its, region = row.pair.its, self._regions[row]
+        other, region = row.pair.other, self._regions[row]
         has_lost_activation = row.steps[-1].op in _ACTIVATIONS and region[-1].op not in _ACTIVATIONS
+        is_output = other.final.value.is_graph_output()
         return (
-            its.coding is not None
-            or (
-                its.final.value.is_graph_output()
-                and not _is_narrowed(row.pair.own, its.final.coding)
-            )
+            other.coding is not None
+            or (is_output and not _is_narrowed(row.pair.ref, other.final.coding))
             or has_lost_activation
             or self._has_coded_constant(region)
             or any(self._coding(operand) for _, operand in self._reads(region))
@@ -123,12 +120,10 @@ class QuantizerAttribution:
     def _only_moves(self, region: Sequence[Step], output: Coding) -> bool:
         """Whether values that were on the output's grid already just change places."""
         source = region[0].input(0)
-        coding = (
-            self._coding(source) if source and source.tensor and self._is_owned(source) else None
-        )
-        moves = all(
-            s.role in (Role.RESHAPE, Role.MOVE) and operator(s.plain).keeps_scale for s in region
-        )
+        if not (source and source.tensor and self._is_owned(source)):
+            return False
+        coding, roles = self._coding(source), (Role.RESHAPE, Role.MOVE)
+        moves = all(step.role in roles and operator(step.plain).keeps_scale for step in region)
         return moves and coding is not None and coding.equals(output)
 
     def _is_owned(self, operand: Operand) -> bool:
@@ -143,42 +138,42 @@ class QuantizerAttribution:
         return any(stored.weight_coding(self._other, step, index) for step, index in slots)
 
     def _rounded(self, row: MatchedRow, reader: Step, operand: Operand) -> Tensor | None:
-        its = operand.tensor
-        if its is None or its in self._alignment.smoothed:
+        other = operand.tensor
+        if other is None or other in self._alignment.smoothed:
             return None
         # Ahead of a Relu, a grid need only cover what the Relu lets through.
-        if reader.op in _ACTIVATIONS and its not in self._ends:
-            return row.pair.own
-        return self._own.get(its) or self._alignment.quantity.get(its)
+        if reader.op in _ACTIVATIONS and other not in self._ends:
+            return row.pair.ref
+        return self._ref_of.get(other) or self._alignment.quantity.get(other)
 
     def _same_type(self, row: MatchedRow) -> Operand | None:
         """Where the reference casts a tensor down, the other model's like cast."""
-        if (wanted := row.own.coding) is None:
+        if (wanted := row.ref.coding) is None:
             return None
-        forms = (o for o in self._other.operands.values() if o.tensor is row.pair.its)
+        forms = (o for o in self._other.operands.values() if o.tensor is row.pair.other)
         return next((o for o in forms if o.coding and o.coding.equals(wanted)), None)
 
-    def _is_unchanged(self, own: Sequence[Step], its: Sequence[Step]) -> bool:
+    def _is_unchanged(self, ref: Sequence[Step], other: Sequence[Step]) -> bool:
         """Whether these are the very same nodes, on tensors that were matched."""
-        heads = [self._alignment.heads.get(step) for step in own]
-        return heads == list(its) and all(map(self._is_same, own, its))
+        heads = [self._alignment.heads.get(step) for step in ref]
+        return heads == list(other) and all(map(self._is_same, ref, other))
 
-    def _is_same(self, own: Step, its: Step) -> bool:
-        if own.node.op_identifier() != its.node.op_identifier() or subgraphs(own.node):
+    def _is_same(self, ref: Step, other: Step) -> bool:
+        if ref.node.op_identifier() != other.node.op_identifier() or subgraphs(ref.node):
             return False
-        if _settings(own.node) != _settings(its.node) or len(own.inputs) != len(its.inputs):
+        if _settings(ref.node) != _settings(other.node) or len(ref.inputs) != len(other.inputs):
             return False
-        return all(map(self._is_same_input, own.inputs, its.inputs))
+        return all(map(self._is_same_input, ref.inputs, other.inputs))
 
-    def _is_same_input(self, own: Operand | None, its: Operand | None) -> bool:
-        if own is None or its is None:
-            return own is its
-        if own.tensor is not None and its.tensor is not None:
+    def _is_same_input(self, ref: Operand | None, other: Operand | None) -> bool:
+        if ref is None or other is None:
+            return ref is other
+        if ref.tensor is not None and other.tensor is not None:
             quantity = self._alignment.quantity
-            return quantity.get(its.tensor) is quantity[own.tensor]
-        mine = stored.real_constant(self._alignment.reference, own)
-        theirs = stored.real_constant(self._other, its)
-        return mine is not None and theirs is not None and np.array_equal(mine, theirs)
+            return quantity.get(other.tensor) is quantity[ref.tensor]
+        expected = stored.real_constant(self._alignment.reference, ref)
+        found = stored.real_constant(self._other, other)
+        return expected is not None and found is not None and np.array_equal(expected, found)
 
 
 def _multiplies_only(region: Sequence[Step]) -> bool:
@@ -186,9 +181,9 @@ def _multiplies_only(region: Sequence[Step]) -> bool:
     return any(step.multiplies and not stored.weight_indices(step) for step in region)
 
 
-def _is_narrowed(own: Tensor, coding: Coding | None) -> bool:
+def _is_narrowed(ref: Tensor, coding: Coding | None) -> bool:
     """Whether the reference casts the tensor down in the same way."""
-    return bool(coding and own.final.coding and own.final.coding.equals(coding))
+    return bool(coding and ref.final.coding and ref.final.coding.equals(coding))
 
 
 def _settings(node: ir.Node) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The other model, described for `measure` in terms of the reference."""
+"""The other model, described for `measure_nodes` in terms of the reference."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from qanalyze.graph.operators import multiplies
 from qanalyze.graph.traverse import all_nodes, drop_unused, name_of, values_by_name
 from qanalyze.graph.weights import quantized_nodes
 from qanalyze.matching.candidate import Candidate, RowSpec, TensorQuantizer
+from qanalyze.matching.exposing import expose_floats, local_path
 from qanalyze.matching.external.attribution import MatchedQuantizers, QuantizerAttribution
 from qanalyze.matching.external.formats import activation_grid, label_of
 from qanalyze.matching.external.pairing import Pairing
@@ -22,7 +23,6 @@ from qanalyze.matching.external.recipe import RecipeWriter
 from qanalyze.matching.external.rows import MatchedRow, find_rows
 from qanalyze.matching.external.weights import CODEBOOK, Weights, compare_weights
 from qanalyze.matching.steps import Coding
-from qanalyze.matching.taps import add_taps, local_path
 from qanalyze.matching.view import View
 from qanalyze.recipes.formats import FLOAT
 from qanalyze.recipes.recipe import Recipe
@@ -53,10 +53,10 @@ def match_candidate(
     placement = QuantizerAttribution(alignment, rows)
     placed = {row: placement.place(row) for row in rows}
     weights = compare_weights(alignment, rows, matching.rescaled, pairing.codebooks)
-    model, taps = add_taps(alignment.other, (own.tap for own in placed.values()))
-    values = {row.tensor: taps[own.tap] for row, own in placed.items()}
+    model, exposed = expose_floats(alignment.other, (found.compared for found in placed.values()))
+    values = {row.tensor: exposed[found.compared] for row, found in placed.items()}
     quantizers = _Quantizers()
-    specs = [_spec(row, own, values, quantizers, weights) for row, own in placed.items()]
+    specs = [_spec(row, found, values, quantizers, weights) for row, found in placed.items()]
     whole, outputs = _whole(pairing, model, values, judged)
     recipe, inexact = RecipeWriter(context, alignment.reference, placed, weights).write()
     candidate = Candidate(
@@ -97,23 +97,23 @@ class _Quantizers:
 
 def _spec(
     row: MatchedRow,
-    own: MatchedQuantizers,
+    found: MatchedQuantizers,
     values: Mapping[str, str],
     quantizers: _Quantizers,
     weights: Weights,
 ) -> RowSpec:
-    indices = [quantizers.index(r.own.name, r.coding) for r in own.roundings if r.own]
+    indices = [quantizers.index(r.ref.name, r.coding) for r in found.roundings if r.ref]
     kept = weights.stored.get(row.unit.name, [])
-    activations = [label_of(rounding.coding) for rounding in own.roundings]
+    activations = [label_of(rounding.coding) for rounding in found.roundings]
     if kept and not activations and row.unit.head.op_type != "Gather":
         activations = [FLOAT.label]
     labels = dict.fromkeys([stored.label for stored in kept[:1]] + activations[:1])
-    grid = activation_grid(own.output) if own.output else None
+    grid = activation_grid(found.output) if found.output else None
     return RowSpec(
         row.unit,
         row.tensor,
         values[row.tensor],
-        exact=own.exact,
+        exact=found.exact,
         format="/".join(labels) or None,
         quantizers=[index for index in dict.fromkeys(indices) if index is not None],
         grid=None if grid is None or grid.format.dynamic else grid,
@@ -122,11 +122,11 @@ def _spec(
 
 
 def _whole(
-    pairing: Pairing, tapped: ir.Model, values: Mapping[str, str], judged: Sequence[str]
+    pairing: Pairing, with_floats: ir.Model, values: Mapping[str, str], judged: Sequence[str]
 ) -> tuple[ir.Model, dict[str, str]]:
-    """The model to run in one piece, and its value for each judged tensor that it has.
+    """The model to run in one session, and its value for each judged tensor that it has.
 
-    A tap that nothing asks for must not be in it, as that would keep onnxruntime from fusing.
+    It exposes no other inner tensor, as that would keep onnxruntime from fusing nodes.
     """
     operands = pairing.matching.alignment.other.operands
     outputs = {
@@ -137,7 +137,7 @@ def _whole(
     inner = {name: values[name] for name in judged if name in values and name not in outputs}
     if not inner:
         return pairing.nested, outputs
-    model = tapped.clone()
+    model = with_floats.clone()
     known = values_by_name(model.graph)
     wanted = [known[name] for name in dict.fromkeys(inner.values())]
     model.graph.outputs.extend([value for value in wanted if not value.is_graph_output()])
@@ -146,20 +146,20 @@ def _whole(
 
 
 def _differs_whole(pairing: Pairing, placed: Mapping[MatchedRow, MatchedQuantizers]) -> bool:
-    """Whether a walk in segments would not give what the model's user gets."""
+    """Whether a run in segments would not give what the model's user gets."""
     other = pairing.matching.alignment.other
     # onnxruntime computes float16 in float32 until it must hand a value out.
     if any(tensor.dtype == ir.DataType.FLOAT16 for tensor in other.tensors):
         return True
-    taps = {row.tensor: own.tap.value for row, own in placed.items()}
-    return any(taps.get(name, value) is not value for name, value in pairing.outputs.items())
+    exposed = {row.tensor: found.compared.value for row, found in placed.items()}
+    return any(exposed.get(name, value) is not value for name, value in pairing.outputs.items())
 
 
 def _notes(placed: Mapping[MatchedRow, MatchedQuantizers]) -> list[str]:
     unjudged = [
         row.unit.name
-        for row, own in placed.items()
-        if any(r.own is None or activation_grid(r.coding) is None for r in own.roundings)
+        for row, found in placed.items()
+        if any(r.ref is None or activation_grid(r.coding) is None for r in found.roundings)
     ]
     note = (
         "Some quantizers act on a smoothed tensor, or have a scale for each channel. Their error "
@@ -170,7 +170,7 @@ def _notes(placed: Mapping[MatchedRow, MatchedQuantizers]) -> list[str]:
 
 def _form(other: View, placed: Mapping[MatchedRow, MatchedQuantizers], weights: Weights) -> str:
     """The usual name for the way in which the other model is quantized."""
-    codings = [rounding.coding for own in placed.values() for rounding in own.roundings]
+    codings = [rounding.coding for found in placed.values() for rounding in found.roundings]
     labels = [stored.label for kept in weights.stored.values() for stored in kept]
     floats = [label for label in (*labels, *map(label_of, codings)) if label[:2] in ("fp", "bf")]
     operators = {node.op_type for node in all_nodes(other.model.graph)}
@@ -192,7 +192,7 @@ def _coverage(
     context: ModelContext, rows: Sequence[MatchedRow], form: str, gaps: list[str]
 ) -> Coverage:
     nodes = [node for unit in float_units(context.reference) for node in unit.nodes]
-    matched = {node for row in rows for node in row.unit.nodes}
+    matched = {node: row.pair.evidence for row in rows for node in row.unit.nodes}
     return Coverage(
         form=form,
         recipe_gaps=gaps,
@@ -200,7 +200,5 @@ def _coverage(
         products_matched=sum(map(multiplies, matched)),
         nodes=len(nodes),
         nodes_matched=len(matched),
-        by=dict(
-            Counter({node: row.pair.evidence for row in rows for node in row.unit.nodes}.values())
-        ),
+        by=dict(Counter(matched.values())),
     )

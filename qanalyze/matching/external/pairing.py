@@ -24,45 +24,42 @@ from qanalyze.rewrite.prepare import prepare
 
 @dataclass(frozen=True)
 class Pairing:
-    """The other model beside the subject."""
+    """The other model beside the float model."""
 
     loaded: LoadedModel
     nested: ir.Model
-    """Prepared, with its control flow, and taking the subject's feeds."""
+    """Prepared, with its control flow, and taking the float model's feeds."""
     matching: Matching
     outputs: dict[str, ir.Value]
-    """Its output for each of the subject's that has one."""
+    """Its output for each of the float model's that has one."""
     codebooks: Collection[str]
     """The weights that it decodes from codebooks."""
 
 
 def pair_models(context: ModelContext, source: ModelSource, hints: Hints) -> Pairing:
-    """Match a model to the subject, whose data must not have been opened yet."""
+    """Match a model to the float model, whose data must not have been opened yet."""
     loaded, codebooks = _read(source)
-    own, its = context.loaded.name, loaded.name
-    if own == its:
-        own, its = "the float model", "the other model"
+    labels = context.loaded.name, loaded.name
+    if labels[0] == labels[1]:
+        labels = "the float model", "the other model"
     if found := quantized_nodes(context.nested.graph):
-        fix = (
-            "Give the model that it was made from"
-            if quantized_nodes(loaded.model.graph)
-            else "Swap the two"
-        )
+        both = quantized_nodes(loaded.model.graph)
+        fix = "Give the model that it was made from" if both else "Swap the two"
         raise ModelError(
             f"the float model comes first, but {context.loaded.name} is quantized: it has the node "
             f"{found[0]!r}. {fix}."
         )
     nested = prepare(loaded.model)
-    context.inputs = share_inputs(context.nested, nested, hints, (own, its))
+    context.inputs = share_inputs(context.nested, nested, hints, labels)
     batch = next(iter(context.data))
-    seen = trace_graph(context.reference, batch)
+    trace = trace_graph(context.reference, batch)
     try:
         has_ifs = any(node.op_type == "If" for node in nested.graph)
         branches = find_branches(nested, [context.data], context.runtime) if has_ifs else {}
         flat = inline_branches(nested, branches)
-        matching = match_models(context.reference, seen, flat, batch, hints)
+        matching = match_models(context.reference, trace, flat, batch, hints)
     except (ModelError, DataError) as error:
-        raise type(error)(f"{its}: {error}") from error
+        raise type(error)(f"{labels[1]}: {error}") from error
     outputs = pair_outputs(matching.alignment, hints)
     return Pairing(loaded, nested, matching, outputs, codebooks)
 

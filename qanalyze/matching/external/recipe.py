@@ -47,14 +47,18 @@ class RecipeWriter:
         self._stored = {(s.step.node, s.index): s for kept in weights.stored.values() for s in kept}
         self._row_of = {node: row for row in placed for node in row.unit.nodes}
         self._placed = placed
-        self._outputs = {row.tensor: own.output for row, own in placed.items() if own.roundings}
+        self._outputs = {
+            row.tensor: found.output for row, found in placed.items() if found.roundings
+        }
         self._ranges: dict[str, Range] = {}
         self._scales: dict[str, WeightScales] = {}
         self._room = _MOST_SCALES
         self._inexact: dict[str, None] = {}
-        grids = (activation_grid(r.coding) for own in placed.values() for r in own.roundings)
+        grids = (activation_grid(r.coding) for found in placed.values() for r in found.roundings)
         self._symmetric = all(grid.format.symmetric for grid in grids if grid)
-        gains = {row: own.smoothing for row, own in placed.items() if own.smoothing is not None}
+        gains = {
+            row: found.smoothing for row, found in placed.items() if found.smoothing is not None
+        }
         self._adjustments = list(filter(None, starmap(self._adjustment, gains.items())))
         adjusted = apply_adjustments(context.nested, self._adjustments).model
         names = {adjustment.node for adjustment in self._adjustments}
@@ -68,9 +72,9 @@ class RecipeWriter:
     def write(self) -> tuple[Recipe, list[str]]:
         """The recipe, and the nodes for which it is only close to the other model."""
         units = find_units(self._context.reference.nodes)
-        overrides = {unit.name: own for unit in units if (own := self._override(unit))}
+        overrides = {unit.name: change for unit in units if (change := self._override(unit))}
         for row, placed in self._placed.items():
-            if not all(self._is_kept(row, rounding.own) for rounding in placed.roundings):
+            if not all(self._is_kept(row, rounding.ref) for rounding in placed.roundings):
                 self._inexact[row.unit.name] = None
         recipe = Recipe(
             model=self._context.fingerprint,
@@ -88,7 +92,7 @@ class RecipeWriter:
         """Whether a recipe has a place for a quantizer. Between the nodes of a row it has none."""
         if tensor is None:
             return row.unit.name in self._smoothed
-        return tensor is row.pair.own or tensor.step not in row.steps
+        return tensor is row.pair.ref or tensor.step not in row.steps
 
     def _override(self, unit: Unit) -> Override | None:
         row, step = self._row_of.get(unit.head), self._steps.get(unit.head)
@@ -99,19 +103,19 @@ class RecipeWriter:
         inputs = dict(self._inputs(row, step))
         outputs = {name_of(value): self._outputs.get(name_of(value)) for value in unit.outputs}
         codings = [*inputs.values(), *outputs.items()]
-        taps = {name: activation_grid(coding) for name, coding in codings if coding}
+        grids = {name: activation_grid(coding) for name, coding in codings if coding}
         constants = [self._stored.get((unit.head, index)) for index in range(len(step.inputs))]
-        kept = [own for own in constants if own is not None]
-        activations = self._activations(unit, taps)
+        kept = [entry for entry in constants if entry is not None]
+        activations = self._activations(unit, grids)
         weights = self._weights(unit, kept)
         if activations == weights == FLOAT:
             return None
-        positions = sorted([*inputs, *(own.index for own in kept)])
+        positions = sorted([*inputs, *(entry.index for entry in kept)])
         return Override(None, weights, activations, positions, any(outputs.values()))
 
     def _inputs(self, row: MatchedRow, step: Step) -> Iterator[tuple[int, tuple[str, Coding]]]:
         """The positions that are rounded, each with the name that its range goes by."""
-        rounded = {rounding.own: rounding.coding for rounding in self._placed[row].roundings}
+        rounded = {rounding.ref: rounding.coding for rounding in self._placed[row].roundings}
         if step.name in self._smoothed:
             if None in rounded:
                 yield 0, (self._smoothed[step.name], rounded[None])
@@ -133,10 +137,10 @@ class RecipeWriter:
         except OptionError:  # a factor that is negative, or absurd
             return None
 
-    def _activations(self, unit: Unit, taps: Mapping[str, Grid | None]) -> Format:
+    def _activations(self, unit: Unit, grids: Mapping[str, Grid | None]) -> Format:
         """The one format of a unit's activations. Their ranges are recorded on the way."""
         formats = []
-        for name, grid in taps.items():
+        for name, grid in grids.items():
             if grid is None or not np.isfinite(grid.scale):
                 self._inexact[unit.name] = None
                 continue
@@ -145,8 +149,8 @@ class RecipeWriter:
                 format = replace(format, symmetric=self._symmetric, pow2=False)
             if format.needs_range:
                 low, high = grid.bounds
-                own = Range(-high if format.symmetric else low, high)
-                if self._ranges.setdefault(name, own) != own:
+                bounds = Range(-high if format.symmetric else low, high)
+                if self._ranges.setdefault(name, bounds) != bounds:
                     self._inexact[unit.name] = None
             formats.append(format)
         if len(set(formats)) > 1:

@@ -21,7 +21,7 @@ class MatchedRow:
     """Nodes of the reference, one of their outputs, and its counterpart."""
 
     unit: Unit
-    own: Operand
+    ref: Operand
     pair: Pair
     steps: tuple[Step, ...]
     """Empty when the nodes only pass a tensor on, as Identity does."""
@@ -29,7 +29,7 @@ class MatchedRow:
     @property
     def tensor(self) -> str:
         """The name of the output."""
-        return name_of(self.own.value)
+        return name_of(self.ref.value)
 
 
 def find_rows(reference: Reference, matching: Matching) -> tuple[list[MatchedRow], list[Skipped]]:
@@ -45,7 +45,7 @@ class _RowFinder:
         self._unit_from = {unit.head: unit for unit in self._units}
         self._steps = {step.node: step for step in view.steps}
         inputs = {tensor.name: tensor for tensor in matching.alignment.other.inputs}
-        self._pairs = {pair.own: pair for pair in matching.pairs}
+        self._pairs = {pair.ref: pair for pair in matching.pairs}
         self._pairs |= {
             t: Pair(t, inputs[t.name], "structure") for t in view.inputs if t.name in inputs
         }
@@ -67,14 +67,13 @@ class _RowFinder:
         return rows, skipped
 
     def _groups(self, unit: Unit) -> Iterator[Unit]:
-        """The unit, then with the nodes that the other model may have fused to it, then less."""
+        """The unit; then longer runs, which the other model may have fused; then shorter ones."""
         yield unit
         nodes = unit.nodes
         while (last := self._steps.get(nodes[-1])) and (after := last.outputs[0].follower):
             is_absorbed = after in self._matching.alignment.absorbed
-            is_scaling = self._steps[unit.head].multiplies and after.constant_term(
-                "Mul", "Div", "Add"
-            )
+            is_affine = after.constant_term("Mul", "Div", "Add")
+            is_scaling = self._steps[unit.head].multiplies and is_affine
             if after.node not in self._unit_from or not (is_absorbed or is_scaling):
                 break
             nodes += self._unit_from[after.node].nodes
@@ -85,9 +84,9 @@ class _RowFinder:
         steps = tuple(self._steps[node] for node in unit.nodes if node in self._steps)
         operands = (self._operands.get(v) for v in unit.outputs if self._is_float(name_of(v)))
         return [
-            MatchedRow(unit, own, self._pairs[own.tensor], steps)
-            for own in operands
-            if own is not None and own.tensor is not None and own.tensor in self._pairs
+            MatchedRow(unit, ref, self._pairs[ref.tensor], steps)
+            for ref in operands
+            if ref is not None and ref.tensor is not None and ref.tensor in self._pairs
         ]
 
     def _reason(self, value: ir.Value) -> str:

@@ -73,18 +73,18 @@ def compare_weights(
                 reason = "a weight that the other model holds in another form, or rescales"
                 found.skipped.append(Skipped(name=name, reason=reason))
                 continue
-            is_same = _are_equal(pair.own, pair.its)
-            if is_same and (pair.coding is None or pair.coding.dtype.numpy() == pair.own.dtype):
+            is_same = _are_equal(pair.ref, pair.other)
+            if is_same and (pair.coding is None or pair.coding.dtype.numpy() == pair.ref.dtype):
                 continue
             format = format_of(pair.coding) if pair.coding else None
-            grid = weight_grid(pair.coding, max(pair.own.ndim, 1)) if pair.coding else None
+            grid = weight_grid(pair.coding, max(pair.ref.ndim, 1)) if pair.coding else None
             plain = CODEBOOK if name in codebooks else FLOAT.label
             label = label_of(pair.coding) if pair.coding else plain
             if label != FLOAT.label:
                 kept = Stored(step, index, label, format, grid, pair.gain)
                 found.stored.setdefault(unit, []).append(kept)
-            if pair.own.size > 1 and not is_mask(pair.own):
-                row = describe_weight(name, [], pair.own, pair.its, format or FLOAT, pair.axis)
+            if pair.ref.size > 1 and not is_mask(pair.ref):
+                row = describe_weight(name, [], pair.ref, pair.other, format or FLOAT, pair.axis)
                 row = replace(row, format=label, q_format=grid.q_format if grid else None)
                 known = merged.get(key := (name, label, row.qsnr), row)
                 bias = _bias_fields(alignment, step) if step.multiplies else {}
@@ -93,10 +93,10 @@ def compare_weights(
     return found
 
 
-def _are_equal(own: Array, its: Array) -> bool:
+def _are_equal(ref: Array, other: Array) -> bool:
     # Looking for NaN is slow, and nearly every changed weight differs in its first few values.
-    starts = np.array_equal(own.flat[:64], its.flat[:64], equal_nan=True)
-    return starts and np.array_equal(own, its, equal_nan=True)
+    starts = np.array_equal(ref.flat[:64], other.flat[:64], equal_nan=True)
+    return starts and np.array_equal(ref, other, equal_nan=True)
 
 
 def _pairs(
@@ -124,4 +124,4 @@ def _bias_fields(alignment: Alignment, step: Step) -> dict[str, Any]:
     )
     sizes = np.abs(next(codes, np.zeros(1)).astype(np.int64))
     saturated = int(np.count_nonzero(sizes >= _INT32_LIMIT))
-    return {"bias_qsnr": compare_arrays(pair.own, pair.its).qsnr, "bias_saturated": saturated}
+    return {"bias_qsnr": compare_arrays(pair.ref, pair.other).qsnr, "bias_saturated": saturated}

@@ -33,14 +33,18 @@ def test_our_own_model_gives_the_rows_of_stats_and_its_recipe_again(name, option
     model, feeds = sample(name), sample_feeds(name, 2)
     wanted = qanalyze.stats(model, feeds, **options)
     found = qanalyze.compare(model, wanted.model, feeds)
-    for own, its in zip(wanted.nodes, found.nodes, strict=True):
+    for expected, actual in zip(wanted.nodes, found.nodes, strict=True):
         for key in ("step", "name", "tensor", "fused", "format", "q_format", "inputs"):
-            assert getattr(its, key) == getattr(own, key)
+            assert getattr(actual, key) == getattr(expected, key)
         for key in ("qsnr", "local_qsnr", "clipped"):
-            assert getattr(its, key) == pytest.approx(getattr(own, key), abs=0.01)
-    for own, its in zip(wanted.weights, found.weights, strict=True):
-        assert (its.name, its.format, its.per) == (own.name, own.format, own.per)
-        assert its.qsnr == pytest.approx(own.qsnr, abs=0.01)
+            assert getattr(actual, key) == pytest.approx(getattr(expected, key), abs=0.01)
+    for expected, actual in zip(wanted.weights, found.weights, strict=True):
+        assert (actual.name, actual.format, actual.per) == (
+            expected.name,
+            expected.format,
+            expected.per,
+        )
+        assert actual.qsnr == pytest.approx(expected.qsnr, abs=0.01)
     again = qanalyze.stats(model, feeds, recipe=found.recipe)
     assert again.output_qsnr == pytest.approx(wanted.output_qsnr, abs=0.01)
 
@@ -87,7 +91,7 @@ def test_codebook_models(file, tmp_path):
         row.name: pytest.approx(row.qsnr, abs=0.01) for row in small.tensors if not row.skipped
     }
     assert {row.name: row.qsnr for row in result.weights} == wanted
-    outputs = (run(own, feeds, ["logits"]) for own in (model, small.model))
+    outputs = (run(side, feeds, ["logits"]) for side in (model, small.model))
     assert result.output_qsnr == pytest.approx(qsnr(*outputs), abs=0.01)
 
 
@@ -105,7 +109,7 @@ def test_a_changed_attribute_shows_as_the_nodes_own_error():
     text = HEAD + "{ h = LayerNormalization<epsilon=%s>(x, g)  y = Tanh(h) }"
     model, other = (parse(text % epsilon, g=np.ones(8)) for epsilon in ("0.00001", "0.1"))
     norm, tanh = qanalyze.compare(model, other, FEEDS).nodes
-    wanted = qsnr(*(run(own, FEEDS, ["h"]) for own in (model, other)))
+    wanted = qsnr(*(run(side, FEEDS, ["h"]) for side in (model, other)))
     assert (norm.local_qsnr, tanh.local_qsnr) == (pytest.approx(wanted), np.inf)
 
 

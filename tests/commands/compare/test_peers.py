@@ -94,9 +94,11 @@ def test_integer_operators_give_the_figures_of_their_qdq_form():
     )
     assert integer.nodes[0].qsnr == pytest.approx(qdq.nodes[0].qsnr, abs=0.01)
     assert integer.nodes[1].local_qsnr == pytest.approx(qdq.nodes[1].local_qsnr, abs=0.01)
-    for own, its in zip(integer.weights, qdq.weights, strict=True):
-        assert (own.qsnr, own.bias_qsnr) == pytest.approx((its.qsnr, its.bias_qsnr), abs=0.01)
-        assert own.bias_qsnr > 60
+    for of_integer, of_qdq in zip(integer.weights, qdq.weights, strict=True):
+        assert (of_integer.qsnr, of_integer.bias_qsnr) == pytest.approx(
+            (of_qdq.qsnr, of_qdq.bias_qsnr), abs=0.01
+        )
+        assert of_integer.bias_qsnr > 60
 
 
 def test_an_integer_convolution_is_matched_with_the_relu_and_flatten_keeps_its_scale():
@@ -114,11 +116,11 @@ def test_a_gemm_that_became_an_integer_product_is_matched_after_its_bias():
     assert "Gemm" not in {node.op_type for node in other.graph.node}
     result = compared("mlp", "dynamic")
     assert [row.op for row in result.nodes] == ["Gemm"] * 3
-    own, stored = initializers(model), initializers(other)
+    floats, stored = initializers(model), initializers(other)
     for row in result.weights:
         stem = row.name if f"{row.name}_quantized" in stored else f"{row.name}_Transposed"
         codes = stored[f"{stem}_quantized"].astype(float) - stored[f"{stem}_zero_point"]
-        wanted = qsnr(own[row.name], codes.T * stored[f"{stem}_scale"])
+        wanted = qsnr(floats[row.name], codes.T * stored[f"{stem}_scale"])
         assert row.qsnr == pytest.approx(wanted, abs=0.01)
     assert [row.scale for row in result.quantizers] == [None] * 3
 

@@ -16,42 +16,42 @@ from qanalyze.matching.view import View
 from qanalyze.rewrite.local import LocalPath, add_local_path
 
 
-def add_taps(other: View, operands: Iterable[Operand]) -> tuple[ir.Model, dict[Operand, str]]:
+def expose_floats(other: View, operands: Iterable[Operand]) -> tuple[ir.Model, dict[Operand, str]]:
     """A copy of the model, and the float value in it that holds each of `operands`.
 
     Nodes are only added at the side, so the model computes exactly what it did.
     """
     model = other.model.clone()
     values, names = values_by_name(model.graph), Names(model.graph)
-    taps = {}
+    exposed = {}
     for operand in dict.fromkeys(operands):
         value = values[name_of(operand.value)]
         if operand.encoded and operand.coding is not None:
-            node = _coder("DequantizeLinear", value, operand.coding, model, names)
+            node = _qdq_node("DequantizeLinear", value, operand.coding, model, names)
         elif other.conversions.dtype(operand.value) not in FLOAT_TYPES:
             node = _cast(value, ir.DataType.FLOAT, names)
         else:
-            taps[operand] = name_of(value)
+            exposed[operand] = name_of(value)
             continue
         model.graph.append(node)
-        taps[operand] = name_of(node.outputs[0])
-    return model, taps
+        exposed[operand] = name_of(node.outputs[0])
+    return model, exposed
 
 
 def local_path(candidate: ir.Model, targets: Mapping[str, str], pairs: Iterable[Pair]) -> LocalPath:
     """`add_local_path`, with each borrowed tensor first stored as the other model stores it."""
-    entries = {pair.own.name: pair for pair in pairs}
-    path = add_local_path(candidate, targets, {p.its.name: name for name, p in entries.items()})
+    entries = {pair.ref.name: pair for pair in pairs}
+    path = add_local_path(candidate, targets, {p.other.name: name for name, p in entries.items()})
     graph, names = path.model.graph, Names(path.model.graph)
     first = next(iter(graph), None)
     for value in [value for value in graph.inputs if value.name in path.borrowed]:
         pair = entries[path.borrowed[name_of(value)]]
-        coding, uses = pair.its.coding, list(value.uses())
-        dtype = ir.DataType.FLOAT if coding else pair.its.dtype
-        nodes = [_cast(value, dtype, names)] if dtype and dtype != pair.own.dtype else []
+        coding, uses = pair.other.coding, list(value.uses())
+        dtype = ir.DataType.FLOAT if coding else pair.other.dtype
+        nodes = [_cast(value, dtype, names)] if dtype and dtype != pair.ref.dtype else []
         if coding is not None:
             source = nodes[-1].outputs[0] if nodes else value
-            nodes.append(_coder("QuantizeLinear", source, coding, path.model, names))
+            nodes.append(_qdq_node("QuantizeLinear", source, coding, path.model, names))
         if nodes and first is not None:
             graph.insert_before(first, nodes)
             for user, index in uses:
@@ -64,20 +64,16 @@ def _cast(value: ir.Value, dtype: ir.DataType, names: Names) -> ir.Node:
     return ir.node("Cast", [value], {"to": int(dtype)}, outputs=[ir.Value(name=name)], name=name)
 
 
-def _coder(op: str, value: ir.Value, coding: Coding, model: ir.Model, names: Names) -> ir.Node:
+def _qdq_node(op: str, value: ir.Value, coding: Coding, model: ir.Model, names: Names) -> ir.Node:
     name = names.fresh(f"{value.name}:{op}")
     scale = np.asarray(coding.scale, np.float32)
     zero = np.zeros(scale.shape) if coding.zero_point is None else coding.zero_point
     shape = () if scale.size == 1 else scale.shape
+    zero = zero.astype(coding.dtype.numpy()).reshape(shape)
     inputs = [
         value,
         add_constant(model.graph, names.fresh(f"{name}:scale"), scale.reshape(shape)),
-        add_constant(
-            model.graph,
-            names.fresh(f"{name}:zero_point"),
-            zero.astype(coding.dtype.numpy()).reshape(shape),
-            coding.dtype,
-        ),
+        add_constant(model.graph, names.fresh(f"{name}:zero_point"), zero, coding.dtype),
     ]
     attributes = {"axis": coding.axis} if shape else {}
     if coding.block:
