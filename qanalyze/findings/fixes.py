@@ -16,9 +16,8 @@ def write_fix(
 ) -> tuple[str, list[str], list[str]]:
     """The fix, with one option a line; the first flags in it; and the nodes to exclude."""
     wanted = set(names)
-    rows = [
-        row for row in profile.result.nodes if row.name in wanted and profile.rows[row.name] is row
-    ]
+    worst = (row for row in profile.result.nodes if profile.rows[row.name] is row)
+    rows = [row for row in worst if row.name in wanted]
     exclude = [row.name for row in rows]
     flags = [word for pattern in _patterns(profile, exclude) for word in ("--exclude", pattern)]
     keep = f"keep in float: {shlex.join(flags)}"
@@ -40,7 +39,7 @@ def write_fix(
 
 def _option(profile: ErrorProfile, remedy: Remedy) -> tuple[str, list[str]]:
     flags = list(remedy.flags) if profile.is_ours else []
-    typed = shlex.join(flags) if profile.is_ours else remedy.theirs
+    typed = shlex.join(flags) if profile.is_ours else remedy.ort_option
     return f"{remedy.advice}: {typed}" if typed else remedy.advice, flags
 
 

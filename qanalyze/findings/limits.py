@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from qanalyze.findings.profile import POOR, ErrorProfile, Remedy, Symptom, decibels, noise
+from qanalyze.findings.profile import POOR, ErrorProfile, Remedy, Symptom, decibels, noise, peak
 from qanalyze.recipes.formats import FLOAT_TYPES
 from qanalyze.results.figures import WeightRow
 from qanalyze.results.stats import NodeRow, QuantizerRow
@@ -34,18 +34,17 @@ def float_overflow(profile: ErrorProfile) -> Iterator[Symptom]:
         remedy = _wider_float(profile, part.format)
         if part.overflowed and not kind.scaled:
             explained.update(part.nodes)
-            peak = f" reaches {_peak(part):.3g}, and" if isinstance(part, QuantizerRow) else ""
+            if isinstance(part, QuantizerRow):
+                name += f" reaches {peak(part.min, part.max):.3g}, and"
             evidence = (
-                f"{name}{peak} has {part.overflowed:,} values past {kind.largest:.5g}, which "
-                f"{part.format} turns into infinities.{_hidden(profile)}"
+                f"{name} has {part.overflowed:,} values past {kind.largest:.5g}, which "
+                f"{part.format} turns into infinities.{_cpu_caveat(profile)}"
             )
             yield Symptom(part.nodes, 1.0, evidence, remedy)
         elif (share := _flush_share(part)) > _FLUSHED and _is_lost(profile, part):
-            evidence = f"{part.format} flushes {share:.0%} of {name} to zero.{_hidden(profile)}"
-            harm = profile.reaching(
-                part.nodes, max(profile.added_by(*part.nodes), noise(part.qsnr))
-            )
-            yield Symptom(part.nodes, harm, evidence, remedy)
+            evidence = f"{part.format} flushes {share:.0%} of {name} to zero.{_cpu_caveat(profile)}"
+            added = max(profile.added_by(*part.nodes), noise(part.qsnr))
+            yield profile.symptom(part.nodes, added, evidence, remedy)
     for row in profile.rows.values():
         narrow = next((part for part in (row.format or "").split("/") if part in FLOAT_TYPES), None)
         if narrow and row.name not in explained and _breaks_first(profile, row):
@@ -64,15 +63,15 @@ def bias_saturation(profile: ErrorProfile) -> Iterator[Symptom]:
                 f"{weight.bias_saturated:,} of its channels.{kept}"
             )
             remedy = Remedy("use `qanalyze quantize`, which widens such a scale", first=False)
-            yield Symptom(weight.nodes, profile.reaching(weight.nodes, added), evidence, [remedy])
-        elif weight.widened and noise(weight.qsnr) > noise(_sound(weight) - 20):
+            yield profile.symptom(weight.nodes, added, evidence, [remedy])
+        elif weight.widened and noise(weight.qsnr) > noise(_expected_qsnr(weight) - 20):
             added = max(added, _typical_channel(profile, weight))
             if added > noise(POOR):
                 evidence = (
                     f"For the bias to fit int32, the scale of {weight.name} had to grow so much "
                     f"that the weight keeps only {weight.qsnr:.1f} dB."
                 )
-                yield Symptom(weight.nodes, profile.reaching(weight.nodes, added), evidence)
+                yield profile.symptom(weight.nodes, added, evidence)
 
 
 def accumulator_overflow(profile: ErrorProfile) -> Iterator[Symptom]:
@@ -116,12 +115,10 @@ def _safer_run(profile: ErrorProfile, products: list[NodeRow], *, fails: bool) -
     if products and all((row.format or "").endswith("/float") for row in products) and not fails:
         setting = 'add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")'
         return Remedy(f"stop MatMulNBits from rounding the activations, with {setting}")
-    if profile.settings.get("storage") == "signed" or (
-        saturates and not profile.is_ours and not fails
-    ):
-        return Remedy(
-            "store unsigned integers", ["--storage", "unsigned"], "weight_type=QuantType.QUInt8"
-        )
+    may_saturate = saturates and not profile.is_ours and not fails
+    if may_saturate or profile.settings.get("storage") == "signed":
+        flags = ["--storage", "unsigned"]
+        return Remedy("store unsigned integers", flags, "weight_type=QuantType.QUInt8")
     return Remedy("run it with graph_optimization_level = ORT_DISABLE_ALL")
 
 
@@ -152,14 +149,10 @@ def _wider_float(profile: ErrorProfile, format: str) -> list[Remedy]:
     return [Remedy(f"use {wider}, which has more range", ["--scheme", wider], first=False)]
 
 
-def _hidden(profile: ErrorProfile) -> str:
+def _cpu_caveat(profile: ErrorProfile) -> str:
     if profile.is_ours or noise(profile.result.output_qsnr) > noise(POOR):
         return ""
     return " The output may not show it here, as onnxruntime's CPU computes float16 in float32."
-
-
-def _peak(q: QuantizerRow) -> float:
-    return max(abs(q.min or 0), abs(q.max or 0))
 
 
 def _flush_share(part: QuantizerRow | WeightRow) -> float:
@@ -177,12 +170,11 @@ def _is_lost(profile: ErrorProfile, part: QuantizerRow | WeightRow) -> bool:
 def _breaks_first(profile: ErrorProfile, row: NodeRow) -> bool:
     """Whether a node makes NaN or infinity from finite inputs."""
     fed_well = all(source.qsnr != -math.inf for source in profile.inputs(row))
-    return bool(row.nonfinite) and (
-        row.local_qsnr == -math.inf or (row.qsnr == -math.inf and fed_well)
-    )
+    is_first = row.local_qsnr == -math.inf or (row.qsnr == -math.inf and fed_well)
+    return bool(row.nonfinite) and is_first
 
 
-def _sound(weight: WeightRow) -> float:
+def _expected_qsnr(weight: WeightRow) -> float:
     """The QSNR that a bell-shaped weight has at this width."""
     return 6.0 * int(weight.format.removeprefix("int")) - 8
 

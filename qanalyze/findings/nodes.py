@@ -34,9 +34,10 @@ def weight_channel_spread(profile: ErrorProfile) -> Iterator[Symptom]:
             f"One scale covers all of {weight.name}, whose largest channel reaches {spread:.3g} "
             f"times as far as its median one. A quarter of the channels keep {weak:.1f} dB or less."
         )
-        # The whole hides the small channels, and they count for less than the large ones.
-        harm = profile.reaching(weight.nodes, math.sqrt(noise(whole) * noise(weak)))
-        yield Symptom(weight.nodes, harm, evidence, _finer_weights(profile, weight.q_format))
+        # The tensor's QSNR understates the harm, and the weak channels' overstates it.
+        added = math.sqrt(noise(whole) * noise(weak))
+        remedies = _finer_weights(profile, weight.q_format)
+        yield profile.symptom(weight.nodes, added, evidence, remedies)
 
 
 def mean_shift(profile: ErrorProfile) -> Iterator[Symptom]:
@@ -54,9 +55,7 @@ def mean_shift(profile: ErrorProfile) -> Iterator[Symptom]:
                 "error is a constant offset in each channel."
             )
             remedy = Remedy("let `qanalyze tune` correct the biases", first=False)
-            yield Symptom(
-                [row.name], profile.reaching([row.name], added * share), evidence, [remedy]
-            )
+            yield profile.symptom([row.name], added * share, evidence, [remedy])
 
 
 def error_amplifier(profile: ErrorProfile) -> Iterator[Symptom]:
@@ -65,10 +64,7 @@ def error_amplifier(profile: ErrorProfile) -> Iterator[Symptom]:
         given = noise(row.qsnr)
         if given < noise(POOR) or row.nonfinite or row.sentinels:
             continue
-        received = max((noise(source.qsnr) for source in profile.inputs(row)), default=0)
-        before = max(
-            (noise(source.qsnr) for source in profile.ancestors(row, _LOOK_BACK)), default=0
-        )
+        received, before = profile.received(row), profile.received(row, _LOOK_BACK)
         measured = row.local_qsnr is not None or row.format is None
         if not (measured and 0 < received < given * noise(_GAIN) and before < given * _LITTLE):
             continue
@@ -86,12 +82,8 @@ def error_amplifier(profile: ErrorProfile) -> Iterator[Symptom]:
 def _sources(profile: ErrorProfile, name: str) -> list[str]:
     """The nodes upstream that add the most error."""
     names = [row.name for row in profile.ancestors(profile.rows[name])]
-    ranked = sorted(names, key=lambda added_by: -profile.added_by(added_by))[:_MOST_SOURCES]
-    return [
-        added_by
-        for added_by in ranked
-        if profile.added_by(added_by) > profile.added_by(ranked[0]) / 100
-    ]
+    ranked = sorted(names, key=profile.added_by, reverse=True)[:_MOST_SOURCES]
+    return [node for node in ranked if profile.added_by(node) > profile.added_by(ranked[0]) / 100]
 
 
 def _finer_weights(profile: ErrorProfile, q_format: str | None) -> list[Remedy]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from qanalyze.metrics.figures import qsnr_of
 from qanalyze.results.stats import NodeRow, QuantizerRow, StatsResult
 
 POOR = 35.0
@@ -20,7 +21,12 @@ def noise(qsnr: float | None) -> float:
 
 def decibels(share: float) -> float:
     """The QSNR of this much noise."""
-    return -10 * math.log10(share) + 0.0 if share > 0 else math.inf
+    return qsnr_of(1, share)
+
+
+def peak(low: float | None, high: float | None) -> float:
+    """The largest magnitude in a range."""
+    return max(abs(low or 0), abs(high or 0))
 
 
 @dataclass(frozen=True)
@@ -31,10 +37,10 @@ class Remedy:
     """An instruction, without its full stop."""
     flags: Sequence[str] = ()
     """Our flags that carry it out."""
-    theirs: str = ""
+    ort_option: str = ""
     """The same in onnxruntime's quantizer."""
     first: bool = True
-    """It is a better fix than float."""
+    """List it ahead of keeping the nodes in float."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ class Symptom:
 
     @property
     def exclude(self) -> Sequence[str]:
-        """The nodes whose precision would end it."""
+        """The nodes to keep in float."""
         return self.nodes if self.sources is None else self.sources
 
 
@@ -64,7 +70,7 @@ class ErrorProfile:
         worst_last = sorted(result.nodes, key=lambda row: noise(row.qsnr))
         self.rows = {row.name: row for row in worst_last}
         """By name. A node with several outputs has the row of its worst."""
-        self.makers = {row.tensor: row for row in result.nodes}
+        self.producers = {row.tensor: row for row in result.nodes}
 
     @cached_property
     def quantizers(self) -> list[QuantizerRow]:
@@ -91,21 +97,24 @@ class ErrorProfile:
             layer, depth = list(new.values()), depth - 1
         return list(found.values())
 
+    def received(self, row: NodeRow, depth: int = 1) -> float:
+        """The most noise in a row that feeds this one, at most `depth` steps back."""
+        return max((noise(source.qsnr) for source in self.ancestors(row, depth)), default=0)
+
     def added_by(self, *names: str) -> float:
         """The most noise that one of these nodes adds itself."""
-        return max(
-            (self._added_by(self.rows[name]) for name in names if name in self.rows), default=0
-        )
+        return max((self._added_by(self.rows[n]) for n in names if n in self.rows), default=0)
 
     def _added_by(self, row: NodeRow) -> float:
         if row.local_qsnr is not None or row.format is None:
             return noise(row.local_qsnr)
-        received = max((noise(source.qsnr) for source in self.inputs(row)), default=0)
-        return max(noise(row.qsnr) - received, 0)
+        return max(noise(row.qsnr) - self.received(row), 0)
 
-    def reaching(self, names: Iterable[str], added: float) -> float:
-        """How much noise at the output comes of the noise `added` at these nodes."""
-        return added * self.gain * self.surviving(names)
+    def symptom(
+        self, nodes: Sequence[str], added: float, evidence: str, remedies: Sequence[Remedy] = ()
+    ) -> Symptom:
+        """A symptom whose harm is the part of the noise `added` there that reaches the output."""
+        return Symptom(nodes, added * self.gain * self.surviving(nodes), evidence, remedies)
 
     def surviving(self, names: Iterable[str]) -> float:
         """The share of these nodes' error that later nodes do not damp."""
@@ -113,12 +122,12 @@ class ErrorProfile:
 
     @cached_property
     def total(self) -> float:
-        """The nodes' own noise that is not damped."""
+        """The sum of the noise that each node adds, less what later nodes damp."""
         return sum(self.added_by(name) * self.surviving([name]) for name in self.rows)
 
     @cached_property
     def gain(self) -> float:
-        """How many times the output's noise exceeds that. At least 1."""
+        """How many times the output's noise exceeds `total`. At least 1."""
         return max(noise(self.result.output_qsnr) / self.total, 1) if self.total else 1.0
 
     @cached_property
@@ -128,12 +137,10 @@ class ErrorProfile:
         passed: dict[str, float] = {}
         shares = {}
         for row in sorted(self.result.nodes, key=lambda row: -row.step):
-            added_by = 1.0 if row.qsnr is None else noise(row.qsnr)
-            left = (
-                added_by if row.tensor in outputs else min(added_by, passed.get(row.name, added_by))
-            )
+            error = 1.0 if row.qsnr is None else noise(row.qsnr)
+            left = error if row.tensor in outputs else min(error, passed.get(row.name, error))
             if row is self.rows[row.name]:
-                shares[row.name] = left / added_by if added_by else 1.0
+                shares[row.name] = left / error if error else 1.0
             for name in row.inputs:
                 passed[name] = max(passed.get(name, 0), left)
         return shares

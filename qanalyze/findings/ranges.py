@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 
-from qanalyze.findings.profile import POOR, ErrorProfile, Remedy, Symptom, decibels, noise
+from qanalyze.findings.profile import POOR, ErrorProfile, Remedy, Symptom, decibels, noise, peak
 from qanalyze.graph.operators import OPERATORS
 from qanalyze.quant.losses import CROWD
 from qanalyze.results.stats import NodeRow, QuantizerRow
@@ -38,12 +39,12 @@ def quantized_mask(profile: ErrorProfile) -> Iterator[Symptom]:
         noise(q.qsnr) > noise(_RUINED) and profile.added_by(*q.nodes) > noise(POOR) for q in masks
     ):
         return
-    # What quantizes a mask quantizes everything, and the mask is only the worst of that.
+    # A tool that quantizes masks quantizes every tensor, so the fix is a narrower placement.
     remedy = Remedy(
         "leave out --recipe, as the default placement spares masks"
         if profile.is_ours
         else "quantize only the products' inputs, as `qanalyze quantize` does",
-        theirs=_ONLY_PRODUCTS,
+        ort_option=_ONLY_PRODUCTS,
     )
     for q in masks:
         scale = "its scale" if q.scale is None else f"a step of {q.scale:.3g}"
@@ -54,10 +55,9 @@ def quantized_mask(profile: ErrorProfile) -> Iterator[Symptom]:
 
 def clipping(profile: ErrorProfile) -> Iterator[Symptom]:
     """The data leaves the range, and a range that covered it would lose less."""
-    if profile.settings.get("random_inputs") and (
-        not profile.is_ours or _was_calibrated_apart(profile)
-    ):
-        return  # random numbers say nothing about a range that real ones set
+    calibrated_apart = profile.settings.get("calib") or profile.settings.get("from_recipe")
+    if profile.settings.get("random_inputs") and (calibrated_apart or not profile.is_ours):
+        return  # random inputs say nothing about a range that was calibrated on real ones
     for q in profile.quantizers:
         if not (q.scale and q.clip_share and q.low is not None and q.high is not None):
             continue
@@ -71,9 +71,7 @@ def clipping(profile: ErrorProfile) -> Iterator[Symptom]:
                 f"{q.high:.3g}. Clipping {_percent(q.clipped)} of its values leaves "
                 f"{decibels(clipped):.1f} dB."
             )
-            yield Symptom(
-                q.nodes, profile.reaching(q.nodes, added), evidence, [_recalibration(profile)]
-            )
+            yield profile.symptom(q.nodes, added, evidence, [_recalibration(profile)])
 
 
 def mixed_ranges(profile: ErrorProfile) -> Iterator[Symptom]:
@@ -86,11 +84,8 @@ def mixed_ranges(profile: ErrorProfile) -> Iterator[Symptom]:
         is_output = not outputs.isdisjoint([q.tensor, *passed_on])
         if join is None and (not is_output or _holds_probabilities(profile, q)):
             continue
-        found = (
-            _small_input(profile, join)
-            if join and _has_sizes(profile, join)
-            else _small_channels(q)
-        )
+        sized = join if join and _has_sizes(profile, join) else None
+        found = _small_input(profile, sized) if sized else _small_channels(q)
         if found is not None and (lost := _step_noise(q, found[1])) > noise(_RUINED):
             evidence = (
                 f"In {q.tensor}, {found[0]}. With one step of {_step(q):.3g} for all, the small "
@@ -100,7 +95,8 @@ def mixed_ranges(profile: ErrorProfile) -> Iterator[Symptom]:
             # A weight that evens the parts out has small values of its own, which need bits too.
             weighted = any(name in w.nodes for w in profile.result.weights for name in q.nodes)
             wider = [] if weighted else _wider(profile, q)
-            yield Symptom(nodes, profile.reaching(q.nodes, lost), evidence, wider, q.nodes)
+            symptom = profile.symptom(q.nodes, lost, evidence, wider)
+            yield replace(symptom, nodes=nodes, sources=q.nodes)
 
 
 def activation_outliers(profile: ErrorProfile) -> Iterator[Symptom]:
@@ -115,7 +111,7 @@ def activation_outliers(profile: ErrorProfile) -> Iterator[Symptom]:
                 f"{q.tensor} {_extent(q)}, while {_percent(q.crowded)} of its values that are not "
                 f"zero lie in the innermost 1/{CROWD} of the range. It keeps {q.qsnr:.1f} dB."
             )
-            yield Symptom(q.nodes, profile.reaching(q.nodes, added), evidence, _wider(profile, q))
+            yield profile.symptom(q.nodes, added, evidence, _wider(profile, q))
 
 
 def _share_of(profile: ErrorProfile, q: QuantizerRow, row: NodeRow) -> float:
@@ -127,29 +123,29 @@ def _share_of(profile: ErrorProfile, q: QuantizerRow, row: NodeRow) -> float:
 
 def _extent(q: QuantizerRow) -> str:
     """Where the range comes from: the calibration, a few channels, or a few positions."""
-    peak, peaks = _peak(q.min, q.max), _peaks(q)
-    if (calibrated := _peak(q.low, q.high)) > _GAP * peak:
-        return f"was calibrated up to {calibrated:.3g} but reaches only {peak:.3g} here"
-    large = sorted((c for c in peaks if peaks[c] > peak / 4), key=lambda c: -peaks[c])
+    largest, peaks = peak(q.min, q.max), _peaks(q)
+    if (calibrated := peak(q.low, q.high)) > _GAP * largest:
+        return f"was calibrated up to {calibrated:.3g} but reaches only {largest:.3g} here"
+    large = sorted((c for c in peaks if peaks[c] > largest / 4), key=lambda c: -peaks[c])
     if not large or len(large) > len(peaks) / 4:
-        return f"reaches {peak:.3g} at a few tokens or positions"
+        return f"reaches {largest:.3g} at a few tokens or positions"
     named = ", ".join(map(str, large[:3])) + (", ..." if len(large) > 3 else "")
-    return f"reaches {peak:.3g} in {len(large)} of {len(q.chan_max or ())} channels ({named})"
+    return f"reaches {largest:.3g} in {len(large)} of {len(q.chan_max or ())} channels ({named})"
 
 
 def _wider(profile: ErrorProfile, q: QuantizerRow) -> list[Remedy]:
-    """A recipe's overrides would outrank the flag."""
+    """Suggest 16-bit activations, unless a recipe is in use: its overrides outrank the flag."""
     if q.scale is None or q.format == "int16" or profile.settings.get("from_recipe"):
         return []
-    flags, theirs = ["--activation-bits", "16"], "activation_type=QuantType.QUInt16"
-    return [Remedy("use 16-bit activations", flags, theirs, first=False)]
+    flags, ort_option = ["--activation-bits", "16"], "activation_type=QuantType.QUInt16"
+    return [Remedy("use 16-bit activations", flags, ort_option, first=False)]
 
 
 def _recalibration(profile: ErrorProfile) -> Remedy:
     if not profile.is_ours:
         return Remedy(
             "calibrate on samples like these, and keep their whole range",
-            theirs="calibrate_method=CalibrationMethod.MinMax",
+            ort_option="calibrate_method=CalibrationMethod.MinMax",
         )
     by_share = profile.settings.get("calibrator") == "percentile"
     flags = ["--percentile", "100"] if by_share else ["--calibrator", "minmax"]
@@ -162,17 +158,13 @@ def _recalibration(profile: ErrorProfile) -> Remedy:
     return Remedy(advice, [*flags, "--calib", data])
 
 
-def _was_calibrated_apart(profile: ErrorProfile) -> bool:
-    return bool(profile.settings.get("calib") or profile.settings.get("from_recipe"))
-
-
 def _moves(row: NodeRow) -> bool:
     return row.op in OPERATORS and OPERATORS[row.op].keeps_scale
 
 
 def _origin(profile: ErrorProfile, tensor: str) -> NodeRow | None:
     """The row that computed all of a tensor's values, which were at most moved since."""
-    row = profile.makers.get(tensor)
+    row = profile.producers.get(tensor)
     while row is not None and _moves(row) and row.op not in ("Slice", "Split", "Gather"):
         row = next(iter(profile.inputs(row)), None)
     return row
@@ -215,11 +207,7 @@ def _small_channels(q: QuantizerRow) -> tuple[str, float] | None:
 def _peaks(q: QuantizerRow) -> dict[int, float]:
     """The largest magnitude in each channel that is not all zeros."""
     ends = zip(q.chan_min or (), q.chan_max or (), strict=True)
-    return {channel: peak for channel, pair in enumerate(ends) if (peak := _peak(*pair))}
-
-
-def _peak(low: float | None, high: float | None) -> float:
-    return max(abs(low or 0), abs(high or 0))
+    return {channel: largest for channel, pair in enumerate(ends) if (largest := peak(*pair))}
 
 
 def _is_int(q: QuantizerRow) -> bool:
