@@ -8,14 +8,14 @@ A correction joins the node's bias, or becomes one Add behind a MatMul.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from qanalyze.algorithms.proposals import Proposal, gain_from, helps
+from qanalyze.algorithms.proposals import Proposal
 from qanalyze.algorithms.trials import RecipeTrials
 from qanalyze.calibration.calibration import UniqueStatistic
 from qanalyze.calibration.ranges import ChannelSums
@@ -38,7 +38,7 @@ _DIGITS = 5
 
 @dataclass(frozen=True, eq=False)
 class ChannelErrors(UniqueStatistic[ChannelSums]):
-    """Of a quantized node: the values in a channel, the squared error, and each channel's error."""
+    """Sums for one quantized node: the row count, the squared error, and each channel's error."""
 
     session: NodeSession
     axis: int
@@ -62,31 +62,21 @@ class ChannelErrors(UniqueStatistic[ChannelSums]):
                 sums.add(np.append([len(rows), squared], rows.sum(axis=0, dtype=np.float64)))
 
 
-def propose_corrections(trials: RecipeTrials, recipe: Recipe, plan: QuantPlan) -> list[Proposal]:
+def propose_corrections(
+    trials: RecipeTrials, recipe: Recipe, plan: QuantPlan
+) -> Iterator[Proposal]:
     """The corrections that lower their nodes' noise at the output."""
-    whole, least = trials.noise_threshold(recipe, plan)
-    units = trials.reaching_units(plan)
+    threshold, units = trials.noise_threshold(recipe, plan), trials.reaching_units(plan)
     before = trials.each_alone(units, recipe, "Quantizing each node alone")
-    units = [unit for unit in units if unit.weights and before[unit.name] > 2 * least]
-    shares = {u.name: max(_LEAST_OFFSET, 2 * least / before[u.name]) for u in units}
+    units = [unit for unit in units if unit.weights and before[unit.name] > 2 * threshold.least]
+    shares = {u.name: max(_LEAST_OFFSET, 2 * threshold.least / before[u.name]) for u in units}
     found = measure_corrections(trials, units, recipe, shares)
+    units = [unit for unit in units if unit.name in found]
     corrected = replace(recipe, bias_corrections=found)
-    after = trials.each_alone(
-        [u for u in units if u.name in found], corrected, "Trying bias corrections"
-    )
-    return [
-        Proposal(
-            Change(
-                name=name,
-                action="correct",
-                detail="bias",
-                gain=gain_from(whole, before[name] - noise),
-            ),
-            partial(_apply, name, found[name]),
-        )
-        for name, noise in after.items()
-        if helps(before[name], noise, least)
-    ]
+    for name, noise in trials.each_alone(units, corrected, "Trying bias corrections").items():
+        if (gain := threshold.gain(before[name], noise)) is not None:
+            change = Change(name=name, action="correct", detail="bias", gain=gain)
+            yield Proposal(change, partial(_apply, name, found[name]))
 
 
 def measure_corrections(
@@ -97,14 +87,13 @@ def measure_corrections(
 ) -> dict[str, BiasCorrection]:
     """For each unit that can take one, the correction for the formats that it has.
 
-    It is left out unless it removes the share of the node's own squared error in `least`.
+    `least` gives the share of the node's squared error that a correction must remove to be kept.
     """
-    heads = {unit.name: unit.head for unit in trials.simulator.placement.units}
     bare, sessions = replace(recipe, bias_corrections={}), trials.runner.sessions
     statistics, batches = {}, thinned(trials.calib, _MOST_BATCHES).firsts
     for unit in units:
         trials.check()
-        head = heads[unit.name]
+        head = trials.units[unit.name].head
         if (layout := weight_layout(head)) is None or 1 not in unit.weights:
             continue
         summed = name_of((foldable_norm(head) or head).outputs[0])

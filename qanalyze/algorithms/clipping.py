@@ -6,11 +6,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from qanalyze.algorithms.proposals import Proposal, gain_from, helps
+from qanalyze.algorithms.proposals import Proposal
 from qanalyze.algorithms.trials import RecipeTrials
 from qanalyze.calibration.ranges import TensorHistogram
 from qanalyze.quant.calibrators import calibrated_range
@@ -25,34 +25,29 @@ _ALIKE = 0.08
 """Ranges whose ends differ by less than this share of the width need no separate trial."""
 
 
-def propose_clipping(trials: RecipeTrials, recipe: Recipe, plan: QuantPlan) -> list[Proposal]:
+def propose_clipping(trials: RecipeTrials, recipe: Recipe, plan: QuantPlan) -> Iterator[Proposal]:
     """The ranges that lower their tensors' noise at the output."""
-    whole, least = trials.noise_threshold(recipe, plan)
-    units = trials.reaching_units(plan)
+    threshold, units = trials.noise_threshold(recipe, plan), trials.reaching_units(plan)
     alone = trials.each_alone(units, recipe, "Quantizing each node alone")
     users: dict[str, list[NodeQuantConfig]] = {}
     for unit in units:
-        for source in dict.fromkeys(
-            quantizer.source for quantizer in unit.quantizers if quantizer.format.needs_range
-        ):
+        for source in dict.fromkeys(q.source for q in unit.quantizers if q.format.needs_range):
             users.setdefault(source, []).append(unit)
-    before = {source: sum(alone[unit.name] for unit in own) for source, own in users.items()}
-    users = {source: own for source, own in users.items() if before[source] > _MINOR * least}
+    before = {source: sum(alone[unit.name] for unit in users[source]) for source in users}
+    users = {source: users[source] for source in users if before[source] > _MINOR * threshold.least}
     histograms = trials.gather(map(TensorHistogram, users), "Calibrating")
     tried = {source: [recipe.ranges[source]] for source in users}
     harmful: dict[str, list[Range]] = {source: [] for source in users}
     best: dict[str, tuple[float, str, Range]] = {}
     for calibrator in CALIBRATORS:
         ranges: dict[tuple[str, str], tuple[NodeQuantConfig, Recipe]] = {}
-        for source, own in users.items():
-            format = _narrowest(own, source)
-            chosen = calibrated_range(
-                histograms[TensorHistogram(source)], format, calibrator, recipe.percentile
-            )
+        for source, readers in users.items():
+            histogram, format = histograms[TensorHistogram(source)], _narrowest(readers, source)
+            chosen = calibrated_range(histogram, format, calibrator, recipe.percentile)
             hopeless = any(_within(chosen, other) for other in harmful[source])
             if not hopeless and not any(_alike(chosen, other) for other in tried[source]):
                 tried[source].append(chosen)
-                ranges |= {(source, u.name): (u, _apply(source, chosen, recipe)) for u in own}
+                ranges |= {(source, u.name): (u, _apply(source, chosen, recipe)) for u in readers}
         noises = trials.alone(ranges, f"Trying {calibrator} ranges")
         for source in dict.fromkeys(source for source, _ in ranges):
             noise = sum(noises[source, unit.name] for unit in users[source])
@@ -60,29 +55,15 @@ def propose_clipping(trials: RecipeTrials, recipe: Recipe, plan: QuantPlan) -> l
                 harmful[source].append(tried[source][-1])  # clipping more would be worse still
             if source not in best or noise < best[source][0]:
                 best[source] = noise, calibrator, tried[source][-1]
-    return [
-        Proposal(
-            Change(
-                name=source,
-                action="calibrate",
-                detail=calibrator,
-                gain=gain_from(whole, before[source] - noise),
-            ),
-            partial(_apply, source, own),
-        )
-        for source, (noise, calibrator, own) in best.items()
-        if helps(before[source], noise, least)
-    ]
+    for source, (noise, calibrator, chosen) in best.items():
+        if (gain := threshold.gain(before[source], noise)) is not None:
+            change = Change(name=source, action="calibrate", detail=calibrator, gain=gain)
+            yield Proposal(change, partial(_apply, source, chosen))
 
 
 def _narrowest(units: Sequence[NodeQuantConfig], source: str) -> Format:
-    formats = (
-        quantizer.format
-        for unit in units
-        for quantizer in unit.quantizers
-        if quantizer.source == source
-    )
-    return min((own for own in formats if own.needs_range), key=lambda own: own.bits)
+    formats = (q.format for unit in units for q in unit.quantizers if q.source == source)
+    return min((format for format in formats if format.needs_range), key=lambda format: format.bits)
 
 
 def _within(one: Range, other: Range) -> bool:
@@ -94,5 +75,5 @@ def _alike(one: Range, other: Range) -> bool:
     return apart <= _ALIKE * (other.high - other.low)
 
 
-def _apply(source: str, own: Range, recipe: Recipe) -> Recipe:
-    return replace(recipe, ranges=recipe.ranges | {source: own})
+def _apply(source: str, bounds: Range, recipe: Recipe) -> Recipe:
+    return replace(recipe, ranges=recipe.ranges | {source: bounds})

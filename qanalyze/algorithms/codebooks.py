@@ -1,4 +1,13 @@
-"""Coding a weight with regard to its inputs: scales, groups, outliers and error feedback."""
+"""Hessian-weighted codebooks: coding a weight so that its layer's output changes least.
+
+1. Divide by a scale for each input or output channel, and group the channels by their spread.
+2. Fit each group's levels by k-means, weighting each value by the importance that the Hessian
+   gives its input channel, as in SqueezeLLM (Kim et al., 2024). Or use equal steps.
+3. Round to the levels with GPTQ's error feedback.
+4. Store the values whose error would cost more than their bytes in a sparse list of outliers.
+
+A `CodebookConfig` says which of these a weight uses.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +41,7 @@ class CodebookConfig:
     """How a weight is coded, whatever its width."""
 
     damping: float | None = None
-    """Of the covariance, for error feedback. None is no feedback."""
+    """Of the Hessian's diagonal, for error feedback. None is no feedback."""
     outlier_share: float = 0.0
     """The tails that the codebook leaves to a sparse list."""
     in_scales: bool = False
@@ -48,54 +57,56 @@ class CodingEstimate:
     """An estimate for the whole tensor, from some of its output channels."""
 
     error: float
-    """At the layer's output. Styles with and without `out_scales` count it in different units."""
+    """At the layer's output. Its unit differs between configs with and without `out_scales`."""
     index_bits: float
-    """The entropy of a uniform style's index."""
+    """The entropy of an index, for a uniform config."""
     other_bytes: float
     """Tables, scales, groups and outliers."""
 
 
 @dataclass(frozen=True)
 class WeightMatrix:
-    """One weight, with its inputs."""
+    """One weight, with the Hessian of its inputs."""
 
     values: Array
     view: MatrixView
-    moments: InputHessian
+    hessian: InputHessian
     table_bits: int
     keeps_zeros: bool
 
     def feedback(self, damping: float | None) -> ErrorFeedback:
-        if damping is None or self.moments.covariance is None:
-            return ErrorFeedback.none(self.moments.power)
-        return ErrorFeedback.of(self.moments.covariance, damping)
+        if damping is None or self.hessian.covariance is None:
+            return ErrorFeedback.none(self.hessian.power)
+        return ErrorFeedback.of(self.hessian.covariance, damping)
 
 
 class CodebookEncoder:
-    """A layer made ready for one style. It can then be tried or coded at any number of levels."""
+    """Codes one weight under one config, or estimates the cost of that, at any number of levels."""
 
-    def __init__(self, layer: WeightMatrix, style: CodebookConfig, feedback: ErrorFeedback) -> None:
-        self._layer, self.style, self._feedback = layer, style, feedback
+    def __init__(
+        self, layer: WeightMatrix, config: CodebookConfig, feedback: ErrorFeedback
+    ) -> None:
+        self._layer, self.config, self._feedback = layer, config, feedback
         self._values = values = layer.view.matrices(layer.values)
         self._in_scale, self._out_scale = self._scales()
         scaled = values / self._in_scale[:, None] / self._out_scale[:, None]
         self._in_table, self._out_table = self._tables(scaled)
         peaks = np.maximum(scaled.max(axis=(0, 1)), -scaled.min(axis=(0, 1)))
-        self._sample, self._stands_for = _sample_outputs(peaks, values.size)
+        self._sample, self._multiplicity = _sample_outputs(peaks, values.size)
         self._scaled_sample = self._ordered(scaled[:, :, self._sample])
         self._importance = feedback.importance * self._in_scale[feedback.order] ** 2
 
     def trial(self, levels: float) -> CodingEstimate:
         """What `encode` would cost, in error and in bytes."""
         table, done = self._round(levels, self._sample)
-        error = self._layer.moments.error(done.errors, self._feedback.order)
-        error = error / self._out_scale[:, self._sample] ** 2 @ self._stands_for
-        outliers = done.outliers.sum(axis=(0, 1)) @ self._stands_for
+        error = self._layer.hessian.error(done.errors, self._feedback.order)
+        error = error / self._out_scale[:, self._sample] ** 2 @ self._multiplicity
+        outliers = done.outliers.sum(axis=(0, 1)) @ self._multiplicity
         other = 4 * float(outliers) + sum(scale.nbytes for scale in self._stored_scales)
-        if not self.style.uniform:
+        if not self.config.uniform:
             other += table.nbytes + (self._layer.view.shape[0] if len(table.stored) > 1 else 0)
             return CodingEstimate(float(error.sum()), math.log2(levels), other)
-        usual = done.indices[:, :, self._stands_for == self._stands_for.max()]
+        usual = done.indices[:, :, self._multiplicity == self._multiplicity.max()]
         bits = symbol_bits(usual.reshape(-1, usual.shape[2]), 2 * _UNIFORM_REACH + 1)
         return CodingEstimate(float(error.sum()), bits, other)
 
@@ -110,7 +121,7 @@ class CodebookEncoder:
             apart = apart - view.tensor(done.errors, order).reshape(-1)[positions]
         if suits_half(apart):
             apart = apart.astype(np.float16)
-        if self.style.uniform:
+        if self.config.uniform:
             low, high = int(indices.min()), int(indices.max())
             indices -= np.uint8(low)
             table = Codebook(table.stored[:, : high - low + 1], table.offset + low, table.scale)
@@ -125,11 +136,11 @@ class CodebookEncoder:
             scales=self._stored_scales,
             outlier_positions=positions if positions.size else None,
             outlier_values=apart if positions.size else None,
-            radix=None if self.style.uniform else int(levels),
+            radix=None if self.config.uniform else int(levels),
         )
 
     def _round(self, levels: float, outputs: Array | slice) -> tuple[Codebook, Rounded]:
-        table, limit = self._steps(levels) if self.style.uniform else self._codebooks(int(levels))
+        table, limit = self._steps(levels) if self.config.uniform else self._codebooks(int(levels))
         order, out_scale = self._feedback.order, np.ascontiguousarray(self._out_scale[:, outputs])
         grid = CodebookGrid(
             table.levels,
@@ -140,13 +151,12 @@ class CodebookEncoder:
             np.ascontiguousarray(np.broadcast_to(limit, order.shape), np.float32),
             self._layer.keeps_zeros,
         )
-        return table, round_to_grid(
-            self._ordered(self._values[:, :, outputs]), self._feedback, grid
-        )
+        values = self._ordered(self._values[:, :, outputs])
+        return table, round_to_grid(values, self._feedback, grid)
 
     def _steps(self, levels: float) -> tuple[Codebook, Array]:
         power = np.square(self._scaled_sample, dtype=np.float64).mean(axis=(0, 1))
-        spread = math.sqrt(np.average(power, weights=self._stands_for)) or 1.0
+        spread = math.sqrt(np.average(power, weights=self._multiplicity)) or 1.0
         step = float(np.float32(_GAUSSIAN_WIDTH * spread / levels))
         stored = np.arange(2 * _UNIFORM_REACH + 1, dtype=np.uint8)[None]
         return Codebook(stored, -_UNIFORM_REACH, step), np.array(step)
@@ -156,7 +166,7 @@ class CodebookEncoder:
         if self._layer.keeps_zeros:
             rows[np.arange(len(rows)), np.abs(rows).argmin(axis=1)] = 0
         table = Codebook.of(rows, self._layer.table_bits)
-        if not self.style.outlier_share:
+        if not self.config.outlier_share:
             return table, np.array(np.inf)
         noise = sum(fit.bins.error(row) for fit, row in zip(self._fits, table.levels, strict=True))
         return table, np.sqrt(_OUTLIER_WORTH * noise / self._values.size / self._importance)
@@ -166,14 +176,14 @@ class CodebookEncoder:
         """For each table, the clusterings of its values, weighted by their inputs' importance."""
         sample = self._scaled_sample
         tables = self._in_table[self._feedback.order, None] + self._out_table[:, None, self._sample]
-        counts = np.broadcast_to(self._stands_for, sample.shape)
+        counts = np.broadcast_to(self._multiplicity, sample.shape)
         weights = self._importance[:, :, None] * counts
         fits = []
         for table in range(self._in_table.max() + self._out_table.max() + 1):
-            own = np.broadcast_to(
-                tables == table if (tables == table).any() else True, sample.shape
-            )
-            fits.append(_weighted(sample[own], counts[own], weights[own], self.style.outlier_share))
+            inside = tables == table
+            inside = np.broadcast_to(inside if inside.any() else True, sample.shape)
+            parts = sample[inside], counts[inside], weights[inside]
+            fits.append(_weighted(*parts, self.config.outlier_share))
         return fits
 
     def _scales(self) -> tuple[Array, Array]:
@@ -181,19 +191,19 @@ class CodebookEncoder:
         squares = np.square(self._values)
         groups, inputs, outputs = squares.shape
         in_scale, out_scale = np.ones(inputs, np.float32), np.ones((groups, outputs), np.float32)
-        steps = 3 if self.style.uniform else 8  # in an octave; few deflate better
-        if self.style.out_scales:
+        steps = 3 if self.config.uniform else 8  # in an octave; few deflate better
+        if self.config.out_scales:
             out_scale = _near_one(squares.mean(axis=1), steps)
         power = np.ones(inputs)
-        if self.style.in_scales:
+        if self.config.in_scales:
             power = np.einsum("gio,go->i", squares, out_scale**-2)
-        if self.style.uniform:
+        if self.config.uniform:
             importance = np.empty((groups, inputs))
             np.put_along_axis(importance, self._feedback.order, self._feedback.importance, axis=1)
             power = np.sqrt(power) / np.exp(np.log(importance).mean(axis=0))
-        if self.style.in_scales or self.style.uniform:
+        if self.config.in_scales or self.config.uniform:
             in_scale = _near_one(power, steps)
-        if self.style.out_scales and self.style.in_scales and not self.style.uniform:
+        if self.config.out_scales and self.config.in_scales and not self.config.uniform:
             out_scale = _near_one(np.einsum("gio,i->go", squares, in_scale**-2), steps)
         return in_scale, out_scale
 
@@ -210,11 +220,11 @@ class CodebookEncoder:
         """The table of each input and of each output. Only the side along axis 0 has several."""
         groups, inputs, outputs = scaled.shape
         tables = [np.zeros(inputs, np.int32), np.zeros((groups, outputs), np.int32)]
-        if self.style.groups > 1:
+        if self.config.groups > 1:
             side = int(self._layer.view.outputs_first)
             power = np.einsum("gio,gio->go" if side else "gio,gio->i", scaled, scaled)
             spread = np.log2(_near_one(power, 16))
-            centres = KMeans(Bins.of_sorted(np.sort(spread, None))).centroids(self.style.groups)
+            centres = KMeans(Bins.of_sorted(np.sort(spread, None))).centroids(self.config.groups)
             tables[side][:] = nearest_level(spread, centres).reshape(spread.shape)
         return tables[0], tables[1]
 

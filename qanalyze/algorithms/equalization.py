@@ -7,6 +7,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from qanalyze.algorithms.proposals import Proposal
@@ -22,7 +24,9 @@ def _equal_ranges(peaks: ChannelPeaks) -> Array | None:
     return None if peaks.ahead is None else np.asarray(np.sqrt(peaks.ahead / peaks.weights))
 
 
-def propose_equalization(trials: RecipeTrials, recipe: Recipe, plan: QuantPlan) -> list[Proposal]:
+def propose_equalization(
+    trials: RecipeTrials, recipe: Recipe, plan: QuantPlan
+) -> Iterator[Proposal]:
     """The equalization that lowers each pair of layers' noise at the output."""
     scalings = [*STRENGTHS, Scaling("equal weight ranges", _equal_ranges, when="always")]
     return propose_rescaling(trials, recipe, plan, "equalize", scalings)

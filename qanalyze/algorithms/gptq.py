@@ -38,20 +38,20 @@ class ErrorFeedback:
         return cls(order, _floored(power))
 
     @classmethod
-    def of(cls, covariance: Array, damping: float) -> ErrorFeedback:
-        """From [groups, inputs, inputs] second moments, singular or not.
+    def of(cls, hessian: Array, damping: float) -> ErrorFeedback:
+        """From a [groups, inputs, inputs] Hessian, singular or not.
 
-        `damping` raises the diagonal by about that share, which distrusts the correlations.
+        `damping` raises the diagonal by about that share, so that the correlations count for less.
         """
-        power = _floored(np.einsum("gii->gi", covariance))
+        power = _floored(np.einsum("gii->gi", hessian))
         order = np.argsort(-power, axis=1, kind="stable")
         groups, rising = np.arange(len(order))[:, None], order[:, ::-1]
-        matrix = covariance[groups[:, None], rising[:, :, None], rising[:, None, :]]
-        matrix, own = matrix.astype(np.float64), power[groups, rising]
-        typical = np.median(own, axis=1, keepdims=True)
-        np.einsum("gii->gi", matrix)[:] = own + damping * np.sqrt(own * typical)
+        matrix = hessian[groups[:, None], rising[:, :, None], rising[:, None, :]]
+        matrix, undamped = matrix.astype(np.float64), power[groups, rising]
+        typical = np.median(undamped, axis=1, keepdims=True)
+        np.einsum("gii->gi", matrix)[:] = undamped + damping * np.sqrt(undamped * typical)
         try:
-            # Reversed, the factor is upper triangular: covariance = U·Uᵀ in the order of rounding.
+            # Reversed, the factor is upper triangular: Hessian = U·Uᵀ in the order of rounding.
             upper = np.linalg.cholesky(matrix)[:, ::-1, ::-1]
         except np.linalg.LinAlgError:  # rounding in a huge channel outweighed the damping
             return cls.none(power)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from qanalyze.algorithms.bias_correction import propose_corrections
@@ -28,7 +28,7 @@ class Repair:
 
     action: Action
     """What a result calls its changes."""
-    propose: Callable[[RecipeTrials, Recipe, QuantPlan], list[Proposal]]
+    propose: Callable[[RecipeTrials, Recipe, QuantPlan], Iterable[Proposal]]
 
 
 REPAIRS = {

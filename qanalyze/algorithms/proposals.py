@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from qanalyze.evaluate.evaluation import Evaluation, gain
@@ -11,9 +11,7 @@ from qanalyze.recipes.recipe import Recipe
 from qanalyze.results.tune import Change
 
 _LEAST_SAVING = 0.05
-"""As a share of the noise that was there. Less may be chance."""
-
-
+"""A change must remove this share of its nodes' noise. Less may be chance."""
 _LEAST_GAIN = 0.05
 """The dB that changes must promise together to be worth measuring."""
 
@@ -26,13 +24,28 @@ class Proposal:
     apply: Callable[[Recipe], Recipe]
 
 
+@dataclass(frozen=True)
+class NoiseThreshold:
+    """Decides which falls in the noise of single nodes are worth a change."""
+
+    total: float
+    """The whole model's output noise on the screened samples."""
+    least: float
+    """A saving that is negligible beside the total."""
+
+    def gain(self, before: float, after: float) -> float | None:
+        """The dB that the model should gain. None if the saving is too small to count."""
+        helps = before - after > max(_LEAST_SAVING * before, self.least)
+        return gain_from(self.total, before - after) if helps else None
+
+
 def gain_from(noise: float, saved: float) -> float:
     """The dB gained if `saved` of `noise` went. Noises add only roughly, so it is 20 at most."""
     return -10 * math.log10(max(1 - saved / noise, 0.01)) if noise else 0.0
 
 
 def combinations(
-    proposals: Sequence[Proposal], recipe: Recipe
+    proposals: Iterable[Proposal], recipe: Recipe
 ) -> Iterator[tuple[Recipe, list[Change]]]:
     """The recipes worth measuring whole: with every proposal, then with the better half."""
     ranked = sorted(proposals, key=lambda proposal: -(proposal.change.gain or 0))
@@ -48,8 +61,3 @@ def combinations(
 def improves(before: Evaluation, after: Evaluation) -> bool:
     """Whether a whole model has less noise, and its worst output is no worse."""
     return after.noise < before.noise and (gain(before.qsnr, after.qsnr) or 0) >= 0
-
-
-def helps(before: float, after: float, negligible: float) -> bool:
-    """Whether a fall in noise is worth a change."""
-    return before - after > max(_LEAST_SAVING * before, negligible)

@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from qanalyze.algorithms.proposals import Proposal, gain_from, helps
+from qanalyze.algorithms.proposals import Proposal
 from qanalyze.algorithms.trials import RecipeTrials, sharing_groups
 from qanalyze.calibration.ranges import ChannelMaxima
 from qanalyze.evaluate.variants import Variant
@@ -33,8 +33,8 @@ _MINOR = 8
 _MAJOR = 20
 """A node with more than this many may yet be raised, and then do better unsmoothed."""
 _WEIGHT_FLOOR, _ACTIVATION_FLOOR = 0.01, 1.0
-"""A channel counts as at least this share of the median one. A quiet activation channel is never
-stretched, as it may be livelier on other data."""
+"""A channel counts as at least this share of the median one. A small activation channel is never
+scaled up, as it may be larger on other data."""
 _DIGITS = 5
 
 
@@ -73,29 +73,22 @@ class _Site:
     def sources(self) -> list[str]:
         """The tensors whose ranges change."""
         divided = {name_of(self.node.inputs[0]), *(name_of(n.outputs[0]) for n in self.path)}
-        quantizers = (
-            quantizer.source
-            for unit in self.units
-            for quantizer in unit.quantizers
-            if quantizer.tensor in divided
-        )
-        return list(dict.fromkeys([name_of(self.node.inputs[0]), *quantizers]))
+        sources = (q.source for unit in self.units for q in unit.quantizers if q.tensor in divided)
+        return list(dict.fromkeys([name_of(self.node.inputs[0]), *sources]))
 
 
 def propose_rescaling(
     trials: RecipeTrials, recipe: Recipe, plan: QuantPlan, kind: str, scalings: Sequence[Scaling]
-) -> list[Proposal]:
+) -> Iterator[Proposal]:
     """For each node that takes an adjustment of this kind, the scaling that helps it most."""
-    sites = {
-        name_of(s.node): s for s in _sites(trials, recipe, plan) if adjust.kind_of(s.path) == kind
-    }
+    sites = {name_of(site.node): site for site in _sites(trials, recipe, plan, kind)}
     if not sites:
-        return []
-    whole, least = trials.noise_threshold(recipe, plan)
-    label = f"Trying to {kind}"
+        return
+    threshold = trials.noise_threshold(recipe, plan)
+    least, label = threshold.least, f"Trying to {kind}"
     before = trials.screen({name: _variant(trials, s, recipe) for name, s in sites.items()}, label)
     sites = {name: site for name, site in sites.items() if before[name] > 2 * least}
-    # Scales are judged on samples that did not set them, as it is on those that they clip.
+    # Scales are judged on samples that did not set them, since only those can be clipped.
     parts = _extremes(trials, sites.values())
     sites = {n: s for n, s in sites.items() if all(part.keys() >= {*s.sources} for part in parts)}
     peaks = {name: _peaks(trials, site, parts[0]) for name, site in sites.items()}
@@ -124,44 +117,36 @@ def propose_rescaling(
         major = (s.units[-1] for n, s in sites.items() if n in best and before[n] > _MAJOR * least)
         bare = [replace(unit, inputs={}, outputs=[]) for unit in major if unit.inputs]
         trials.unsmoothed = trials.each_alone(bare, recipe, "Quantizing each weight alone")
-    proposals = []
     for name, (noise, scaling) in best.items():
-        if helps(before[name], noise, least):
-            site, gain = sites[name], gain_from(whole, before[name] - noise)
+        if (gain := threshold.gain(before[name], noise)) is not None:
+            site = sites[name]
             extremes = {n: np.max([part[n] for part in parts], axis=0) for n in site.sources}
             if adjustment := _adjustment(site, scaling, _peaks(trials, site, extremes)):
                 change = Change(name=name, action=adjustment.kind, detail=scaling.name, gain=gain)
-                proposals.append(Proposal(change, partial(_apply, site, adjustment)))
-    return proposals
+                yield Proposal(change, partial(_apply, site, adjustment))
 
 
-def _sites(trials: RecipeTrials, recipe: Recipe, plan: QuantPlan) -> Iterator[_Site]:
-    simulator = trials.simulator
-    nodes = {name_of(node): node for node in all_nodes(simulator.model.graph)}
-    unit_of = {
-        name_of(node): unit.name for unit in simulator.placement.units for node in unit.nodes
-    }
+def _sites(trials: RecipeTrials, recipe: Recipe, plan: QuantPlan, kind: str) -> Iterator[_Site]:
+    nodes = {name_of(node): node for node in all_nodes(trials.simulator.model.graph)}
+    unit_of = {name_of(node): name for name, unit in trials.units.items() for node in unit.nodes}
     placed = {unit.name: unit for unit in plan.units}
-    own = {unit.name: unit for unit in trials.reaching_units(plan)}
     rounded = {quantizer.tensor for unit in plan.units for quantizer in unit.outputs}
     # Rescaling a shared weight would store it twice.
     shared = {u.name for group in sharing_groups(trials, plan.units) if group[1:] for u in group}
     taken = shared | {adjustment.node for adjustment in recipe.adjustments}
-    for name, unit in own.items():
-        node = nodes.get(name)
-        if node is None or name in taken or 1 not in unit.weights:
+    for unit in trials.reaching_units(plan):
+        node = nodes.get(unit.name)
+        if node is None or unit.name in taken or 1 not in unit.weights:
             continue
         if adjust.scalable_layout(node) is None:
             continue
         path = adjust.folding_path(node)
         owners = list(dict.fromkeys(unit_of.get(name_of(step), "") for step in path))
         ahead = [placed[owner] for owner in owners if owner in placed]
-        quantizer = unit.inputs.get(0)
-        on_grid = name_of(node.inputs[0]) in rounded or (
-            quantizer and quantizer.source != quantizer.tensor
-        )
+        shares_range = 0 in unit.inputs and unit.inputs[0].source != unit.inputs[0].tensor
+        on_grid = shares_range or name_of(node.inputs[0]) in rounded
         judged = any(step.outputs[0].name in trials.outputs for step in path)
-        if judged or not shared.isdisjoint(owners):
+        if adjust.kind_of(path) != kind or judged or not shared.isdisjoint(owners):
             continue
         # Values that are on a grid already would only be rounded twice.
         if ahead[0].name == owners[0] if ahead else not on_grid:
@@ -170,10 +155,8 @@ def _sites(trials: RecipeTrials, recipe: Recipe, plan: QuantPlan) -> Iterator[_S
 
 def _extremes(trials: RecipeTrials, sites: Collection[_Site]) -> list[dict[str, Array]]:
     """For each part of the calibration data, the `ChannelMaxima` of the tensors that are finite."""
-    layouts = [(site, adjust.scalable_layout(site.node)) for site in sites]
-    axes = {
-        name: layout.activation_axis for site, layout in layouts if layout for name in site.sources
-    }
+    layouts = [(site.sources, adjust.scalable_layout(site.node)) for site in sites]
+    axes = {name: layout.activation_axis for names, layout in layouts if layout for name in names}
     parts = [
         [ChannelMaxima(name, axis, batches=firsts) for name, axis in axes.items()]
         for firsts in (part.firsts for part in trials.calib_parts)
@@ -191,8 +174,7 @@ def _peaks(trials: RecipeTrials, site: _Site, extremes: Mapping[str, Array]) -> 
     if activations.shape != weights.shape or not np.isfinite(weights).all():
         return None
     first, ahead = site.units[0], None
-    head = next(u.head for u in trials.simulator.placement.units if u.name == first.name)
-    if site.units[1:] and 1 in first.weights and weight_layout(head):
+    if site.units[1:] and 1 in first.weights and weight_layout(trials.units[first.name].head):
         layout, weight = _folded_weight(trials, first)
         if layout.outputs == len(weights) and np.isfinite(weight).all():
             ahead = _floored(layout.output_peaks(weight))
@@ -240,18 +222,15 @@ def _variant(
         return runner.variant([first], recipe)
     part = runner.sessions.extract(site.units, [site.units[-1].tensor], site.path if others else ())
     if adjustment is not None and extremes is not None:
-        adjusted = adjust.apply_adjustments(
-            part, [adjustment if others else replace(adjustment, kind="smooth")]
-        )
+        applied = adjustment if others else replace(adjustment, kind="smooth")
+        adjusted = adjust.apply_adjustments(part, [applied])
         part, values = adjusted.model, values_by_name(adjusted.model.graph)
         for name, rescaled in adjusted.rescaled.items():
             values[rescaled.name].name = name
         ends = {name: (extremes[name] / adjustment.scales).max(axis=1) for name in site.sources}
         ranges = {name: Range(-low, high) for name, (low, high) in ends.items()}
-        recipe = replace(
-            forget_weights([unit.name for unit in site.units], recipe),
-            ranges=recipe.ranges | ranges,
-        )
+        recipe = forget_weights([unit.name for unit in site.units], recipe)
+        recipe = replace(recipe, ranges=recipe.ranges | ranges)
     session = runner.sessions.quantize(part, site.units, recipe)
     if not others:
         return {first.name: (session,)}
@@ -259,18 +238,16 @@ def _variant(
 
 
 def forget_weights(names: Collection[str], recipe: Recipe) -> Recipe:
-    """`recipe` without what it knew of these nodes' weights."""
-    return replace(
-        recipe,
-        weight_scales={n: own for n, own in recipe.weight_scales.items() if n not in names},
-        bias_corrections={n: own for n, own in recipe.bias_corrections.items() if n not in names},
-    )
+    """`recipe` without the weight scales and bias corrections of these nodes."""
+    scales = {node: kept for node, kept in recipe.weight_scales.items() if node not in names}
+    biases = {node: kept for node, kept in recipe.bias_corrections.items() if node not in names}
+    return replace(recipe, weight_scales=scales, bias_corrections=biases)
 
 
 def _apply(site: _Site, adjustment: Adjustment, recipe: Recipe) -> Recipe:
     gone = {name_of(step.outputs[0]) for step in site.path}
     return replace(
         forget_weights([unit.name for unit in site.units], recipe),
-        ranges={name: own for name, own in recipe.ranges.items() if name not in gone},
+        ranges={name: bounds for name, bounds in recipe.ranges.items() if name not in gone},
         adjustments=[*recipe.adjustments, adjustment],
     )

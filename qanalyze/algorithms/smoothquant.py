@@ -9,7 +9,7 @@ The division is one Mul, or free if a normalisation feeds only that node.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -38,7 +38,7 @@ STRENGTHS = (
 )
 
 
-def propose_smoothing(trials: RecipeTrials, recipe: Recipe, plan: QuantPlan) -> list[Proposal]:
+def propose_smoothing(trials: RecipeTrials, recipe: Recipe, plan: QuantPlan) -> Iterator[Proposal]:
     """The smoothing that lowers each node's noise at the output."""
     return propose_rescaling(trials, recipe, plan, "smooth", STRENGTHS)
 

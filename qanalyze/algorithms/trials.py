@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from qanalyze.algorithms.proposals import NoiseThreshold
 from qanalyze.calibration.calibration import Statistic
 from qanalyze.data import Dataset
 from qanalyze.data.split import evenly_spaced, thinned
@@ -33,7 +34,7 @@ SCREEN_WORK, _LEAST_SCREENED, _MOST_SCREENED = 2.5e11, 8, 64
 _ELEMENT_WORK, _SESSION_WORK = 20, 3e6
 """Writing a value, and starting a session, take as long as this many."""
 _NEGLIGIBLE = 0.003
-"""A share of the noise that the target allows."""
+"""A saving below this share of the noise that the target allows is not worth a change."""
 _MOST_LACKING = 10.0
 
 
@@ -58,12 +59,11 @@ class RecipeTrials:
         self.simulator = Simulator(self.context, recipe, calib)
         self.first_recipe, self.first_plan = self.simulator.complete(recipe)
         require_kept(self.simulator, self.first_plan, self.outputs)
-        self.runner = self._new_runner()
+        self._index_simulator()
         self.first_evaluation = self.measure(self.first_recipe, self.first_plan)
-        self.work = sum(self.costs.macs.values()) + _ELEMENT_WORK * sum(
-            self.costs.elements.values()
-        )
+        self.work: float = sum(self.costs.macs.values())
         """The time of one sample's run, in multiply-accumulates."""
+        self.work += _ELEMENT_WORK * sum(self.costs.elements.values())
         self.work += _SESSION_WORK * (len(self.first_plan.units) + 1)
         screened = self._screening_batches()
         self._screened = self._references.subset(screened)
@@ -72,7 +72,6 @@ class RecipeTrials:
         """The calibration data, its first part without the screened samples if that can be."""
         if rest and calib is data:
             self.calib_parts = [data.subset(rest), self._screened.data]
-        self._alone: dict[tuple[NodeSession, ...], float] = {}
 
     def check(self) -> None:
         """Raise if the time is up."""
@@ -92,8 +91,8 @@ class RecipeTrials:
         """Have the simulator and the runner hold the float model as `recipe` adjusts it."""
         if (simulator := self.simulator_for(recipe)) is not self.simulator:
             simulator.calibration.adopt(self.simulator.calibration)
-            self.simulator, self._alone = simulator, {}
-            self.runner = self._new_runner()
+            self.simulator = simulator
+            self._index_simulator()
 
     def complete(self, recipe: Recipe) -> tuple[Recipe, QuantPlan]:
         """Switch to a recipe, and calibrate what it lacks."""
@@ -102,7 +101,7 @@ class RecipeTrials:
         return self.simulator.complete(recipe)
 
     def measure(self, recipe: Recipe, plan: QuantPlan, data: Dataset | None = None) -> Evaluation:
-        """The whole model of the recipe in use, on `data` or else on the trials' own."""
+        """The whole model of the recipe in use, on `data` or else on `self.data`."""
         whole, label = self.runner.variant(plan.units, recipe), "Measuring a candidate"
         if data is None:
             return self.runner.measure(whole, [whole], self._references, label, whole)[0]
@@ -112,19 +111,17 @@ class RecipeTrials:
     def screen(self, variants: Mapping[K, Variant], label: str) -> dict[K, float]:
         """The output noise of variants that are float but for a few nodes."""
         evaluations = self.runner.measure({}, list(variants.values()), self._screened, label)
-        return {
-            key: evaluation.noise for key, evaluation in zip(variants, evaluations, strict=True)
-        }
+        return {key: found.noise for key, found in zip(variants, evaluations, strict=True)}
 
     def alone(
         self, trials: Mapping[K, tuple[NodeQuantConfig, Recipe]], label: str
     ) -> dict[K, float]:
         """The output noise with just one unit quantized, for each trial. It is remembered."""
-        variants = {key: self.runner.variant([unit], own) for key, (unit, own) in trials.items()}
-        known = {key: tuple(chain(*own.values())) for key, own in variants.items()}
-        new = {known[key]: own for key, own in variants.items() if known[key] not in self._alone}
+        variants = {key: self.runner.variant([unit], how) for key, (unit, how) in trials.items()}
+        sessions = {key: tuple(chain(*variant.values())) for key, variant in variants.items()}
+        new = {sessions[key]: variants[key] for key in trials if sessions[key] not in self._alone}
         self._alone |= self.screen(new, label)
-        return {key: self._alone[own] for key, own in known.items()}
+        return {key: self._alone[sessions[key]] for key in trials}
 
     def each_alone(
         self, units: Sequence[NodeQuantConfig], recipe: Recipe, label: str
@@ -134,11 +131,10 @@ class RecipeTrials:
 
     def reaching_units(self, plan: QuantPlan) -> list[NodeQuantConfig]:
         """The units that reach an output, each without the quantizers that a later one repeats."""
-        heads = {unit.name: unit.head for unit in self.simulator.placement.units}
         repeated: set[str] = set()
         parts = []
         for unit in reversed(plan.units):
-            passes = operator(heads[unit.name]).keeps_scale
+            passes = operator(self.units[unit.name].head).keeps_scale
             inputs = {i: t for i, t in unit.inputs.items() if not (passes and t.source in repeated)}
             outputs = [quantizer for quantizer in unit.outputs if quantizer.source not in repeated]
             repeated.update(quantizer.source for quantizer in unit.inputs.values())
@@ -146,15 +142,19 @@ class RecipeTrials:
                 parts.append(replace(unit, inputs=inputs, outputs=outputs))
         return parts[::-1]
 
-    def noise_threshold(self, recipe: Recipe, plan: QuantPlan) -> tuple[float, float]:
+    def noise_threshold(self, recipe: Recipe, plan: QuantPlan) -> NoiseThreshold:
         """A model's noise on the screened samples, and the part that is not worth a change."""
         whole = self.runner.variant(plan.units, recipe)
         noise = self.screen({"whole": whole}, "Measuring a candidate")["whole"]
-        return noise, _NEGLIGIBLE * noise * 10 ** (-min(max(self.lacking, 0), _MOST_LACKING) / 10)
+        allowed = 10 ** (-min(max(self.lacking, 0), _MOST_LACKING) / 10)
+        return NoiseThreshold(noise, _NEGLIGIBLE * noise * allowed)
 
-    def _new_runner(self) -> VariantRunner:
+    def _index_simulator(self) -> None:
+        self.units = {unit.name: unit for unit in self.simulator.placement.units}
+        """The float nodes of each unit, by name."""
         nodes = {unit.name for unit in self.first_plan.units}
-        return VariantRunner(self.simulator, nodes, self.evaluator.tensors, self.check)
+        self.runner = VariantRunner(self.simulator, nodes, self.evaluator.tensors, self.check)
+        self._alone: dict[tuple[NodeSession, ...], float] = {}
 
     def _screening_batches(self) -> list[int]:
         """The batches to try single nodes on: the noisiest, which set the QSNR, and some others."""
@@ -172,19 +172,12 @@ def sharing_groups(
     trials: RecipeTrials, units: Sequence[NodeQuantConfig]
 ) -> list[list[NodeQuantConfig]]:
     """The units, with those that store one weight together, even if one reads it transposed."""
-    heads = {unit.name: unit.head for unit in trials.simulator.placement.units}
     groups: dict[object, list[NodeQuantConfig]] = {}
     for unit in units:
         key: object = unit.name
         for index in unit.weights:
-            array = float_constant(heads[unit.name].inputs[index])
+            array = float_constant(trials.units[unit.name].head.inputs[index])
             if array is not None and array.ndim > 1:
-                key = (
-                    *sorted(array.shape),
-                    array.min(),
-                    array.max(),
-                    array.flat[0],
-                    array.flat[-1],
-                )
+                key = *sorted(array.shape), array.min(), array.max(), array.flat[0], array.flat[-1]
         groups.setdefault(key, []).append(unit)
     return list(groups.values())

@@ -19,7 +19,7 @@ Units = Sequence[NodeQuantConfig]
 
 
 class UnitTrials:
-    """Resumes from cuts, unless the model in stages would not compute what it does whole."""
+    """Runs only the stages that differ, or each model whole if stages would change its values."""
 
     def __init__(
         self, simulator: Simulator, recipe: Recipe, plan: QuantPlan, evaluator: Evaluator
@@ -45,11 +45,8 @@ class UnitTrials:
         return [evaluation.qsnr for evaluation in evaluations]
 
     def _whole(self, units: Units) -> float | None:
-        simulator, context, plan = (
-            self._simulator,
-            self._simulator.context,
-            QuantPlan(list(units), []),
-        )
+        simulator, context = self._simulator, self._simulator.context
+        plan = QuantPlan(list(units), [])
         source = simulator.converted(plan.opset)[0]
         model = quantize_model(source, plan, self._recipe, simulator.weights).model
         flat = inline_branches(model, context.branches)

@@ -67,12 +67,8 @@ def sweep(min_qsnr: float | None, bits_an_element: float | None) -> list[str]:
 
 def mark_best(trials: Sequence[CodecTrial]) -> list[CodecTrial]:
     """Mark the trials that no other beats in size or quality without losing in the other."""
-    points = [(t.bytes, t.quality) for t in trials if t.bytes is not None and t.quality is not None]
-    front = {
-        (size, quality)
-        for size, quality in points
-        if not any(s <= size and q >= quality and (s, q) != (size, quality) for s, q in points)
-    }
+    points = {(t.bytes, t.quality) for t in trials if t.bytes is not None and t.quality is not None}
+    front = {p for p in points if not any(s <= p[0] and q >= p[1] for s, q in points - {p})}
     return [replace(trial, best=(trial.bytes, trial.quality) in front) for trial in trials]
 
 

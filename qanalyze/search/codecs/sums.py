@@ -40,7 +40,7 @@ class CodecSums:
         self.by_step = np.zeros((FEEDBACK_NOISE + 1, self.steps or 1))
 
     def measure(self, arrays: Iterable[tuple[int, Array]]) -> None:
-        """Encode and decode the steps of one tensor. A sequence also runs the other way."""
+        """Encode and decode one tensor's steps. A sequence runs with and without error feedback."""
         ways = [self.feedback, not self.feedback] if self.steps else [False]
         streams = {way: Stream(self.spec.text, error_feedback=way) for way in ways}
         running: dict[int, Array] = {}

@@ -1,11 +1,20 @@
-"""Spending a budget: allocate, code, check against the real file or output, and confirm."""
+"""Compressing a model to a size, or to an output QSNR.
+
+1. Shuffle the batches. 1/8 are held out for the reported figures, 3/16 (32 at most) judge the
+   options, and the rest give each weight's Hessian.
+2. List each tensor's options, as bytes and output noise (`encodings.py`, `rate_distortion.py`).
+3. Pick one option of each tensor (`allocate.py`), and code the tensors.
+4. The picks rest on estimates, so correct the budget by the real file's size or measured noise,
+   and pick again until the result is close.
+5. Measure on the held-out samples. If a QSNR target is missed there, aim higher and repeat.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -34,9 +43,9 @@ from qanalyze.units import parse_size
 _ROUNDS = 6
 _CLOSE_SIZE = 0.998  # of the budget
 _CLOSE_DECIBELS = 0.25
-_MARGIN_DECIBELS = (0.1, 1.0)  # two standard errors of the trial samples, within these bounds
+_MARGIN_DECIBELS = (0.1, 1.0)  # two standard errors of the validation samples, within these bounds
 _CURVE_POINTS = 48
-_SURVEY_BITS = (2.5, 6.0)  # styles are compared within this range, where noise is still additive
+_SURVEY_BITS = (2.5, 6.0)  # configs are compared within this range, where noise is still additive
 _USUAL_BITS = 4.5
 _HELD_OUT_SHARE, _VALIDATION_SHARE = 1 / 8, 3 / 16
 _MOST_VALIDATED = 32  # batches: each runs several times for every tensor, and its outputs are held
@@ -49,6 +58,8 @@ _NO_DATA = (
 
 @dataclass(frozen=True)
 class _Attempt:
+    """One option of each tensor, really coded."""
+
     picks: Sequence[int]
     fits: dict[int, Fit]
     compressed: CompressedModel
@@ -62,9 +73,10 @@ def plan_budget(
     outputs: Sequence[str],
 ) -> CompressionPlan:
     """Meet `request.max_size` or `request.min_output_qsnr`, or come as near as possible."""
+    budget = None if request.max_size is None else parse_size(request.max_size, context.loaded.size)
     search = _BudgetSearch(context, source, weights, request, outputs)
-    if request.max_size is not None:
-        return search.to_size(parse_size(request.max_size, context.loaded.size))
+    if budget is not None:
+        return search.to_size(budget)
     assert request.min_output_qsnr is not None
     return search.to_quality(request.min_output_qsnr)
 
@@ -100,23 +112,14 @@ class _BudgetSearch:
         self._request, self._outputs = request, outputs
         self._split = _split(context.data) if outputs else None
         self._notes = [_NO_DATA] if self._split is None else _data_notes(context.data)
-
-    @cached_property
-    def _evaluator(self) -> WeightEvaluator | None:
-        if self._split is None:
-            return None
-        names = [weight.name for weight in self._weights]
-        evaluator = Evaluator(self._context, self._outputs)
-        return WeightEvaluator(evaluator, self._source, names, self._split.validation)
-
-    @cached_property
-    def _table(self) -> RateDistortionTable:
-        observable = () if self._split is None else self._context.reference.stage
-        sites = [site_of(weight, observable) for weight in self._weights]
-        hessians = HessianCollector(self._context, self._split)
-        return RateDistortionTable(
-            sites, hessians, self._evaluator, self._request, self._context.runtime.workers
-        )
+        self._evaluator: WeightEvaluator | None = None
+        if self._split is not None:
+            names, evaluator = [weight.name for weight in weights], Evaluator(context, outputs)
+            self._evaluator = WeightEvaluator(evaluator, source, names, self._split.validation)
+        observable = () if self._split is None else context.reference.stage
+        sites = [site_of(weight, observable) for weight in weights]
+        hessians, workers = HessianCollector(context, self._split), context.runtime.workers
+        self._table = RateDistortionTable(sites, hessians, self._evaluator, request, workers)
 
     def to_size(self, budget: int) -> CompressionPlan:
         """The least noise in a file of at most `budget` bytes."""
@@ -135,7 +138,7 @@ class _BudgetSearch:
             picks = allocator.within(room)
             if picks != attempt.picks:
                 attempt = self._attempt(picks)
-                best = min(best, attempt, key=lambda own: self._rank(own, budget))
+                best = min(best, attempt, key=partial(self._rank, budget=budget))
             elif over <= 0 or picks == allocator.smallest:
                 break
             close = _CLOSE_SIZE * budget <= attempt.compressed.size <= budget
@@ -160,14 +163,9 @@ class _BudgetSearch:
         aim = target
         for retry in range(_ROUNDS):
             attempt = self._reach(aim)
-            if (
-                attempt.compressed.size >= self._context.loaded.size
-            ):  # decoders outweigh tiny tensors
-                attempt = min(
-                    attempt,
-                    self._attempt(table.allocator().reaching(0)),
-                    key=lambda own: own.compressed.size,
-                )
+            if attempt.compressed.size >= self._context.loaded.size:  # decoders outweigh the gain
+                lossless = self._attempt(table.allocator().reaching(0))
+                attempt = min(attempt, lossless, key=lambda a: a.compressed.size)
             confirmed = self._confirm(attempt)
             reached = confirmed.qsnr if confirmed else None
             if reached is None or reached >= target or not attempt.fits:
@@ -188,7 +186,7 @@ class _BudgetSearch:
         return replace(self._plan(attempt, confirmed), missed=missed)
 
     def _reach(self, target: float) -> _Attempt:
-        """The smallest attempt that passes on the trial samples, with a margin for other ones."""
+        """The smallest attempt that passes on the validation samples, with a margin for others."""
         assert self._evaluator is not None
         allowed, tried = 10 ** (-target / 10), []
         passed: list[_Attempt] = []
@@ -199,7 +197,7 @@ class _BudgetSearch:
             tried.append(picks)
             attempt = self._attempt(picks)
             coded = attempt.compressed.coded
-            noise = self._evaluator.measure({name: own.decode() for name, own in coded.items()})
+            noise = self._evaluator.measure({name: coded[name].decode() for name in coded})
             margin = float(np.clip(20 * math.log10(1 + noise.standard_error), *_MARGIN_DECIBELS))
             spare = qsnr_of(1, max(noise.noises)) - target - margin
             if spare >= 0:
@@ -208,7 +206,7 @@ class _BudgetSearch:
                     break
             push = _CLOSE_DECIBELS / 2 * (1 if passed else 2**turn)
             allowed = self._estimate(attempt) * 10 ** ((spare - push) / 10)
-        return min(passed or [attempt], key=lambda own: own.compressed.size)
+        return min(passed or [attempt], key=lambda a: a.compressed.size)
 
     def _attempt(self, picks: Sequence[int], *, remeasure: bool = False) -> _Attempt:
         fits = self._table.code(picks, remeasure=remeasure)
@@ -230,19 +228,16 @@ class _BudgetSearch:
 
     def _plan(self, attempt: _Attempt, confirmed: Evaluation | None) -> CompressionPlan:
         table, split, choices = self._table, self._split, {}
-        for index, (encoding_options, pick) in enumerate(
-            zip(table.options_by_tensor, attempt.picks, strict=True)
-        ):
-            option, fit = encoding_options[pick], attempt.fits.get(index)
-            if fit is None or option.recipe is None:
-                shrinks = any(other.nbytes < option.nbytes for other in encoding_options)
+        for index, options in enumerate(table.options):
+            option, fit = options[attempt.picks[index]], attempt.fits.get(index)
+            if fit is None or option.encoding is None:
+                shrinks = any(other.nbytes < option.nbytes for other in options)
                 choice = TensorChoice(skipped="worth its bytes in float" if shrinks else NO_SHRINK)
             else:
-                heard = split is not None and index not in table.unreached
-                alone = qsnr_of(1, option.noise) if heard else None
-                choice = TensorChoice(
-                    fit, method=method_of(option.recipe, fit.coded), output_qsnr=alone
-                )
+                is_measured = split is not None and index not in table.unreached
+                qsnr = qsnr_of(1, option.noise) if is_measured else None
+                method = method_of(option.encoding, fit.coded)
+                choice = TensorChoice(fit, method=method, output_qsnr=qsnr)
             choices[self._weights[index].name] = choice
         if table.unreached:
             names = listing((self._weights[index].name for index in sorted(table.unreached)), 3)
@@ -250,14 +245,13 @@ class _BudgetSearch:
                 f"On this data the outputs do not depend on {names}. They got about as many "
                 "bits as the other tensors."
             )
+        samples = (split.held_out or split.fit).samples if split else 0
         return CompressionPlan(
             choices=choices,
             compressed=attempt.compressed,
             evaluation=confirmed,
-            samples=(split.held_out or split.fit).samples if split else 0,
-            search_samples=self._context.data.samples - split.held_out.samples
-            if split and split.held_out
-            else 0,
+            samples=samples,
+            search_samples=self._context.data.samples - samples if split and split.held_out else 0,
             curve=self._curve(attempt, confirmed.qsnr if confirmed else None),
             curve_of="output" if split else "weights",
             notes=self._notes,
@@ -267,8 +261,8 @@ class _BudgetSearch:
         """The tensors' noises added up at each size, and shifted to pass through the result."""
         allocator, fixed = self._table.allocator(), self._fixed(attempt)
         count = len(self._weights) if self._split is None else 1  # their mean, not their sum
-        own = qsnr_of(count, self._estimate(attempt))
-        shift = measured - own if measured is not None and math.isfinite(measured - own) else 0.0
+        shift = 0.0 if measured is None else measured - qsnr_of(count, self._estimate(attempt))
+        shift = shift if math.isfinite(shift) else 0.0
         least, most = (allocator.total(allocator.within(size))[0] for size in (0, math.inf))
         sizes = np.geomspace(least + 1, most + 1, _CURVE_POINTS)
         totals = [allocator.total(allocator.within(size)) for size in sizes]

@@ -7,17 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qanalyze.codecs.coded import Coded
-from qanalyze.codecs.elbow import auto_fit
 from qanalyze.codecs.entropy import encode_coded
-from qanalyze.codecs.fitting import Fit, Fitter
+from qanalyze.codecs.fitting import Fit
 from qanalyze.graph.external import release
 from qanalyze.results.compress import CompressedTensor, ElbowSearch, ValueHistogram
-from qanalyze.rewrite.packed.model import decoder_bytes, packed_bytes
-from qanalyze.search.compression.request import CompressionRequest
+from qanalyze.rewrite.packed.model import packed_bytes
 from qanalyze.search.compression.weights import Weight
 
 NO_SHRINK = "would not shrink"
-_MOST_OVERHEAD = 4096
 _BINS = 64
 _SHOWN_VALUES = 1 << 18
 
@@ -33,35 +30,9 @@ class TensorChoice:
     output_qsnr: float | None = None
 
 
-def choose_by_rule(weight: Weight, request: CompressionRequest) -> TensorChoice:
-    """The codebook that `bits`, `min_qsnr` or `auto` gives one tensor."""
-    fitter = Fitter(weight.array, request.fit, None if request.archive else decoder_bytes)
-    floor, search = request.floor, None
-    if request.bits is not None:
-        fit = fitter.at_bits(request.bits)
-    else:
-        assert floor is not None
-        fit, search = auto_fit(fitter, floor) if request.auto else (fitter.at_qsnr(floor), None)
-    if request.force:
-        return TensorChoice(fit)
-    if floor is not None and fit.qsnr < floor:
-        reason = f"reaches {fit.qsnr:.1f} dB at {request.bits or 8} bits, not {floor:g} dB"
-        return TensorChoice(skipped=reason, search=search)
-    if not shrinks(fit.coded, request.archive):
-        return TensorChoice(skipped=NO_SHRINK, search=search)
-    return TensorChoice(fit, search=search)
-
-
 def file_bytes(coded: Coded, archive: bool) -> int:
     """What a coded tensor takes in the file."""
     return len(encode_coded(coded)) if archive else packed_bytes(coded)
-
-
-def shrinks(coded: Coded, archive: bool) -> bool:
-    """Whether a tensor takes fewer bytes coded, with all that decodes it."""
-    nbytes = coded.size * coded.dtype.itemsize
-    surely = coded.nbytes + _MOST_OVERHEAD < nbytes
-    return surely or file_bytes(coded, archive) < nbytes
 
 
 def tensor_row(weight: Weight, choice: TensorChoice, size: int | None) -> CompressedTensor:
@@ -91,12 +62,12 @@ def tensor_row(weight: Weight, choice: TensorChoice, size: int | None) -> Compre
         method=list(choice.method),
         output_qsnr=choice.output_qsnr,
         centroids=sorted([*levels, coded.special]) if coded.sparse else levels,
-        histogram=_spread(weight, coded),
+        histogram=_histogram(weight, coded),
     )
 
 
-def _spread(weight: Weight, coded: Coded) -> ValueHistogram:
-    """Of all the values, or of a seeded sample of a large tensor's."""
+def _histogram(weight: Weight, coded: Coded) -> ValueHistogram:
+    """The histogram of all the values, or of a seeded sample of a large tensor's."""
     array = weight.array
     if array.size <= _SHOWN_VALUES:
         flat = np.arange(array.size)

@@ -1,11 +1,19 @@
-"""One tensor's options under a budget: a style chosen by measuring, at every width."""
+"""One tensor's options under a budget.
+
+1. Choose GPTQ's damping and the share of outliers by the error at the layer's output.
+2. Code the tensor with a few configs (channel scales, groups) at about the budget's mean width,
+   and run the model with each. Keep the one with the fewest bits at equal noise.
+3. Estimate that config's bytes and noise at every other width, from some output channels.
+
+Staying in float is always an option, and so is a plain codebook for a tiny or sparse tensor.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
@@ -25,7 +33,7 @@ _TABLE_DAMPING = 1.0
 _OUTLIER_SHARES = (0.0, 0.001, 0.004)
 _GROUPS = 4
 _UNIFORM_LEVELS = tuple(2 ** (step / 4) for step in range(1, 27))
-_LEAST_STYLED = 256  # elements: a smaller tensor cannot pay for scales or outliers
+_LEAST_ELEMENTS = 256  # elements: a smaller tensor cannot pay for scales or outliers
 _LEAST_HALF_BITS = 1 << 14  # elements: each further radix costs the model a look-up table
 _SAFE_PEAK = 1e12  # sums of squares stay within float32
 _FEW_LEVELS = 256
@@ -36,7 +44,7 @@ _SPARSE_SHARE = 0.2
 class Encoding:
     """Enough to code a tensor again."""
 
-    style: CodebookConfig | None
+    config: CodebookConfig | None
     """None is a plain codebook, dense or sparse."""
     levels: float
 
@@ -45,13 +53,18 @@ class Encoding:
 class EncodingOption:
     """One way to store a tensor."""
 
-    recipe: Encoding | None
+    encoding: Encoding | None
     """None leaves it in float."""
     nbytes: float
     noise: float
     """What it adds to the output's noise, as a share of the signal."""
     weight_noise: float | None = None
-    """Once it has been coded: the same for the tensor itself."""
+    """The tensor's squared error over its squared values. None for an estimated option."""
+
+    @classmethod
+    def of(cls, encoding: Encoding | None, fit: Fit, noise: float, archive: bool) -> EncodingOption:
+        """The option of a tensor that was really coded."""
+        return cls(encoding, file_bytes(fit.coded, archive), noise, noise_share(fit))
 
 
 NoiseMeasure = Callable[[Fit], float]
@@ -59,39 +72,39 @@ NoiseMeasure = Callable[[Fit], float]
 
 
 class TensorEncoder:
-    """Codes one tensor while the moments of its inputs are in memory."""
+    """Codes one tensor while the Hessian of its inputs is in memory."""
 
     def __init__(
-        self, site: WeightSite, hessians: InputHessian, request: CompressionRequest
+        self, site: WeightSite, hessian: InputHessian, request: CompressionRequest
     ) -> None:
-        self._site, self._hessians, self._request = site, hessians, request
-        self._array = site.weight.array
-        self._options = request.fit
+        self._site, self._hessian, self._request = site, hessian, request
+        self._array, self._options = site.weight.array, request.fit
+        self._option = partial(EncodingOption.of, archive=request.archive)
         if request.free_tables and suits_half(self._array):
             self._options = replace(request.fit, table_bits=16)
         self._feedback = lru_cache(2)(self._layer.feedback)
-        self._styled = lru_cache(1)(
-            lambda s: CodebookEncoder(self._layer, s, self._feedback(s.damping))
+        self._encoder = lru_cache(1)(
+            lambda config: CodebookEncoder(self._layer, config, self._feedback(config.damping))
         )
 
-    def fit(self, recipe: Encoding) -> Fit:
+    def fit(self, encoding: Encoding) -> Fit:
         """The tensor coded, and measured against the original."""
-        if recipe.style is None:
-            return self._fitter.at_bits(round(math.log2(recipe.levels)))
-        coded = self._styled(recipe.style).encode(recipe.levels, self._array.dtype)
+        if encoding.config is None:
+            return self._fitter.at_bits(round(math.log2(encoding.levels)))
+        coded = self._encoder(encoding.config).encode(encoding.levels, self._array.dtype)
         return Fit(coded, *signal_and_noise(self._array, coded.decode()))
 
     def options(self, bits: float, measure: NoiseMeasure) -> list[EncodingOption]:
-        """Every width of the style that is best at about `bits` bits, and staying in float."""
+        """Every width of the config that is best at about `bits` bits, and staying in float."""
         found = [EncodingOption(None, self._array.nbytes, 0.0, 0.0)]
         plain_only = (
             self._options.sparse == "always"
-            or self._array.size < _LEAST_STYLED
+            or self._array.size < _LEAST_ELEMENTS
             or not 1 / _SAFE_PEAK < peak(self._array) < _SAFE_PEAK
         )
         if plain_only or self._suits_plain():
             found += self._plain_options(bits, measure)
-        return found if plain_only else found + self._styled_options(bits, measure)
+        return found if plain_only else found + self._hessian_options(bits, measure)
 
     def _suits_plain(self) -> bool:
         """Whether it is sparse, or has few levels that scales and feedback would only blur."""
@@ -102,58 +115,53 @@ class TensorEncoder:
     def _plain_options(self, bits: float, measure: NoiseMeasure) -> list[EncodingOption]:
         options, gain, nearest = [], 0.0, math.inf
         for width in range(8, 0, -1):
-            recipe = Encoding(None, 2**width)
-            fit = self.fit(recipe)
-            options.append(
-                EncodingOption(recipe, self._bytes(fit.coded), fit.noise, noise_share(fit))
-            )
+            encoding = Encoding(None, 2**width)
+            fit = self.fit(encoding)
+            options.append(self._option(encoding, fit, fit.noise))
             if fit.noise and abs(width - bits) < nearest:
-                nearest, probed = abs(width - bits), fit
+                nearest, measured = abs(width - bits), fit
         if nearest < math.inf:
-            gain = measure(probed) / probed.noise
+            gain = measure(measured) / measured.noise
         return [replace(option, noise=gain * option.noise) for option in options]
 
-    def _styled_options(self, bits: float, measure: NoiseMeasure) -> list[EncodingOption]:
-        levels = min(self._ladder(self._base), key=lambda count: abs(math.log2(count) - bits))
+    def _hessian_options(self, bits: float, measure: NoiseMeasure) -> list[EncodingOption]:
+        levels = min(self._level_counts(self._base), key=lambda count: abs(math.log2(count) - bits))
         trials = {}
-        for style in self._styles(levels):
-            fit = self.fit(recipe := Encoding(style, levels))
-            trials[style] = EncodingOption(
-                recipe, self._bytes(fit.coded), measure(fit), noise_share(fit)
-            )
-        style = min(trials, key=lambda own: self._score(trials[own].nbytes, trials[own].noise))
-        best = trials[style]
-        estimates = {count: self._estimate(style, count) for count in self._ladder(style)}
+        for config in self._configs(levels):
+            fit = self.fit(encoding := Encoding(config, levels))
+            trials[config] = self._option(encoding, fit, measure(fit))
+        config, best = min(trials.items(), key=lambda t: self._score(t[1].nbytes, t[1].noise))
+        estimates = {count: self._estimate(config, count) for count in self._level_counts(config)}
         size, error = estimates.pop(levels)
         extra, gain = best.nbytes - size, best.noise / (error or 1)
         others = [
-            EncodingOption(Encoding(style, count), max(own + extra, 1), gain * noise)
-            for count, (own, noise) in estimates.items()
+            EncodingOption(Encoding(config, count), max(nbytes + extra, 1), gain * noise)
+            for count, (nbytes, noise) in estimates.items()
         ]
-        return [best, *others, *self._widest(best, style)]
+        return [best, *others, *self._widest(best, config)]
 
-    def _widest(self, best: EncodingOption, style: CodebookConfig) -> Iterator[EncodingOption]:
+    def _widest(self, best: EncodingOption, config: CodebookConfig) -> Iterator[EncodingOption]:
         """Equal steps run out of indices before 8 bits, where a codebook takes over."""
-        if style.uniform and best.weight_noise:
-            recipe = Encoding(replace(style, uniform=False, outlier_share=0.001), RADICES[-1])
-            fit = self.fit(recipe)
+        if config.uniform and best.weight_noise:
+            encoding = Encoding(replace(config, uniform=False, outlier_share=0.001), RADICES[-1])
+            fit = self.fit(encoding)
             noise = best.noise * noise_share(fit) / best.weight_noise
-            yield EncodingOption(recipe, self._bytes(fit.coded), noise, noise_share(fit))
+            yield self._option(encoding, fit, noise)
 
-    def _styles(self, levels: float) -> list[CodebookConfig]:
+    def _configs(self, levels: float) -> list[CodebookConfig]:
         """Damping and outliers are judged at the layer's output; the rest needs the model's."""
 
-        def best(*styles: CodebookConfig) -> CodebookConfig:
-            return min(styles, key=lambda style: self._score(*self._estimate(style, levels)))
+        def best(*configs: CodebookConfig) -> CodebookConfig:
+            return min(configs, key=lambda config: self._score(*self._estimate(config, levels)))
 
-        style = self._base
-        if self._hessians.examples is not None and self._hessians.covariance is not None:
-            style = best(*(replace(style, damping=damping) for damping in _DAMPINGS))
-        if style.uniform:
-            return [style, replace(style, out_scales=True), replace(style, in_scales=True)]
+        config = self._base
+        if self._hessian.examples is not None and self._hessian.covariance is not None:
+            config = best(*(replace(config, damping=damping) for damping in _DAMPINGS))
+        if config.uniform:
+            return [config, replace(config, out_scales=True), replace(config, in_scales=True)]
         plain, scaled = (
             best(*(replace(family, outlier_share=share) for share in _OUTLIER_SHARES))
-            for family in (style, replace(style, in_scales=True, out_scales=True))
+            for family in (config, replace(config, in_scales=True, out_scales=True))
         )
         view = self._site.view
         if view.leading > 1 or not Joining(int(levels)).allows_groups(view.shape):
@@ -165,31 +173,28 @@ class TensorEncoder:
 
     @cached_property
     def _base(self) -> CodebookConfig:
-        known = self._hessians.covariance is not None
+        known = self._hessian.covariance is not None
         damping = _TABLE_DAMPING if self._site.is_table else _DAMPINGS[-1]
         uniform = self._request.archive
         return CodebookConfig(damping if known else None, 0 if uniform else 0.001, uniform=uniform)
 
-    def _ladder(self, style: CodebookConfig) -> list[float]:
-        if style.uniform:
+    def _level_counts(self, config: CodebookConfig) -> list[float]:
+        if config.uniform:
             return list(_UNIFORM_LEVELS)
         shape = self._site.view.shape
         radices = [n for n in RADICES if self._array.size >= _LEAST_HALF_BITS or n.bit_count() == 1]
-        return [n for n in radices if style.groups == 1 or Joining(n).allows_groups(shape)]
+        return [n for n in radices if config.groups == 1 or Joining(n).allows_groups(shape)]
 
-    def _estimate(self, style: CodebookConfig, levels: float) -> tuple[float, float]:
+    def _estimate(self, config: CodebookConfig, levels: float) -> tuple[float, float]:
         """The bytes, without the decoder's, and the error at the layer's output."""
-        trial = self._styled(style).trial(levels)
-        bits = trial.index_bits if style.uniform else Joining(int(levels)).index_bits
-        nodes = decoder_bytes(4, False) if style.outlier_share else 0
+        trial = self._encoder(config).trial(levels)
+        bits = trial.index_bits if config.uniform else Joining(int(levels)).index_bits
+        nodes = decoder_bytes(4, False) if config.outlier_share else 0
         return self._array.size * bits / 8 + trial.other_bytes + nodes, trial.error
 
     def _score(self, nbytes: float, noise: float) -> float:
         """Bits for each weight at equal noise, as one more bit quarters it."""
         return 8 * nbytes / self._array.size + math.log2(noise or 1e-300) / 2
-
-    def _bytes(self, coded: Coded) -> int:
-        return file_bytes(coded, self._request.archive)
 
     @cached_property
     def _fitter(self) -> Fitter:
@@ -203,10 +208,8 @@ class TensorEncoder:
         if options.threshold:
             values = np.where(np.abs(values) < options.threshold, np.float32(0), values)
         zeros = values.size - np.count_nonzero(values)
-        pruned = zeros >= (1 if options.threshold else COMMON_SHARE * values.size)
-        return WeightMatrix(
-            values, self._site.view, self._hessians, options.table_bits, bool(pruned)
-        )
+        pruned = bool(zeros >= (1 if options.threshold else COMMON_SHARE * values.size))
+        return WeightMatrix(values, self._site.view, self._hessian, options.table_bits, pruned)
 
 
 def noise_share(fit: Fit) -> float:
@@ -214,12 +217,12 @@ def noise_share(fit: Fit) -> float:
     return fit.noise / fit.signal if fit.signal else 0.0
 
 
-def method_of(recipe: Encoding, coded: Coded) -> tuple[str, ...]:
+def method_of(encoding: Encoding, coded: Coded) -> tuple[str, ...]:
     """What a tensor's coding uses, in words."""
-    style = recipe.style or CodebookConfig()
+    config = encoding.config or CodebookConfig()
     parts = {
-        "equal steps" if style.uniform else "k-means": True,
-        "error feedback": style.damping is not None,
+        "equal steps" if config.uniform else "k-means": True,
+        "error feedback": config.damping is not None,
         "channel scales": bool(coded.scales),
         f"{len(coded.table.stored)} groups": coded.groups is not None,
         "outliers": bool(coded.outliers),

@@ -74,15 +74,17 @@ class HessianCollector:
         ]
         reference, mask = self._context.reference, self._context.mask
         fit, validation = self._split.fit, self._split.validation
-        Calibration(reference, self._varied(fit), mask).gather(inputs, "Measuring inputs")
-        rows = max(_EXAMPLE_ROWS // sum(1 for _ in self._varied(validation)), 1)
+        Calibration(reference, self._augmented(fit), mask).gather(inputs, "Measuring inputs")
+        rows = max(_EXAMPLE_ROWS // sum(1 for _ in self._augmented(validation)), 1)
         examples = [replace(statistic, examples=rows) for statistic in inputs]
-        Calibration(reference, self._varied(validation), mask).gather(examples, "Sampling inputs")
+        Calibration(reference, self._augmented(validation), mask).gather(
+            examples, "Sampling inputs"
+        )
         found = {key: total.finish() for key, total in sums.items()}
         self._held = {site.weight.name: found[_input_key(site)] for site in observed}
         return sites
 
-    def _varied(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def _augmented(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Each batch, and then a copy with some tokens swapped for random ones.
 
         A few samples of one kind of text leave most of the vocabulary unseen, and feedback would
@@ -108,14 +110,14 @@ def _held_bytes(site: WeightSite) -> int:
 
 
 def _of_table(site: WeightSite) -> InputHessian:
-    """A model reads most keenly along the directions in which a table's rows differ."""
+    """For an embedding, Σrrᵀ over its rows r: errors matter most where the rows vary most."""
     columns = site.view.matrices(site.weight.array)[0]
-    covariance = np.zeros((len(columns), len(columns)), np.float32)
+    hessian = np.zeros((len(columns), len(columns)), np.float32)
     step = max(CHUNK // len(columns), MOST_ROWS)
     for start in range(0, columns.shape[1], step):
         part = columns[:, start : start + step].astype(np.float32)
-        covariance += part @ part.T
-    return InputHessian(np.ones((1, len(columns))), covariance[None])
+        hessian += part @ part.T
+    return InputHessian(np.ones((1, len(columns))), hessian[None])
 
 
 def _input_key(site: WeightSite) -> tuple[Any, ...]:

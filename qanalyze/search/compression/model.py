@@ -33,7 +33,7 @@ class CompressedModel:
 
     @cached_property
     def opset(self) -> int:
-        """The source's own, unless a decoder needs a later one."""
+        """The source's opset, unless a decoder needs a later one."""
         return max([opset_of(self.source), *map(opset_needed, self.coded.values())])
 
     @cached_property

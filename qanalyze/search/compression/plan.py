@@ -10,7 +10,7 @@ from qanalyze.search.compression.choice import TensorChoice
 from qanalyze.search.compression.model import CompressedModel
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class CompressionPlan:
     """The choice for each tensor, the file that they make, and what was measured on it."""
 

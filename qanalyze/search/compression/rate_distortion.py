@@ -1,4 +1,4 @@
-"""Every tensor's options, kept true as some of them are really coded and measured."""
+"""Every tensor's options. Estimates are corrected as tensors are really coded and measured."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from threadpoolctl import threadpool_limits
 
 from qanalyze.codecs.fitting import Fit
 from qanalyze.search.compression.allocate import Allocator
-from qanalyze.search.compression.choice import file_bytes
 from qanalyze.search.compression.encodings import EncodingOption, TensorEncoder, noise_share
 from qanalyze.search.compression.hessians import HessianCollector
 from qanalyze.search.compression.request import CompressionRequest
@@ -23,11 +22,11 @@ from qanalyze.search.compression.workers import each
 T = TypeVar("T")
 _TRUSTED_BITS = 1.25  # so far from the measured width, an estimate of the noise still holds
 _CODER_BYTES = 28  # of scratch memory for each element
-_FACTOR_BYTES = 32  # and for each entry of a covariance
+_FACTOR_BYTES = 32  # and for each entry of a Hessian
 
 
 class RateDistortionTable:
-    """Without an evaluator, a tensor's noise is its own rather than the output's."""
+    """An option's noise is measured at the outputs, or without an evaluator on the weight."""
 
     def __init__(
         self,
@@ -42,96 +41,89 @@ class RateDistortionTable:
         self._workers = workers if evaluator is None else evaluator.workers
         self._mean_size = sum(site.weight.array.size for site in sites) / max(len(sites), 1)
         self._surveyed_bits = 0.0
-        self.options_by_tensor: list[list[EncodingOption]] = []
+        self.options: list[list[EncodingOption]] = []
         self.unreached: set[int] = set()
         """The tensors whose error does not show at the outputs on this data."""
         self._coded: dict[int, tuple[int, Fit]] = {}
 
     def survey(self, bits: float) -> None:
-        """Choose each tensor's style at about `bits` bits, and list its options."""
+        """Choose each tensor's config at about `bits` bits, and list its options."""
 
-        def options(index: int, coder: TensorEncoder) -> tuple[list[EncodingOption], float, bool]:
+        def list_options(index: int, encoder: TensorEncoder) -> tuple[list[EncodingOption], float]:
             noises: list[tuple[float, float]] = []
 
             def measure(fit: Fit) -> float:
                 noises.append((self._measure(index, fit), noise_share(fit)))
                 return noises[-1][0] or noises[-1][1]
 
-            encoding_options = coder.options(bits, measure)
-            heard = [noise for noise, _ in noises if noise]
-            own = [share for _, share in noises if share]
-            return encoding_options, min(heard or own, default=0.0), bool(own and not heard)
+            listed = encoder.options(bits, measure)
+            at_output = [noise for noise, _ in noises if noise]
+            in_weight = [share for _, share in noises if share]
+            if in_weight and not at_output:
+                self.unreached.add(index)
+            return listed, min(at_output or in_weight, default=0.0)
 
         self._surveyed_bits = bits
-        found = self._each(options, range(len(self.sites)), "Measuring tensors")
-        self.options_by_tensor = [encoding_options for encoding_options, _, _ in found]
-        self.unreached = {index for index, (_, _, unheard) in enumerate(found) if unheard}
-        self._price_unreached([noise for _, noise, _ in found])
+        found = self._each(list_options, range(len(self.sites)), "Measuring tensors")
+        self.options = [listed for listed, _ in found]
+        self._price_unreached([noise for _, noise in found])
 
     def _price_unreached(self, noises: Sequence[float]) -> None:
-        """Other data may reach them. With the usual noise for each element, they get usual bits."""
+        """Give unreached tensors the others' mean noise per element, and so about as many bits.
+
+        With their measured noise of zero they would get the fewest, yet other data may use them.
+        """
         sizes = [site.weight.array.size for site in self.sites]
-        heard = [i for i, noise in enumerate(noises) if noise and i not in self.unreached]
-        if not heard:
+        reached = [i for i, noise in enumerate(noises) if noise and i not in self.unreached]
+        if not reached:
             return
-        logs = [math.log(noises[index] / sizes[index]) for index in heard]
-        usual = math.exp(statistics.fmean(logs, [sizes[index] for index in heard]))
+        logs = [math.log(noises[index] / sizes[index]) for index in reached]
+        usual = math.exp(statistics.fmean(logs, [sizes[index] for index in reached]))
         for index in self.unreached:
             gain = usual * sizes[index] / noises[index]
-            self.options_by_tensor[index] = [
-                replace(o, noise=gain * o.noise) for o in self.options_by_tensor[index]
-            ]
+            self.options[index] = [replace(o, noise=gain * o.noise) for o in self.options[index]]
 
     def allocator(self) -> Allocator:
-        return Allocator(
-            [
-                [(o.nbytes, o.noise) for o in encoding_options]
-                for encoding_options in self.options_by_tensor
-            ]
-        )
+        return Allocator([[(o.nbytes, o.noise) for o in options] for options in self.options])
 
     def code(self, picks: Sequence[int], *, remeasure: bool = False) -> dict[int, Fit]:
         """Code each tensor as picked. Its real bytes, and on request its real noise, are noted."""
 
-        def work(index: int, coder: TensorEncoder) -> None:
-            option = self.options_by_tensor[index][picks[index]]
-            assert option.recipe is not None
-            fit = coder.fit(option.recipe)
+        def work(index: int, encoder: TensorEncoder) -> None:
+            option = self.options[index][picks[index]]
+            assert option.encoding is not None
+            fit = encoder.fit(option.encoding)
             self._coded[index] = picks[index], fit
             if option.weight_noise is None:
                 far = abs(self._from_survey(option)) > _TRUSTED_BITS
                 again = remeasure and far and index not in self.unreached
                 self._correct(index, picks[index], fit, self._measure(index, fit) if again else 0)
 
-        wanted = [
-            index for index, pick in enumerate(picks) if self.options_by_tensor[index][pick].recipe
-        ]
+        wanted = [index for index, pick in enumerate(picks) if self.options[index][pick].encoding]
         stale = [i for i in wanted if i not in self._coded or self._coded[i][0] != picks[i]]
         self._each(work, stale, "Coding tensors")
         return {index: self._coded[index][1] for index in wanted}
 
     def _correct(self, index: int, pick: int, fit: Fit, noise: float) -> None:
         """Replace an estimated option by the real one, and move the estimates around it."""
-        encoding_options, archive = self.options_by_tensor[index], self._request.archive
-        old = encoding_options[pick]
-        new = EncodingOption(
-            old.recipe, file_bytes(fit.coded, archive), noise or old.noise, noise_share(fit)
-        )
+        options, archive = self.options[index], self._request.archive
+        old = options[pick]
+        new = EncodingOption.of(old.encoding, fit, noise or old.noise, archive)
         growth = new.nbytes / old.nbytes if archive else 1.0
-        for at, other in enumerate(encoding_options):
+        for at, other in enumerate(options):
             if other.weight_noise is None:
                 # From the surveyed width to this one, the correction of the noise sets in evenly.
                 way = self._from_survey(other) / (self._from_survey(old) or 1)
                 factor = (new.noise / old.noise) ** min(max(way, 0), 1) if old.noise else 1.0
-                encoding_options[at] = replace(
+                options[at] = replace(
                     other, nbytes=other.nbytes * growth, noise=other.noise * factor
                 )
-        encoding_options[pick] = new
+        options[pick] = new
 
     def _from_survey(self, option: EncodingOption) -> float:
         """How many bits wider an option is than those that the survey measured."""
-        assert option.recipe is not None
-        return math.log2(option.recipe.levels) - self._surveyed_bits
+        assert option.encoding is not None
+        return math.log2(option.encoding.levels) - self._surveyed_bits
 
     def _measure(self, index: int, fit: Fit) -> float:
         if self._evaluator is None or not fit.noise:
@@ -148,15 +140,14 @@ class RateDistortionTable:
         place = {self.sites[index].weight.name: index for index in indices}
 
         def run(site: WeightSite) -> T:
-            return work(
-                place[site.weight.name], TensorEncoder(site, self._hessians[site], self._request)
-            )
+            encoder = TensorEncoder(site, self._hessians[site], self._request)
+            return work(place[site.weight.name], encoder)
 
         done: list[T] = []
         for group in self._hessians.of([self.sites[index] for index in indices]):
             # The tensors run side by side, so BLAS threads would only get in each other's way.
             with threadpool_limits(1 if self._workers > 1 else None):
-                done += each(run, group, label, self._workers, list(map(_scratch, group)))
+                done += each(run, group, label, self._workers, _scratch)
         return done
 
 

@@ -7,15 +7,19 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from qanalyze.codecs.elbow import auto_fit
+from qanalyze.codecs.fitting import Fitter
 from qanalyze.context.model import ModelContext
 from qanalyze.graph.external import release
-from qanalyze.search.compression.choice import NO_SHRINK, TensorChoice, choose_by_rule
+from qanalyze.rewrite.packed.model import decoder_bytes
+from qanalyze.search.compression.choice import NO_SHRINK, TensorChoice, file_bytes
 from qanalyze.search.compression.model import CompressedModel
 from qanalyze.search.compression.plan import CompressionPlan
 from qanalyze.search.compression.request import CompressionRequest
 from qanalyze.search.compression.weights import Weight
 from qanalyze.search.compression.workers import each
 
+_MOST_OVERHEAD = 4096  # bytes of one tensor's decoder
 _FIT_BYTES = 6  # of scratch memory for each element: the sorted copy, the indices and the flags
 
 
@@ -26,19 +30,17 @@ def plan_by_rule(
     request: CompressionRequest,
     outputs: Sequence[str],
 ) -> CompressionPlan:
+    """Fit each weight by `bits`, `min_qsnr` or `auto`, and measure `outputs` if there are any."""
     samples = context.data.samples if outputs else 0
 
     def choose(weight: Weight) -> TensorChoice:
-        choice = choose_by_rule(weight, request)
+        choice = _choose(weight, request)
         release(weight.array)
         return choice
 
+    workers = context.runtime.workers
     chosen = each(
-        choose,
-        weights,
-        "Fitting codebooks",
-        context.runtime.workers,
-        [_FIT_BYTES * weight.array.size for weight in weights],
+        choose, weights, "Fitting codebooks", workers, lambda w: _FIT_BYTES * w.array.size
     )
     choices = {weight.name: choice for weight, choice in zip(weights, chosen, strict=True)}
     coded = {name: choice.fit.coded for name, choice in choices.items() if choice.fit}
@@ -50,6 +52,23 @@ def plan_by_rule(
             compressed = untouched
             choices |= {n: replace(choices[n], fit=None, skipped=NO_SHRINK) for n in coded}
     evaluation = compressed.measure(context, outputs, context.data) if outputs else None
-    return CompressionPlan(
-        choices=choices, compressed=compressed, evaluation=evaluation, samples=samples
-    )
+    return CompressionPlan(choices, compressed, evaluation, samples)
+
+
+def _choose(weight: Weight, request: CompressionRequest) -> TensorChoice:
+    fitter = Fitter(weight.array, request.fit, None if request.archive else decoder_bytes)
+    floor, search = request.floor, None
+    if request.bits is not None:
+        fit = fitter.at_bits(request.bits)
+    else:
+        assert floor is not None
+        fit, search = auto_fit(fitter, floor) if request.auto else (fitter.at_qsnr(floor), None)
+    if request.force:
+        return TensorChoice(fit)
+    if floor is not None and fit.qsnr < floor:
+        reason = f"reaches {fit.qsnr:.1f} dB at {request.bits or 8} bits, not {floor:g} dB"
+        return TensorChoice(skipped=reason, search=search)
+    coded, nbytes = fit.coded, weight.array.nbytes
+    if coded.nbytes + _MOST_OVERHEAD >= nbytes and file_bytes(coded, request.archive) >= nbytes:
+        return TensorChoice(skipped=NO_SHRINK, search=search)
+    return TensorChoice(fit, search=search)

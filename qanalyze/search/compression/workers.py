@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 from typing import TypeVar
 
 from qanalyze.progress import track
@@ -14,13 +15,15 @@ _SCRATCH_BYTES = 3 << 28
 
 
 def each(
-    work: Callable[[T], R], items: Sequence[T], label: str, workers: int, scratch: Sequence[int]
+    work: Callable[[T], R],
+    items: Sequence[T],
+    label: str,
+    workers: int,
+    scratch: Callable[[T], int],
 ) -> list[R]:
     """`work` on every item, on as many threads as the largest `scratch` needs leave room for."""
-    room = held = 0
-    for need in sorted(scratch, reverse=True)[:workers]:
-        held += need
-        room += held <= _SCRATCH_BYTES
+    largest = sorted(map(scratch, items), reverse=True)[:workers]
+    room = sum(held <= _SCRATCH_BYTES for held in accumulate(largest))
     if room < 2:
         return [work(item) for item in track(items, label)]
     pool = ThreadPoolExecutor(room)

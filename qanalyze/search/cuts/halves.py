@@ -44,15 +44,12 @@ def make_halves(
         notes.append("The model draws random numbers, so its halves were not checked against it.")
     else:
         qsnr = _check(context, model, head, tail)
-    return (
-        (ModelFile(head), ModelFile(tail)),
-        Halves(name=cut.name, tensors=list(cut.crossing), qsnr=qsnr),
-        notes,
-    )
+    figures = Halves(name=cut.name, tensors=list(cut.crossing), qsnr=qsnr)
+    return (ModelFile(head), ModelFile(tail)), figures, notes
 
 
 def _check(context: ModelContext, model: ir.Model, head: ir.Model, tail: ir.Model) -> float | None:
-    """The worst output's QSNR over all samples. An output that is not float is exact or ruined."""
+    """The worst output's QSNR over all samples. An output that is not float counts as ±inf."""
     whole, first, second = (
         ResumingExecutor.uncut(part, context.runtime) for part in (model, head, tail)
     )
@@ -62,8 +59,7 @@ def _check(context: ModelContext, model: ir.Model, head: ir.Model, tail: ir.Mode
         found = second.run(first.run(batch.feed))
         evaluator.add(evaluation, Frame(batch, None), whole.run(batch.feed), found)
     rows = evaluation.rows()
-    exact = [
-        math.inf if row.agreement == 1 else -math.inf for row in rows if row.agreement is not None
-    ]
+    agreements = (row.agreement for row in rows if row.agreement is not None)
+    exact = [math.inf if share == 1 else -math.inf for share in agreements]
     figures = [row.qsnr for row in rows if row.qsnr is not None]
     return None if evaluation.problem else min([*figures, *exact], default=None)

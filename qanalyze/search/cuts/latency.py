@@ -22,7 +22,7 @@ class Link:
     """A device, and its connection to a server that is as quick as this machine."""
 
     megabits: float
-    """A second."""
+    """The bandwidth, in megabits a second."""
     slowdown: float
 
     @classmethod

@@ -66,9 +66,7 @@ class CutSearch:
         most = len(wanted) if at else max_cuts
         self._steps = places.narrowest(self._cuts, wanted, self.first.layouts, most)
         self._thinned = sorted(set(wanted) - set(self._steps))
-        self.skipped += [
-            Skipped(name=self._cuts[step].name, reason=THINNED) for step in self._thinned
-        ]
+        self.skipped += [Skipped(name=self._cuts[at].name, reason=THINNED) for at in self._thinned]
         cuts = [self._cuts[step] for step in self._steps]
         codecs = [spec.text for spec in specs]
         self._evaluator = Evaluator(context, self.outputs, answers=True)
@@ -80,7 +78,7 @@ class CutSearch:
         self._seconds = np.zeros(len(ends))
         self.labels: Labels | None = None
         self.plain = self._evaluator.start()
-        """The uncut model's."""
+        """The evaluation of the uncut model."""
         self.macs: Counter[str] = Counter()
         self.model_ms = 0.0
 
@@ -145,20 +143,17 @@ class CutSearch:
 
     def _count(self, frame: Frame) -> None:
         reference = self._context.reference
-        shapes = {
-            name: np.shape(x) for name, x in reference.constants.items() if hasattr(x, "shape")
-        }
+        shapes = {n: np.shape(x) for n, x in reference.constants.items() if hasattr(x, "shape")}
         shapes |= {name: layout.shape for name, layout in frame.layouts.items()}
         for node in reference.nodes:
-            with suppress(KeyError):  # an operand that no run hands out: `notes` tells
+            with suppress(KeyError):  # an operand that no run hands out; `notes` lists the node
                 self.macs[name_of(node)] += multiply_accumulates(node, shapes)
 
     def rows(self, min_qsnr: float) -> list[CutRow]:
         """The figures. The model's time is shared out as the stages between the cuts took it."""
         samples, total = self._context.data.samples, self.macs.total()
         macs = list(accumulate(sum(self.macs[name_of(n)] for n in c.added) for c in self._cuts))
-        seconds = self._seconds
-        shares = np.cumsum(seconds) / (seconds.sum() or 1.0)
+        shares = np.cumsum(self._seconds) / (self._seconds.sum() or 1.0)
         rows = []
         for step, cut_sums in zip(self._steps, self.by_cut, strict=True):
             node, raw = cut_sums.cut.node, cut_sums.raw.total()

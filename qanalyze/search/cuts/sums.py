@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,19 +15,16 @@ from qanalyze.evaluate.evaluator import Evaluator, Outputs
 from qanalyze.execute.resuming import ResumingExecutor, Values
 from qanalyze.results.split import Crossing, CutTrial
 from qanalyze.rewrite.cut import Cut
-from qanalyze.search.cuts.transport import Transport, arrays_in
+from qanalyze.search.cuts.transport import TransferCost, Transport, arrays_in
 from qanalyze.units import meets
 
 
-@dataclass
-class CutCodecSums:
+@dataclass(kw_only=True)
+class CutCodecSums(TransferCost):
     """The sums of one codec at one cut."""
 
     codec: str
     evaluation: Evaluation
-    bytes: int = 0
-    encode_seconds: float = 0.0
-    decode_seconds: float = 0.0
     refused: str | None = None
 
     def trial(self, raw_bytes: int, samples: int, min_qsnr: float) -> CutTrial:
@@ -56,10 +53,10 @@ class CutSums:
 
     def __init__(self, index: int, cut: Cut, codecs: Sequence[str], evaluator: Evaluator) -> None:
         self.index, self.cut = index, cut
-        self.by_codec = [CutCodecSums(codec, evaluator.start()) for codec in codecs]
+        self.by_codec = [CutCodecSums(codec=text, evaluation=evaluator.start()) for text in codecs]
         self.raw: Counter[str] = Counter()
         self._exact: dict[str, str] = {}
-        self._first: dict[str, tuple[str, tuple[int, ...] | None]] = {}
+        self._first: dict[str, Crossing] = {}
 
     def visit(
         self,
@@ -69,45 +66,36 @@ class CutSums:
         transport: Transport,
         compare: Callable[[Outputs], Evaluation],
     ) -> None:
-        """Send one batch's `values` with each codec. `plain` is where they lead with no loss."""
+        """Send one batch's `values` with each codec. `plain` holds the outputs without loss."""
         crossing = {name: values[name] for name in self.cut.crossing}
         exact = {n: why for n, value in crossing.items() if (why := transport.why_exact(n, value))}
         self._note(crossing, exact)
         known = [(crossing, plain)]  # codecs that decode alike share one run
         for sums in (sums for sums in self.by_codec if not sums.refused):
             try:
-                message = transport.send(crossing, exact, sums.codec)
-                outputs = next((out for sent, out in known if _same(sent, message.values)), None)
+                arrived = transport.send(crossing, exact, sums.codec, sums)
+                outputs = next((out for sent, out in known if _same(sent, arrived)), None)
                 if outputs is None:
-                    outputs = executor.resume(values | message.values, self.index + 1)
-                    known.append((message.values, outputs))
+                    outputs = executor.resume(values | arrived, self.index + 1)
+                    known.append((arrived, outputs))
             except DataError as error:
                 sums.refused = str(error)
                 continue
             sums.evaluation.merge(compare(outputs))
-            sums.bytes += message.bytes
-            sums.encode_seconds += message.encode_seconds
-            sums.decode_seconds += message.decode_seconds
 
     def _note(self, crossing: Mapping[str, Any], exact: Mapping[str, str]) -> None:
         self._exact.update(exact)
         for name, value in crossing.items():
             self.raw[name] += sum(array.nbytes for array in arrays_in(value))
-            tensor = isinstance(value, np.ndarray)
-            self._first.setdefault(
-                name, (str(value.dtype), value.shape) if tensor else ("sequence", None)
-            )
+            is_tensor = isinstance(value, np.ndarray)
+            dtype, shape = (str(value.dtype), value.shape) if is_tensor else ("sequence", None)
+            first = Crossing(name=name, dtype=dtype, shape=shape, bytes=0, exact=None)
+            self._first.setdefault(name, first)
 
     def crossings(self, samples: int) -> list[Crossing]:
         """What crosses, largest first."""
         return [
-            Crossing(
-                name=name,
-                dtype=self._first[name][0],
-                shape=self._first[name][1],
-                bytes=size / samples,
-                exact=self._exact.get(name),
-            )
+            replace(self._first[name], bytes=size / samples, exact=self._exact.get(name))
             for name, size in self.raw.most_common()
         ]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,10 +19,9 @@ _LEAST_WORTH_PACKING = 64
 
 
 @dataclass
-class Message:
-    """What arrived, and what it cost."""
+class TransferCost:
+    """Totals over all that one codec has sent."""
 
-    values: dict[str, Any] = field(default_factory=dict)
     bytes: int = 0
     encode_seconds: float = 0.0
     decode_seconds: float = 0.0
@@ -30,7 +29,7 @@ class Message:
 
 @dataclass(frozen=True)
 class Transport:
-    """Knows which values of one model can bear loss."""
+    """Sends the values of one model, and knows which of them must arrive exactly."""
 
     activations: Collection[str]
     masked: Collection[str]
@@ -51,26 +50,22 @@ class Transport:
             return "holds a mask"
         return None
 
-    def send(self, values: Mapping[str, Any], exact: Collection[str], codec: str) -> Message:
-        """Encode and decode `values`, each as a record of its own."""
-        message = Message()
-        for name, value in values.items():
-            if name not in exact:
-                message.values[name] = self._pass(value, codec, message)
-                continue
-            message.values[name] = value
-            for array in arrays_in(value):
-                self._pass(array, "none" if codec == "none" else _lossless(array), message)
-        return message
+    def send(
+        self, values: Mapping[str, Any], exact: Collection[str], codec: str, cost: TransferCost
+    ) -> dict[str, Any]:
+        """Encode and decode `values`, each as a separate record, and add to `cost`."""
+        for array in (array for name in exact for array in arrays_in(values[name])):
+            self._round_trip(array, "none" if codec == "none" else _lossless(array), cost)
+        return {n: x if n in exact else self._round_trip(x, codec, cost) for n, x in values.items()}
 
-    def _pass(self, array: Array, codec: str, message: Message) -> Array:
+    def _round_trip(self, array: Array, codec: str, cost: TransferCost) -> Array:
         start = self.clock()
         data = encode(array, codec)
         middle = self.clock()
         decoded = decode(data)
-        message.decode_seconds += self.clock() - middle
-        message.encode_seconds += middle - start
-        message.bytes += len(data)
+        cost.decode_seconds += self.clock() - middle
+        cost.encode_seconds += middle - start
+        cost.bytes += len(data)
         return decoded
 
 

@@ -23,9 +23,7 @@ class FinalModel:
         self.simulation = tuning.simulator_for(candidate.recipe).simulate(candidate.recipe)
         model = self.simulation.model
         top = {name_of(value) for node in context.nested.graph for value in node.outputs}
-        if not top.issuperset(
-            tuning.evaluator.tensors
-        ):  # a tensor in a branch shows only once that is inlined
+        if not top.issuperset(tuning.evaluator.tensors):  # a branch hides its tensors
             model = inline_branches(model, context.branches)
         self._model = model
 

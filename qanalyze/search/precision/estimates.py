@@ -33,7 +33,7 @@ class _Noise(NamedTuple):
 
 
 class PrecisionCosts:
-    """The menu for raising one candidate. Units that share a weight rise together."""
+    """The noise and price of each level of each node. Nodes that share a weight rise together."""
 
     def __init__(
         self, tuning: TuningContext, base: ScoredRecipe, allow: Sequence[str], minimize: str
@@ -51,35 +51,25 @@ class PrecisionCosts:
         """
         smoothed = {change.name for change in self.base.changes if change.action == "smooth"}
         estimates, better = dict(self.estimates), set()
-        for name in (
-            name for name in estimates if name in smoothed and name in self._tuning.unsmoothed
-        ):
-            saved = self._noises[name].weights - self._tuning.unsmoothed[name]
-            if saved > 0:
+        for name in estimates.keys() & smoothed & self._tuning.unsmoothed.keys():
+            if (saved := self._noises[name].weights - self._tuning.unsmoothed[name]) > 0:
                 better.add(name)
-                estimates[name] = {
+                estimates[name] = estimates[name] | {
                     level: replace(estimate, noise=estimate.noise - saved)
-                    if level.activations and not level.weights
-                    else estimate
                     for level, estimate in estimates[name].items()
+                    if level.activations and not level.weights
                 }
         goal = noise_of(estimates, {}) * 10 ** (-lacking / 10)
-        likely = next(
-            (
-                raised
-                for raised in raise_order(estimates, {})
-                if noise_of(estimates, raised) <= goal
-            ),
-            {},
-        )
+        states = raise_order(estimates, {})
+        likely = next((state for state in states if noise_of(estimates, state) <= goal), {})
         return {name for name, level in likely.items() if level.activations and name in better}
 
     def again(self, base: ScoredRecipe, changed: Collection[str]) -> PrecisionCosts:
-        """The prices for a candidate in which only these nodes differ."""
-        twin = copy.copy(self)
-        twin._noises = {name: own for name, own in self._noises.items() if name not in changed}
-        twin._survey(base)
-        return twin
+        """The estimates for a candidate in which only these nodes differ."""
+        fresh = copy.copy(self)
+        fresh._noises = {name: kept for name, kept in self._noises.items() if name not in changed}
+        fresh._survey(base)
+        return fresh
 
     def _survey(self, base: ScoredRecipe) -> None:
         tuning = self._tuning
@@ -88,15 +78,17 @@ class PrecisionCosts:
         groups = sharing_groups(tuning, [unit for unit in base.plan.units if unit.name in parts])
         self.base, self.groups = base, {group[0].name: group for group in groups}
         levels = {
-            name: levels_of(own, self._allow, has_output=any(parts[u.name].outputs for u in own))
-            for name, own in self.groups.items()
+            name: levels_of(
+                group, self._allow, has_output=any(parts[u.name].outputs for u in group)
+            )
+            for name, group in self.groups.items()
         }
         levels = levels if any(levels.values()) else {}
         if levels:
             self._measure([unit for unit in parts.values() if unit.name not in self._noises])
         self.estimates = {
-            name: {level: self._estimate(self.groups[name], level) for level in (START, *own)}
-            for name, own in levels.items()
+            name: {level: self._estimate(self.groups[name], level) for level in (START, *higher)}
+            for name, higher in levels.items()
         }
 
     def _measure(self, units: Sequence[NodeQuantConfig]) -> None:
@@ -114,7 +106,7 @@ class PrecisionCosts:
         for unit in units:
             name, total = unit.name, whole[unit.name] + _LEAST_NOISE
             first, last = (
-                own[name] + _LEAST_NOISE if name in own else 0 for own in (weights, outputs)
+                part[name] + _LEAST_NOISE if name in part else 0 for part in (weights, outputs)
             )
             rest = max(total - first - last, _LEAST_PART * total) if unit.inputs else 0
             self._noises[name] = _Noise(first, rest, last)
@@ -122,15 +114,14 @@ class PrecisionCosts:
     def _estimate(self, group: Sequence[NodeQuantConfig], level: Level) -> LevelEstimate:
         costs, noise, cost, bits = self._tuning.costs, 0.0, 0.0, 0
         for unit in group:
-            weights, own = unit.formats[0], self._noises[unit.name]
-            noise += own.weights * noise_left(weights, level.weights)
-            of_activations = own.inputs + (0 if level.float_output else own.output)
+            weights, measured = unit.formats[0], self._noises[unit.name]
+            noise += measured.weights * noise_left(weights, level.weights)
+            of_activations = measured.inputs + (0 if level.float_output else measured.output)
             noise += of_activations * noise_left(activation_format(unit), level.activations)
             cost += self._cost(unit, level) - self._cost(unit, START)
             values = sum(costs.weight_values(unit.name, index) for index in unit.weights)
-            bits = max(
-                bits, values * (stored_bits(level.weights or weights) - stored_bits(weights))
-            )
+            wider = stored_bits(level.weights or weights) - stored_bits(weights)
+            bits = max(bits, values * wider)
         cost, size = cost / max(self.base.cost, 1), bits / 8 / max(self.base.weight_bytes, 1)
         if self._minimize == "size":
             return LevelEstimate(noise, size + _TIE * cost)

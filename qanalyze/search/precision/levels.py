@@ -29,7 +29,7 @@ def read_allow(allow: str | Sequence[str] | None) -> list[str]:
     names = [part.strip() for item in as_list(allow) for part in str(item).split(",")]
     for name in names:
         if name not in SCHEMES or name == "dynamic":
-            known = (own for own in SCHEMES if own != "dynamic")
+            known = (scheme for scheme in SCHEMES if scheme != "dynamic")
             raise OptionError(f"--allow has no {name!r}. Choose from {listing(known, 20)}.")
     return list(dict.fromkeys(names or DEFAULT_ALLOW))
 
@@ -46,7 +46,7 @@ class Level:
         """Such as "int16 activations"."""
         named = {"weights": self.weights, "activations": self.activations}
         held = {"weights": unit.weights, "activations": unit.quantizers}
-        raised = {part: own.label for part, own in named.items() if own and held[part]}
+        raised = {part: format.label for part, format in named.items() if format and held[part]}
         parts = [f"{label} {part}" for part, label in raised.items()]
         if len(raised) == 2 and self.weights and len(set(raised.values())) == 1:
             parts = [self.weights.label]
@@ -60,7 +60,7 @@ def noise_left(old: Format, new: Format | None) -> float:
     """The share of a format's noise that a wider one has."""
     if new is None or old == FLOAT:
         return 1.0
-    bits = [_AS_GOOD_AS.get(own.type, own.bits) for own in (old, new)]
+    bits = [_AS_GOOD_AS.get(format.type, format.bits) for format in (old, new)]
     return float(4.0 ** (bits[0] - bits[1]))
 
 
@@ -73,7 +73,7 @@ def levels_of(
     units: Sequence[NodeQuantConfig], allow: Sequence[str], *, has_output: bool
 ) -> list[Level]:
     """The levels above the start for units that rise together. Either operand may rise alone."""
-    weights = [own for unit in units for own in unit.weights.values()]
+    weights = [format for unit in units for format in unit.weights.values()]
     activations = [quantizer.format for unit in units for quantizer in unit.quantizers]
     for_weights = _wider(weights, (SCHEMES[name].weights for name in allow))
     for_activations = _wider(activations, (SCHEMES[name].activations for name in allow))
@@ -88,7 +88,9 @@ def levels_of(
         or one.type == (other or activations[0]).type
     ]
     if has_output and FLOAT in for_activations:
-        levels += [replace(own, float_output=True) for own in levels if own.activations is None]
+        levels += [
+            replace(level, float_output=True) for level in levels if level.activations is None
+        ]
     return [level for level in levels if level != START]
 
 
@@ -116,18 +118,13 @@ def raised_recipe(
     A node gains nothing from wider activations if they were rounded on their way to it, so those
     quantizers go too.
     """
-    placement = tuning.simulator.placement
-    units = {unit.name: unit for unit in placement.units}
+    placement, units = tuning.simulator.placement, tuning.units
     levels, wanted = dict(levels), dict[str, Format]()
     for unit in reversed(plan.units):
         level = levels.get(unit.name, START)
         if operator(units[unit.name].head).keeps_scale and level.activations is None:
-            ahead = [
-                wanted[quantizer.source]
-                for quantizer in unit.quantizers
-                if quantizer.source in wanted
-            ]
-            level = levels[unit.name] = replace(level, activations=next(iter(ahead), None))
+            ahead = (wanted[q.source] for q in unit.quantizers if q.source in wanted)
+            level = levels[unit.name] = replace(level, activations=next(ahead, None))
         for quantizer in unit.inputs.values() if level.activations else ():
             both = (level.activations or FLOAT, wanted.get(quantizer.source, quantizer.format))
             wanted[quantizer.source] = max(both, key=lambda format: format.bits)
@@ -135,10 +132,10 @@ def raised_recipe(
 
     def change(name: str, **changes: Format | bool | None) -> None:
         names = map(name_of, reversed(units[name].nodes))
-        key = next((own for own in names if own in overrides), name)
-        given = {field: own for field, own in changes.items() if own is not None}
-        own = replace(overrides.get(key, Override()), **given)  # type: ignore[arg-type]
-        overrides[key] = KEEP_FLOAT if own.weights == own.activations == FLOAT else own
+        key = next((node for node in names if node in overrides), name)
+        given = {field: new for field, new in changes.items() if new is not None}
+        new = replace(overrides.get(key, Override()), **given)  # type: ignore[arg-type]
+        overrides[key] = KEEP_FLOAT if new.weights == new.activations == FLOAT else new
 
     for unit in plan.units:
         if (level := levels.get(unit.name, START)) != START:
@@ -149,10 +146,8 @@ def raised_recipe(
     sources = {quantizer.tensor: quantizer.source for quantizer in plan.quantizers}
     for unit in placement.plan(replace(start, node_overrides=overrides)).units if wanted else ():
         for quantizer in unit.outputs:
-            if (
-                wanted.get(sources.get(quantizer.tensor, ""), quantizer.format).bits
-                > quantizer.format.bits
-            ):
+            needed = wanted.get(sources.get(quantizer.tensor, ""), quantizer.format)
+            if needed.bits > quantizer.format.bits:
                 change(unit.name, output=False)
     return replace(start, node_overrides=overrides, ranges=ranges)
 

@@ -19,24 +19,18 @@ Gap = Callable[[ScoredRecipe], float]
 """The dB that a candidate lacks. It passes at 0 or less; infinity says only pass or fail."""
 
 _GUESSES = 4
-"""After this many, the ladder is searched by halving."""
+"""After this many guesses from the estimates, the raise order is searched by bisection."""
 _CHEAPER = 0.99
 _HOPE = 1.3
 """A cheaper state is tried if it is expected to add at most this many times the noise that fits."""
 
 
 class MixedPrecisionSearch:
-    """Searches among the levels on a menu, and measures each state at most once."""
+    """Searches among the estimated levels, and measures each state at most once."""
 
-    def __init__(self, tuning: TuningContext, precision_costs: PrecisionCosts) -> None:
-        self._tuning, self.precision_costs, self._estimates = (
-            tuning,
-            precision_costs,
-            precision_costs.estimates,
-        )
-        self._tried: dict[frozenset[tuple[str, Level]], ScoredRecipe] = {
-            frozenset(): precision_costs.base
-        }
+    def __init__(self, tuning: TuningContext, costs: PrecisionCosts) -> None:
+        self._tuning, self._costs, self._estimates = tuning, costs, costs.estimates
+        self._tried: dict[frozenset[tuple[str, Level]], ScoredRecipe] = {frozenset(): costs.base}
 
     def climb(self, gap: Gap, spare: int) -> tuple[ScoredRecipe, State]:
         """The cheapest state found that passes, or else the highest that is still quantized.
@@ -58,10 +52,9 @@ class MixedPrecisionSearch:
         """Lower nodes one by one, for as long as the result passes."""
         refused: set[tuple[str, Level]] = set()
         for _ in range(trials):
-            for name, level in (
-                key for key in steps_back(self._estimates, state) if key not in refused
-            ):
-                lower = {n: own for n, own in {**state, name: level}.items() if own != START}
+            untried = (key for key in steps_back(self._estimates, state) if key not in refused)
+            for name, level in untried:
+                lower = {n: new for n, new in {**state, name: level}.items() if new != START}
                 if self._may_pass(lower, state, gap):
                     break
             else:
@@ -76,7 +69,7 @@ class MixedPrecisionSearch:
         """The candidate of a state."""
         key = frozenset(state.items())
         if key not in self._tried:
-            base, groups = self.precision_costs.base, self.precision_costs.groups
+            base, groups = self._costs.base, self._costs.groups
             self._tuning.use(base.recipe)
             levels = {unit.name: level for name, level in state.items() for unit in groups[name]}
             recipe = self._corrected(raised_recipe(self._tuning, base.recipe, base.plan, levels))
@@ -85,19 +78,19 @@ class MixedPrecisionSearch:
             self._tried[key] = self._tuning.judge(recipe, action, [*kept, *self._changes(state)])
         return self._tried[key]
 
-    def _states(self, foot: State, ceiling: float) -> list[State]:
-        climbed = raise_order(self._estimates, foot, ceiling)
-        states = [foot, *filter(self._is_quantized, climbed)]
-        if climbed and not self._is_quantized(top := climbed[-1]):
-            # The ladder may leap to float past a level that would still do.
-            short = ({**top, n: own} for n, own in steps_back(self._estimates, top) if own != START)
+    def _states(self, start: State, ceiling: float) -> list[State]:
+        raised = raise_order(self._estimates, start, ceiling)
+        states = [start, *filter(self._is_quantized, raised)]
+        if raised and not self._is_quantized(top := raised[-1]):
+            # The last raise may jump to float past a quantized level that would pass.
+            short = ({**top, n: new} for n, new in steps_back(self._estimates, top) if new != START)
             options = [states[-1], *filter(self._is_quantized, short)]
             best = min(options, key=lambda state: noise_of(self._estimates, state))
             states += [] if best is states[-1] else [best]
         return states
 
     def _first_passing(self, states: Sequence[State], gap: Gap) -> int:
-        """Where the ladder starts to pass; its length if nowhere."""
+        """The index of the first state that passes, or `len(states)` if none does."""
         expected = [noise_of(self._estimates, raised) for raised in states]
         low, high, guesses = -1, len(states), _GUESSES
         last = 0
@@ -119,9 +112,7 @@ class MixedPrecisionSearch:
 
     def _is_quantized(self, state: State) -> bool:
         """Whether any weight or product is left quantized. The float model is no answer."""
-        units = [
-            (u, state.get(n, START)) for n, own in self.precision_costs.groups.items() for u in own
-        ]
+        units = [(u, state.get(n, START)) for n, group in self._costs.groups.items() for u in group]
         main = [(u, level) for u, level in units if u.weights or self._tuning.costs.macs[u.name]]
         return any(
             (unit.weights and level.weights != FLOAT)
@@ -132,7 +123,7 @@ class MixedPrecisionSearch:
     def _changes(self, state: State) -> list[Change]:
         changes = []
         for name, level in state.items():
-            group = self.precision_costs.groups[name]
+            group = self._costs.groups[name]
             saved = self._estimates[name][START].noise - self._estimates[name][level].noise
             gain = gain_from(noise_of(self._estimates, {}), saved / len(group))
             changes += [
@@ -143,11 +134,11 @@ class MixedPrecisionSearch:
 
     def _corrected(self, recipe: Recipe) -> Recipe:
         """A node with wider activations keeps the part of its correction that its weights need."""
-        known, for_weights, kept = recipe.bias_corrections, self.precision_costs.for_weights, {}
+        known, for_weights, kept = recipe.bias_corrections, self._costs.for_weights, {}
         for unit in self._tuning.simulator.placement.plan(recipe).units if known else ():
-            own, (weights, activations) = known.get(unit.name), unit.formats
-            if own is not None and (own.weights, own.activations) == unit.formats:
-                kept[unit.name] = own
-            elif own is not None and own.weights == weights and unit.name in for_weights:
+            old, (weights, activations) = known.get(unit.name), unit.formats
+            if old is not None and (old.weights, old.activations) == unit.formats:
+                kept[unit.name] = old
+            elif old is not None and old.weights == weights and unit.name in for_weights:
                 kept[unit.name] = replace(for_weights[unit.name], activations=activations)
         return replace(recipe, bias_corrections=kept)

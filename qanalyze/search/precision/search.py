@@ -1,4 +1,18 @@
-"""The steps of the search, in order, and the account that it keeps of them."""
+"""The search of `tune`. It ends after the first step whose model meets the target.
+
+1. The repairs: equalize, smooth, calibrate, correct. Each change is tried on its node alone, and a
+   step is kept only if the whole model then measures better.
+2. Raise nodes to wider formats, those that remove most noise for their cost first. A node that
+   gets wider activations loses its smoothing if it does better without.
+3. Step back: lower the raises that prove needless.
+
+On the search samples it aims 0.1 dB above the target, and up to 7 dB above where a few samples
+cause most of the noise, as behind a Softmax. A model that passes is then run whole on the held-out
+samples. If it misses there, later models must have less noise on the search samples: by the dB
+that it missed, plus a margin that doubles each time. The held-out samples thus decide when the
+search stops but not what it changes, and their figure is slightly optimistic. If they miss by over
+2 dB, every later model that passes is measured on them too.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +37,7 @@ _FIRST_MARGIN, _UNKNOWN_GAP = 0.1, 1.0
 _CAUTION = 4
 """The noise is taken to be greater by this many times its relative variance."""
 _WIDE_GAP = 2.0
-"""In dB. Held-out samples that miss by more have a fault of their own."""
+"""In dB. A greater miss on the held-out samples has a cause that the search samples lack."""
 _MOST_ROUNDS = 10
 
 
@@ -35,7 +49,7 @@ class TuningSearch:
         self._current = tuning.start
         self._finished: FinalModel | None = None
         self._most_noise = math.inf
-        """What the search samples may show, given what the held-out ones have refused."""
+        """The most noise allowed on the search samples, after misses on the held-out ones."""
         self._margin, self._relative_variance = _FIRST_MARGIN, 0.0
         self._held_out: dict[ScoredRecipe, Quality] = {}
         self.leans_on_held_out = False
@@ -74,6 +88,7 @@ class TuningSearch:
         return 0, *(pair if self._minimize == "cost" else pair[::-1]), len(candidate.changes)
 
     def _gap(self, candidate: ScoredRecipe) -> float:
+        """The dB that a candidate lacks, with all margins. It passes at 0 or less."""
         target = self._tuning.target
         gap = target.shortfall(candidate.quality)
         if candidate is not self._tuning.start:
@@ -97,7 +112,7 @@ class TuningSearch:
 
     def _finish(self, candidate: ScoredRecipe) -> FinalModel:
         if self._finished is None or self._finished.candidate is not candidate:
-            self._finished = None  # its sessions go before the next ones come
+            self._finished = None  # free its sessions before making the next ones
             self._finished = FinalModel(self._tuning, candidate)
         return self._finished
 
@@ -116,7 +131,7 @@ class TuningSearch:
     def _refuse(self, candidate: ScoredRecipe, quality: Quality) -> None:
         lacking = self._tuning.target.shortfall(quality)
         if lacking > _WIDE_GAP and not self.leans_on_held_out:
-            # As when they are clipped: the search samples do not show what would cure that.
+            # If they are clipped, say, less noise on the search samples would not cure that.
             self.leans_on_held_out = not self._tuning.target.met(self._evaluate_held_out(candidate))
             if self.leans_on_held_out:
                 return
@@ -140,25 +155,21 @@ class TuningSearch:
         return False
 
     def _raise(self) -> None:
-        tuning, base, account = self._tuning, self._current, list(self.steps)
+        tuning, base, earlier_steps = self._tuning, self._current, list(self.steps)
         self._relative_variance = base.evaluation.relative_variance
-        precision_costs = PrecisionCosts(tuning, base, self._allow, self._minimize)
-        if needless := precision_costs.needless_smoothing(self._gap(base)):
+        costs = PrecisionCosts(tuning, base, self._allow, self._minimize)
+        if needless := costs.needless_smoothing(self._gap(base)):
             recipe = without_smoothing(tuning.context.nested, base.recipe, needless)
             gone = {*needless, *(base.recipe.ranges.keys() - recipe.ranges.keys())}
             changes = [change for change in base.changes if change.name not in gone]
-            precision_costs = precision_costs.again(
-                tuning.judge(recipe, "raise", changes), needless
-            )
-        mixed = MixedPrecisionSearch(tuning, precision_costs)
+            costs = costs.again(tuning.judge(recipe, "raise", changes), needless)
+        mixed = MixedPrecisionSearch(tuning, costs)
         rough = mixed.climb(self._gap, 0)[0]
-        if self._gap(rough) <= 0 and not tuning.target.met(
-            quality := self._evaluate_held_out(rough)
-        ):
-            self._refuse(rough, quality)
+        if self._gap(rough) <= 0 and not tuning.target.met(self._evaluate_held_out(rough)):
+            self._refuse(rough, self._held_out[rough])
         for _ in range(_MOST_ROUNDS):
             raised, state = mixed.climb(self._gap, tuning.spare_trials // 2)
-            self._current, self.steps = base, list(account)
+            self._current, self.steps = base, list(earlier_steps)
             if self._gap(raised) > 0:
                 return
             self._keep("raise", raised)

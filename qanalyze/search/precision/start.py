@@ -26,22 +26,20 @@ def cheapest_start(
     minimize: str,
     outputs: Sequence[str],
 ) -> Recipe:
-    """`recipe` in the cheapest of its own scheme and those allowed. Measuring breaks a tie."""
+    """`recipe` in the cheapest of its scheme and those allowed. Measuring breaks a tie."""
     if not isinstance(recipe.scheme, str):
         return recipe
-    precision_costs = {name: _price(name, minimize) for name in (recipe.scheme, *allow)}
-    least = min(precision_costs.values())
-    tied = [
-        replace(recipe, scheme=name) for name, price in precision_costs.items() if price == least
-    ]
+    prices = {name: _price(name, minimize) for name in (recipe.scheme, *allow)}
+    least = min(prices.values())
+    tied = [replace(recipe, scheme=name) for name, price in prices.items() if price == least]
     if len(tied) == 1:
         return tied[0]
     search = split_for_tuning(context.data).fit
     simulator = Simulator(context, recipe, search if context.calib is context.data else None)
     data = thinned(search, _COMPARED_BATCHES)
 
-    def quality(own: Recipe) -> float:
-        qsnr = Evaluator(context, outputs).measure(simulator.simulate(own).model, data).qsnr
+    def quality(candidate: Recipe) -> float:
+        qsnr = Evaluator(context, outputs).measure(simulator.simulate(candidate).model, data).qsnr
         return -math.inf if qsnr is None else qsnr
 
     return max(tied, key=quality)

@@ -120,7 +120,7 @@ def test_a_model_without_float_outputs_needs_an_inner_tensor():
     assert result.output_qsnr >= 15
 
 
-def test_holding_one_covariance_at_a_time_changes_nothing(monkeypatch):
+def test_holding_one_hessian_at_a_time_changes_nothing(monkeypatch):
     def compress():
         return qanalyze.compress_weights(kit.dense(48, 3), normal(24, 48), max_size="30%")
 
@@ -158,13 +158,13 @@ def test_rows_times_matrices_is_the_operator(op, inputs, x, w, attributes, axis)
     np.testing.assert_allclose(found, y.reshape(found.shape), atol=1e-5)
 
 
-_MENUS = st.lists(st.tuples(st.integers(1, 40), st.integers(0, 99)), min_size=1, max_size=4)
+_OPTIONS = st.lists(st.tuples(st.integers(1, 40), st.integers(0, 99)), min_size=1, max_size=4)
 
 
-@given(st.lists(_MENUS, min_size=1, max_size=4), st.integers(0, 4))
-def test_allocation_is_optimal_at_every_price_of_a_byte(menus, price):
-    allocator = Allocator(menus)
-    totals = [allocator.total(p) for p in itertools.product(*(range(len(m)) for m in menus))]
+@given(st.lists(_OPTIONS, min_size=1, max_size=4), st.integers(0, 4))
+def test_allocation_is_optimal_at_every_price_of_a_byte(options, price):
+    allocator = Allocator(options)
+    totals = [allocator.total(p) for p in itertools.product(*(range(len(m)) for m in options))]
     size, noise = min(totals, key=lambda total: total[1] + (price + 0.013) * total[0])
     assert allocator.total(allocator.within(size)) == (size, noise)
     assert allocator.total(allocator.reaching(noise))[1] <= noise

@@ -56,10 +56,10 @@ def test_every_figure_against_numpy(residual):
     b = np.maximum(x @ w1, 0)
     records = [[encode(row[None], codec) for row in tensor] for tensor in (b, b @ w2)]
     exact = (b + b @ w2) @ w3
-    found = sum(np.concatenate([decode(record) for record in own]) for own in records) @ w3
+    found = sum(np.concatenate([decode(record) for record in sent]) for sent in records) @ w3
     cut, trial = result["c"], result["c"].codecs[1]
     assert cut.raw_bytes == 240
-    assert trial.bytes == sum(len(record) for own in records for record in own) / 12
+    assert trial.bytes == sum(len(record) for sent in records for record in sent) / 12
     assert trial.qsnr == pytest.approx(qsnr(exact, found), abs=1e-3)
     assert trial.agreement == np.mean(found.argmax(1) == exact.argmax(1)) < 1
     assert trial.accuracy == np.mean(found.argmax(1) == labels)

@@ -113,7 +113,7 @@ def test_bias_correction_removes_the_mean_error():
     model, data = kit.dense(), {"x": 1 + normal(32, 16, scale=0.05)}
     result = tuned(model, data, 10, scheme="w4", allow="w4")
     assert ("correct", "fc0") in actions(result)
-    error = np.subtract(*(kit.tensors(own, data, ["y"])["y"] for own in (model, result.model)))
+    error = np.subtract(*(kit.tensors(side, data, ["y"])["y"] for side in (model, result.model)))
     assert np.abs(error.mean(axis=0)).max() < error.std()
 
 
@@ -220,7 +220,7 @@ def test_a_start_that_meets_the_target_is_left_alone():
 def test_a_cosine_is_a_target():
     model, data = graphs.chain(), graphs.rows()
     result = qanalyze.tune(model, data, min_cos=0.99999)
-    x, y = (kit.flat(kit.tensors(own, data, ["y"])["y"]) for own in (model, result.model))
+    x, y = (kit.flat(kit.tensors(side, data, ["y"])["y"]) for side in (model, result.model))
     assert result.target_met
     assert (
         x @ y / np.linalg.norm(x) / np.linalg.norm(y)
@@ -234,8 +234,8 @@ def test_a_drop_in_accuracy_is_a_target(samples):
     labels = np.load(samples / "digits_test_labels.npy")[:40]
     result = qanalyze.tune(model, data, max_drop=0, labels=labels, activation_bits=2, weight_bits=2)
     right = [
-        np.sum(np.concatenate(kit.tensors(own, data, ["logits"])["logits"]).argmax(1) == labels)
-        for own in (model, result.model)
+        np.sum(np.concatenate(kit.tensors(side, data, ["logits"])["logits"]).argmax(1) == labels)
+        for side in (model, result.model)
     ]
     assert not result.trials[0].met
     assert result.target_met
