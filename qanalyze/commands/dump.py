@@ -41,6 +41,8 @@ def run(context: ModelContext, options: DumpOptions, out: PathLike | None) -> Du
         raise OptionError(f"dump writes a .npz file, but got {out!r}. Give a name like run.npz.")
     check_output(out)
     include, quantized = options["include"], any(options.get(key) is not None for key in QUANT_KEYS)
+    if quantized:
+        context.require_float()
     check_output(out, (*context.loaded.files, *context.data.files, *context.calib.files))
     names = _chosen(context, include)
     reference, notes = context.reference, list[str]()

@@ -40,6 +40,7 @@ def run(
     """The tensors around one node, in our own quantized model or in `other`."""
     files: tuple[Any, ...] = ()
     if other is None:
+        context.require_float()
         unit = _find(context, node)
         _, simulation = simulate(context, options)
         candidate = simulated_candidate(context, simulation)

@@ -18,6 +18,7 @@ from qanalyze.units import meets
 def run(context: ModelContext, options: QuantizeOptions) -> QuantizeResult:
     """The model, with its outputs measured if there is data or a need for it."""
     output, fail_below = options["output"], options["fail_below"]
+    context.require_float()
     evaluator = Evaluator(context, context.outputs(output))
     simulator, simulation = simulate(context, options)
     evaluation = None
@@ -46,7 +47,7 @@ def run(context: ModelContext, options: QuantizeOptions) -> QuantizeResult:
         bytes_after=saved_size(simulation.model),
         outputs=evaluation.rows() if evaluation else [],
         quantized=[unit.name for unit in simulation.plan.units],
-        weights=simulation.quantized.weights,
+        weights=list(simulation.quantized.weights),
         skipped=[*simulation.skipped, *unreached],
         recipe=simulation.recipe,
         _model=ModelFile(simulation.model),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -62,6 +63,11 @@ class Cache:
         self._iterators = [*self._iterators[-3:], source]
 
 
+def snapshot(value: T) -> T:
+    """A deep copy for a key that the user could change in place, as a recipe's dicts."""
+    return cast(T, pickle.loads(pickle.dumps(value)))  # many times as fast as copy.deepcopy
+
+
 def _is_one_shot(source: Any) -> bool:
     reader = hasattr(source, "get_next")
     return not hasattr(source, "rewind") and (reader or isinstance(source, Iterator))
@@ -88,8 +94,13 @@ def _content_stamp(source: Any) -> Any:
         return source
     if isinstance(source, np.ndarray | np.generic):
         if source.dtype.kind in "OT":
-            return source.tolist()
-        return source.dtype, source.shape, zlib.crc32(np.ravel(source).view(np.uint8).data)
+            return _content_stamp(source.tolist())
+        # A dataset reads its arrays in place, so an equal copy cannot stand in for the original.
+        address = source.ctypes.data if isinstance(source, np.ndarray) else None
+        checksum = zlib.crc32(np.ravel(source).view(np.uint8).data)
+        return source.dtype, source.shape, address, checksum
+    if isinstance(source, np.lib.npyio.NpzFile) and source.zip is not None:
+        return id(source), [(member.filename, member.CRC) for member in source.zip.infolist()]
     if isinstance(source, Mapping):
         return {key: _content_stamp(value) for key, value in source.items()}
     if isinstance(source, list | tuple):

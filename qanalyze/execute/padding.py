@@ -31,9 +31,10 @@ _READS_NEIGHBOURS = (Role.CONVOLUTION, Role.POOL, Role.RECURRENT)
 def trimmed_length(frame: Frame) -> int | None:
     """A shorter length that holds every real token and one of padding, if there is one.
 
-    That one keeps a mask's sentinel in the tensors, where calibration looks for it.
+    The padded token keeps a mask's sentinel in the tensors, where calibration looks for it. A
+    sample with no real token attends to all its padding, so its batch keeps the full length.
     """
-    if frame.real is None or not frame.real.any():
+    if frame.real is None or not frame.real.size or not frame.real.any(axis=1).all():
         return None
     tokens = int(np.flatnonzero(frame.real.any(axis=0))[-1]) + 1
     length = (tokens // _LENGTH_STEP + 1) * _LENGTH_STEP

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from qanalyze.calibration.calibration import Calibration, Statistic
 from qanalyze.calibration.ranges import RangeStats, TensorHistogram, TensorRange
+from qanalyze.context.cache import snapshot
 from qanalyze.context.conversion import check_conversion
 from qanalyze.context.model import ModelContext
 from qanalyze.data import Dataset
@@ -59,7 +60,7 @@ class Simulator:
         self.context, self._calib, cached = context, calib, context.cache.get
         self.branches = context.branches if recipe.branches is None else recipe.branches
         self.adjustments = recipe.adjustments
-        source = context.nested, self.adjustments
+        source = context.nested, snapshot(self.adjustments)
         adjusted = cached("adjusted", source, lambda: apply_adjustments(*source))
         self.rescaled = adjusted.rescaled
         self.model = adjusted.model
@@ -71,7 +72,7 @@ class Simulator:
         else:
             self.reference = cached(
                 "adjusted reference",
-                (self.model, self.branches),
+                (self.model, dict(self.branches)),
                 lambda: Reference(inline_branches(self.model, self.branches), context.runtime),
             )
         self.placement = cached("placement", self.reference, partial(Placement, self.reference))
@@ -100,7 +101,7 @@ class Simulator:
             recipe, plan = self.complete(recipe, only)
         model, notes = self.converted(plan.opset)
         make = partial(quantize_model, model, plan, recipe, self.weights)
-        quantized = self.context.cache.get("quantized", (model, plan, recipe), make)
+        quantized = self.context.cache.get("quantized", (model, plan, snapshot(recipe)), make)
         skipped = [Skipped(name=name, reason="a mask, left in float") for name in plan.masks]
         skipped += [
             Skipped(name=name, reason="a weight that holds NaN or infinity, left in float")
@@ -116,7 +117,7 @@ class Simulator:
         graph = self.reference.model.graph
         suspects = may_hold_sentinels(graph) if recipe.masks is None else set()
         masks = sorted(mask_tensors(graph)) if recipe.masks is None else recipe.masks
-        recipe = replace(recipe, masks=masks, branches=self.branches)
+        recipe = replace(recipe, masks=masks, branches=dict(self.branches))
         quantizers = self._plan(recipe, only).quantizers
         missing = [t for t in quantizers if t.format.needs_range and t.tensor not in recipe.ranges]
         if missing and recipe.ranges and not self.context.has_data:

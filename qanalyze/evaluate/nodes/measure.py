@@ -9,6 +9,7 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
+from qanalyze.context.cache import snapshot
 from qanalyze.context.model import ModelContext
 from qanalyze.evaluate.evaluator import Evaluator, OutputObserver, is_float_output
 from qanalyze.evaluate.nodes.observers import ErrorObserver, QuantizerObserver
@@ -95,7 +96,7 @@ def _run(
     reference, specs, data = context.reference, candidate.rows, options.share(context.data)
     masks = may_hold_sentinels(reference.model.graph)
     # Local errors and quantizers' losses depend on no other node, so an earlier run's still hold.
-    source = reference, context.data, options.part, context.mask, candidate.shared_key
+    source = reference, context.data, options.part, context.mask, snapshot(candidate.shared_key)
     known: dict[Hashable, Any] = context.cache.get("local sums", source, dict)
     local_keys = [
         (spec.tensor, spec.local_key if spec.local_key and not options.quant_compare else object())
