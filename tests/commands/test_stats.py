@@ -6,7 +6,7 @@ import onnxruntime as ort
 import pytest
 
 import qanalyze
-from tests import kit
+from tests import kit, padded
 from tests.kit import node
 
 
@@ -62,12 +62,14 @@ def by_hand(source, x):
         w, b, fed = weights[f"w{layer}"], weights[f"b{layer}"], floats[-1]
         scale = np.abs(w).max(0) / 127
         step = scale * (fed.max() - min(fed.min(), 0)) / 255
-        own = (
+        product = (
             fake(fed, min(fed.min(), 0), fed.max(), 255) @ (np.rint(w / scale) * scale)
             + np.rint(b / step) * step
         )
         floats.append(np.maximum(fed @ w + b, 0 if layer < 2 else -np.inf))
-        local.append(fake(np.maximum(own, 0), 0, floats[-1].max(), 255) if layer < 2 else own)
+        local.append(
+            fake(np.maximum(product, 0), 0, floats[-1].max(), 255) if layer < 2 else product
+        )
     return floats[1:], local
 
 
@@ -225,3 +227,21 @@ def test_json_is_strict_and_its_keys_are_attributes(tmp_path):
 def test_nonsense_is_refused(flags, message):
     with pytest.raises(qanalyze.QAnalyzeError, match=message):
         qanalyze.stats(kit.dense(), **flags)
+
+
+def test_an_analyzer_lets_go_of_an_array_that_a_copy_replaced():
+    x = kit.normal(6, 16)
+    analyzer = qanalyze.Analyzer(kit.dense(), x)
+    first = analyzer.stats()
+    analyzer.data = x.copy()
+    x *= 9
+    assert analyzer.stats().output_qsnr == first.output_qsnr
+
+
+def test_a_sample_without_tokens_keeps_its_padding(monkeypatch):
+    tail = [kit.node("Gather", "hidden zero", "pooled", axis=1)]
+    source, data = padded.attention(tail, "pooled"), padded.text(8)
+    data["attention_mask"][-1] = 0
+    found = qanalyze.stats(source, data, batch_size=2)
+    monkeypatch.setattr("qanalyze.execute.paired.trimmed_length", lambda frame: None)
+    assert kit.same_db(found.output_qsnr, qanalyze.stats(source, data, batch_size=2).output_qsnr)

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qanalyze
+from qanalyze.recipes.recipe import Range
 from tests import kit
 from tests.mutation import mutated
 
@@ -106,3 +107,11 @@ def test_any_damage_gives_a_model_or_our_own_error(data):
     with suppress(qanalyze.QAnalyzeError):
         made = qanalyze.quantize(kit.dense(depth=3), recipe=damaged)
         assert kit.session(made.model).run(None, DATA)[0].shape == (6, 16)
+
+
+def test_an_analyzer_notices_a_recipe_that_was_edited_in_place():
+    analyzer = qanalyze.Analyzer(kit.dense(), DATA)
+    first = analyzer.stats()
+    first.recipe.ranges["x"] = Range(-100.0, 100.0)
+    fresh = qanalyze.stats(kit.dense(), DATA, recipe=first.recipe)
+    assert analyzer.stats(recipe=first.recipe).output_qsnr == fresh.output_qsnr < first.output_qsnr
