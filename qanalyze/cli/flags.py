@@ -5,14 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from qanalyze.commands.declare import Option, declared, flag_of
 from qanalyze.errors import ModelError, listing
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _LAST_SECTIONS = ("Quantization", "Data and runtime", "Output")
 _DATA = Option(
@@ -39,6 +37,12 @@ class _Flag(click.Option):
 class SectionedCommand(click.Command):
     """A command whose help lists its own flags first, and the shared ones under headings."""
 
+    def invoke(self, ctx: click.Context) -> Any:
+        for name in ("model", "file"):
+            if ctx.params.get(name, "") is None:
+                ctx.params[name] = _only_model()
+        return super().invoke(ctx)
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Options": []}
         for parameter in self.get_params(ctx):
@@ -53,42 +57,34 @@ def _section_order(section: tuple[str, Any]) -> int:
     return 1 + _LAST_SECTIONS.index(section[0]) if section[0] in _LAST_SECTIONS else 0
 
 
-def flag(name: str, option: Option, *short: str, required: bool = False) -> Callable[[F], F]:
-    """The decorator of one flag."""
+def command(*parameters: click.Parameter) -> Callable[[Callable[..., None]], click.Command]:
+    """Make a function a subcommand. A MODEL or FILE left out is the current folder's one model."""
+    return click.command(cls=SectionedCommand, params=list(parameters))
+
+
+def flag(name: str, option: Option, *short: str, required: bool = False) -> click.Option:
+    """The flag of one option."""
     value: dict[str, Any] = {"is_flag": True}
     if option.metavar is not None:
         kind = _Number() if option.parse is float else option.parse
         value = {"metavar": option.metavar, "type": kind, "multiple": option.repeatable}
-    return click.option(
-        *short,
-        flag_of(name),
-        cls=_Flag,
-        section=option.section,
-        help=option.help,
-        required=required,
-        **value,
-    )
+    names = [*short, flag_of(name)]
+    return _Flag(names, section=option.section, help=option.help, required=required, **value)
 
 
-def flags(*kinds: type) -> Callable[[F], F]:
-    """The decorator of these TypedDicts' flags, with `--data` where a model runs."""
+def flags(*kinds: type) -> list[click.Option]:
+    """The flags of these TypedDicts, with `--data` where a model runs."""
     options = {name: option for kind in kinds for name, option in declared(kind).items()}
     options = {"data": _DATA} | options if "samples" in options else options
-
-    def decorate(function: F) -> F:
-        for name, option in reversed(options.items()):
-            function = function if option.python_only else flag(name, option)(function)
-        return function
-
-    return decorate
+    return [flag(name, option) for name, option in options.items() if not option.python_only]
 
 
-def out_flag(text: str, metavar: str = "FILE", *, required: bool = True) -> Callable[[F], F]:
-    """The decorator of `-o`."""
+def out_flag(text: str, metavar: str = "FILE", *, required: bool = True) -> click.Option:
+    """The flag `-o`."""
     return flag("out", Option(text, metavar), "-o", required=required)
 
 
-model_argument = click.argument("model", required=False)
+MODEL = click.Argument(["model"], required=False)
 
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:
@@ -100,10 +96,8 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def find_model(path: str | None) -> str:
-    """`path`, or else the one model in the current folder."""
-    if path is not None:
-        return path
+def _only_model() -> str:
+    """The one model in the current folder."""
     found = sorted(f.name for f in Path().iterdir() if f.suffix.lower() == ".onnx" and f.is_file())
     if len(found) != 1:
         held = f"{len(found)}: {listing(found, 20)}" if found else "no .onnx file"

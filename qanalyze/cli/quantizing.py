@@ -6,19 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import click
+from click import Argument
 
 import qanalyze
 from qanalyze.cli.console import tell
-from qanalyze.cli.flags import (
-    SectionedCommand,
-    find_model,
-    flag,
-    flags,
-    given,
-    model_argument,
-    out_flag,
-)
+from qanalyze.cli.flags import MODEL, command, flag, flags, given, out_flag
 from qanalyze.cli.outputs import OutputFlags, Outputs, RowFlags, check_gate, fail
 from qanalyze.commands.declare import Option
 from qanalyze.commands.options import (
@@ -31,23 +23,23 @@ from qanalyze.commands.options import (
 )
 from qanalyze.errors import OptionError, listing
 
-_save_recipe = flag("save_recipe", Option("Save the placement and the ranges.", "FILE"))
-_annotate = flag(
+_SAVE_RECIPE = flag("save_recipe", Option("Save the placement and the ranges.", "FILE"))
+_TUNED_RECIPE = flag(
+    "save_recipe", Option("Where its recipe goes. Default: OUT as .recipe.json.", "FILE")
+)
+_OUT = out_flag("The model to write.")
+_FLOAT = Argument(["model"], metavar="FLOAT")
+_ANNOTATE = flag(
     "annotate", Option("Save the model with each node's figures, for Netron.", "OUT.onnx")
 )
 
 
-@click.command(cls=SectionedCommand)
-@model_argument
-@_save_recipe
-@_annotate
-@flags(StatsOptions, RowFlags)
-def stats(model: str | None, save_recipe: str | None, annotate: str | None, **rest: Any) -> None:
+@command(MODEL, _SAVE_RECIPE, _ANNOTATE, *flags(StatsOptions, RowFlags))
+def stats(model: str, save_recipe: str | None, annotate: str | None, **rest: Any) -> None:
     """Show where quantization would add error.
 
     Repeat --scheme to put several schemes side by side.
     """
-    model = find_model(model)
     outputs = Outputs(rest, [model], [save_recipe, annotate])
     if annotate is not None and len(rest["scheme"]) > 1:
         raise OptionError("--annotate saves one scheme's figures. Give --scheme once.")
@@ -59,26 +51,16 @@ def stats(model: str | None, save_recipe: str | None, annotate: str | None, **re
     check_gate(result, rest["fail_below"])
 
 
-@click.command(cls=SectionedCommand)
-@model_argument
-@out_flag("The model to write.")
-@_save_recipe
-@flags(QuantizeOptions, OutputFlags)
-def quantize(model: str | None, out: str, save_recipe: str | None, **rest: Any) -> None:
+@command(MODEL, _OUT, _SAVE_RECIPE, *flags(QuantizeOptions, OutputFlags))
+def quantize(model: str, out: str, save_recipe: str | None, **rest: Any) -> None:
     """Write the quantized model that stats measures."""
-    model = find_model(model)
     outputs = Outputs(rest, [model], [out, save_recipe])
     result = qanalyze.quantize(model, **given(rest))
     outputs.emit(result, model=out, recipe=save_recipe)
     check_gate(result, rest["fail_below"])
 
 
-@click.command(cls=SectionedCommand)
-@click.argument("model", metavar="FLOAT")
-@click.argument("other")
-@_save_recipe
-@_annotate
-@flags(CompareOptions, RowFlags)
+@command(_FLOAT, Argument(["other"]), _SAVE_RECIPE, _ANNOTATE, *flags(CompareOptions, RowFlags))
 def compare(
     model: str, other: str, save_recipe: str | None, annotate: str | None, **rest: Any
 ) -> None:
@@ -100,31 +82,23 @@ def compare(
     check_gate(result, rest["fail_below"])
 
 
-@click.command(cls=SectionedCommand)
-@model_argument
-@flags(SensitivityOptions, OutputFlags)
-def sensitivity(model: str | None, **rest: Any) -> None:
+@command(MODEL, *flags(SensitivityOptions, OutputFlags))
+def sensitivity(model: str, **rest: Any) -> None:
     """Show which nodes hurt the output.
 
     Measures the output with each node alone quantized, and with each node alone in float.
     """
-    model = find_model(model)
     Outputs(rest, [model]).emit(qanalyze.sensitivity(model, **given(rest)))
 
 
-@click.command(cls=SectionedCommand)
-@model_argument
-@out_flag("The model to write.")
-@flag("save_recipe", Option("Where its recipe goes. Default: OUT as .recipe.json.", "FILE"))
-@flags(TuneOptions, OutputFlags)
-def tune(model: str | None, out: str, save_recipe: str | None, **rest: Any) -> None:
+@command(MODEL, _OUT, _TUNED_RECIPE, *flags(TuneOptions, OutputFlags))
+def tune(model: str, out: str, save_recipe: str | None, **rest: Any) -> None:
     """Write the cheapest quantized model that meets a target.
 
     Tries equalization, SmoothQuant, clipping and bias correction, and then raises nodes to more
     bits. Cost is the sum of multiply-accumulates x weight bits x activation bits. Exits 1 if the
     target is missed, and writes the best model found.
     """
-    model = find_model(model)
     if save_recipe is None:
         save_recipe = f"{out.removesuffix(Path(out).suffix)}.recipe.json"
     outputs = Outputs(rest, [model], [out, save_recipe])
@@ -136,16 +110,12 @@ def tune(model: str | None, out: str, save_recipe: str | None, **rest: Any) -> N
     tell(f"{written}.")
 
 
-@click.command(cls=SectionedCommand)
-@model_argument
-@click.argument("other", required=False)
-@flags(ValidateOptions, OutputFlags)
-def validate(model: str | None, other: str | None, **rest: Any) -> None:
+@command(MODEL, Argument(["other"], required=False), *flags(ValidateOptions, OutputFlags))
+def validate(model: str, other: str | None, **rest: Any) -> None:
     """What happens to accuracy?
 
     Scores the float MODEL beside OTHER, or else beside its own form under a scheme or recipe.
     """
-    model = find_model(model)
     outputs = Outputs(rest, [model, other])
     result = qanalyze.validate(model, other, **given(rest))
     outputs.emit(result)

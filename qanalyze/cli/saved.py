@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-import click
+from click import Argument
 
 import qanalyze
-from qanalyze.cli.flags import SectionedCommand, flags
+from qanalyze.cli.flags import command, flags
 from qanalyze.cli.outputs import Outputs, RowFlags, check_gate
 from qanalyze.commands.options import GateOptions
 from qanalyze.errors import FormatError, QAnalyzeError
 
 
-@click.command(cls=SectionedCommand)
-@click.argument("result")
-@flags(GateOptions, RowFlags)
+@command(Argument(["result"]), *flags(GateOptions, RowFlags))
 def show(result: str, fail_below: float | None, **rest: Any) -> None:
     """Show a saved result again, without its model."""
     outputs = Outputs(rest, [result])
@@ -33,9 +31,7 @@ def show(result: str, fail_below: float | None, **rest: Any) -> None:
     check_gate(loaded, fail_below)
 
 
-@click.command(cls=SectionedCommand)
-@click.argument("results", nargs=-1, required=True)
-@flags(GateOptions, RowFlags)
+@command(Argument(["results"], nargs=-1, required=True), *flags(GateOptions, RowFlags))
 def merge(results: tuple[str, ...], fail_below: float | None, **rest: Any) -> None:
     """Join the saved results of shards into those of one run."""
     outputs = Outputs(rest, results)

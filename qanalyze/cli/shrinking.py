@@ -4,27 +4,27 @@ from __future__ import annotations
 
 from typing import Any
 
-import click
+from click import Argument
 
 import qanalyze
 from qanalyze.cli.console import tell
-from qanalyze.cli.flags import SectionedCommand, find_model, flags, given, model_argument, out_flag
+from qanalyze.cli.flags import MODEL, command, flags, given, out_flag
 from qanalyze.cli.outputs import OutputFlags, Outputs, SortFlags, fail
 from qanalyze.commands.options import CodecsOptions, CompressOptions, SplitOptions
 from qanalyze.errors import OptionError
 from qanalyze.files import check_folder, names_archive
 
+_FILE = Argument(["file"], required=False)
+_COMPRESSED = out_flag("Write the model: .onnx, or a .qnz archive.", required=False)
+_HALVES = out_flag("With one --at: write head.onnx and tail.onnx.", "DIR", required=False)
 
-@click.command(cls=SectionedCommand)
-@model_argument
-@out_flag("Write the model: .onnx, or a .qnz archive.", required=False)
-@flags(CompressOptions, SortFlags)
-def compress_weights(model: str | None, out: str | None, **rest: Any) -> None:
+
+@command(MODEL, _COMPRESSED, *flags(CompressOptions, SortFlags))
+def compress_weights(model: str, out: str | None, **rest: Any) -> None:
     """Store the weights as k-means codebooks. Without -o, only report.
 
     With --data it also measures the outputs, and a budget spends its bits where they matter.
     """
-    model = find_model(model)
     outputs = Outputs(rest, [model], [out])
     if out is not None:
         if rest["archive"] and not names_archive(out):
@@ -36,28 +36,21 @@ def compress_weights(model: str | None, out: str | None, **rest: Any) -> None:
         fail(f"Target missed: {result.missed}")
 
 
-@click.command(cls=SectionedCommand)
-@click.argument("file", required=False)
-@out_flag("The float model to write.")
-@flags(OutputFlags)
-def decompress(file: str | None, out: str, **rest: Any) -> None:
+@command(_FILE, out_flag("The float model to write."), *flags(OutputFlags))
+def decompress(file: str, out: str, **rest: Any) -> None:
     """Turn a compressed .onnx or .qnz file into a plain float model."""
-    file = find_model(file)
     outputs = Outputs(rest, [file], [out])
     if names_archive(out):
         raise OptionError(f"decompress writes ONNX, but -o is {out}. Name an .onnx file.")
     outputs.emit(qanalyze.decompress(file), model=out)
 
 
-@click.command(cls=SectionedCommand)
-@click.argument("file", required=False)
-@flags(CodecsOptions, OutputFlags)
-def codecs(file: str | None, **rest: Any) -> None:
+@command(_FILE, *flags(CodecsOptions, OutputFlags))
+def codecs(file: str, **rest: Any) -> None:
     """Which codec suits this tensor?
 
     FILE is a .npy, a .npz or a model. A folder of .npz files is a sequence of training steps.
     """
-    file = find_model(file)
     outputs = Outputs(rest, [file])
     result = qanalyze.compare_codecs(file, **given(rest))
     outputs.emit(result)
@@ -65,15 +58,11 @@ def codecs(file: str | None, **rest: Any) -> None:
         fail("The target was missed. Loosen it, or try other codecs with --codec.")
 
 
-@click.command(cls=SectionedCommand)
-@model_argument
-@out_flag("With one --at: write head.onnx and tail.onnx.", "DIR", required=False)
-@flags(SplitOptions, OutputFlags)
-def split(model: str | None, out: str | None, **rest: Any) -> None:
+@command(MODEL, _HALVES, *flags(SplitOptions, OutputFlags))
+def split(model: str, out: str | None, **rest: Any) -> None:
     """Where to cut the model, and how to send the activation?"""
     from qanalyze.results.split import HALF_FILES
 
-    model = find_model(model)
     outputs = Outputs(rest, [model])
     if out is not None:
         if len(rest["at"]) != 1:

@@ -4,42 +4,32 @@ from __future__ import annotations
 
 from typing import Any
 
-import click
+from click import Argument
 
 import qanalyze
-from qanalyze.cli.flags import SectionedCommand, find_model, flags, given, model_argument, out_flag
+from qanalyze.cli.flags import MODEL, command, flags, given, out_flag
 from qanalyze.cli.outputs import OutputFlags, Outputs, RowFlags, fail
 from qanalyze.commands.options import DiffOptions, DumpOptions, RangesOptions
 from qanalyze.errors import listing
 from qanalyze.units import meets
 
 
-@click.command(cls=SectionedCommand)
-@model_argument
-@flags(RangesOptions, RowFlags)
-def ranges(model: str | None, **rest: Any) -> None:
+@command(MODEL, *flags(RangesOptions, RowFlags))
+def ranges(model: str, **rest: Any) -> None:
     """How are weights and activations distributed?"""
-    model = find_model(model)
     Outputs(rest, [model]).emit(qanalyze.ranges(model, **given(rest)))
 
 
-@click.command(cls=SectionedCommand)
-@model_argument
-@out_flag("The .npz file to write.")
-@flags(DumpOptions, OutputFlags)
-def dump(model: str | None, **rest: Any) -> None:
+@command(MODEL, out_flag("The .npz file to write."), *flags(DumpOptions, OutputFlags))
+def dump(model: str, **rest: Any) -> None:
     """Save the tensors of a run.
 
     The run is in float, unless a scheme, a recipe or another quantization flag is given.
     """
-    model = find_model(model)
     Outputs(rest, [model], [rest["out"]]).emit(qanalyze.dump(model, **given(rest)))
 
 
-@click.command(cls=SectionedCommand)
-@click.argument("a")
-@click.argument("b")
-@flags(DiffOptions, RowFlags)
+@command(Argument(["a"]), Argument(["b"]), *flags(DiffOptions, RowFlags))
 def diff(a: str, b: str, **rest: Any) -> None:
     """Compare two saved sets of tensors.
 
