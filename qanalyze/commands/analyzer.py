@@ -80,12 +80,18 @@ class Analyzer:
 
     @with_keywords(StatsOptions)
     def stats(self, **options: Unpack[StatsOptions]) -> Any:
-        """Quantize the model, and measure each node's error. See `qanalyze.stats`."""
+        """Quantize a float model, and measure each node's error on `data`.
+
+        A list of several schemes gives a result that holds one result for each.
+        """
         return self._run("stats", StatsOptions, options)
 
     @with_keywords(QuantizeOptions)
     def quantize(self, **options: Unpack[QuantizeOptions]) -> QuantizeResult:
-        """Make the model that `stats` measures. See `qanalyze.quantize`."""
+        """Quantize a float model. The result has `.model` and `.save(path)`.
+
+        A complete `recipe` needs no data.
+        """
         return cast("QuantizeResult", self._run("quantize", QuantizeOptions, options))
 
     @with_keywords(CompareOptions)
@@ -104,12 +110,16 @@ class Analyzer:
 
     @with_keywords(SensitivityOptions)
     def sensitivity(self, **options: Unpack[SensitivityOptions]) -> SensitivityResult:
-        """Rank nodes by what they cost the output. See `qanalyze.sensitivity`."""
+        """Measure the output with each node alone quantized, and with each node alone in float."""
         return cast("SensitivityResult", self._run("sensitivity", SensitivityOptions, options))
 
     @with_keywords(TuneOptions)
     def tune(self, **options: Unpack[TuneOptions]) -> TuneResult:
-        """Find the cheapest model that meets a target. See `qanalyze.tune`."""
+        """Find the cheapest quantized model that meets a target. See `.target_met` on the result.
+
+        The result has `.model`, `.save(path)` and `.recipe`. An interrupt ends the search, and the
+        best model so far is returned.
+        """
         return cast("TuneResult", self._run("tune", TuneOptions, options))
 
     @with_keywords(ValidateOptions)
@@ -121,22 +131,37 @@ class Analyzer:
 
     @with_keywords(RangesOptions)
     def ranges(self, **options: Unpack[RangesOptions]) -> RangesResult:
-        """Describe each weight and activation. See `qanalyze.ranges`."""
+        """Describe the values of each float weight and activation.
+
+        `scheme`, `calibrator` and `percentile` set only the quantizer's range that each row shows.
+        """
         return cast("RangesResult", self._run("ranges", RangesOptions, options))
 
     @with_keywords(DumpOptions)
     def dump(self, out: PathLike | None = None, **options: Unpack[DumpOptions]) -> DumpResult:
-        """Save the tensors of a run. See `qanalyze.dump`."""
+        """Write tensors to the .npz file `out`, under the float model's names.
+
+        The run is quantized if `scheme`, `recipe` or another quantization keyword is given.
+        """
         return cast("DumpResult", self._run("dump", DumpOptions, options, out=out))
 
     @with_keywords(CompressOptions)
     def compress_weights(self, **options: Unpack[CompressOptions]) -> CompressResult:
-        """Store the weights as codebooks. See `qanalyze.compress_weights`."""
+        """Store a model's weights as k-means codebooks, in standard ONNX or in a .qnz archive.
+
+        Each tensor follows a rule: `min_qsnr`, `bits` or `auto`. Or give a budget for the whole
+        model, `max_size` or `min_output_qsnr`, and the bits go where `data` shows that they matter.
+        Nothing is written until `.save(path)`.
+        """
         return cast("CompressResult", self._run("compress_weights", CompressOptions, options))
 
     @with_keywords(SplitOptions)
     def split(self, **options: Unpack[SplitOptions]) -> SplitResult:
-        """Try the places where the model can be cut. See `qanalyze.split`."""
+        """At each cut, send what crosses it through each codec, run the rest, and judge the output.
+
+        With just one cut in `at`, the result has `.head`, `.tail` and `.save(folder)`. With
+        `bandwidth`, the quickest cut and codec whose output reaches `min_qsnr` is recommended.
+        """
         return cast("SplitResult", self._run("split", SplitOptions, options))
 
     @with_keywords(CodecsOptions)
@@ -182,7 +207,7 @@ class Analyzer:
 
 
 class SingleUseAnalyzer(Analyzer):
-    """For one call, in which nothing can change, so that no data is read just to tell."""
+    """For a single call. Nothing can change meanwhile, so the sources are not checksummed."""
 
     _watches_sources = False
 

@@ -3,61 +3,59 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any, Unpack, cast
+from collections.abc import Callable
+from inspect import signature
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, Unpack, cast
 
 from qanalyze.commands.analyzer import Analyzer, SingleUseAnalyzer
 from qanalyze.commands.declare import with_keywords
-from qanalyze.commands.options import (
-    CodecsOptions,
-    CompareOptions,
-    CompressOptions,
-    DumpOptions,
-    QuantizeOptions,
-    QuantOptions,
-    RangesOptions,
-    SensitivityOptions,
-    SplitOptions,
-    StatsOptions,
-    TuneOptions,
-    ValidateOptions,
-)
+from qanalyze.commands.options import CodecsOptions, CompareOptions, QuantOptions, ValidateOptions
 from qanalyze.files import PathLike
 
 if TYPE_CHECKING:
     from qanalyze.data import DataSource
     from qanalyze.graph.load import ModelSource
     from qanalyze.results.codecs import CodecsResult
-    from qanalyze.results.compress import CompressResult, DecompressResult
-    from qanalyze.results.dump import DumpResult
+    from qanalyze.results.compress import DecompressResult
     from qanalyze.results.inspect import InspectResult
-    from qanalyze.results.quantize import QuantizeResult
-    from qanalyze.results.ranges import RangesResult
-    from qanalyze.results.sensitivity import SensitivityResult
-    from qanalyze.results.split import SplitResult
     from qanalyze.results.stats import StatsResult
-    from qanalyze.results.tune import TuneResult
     from qanalyze.results.validate import ValidateResult
     from qanalyze.search.codecs.tensors import TensorSource
 
 
-@with_keywords(StatsOptions)
-def stats(model: ModelSource, data: DataSource = None, **options: Unpack[StatsOptions]) -> Any:
-    """Quantize a float model, and measure each node's error on `data`.
-
-    A list of several schemes gives a result that holds one result for each.
-    """
-    return SingleUseAnalyzer(model, data).stats(**options)
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
 
 
-@with_keywords(QuantizeOptions)
-def quantize(
-    model: ModelSource, data: DataSource = None, **options: Unpack[QuantizeOptions]
-) -> QuantizeResult:
-    """Quantize a float model. The result has `.model` and `.save(path)`.
+class _Function(Protocol[P, R]):
+    def __call__(
+        self, model: ModelSource, data: DataSource = None, *args: P.args, **kwargs: P.kwargs
+    ) -> R: ...
 
-    A complete `recipe` needs no data.
-    """
-    return SingleUseAnalyzer(model, data).quantize(**options)
+
+def _as_function(method: Callable[Concatenate[Analyzer, P], R]) -> _Function[P, R]:
+    """A method with its signature and its docstring, but `model` and `data` in place of `self`."""
+
+    def function(model: ModelSource, data: DataSource = None, *args: Any, **kwargs: Any) -> R:
+        return method(SingleUseAnalyzer(model, data), *args, **kwargs)
+
+    model, data, *_ = signature(function).parameters.values()
+    _, *rest = signature(method).parameters.values()
+    vars(function)["__signature__"] = signature(method).replace(parameters=[model, data, *rest])
+    function.__name__ = function.__qualname__ = method.__name__
+    function.__doc__ = method.__doc__
+    return function
+
+
+stats = _as_function(Analyzer.stats)
+quantize = _as_function(Analyzer.quantize)
+sensitivity = _as_function(Analyzer.sensitivity)
+tune = _as_function(Analyzer.tune)
+ranges = _as_function(Analyzer.ranges)
+dump = _as_function(Analyzer.dump)
+compress_weights = _as_function(Analyzer.compress_weights)
+split = _as_function(Analyzer.split)
+diff, merge = Analyzer.diff, Analyzer.merge
 
 
 @with_keywords(CompareOptions)
@@ -88,24 +86,6 @@ def inspect(
     return SingleUseAnalyzer(model, data).inspect(node, other=other, **options)
 
 
-@with_keywords(SensitivityOptions)
-def sensitivity(
-    model: ModelSource, data: DataSource = None, **options: Unpack[SensitivityOptions]
-) -> SensitivityResult:
-    """Measure the output with each node alone quantized, and with each node alone in float."""
-    return SingleUseAnalyzer(model, data).sensitivity(**options)
-
-
-@with_keywords(TuneOptions)
-def tune(model: ModelSource, data: DataSource = None, **options: Unpack[TuneOptions]) -> TuneResult:
-    """Find the cheapest quantized model that meets a target. See `.target_met` on the result.
-
-    The result has `.model`, `.save(path)` and `.recipe`. An interrupt ends the search, and the
-    best model so far is returned.
-    """
-    return SingleUseAnalyzer(model, data).tune(**options)
-
-
 @with_keywords(ValidateOptions)
 def validate(
     model: ModelSource,
@@ -121,56 +101,6 @@ def validate(
     if data is None and not _is_model(other):
         other, data = None, other
     return SingleUseAnalyzer(model, data).validate(cast(Any, other), **options)
-
-
-@with_keywords(RangesOptions)
-def ranges(
-    model: ModelSource, data: DataSource = None, **options: Unpack[RangesOptions]
-) -> RangesResult:
-    """Describe the values of each float weight and activation.
-
-    `scheme`, `calibrator` and `percentile` set only the quantizer's range that each row shows.
-    """
-    return SingleUseAnalyzer(model, data).ranges(**options)
-
-
-@with_keywords(DumpOptions)
-def dump(
-    model: ModelSource,
-    data: DataSource = None,
-    out: PathLike | None = None,
-    **options: Unpack[DumpOptions],
-) -> DumpResult:
-    """Write tensors to the .npz file `out`, under the float model's names.
-
-    The run is quantized if `scheme`, `recipe` or another quantization keyword is given.
-    """
-    return SingleUseAnalyzer(model, data).dump(out, **options)
-
-
-@with_keywords(CompressOptions)
-def compress_weights(
-    model: ModelSource, data: DataSource = None, **options: Unpack[CompressOptions]
-) -> CompressResult:
-    """Store a model's weights as k-means codebooks, in standard ONNX or in a .qnz archive.
-
-    Each tensor follows a rule: `min_qsnr`, `bits` or `auto`. Or give a budget for the whole model,
-    `max_size` or `min_output_qsnr`, and the bits go where `data` shows that they matter. Nothing
-    is written until `.save(path)`.
-    """
-    return SingleUseAnalyzer(model, data).compress_weights(**options)
-
-
-@with_keywords(SplitOptions)
-def split(
-    model: ModelSource, data: DataSource = None, **options: Unpack[SplitOptions]
-) -> SplitResult:
-    """At each cut, send what crosses it through each codec, run the rest, and judge the output.
-
-    With just one cut in `at`, the result has `.head`, `.tail` and `.save(folder)`. With
-    `bandwidth`, the quickest cut and codec whose output reaches `min_qsnr` is recommended.
-    """
-    return SingleUseAnalyzer(model, data).split(**options)
 
 
 @with_keywords(CodecsOptions)
@@ -197,9 +127,6 @@ def load_result(path: PathLike) -> Any:
     from qanalyze.results.load import read_result
 
     return read_result(path)
-
-
-diff, merge = Analyzer.diff, Analyzer.merge
 
 
 def _is_model(source: Any) -> bool:
