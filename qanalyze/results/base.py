@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module, metadata
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from qanalyze.errors import ModelError, UnknownNameError, suggest
 from qanalyze.files import PathLike, check_output, write_text
@@ -19,22 +19,26 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 SCHEMA = 1
+T = TypeVar("T")
 
 
 def _versions() -> dict[str, str]:
     # onnxruntime is distributed under several names, so only the loaded module knows its version.
-    runtime = import_module("onnxruntime")
-    return {
-        "qanalyze": __version__,
-        "onnxruntime": runtime.__version__,
-        "onnx": metadata.version("onnx"),
-    }
+    runtime = import_module("onnxruntime").__version__
+    return {"qanalyze": __version__, "onnxruntime": runtime, "onnx": metadata.version("onnx")}
 
 
 def _render() -> ModuleType:
     from qanalyze.report import render
 
     return render
+
+
+def look_up(known: Mapping[str, T], name: str, what: str) -> T:
+    """`known[name]`, or an error that suggests a similar name."""
+    if name not in known:
+        raise UnknownNameError(f"there is no {what} {name!r}. {suggest(str(name), known)}")
+    return known[name]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,10 +65,12 @@ class Result:
     """What the user should know when reading the figures."""
     _inputs: tuple[Path, ...] = field(default=(), compare=False)
     """The files that were read, which no output may replace."""
+    _table = ""
+    """The field that holds the main table."""
 
     def _rows(self) -> Sequence[Any]:
         """The main table, as dataclasses: what CSV, pandas and `result[name]` give."""
-        raise NotImplementedError
+        return cast(Sequence[Any], getattr(self, self._table))
 
     def __getitem__(self, name: str) -> Any:
         """The row with this name, or else the one that covers the node or tensor so named."""
@@ -72,11 +78,9 @@ class Result:
         for key in ("name", "tensor", "fused"):
             for row in self._rows():
                 names = getattr(row, key, None) or []
-                for own in [names] if isinstance(names, str) else names:
-                    known.setdefault(own, row)
-        if name not in known:
-            raise UnknownNameError(f"there is no row {name!r}. {suggest(str(name), known)}")
-        return known[name]
+                for alias in [names] if isinstance(names, str) else names:
+                    known.setdefault(alias, row)
+        return look_up(known, name, "row")
 
     __iter__ = None  # without this, Python would iterate through __getitem__
 

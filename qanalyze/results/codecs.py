@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from qanalyze.errors import UnknownNameError, suggest
-from qanalyze.results.base import Result, Skipped
+from qanalyze.results.base import Result, Skipped, look_up
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +89,4 @@ class CodecsResult(Result):
 
     def __getitem__(self, name: str) -> CodecTensorRow:
         """The tensor with this name."""
-        known = {tensor.name: tensor for tensor in self.tensors}
-        if name not in known:
-            raise UnknownNameError(f"there is no tensor {name!r}. {suggest(str(name), known)}")
-        return known[name]
+        return look_up({tensor.name: tensor for tensor in self.tensors}, name, "tensor")

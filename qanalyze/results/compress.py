@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -110,9 +109,7 @@ class CompressResult(ModelResult):
     curve_of: str | None = None
     """The curve's QSNR is that of the "output", or without data that of the "weights"."""
     _archive: ArchiveBytes | None = field(default=None, compare=False)
-
-    def _rows(self) -> Sequence[CompressedTensor]:
-        return self.tensors
+    _table = "tensors"
 
     def save(self, path: PathLike) -> None:
         """Write the model as ONNX, or as an archive if `path` ends in .qnz."""
@@ -148,6 +145,4 @@ class DecompressResult(ModelResult):
     bytes_before: int
     bytes_after: int
     tensors: list[RestoredRow]
-
-    def _rows(self) -> Sequence[RestoredRow]:
-        return self.tensors
+    _table = "tensors"

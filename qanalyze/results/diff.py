@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -33,6 +32,4 @@ class DiffResult(Result):
     tensors: list[DiffRow]
     target_met: bool | None = None
     """Whether every tensor was compared, and reached `fail_below`."""
-
-    def _rows(self) -> Sequence[DiffRow]:
-        return self.tensors
+    _table = "tensors"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -33,6 +32,4 @@ class DumpResult(Result):
     bytes: int
     tensors: list[Member]
     skipped: list[Skipped]
-
-    def _rows(self) -> Sequence[Member]:
-        return self.tensors
+    _table = "tensors"

@@ -6,14 +6,18 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
-class Figures:
-    """The error of y against x, pooled over all samples. None when nothing could be compared."""
-
+class _BasicFigures:
     qsnr: float | None = None
     cos: float | None = None
     av_err: float | None = None
     max_err: float | None = None
     min_err: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures(_BasicFigures):
+    """The error of y against x, pooled over all samples. None when nothing could be compared."""
+
     qsnr_min: float | None = None
     qsnr_max: float | None = None
     cos_min: float | None = None
@@ -33,14 +37,9 @@ class Figures:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SliceFigures:
+class SliceFigures(_BasicFigures):
     """The figures of one slice. None when it has nothing to compare."""
 
-    qsnr: float | None = None
-    cos: float | None = None
-    av_err: float | None = None
-    max_err: float | None = None
-    min_err: float | None = None
     mean_err: float | None = None
     """The signed mean of x − y."""
     rms: float | None = None

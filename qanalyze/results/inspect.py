@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,15 +39,13 @@ class InspectResult(Result):
     tensors: list[InspectedTensor]
     """The float inputs that vary with the data, then the output."""
     _arrays: Mapping[str, tuple[Any, Any]] | None = field(default=None, compare=False)
-
-    def _rows(self) -> Sequence[InspectedTensor]:
-        return self.tensors
+    _table = "tensors"
 
     def __getitem__(self, name: str) -> Any:
         """The row of a tensor. The node's own name gives its output's."""
         known = any(row.name == name for row in self.tensors)
-        own = not known and name in (self.name, *self.fused)
-        return super().__getitem__(self.tensor if own else name)
+        names_node = not known and name in (self.name, *self.fused)
+        return super().__getitem__(self.tensor if names_node else name)
 
     def arrays(self, name: str | None = None) -> tuple[Any, Any]:
         """The float and the quantized values of a tensor, by default the output, padding included.

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.results.base import ModelResult, Skipped
@@ -27,6 +25,4 @@ class QuantizeResult(ModelResult):
     weights: list[WeightRow]
     skipped: list[Skipped]
     recipe: Recipe
-
-    def _rows(self) -> Sequence[Any]:
-        return self.weights
+    _table = "weights"

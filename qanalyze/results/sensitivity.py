@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -45,6 +44,4 @@ class SensitivityResult(Result):
     nodes: list[SensitivityRow]
     """By `output_qsnr`, worst first."""
     skipped: list[Skipped]
-
-    def _rows(self) -> Sequence[SensitivityRow]:
-        return self.nodes
+    _table = "nodes"

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING
 
-from qanalyze.errors import ModelError, UnknownNameError, suggest
+from qanalyze.errors import ModelError
 from qanalyze.files import PathLike, atomic_folder
-from qanalyze.results.base import Result, Skipped, Writable
+from qanalyze.results.base import Result, Skipped, Writable, look_up
 
 if TYPE_CHECKING:
     import onnx
@@ -126,21 +126,17 @@ class SplitResult(Result):
     _halves: tuple[Writable, Writable] | None = field(default=None, compare=False)
 
     def _rows(self) -> Sequence[_FlatRow]:
-        places = [
-            {key: getattr(cut, key) for key in CutPosition.__annotations__} for cut in self.cuts
-        ]
+        keys = CutPosition.__annotations__
         return [
-            _FlatRow(**place, **asdict(trial))
-            for cut, place in zip(self.cuts, places, strict=True)
+            _FlatRow(**{key: getattr(cut, key) for key in keys}, **asdict(trial))
+            for cut in self.cuts
             for trial in cut.codecs
         ]
 
     def __getitem__(self, name: str) -> CutRow:
         """The cut at this tensor, or after this node."""
         known = {cut.node: cut for cut in self.cuts if cut.node} | {c.name: c for c in self.cuts}
-        if name not in known:
-            raise UnknownNameError(f"there is no cut {name!r}. {suggest(str(name), known)}")
-        return known[name]
+        return look_up(known, name, "cut")
 
     @property
     def head(self) -> onnx.ModelProto:

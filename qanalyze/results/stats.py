@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -144,6 +143,4 @@ class StatsResult(ModelResult):
     coverage: Coverage | None = None
     recipe: Recipe | None = None
     shard: Shard | None = None
-
-    def _rows(self) -> Sequence[Any]:
-        return self.nodes
+    _table = "nodes"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -102,6 +101,4 @@ class TuneResult(ModelResult):
     trials: list[TuneTrial]
     """In the order of the search."""
     recipe: Recipe
-
-    def _rows(self) -> Sequence[Change]:
-        return self.changes
+    _table = "changes"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -82,6 +81,4 @@ class ValidateResult(Result):
     classes: list[str] | None = None
     target_met: bool | None = None
     """Whether the main metric dropped by at most `max_drop`."""
-
-    def _rows(self) -> Sequence[Score]:
-        return self.metrics
+    _table = "metrics"
