@@ -25,7 +25,8 @@ class _LeanCache(FunctionCache):  # type: ignore[misc]
             return self._load_overload(sig, target_context)
 
 
-def _compile(function: F, **options: Any) -> F:
+def kernel(function: F, **options: Any) -> F:
+    """Compile with numba, cached on disk and releasing the GIL."""
     try:
         compiled = numba.njit(cache=True, nogil=True, **options)(function)
     except RuntimeError:
@@ -36,11 +37,6 @@ def _compile(function: F, **options: Any) -> F:
     return cast(F, compiled)
 
 
-def kernel(function: F) -> F:
-    """Compile with numba, cached on disk and releasing the GIL."""
-    return _compile(function)
-
-
 def vector_kernel(function: F) -> F:
     """Like `kernel`, but sums may be reordered so that they vectorise. NaN stays NaN."""
-    return _compile(function, fastmath={"reassoc", "nsz", "contract"}, error_model="numpy")
+    return kernel(function, fastmath={"reassoc", "nsz", "contract"}, error_model="numpy")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Final
+from typing import Any, Final
 
 import onnx_ir as ir
 
@@ -44,14 +44,11 @@ def run(context: ModelContext, options: CompressOptions) -> CompressResult:
     else:
         plan = plan_by_rule(context, source, open_weights, request, outputs)
     compressed, evaluation = plan.compressed, plan.evaluation
-    rows = [
-        tensor_row(
-            w,
-            plan.choices.get(w.name, TensorChoice(skipped=w.skipped)),
-            compressed.sizes.get(w.name),
-        )
-        for w in weights
-    ]
+    choices = {w.name: TensorChoice(skipped=w.skipped) for w in weights} | dict(plan.choices)
+    rows = [tensor_row(w, choices[w.name], compressed.sizes.get(w.name)) for w in weights]
+    notes = [*plan.notes, *(evaluation.notes if evaluation else ())]
+    recorded: dict[str, Any] = {key: options.get(key) for key in _RECORDED}
+    recorded |= {key: as_list(options[key]) for key in _LISTS}
     return CompressResult(
         bytes_before=context.loaded.size,
         bytes_after=compressed.size,
@@ -67,13 +64,8 @@ def run(context: ModelContext, options: CompressOptions) -> CompressResult:
         _model=ModelFile(compressed.model),
         _archive=compressed.archive,
         **context.result_fields(
-            [
-                *plan.notes,
-                *(evaluation.notes if evaluation else ()),
-                *_notes(context, compressed, weights),
-            ],
-            **{key: options.get(key) for key in _RECORDED},
-            **{key: as_list(options[key]) for key in _LISTS},
+            [*notes, *_notes(context, compressed, weights)],
+            **recorded,
             min_qsnr=request.floor,
             max_size=plan.max_size,
             table_bits=options["table_bits"] if request.has_budget else request.fit.table_bits,

@@ -20,7 +20,7 @@ from qanalyze.data.fit import is_float
 from qanalyze.data.folders import short_name
 from qanalyze.errors import OptionError, listing
 from qanalyze.graph.names import as_list, select
-from qanalyze.graph.weights import SENTINEL
+from qanalyze.graph.weights import sentinel_floor
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.region import Region
 from qanalyze.metrics.slices import SliceSums
@@ -43,21 +43,21 @@ def run(a: Tensors, b: Tensors, options: DiffOptions) -> DiffResult:
     include, axis, fail_below = options["include"], options["axis"], options["fail_below"]
     if axis is not None and not isinstance(axis, int):
         raise OptionError(f"--axis is {axis!r}. Give a whole number, such as 1 or -1.")
-    own, its = open_arrays(a), open_arrays(b)
-    if len(own) == len(its) == 1 and (_is_unnamed(a) or _is_unnamed(b)):
-        partners = dict(zip(own, its, strict=True))
+    in_a, in_b = open_arrays(a), open_arrays(b)
+    if len(in_a) == len(in_b) == 1 and (_is_unnamed(a) or _is_unnamed(b)):
+        partners = dict(zip(in_a, in_b, strict=True))
     else:
-        partners = _partners(own, its)
+        partners = _partners(in_a, in_b)
     taken = set(partners.values())
-    names = [*own, *(name for name in its if name not in taken)]
+    names = [*in_a, *(name for name in in_b if name not in taken)]
     names = select(include, names, "--include", "tensor") if include else names
     rows = [
-        _row(name, own[name], partners[name], its[partners[name]], axis)
+        _row(name, in_a[name], partners[name], in_b[partners[name]], axis)
         if name in partners
-        else _lone(name, own[name] if name in own else its[name], name in own)
+        else _lone(name, in_a[name] if name in in_a else in_b[name], name in in_a)
         for name in track(names, "Comparing")
     ]
-    notes = [*own.notes, *its.notes]
+    notes = [*in_a.notes, *in_b.notes]
     if respelt := [f"{row.name!r} with {row.name_b!r}" for row in rows if row.name_b]:
         more = f", and {len(respelt) - 1} more in that way" if len(respelt) > 1 else ""
         notes.append(f"Paired {respelt[0]}{more}.")
@@ -73,7 +73,7 @@ def run(a: Tensors, b: Tensors, options: DiffOptions) -> DiffResult:
         target_met=met,
         settings=settings | {"axis": axis, "fail_below": fail_below},
         notes=notes,
-        _inputs=(*own.files, *its.files),
+        _inputs=(*in_a.files, *in_b.files),
     )
 
 
@@ -87,16 +87,16 @@ def _is_unnamed(source: Tensors) -> bool:
     return not isinstance(source, Mapping)
 
 
-def _partners(own: Collection[str], its: Collection[str]) -> dict[str, str]:
+def _partners(names_a: Collection[str], names_b: Collection[str]) -> dict[str, str]:
     """Equal names, and then those that differ only as a file name must differ from a tensor's."""
-    pairs = {name: name for name in own if name in its}
+    pairs = {name: name for name in names_a if name in names_b}
 
     def by_spelling(names: Collection[str]) -> dict[str, str]:
         plain = {n: re.sub(r"[\W_]+", "_", str(n)).strip("_") for n in names if n not in pairs}
         uses = Counter(plain.values())
         return {spelling: name for name, spelling in plain.items() if uses[spelling] == 1}
 
-    left, right = by_spelling(own), by_spelling(its)
+    left, right = by_spelling(names_a), by_spelling(names_b)
     return pairs | {name: right[spelling] for spelling, name in left.items() if spelling in right}
 
 
@@ -122,14 +122,14 @@ def _row(name: str, x: LazyArray, other: str, y: LazyArray, axis: int | None) ->
         return DiffRow(**known, not_comparable="not real numbers")
     rank = len(x.shape)
     axis = axis % rank if axis is not None and -rank <= axis < rank and x.size else None
-    floor = SENTINEL if _holds_sentinels(x) else -math.inf
+    floor = sentinel_floor(_holds_sentinels(x))
     sums = ErrorSums(per_channel=False)
     slices = None if axis is None else SliceSums(axis, x.shape[axis])
-    for own, its in zip(_blocks(x), _blocks(y), strict=True):
-        samples = len(own) if rank > 1 else 1
-        sums.add(own, its, _by_sample(samples, own.size // samples), floor)
+    for block_a, block_b in zip(_blocks(x), _blocks(y), strict=True):
+        samples = len(block_a) if rank > 1 else 1
+        sums.add(block_a, block_b, _by_sample(samples, block_a.size // samples), floor)
         if slices is not None:
-            slices.add(own, its, floor)
+            slices.add(block_a, block_b, floor)
     known |= vars(sums.figures())
     if slices is not None:
         each = slices.figures()

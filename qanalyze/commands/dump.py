@@ -12,7 +12,6 @@ import numpy as np
 from qanalyze.commands.common.recipe import quant_settings, simulate
 from qanalyze.commands.options import QUANT_KEYS, DumpOptions
 from qanalyze.context.model import ModelContext
-from qanalyze.context.tensors import select_tensors, varying_tensors
 from qanalyze.data.writing import ArchiveWriter
 from qanalyze.errors import ModelError, OptionError, listing
 from qanalyze.execute.frame import Frame
@@ -21,8 +20,8 @@ from qanalyze.execute.paired import PairedExecutor
 from qanalyze.execute.program import Reference
 from qanalyze.execute.resuming import compute
 from qanalyze.files import PathLike, check_output
-from qanalyze.graph.names import as_list
-from qanalyze.graph.traverse import name_of, writes
+from qanalyze.graph.names import as_list, select_tensors
+from qanalyze.graph.traverse import name_of, written
 from qanalyze.graph.weights import constant
 from qanalyze.progress import track
 from qanalyze.quant.simulate import Simulation, Simulator
@@ -72,12 +71,12 @@ def run(context: ModelContext, options: DumpOptions, out: PathLike | None) -> Du
 
 
 def _chosen(context: ModelContext, include: str | Sequence[str] | None) -> list[str]:
-    graph, nodes = context.flat.graph, context.reference.nodes
+    graph = context.flat.graph
     if not include:
-        made = (value for node in nodes for value in writes(node))
-        return select_tensors(None, [*graph.inputs, *made, *graph.outputs])
-    made = (value for node in graph for value in writes(node))
-    return select_tensors(include, [*graph.inputs, *made, *graph.initializers.values()])
+        return select_tensors(
+            None, [*graph.inputs, *written(context.reference.nodes), *graph.outputs]
+        )
+    return select_tensors(include, [*graph.inputs, *written(graph), *graph.initializers.values()])
 
 
 def _quantized_run(
@@ -100,7 +99,7 @@ def _quantized_run(
 def _save(
     context: ModelContext, reference: Reference, names: Sequence[str], writer: ArchiveWriter
 ) -> list[Skipped]:
-    varying, saved = varying_tensors(reference), set()
+    varying, saved = reference.varying, set()
 
     def save(name: str, values: Any, frame: Frame | None = None) -> None:
         if isinstance(values, np.ndarray):

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
-from qanalyze.commands.common.recipe import (
-    quant_settings,
-    refuse_quant_options,
-    simulate,
-)
+from qanalyze.commands.common.recipe import quant_settings, refuse_quant_options, simulate
 from qanalyze.commands.options import QuantOptions
 from qanalyze.context.model import ModelContext
 from qanalyze.errors import UnknownNameError, listing, suggest
@@ -20,8 +15,8 @@ from qanalyze.execute.observer import REFERENCE, Key, PairedGraph
 from qanalyze.execute.paired import collect
 from qanalyze.graph.load import ModelSource
 from qanalyze.graph.masks import may_hold_sentinels
-from qanalyze.graph.traverse import name_of, reads, writes
-from qanalyze.graph.weights import SENTINEL
+from qanalyze.graph.traverse import name_of, reads, written
+from qanalyze.graph.weights import sentinel_floor
 from qanalyze.matching.candidate import Candidate, RowSpec
 from qanalyze.matching.external.candidate import match_candidate
 from qanalyze.matching.external.pairing import pair_models
@@ -37,7 +32,7 @@ _MOST_BYTES = 1 << 30
 def run(
     context: ModelContext, options: QuantOptions, node: str, other: ModelSource | None
 ) -> InspectResult:
-    """The tensors around one node, in our own quantized model or in `other`."""
+    """The tensors around one node, in the model that the options quantize or in `other`."""
     files: tuple[Any, ...] = ()
     if other is None:
         context.require_float()
@@ -56,11 +51,9 @@ def run(
     samples = _fetch(context, candidate, recorders)
     if samples < context.data.samples:
         notes.append(f"The arrays reached 1 GiB, so only the first {samples:,} samples were run.")
-    rows = [own.row() for own in recorders]
-    common = context.result_fields([*candidate.notes, *notes], **settings, node=node)
-    common["_inputs"] += files
+    rows = [recorder.row() for recorder in recorders]
     return InspectResult(
-        **common,
+        **context.result_fields([*candidate.notes, *notes], files, **settings, node=node),
         name=unit.name,
         op=unit.head.op_type,
         fused=[name_of(member) for member in unit.nodes[1:]],
@@ -68,13 +61,15 @@ def run(
         samples=samples,
         qsnr=rows[-1].qsnr,
         tensors=rows,
-        _arrays={row.name: own.arrays() for row, own in zip(rows, recorders, strict=True)},
+        _arrays={
+            row.name: recorder.arrays() for row, recorder in zip(rows, recorders, strict=True)
+        },
     )
 
 
 def _find(context: ModelContext, name: str) -> Unit:
     units = float_units(context.reference)
-    known = {name_of(value): u for u in units for member in u.nodes for value in writes(member)}
+    known = {name_of(value): unit for unit in units for value in written(unit.nodes)}
     nodes = {name_of(member): unit for unit in units for member in unit.nodes}
     known |= nodes
     if isinstance(name, str) and name in known:
@@ -87,10 +82,10 @@ def _find(context: ModelContext, name: str) -> Unit:
 
 def _row_of(candidate: Candidate, unit: Unit, name: str) -> RowSpec:
     """The output so named, or else the first. Another tool may have fused the nodes otherwise."""
-    own = [row for row in candidate.rows if name in map(name_of, row.unit.nodes)]
-    own += [row for row in candidate.rows if row.unit.name == unit.name]
-    own += [row for row in candidate.rows if unit.head in row.unit.nodes]
-    for row in [*(row for row in candidate.rows if row.tensor == name), *own]:
+    rows = [row for row in candidate.rows if name in map(name_of, row.unit.nodes)]
+    rows += [row for row in candidate.rows if row.unit.name == unit.name]
+    rows += [row for row in candidate.rows if unit.head in row.unit.nodes]
+    for row in [*(row for row in candidate.rows if row.tensor == name), *rows]:
         return row
     why = next((left.reason for left in candidate.skipped if left.name == unit.name), "unmatched")
     raise UnknownNameError(f"nothing in the quantized model stands for {name!r}: {why}.")
@@ -103,16 +98,15 @@ def _choose_tensors(
     reference = context.reference
     keys = {given.name: (REFERENCE, given.name) for given in context.inputs}
     keys |= {row.tensor: (_CANDIDATE, row.value) for row in candidate.rows}
-    grids = {own.tensor: own.grid for own in (candidate.quantizers[i] for i in spec.quantizers)}
+    grids = {q.tensor: q.grid for q in (candidate.quantizers[i] for i in spec.quantizers)}
     masks = may_hold_sentinels(reference.model.graph)
-    varying = {name_of(value) for node in reference.nodes for value in writes(node)} | set(keys)
     read = map(name_of, reads(spec.unit.head))
-    inputs = [name for name in read if name in varying and reference.is_float(name)]
+    inputs = [name for name in read if name in reference.varying and reference.is_float(name)]
     sides = dict.fromkeys(inputs, "input") | {spec.tensor: "output"}
     recorders = {}
     for name in (name for name in sides if name in keys):
         grid = grids.get(name, spec.grid if name == spec.tensor else None)
-        floor = SENTINEL if name in masks else -math.inf
+        floor = sentinel_floor(name in masks)
         recorders[TensorRecorder(reference.values[name], sides[name], grid, floor)] = keys[name]
     absent = [name for name in sides if name not in keys]
     return recorders, [f"The quantized model has nothing for {listing(absent)}."] * bool(absent)
@@ -122,7 +116,7 @@ def _fetch(
     context: ModelContext, candidate: Candidate, recorders: Mapping[TensorRecorder, Key]
 ) -> int:
     """Run the data, or as much as memory allows, and give the number of samples."""
-    floats = {own: (REFERENCE, name_of(own.value)) for own in recorders}
+    floats = {recorder: (REFERENCE, name_of(recorder.value)) for recorder in recorders}
     keys = list(dict.fromkeys([*floats.values(), *recorders.values()]))
     graphs = {_CANDIDATE: PairedGraph(candidate.model, whole=candidate.run_whole)}
     batches = track(context.data, "Fetching")
@@ -130,10 +124,10 @@ def _fetch(
     for values, frame in collect(
         context.reference, keys, batches, graphs, context.mask, ahead=True
     ):
-        for own, key in recorders.items():
-            x = values[floats[own]]
-            own.add(x, values[key], frame.region(name_of(own.value), x.shape))
+        for recorder, key in recorders.items():
+            x = values[floats[recorder]]
+            recorder.add(x, values[key], frame.region(name_of(recorder.value), x.shape))
         samples += frame.batch.size
-        if sum(own.size for own in recorders) >= _MOST_BYTES:
+        if sum(recorder.size for recorder in recorders) >= _MOST_BYTES:
             break
     return samples

@@ -7,8 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from qanalyze.errors import FormatError, OptionError, listing
-from qanalyze.evaluate.nodes.summary import summarize
-from qanalyze.evaluate.nodes.totals import Totals
+from qanalyze.evaluate.nodes.summary import Totals, summarize
 from qanalyze.findings.causes import with_findings
 from qanalyze.records import from_plain, to_plain
 from qanalyze.results.base import Result
@@ -30,10 +29,12 @@ def run(results: Sequence[Any]) -> StatsResult:
     parts = [_part(item, position) for position, item in enumerate(given, start=1)]
     first_label, first, first_shard = parts[0]
     owners: dict[int, str] = {}
+    expected = _traits(first, first_shard)
     for label, result, shard in parts:
-        if (difference := _difference(first, first_shard, result, shard)) is not None:
+        found = _traits(result, shard)
+        if differing := [key for key in expected | found if expected.get(key) != found.get(key)]:
             raise OptionError(
-                f"{first_label} and {label} differ in {difference}. Run every shard with the "
+                f"{first_label} and {label} differ in {differing[0]}. Run every shard with the "
                 "same model, data, recipe and flags."
             )
         if shard.index in owners:
@@ -77,20 +78,17 @@ def _part(item: Any, position: int) -> tuple[str, StatsResult, Shard]:
     return label, result, result.shard
 
 
-def _difference(one: StatsResult, its: Shard, other: StatsResult, theirs: Shard) -> str | None:
-    def traits(result: StatsResult, shard: Shard) -> dict[str, Any]:
-        settings = {k: v for k, v in result.settings.items() if k not in _FREE_SETTINGS}
-        return {
-            "kind": result.kind,
-            "their model": result.recipe and result.recipe.model,
-            **{f"the setting {key!r}": item for key, item in settings.items()},
-            "their data": shard.data,
-            "the number of shards": shard.count,
-            "their recipe": to_plain(result.recipe),
-            "their nodes": [(row.name, row.tensor) for row in result.nodes],
-            "their weights": [(row.name, row.format, row.max_err) for row in result.weights],
-            "their scales": [(row.tensor, row.scale, row.zero_point) for row in result.quantizers],
-        }
-
-    own, others = traits(one, its), traits(other, theirs)
-    return next((key for key in own | others if own.get(key) != others.get(key)), None)
+def _traits(result: StatsResult, shard: Shard) -> dict[str, Any]:
+    """What must be equal in all shards, each under the words that an error uses for it."""
+    settings = {k: v for k, v in result.settings.items() if k not in _FREE_SETTINGS}
+    return {
+        "kind": result.kind,
+        "their model": result.recipe and result.recipe.model,
+        **{f"the setting {key!r}": item for key, item in settings.items()},
+        "their data": shard.data,
+        "the number of shards": shard.count,
+        "their recipe": to_plain(result.recipe),
+        "their nodes": [(row.name, row.tensor) for row in result.nodes],
+        "their weights": [(row.name, row.format, row.max_err) for row in result.weights],
+        "their scales": [(row.tensor, row.scale, row.zero_point) for row in result.quantizers],
+    }

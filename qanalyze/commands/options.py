@@ -30,6 +30,7 @@ _codebook = partial(Option, section="Codebooks")
 _globs = partial(Option, metavar="GLOB", repeatable=True)
 _decibels = partial(Option, metavar="DB", parse=float, check=check_decibels)
 _finite = partial(check_decibels, finite=True)
+_positive, _finite_positive = partial(check_decibels, above=0), partial(_finite, above=0)
 _CLASSES = Option("The model's class names, one a line, in the output's order.", "FILE")
 _SCHEMES = (
     "int8 (default), int8-sym, int8-per-tensor, int16, w8a16, w4a8, w8, w4, pow2-8, pow2-16, fp16, "
@@ -110,13 +111,13 @@ QUANT_KEYS = [key for key in QuantOptions.__annotations__ if key not in RunOptio
 
 
 class OutputOptions(TypedDict, total=False):
-    """What stands for the model."""
+    """The tensors that are judged."""
 
     output: Annotated[Names, _globs("Judge these outputs or inner tensors, not all outputs.")]
 
 
 class GateOptions(TypedDict, total=False):
-    """A least quality."""
+    """The quality gate."""
 
     fail_below: Annotated[Float, _decibels("Fail if a QSNR is lower, or cannot be compared.")]
 
@@ -223,10 +224,7 @@ class CompressOptions(OutputOptions, RunOptions, total=False):
     min_qsnr: Annotated[
         Float,
         _rule(
-            "The fewest bytes that reach this. The default, at 30.",
-            "DB",
-            float,
-            check=partial(check_decibels, above=0),
+            "The fewest bytes that reach this. The default, at 30.", "DB", float, check=_positive
         ),
     ]
     bits: Annotated[Int, _rule("This width, from 1 to 8.", "N", int)]
@@ -242,10 +240,7 @@ class CompressOptions(OutputOptions, RunOptions, total=False):
     min_output_qsnr: Annotated[
         Float,
         _budget(
-            "The smallest file whose output reaches this.",
-            "DB",
-            float,
-            check=partial(_finite, above=0),
+            "The smallest file whose output reaches this.", "DB", float, check=_finite_positive
         ),
     ]
     sparse: Annotated[

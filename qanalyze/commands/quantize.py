@@ -7,9 +7,7 @@ from qanalyze.commands.options import QuantizeOptions
 from qanalyze.context.model import ModelContext
 from qanalyze.evaluate.evaluator import Evaluator
 from qanalyze.graph.names import as_list
-from qanalyze.graph.operators import multiplies
 from qanalyze.graph.save import ModelFile, saved_size
-from qanalyze.graph.traverse import all_nodes, name_of
 from qanalyze.results.base import Skipped
 from qanalyze.results.quantize import QuantizeResult
 from qanalyze.units import meets
@@ -27,17 +25,10 @@ def run(context: ModelContext, options: QuantizeOptions) -> QuantizeResult:
         evaluation = evaluator.measure(simulation.model, context.data)
         notes = evaluation.notes
     qsnr = evaluation.qsnr if evaluation else None
-    reached = {name_of(node) for node in simulator.reference.model.graph}
-    unreached = [
-        Skipped(name=name_of(node), reason="in a loop or a branch not taken, left in float")
-        for node in all_nodes(context.nested.graph)
-        if multiplies(node) and name_of(node) not in reached
-    ]
-    settings = {
-        **quant_settings(simulation.recipe, options),
-        "output": as_list(output),
-        "fail_below": fail_below,
-    }
+    reason = "in a loop or a branch not taken, left in float"
+    unreached = context.products_outside(simulator.reference.model)
+    settings = quant_settings(simulation.recipe, options)
+    settings |= {"output": as_list(output), "fail_below": fail_below}
     return QuantizeResult(
         **context.result_fields([*simulation.notes, *notes], **settings),
         samples=context.data.samples if evaluation else 0,
@@ -48,7 +39,7 @@ def run(context: ModelContext, options: QuantizeOptions) -> QuantizeResult:
         outputs=evaluation.rows() if evaluation else [],
         quantized=[unit.name for unit in simulation.plan.units],
         weights=list(simulation.quantized.weights),
-        skipped=[*simulation.skipped, *unreached],
+        skipped=[*simulation.skipped, *(Skipped(name=name, reason=reason) for name in unreached)],
         recipe=simulation.recipe,
         _model=ModelFile(simulation.model),
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -14,13 +13,12 @@ from qanalyze.calibration.distribution import Distribution, DistributionSums
 from qanalyze.commands.common.recipe import choose_recipe, quant_settings
 from qanalyze.commands.options import RangesOptions
 from qanalyze.context.model import ModelContext
-from qanalyze.context.tensors import select_tensors, varying_tensors
 from qanalyze.execute.program import Reference
 from qanalyze.graph.masks import mask_tensors, may_hold_sentinels
-from qanalyze.graph.names import as_list
-from qanalyze.graph.traverse import all_nodes, name_of, writes
+from qanalyze.graph.names import as_list, select_tensors
+from qanalyze.graph.traverse import all_nodes, name_of, written
 from qanalyze.graph.weight_layout import weight_axes
-from qanalyze.graph.weights import SENTINEL, float_constant, is_mask
+from qanalyze.graph.weights import float_constant, is_mask, sentinel_floor
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.histogram import Histogram
 from qanalyze.metrics.moments import count_outside
@@ -32,43 +30,37 @@ from qanalyze.quant.placement import Placement
 from qanalyze.recipes.formats import FLOAT
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.results.base import Skipped
-from qanalyze.results.ranges import (
-    RangeRow,
-    RangesResult,
-    TensorRole,
-)
+from qanalyze.results.ranges import RangeRow, RangesResult, TensorRole
 
 
 def run(context: ModelContext, options: RangesOptions) -> RangesResult:
     """One pass over the data, and one over the weights."""
     include, recipe = options["include"], choose_recipe(context, options)
     reference, graph = context.reference, context.flat.graph
-    made = [value for node in graph for value in writes(node)]
     read = (value for node in all_nodes(graph) for value in node.inputs if value is not None)
     stored = [value for value in (*read, *graph.outputs) if value.is_initializer()]
-    names = select_tensors(include, [*graph.inputs, *made, *stored])
-    varying = varying_tensors(reference)
-    measured = [name for name in names if name in varying and reference.is_float(name)]
+    names = select_tensors(include, [*graph.inputs, *written(graph), *stored])
+    measured = [name for name in names if name in reference.varying and reference.is_float(name)]
     masks = may_hold_sentinels(graph)
-    statistics = [
-        Distribution(n, DistributionSums(SENTINEL if n in masks else -math.inf)) for n in measured
-    ]
+    statistics = [Distribution(n, DistributionSums(sentinel_floor(n in masks))) for n in measured]
     sums = Calibration(reference, context.data, context.mask).gather(statistics, "Measuring ranges")
     activations = [
         _row(reference.values[s.tensor], sums[s], recipe, weight=False) for s in statistics
     ]
     weights = []
-    for name in track([name for name in names if name not in varying], "Measuring weights"):
+    for name in track(
+        [name for name in names if name not in reference.varying], "Measuring weights"
+    ):
         array = reference.constants.get(name, float_constant(reference.values[name]))
         if isinstance(array, np.ndarray) and array.dtype.kind == "f":
             weights.append(_weight_row(reference.values[name], array, recipe))
     rowed = {row.name for row in (*activations, *weights)}
     skipped = [_skipped(reference, name) for name in names if name not in rowed]
-    placed, settings = _placed(reference, recipe), quant_settings(recipe, options)
+    quantized, settings = _quantized_tensors(reference, recipe), quant_settings(recipe, options)
     return RangesResult(
         samples=context.data.samples,
-        activations=[replace(row, quantized=row.name in placed) for row in activations],
-        weights=[replace(row, quantized=row.name in placed) for row in weights],
+        activations=[replace(row, quantized=row.name in quantized) for row in activations],
+        weights=[replace(row, quantized=row.name in quantized) for row in weights],
         skipped=skipped if include else [*skipped, *context.unreached()],
         **context.result_fields(
             **{key: settings[key] for key in ("scheme", "calibrator", "percentile")},
@@ -82,7 +74,7 @@ def _skipped(reference: Reference, name: str) -> Skipped:
     return Skipped(name=name, reason="not a float tensor" if typed else "a step towards a constant")
 
 
-def _placed(reference: Reference, recipe: Recipe) -> set[str]:
+def _quantized_tensors(reference: Reference, recipe: Recipe) -> set[str]:
     """The activations and weights that the recipe quantizes."""
     masks = sorted(mask_tensors(reference.model.graph))
     plan = Placement(reference).plan(replace(recipe, masks=masks))
@@ -94,7 +86,7 @@ def _placed(reference: Reference, recipe: Recipe) -> set[str]:
 def _weight_row(value: ir.Value, array: Array, recipe: Recipe) -> RangeRow:
     axes = (weight_axes(node, index, array.ndim)[0] for node, index in value.uses() if index < 2)
     axis = next((axis for axis in axes if axis is not None), None) if array.ndim > 1 else None
-    sums = DistributionSums(SENTINEL if is_mask(array) else -math.inf, shape=list(array.shape))
+    sums = DistributionSums(sentinel_floor(is_mask(array)), shape=list(array.shape))
     sums.add(array, whole(array.shape, axis))
     return _row(value, sums, recipe, weight=True)
 

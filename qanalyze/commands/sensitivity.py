@@ -16,9 +16,8 @@ from qanalyze.graph.names import as_list
 from qanalyze.graph.traverse import name_of
 from qanalyze.progress import track
 from qanalyze.quant.placement import NodeQuantConfig
-from qanalyze.quant.simulate import Simulator, plan_notes
+from qanalyze.quant.simulate import Simulator, plan_notes, skipped_masks
 from qanalyze.recipes.recipe import KEEP_FLOAT
-from qanalyze.results.base import Skipped
 from qanalyze.results.sensitivity import Blame, SensitivityResult, SensitivityRow
 from qanalyze.search.groups import group_nodes
 from qanalyze.search.sensitivity import Units, UnitTrials
@@ -53,16 +52,16 @@ def run(context: ModelContext, options: SensitivityOptions) -> SensitivityResult
     by_weights = dict(zip(weights, single[len(alone) :], strict=True))
     fused = {unit.name: list(map(name_of, unit.nodes[1:])) for unit in simulator.placement.units}
     rows = []
-    for (name, members), own, rest in zip(groups.items(), single, spared, strict=False):
-        of_weights = by_weights.get(name, own) if any(u.weights for u in members) else None
+    for (name, members), qsnr, rest in zip(groups.items(), single, spared, strict=False):
+        of_weights = by_weights.get(name, qsnr) if any(u.weights for u in members) else None
         rows.append(
             SensitivityRow(
                 name=name,
                 op=_common(unit.op for unit in members),
-                output_qsnr=own,
+                output_qsnr=qsnr,
                 gain=gain(whole, rest),
                 weights_qsnr=of_weights,
-                blame=_blame(own, of_weights),
+                blame=_blame(qsnr, of_weights),
                 format=_common(unit.label for unit in members),
                 fused=[] if rules else fused[name],
                 members=[unit.name for unit in members] if rules else [],
@@ -74,7 +73,6 @@ def run(context: ModelContext, options: SensitivityOptions) -> SensitivityResult
             "Figures are missing where an output was empty or changed its shape. Judge the tensors "
             "ahead of it with --output."
         )
-    masks = [Skipped(name=name, reason="a mask, left in float") for name in plan.masks]
     settings = {**quant_settings(recipe, options), "group": rules, "output": as_list(output)}
     return SensitivityResult(
         **context.result_fields(notes, **settings),
@@ -82,7 +80,7 @@ def run(context: ModelContext, options: SensitivityOptions) -> SensitivityResult
         output_qsnr=whole,
         outputs=outputs,
         nodes=sorted(rows, key=lambda r: -math.inf if r.output_qsnr is None else r.output_qsnr),
-        skipped=[*masks, *context.unreached()],
+        skipped=[*skipped_masks(plan), *context.unreached()],
     )
 
 

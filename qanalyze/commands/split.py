@@ -33,6 +33,7 @@ def run(context: ModelContext, options: SplitOptions) -> SplitResult:
         models, halves, notes = make_halves(context, search.by_cut[0].cut, search.first)
     common = context.result_fields(
         [*search.notes(), *notes],
+        search.labels.files if search.labels else (),
         codec=[spec.text for spec in specs],
         at=as_list(at),
         max_cuts=max_cuts,
@@ -42,7 +43,6 @@ def run(context: ModelContext, options: SplitOptions) -> SplitResult:
         bandwidth=link and link.megabits,
         device_slowdown=link and link.slowdown,
     )
-    common["_inputs"] += search.labels.files if search.labels else ()
     return SplitResult(
         **common,
         samples=context.data.samples,

@@ -16,9 +16,7 @@ from qanalyze.evaluate.evaluator import Evaluator, judged_outputs
 from qanalyze.evaluate.references import check_metric
 from qanalyze.evaluate.tasks.task import choose_task
 from qanalyze.graph.names import as_list
-from qanalyze.graph.operators import multiplies
 from qanalyze.graph.save import ModelFile, saved_size
-from qanalyze.graph.traverse import all_nodes, name_of
 from qanalyze.results.tune import TuneResult, TuneTrial
 from qanalyze.search.precision.confirm import FinalModel
 from qanalyze.search.precision.context import TuningContext
@@ -78,6 +76,7 @@ def run(context: ModelContext, options: TuneOptions) -> TuneResult:
         )
     common = context.result_fields(
         [*notes, *(task.notes if task else ())],
+        task.labels.files if task and task.labels else (),
         **quant_settings(recipe, options),
         **vars(target),
         metric=metric_name,
@@ -86,7 +85,6 @@ def run(context: ModelContext, options: TuneOptions) -> TuneResult:
         time_limit=time_limit,
         output=as_list(output),
     )
-    common["_inputs"] += tuple(task.labels.files) if task and task.labels else ()
     return TuneResult(
         **common,
         target_met=all(map(target.met, finished.figures_to_meet)),
@@ -135,9 +133,7 @@ def _notes(
         notes.append(
             "An output is empty or changes its shape. Judge the tensors ahead of it with --output."
         )
-    reached = {name_of(node) for node in tuning.context.flat.graph}
-    products = map(name_of, filter(multiplies, all_nodes(tuning.context.nested.graph)))
-    if unreached := [name for name in products if name not in reached]:
+    if unreached := tuning.context.products_outside(tuning.context.flat):
         notes.append(
             "Nodes in loops or in branches not taken stay in float, and outside the cost: "
             f"{listing(unreached, 3)}."

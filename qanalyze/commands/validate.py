@@ -59,12 +59,12 @@ def run(
         notes.append(f"Neighbours were looked up for {MOST_QUERIES:,} evenly spread samples.")
     common = context.result_fields(
         [*chosen.notes, *candidate.notes, *notes],
+        [*candidate.files, *(chosen.labels.files if chosen.labels else ())],
         **dict.fromkeys(quant_settings(Recipe(), {})) | candidate.settings,
         labels=None if chosen.labels is None else chosen.labels.origin,
         metric=scores[0].name,
         max_drop=max_drop,
     )
-    common["_inputs"] += (*candidate.files, *(chosen.labels.files if chosen.labels else ()))
 
     def total(key: str) -> int | None:
         return int(columns[key].sum()) if key in columns else None

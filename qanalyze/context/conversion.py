@@ -17,14 +17,8 @@ _CONVERTED_QSNR = 50.0
 
 
 def check_conversion(context: ModelContext, model: ir.Model, converted: ir.Model) -> str:
-    """Compare the two models on a sample, and return the note that tells of the conversion."""
+    """Refuse a conversion that changes the outputs on a sample. Return the note about it."""
     note = f"The model was converted from opset {opset_of(model)} to {opset_of(converted)}"
-    checked = _verify(context, model, converted)
-    return f"{note}." if checked else f"{note}, with no data to check the conversion on."
-
-
-def _verify(context: ModelContext, model: ir.Model, converted: ir.Model) -> bool:
-    """Refuse a conversion that changes the outputs. False if there is no sample to try."""
     runtime = context.runtime
     try:
         feed = context.sample_feed
@@ -32,7 +26,7 @@ def _verify(context: ModelContext, model: ir.Model, converted: ir.Model) -> bool
     except DataError:
         if context.has_data:
             raise
-        return False
+        return f"{note}, with no data to check the conversion on."
     needs, fix = f"this needs opset {opset_of(converted)}", "Export it with that opset or later."
     try:
         after = ResumingExecutor.uncut(converted, runtime, once=True).run(feed)
@@ -47,4 +41,4 @@ def _verify(context: ModelContext, model: ir.Model, converted: ir.Model) -> bool
                     f"{needs}, but converting the model from opset {opset_of(model)} changes its "
                     f"output {name!r}. {fix}"
                 )
-    return True
+    return f"{note}."

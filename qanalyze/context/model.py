@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from qanalyze.graph.fingerprint import fingerprint
 from qanalyze.graph.inputs import Feed, InputSpec, input_specs
 from qanalyze.graph.load import LoadedModel, ModelSource, load_model
 from qanalyze.graph.names import select
+from qanalyze.graph.operators import multiplies
 from qanalyze.graph.traverse import all_nodes, name_of
 from qanalyze.graph.weights import quantized_nodes
 from qanalyze.records import to_plain
@@ -154,9 +155,8 @@ class ModelContext:
         """The tensors that stand for the model: its outputs, or those that `--output` picks."""
         if not patterns:
             return list(dict.fromkeys(map(tensor_of, self.nested.graph.outputs)))
-        known = list(self.reference.stage)
-        own = self.outputs()
-        return select(patterns, [*own, *known], "--output", "output or tensor")
+        known = [*self.outputs(), *self.reference.stage]
+        return select(patterns, known, "--output", "output or tensor")
 
     def unreached(self) -> list[Skipped]:
         """The nodes in loop bodies and in branches that were not inlined."""
@@ -173,12 +173,20 @@ class ModelContext:
             if name not in top and name not in self.branches
         ]
 
-    def result_fields(self, notes: Sequence[str] = (), **settings: Any) -> dict[str, Any]:
-        """The fields that every result has, for its constructor. Call it after the work."""
+    def products_outside(self, model: ir.Model) -> list[str]:
+        """The products and convolutions that are not in the main graph of the inlined `model`."""
+        reached = set(map(name_of, model.graph))
+        products = map(name_of, filter(multiplies, all_nodes(self.nested.graph)))
+        return [name for name in products if name not in reached]
+
+    def result_fields(
+        self, notes: Sequence[str] = (), files: Iterable[Path] = (), **settings: Any
+    ) -> dict[str, Any]:
+        """The fields that every result has. Call it after the work. `files` were read too."""
         used = list(dict.fromkeys(vars(self)[k] for k in ("data", "calib") if k in vars(self)))
         told = [RANDOM_NOTE] if any(dataset.random for dataset in used) else []
         told += [note for dataset in used for note in dataset.notes]
-        own = {
+        common = {
             "model": self.loaded.name,
             "data": used[0].description if used else None,
             "calib": used[1].description if len(used) > 1 else None,
@@ -190,10 +198,10 @@ class ModelContext:
             "custom_ops": [Path(library).name for library in self.runtime.custom_ops],
         }
         return {
-            "settings": to_plain(own | settings),
+            "settings": to_plain(common | settings),
             "environment": self.runtime.describe(),
             "notes": list(dict.fromkeys([*told, *notes])),
-            "_inputs": (*self.loaded.files, *(file for d in used for file in d.files)),
+            "_inputs": (*self.loaded.files, *(file for d in used for file in d.files), *files),
         }
 
     def _open(self, slot: str, source: DataSource) -> Dataset:

@@ -30,7 +30,8 @@ class ComputeCosts:
         self.elements: dict[str, float] = defaultdict(float)
         """In each unit's output."""
         for frame in frames(reference, data, context.mask):
-            shapes = defaultdict(lambda: (0,), {n: own.shape for n, own in frame.layouts.items()})
+            shapes: dict[str, tuple[int, ...]] = defaultdict(lambda: (0,))
+            shapes |= {name: layout.shape for name, layout in frame.layouts.items()}
             for unit in self._units:
                 made = sum(math.prod(shapes[name_of(value)]) for value in unit.outputs)
                 self.elements[unit.name] += made / data.samples
@@ -49,14 +50,14 @@ class ComputeCosts:
         """The multiply-accumulates by their operands' formats, most first."""
         macs: dict[str, float] = defaultdict(float)
         nodes: Counter[str] = Counter()
-        for own, one, other in self._products(plan):
+        for count, one, other in self._products(plan):
             label = f"{one.label} x {other.label}"
-            macs[label] += own
+            macs[label] += count
             nodes[label] += 1
         total = sum(macs.values())
         shares = [
-            FormatShare(formats=label, nodes=nodes[label], macs=round(own), share=own / total)
-            for label, own in macs.items()
+            FormatShare(formats=label, nodes=nodes[label], macs=round(count), share=count / total)
+            for label, count in macs.items()
         ]
         return sorted(shares, key=lambda row: -row.share)
 
@@ -79,20 +80,16 @@ class ComputeCosts:
 
     def _products(self, plan: QuantPlan) -> Iterator[tuple[float, Format, Format]]:
         """For each product, its count and the formats of its weight and of its activation."""
-        placed = {unit.name: unit for unit in plan.units}
+        configs = {unit.name: unit for unit in plan.units}
         on_grid: dict[str, Format] = {}
         for unit in self._units:
-            own, head = placed.get(unit.name), unit.head
+            config, head = configs.get(unit.name), unit.head
             formats = {i: on_grid.get(name_of(value), FLOAT) for i, value in enumerate(head.inputs)}
-            if own is not None:
-                formats |= {
-                    index: quantizer.format for index, quantizer in own.inputs.items()
-                } | own.weights
+            if config is not None:
+                formats |= {i: q.format for i, q in config.inputs.items()} | config.weights
             if operator(head).keeps_scale and float_constant(head.inputs[0]) is None:
                 on_grid.update(dict.fromkeys(map(name_of, unit.outputs), formats[0]))
-            on_grid.update(
-                (quantizer.tensor, quantizer.format) for quantizer in (own.outputs if own else ())
-            )
+            on_grid.update((q.tensor, q.format) for q in (config.outputs if config else ()))
             if macs := self.macs[unit.name]:
                 weight = 0 if float_constant(head.inputs[0]) is not None else 1
                 yield macs, formats[weight], formats[1 - weight]

@@ -138,7 +138,7 @@ class Evaluation:
 
     @property
     def noise(self) -> float:
-        """Their sum. That of separate causes adds up, roughly."""
+        """The sum of `noises`. The noise from separate causes is roughly additive."""
         return sum(self.noises)
 
     @property
@@ -155,7 +155,7 @@ class Evaluation:
 
     @property
     def standard_error(self) -> float:
-        """That of the worst output's noise over signal, as a share of it."""
+        """The relative standard error of the worst output's noise over signal."""
         noises = self.noises
         worst = int(np.argmax(noises))
         if not self.energies or not 0 < noises[worst] < RUINED:

@@ -1,4 +1,4 @@
-"""The one judge of outputs. It alone knows their padding, mask sentinels and types."""
+"""Comparing outputs, for every command. Padding, mask sentinels and types are handled only here."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from qanalyze.execute.observer import REFERENCE, Key, Observer, PairedGraph
 from qanalyze.execute.paired import PairedExecutor
 from qanalyze.graph.masks import mask_tensors
 from qanalyze.graph.types import FLOAT_TYPE_NAMES
-from qanalyze.graph.weights import SENTINEL, is_large
+from qanalyze.graph.weights import is_large, sentinel_floor
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.region import Region, whole
 from qanalyze.metrics.sums import ErrorSums
@@ -140,7 +140,7 @@ class Evaluator:
         return mask_tensors(self.context.reference.model.graph)
 
     def _floor(self, name: str) -> float:
-        return SENTINEL if name in self._masks else -math.inf
+        return sentinel_floor(name in self._masks)
 
     def _counted(self, frame: Frame, name: str, expected: Outputs) -> Array | None:
         """False at an output's padding and sentinels. None where every element counts."""
@@ -256,7 +256,7 @@ def is_float_output(context: ModelContext, name: str) -> bool:
     if stored is not None and stored.const_value is not None:
         return stored.const_value.dtype.is_floating_point()
     kind = context.reference.types.get(name, "")
-    return "map(" not in kind and any(own in kind for own in FLOAT_TYPE_NAMES)
+    return "map(" not in kind and any(float_type in kind for float_type in FLOAT_TYPE_NAMES)
 
 
 def _as_array(value: Any) -> Any:

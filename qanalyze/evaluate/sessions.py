@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qanalyze.execute.resuming import NodeSession
-from qanalyze.graph.traverse import ancestors, name_of, reads, values_by_name, writes
+from qanalyze.graph.traverse import ancestors, name_of, reads, values_by_name, written
 from qanalyze.quant.placement import NodeQuantConfig, QuantPlan
 from qanalyze.quant.rewrite import WeightCache, quantize_model
 from qanalyze.quant.simulate import Simulator
@@ -29,19 +29,15 @@ class NodeSessions:
         self._simulator, self._reference = simulator, simulator.reference
         self._units = {unit.name: unit for unit in simulator.placement.units}
         reference = simulator.reference
-        varying = {name_of(value) for node in reference.nodes for value in writes(node)}
-        self._given = (varying & reference.stage.keys()) | reference.constants.keys()
+        self._given = (reference.varying & reference.stage.keys()) | reference.constants.keys()
         self._converted: dict[int, tuple[ir.Model, dict[str, ir.Value]]] = {}
         self._made: dict[Any, NodeSession] = {}
         self._weights: WeakValueDictionary[Any, Any] = WeakValueDictionary()
 
-    def placed(self, unit: NodeQuantConfig, recipe: Recipe) -> NodeSession:
+    def of_unit(self, unit: NodeQuantConfig, recipe: Recipe) -> NodeSession:
         """The session of one unit. It is made once for each way in which it is asked for."""
-        ranges = [
-            recipe.ranges[t.source].bounds(t.format)
-            for t in unit.quantizers
-            if t.format.needs_range
-        ]
+        ranged = (q for q in unit.quantizers if q.format.needs_range)
+        ranges = [recipe.ranges[q.source].bounds(q.format) for q in ranged]
         given = recipe.weight_scales.get(unit.name), recipe.bias_corrections.get(unit.name)
         key = repr((unit, ranges, given))
         if key not in self._made:
@@ -56,9 +52,9 @@ class NodeSessions:
         between: Sequence[ir.Node] = (),
     ) -> ir.Model:
         """A float model of some units, and of the nodes `between` them, that gives `outputs`."""
-        model, values = self._at(QuantPlan(list(units), []).opset)
-        own = [*between, *(node for unit in units for node in self._units[unit.name].nodes)]
-        inside = {name_of(value) for node in own for value in writes(node)}
+        model, values = self._at_opset(QuantPlan(list(units), []).opset)
+        members = [*between, *(node for unit in units for node in self._units[unit.name].nodes)]
+        inside = set(map(name_of, written(members)))
         known, wanted = self._given, [values[name] for name in outputs]
         nodes = ancestors(wanted, lambda value: value.name in known and value.name not in inside)
         made = {value for node in nodes for value in node.outputs}
@@ -81,7 +77,7 @@ class NodeSessions:
     ) -> NodeSession:
         """The session of an extracted model."""
         model = quantize_model(part, QuantPlan(list(units), []), recipe, cache).model
-        made = (value for node in model.graph for value in writes(node))
+        made = written(model.graph)
         outputs = [name_of(v) for v in made if v.is_graph_output() or v.name in self._judged]
         return NodeSession.of(model, outputs, self._reference, self._shared)
 
@@ -90,7 +86,7 @@ class NodeSessions:
         key = array.shape, array.dtype, hashlib.sha1(np.ascontiguousarray(array).data).digest()
         return self._weights.setdefault(key, array)
 
-    def _at(self, opset: int) -> tuple[ir.Model, dict[str, ir.Value]]:
+    def _at_opset(self, opset: int) -> tuple[ir.Model, dict[str, ir.Value]]:
         opset = max(opset, opset_of(self._simulator.model))
         if opset not in self._converted:
             model = inline_branches(self._simulator.converted(opset)[0], self._simulator.branches)

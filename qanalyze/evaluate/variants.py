@@ -21,7 +21,7 @@ from qanalyze.evaluate.references import ReferenceBatch, ReferenceOutputs
 from qanalyze.evaluate.sessions import NodeSessions
 from qanalyze.execute.resuming import NodeSession, ResumingExecutor, Stages
 from qanalyze.execute.runtime import PARALLEL_BYTES
-from qanalyze.graph.traverse import ancestors, name_of, writes
+from qanalyze.graph.traverse import ancestors, name_of, written
 from qanalyze.parallel import in_parallel
 from qanalyze.progress import track
 from qanalyze.quant.placement import NodeQuantConfig, QuantPlan
@@ -60,14 +60,9 @@ class VariantRunner:
             members = dict.fromkeys(node for _, unit in run for node in unit.nodes)
             if isinstance(key, str):
                 self._stage_of[key] = len(cuts)
-            made = (value for node in members for value in writes(node))
-            cuts.append(
-                [
-                    name_of(v)
-                    for v in made
-                    if v.name in outputs or set(v.consumers()) - members.keys()
-                ]
-            )
+            made = written(members)
+            used = (v for v in made if v.name in outputs or set(v.consumers()) - members.keys())
+            cuts.append(list(map(name_of, used)))
         self._executor = ResumingExecutor.with_cuts(
             reference.model, reference.runtime, cuts, outputs
         )
@@ -83,7 +78,7 @@ class VariantRunner:
     def variant(self, units: Sequence[NodeQuantConfig], recipe: Recipe) -> Variant:
         """The variant in which just these units are quantized."""
         self._check()
-        return {u.name: (self.sessions.placed(u, recipe),) for u in units if self.reaches(u.name)}
+        return {u.name: (self.sessions.of_unit(u, recipe),) for u in units if self.reaches(u.name)}
 
     def measure(
         self,
@@ -97,10 +92,10 @@ class VariantRunner:
 
         A batch loses its trailing padding if that changes no figure of the variant `padding_check`.
         """
-        executor, trunk, by_batch = self._executor, self._stages(base), len(variants) == 1
+        executor, base_stages, by_batch = self._executor, self._stages(base), len(variants) == 1
         branches: dict[int, list[tuple[int, Stages]]] = defaultdict(list)
         for index, stages in enumerate(map(self._stages, variants)):
-            differing = (at for at, stage in enumerate(stages) if stage != trunk[at])
+            differing = (at for at, stage in enumerate(stages) if stage != base_stages[at])
             branches[next(differing, len(stages))].append((index, stages))
         stop, sizes = Event(), list[int]()
 
@@ -115,7 +110,7 @@ class VariantRunner:
                 batch = replace(batch, expected={name: made[name] for name in batch.expected})
             values, reached, found, size = executor.start(feed), 0, {}, 0
             for cut in sorted(branches):
-                values, reached = executor.resume(values, reached, cut, trunk), cut
+                values, reached = executor.resume(values, reached, cut, base_stages), cut
                 size = max(size, sum(getattr(value, "nbytes", 0) for value in values.values()))
                 for index, stages in branches[cut]:
                     self._check()

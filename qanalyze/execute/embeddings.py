@@ -59,9 +59,8 @@ def _dequantize_rows(graph: ir.Graph, node: ir.Node, decoder: ir.Node, names: Na
 
 def _table(node: ir.Node) -> ir.Node | None:
     """The DequantizeLinear of the table that a Gather reads, if it has a scale for each row."""
-    source = (
-        node.inputs[0] if is_op(node, "Gather") and not node.attributes.get_int("axis", 0) else None
-    )
+    by_index = is_op(node, "Gather") and not node.attributes.get_int("axis", 0)
+    source = node.inputs[0] if by_index else None
     decoder = None if source is None else source.producer()
     if decoder is None or not is_op(decoder, "DequantizeLinear"):
         return None

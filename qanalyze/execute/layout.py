@@ -16,7 +16,10 @@ Shape = tuple[int, ...]
 
 
 class Mark(NamedTuple):
-    """Position (i // step) % size along `axis` is a sample, or the token `start` further on."""
+    """Says that an axis runs over samples or tokens.
+
+    Index i along `axis` belongs to sample n = (i // step) % size, or to token `start` + n.
+    """
 
     axis: int
     size: int
@@ -115,17 +118,17 @@ def _reshaped(node: ir.Node, inputs: Inputs, shape: Shape) -> Layout:
     marks = []
     for mark in source.marks:
         stride = math.prod(source.shape[mark.axis + 1 :]) * mark.step
-        for axis, own in enumerate(strides):
-            if stride % own == 0 and (own * shape[axis]) % (stride * mark.size) == 0:
-                marks.append(mark._replace(axis=axis, step=stride // own))
+        for axis, unit in enumerate(strides):
+            if stride % unit == 0 and (unit * shape[axis]) % (stride * mark.size) == 0:
+                marks.append(mark._replace(axis=axis, step=stride // unit))
                 break
     if source.channel is None:
         return Layout(shape, None, tuple(marks))
     low = math.prod(source.shape[source.channel + 1 :])
     high = low * source.shape[source.channel]
     # Channels that were split keep their innermost part if they were last, else their outermost.
-    over = [a for a, own in enumerate(strides) if max(own, low) < min(own * shape[a], high)]
-    over = over or [a for a, own in enumerate(strides) if (own, shape[a]) == (low, 1)][-1:]
+    over = [a for a, unit in enumerate(strides) if max(unit, low) < min(unit * shape[a], high)]
+    over = over or [a for a, unit in enumerate(strides) if (unit, shape[a]) == (low, 1)][-1:]
     return Layout(shape, (over[-1] if low == 1 else over[0]) if over else None, tuple(marks))
 
 
@@ -134,10 +137,10 @@ def _looked_up(node: ir.Node, inputs: Inputs, shape: Shape) -> Layout:
     rank = len(table.shape) if table else 2 if array is None else array.ndim
     at = node.attributes.get_int("axis", 0) % max(rank, 1)
     grown = len(shape) - rank
-    own = _moved(table, shape, lambda a: None if a == at else a if a < at else a + grown)
+    of_table = _moved(table, shape, lambda a: None if a == at else a if a < at else a + grown)
     picked = _moved(inputs[1], shape, lambda axis: axis + at)
-    channel = own.channel if table else len(shape) - 1 if rank > 1 else None
-    return Layout(shape, channel, own.marks + picked.marks)
+    channel = of_table.channel if table else len(shape) - 1 if rank > 1 else None
+    return Layout(shape, channel, of_table.marks + picked.marks)
 
 
 def _convolved(node: ir.Node, inputs: Inputs, shape: Shape) -> Layout:

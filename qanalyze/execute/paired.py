@@ -139,9 +139,9 @@ class PairedExecutor:
         return _Trimming(frame.signature, frame.layouts, apart, schedule)
 
     def _untrimmed(self, groups: Sequence[Sequence[Key]]) -> Schedule | None:
-        """A schedule for values that count every position, as position embeddings do.
+        """A schedule that computes at full length the values that trimming changes.
 
-        None unless they are cheap to compute apart: without a product or a whole model.
+        Position embeddings are such values. None if that needs a product or a whole model.
         """
         keys = [key for keys in groups for key in keys]
         wanted = [name for graph, name in keys if graph == REFERENCE]

@@ -11,7 +11,7 @@ from qanalyze.execute.layout import Layout
 from qanalyze.execute.runtime import Runtime
 from qanalyze.execute.segment import Segment, with_seeds
 from qanalyze.graph.dependence import constant_nodes
-from qanalyze.graph.traverse import ancestors, name_of, reads, values_by_name, writes
+from qanalyze.graph.traverse import ancestors, name_of, reads, values_by_name, writes, written
 from qanalyze.graph.types import FLOAT_TYPE_NAMES, type_name
 from qanalyze.graph.weights import is_large
 
@@ -55,11 +55,9 @@ class Program:
         """Compute what the inputs do not affect. A large model computes it anew in each run."""
         if self._large:
             return
-        fixed = self._fixed
         wanted = [
             value
-            for node in fixed
-            for value in writes(node)
+            for value in written(self._fixed)
             if name_of(value) in keep or any(map(self._varies, value.consumers()))
         ]
         for start in range(0, len(wanted), SEGMENT_NODES):
@@ -83,8 +81,7 @@ class Program:
         inside = set(nodes)
         outputs = [
             name_of(value)
-            for node in nodes
-            for value in writes(node)
+            for value in written(nodes)
             if name_of(value) in names
             or (not only and (name_of(value) in keep or not inside.issuperset(value.consumers())))
         ]
@@ -129,11 +126,13 @@ class Reference(Program):
         """By a frame's signature, the layouts that an earlier batch had."""
         self.nodes = [node for node in self._nodes if node not in self._fixed]
         """The nodes that depend on the inputs."""
+        self.varying = set(map(name_of, (*self.model.graph.inputs, *written(self.nodes))))
+        """The inputs, and all that is computed from them."""
         self.segments: list[Segment] = []
         self.stage = dict.fromkeys(self._ready, 0)
         """For each value that a run can hand out, the segment after which it exists."""
         for nodes in _runs(self.nodes):
-            segment = self.extend(name_of(value) for node in nodes for value in writes(node))
+            segment = self.extend(map(name_of, written(nodes)))
             if segment is not None:
                 for name in segment.outputs:
                     self.stage.setdefault(name, len(self.segments))

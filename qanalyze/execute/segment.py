@@ -16,7 +16,7 @@ from qanalyze.errors import DataError
 from qanalyze.execute.runtime import Runtime, brief
 from qanalyze.graph.dependence import is_random
 from qanalyze.graph.operators import is_op
-from qanalyze.graph.traverse import all_graphs, all_nodes, name_of, reads, values_by_name, writes
+from qanalyze.graph.traverse import all_graphs, all_nodes, name_of, reads, values_by_name, written
 from qanalyze.graph.types import parse_type
 from qanalyze.graph.weights import is_large
 
@@ -86,7 +86,7 @@ class Segment:
             proto.opset_import.add(domain=domain, version=version)
         graph = proto.graph
         graph.name = "segment"
-        made = {value for node in nodes for value in writes(node)}
+        made = set(written(nodes))
         weights: dict[str, Any] = {}
         for value in dict.fromkeys(v for node in nodes for v in reads(node) if v not in made):
             name = name_of(value)

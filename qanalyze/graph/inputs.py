@@ -13,6 +13,7 @@ from qanalyze.graph.operators import Role, is_op, role
 from qanalyze.graph.traverse import name_of
 from qanalyze.graph.weights import constant
 
+_CONVERSIONS = ("DequantizeLinear", "Cast", "Identity")
 Feed = dict[str, Any]
 """Values for one run, by input name: arrays, or lists of arrays for sequence inputs."""
 
@@ -72,11 +73,7 @@ def _index_limit(value: ir.Value) -> int | None:
             if index == 1 and is_op(node, "Gather"):
                 table = node.inputs[0]
                 source = None if table is None else table.producer()
-                if source is not None and source.op_type in (
-                    "DequantizeLinear",
-                    "Cast",
-                    "Identity",
-                ):
+                if source is not None and source.op_type in _CONVERSIONS:
                     table = source.inputs[0]
                 array = constant(table)
                 if array is not None and array.ndim:

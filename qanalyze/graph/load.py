@@ -1,10 +1,11 @@
-"""Loading a model: checked once, with every tensor an array that no copy of the graph copies."""
+"""Loading a model: it is checked once, and its tensors become arrays that all its clones share."""
 
 from __future__ import annotations
 
 import math
 import os
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -89,7 +90,7 @@ def _convert(proto: onnx.ModelProto, label: str, external: ExternalData | None) 
     try:
         model = ir.serde.deserialize_model(hide_maps(_without_sparse(proto, label)))
         for graph in (model.graph, *(function.graph for function in model.functions.values())):
-            _own_tensors(graph, label, external)
+            _detach_tensors(graph, label, external)
             _check_order(graph, label)
     except (ValueError, TypeError, IndexError, KeyError, RuntimeError) as error:
         cause: BaseException = error
@@ -116,8 +117,7 @@ def _without_sparse(proto: onnx.ModelProto, label: str) -> onnx.ModelProto:
     """A copy with sparse initializers made dense, as onnx-ir would drop them."""
     if not any([len(graph.sparse_initializer) for graph in _graph_protos(proto.graph, label)]):  # noqa: C419
         return proto
-    copy = onnx.ModelProto()
-    copy.CopyFrom(proto)
+    copy = deepcopy(proto)
     for graph in _graph_protos(copy.graph, label):
         for sparse in graph.sparse_initializer:
             values = onnx.numpy_helper.to_array(sparse.values)
@@ -145,10 +145,10 @@ def _check_size(name: str | None, shape: list[int], itemsize: float, label: str)
         )
 
 
-def _own_tensors(graph: ir.Graph, label: str, external: ExternalData | None) -> None:
+def _detach_tensors(graph: ir.Graph, label: str, external: ExternalData | None) -> None:
     """Replace tensors that point into the proto or a file, so that the proto can be freed."""
 
-    def own(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    def detached(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if tensor.dtype == ir.DataType.STRING:
             return tensor
         _check_size(tensor.name, list(tensor.shape.numpy()), tensor.dtype.itemsize, label)
@@ -164,11 +164,11 @@ def _own_tensors(graph: ir.Graph, label: str, external: ExternalData | None) -> 
     for inner in all_graphs(graph):
         for value in inner.initializers.values():
             if value.const_value is not None:
-                value.const_value = own(value.const_value)
+                value.const_value = detached(value.const_value)
         for node in inner:
             for key, attribute in list(node.attributes.items()):
                 if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                    node.attributes[key] = ir.AttrTensor(key, own(attribute.as_tensor()))
+                    node.attributes[key] = ir.AttrTensor(key, detached(attribute.as_tensor()))
 
 
 def _check_order(graph: ir.Graph, label: str) -> None:

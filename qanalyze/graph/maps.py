@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
+
 import onnx
 
 _PREFIX = "qanalyze.type:"
 
 
 def _is_map(kind: onnx.TypeProto) -> bool:
-    while kind.WhichOneof("value") in ("sequence_type", "optional_type"):
-        kind = (
-            kind.sequence_type if kind.HasField("sequence_type") else kind.optional_type
-        ).elem_type
-    return bool(kind.HasField("map_type"))
+    while (field := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        kind = getattr(kind, field).elem_type
+    return bool(field == "map_type")
 
 
 def hide_maps(proto: onnx.ModelProto) -> onnx.ModelProto:
@@ -20,8 +20,7 @@ def hide_maps(proto: onnx.ModelProto) -> onnx.ModelProto:
     graph = proto.graph
     if not any(_is_map(value.type) for value in (*graph.input, *graph.output, *graph.value_info)):
         return proto
-    copy = onnx.ModelProto()
-    copy.CopyFrom(proto)
+    copy = deepcopy(proto)
     for value in (*copy.graph.input, *copy.graph.output, *copy.graph.value_info):
         if _is_map(value.type):
             copy.metadata_props.add(

@@ -49,9 +49,8 @@ def mask_tensors(graph: ir.Graph) -> set[str]:
             seeded = any(map(_holds_sentinel, sources))
             bounding = is_op(node, "Max") or (scaled and is_op(node, "Mul", "Div"))
             shifting = scaled and is_op(node, "Add", "Sub") and not any(map(_holds_zero, sources))
-            if (seeded and not bounding and not shifting) or any(
-                name_of(value) in found for value in sources
-            ):
+            inherited = any(name_of(value) in found for value in sources)
+            if inherited or (seeded and not bounding and not shifting):
                 found.update(outputs)
     return found
 

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 import onnx_ir as ir
 
 from qanalyze.errors import UnknownNameError, suggest
-from qanalyze.graph.traverse import all_graphs, all_nodes, name_of, values_by_name, writes
+from qanalyze.graph.traverse import all_graphs, all_nodes, name_of, values_by_name, written
 
 
 class Names:
@@ -35,8 +35,7 @@ def make_names_unique(graph: ir.Graph) -> None:
     values: set[str] = set()
     position = 0
     for inner in all_graphs(graph):
-        outputs = (value for node in inner for value in writes(node))
-        for value in dict.fromkeys((*inner.inputs, *inner.initializers.values(), *outputs)):
+        for value in dict.fromkeys((*inner.inputs, *inner.initializers.values(), *written(inner))):
             if name_of(value) in values:
                 value.name = names.fresh(name_of(value))
             values.add(name_of(value))
@@ -68,3 +67,13 @@ def select(
             )
         chosen.update(found)
     return [name for name in dict.fromkeys(names) if name in chosen]
+
+
+def select_tensors(include: str | Sequence[str] | None, values: Iterable[ir.Value]) -> list[str]:
+    """The values whose name, or whose node's, matches. Without patterns: all of them."""
+    makers = {name_of(value): name_of(value.producer()) for value in values}
+    if not include:
+        return list(makers)
+    known = [*makers, *filter(None, makers.values())]
+    chosen = set(select(include, known, "--include", "tensor or node"))
+    return [name for name, node in makers.items() if name in chosen or node in chosen]

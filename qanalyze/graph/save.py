@@ -16,7 +16,7 @@ from qanalyze.errors import ModelError
 from qanalyze.files import PathLike, atomic_write, check_output, remove_data_files
 from qanalyze.graph.load import load_model
 from qanalyze.graph.maps import restore_maps
-from qanalyze.graph.traverse import all_graphs, all_nodes
+from qanalyze.graph.traverse import all_graphs, all_nodes, name_of
 
 MOST_INLINE_BYTES = 2_000_000_000
 """Past this many bytes of tensors, they go to a data file: protobuf stops at 2 GiB."""
@@ -33,9 +33,7 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     """The model as one self-contained ModelProto."""
     if tensor_bytes(model) > MOST_INLINE_BYTES:
         raise ModelError("this model is over 2 GB, too large for a ModelProto. Use .save(path).")
-    proto = ir.serde.serialize_model(model)
-    _finish(proto)
-    return proto
+    return _serialize(model)
 
 
 def saved_size(model: ir.Model) -> int:
@@ -138,28 +136,24 @@ def _split(
         offset = -(-end // _ALIGNMENT) * _ALIGNMENT
         end = offset + tensor.nbytes
         parts.append((offset, tensor))
+        shape, name = ir.Shape(tensor.shape.numpy()), name_of(holder)
         pointer = ir.ExternalTensor(
-            location,
-            offset,
-            tensor.nbytes,
-            tensor.dtype,
-            shape=ir.Shape(tensor.shape.numpy()),
-            name=holder.name or "",
+            location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=name
         )
         if isinstance(holder, ir.Value):
             holder.const_value = pointer
         else:
             holder.attributes["value"] = ir.AttrTensor("value", pointer)
-    proto = ir.serde.serialize_model(copy)
-    _finish(proto)
-    return proto, parts, end
+    return _serialize(copy), parts, end
 
 
-def _finish(proto: onnx.ModelProto) -> None:
-    """Restore map types, and drop onnx-ir's type notes for initializers, which have their own."""
+def _serialize(model: ir.Model) -> onnx.ModelProto:
+    """The proto with its map types, and without the value_info that onnx-ir gives initializers."""
+    proto = ir.serde.serialize_model(model)
     restore_maps(proto)
     graph = proto.graph
     stored = {tensor.name for tensor in graph.initializer}
     notes = [note for note in graph.value_info if note.name not in stored]
     graph.ClearField("value_info")
     graph.value_info.extend(notes)
+    return proto

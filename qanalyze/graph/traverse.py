@@ -1,4 +1,4 @@
-"""Walking graphs, their subgraphs and their data dependencies."""
+"""Traversing graphs, their subgraphs and their data dependencies."""
 
 from __future__ import annotations
 
@@ -38,16 +38,21 @@ def reads(node: ir.Node) -> list[ir.Value]:
     """The values that a node needs: its inputs, and what its subgraphs take from outside."""
     values = [value for value in node.inputs if value is not None]
     for inner in subgraphs(node):
-        own = {*inner.inputs, *inner.initializers.values()}
-        own.update(value for child in inner for value in child.outputs)
+        defined = {*inner.inputs, *inner.initializers.values()}
+        defined.update(value for child in inner for value in child.outputs)
         used = [value for child in inner for value in reads(child)] + list(inner.outputs)
-        values += [value for value in used if value not in own]
+        values += [value for value in used if value not in defined]
     return list(dict.fromkeys(values))
 
 
 def writes(node: ir.Node) -> list[ir.Value]:
     """A node's outputs, less the optional ones that it leaves out."""
     return [value for value in node.outputs if value.name]
+
+
+def written(nodes: Iterable[ir.Node]) -> list[ir.Value]:
+    """The outputs of all these nodes, in order."""
+    return [value for node in nodes for value in node.outputs if value.name]
 
 
 def name_of(item: ir.Value | ir.Node | None) -> str:
@@ -65,11 +70,7 @@ def values_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
     return {
         name_of(value): value
         for inner in all_graphs(graph)
-        for value in (
-            *inner.inputs,
-            *inner.initializers.values(),
-            *(value for node in inner for value in writes(node)),
-        )
+        for value in (*inner.inputs, *inner.initializers.values(), *written(inner))
     }
 
 
@@ -93,17 +94,22 @@ def ancestors(
     return order
 
 
+def remove_node(graph: ir.Graph, node: ir.Node) -> None:
+    """Remove a node, so that neither it nor its subgraphs still count as users of any value."""
+    for held in all_nodes([node]):
+        for index in range(len(held.inputs)):
+            held.replace_input_with(index, None)
+    graph.remove(node)
+
+
 def drop_unused(graph: ir.Graph) -> None:
     """Remove, at any depth, the nodes and initializers that no output depends on."""
     for node in reversed(graph):
         if any(value.uses() or value.is_graph_output() for value in node.outputs):
             for inner in subgraphs(node):
                 drop_unused(inner)
-            continue
-        for held in all_nodes([node]):
-            for index in range(len(held.inputs)):
-                held.replace_input_with(index, None)
-        graph.remove(node)
+        else:
+            remove_node(graph, node)
     for name, value in list(graph.initializers.items()):
         if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
             del graph.initializers[name]

@@ -45,6 +45,11 @@ def is_mask(array: NDArray[Any]) -> bool:
     return bool(np.all((array <= SENTINEL) | (array == 0)))
 
 
+def sentinel_floor(may_be_mask: bool) -> float:
+    """The level at or below which a tensor's values are left out of every figure."""
+    return SENTINEL if may_be_mask else -np.inf
+
+
 def is_embedding(node: ir.Node) -> bool:
     """Whether a node looks rows up in a constant float table."""
     if role(node) is not Role.LOOKUP or constant(input_at(node, 1)) is not None:

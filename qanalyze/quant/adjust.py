@@ -99,17 +99,17 @@ def apply_adjustments(model: ir.Model, adjustments: Sequence[Adjustment]) -> Adj
     return Adjusted(copy, rescaled)
 
 
-def rescale_borrowed(path: LocalPath, rescaled: Mapping[str, Rescaled]) -> LocalPath:
-    """Have a local path divide the reference tensors that the adjusted model holds divided."""
-    graph = path.model.graph
+def rescale_borrowed(local: LocalPath, rescaled: Mapping[str, Rescaled]) -> LocalPath:
+    """Divide each borrowed reference tensor as the adjustments have divided its counterpart."""
+    graph = local.model.graph
     names, values = Names(graph), values_by_name(graph)
-    for own, tensor in path.borrowed.items():
-        if tensor in rescaled and (uses := list(values[own].uses())):
-            node = _division(graph, values[own], rescaled[tensor].divisor, own, names)
+    for name, tensor in local.borrowed.items():
+        if tensor in rescaled and (uses := list(values[name].uses())):
+            node = _division(graph, values[name], rescaled[tensor].divisor, name, names)
             graph.insert_before(graph[0], node)
             for user, index in uses:
                 user.replace_input_with(index, node.outputs[0])
-    return path
+    return local
 
 
 def _checked(adjustment: Adjustment, nodes: Mapping[str, ir.Node]) -> ir.Node:

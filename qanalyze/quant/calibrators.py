@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
 from qanalyze.metrics.figures import Array
@@ -22,16 +20,12 @@ _MOST_CLIPPED = 0.01
 """Divergence ignores distance, so unbounded it may give up a tensor's whole tail."""
 
 
-def _minmax(histogram: Histogram, format: Format, percentile: float) -> Bounds:
-    return histogram.min, histogram.max
-
-
-def _percentile(histogram: Histogram, format: Format, percentile: float) -> Bounds:
+def _percentile(histogram: Histogram, percentile: float) -> Bounds:
     low, high = histogram.quantile(1 - percentile / 100), histogram.quantile(percentile / 100)
     return (low, high) if low or high else (histogram.min, histogram.max)
 
 
-def _mse(histogram: Histogram, format: Format, percentile: float) -> Bounds:
+def _mse(histogram: Histogram, format: Format) -> Bounds:
     centres, counts = _filled(histogram)
 
     def error(bounds: Bounds) -> float:
@@ -49,14 +43,14 @@ def _mse(histogram: Histogram, format: Format, percentile: float) -> Bounds:
     return low, high
 
 
-def _entropy(histogram: Histogram, format: Format, percentile: float) -> Bounds:
+def _entropy(histogram: Histogram, format: Format) -> Bounds:
     centres, counts = _filled(histogram)
     whole = (histogram.min, histogram.max)
     if format.type != "int":
         return whole
 
     def divergence(bounds: Bounds) -> float:
-        """Of the clipped histogram from the same with each step's bins evened out."""
+        """The KL divergence of the clipped histogram from its quantized form."""
         grid = Grid.fit(format, *bounds)
         first, last = np.searchsorted(centres, grid.bounds + np.array([-0.5, 0.5]) * grid.scale)
         inside = counts[first:last]
@@ -87,21 +81,17 @@ def _narrowed(histogram: Histogram) -> list[Bounds]:
     return [(max(histogram.min, -end), min(histogram.max, end)) for end in reach.tolist()]
 
 
-_METHODS: dict[str, Callable[[Histogram, Format, float], Bounds]] = {
-    "minmax": _minmax,
-    "percentile": _percentile,
-    "mse": _mse,
-    "entropy": _entropy,
-}
-
-
 def choose_range(
     histogram: Histogram, format: Format, calibrator: str, percentile: float = DEFAULT_PERCENTILE
 ) -> Bounds:
     """The range, with zero in it, that a calibrator gives a tensor in this format."""
     if histogram.total == histogram.zeros:
         return 0.0, 0.0
-    low, high = _METHODS[calibrator](histogram, format, percentile)
+    low, high = histogram.min, histogram.max
+    if calibrator == "percentile":
+        low, high = _percentile(histogram, percentile)
+    elif calibrator != "minmax":
+        low, high = {"mse": _mse, "entropy": _entropy}[calibrator](histogram, format)
     return min(float(low), 0.0), max(float(high), 0.0)
 
 

@@ -39,9 +39,5 @@ def correct_bias(
         node.resize_inputs(index + 1)
         replace_constant(main, node, index, shift.astype(dtype), names)
         return []
-    assert node.graph is not None
-    chain = NodeBuilder(node.graph, names, name_of(node), signed=False)
     shaped = shift.reshape(-1, *[1] * (-1 - axis)).astype(dtype)
-    shifted = chain.node("Add", [node.outputs[0], chain.constant("correction", shaped)])
-    chain.take_over(node.outputs[0], shifted)
-    return [shifted]
+    return [NodeBuilder(node, names, name_of(node)).add_to_output("correction", shaped)]

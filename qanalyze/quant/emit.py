@@ -30,11 +30,16 @@ def to_storage(codes: Array, grid: Grid, *, signed: bool, weight: bool) -> Array
 
 
 class NodeBuilder:
-    """New nodes for one tensor, named after it. The caller puts `nodes` into `graph`."""
+    """New nodes for the graph that holds `near`, named after `stem`.
 
-    def __init__(self, graph: ir.Graph, names: Names, stem: str, *, signed: bool) -> None:
+    They enter the graph with `feed` or `take_over`.
+    """
+
+    def __init__(self, near: ir.Node, names: Names, stem: str, *, signed: bool = False) -> None:
+        assert near.graph is not None
         self.nodes: list[ir.Node] = []
-        self._graph, self._names, self._stem, self._signed = graph, names, stem, signed
+        self._near, self._graph = near, near.graph
+        self._names, self._stem, self._signed = names, stem, signed
 
     def constant(self, part: str, array: Array) -> ir.Value:
         """A new initializer. The optimiser fails on one that lies in an outer graph."""
@@ -97,6 +102,18 @@ class NodeBuilder:
         else:
             return self.node("Cast", [codes], to=int(dtype))
         return self.cast(value, _FLOAT, dtype)
+
+    def feed(self, index: int, value: ir.Value) -> None:
+        """Insert the nodes ahead of `near`, and make `value` its input `index`."""
+        self._graph.insert_before(self._near, self.nodes)
+        self._near.replace_input_with(index, value)
+
+    def add_to_output(self, part: str, array: Array) -> ir.Value:
+        """Add a constant to the output of `near`, and return the sum that has taken its place."""
+        output = self._near.outputs[0]
+        total = self.node("Add", [output, self.constant(part, array)])
+        self.take_over(output, total)
+        return total
 
     def take_over(self, old: ir.Value, new: ir.Value) -> None:
         """Insert the nodes after `old`'s producer, and give `new` its name and its other users."""

@@ -14,6 +14,8 @@ from qanalyze.metrics.region import Region
 from qanalyze.quant.grid import Grid
 
 COUNT, SIGNAL, NOISE, CLIPPED, CLIP_NOISE, FLUSHED, NONZERO, CROWDED = range(8)
+Sums = tuple[float, ...]
+"""One batch's sums, at the positions above."""
 CROWD = 32
 """A value is crowded if it is not zero, but this many times smaller than the grid's far end."""
 _ROUNDS_DOWN = 1 + 2**-5
@@ -22,7 +24,7 @@ _EXPONENT_BITS = 0x7F800000
 
 
 @vector_kernel
-def _integer_losses(values: Array, scale: float, least: float, most: float, sums: Array) -> None:
+def _integer_losses(values: Array, scale: float, least: float, most: float) -> Sums:
     """`least` and `most` are the integer limits less the zero point."""
     step, low, high = np.float32(scale), np.float32(least), np.float32(most)
     near = np.float32(max(most, -least) * abs(scale) / CROWD)
@@ -41,20 +43,14 @@ def _integer_losses(values: Array, scale: float, least: float, most: float, sums
         flushed += (kept == 0) & (x != 0)
         nonzero += x != 0
         small += abs(x) <= near
-    sums[COUNT] += values.size
-    sums[SIGNAL] += signal
-    sums[NOISE] += noise
-    sums[CLIPPED] += clipped
-    sums[CLIP_NOISE] += clip_noise
-    sums[FLUSHED] += flushed
-    sums[NONZERO] += nonzero
-    sums[CROWDED] += small - (values.size - nonzero)
+    crowded = small - (values.size - nonzero)
+    return values.size, signal, noise, clipped, clip_noise, flushed, nonzero, crowded
 
 
 @vector_kernel
 def _float_losses(
-    values: Array, scale: float, eps: float, tiny: float, most: float, saturates: bool, sums: Array
-) -> None:
+    values: Array, scale: float, eps: float, tiny: float, most: float, saturates: bool
+) -> Sums:
     """`eps`, `tiny` and `most` are the narrow type's precision and its normal range."""
     unit, end = np.float32(scale), np.float32(most)
     least, precision = np.float32(tiny), np.float32(eps)
@@ -77,13 +73,7 @@ def _float_losses(
         clip_noise += error if over else 0.0
         flushed += 1.0 if (kept == 0) & (size != 0) else 0.0
         nonzero += 1.0 if size != 0 else 0.0
-    sums[COUNT] += values.size
-    sums[SIGNAL] += signal
-    sums[NOISE] += noise
-    sums[CLIPPED] += clipped
-    sums[CLIP_NOISE] += clip_noise
-    sums[FLUSHED] += flushed
-    sums[NONZERO] += nonzero
+    return values.size, signal, noise, clipped, clip_noise, flushed, nonzero, 0
 
 
 @dataclass(eq=False)
@@ -119,10 +109,10 @@ class Losses:
         scale, kind = float(grid.scale), grid.format.float_type
         if kind is None:
             least, most = (float(end - grid.zero_point) for end in grid.format.limits)
-            _integer_losses(flat, scale, least, most, self.sums)
+            self.sums += _integer_losses(flat, scale, least, most)
         else:
             spacing = float(kind.dtype.eps), float(kind.dtype.tiny)
-            _float_losses(flat, scale, *spacing, kind.largest, kind.scaled, self.sums)
+            self.sums += _float_losses(flat, scale, *spacing, kind.largest, kind.scaled)
 
     def merge(self, other: Losses) -> None:
         """Add the sums of other batches."""

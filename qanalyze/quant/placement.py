@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
@@ -79,17 +79,13 @@ class QuantPlan:
     @property
     def quantizers(self) -> list[ActivationQuantizer]:
         """Every activation quantizer, once."""
-        return list(
-            dict.fromkeys(quantizer for unit in self.units for quantizer in unit.quantizers)
-        )
+        return list(dict.fromkeys(q for unit in self.units for q in unit.quantizers))
 
     @property
     def opset(self) -> int:
         """The first opset that has all its formats."""
         weights = (f.opset(weight=True) for unit in self.units for f in unit.weights.values())
-        return max(
-            [0, *weights, *(quantizer.format.opset(weight=False) for quantizer in self.quantizers)]
-        )
+        return max([0, *weights, *(q.format.opset(weight=False) for q in self.quantizers)])
 
 
 @dataclass(frozen=True)
@@ -105,12 +101,8 @@ class Placement:
 
     def __init__(self, reference: Reference) -> None:
         self._types = reference.types
-        made = (value for node in reference.nodes for value in node.outputs)
-        self._activations = {
-            value
-            for value in (*reference.model.graph.inputs, *made)
-            if reference.is_float(name_of(value))
-        }
+        floats = {reference.values[n] for n in reference.varying if reference.is_float(n)}
+        self._varies: Callable[[ir.Value], bool] = floats.__contains__
         self.units = find_units(reference.nodes)
         self._trunk = find_trunk(self.units, self._varies)
         self._holders = [unit for unit in self.units if _holds_other_weights(unit.head)]
@@ -122,31 +114,22 @@ class Placement:
         """Place the quantizers that `recipe` asks for."""
         choices = {u.name: choice for u in self.units if (choice := self._choose(u, recipe))}
         masks, spared = set(recipe.masks or ()), []
-        placed = {}
+        configs = {}
         for unit in (unit for unit in self.units if unit.name in choices):
-            own = self._inputs(unit, choices[unit.name])
-            own = replace(own, outputs=list(self._outputs(unit, choices)))
-            if held := [
-                quantizer.tensor for quantizer in own.quantizers if quantizer.tensor in masks
-            ]:
+            config = self._inputs(unit, choices[unit.name])
+            config = replace(config, outputs=list(self._outputs(unit, choices)))
+            if held := [q.tensor for q in config.quantizers if q.tensor in masks]:
                 spared += held
-                if own.tensor in masks:
+                if config.tensor in masks:
                     continue
-                inputs = {
-                    index: quantizer
-                    for index, quantizer in own.inputs.items()
-                    if quantizer.tensor not in held
-                }
-                own = replace(own, inputs=inputs)
-            if own.quantizers or own.weights:
-                placed[unit.name] = own
+                inputs = {i: q for i, q in config.inputs.items() if q.tensor not in held}
+                config = replace(config, inputs=inputs)
+            if config.quantizers or config.weights:
+                configs[unit.name] = config
         self._refuse_conflicts(choices)
         others = {u.head.op_type for u in self._holders if u.name not in choices}
-        units = self._share_ranges(placed)
+        units = self._share_ranges(configs)
         return QuantPlan(units, list(dict.fromkeys(spared)), sorted(others), self._enclosed)
-
-    def _varies(self, value: ir.Value) -> bool:
-        return value in self._activations
 
     def _choose(self, unit: Unit, recipe: Recipe) -> _NodeSettings | None:
         """The unit's settings, or None if nothing selects it."""
@@ -157,8 +140,8 @@ class Placement:
             scheme = override.over(scheme)
             inputs = inputs if override.inputs is None else override.inputs
             output = output if override.output is None else override.output
-        weighted = multiplies(head) or is_embedding(head)
-        usual = weighted or (unit.name in self._trunk and _has_outputs(scheme.activations))
+        weighted = _takes_weights(head)
+        usual = weighted or (unit.name in self._trunk and _is_static(scheme.activations))
         by_default = usual and DEFAULT_OPS in recipe.ops
         if not (by_default or overrides or head.op_type in recipe.ops):
             return None
@@ -178,7 +161,7 @@ class Placement:
                 if format != FLOAT and self._varies(value):
                     inputs[index] = self._quantizer(value, format)
                 continue
-            if multiplies(head) or is_embedding(head) or role(head) is Role.RECURRENT:
+            if _takes_weights(head) or role(head) is Role.RECURRENT:
                 format = choice.scheme.weights
             if format != FLOAT and not format.dynamic and array.size and not is_mask(array):
                 weights[index] = format
@@ -200,71 +183,59 @@ class Placement:
         users = [self._unit_of.get(node) for node in value.consumers()]
         chosen = [choices[user.name] for user in users if user and user.name in choices]
         # A user that was given more precision would gain nothing behind this quantizer.
-        if not _has_outputs(format) or any(c.scheme.activations != format for c in chosen):
+        if not _is_static(format) or any(c.scheme.activations != format for c in chosen):
             return False
         if format.float_type is not None and not format.float_type.scaled:
             return multiplies(unit.head) or unit.name in self._trunk
         products = all(user is not None and multiplies(user.head) for user in users)
-        chained = multiplies(unit.head) and products and len(chosen) == len(users)
-        return not value.is_graph_output() and (chained or unit.name in self._trunk)
+        feeds_products = multiplies(unit.head) and products and len(chosen) == len(users)
+        return not value.is_graph_output() and (feeds_products or unit.name in self._trunk)
 
     def _quantizer(self, value: ir.Value, format: Format) -> ActivationQuantizer:
-        return ActivationQuantizer(
-            name_of(value), format, name_of(value), self._types[name_of(value)]
-        )
+        name = name_of(value)
+        return ActivationQuantizer(name, format, name, self._types[name])
 
-    def _share_ranges(self, placed: dict[str, NodeQuantConfig]) -> list[NodeQuantConfig]:
+    def _share_ranges(self, configs: dict[str, NodeQuantConfig]) -> list[NodeQuantConfig]:
         """Values that are on a grid already keep it, as a second grid would round them again."""
         on_grid: dict[str, ActivationQuantizer] = {}
 
         def shared(
             quantizer: ActivationQuantizer, known: ActivationQuantizer | None
         ) -> ActivationQuantizer:
-            same = (
-                known is not None
-                and known.format == quantizer.format
-                and not quantizer.format.dynamic
-            )
-            return replace(quantizer, source=known.source) if known and same else quantizer
+            if known is None or known.format != quantizer.format or known.format.dynamic:
+                return quantizer
+            return replace(quantizer, source=known.source)
 
         units = []
         for unit in self.units:
-            own = placed.get(unit.name)
+            config = configs.get(unit.name)
             passed = on_grid.get(name_of(unit.head.inputs[0])) if unit.head.inputs else None
-            if own is not None:
-                inputs = {
-                    i: shared(quantizer, on_grid.get(quantizer.tensor))
-                    for i, quantizer in own.inputs.items()
-                }
+            if config is not None:
+                inputs = {i: shared(q, on_grid.get(q.tensor)) for i, q in config.inputs.items()}
                 passed = inputs.get(0, passed)
             passed = passed if operator(unit.head).keeps_scale else None
             if passed is not None:
                 on_grid.update(dict.fromkeys(map(name_of, unit.outputs), passed))
-            if own is not None:
-                outputs = [shared(quantizer, passed) for quantizer in own.outputs]
+            if config is not None:
+                outputs = [shared(quantizer, passed) for quantizer in config.outputs]
                 on_grid.update((quantizer.tensor, quantizer) for quantizer in outputs)
-                units.append(replace(own, inputs=inputs, outputs=outputs))
+                units.append(replace(config, inputs=inputs, outputs=outputs))
         return units
 
     def _refuse_conflicts(self, choices: dict[str, _NodeSettings]) -> None:
         first: dict[ir.Value, tuple[str, Format]] = {}
         for unit in self.units:
             choice, head = choices.get(unit.name), unit.head
-            if (
-                choice is None
-                or not choice.overridden
-                or not (multiplies(head) or is_embedding(head))
-            ):
+            if choice is None or not choice.overridden or not _takes_weights(head):
                 continue
             format = choice.scheme.weights
-            for value in (
-                v for _, v in data_inputs(head) if v.is_initializer() and format != FLOAT
-            ):
-                other, its = first.setdefault(value, (unit.name, format))
-                if its.label != format.label:
+            weights = [value for _, value in data_inputs(head) if value.is_initializer()]
+            for value in weights if format != FLOAT else ():
+                other, wanted = first.setdefault(value, (unit.name, format))
+                if wanted.label != format.label:
                     raise OptionError(
                         f"the nodes {other!r} and {unit.name!r} share the weight {value.name!r}, "
-                        f"but their overrides ask for {its.label} and {format.label}. Give both "
+                        f"but their overrides ask for {wanted.label} and {format.label}. Give both "
                         "the same format."
                     )
 
@@ -276,7 +247,11 @@ def _holds_other_weights(node: ir.Node) -> bool:
     return matrices and role(node) in (Role.RECURRENT, Role.OTHER)
 
 
-def _has_outputs(format: Format) -> bool:
+def _takes_weights(node: ir.Node) -> bool:
+    return multiplies(node) or is_embedding(node)
+
+
+def _is_static(format: Format) -> bool:
     return format != FLOAT and not format.dynamic
 
 

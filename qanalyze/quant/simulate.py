@@ -89,21 +89,17 @@ class Simulator:
 
     def simulate(self, recipe: Recipe, only: Collection[str] | None = None) -> Simulation:
         """Calibrate what `recipe` lacks and rewrite the model, or just the units in `only`."""
+        context = self.context
         with ThreadPoolExecutor(1) as pool:
-            if (
-                self.context.has_data
-                and self.context.runtime.workers > 1
-                and not is_large(self.model)
-            ):
+            if context.has_data and context.runtime.workers > 1 and not is_large(self.model):
                 # Converting is mostly Python and calibrating mostly onnxruntime, so they overlap.
-                _ = self.context.sample_feed
+                _ = context.sample_feed  # open the data here, not on both threads
                 pool.submit(self.converted, self._plan(recipe, only).opset)
             recipe, plan = self.complete(recipe, only)
         model, notes = self.converted(plan.opset)
         make = partial(quantize_model, model, plan, recipe, self.weights)
-        quantized = self.context.cache.get("quantized", (model, plan, snapshot(recipe)), make)
-        skipped = [Skipped(name=name, reason="a mask, left in float") for name in plan.masks]
-        skipped += [
+        quantized = context.cache.get("quantized", (model, plan, snapshot(recipe)), make)
+        skipped = skipped_masks(plan) + [
             Skipped(name=name, reason="a weight that holds NaN or infinity, left in float")
             for name in quantized.nonfinite
         ]
@@ -115,25 +111,24 @@ class Simulator:
     ) -> tuple[Recipe, QuantPlan]:
         """`recipe` with its masks, its branches and every range that it needs, and its plan."""
         graph = self.reference.model.graph
-        suspects = may_hold_sentinels(graph) if recipe.masks is None else set()
+        maybe_masks = may_hold_sentinels(graph) if recipe.masks is None else set()
         masks = sorted(mask_tensors(graph)) if recipe.masks is None else recipe.masks
         recipe = replace(recipe, masks=masks, branches=dict(self.branches))
         quantizers = self._plan(recipe, only).quantizers
-        missing = [t for t in quantizers if t.format.needs_range and t.tensor not in recipe.ranges]
+        missing = [q for q in quantizers if q.format.needs_range and q.tensor not in recipe.ranges]
         if missing and recipe.ranges and not self.context.has_data:
             raise DataError(
                 f"the recipe has no range for {listing(q.tensor for q in missing)}. Pass "
                 "samples with --data, so that they can be calibrated."
             )
-        doubtful = [quantizer.tensor for quantizer in quantizers if quantizer.tensor in suspects]
+        to_check = [quantizer.tensor for quantizer in quantizers if quantizer.tensor in maybe_masks]
         tensors = [quantizer.tensor for quantizer in missing]
-        statistics: list[Statistic[Any]] = [
-            *map(TensorRange, tensors + doubtful * self.context.has_data)
-        ]
+        ranged = tensors + to_check if self.context.has_data else tensors
+        statistics: list[Statistic[Any]] = [*map(TensorRange, ranged)]
         statistics += map(TensorHistogram, tensors if recipe.calibrator != "minmax" else ())
         sums = self.calibration.gather(statistics) if statistics else {}
         self.has_calibrated |= bool(sums)
-        found = {n for n in doubtful if sums.get(TensorRange(n), RangeStats()).has_sentinels}
+        found = {n for n in to_check if sums.get(TensorRange(n), RangeStats()).has_sentinels}
         ranges = dict(recipe.ranges)
         for quantizer in sorted(missing, key=lambda quantizer: quantizer.format.bits):
             name = quantizer.tensor
@@ -167,9 +162,12 @@ class Simulator:
 
     def _plan(self, recipe: Recipe, only: Collection[str] | None) -> QuantPlan:
         plan = self.placement.plan(recipe)
-        return (
-            plan if only is None else replace(plan, units=[u for u in plan.units if u.name in only])
-        )
+        return replace(plan, units=[u for u in plan.units if only is None or u.name in only])
+
+
+def skipped_masks(plan: QuantPlan) -> list[Skipped]:
+    """The tensors that stay in float because they are masks."""
+    return [Skipped(name=name, reason="a mask, left in float") for name in plan.masks]
 
 
 def plan_notes(plan: QuantPlan) -> list[str]:

@@ -16,7 +16,7 @@ def find_trunk(units: Sequence[Unit], varies: Callable[[ir.Value], bool]) -> set
     """The convolutions, residual Adds, Concats and pools that lie between convolutions.
 
     A product that only such nodes and changes of layout lead to, as a classifier's last layer,
-    counts as a convolution ahead. `varies` tells the float activations.
+    also ends such a stretch. `varies` is true for the float activations.
     """
     links = _links(units, varies)
     behind: set[ir.Value] = set()

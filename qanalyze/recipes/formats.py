@@ -48,8 +48,8 @@ class Format:
 
     def __post_init__(self) -> None:
         if self.type != "int":
-            own = 32 if self.type == "float" else FLOAT_TYPES[self.type].dtype.bitwidth
-            object.__setattr__(self, "bits", own)
+            width = 32 if self.type == "float" else FLOAT_TYPES[self.type].dtype.bitwidth
+            object.__setattr__(self, "bits", width)
             if self.pow2 or self.dynamic or self.per == "block":
                 raise OptionError(f"{self.type} cannot be dynamic, blocked or power-of-two.")
         elif type(self.bits) is not int or not LEAST_BITS <= self.bits <= MOST_BITS:

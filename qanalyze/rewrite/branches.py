@@ -13,7 +13,7 @@ from qanalyze.execute.program import Reference
 from qanalyze.execute.runtime import Runtime
 from qanalyze.graph.dependence import is_random
 from qanalyze.graph.operators import is_op
-from qanalyze.graph.traverse import all_nodes, ancestors, drop_unused, name_of
+from qanalyze.graph.traverse import ancestors, drop_unused, name_of, remove_node
 
 
 def find_branches(
@@ -80,7 +80,4 @@ def _inline(graph: ir.Graph, node: ir.Node, branch: ir.Graph) -> None:
         moved.append(ir.node("Identity", [result], outputs=[passed], name=name))
         output.replace_all_uses_with(passed, replace_graph_outputs=True)
     graph.insert_after(node, moved)
-    for held in all_nodes([node]):
-        for index in range(len(held.inputs)):
-            held.replace_input_with(index, None)
-    graph.remove(node)
+    remove_node(graph, node)

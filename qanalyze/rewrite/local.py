@@ -1,4 +1,4 @@
-"""The local path: each node of a candidate again, but fed from the reference."""
+"""Copies of a candidate's nodes that read the reference's values, to measure local errors."""
 
 from __future__ import annotations
 
@@ -9,14 +9,7 @@ import onnx_ir as ir
 
 from qanalyze.graph.dependence import constant_nodes
 from qanalyze.graph.names import Names
-from qanalyze.graph.traverse import (
-    all_nodes,
-    ancestors,
-    name_of,
-    reads,
-    subgraphs,
-    values_by_name,
-)
+from qanalyze.graph.traverse import all_nodes, ancestors, name_of, reads, subgraphs, values_by_name
 
 
 @dataclass(frozen=True)
@@ -57,8 +50,8 @@ def add_local_path(
 
     for tensor, target in targets.items():
 
-        def is_entry(value: ir.Value, own: str = tensor) -> bool:
-            return entries.get(name_of(value), own) != own and value.producer() is not None
+        def is_entry(value: ir.Value, goal: str = tensor) -> bool:
+            return entries.get(name_of(value), goal) != goal and value.producer() is not None
 
         local: dict[ir.Value, ir.Value] = {}
         for node in ancestors([values[target]], lambda v: is_entry(v) or v.producer() in fixed):

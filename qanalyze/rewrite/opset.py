@@ -15,7 +15,7 @@ from qanalyze.rewrite.prepare import lift_constants
 
 _LEAST_HELD_BYTES = 1024
 _ASIDE = "qanalyze.aside"
-"""onnxruntime has operators of its own in the standard domain, which the converter must not see."""
+"""A domain that hides from the converter the operators that only onnxruntime has."""
 
 
 def opset_of(model: ir.Model) -> int:
@@ -57,7 +57,7 @@ def _convert(model: ir.Model, opset: int) -> ir.Model:
             value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
             model.graph.inputs.append(value)
     for node in all_nodes(model.graph):
-        if is_op(node, node.op_type) and not _is_standard(node.op_type, opset_of(model)):
+        if is_op(node, node.op_type) and not onnx.defs.has(node.op_type, opset_of(model)):
             node.domain = _ASIDE
     model.opset_imports[_ASIDE] = 1
     try:
@@ -89,14 +89,6 @@ def _convert(model: ir.Model, opset: int) -> ir.Model:
     make_names_unique(converted.graph)
     lift_constants(converted)
     return converted
-
-
-def _is_standard(op_type: str, opset: int) -> bool:
-    try:
-        onnx.defs.get_schema(op_type, opset)
-    except onnx.defs.SchemaError:
-        return False
-    return True
 
 
 def _restore_names(source: ir.Graph, converted: ir.Graph) -> None:

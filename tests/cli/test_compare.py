@@ -29,8 +29,8 @@ def test_stats_starts_from_the_saved_recipe(run, words, tmp_path):
     assert "only close" in done.stderr
     again = run("stats", words[1], *words[3:], "--recipe", recipe, "--json", "-")
     found, wanted = (
-        {row["tensor"]: row["scale"] for row in json.loads(own.stdout)["quantizers"]}
-        for own in (again, done)
+        {row["tensor"]: row["scale"] for row in json.loads(process.stdout)["quantizers"]}
+        for process in (again, done)
     )
     assert len(found) > 5
     assert found == pytest.approx({name: wanted[name] for name in found})

@@ -22,10 +22,10 @@ def test_each_node_carries_its_figures_and_the_model_runs_as_before(run, samples
     assert float(notes(written)["output_qsnr"]) == pytest.approx(result.output_qsnr, abs=1e-3)
     nodes = {node.name: node for node in written.graph.node}
     for row in result.nodes:
-        own = notes(nodes[row.name])
-        figures = float(own["qsnr"]), float(own["local_qsnr"])
+        written = notes(nodes[row.name])
+        figures = float(written["qsnr"]), float(written["local_qsnr"])
         assert figures == pytest.approx((row.qsnr, row.local_qsnr), abs=1e-3)
-        assert f"qsnr {own['qsnr']}" in nodes[row.name].doc_string
+        assert f"qsnr {written['qsnr']}" in nodes[row.name].doc_string
         assert all(notes(nodes[name]) == {"fused_into": row.name} for name in row.fused)
 
 

@@ -75,7 +75,7 @@ def build(name, last):
 def test_an_adjustment_divides_the_input_and_keeps_the_output(name, last):
     model, data, adjustments = build(name, last)
     made = qanalyze.quantize(model, recipe=Recipe(scheme="float", adjustments=adjustments)).model
-    fed = next(own for own in made.graph.node if own.name == "last").input[0]
+    fed = next(other for other in made.graph.node if other.name == "last").input[0]
     before = kit.tensors(model, data, ["r"])["r"][0]
     after = kit.tensors(made, data, [fed])[fed][0]
     assert kit.qsnr(before, after * np.reshape(SCALES, (C, *[1] * (before.ndim - 2)))) > 110
@@ -90,7 +90,7 @@ def test_stats_stays_right_under_an_adjustment(name):
     result = qanalyze.stats(model, data, recipe=recipe)
     kit.check_rows(model, result, data)
     assert any("rescal" in row.reason for row in result.skipped) == (name != "rows")
-    others = [own.name for own in model.graph.node if own.name != "last"]
+    others = [other.name for other in model.graph.node if other.name != "last"]
     alone = qanalyze.quantize(model, data, recipe=recipe, exclude=others).model
     assert kit.same_db(result["last"].local_qsnr, kit.output_qsnr(model, alone, data), 0.1)
 

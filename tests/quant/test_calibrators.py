@@ -63,10 +63,15 @@ def test_stats_reports_what_the_calibrator_clips(calibrator):
     result = qanalyze.stats(
         kit.dense(), data, calibrator=calibrator, activation_bits=5, batch_size=500
     )
-    (own,) = result.quantizers
-    outside = (data < own.low - own.scale / 2) | (data > own.high + own.scale / 2)
-    error = (data - np.clip(np.rint(data / own.scale) * own.scale, own.low, own.high)) ** 2.0
+    (quantizer,) = result.quantizers
+    outside = (data < quantizer.low - quantizer.scale / 2) | (
+        data > quantizer.high + quantizer.scale / 2
+    )
+    error = (
+        data
+        - np.clip(np.rint(data / quantizer.scale) * quantizer.scale, quantizer.low, quantizer.high)
+    ) ** 2.0
     assert 0 < result["fc0"].clipped == pytest.approx(outside.mean())
-    assert own.clip_share == pytest.approx(error[outside].sum() / error.sum(), rel=1e-3)
-    assert 0 < result["fc0"].clip_share < own.clip_share
+    assert quantizer.clip_share == pytest.approx(error[outside].sum() / error.sum(), rel=1e-3)
+    assert 0 < result["fc0"].clip_share < quantizer.clip_share
     assert result["fc0"].clip_share + result["fc0"].round_share == pytest.approx(1)

@@ -36,9 +36,9 @@ def test_rounding_equals_the_onnx_reference(low, high, bits, symmetric, pow2, si
         dtype=np.float32,
     )
     codes, decoded = reference(values, grid, signed)
-    ours = to_storage(grid.encode(values), grid, signed=signed, weight=True)
-    assert ours.dtype == codes.dtype
-    assert np.array_equal(ours.astype(int), codes.astype(int))
+    stored = to_storage(grid.encode(values), grid, signed=signed, weight=True)
+    assert stored.dtype == codes.dtype
+    assert np.array_equal(stored.astype(int), codes.astype(int))
     assert np.array_equal(grid.round_trip(values), decoded)
 
 

@@ -29,12 +29,12 @@ def save_annotated(model: ModelSource, result: StatsResult, path: PathLike) -> N
     inline_functions(copy)  # the rows are those of the nodes inside
     notes = _node_notes(result)
     for node in all_nodes(copy.graph):
-        own = notes.get(name_of(node), {})
-        _write(node, own)
+        figures = notes.get(name_of(node), {})
+        _write(node, figures)
         # A viewer that does not know node metadata still shows the description.
         kept = [x for x in (node.doc_string or "").splitlines() if not x.startswith(f"{_PREFIX}: ")]
-        said = ", ".join(f"{key} {text}" for key, text in own.items())
-        node.doc_string = "\n".join(kept + [f"{_PREFIX}: {said}"] * bool(own)) or None
+        said = ", ".join(f"{key} {text}" for key, text in figures.items())
+        node.doc_string = "\n".join(kept + [f"{_PREFIX}: {said}"] * bool(figures)) or None
     settings = {key: result.settings.get(key) for key in ("scheme", "other", "data")}
     whole = {**settings, "samples": result.samples, "output_qsnr": result.output_qsnr}
     whole["version"] = result.versions.get("qanalyze")

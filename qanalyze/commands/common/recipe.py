@@ -24,11 +24,7 @@ def repaired_recipe(context: ModelContext, options: Mapping[str, Any]) -> tuple[
     """The recipe that the options choose for a float model, with its repairs, and notes on them."""
     context.require_float()
     recipe = choose_recipe(context, options)
-    if not (
-        names := [
-            part.strip() for item in as_list(options.get("repair")) for part in item.split(",")
-        ]
-    ):
+    if not (names := _comma_separated(options.get("repair"))):
         return recipe, []
     from qanalyze.algorithms.pipeline import REPAIRS, apply_repairs
 
@@ -63,12 +59,12 @@ def choose_recipe(context: ModelContext, options: Mapping[str, Any]) -> Recipe:
     """The recipe given, or the default one, as the other flags change it."""
     get = options.get
     recipe = Recipe() if get("recipe") is None else load_recipe(options["recipe"])
-    own = context.fingerprint
-    if recipe.model not in (None, own):
+    fingerprint = context.fingerprint
+    if recipe.model not in (None, fingerprint):
         raise FormatError(
             f"the recipe is for another model: it has the fingerprint {recipe.model!r}, and "
-            f'{context.loaded.name} has {own!r}. Calibrate anew, or delete its "model" key to '
-            "apply it even so."
+            f"{context.loaded.name} has {fingerprint!r}. Calibrate anew, or delete its "
+            '"model" key to apply it even so.'
         )
     names = as_list(get("scheme"))
     if len(names) > 1:
@@ -94,16 +90,20 @@ def choose_recipe(context: ModelContext, options: Mapping[str, Any]) -> Recipe:
     excluded = dict.fromkeys(select(get("exclude"), known, "--exclude"), KEEP_FLOAT)
     return replace(
         recipe,
-        model=own,
+        model=fingerprint,
         scheme=scheme.name if scheme.name in SCHEMES else scheme,
         node_overrides={**recipe.node_overrides, **excluded},
         **changes,  # type: ignore[arg-type]
     )
 
 
+def _comma_separated(given: str | Sequence[str] | None) -> list[str]:
+    return [part.strip() for item in as_list(given) for part in item.split(",")]
+
+
 def _operator_types(context: ModelContext, given: str | Sequence[str]) -> list[str]:
     """A standard operator that this model lacks is no mistake, unless it lacks them all."""
-    wanted = [part.strip() for item in as_list(given) for part in item.split(",") if part.strip()]
+    wanted = list(filter(None, _comma_separated(given)))
     known = [*(node.op_type for node in all_nodes(context.nested.graph)), DEFAULT_OPS]
     absent = [name for name in wanted if name not in known]
     for name in absent:

@@ -68,10 +68,10 @@ class ProductFinder:
 
     def find(self, value: ir.Value, others: Collection[ir.Value]) -> IntegerProduct:
         """The product that `value` comes from, looking no further back than the `others`."""
-        path = self._path(value, others)
-        if not path:
+        nodes = self._trace(value, others)
+        if not nodes:
             raise NoAccumulator("the quantized model computes it with another operator")
-        node = path[0]
+        node = nodes[0]
         form = form_of(node)
         if form.packed:
             raise NoAccumulator("only its weights are integers")
@@ -85,7 +85,7 @@ class ProductFinder:
         alpha = node.attributes.get_float("alpha", 1.0) or 1.0
         bias = input_at(node, form.inputs[2][0]) if len(form.inputs) > 2 else None
         if bias is None:
-            return self._with_added_bias(replace(found, bias_gain=1 / alpha), path)
+            return self._with_added_bias(replace(found, bias_gain=1 / alpha), nodes)
         found = replace(found, bias=bias, bias_gain=node.attributes.get_float("beta", 1.0) / alpha)
         source = _uncast(bias).producer()
         if source and is_known(source, "DequantizeLinear") and self._is_wide(source):
@@ -96,7 +96,7 @@ class ProductFinder:
         """Whether it reads int32, which has no zero point and which float32 cannot hold."""
         return self._conversions.dtype(decoder.inputs[0]) == ir.DataType.INT32
 
-    def _path(self, value: ir.Value, others: Collection[ir.Value]) -> list[ir.Node]:
+    def _trace(self, value: ir.Value, others: Collection[ir.Value]) -> list[ir.Node]:
         """The product, then the nodes from there to `value`. Empty if there is none."""
         node = value.producer()
         if node is None or value in self._constants:
@@ -107,16 +107,16 @@ class ProductFinder:
             node, *_CODERS, "BatchNormalization", "QLinearAdd", "QLinearMul"
         )
         for source in node.inputs if passes else ():
-            if source is not None and source not in others and (path := self._path(source, others)):
-                return [*path, node]
+            if source and source not in others and (nodes := self._trace(source, others)):
+                return [*nodes, node]
         return []
 
-    def _with_added_bias(self, found: IntegerProduct, path: list[ir.Node]) -> IntegerProduct:
+    def _with_added_bias(self, found: IntegerProduct, nodes: list[ir.Node]) -> IntegerProduct:
         """Take the constant that is added to the sums, with at most their scale in between."""
         rescales: list[ir.Value] = []
         bare = any(operand.scale is None for operand in found.operands)
-        for node in path[1:]:
-            side = [v for v in node.inputs if v is not None and v.producer() not in path]
+        for node in nodes[1:]:
+            side = [v for v in node.inputs if v is not None and v.producer() not in nodes]
             fixed = [value for value in side if value in self._constants]
             if is_op(node, "Add") and fixed:
                 return replace(found, bias=fixed[0], flat_bias=False, rescales=rescales)
@@ -198,12 +198,12 @@ def _uncast(value: ir.Value) -> ir.Value:
 
 
 def _product(node: ir.Node, op: str) -> Product:
-    get = node.attributes
+    attributes = node.attributes
     lists = ("strides", "dilations", "pads", "output_padding", "output_shape")
     return Product(
         op,
-        group=get.get_int("group", 1),
-        auto_pad=get.get_string("auto_pad", "NOTSET"),
-        transposed=(bool(get.get_int("transA", 0)), bool(get.get_int("transB", 0))),
-        **{key: tuple(get.get_ints(key) or ()) for key in lists},
+        group=attributes.get_int("group", 1),
+        auto_pad=attributes.get_string("auto_pad", "NOTSET"),
+        transposed=(bool(attributes.get_int("transA", 0)), bool(attributes.get_int("transB", 0))),
+        **{key: tuple(attributes.get_ints(key) or ()) for key in lists},
     )

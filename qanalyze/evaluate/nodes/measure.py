@@ -1,4 +1,4 @@
-"""One paired run of the reference, the candidate and its local path."""
+"""Measuring the accumulated and the local error of each node, in one paired run."""
 
 from __future__ import annotations
 
@@ -22,12 +22,11 @@ from qanalyze.evaluate.nodes.rows import (
     without_rows,
 )
 from qanalyze.evaluate.nodes.settings import MeasureSettings
-from qanalyze.evaluate.nodes.summary import summarize
-from qanalyze.evaluate.nodes.totals import Totals
+from qanalyze.evaluate.nodes.summary import Totals, summarize
 from qanalyze.execute.observer import REFERENCE, Key, Observer, PairedGraph
 from qanalyze.execute.paired import PairedExecutor
 from qanalyze.graph.masks import may_hold_sentinels
-from qanalyze.graph.traverse import name_of
+from qanalyze.graph.traverse import name_of, written
 from qanalyze.graph.weights import is_large
 from qanalyze.matching.candidate import Candidate, RowSpec
 from qanalyze.progress import track
@@ -42,7 +41,7 @@ CANDIDATE, UNCUT, UNCUT_FLOAT = "candidate", "uncut candidate", "uncut reference
 def measure_nodes(
     context: ModelContext, candidate: Candidate, options: MeasureSettings, **settings: Any
 ) -> StatsResult:
-    """Measure `candidate` against the subject. `settings` join those in the result."""
+    """Measure `candidate` against the float model. `settings` join those in the result."""
     candidate, beyond = _limited(context, candidate, options.limit)
     names = context.outputs(options.output)
     totals = _run(context, candidate, options, names, beyond)
@@ -133,12 +132,8 @@ def _run(
     outputs = _output_observer(context, candidate, names, stops_early)
     bits = options.acc_bits
     counters = overflow_observers(candidate, CANDIDATE, context.runtime, bits) if bits else []
-    observers = [
-        *nodes,
-        *pending.values(),
-        outputs,
-        *(c for c in counters if isinstance(c, Observer)),
-    ]
+    observers = [*nodes, *pending.values(), outputs]
+    observers += [counter for counter in counters if isinstance(counter, Observer)]
     executor = PairedExecutor(reference, observers, graphs | outputs.graphs, context.mask)
     # BLAS threads would only get in the way of batches that run side by side.
     with threadpool_limits(context.runtime.threads or 1) if bits else nullcontext():
@@ -169,7 +164,7 @@ def _output_observer(
     running = {spec.tensor: (CANDIDATE, spec.value) for spec in candidate.rows}
     pairs = {n: candidate.outputs[n] for n in names if n in candidate.outputs and not stops_early}
     # A tensor inside a branch can only be had from the graph in which that branch is inlined.
-    top = {name_of(value) for node in context.nested.graph for value in node.outputs}
+    top = set(map(name_of, written(context.nested.graph)))
     inner = any(name in running and name not in top for name in pairs)
     model = candidate.model if inner else candidate.whole
     uncut = candidate.run_whole or bool(context.branches)

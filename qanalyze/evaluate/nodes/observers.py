@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from qanalyze.execute.frame import Frame
 from qanalyze.execute.observer import REFERENCE, Key, Observer
-from qanalyze.graph.weights import SENTINEL
+from qanalyze.graph.weights import sentinel_floor
 from qanalyze.matching.candidate import TensorQuantizer
 from qanalyze.metrics.sums import ErrorSums
 from qanalyze.quant.grid import Grid
@@ -38,9 +37,7 @@ class ErrorObserver(Observer[ErrorSums]):
     def add(self, sums: ErrorSums, values: Sequence[Any], frame: Frame) -> None:
         _, x, y = values
         x = x if self.grid is None else self.grid.round_trip(x)
-        sums.add(
-            x, y, frame.region(self.tensor, x.shape), SENTINEL if self.may_be_mask else -math.inf
-        )
+        sums.add(x, y, frame.region(self.tensor, x.shape), sentinel_floor(self.may_be_mask))
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -29,16 +28,10 @@ from qanalyze.metrics.figures import Array
 from qanalyze.metrics.products import Span, exact_type
 
 Operands = Mapping[ir.Value, Array]
+Reach = tuple[Array, Array]
+"""The least and the greatest sums that any input could give."""
 _SAME_SCALE = 1e-3
 """A bias whose scale is this near s_x·s_w is stored in the accumulator's units."""
-
-
-@dataclass(frozen=True)
-class _Weight:
-    """What stays the same from batch to batch."""
-
-    integers: Array
-    reach: tuple[Array, Array]
 
 
 class OverflowObserver(Observer[AccumulatorSums]):
@@ -51,7 +44,7 @@ class OverflowObserver(Observer[AccumulatorSums]):
     ) -> None:
         self._tensor, self._graph, self._site, self._bits = tensor, graph, site, bits
         self._keep_weight = keep_weight
-        self._weight: _Weight | None = None
+        self._weight: tuple[Array, Reach] | None = None
 
     @property
     def keys(self) -> Sequence[Key]:
@@ -83,8 +76,7 @@ class OverflowObserver(Observer[AccumulatorSums]):
             dots, accs = region.select(dots), region.select(accs)
         sums.add(dots, accs, self._bits)
 
-    def _dots(self, site: IntegerProduct, arrays: Operands) -> tuple[Array, tuple[Array, Array]]:
-        """The sums, and the least and greatest that any input could give."""
+    def _dots(self, site: IntegerProduct, arrays: Operands) -> tuple[Array, Reach]:
         product, operands = site.product, site.operands
         sides = (1,) if product.convolves else (1, 0)
         fixed = next((index for index in sides if operands[index].constant), None)
@@ -95,15 +87,14 @@ class OverflowObserver(Observer[AccumulatorSums]):
             corners = terms * np.outer(firsts, seconds)
             reach = np.asarray(corners.min()), np.asarray(corners.max())
         else:
-            weight = self._weight
-            if weight is None:
-                integers = _integers(site, fixed, arrays)
-                spans = _spans(operands[1 - fixed], arrays)
-                weight = _Weight(integers, product.reach(integers, fixed, spans))
-                if self._keep_weight:
-                    self._weight = weight
-            pair, reach = [_integers(site, 1 - fixed, arrays)], weight.reach
-            pair.insert(fixed, weight.integers)
+            if self._weight is None:
+                weight = _integers(site, fixed, arrays)
+                reach = product.reach(weight, fixed, _spans(operands[1 - fixed], arrays))
+                self._weight = (weight, reach) if self._keep_weight else None
+            else:
+                weight, reach = self._weight
+            pair = [_integers(site, 1 - fixed, arrays)]
+            pair.insert(fixed, weight)
         dtype = exact_type(max(-reach[0].min(), reach[1].max()))
         return product.dots(*(side.astype(dtype, copy=False) for side in pair)), reach
 

@@ -70,13 +70,13 @@ def node_rows(
 
 def _feeders(reference: Reference, specs: Sequence[RowSpec]) -> dict[ir.Value, list[str]]:
     """For each float value, its own row, or else the nearest rows that it was computed from."""
-    own = {spec.tensor: [spec.unit.name] for spec in specs}
+    row_of = {spec.tensor: [spec.unit.name] for spec in specs}
     found: dict[ir.Value, list[str]] = {}
     for node in reference.nodes:
         sources = list(dict.fromkeys(n for value in reads(node) for n in found.get(value, ())))
         for value in writes(node):
             if reference.is_float(name_of(value)):
-                found[value] = own.get(name_of(value), sources)
+                found[value] = row_of.get(name_of(value), sources)
     return found
 
 

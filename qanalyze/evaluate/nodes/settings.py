@@ -66,5 +66,5 @@ class MeasureSettings:
 
     def settings(self) -> dict[str, Any]:
         """What a result records. The shard has a key of its own there."""
-        own = {key: item for key, item in vars(self).items() if key != "shard"}
-        return own | {"output": as_list(self.output)}
+        recorded = {key: item for key, item in vars(self).items() if key != "shard"}
+        return recorded | {"output": as_list(self.output)}

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from qanalyze.evaluate.evaluation import Evaluation
-from qanalyze.evaluate.nodes.totals import Totals
+from qanalyze.evaluate.evaluation import Evaluation, OutputSums
 from qanalyze.metrics.accumulator import AccumulatorSums
 from qanalyze.metrics.figures import Array, qsnr_of
 from qanalyze.metrics.sums import ErrorSums
@@ -16,6 +15,28 @@ from qanalyze.quant.losses import Losses
 from qanalyze.results.figures import WeightRow
 from qanalyze.results.stats import NodeRow, QuantizerRow, StatsResult
 from qanalyze.units import meets
+
+
+@dataclass(eq=False)
+class Totals:
+    """The running sums of one measurement, each list in the order of the result's rows."""
+
+    samples: int
+    outputs: list[OutputSums]
+    nodes: list[ErrorSums]
+    local: list[ErrorSums | None]
+    """None where the local error was not measured."""
+    quantizers: list[Losses]
+    accumulators: list[AccumulatorSums | None] = field(default_factory=list)
+    """Empty without `--acc-bits`. None for a node that is not a product."""
+
+    def merge(self, other: Totals) -> None:
+        """Add the sums of other samples."""
+        self.samples += other.samples
+        for key in ("outputs", "nodes", "local", "quantizers", "accumulators"):
+            for total, part in zip(getattr(self, key), getattr(other, key), strict=True):
+                if total is not None and part is not None:
+                    total.merge(part)
 
 
 def summarize(result: StatsResult, totals: Totals) -> StatsResult:

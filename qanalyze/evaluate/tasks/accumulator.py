@@ -37,11 +37,8 @@ class MetricAccumulator:
                 "whose shape does not depend on its values with --output."
             )
         x, y = (task.positions(side) for side in pair)
-        counted = (
-            np.broadcast_to(True, pair[0].shape)
-            if counted is None
-            else counted.reshape(pair[0].shape)
-        )
+        shape = pair[0].shape
+        counted = np.broadcast_to(True, shape) if counted is None else counted.reshape(shape)
         kept = task.positions(counted)
         real = np.asarray(kept.any(-1))
         truth = None if task.truth is None else task.truth[batch.first : batch.first + batch.size]

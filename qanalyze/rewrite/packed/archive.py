@@ -57,7 +57,7 @@ class Archive:
 
     @cached_property
     def parts(self) -> list[bytes]:
-        """The file, in pieces."""
+        """The bytes of the file, to be written one after another."""
         hollow = self.model.clone()
         _refill(hollow, {name: np.zeros(0, coded.dtype) for name, coded in self.coded.items()})
         content = to_proto(hollow).SerializeToString()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -38,7 +37,7 @@ class Decoder:
         self._opset, self._fresh = opset, fresh
         self.nodes: list[ir.Node] = []
         self.initializers: list[ir.Value] = []
-        self.own_bytes = 0
+        self.unshared_bytes = 0
         """Bytes in the file so far, without the look-up tables that tensors share."""
         self._shared: dict[tuple[Any, ...], ir.Value] = {}
 
@@ -124,18 +123,16 @@ class Decoder:
 
     def _digits(self, radix: int, count: int) -> ir.Value:
         """int32 [radix**count or a few more, count]: the digits of every code."""
-        key = ("digits", radix, count)
-        if key not in self._shared:
-            with self._sharing():
-                codes = self._reshape(self._count(_square_side(radix**count)), [-1, 1])
-                powers = self._small((radix ** np.arange(count)).astype(np.int32))
-                upper, base = self._op("Div", codes, powers), self._small(np.int32(radix))
-                if self._opset >= SPARSE_OPSET:
-                    self._shared[key] = self._op("Mod", upper, base)
-                else:
-                    whole = self._op("Mul", self._op("Div", upper, base), base)
-                    self._shared[key] = self._op("Sub", upper, whole)
-        return self._shared[key]
+
+        def make() -> ir.Value:
+            codes = self._reshape(self._count(_square_side(radix**count)), [-1, 1])
+            powers = self._small((radix ** np.arange(count)).astype(np.int32))
+            upper, base = self._op("Div", codes, powers), self._small(np.int32(radix))
+            if self._opset >= SPARSE_OPSET:
+                return self._op("Mod", upper, base)
+            return self._op("Sub", upper, self._op("Mul", self._op("Div", upper, base), base))
+
+        return self._shared_table(("digits", radix, count), make)
 
     def _count(self, side: int) -> ir.Value:
         """The int32 numbers below side². Old opsets have no Range, and add rows to columns."""
@@ -147,19 +144,21 @@ class Decoder:
 
     def _plane_table(self, width: int, shift: int) -> ir.Value:
         """For each byte of a plane, what it adds to each of its codes."""
-        key = ("plane", width, shift)
-        if key not in self._shared:
-            with self._sharing():
-                digits = self._digits(2**width, 8 // width)
-                moved = self._op("Mul", digits, self._small(np.int32(1 << shift)))
-                self._shared[key] = self._reshape(moved, [256] + [2] * (4 - width.bit_length()))
-        return self._shared[key]
 
-    @contextmanager
-    def _sharing(self) -> Iterator[None]:
-        before = self.own_bytes
-        yield
-        self.own_bytes = before
+        def make() -> ir.Value:
+            digits = self._digits(2**width, 8 // width)
+            moved = self._op("Mul", digits, self._small(np.int32(1 << shift)))
+            return self._reshape(moved, [256] + [2] * (4 - width.bit_length()))
+
+        return self._shared_table(("plane", width, shift), make)
+
+    def _shared_table(self, key: tuple[Any, ...], make: Callable[[], ir.Value]) -> ir.Value:
+        """A look-up table that is made once, and counts towards no tensor's bytes."""
+        if key not in self._shared:
+            before = self.unshared_bytes
+            self._shared[key] = make()
+            self.unshared_bytes = before
+        return self._shared[key]
 
     def _first(self, flat: ir.Value, count: int) -> ir.Value:
         if self._opset < _SLICE_INPUTS_OPSET:
@@ -188,13 +187,13 @@ class Decoder:
         name = self._name()
         tensor = ir.Tensor(np.asarray(array, order="C"), name=name)
         self.initializers.append(ir.val(name, tensor.dtype, tensor.shape, const_value=tensor))
-        self.own_bytes += stored_bytes(name, tensor.shape.numpy(), tensor.nbytes)
+        self.unshared_bytes += stored_bytes(name, tensor.shape.numpy(), tensor.nbytes)
         return self.initializers[-1]
 
     def _op(self, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
         node = ir.node(op_type, inputs, attributes, outputs=[ir.Value(name=self._name())], name="")
         self.nodes.append(node)
-        self.own_bytes += ir.serde.serialize_node(node).ByteSize() + _FIELD_BYTES
+        self.unshared_bytes += ir.serde.serialize_node(node).ByteSize() + _FIELD_BYTES
         return node.outputs[0]
 
     def _name(self) -> str:

@@ -37,9 +37,9 @@ def pack_weights(model: ir.Model, coded: Mapping[str, Coded]) -> tuple[ir.Model,
     decoder = Decoder(opset_of(copy), Names(copy.graph).fresh)
     sizes = {}
     for name, tensor in coded.items():
-        before = decoder.own_bytes
+        before = decoder.unshared_bytes
         decoded = decoder.decode(tensor)
-        sizes[name] = decoder.own_bytes - before + len(name.encode()) - len(name_of(decoded))
+        sizes[name] = decoder.unshared_bytes - before + len(name.encode()) - len(name_of(decoded))
         take_over(copy, values[name], decoded)
     for value in decoder.initializers:
         copy.graph.register_initializer(value)
@@ -82,7 +82,7 @@ def packed_bytes(coded: Coded) -> int:
     """The bytes that `coded` takes in a model, without its name."""
     decoder = Decoder(SPARSE_OPSET)
     decoder.decode(coded)
-    return decoder.own_bytes
+    return decoder.unshared_bytes
 
 
 @cache

@@ -32,7 +32,7 @@ def outlier_channel(where=1, size=300):
     gains = np.ones(WIDTH, np.float32)
     gains[3] = size
     proto = chain(**{f"w{where}": weight(where) / gains[:, None], "gains": gains})
-    at = next(i for i, own in enumerate(proto.graph.node) if own.name == f"fc{where}")
+    at = next(i for i, layer in enumerate(proto.graph.node) if layer.name == f"fc{where}")
     source = proto.graph.node[at].input[0]
     proto.graph.node[at].input[0] = "loud"
     proto.graph.node.insert(at, node("Div", f"{source} inverse", "loud"))
@@ -105,7 +105,7 @@ def nothing():
     return model([node("Tanh", "x", "y")], {"x": ["n", WIDTH]}, "y")
 
 
-KINDS = {own.__name__: own for own in (two_outputs, shared_weight, branch, noisy, half)}
+KINDS = {make.__name__: make for make in (two_outputs, shared_weight, branch, noisy, half)}
 
 
 def data_for(kind, count=16):

@@ -23,9 +23,11 @@ def check_against_brute_force(model, data, most=None, **options):
     assert result.nodes
     assert kit.same_db(result.output_qsnr, whole)
     for row in result.nodes[:most]:
-        own = row.members or [row.name]
-        assert kit.same_db(whole + row.gain, excluding(own)), row.name
-        assert kit.same_db(row.output_qsnr, excluding([n for n in every if n not in own])), row.name
+        members = row.members or [row.name]
+        assert kit.same_db(whole + row.gain, excluding(members)), row.name
+        assert kit.same_db(row.output_qsnr, excluding([n for n in every if n not in members])), (
+            row.name
+        )
     figures = [row.output_qsnr for row in result.nodes]
     assert figures == sorted(figures)
     return result
