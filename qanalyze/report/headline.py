@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from qanalyze.report import view
+from qanalyze.report.formats import MISSING, in_decibels, plural, size
 
 
 class Tile(NamedTuple):
@@ -23,31 +23,27 @@ def subject_of(result: Any) -> str:
 
 
 def tiles(result: Any) -> list[Tile]:
-    """Results that mean the same thing give it the same key, so most kinds need no rule here."""
+    """The headline figures. Most kinds share the keys `output_qsnr`, `bytes_*` and `findings`."""
     if result.kind == "schemes":
         return [
-            Tile(row.name, _decibels(row.output_qsnr), view.size(row.bytes_after))
+            Tile(row.name, _decibels(row.output_qsnr), size(row.bytes_after))
             for row in result._rows()
         ]
     return list(_metrics(result) if result.kind == "validate" else _common(result))
 
 
 def _decibels(value: float | None) -> str:
-    return view.MISSING if value is None else f"{view.decibels(value)} dB".replace("inf", "∞")
+    return MISSING if value is None else in_decibels(value)
 
 
 def _common(result: Any) -> Iterator[Tile]:
     if (qsnr := getattr(result, "output_qsnr", None)) is not None:
-        count = (
-            (result.held_out or result.search).samples if result.kind == "tune" else result.samples
-        )
-        samples = view.plural(
-            count, "random " * bool(result.settings.get("random_inputs")) + "sample"
-        )
-        yield Tile("Output QSNR", _decibels(qsnr), f"on {samples}")
+        measured = (result.held_out or result.search) if result.kind == "tune" else result
+        noun = "random sample" if result.settings.get("random_inputs") else "sample"
+        yield Tile("Output QSNR", _decibels(qsnr), f"on {plural(measured.samples, noun)}")
     before, after = getattr(result, "bytes_before", None), getattr(result, "bytes_after", None)
     if before and after is not None:
-        yield Tile("Size", view.size(after), f"{after / before:.0%} of {view.size(before)}")
+        yield Tile("Size", size(after), f"{after / before:.0%} of {size(before)}")
     if findings := getattr(result, "findings", None):
         yield Tile("Findings", str(len(findings)), f"first: {findings[0].cause}")
 

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 
 from rich.cells import cell_len
 
-from qanalyze.report.view import Block, Facts, Table, Text, words
+from qanalyze.report.formats import words
+from qanalyze.report.view import Block, Facts, Table, Text
 
 Line = tuple[str, str]
 """Text, and the rich style that it has on a terminal."""
@@ -17,9 +18,9 @@ PIPE_WIDTH = 80
 _STYLES = {"plain": "", "quiet": "dim", "good": "green", "warn": "yellow", "bad": "bold red"}
 _GAP = "  "
 _BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:dB|[kMG]?B)\b)")
-_GLUE = "\0"
+_NO_BREAK = "\0"
 _ROOM_FOR_NAMES = 44
-"""Optional columns give way until names have this much room."""
+"""Optional columns are dropped until the name column has this many characters."""
 
 
 def printable(text: str) -> str:
@@ -32,14 +33,14 @@ def printable(text: str) -> str:
 def wrap(text: str, width: int, first: str = "", rest: str = "") -> list[str]:
     """Wrap at spaces only, so that names and flags can still be copied."""
     wrapped = textwrap.wrap(
-        _BEFORE_UNIT.sub(_GLUE, printable(text)),
+        _BEFORE_UNIT.sub(_NO_BREAK, printable(text)),
         width,
         initial_indent=first,
         subsequent_indent=rest,
         break_long_words=False,
         break_on_hyphens=False,
     )
-    return [line.replace(_GLUE, " ") for line in wrapped] or [first.rstrip()]
+    return [line.replace(_NO_BREAK, " ") for line in wrapped] or [first.rstrip()]
 
 
 def lines(blocks: Iterable[Block], width: int = PIPE_WIDTH) -> Iterator[Line]:
@@ -72,9 +73,7 @@ def _facts(facts: Facts, width: int) -> Iterator[Line]:
 def _table(table: Table, width: int) -> Iterator[Line]:
     columns = table.columns
     grid = [[printable(column.header) for column in columns]]
-    grid += [
-        [printable(c.text(v)) for c, v in zip(columns, row, strict=True)] for row in table.rows
-    ]
+    grid += [[printable(column.cell(row)) for column in columns] for row in table.rows]
     widths = {i: max(cell_len(row[i]) for row in grid) for i in range(len(columns))}
     named = next((i for i, column in enumerate(columns) if column.name), None)
     longest = 0 if named is None else widths.pop(named)

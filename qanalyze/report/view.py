@@ -5,14 +5,16 @@ Every string in a block is plain text. Whoever draws it escapes it.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib import import_module
+from types import ModuleType
 from typing import Any, Literal, TypeVar
+
+from qanalyze.report.formats import MISSING, words
 
 T = TypeVar("T")
 Tone = Literal["plain", "quiet", "good", "warn", "bad"]
-MISSING = "-"
 DEFAULT_TOP = 10
 
 
@@ -27,66 +29,17 @@ class Display:
     channels: str | None = None
 
     def cut(self, rows: Sequence[T], usual: int = DEFAULT_TOP) -> Sequence[T]:
-        """The first rows, as many as were asked for."""
+        """The first --top rows; all of them with --all; and otherwise the first `usual`."""
         return rows if self.all and self.top is None else rows[: self.top or usual]
-
-
-def words(value: Any) -> str:
-    """A cell of text."""
-    return MISSING if value is None else str(value)
-
-
-def decibels(value: float | None) -> str:
-    """A QSNR, without its unit."""
-    return MISSING if value is None or math.isnan(value) else f"{value:.1f}"
-
-
-def number(value: float | None) -> str:
-    """Three significant digits, in at most nine characters."""
-    if value is None or math.isnan(value):
-        return MISSING
-    return f"{value:.0f}" if 100 <= abs(value) < 1e5 else f"{value:.3g}"
-
-
-def cosine(value: float | None) -> str:
-    """A cosine."""
-    return MISSING if value is None else f"{value:.5f}"
-
-
-def count(value: int | None) -> str:
-    """A whole number."""
-    return MISSING if value is None else f"{value:,}"
-
-
-def percent(share: float | None) -> str:
-    """A share of 1. One that is not zero never shows as zero."""
-    if share is None or math.isnan(share):
-        return MISSING
-    if 0 < share < 1e-4:
-        return "<0.01%"
-    return f"{share:.2%}" if 0 < share < 0.01 else f"{share:.1%}" if share else "0%"
-
-
-def size(length: float | None) -> str:
-    """Bytes, in powers of ten."""
-    if length is None:
-        return MISSING
-    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if length >= factor:
-            return f"{length / factor:.{1 if length >= 100 * factor else 2}f} {unit}"
-    return f"{length:.0f} B"
-
-
-def plural(amount: int, noun: str) -> str:
-    """ "1 node", "2 nodes"."""
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
 @dataclass(frozen=True)
 class Column:
-    """One column. Cells hold raw values, so that a page can sort by them."""
+    """One column of a table: where its values come from, and how they are written."""
 
     header: str
+    source: str | int | Callable[[Any], Any]
+    """An attribute of a row, an index into it, or a function of it."""
     text: Callable[[Any], str] = words
     """Columns of `words` are set flush left, and all others flush right."""
     name: bool = False
@@ -94,18 +47,34 @@ class Column:
     optional: bool = False
     """A narrow terminal leaves it out, the last such column first."""
 
+    def value(self, row: Any) -> Any:
+        """The raw value, which a page sorts by."""
+        if isinstance(self.source, str):
+            return getattr(row, self.source)
+        return row[self.source] if isinstance(self.source, int) else self.source(row)
+
+    def cell(self, row: Any) -> str:
+        """The value as text."""
+        value = self.value(row)
+        return MISSING if value is None else self.text(value)
+
 
 @dataclass(frozen=True)
 class Table:
-    """Rows of raw values."""
+    """Records, and the columns that show them."""
 
     title: str
     columns: Sequence[Column]
-    rows: Sequence[Sequence[Any]]
+    rows: Sequence[Any]
     caption: str = ""
     """Shown below: what a column means, or how to see more."""
     main: bool = False
-    """Its rows are the result's own rows: the name column's cells are keys of `result[...]`."""
+    """Whether the name column's cells are keys of `result[...]`."""
+
+    def without_empty_columns(self) -> Table:
+        """Drop the columns for which no row has a value."""
+        used = [c for c in self.columns if any(c.value(row) is not None for row in self.rows)]
+        return replace(self, columns=used)
 
 
 @dataclass(frozen=True)
@@ -126,3 +95,9 @@ class Facts:
 
 
 Block = Table | Text | Facts
+
+
+def module_for(package: str, kind: str) -> ModuleType:
+    """The module in `views` or `plots` for a kind of result. `compare` shares that of `stats`."""
+    name = "stats" if kind == "compare" else kind.removesuffix("-weights")
+    return import_module(f"qanalyze.report.{package}.{name}")

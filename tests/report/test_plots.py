@@ -35,14 +35,14 @@ def labels(ticks):
 @pytest.mark.parametrize("kind", [*KINDS, "budget"])
 def test_every_plot_has_a_title_and_named_axes_or_says_why_not(result_of, kind):
     result = result_of(kind)
-    for name, own in figures.catalogue(result).items():
+    for name, plot in figures.catalogue(result).items():
         ax = drawn(result, name)
-        if own.has(result):
+        if plot.has(result):
             assert ax.has_data(), name
             assert ax.get_title("left"), name
             assert ax.get_xlabel(), name
         else:
-            assert labels(ax.texts) == [own.lacking]
+            assert labels(ax.texts) == [plot.lacking]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from qanalyze.records import stored_fields
-from qanalyze.report import view
+from qanalyze.report.formats import cosine, count, in_decibels, number, percent, size, words
 from qanalyze.report.terminal import printable
 
 _ALL_BARS = 120_000
@@ -17,7 +17,7 @@ _FEWEST_BARS, _MOST_BARS = 24, 384
 _WORST_CHANNELS = 5
 _MOST_TEXTS = 12
 _FIRST = ("op", "tensor", "fused", "format", "role", "node", "shape", "qsnr", "local_qsnr")
-_DRAWN_APART = ("name", "step", "inputs", "chan_axis")
+_NOT_FACTS = ("name", "step", "inputs", "chan_axis")
 
 Values = Sequence[float | None]
 
@@ -27,16 +27,16 @@ class Details:
 
     def __init__(self, result: Any) -> None:
         rows = getattr(result, "cuts", None) or getattr(result, "tensors", None) or result._rows()
-        self._waiting: dict[str, deque[Any]] = defaultdict(deque)
+        self._unlisted: dict[str, deque[Any]] = defaultdict(deque)
         for row in rows:
-            self._waiting[getattr(row, "name", "")].append(row)
+            self._unlisted[getattr(row, "name", "")].append(row)
         self._rows: list[Any] = []
 
     def add(self, name: str) -> int | None:
-        """Enter the next row of this name, and give its place. A node has one for each output."""
-        if not self._waiting.get(name):
+        """Add a panel for the next row of this name (one per output), and return its index."""
+        if not self._unlisted.get(name):
             return None
-        self._rows.append(self._waiting[name].popleft())
+        self._rows.append(self._unlisted[name].popleft())
         return len(self._rows) - 1
 
     def to_plain(self) -> list[dict[str, Any]]:
@@ -47,8 +47,8 @@ class Details:
             for row in self._rows
         ]
         targets: list[list[int]] = [[] for _ in self._rows]
-        for at, own in enumerate(sources):
-            for source in own:
+        for at, producers in enumerate(sources):
+            for source in producers:
                 targets[source].append(at)
         bars = min(max(_ALL_BARS // max(len(self._rows), 1), _FEWEST_BARS), _MOST_BARS)
         return [
@@ -65,7 +65,7 @@ class Details:
 def _facts(row: Any) -> Iterator[tuple[str, str]]:
     for key in sorted(stored_fields(row), key=lambda key: key not in _FIRST):
         value = getattr(row, key)
-        if key in _DRAWN_APART or value is None or value is False:
+        if key in _NOT_FACTS or value is None or value is False:
             continue
         if key in ("nonfinite", "sentinels") and not value:
             continue
@@ -81,18 +81,18 @@ def _facts(row: Any) -> Iterator[tuple[str, str]]:
 
 def _figure(key: str, value: str | float | None) -> str:
     if value is None or isinstance(value, str):
-        return printable(view.words(value))
+        return printable(words(value))
     if value is True:
         return "yes"
     if "qsnr" in key or key == "gain":
-        return f"{view.decibels(value)} dB".replace("inf", "∞")
+        return in_decibels(value)
     if "bytes" in key:
-        return view.size(value)
+        return size(value)
     if key.startswith("cos"):
-        return view.cosine(value)
+        return cosine(value)
     if key.endswith("_share") or key in ("clipped", "zeros", "agreement", "accuracy"):
-        return view.percent(value)
-    return view.count(value) if isinstance(value, int) else view.number(value)
+        return percent(value)
+    return count(value) if isinstance(value, int) else number(value)
 
 
 def _charts(row: Any, bars: int) -> Iterator[dict[str, Any]]:
@@ -104,15 +104,15 @@ def _charts(row: Any, bars: int) -> Iterator[dict[str, Any]]:
         ]
         yield {
             **_over_channels("QSNR of each channel (dB)", row, len(qsnr), bars),
-            "high": _joined(qsnr, bars, min),
+            "high": _downsampled(qsnr, bars, min),
             "marks": _rounded([row.qsnr]),
             "remark": f"The line is the whole tensor. Worst channels: {', '.join(worst)}.",
         }
     if len(getattr(row, "chan_min", None) or ()) > 1 and row.chan_max:
         yield {
             **_over_channels("Range of each channel", row, len(row.chan_min), bars),
-            "low": _joined(row.chan_min, bars, min),
-            "high": _joined(row.chan_max, bars, max),
+            "low": _downsampled(row.chan_min, bars, min),
+            "high": _downsampled(row.chan_max, bars, max),
         }
     if (bins := getattr(row, "histogram", None)) and bins.counts:
         if hasattr(row, "centroids"):
@@ -126,20 +126,20 @@ def _charts(row: Any, bars: int) -> Iterator[dict[str, Any]]:
             "across": "value",
             "ends": _rounded(ends, 5),
             "log": True,
-            "high": _joined(bins.counts, bars, sum),
+            "high": _downsampled(bins.counts, bars, sum),
             "rules": _rounded(marks),
             "remark": f"The lines are {lines}." if marks else "",
         }
 
 
-def _over_channels(title: str, row: Any, count: int, bars: int) -> dict[str, Any]:
-    joined = -(-count // bars)
+def _over_channels(title: str, row: Any, channels: int, bars: int) -> dict[str, Any]:
+    joined = -(-channels // bars)
     grouped = f"; each bar is the worst of {joined}" if joined > 1 else ""
     across = f"channel (axis {row.chan_axis}){grouped}"
-    return {"title": title, "across": across, "ends": [0, count - 1], "joined": joined}
+    return {"title": title, "across": across, "ends": [0, channels - 1], "joined": joined}
 
 
-def _joined(values: Values, bars: int, extreme: Any) -> list[float | str | None]:
+def _downsampled(values: Values, bars: int, extreme: Any) -> list[float | str | None]:
     step = -(-len(values) // bars)
     groups = (values[start : start + step] for start in range(0, len(values), step))
     known = ([value for value in group if value is not None] for group in groups)

@@ -14,13 +14,13 @@ from markupsafe import Markup
 
 from qanalyze.report.headline import subject_of, tiles
 from qanalyze.report.html.details import Details
-from qanalyze.report.html.tables import HtmlTable, grid, without_flags
+from qanalyze.report.html.tables import css_class, html_cell, without_flags
 from qanalyze.report.terminal import printable
 from qanalyze.report.view import DEFAULT_TOP, Block, Display, Facts, Table, Text
 from qanalyze.results.base import Result
 
 _SHORT = 12
-"""A longer block waits until after the plots, and starts folded unless it is the main table."""
+"""A block with more rows goes below the plots, and is folded unless it is the main table."""
 _LONG_TEXT = 1500
 _NOTES = "Notes"
 
@@ -39,10 +39,7 @@ def report(result: Result, blocks: Sequence[Block]) -> str:
     from qanalyze.report.html.svg import inline
     from qanalyze.report.plots.figures import drawings
 
-    details = Details(result)
-    end = next((at for at, block in enumerate(blocks) if _is_bulk(block)), len(blocks))
-    first = [at < end or _is_verdict(block) for at, block in enumerate(blocks)]
-    shown = [grid(block, details) if isinstance(block, Table) else block for block in blocks]
+    end = next((at for at, block in enumerate(blocks) if _follows_plots(block)), len(blocks))
     plots = [
         (wide, inline(svg, title, f"plot{at}"))
         for at, (title, wide, svg) in enumerate(drawings(result))
@@ -52,40 +49,36 @@ def report(result: Result, blocks: Sequence[Block]) -> str:
         result=result,
         subject=subject_of(result),
         tiles=tiles(result),
-        lead=[block for block, early in zip(shown, first, strict=True) if early],
+        lead=[*blocks[:end], *filter(_is_verdict, blocks[end:])],
         plots=plots,
-        rest=[block for block, early in zip(shown, first, strict=True) if not early],
-        settings=_said({**result.settings, **result.environment}),
-        details=details.to_plain(),
+        rest=[block for block in blocks[end:] if not _is_verdict(block)],
+        settings=_settings_text({**result.settings, **result.environment}),
+        details=Details(result),
         style=_asset("report.css"),
         script=_asset("report.js"),
     )
 
 
 def summary(result: Result, blocks: Sequence[Block]) -> str:
-    """A fragment with no script and no colours of its own for text, so that it suits any theme."""
+    """An HTML fragment for notebooks. It has no script, and inherits the theme's text colour."""
     template = _templates().get_template("summary.html")
-    return template.render(
-        result=result,
-        tiles=tiles(result),
-        blocks=[grid(block) if isinstance(block, Table) else block for block in blocks],
-        style=_asset("summary.css"),
-    )
+    style = _asset("summary.css")
+    return template.render(result=result, tiles=tiles(result), blocks=blocks, style=style)
 
 
-def _is_long(block: Block | HtmlTable) -> bool:
+def _is_long(block: Block) -> bool:
     if isinstance(block, Facts):
         length = sum(len(text) for _, text in block.lines)
         return block.title != _NOTES and (len(block.lines) > _SHORT or length > _LONG_TEXT)
     return not isinstance(block, Text) and len(block.rows) > _SHORT
 
 
-def _is_later_finding(block: Block | HtmlTable) -> bool:
-    """These start folded to their evidence, so that the plots are not far below the first."""
+def _is_later_finding(block: Block) -> bool:
+    """Findings after the first start folded, which keeps the plots near the top."""
     return isinstance(block, Facts) and bool(re.match(r"Finding (?!1:)\d+:", block.title))
 
 
-def _is_bulk(block: Block) -> bool:
+def _follows_plots(block: Block) -> bool:
     return isinstance(block, Table) and (block.main or _is_long(block))
 
 
@@ -95,7 +88,7 @@ def _is_verdict(block: Block) -> bool:
     return isinstance(block, Facts) and block.title == _NOTES
 
 
-def _said(settings: dict[str, Any]) -> list[tuple[str, str]]:
+def _settings_text(settings: dict[str, Any]) -> list[tuple[str, str]]:
     """The settings that have a value, in words."""
     return [
         (key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
@@ -126,7 +119,6 @@ def _templates() -> jinja2.Environment:
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     templates.tests["text"] = lambda block: isinstance(block, Text)
     templates.tests["facts"] = lambda block: isinstance(block, Facts)
-    templates.tests["long"] = _is_long
-    templates.tests["later_finding"] = _is_later_finding
-    templates.filters["without_flags"] = without_flags
+    templates.tests.update(long=_is_long, later_finding=_is_later_finding)
+    templates.filters.update(without_flags=without_flags, css_class=css_class, cell=html_cell)
     return templates

@@ -1,1 +1,1 @@
-"""Plots. The module named after the first word of a result's kind lists that kind's `PLOTS`."""
+"""Plots. The module named after a kind of result lists that kind's `PLOTS`."""

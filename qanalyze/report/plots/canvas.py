@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import Any, Literal
 
 import numpy as np
@@ -18,16 +19,10 @@ from numpy.typing import NDArray
 from qanalyze.report.terminal import printable
 
 # Okabe and Ito's colours, which stay apart under every common kind of colour blindness.
-BLUE, RED, GREEN, ORANGE, PURPLE, SKY = COLOURS = (
-    "#0072b2",
-    "#d55e00",
-    "#009e73",
-    "#e69f00",
-    "#cc79a7",
-    "#56b4e9",
-)
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9")
+BLUE, RED, GREEN, ORANGE, _, SKY = COLOURS
 GREY = "#7b8491"
-"""It reads on a light background and on a dark one."""
+"""Legible on both light and dark backgrounds."""
 SMALL, NORMAL, LARGE = 8.0, 9.0, 10.5
 """Font sizes in points."""
 NAME_LENGTH = 60
@@ -41,6 +36,15 @@ _NOISE_DB = 100.0
 
 Figure = float | None
 Style = dict[str, Any]
+RED_DASHES: Style = {"color": RED, "linewidth": 1.2, "linestyle": "--"}
+GREY_DASHES: Style = {"color": GREY, "linewidth": 1, "linestyle": "--"}
+
+
+class NothingToDraw(Exception):
+    """Raised by a plot whose row lacks the figures. The reason is written across the axes."""
+
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(f"{short(name, 40)} {reason}.")
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Plot:
     has: Callable[[Any], object] = lambda result: True
     """Whether the result has anything to show in it."""
     lacking: str = "There is nothing to plot."
-    """Written across the axes if it has not."""
+    """Written across the axes when `has` is false."""
 
 
 def series(index: int) -> Style:
@@ -63,7 +67,7 @@ def series(index: int) -> Style:
 
 def floats(values: Iterable[Figure]) -> NDArray[Any]:
     """An array in which a missing figure is NaN."""
-    return np.array([math.nan if value is None else value for value in values], np.float64)
+    return np.array(list(values), np.float64)
 
 
 def short(name: str, length: int = NAME_LENGTH) -> str:
@@ -78,16 +82,11 @@ def shorten(names: Sequence[str], length: int = NAME_LENGTH) -> list[str]:
     long = [name for name in dict.fromkeys(names) if len(name) > length]
     if len(long) < 2:
         return [short(name, length) for name in names]
-    start = len(re.sub(r"[^\W_]{1,12}$", "", _shared_start(long)))
-    end = max(len(_shared_start([name[start:][::-1] for name in long])) - length // 3, 0)
+    start = len(re.sub(r"[^\W_]{1,12}$", "", commonprefix(long)))  # noqa: RUF071
+    shared_end = commonprefix([name[start:][::-1] for name in long])  # noqa: RUF071
+    end = max(len(shared_end) - length // 3, 0)
     cores = {n: "…" * (start > 0) + n[start : len(n) - end] + "…" * (end > 0) for n in long}
     return [short(cores.get(name, name), length) for name in names]
-
-
-def _shared_start(names: Sequence[str]) -> str:
-    first, last = min(names), max(names)
-    differing = (at for at, (a, b) in enumerate(zip(first, last, strict=False)) if a != b)
-    return first[: next(differing, len(first))]
 
 
 def dot_size(count: int) -> float:
@@ -138,14 +137,8 @@ def finish(ax: Axes, title: str, subtitle: str = "", *, x: str = "", y: str = ""
     ax.set_title(title, loc="left", fontsize=LARGE, fontweight="bold", pad=height + 2)
 
 
-def say(ax: Axes, text: str) -> None:
-    """Write a sentence across axes that have nothing to show."""
-    ax.set_axis_off()
-    ax.text(0.5, 0.5, text, transform=ax.transAxes, ha="center", color=GREY, fontsize=NORMAL)
-
-
 def point_out(ax: Axes, text: str, x: float, y: float) -> None:
-    """Ring a point, and name it at the foot of the axes, where no figures lie."""
+    """Circle a point, and label it at the bottom of the axes, clear of the data."""
     ax.plot(x, y, "o", markersize=11, markerfacecolor="none", color=GREY)
     ax.autoscale_view()
     across, up = ax.transAxes.inverted().transform(ax.transData.transform((x, y)))
@@ -184,12 +177,12 @@ def unit_ticks(axis: Axis, unit: str = "") -> None:
 
 
 class Decibels:
-    """An axis of QSNR. Infinite values get a shaded band and a tick of their own at each end."""
+    """An axis of QSNR. Each infinity that occurs gets a shaded band and a tick at that end."""
 
     def __init__(
         self, ax: Axes, values: Iterable[Figure], side: Literal["x", "y"] = "y", zero: bool = False
     ) -> None:
-        """It is fitted to `values`, and with `zero` to 0 dB as well."""
+        """Set the limits and ticks of `ax` to cover `values`, and with `zero` also 0 dB."""
         known = floats(values)
         finite = known[np.isfinite(known)]
         noisy = finite > _NOISE_DB
@@ -215,6 +208,10 @@ class Decibels:
             shade(start, start := start - band, color=RED, alpha=0.12, linewidth=0)
         (ax.yaxis if side == "y" else ax.xaxis).set_ticks(list(ticks), list(ticks.values()))
         (ax.set_ylim if side == "y" else ax.set_xlim)(start, stop)
+
+    def at(self, value: Figure) -> float:
+        """Where on the axis one value goes."""
+        return float(self.place([value])[0])
 
     def place(self, values: Iterable[Figure]) -> NDArray[Any]:
         """Where on the axis each value goes."""

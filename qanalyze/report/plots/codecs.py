@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from matplotlib.axes import Axes
 
-from qanalyze.report import view
+from qanalyze.report.formats import number
 from qanalyze.report.plots import canvas, shapes
 from qanalyze.report.plots.canvas import BLUE, GREY, Decibels, Plot
 from qanalyze.results.codecs import CodecsResult, CodecTrial
@@ -15,7 +15,7 @@ _MOST_HISTORIES = 6
 
 
 def _trials(result: CodecsResult, name: str | None = None) -> list[CodecTrial]:
-    """Those of one tensor or of all together, the smallest first."""
+    """The trials of one tensor, or the totals over all tensors, smallest first."""
     trials = result.totals if name is None else result[name].codecs
     return sorted((t for t in trials if t.bytes and t.ratio), key=lambda trial: trial.bytes or 0)
 
@@ -40,16 +40,14 @@ def _tradeoff(ax: Axes, result: CodecsResult, name: str | None = None) -> None:
     for trial in trials:
         families.setdefault(trial.codec.partition(":")[0], []).append(trial)
     longest_first = sorted(families.items(), key=lambda item: -len(item[1]))  # colours repeat
-    for index, (family, own) in enumerate(longest_first):
-        places = scale.place(trial.quality for trial in own)
-        ax.plot(
-            _rates(own), places, linewidth=1, markersize=5, label=family, **canvas.series(index)
-        )
+    for index, (family, members) in enumerate(longest_first):
+        points = _rates(members), scale.place(trial.quality for trial in members)
+        ax.plot(*points, linewidth=1, markersize=5, label=family, **canvas.series(index))
     ax.set_xscale("log")
     canvas.unit_ticks(ax.xaxis, "%")
     advice = result.recommended if name is None else result[name].recommended
     for trial in (trial for trial in trials if trial.codec == advice):
-        ring = _rates([trial])[0], scale.place([trial.quality])[0]
+        ring = _rates([trial])[0], scale.at(trial.quality)
         canvas.point_out(ax, f"recommended: {canvas.short(trial.codec, 30)}", *ring)
     up = "accumulated QSNR (dB)" if result.steps else "QSNR (dB)"
     subtitle = f"{_subject(result, name)}. Up and to the left is better."
@@ -58,11 +56,11 @@ def _tradeoff(ax: Axes, result: CodecsResult, name: str | None = None) -> None:
 
 def _speed(ax: Axes, result: CodecsResult, name: str | None = None, top: int = shapes.BARS) -> None:
     best = [trial for trial in _trials(result, name) if trial.best]
-    trials = shapes.least(best, lambda trial: -(trial.bytes or 0), top)
+    trials = shapes.most(best, "bytes", top)
     encode = canvas.floats(trial.encode_ms for trial in trials)
     both = encode + canvas.floats(trial.decode_ms for trial in trials)
-    names = [f"{trial.codec}  ({shapes.in_decibels(trial.quality)})" for trial in trials]
-    figures = [f"{view.number(time)} ms" for time in both]
+    names = [f"{trial.codec}  ({shapes.decibel_label(trial.quality)})" for trial in trials]
+    figures = [f"{number(time)} ms" for time in both]
     places = shapes.bars(ax, names, both, figures, color=BLUE, label="encode")
     ax.barh(places, both - encode, shapes.BAR_HEIGHT, encode, color=canvas.ORANGE, label="decode")
     canvas.finish(ax, "Time of the best trade-offs", _subject(result, name), x="time (ms)")
@@ -73,24 +71,20 @@ def _steps(ax: Axes, result: CodecsResult, name: str | None = None) -> None:
     trials = sorted(trials, key=lambda trial: not trial.best)[:_MOST_HISTORIES]
     histories = {trial.codec: trial.history for trial in trials if trial.history}
     scale = Decibels(ax, [q for h in histories.values() for q in (*h.qsnr_plain, *h.qsnr_feedback)])
-    for index, (codec, own) in enumerate(histories.items()):
-        steps, style = range(len(own.ratio)), canvas.series(index)
-        shapes.trace(ax, scale, steps, own.qsnr_feedback, label=canvas.short(codec, 40), **style)
-        shapes.trace(ax, scale, steps, own.qsnr_plain, linestyle=":", mfc="none", **style)
+    for index, (codec, run) in enumerate(histories.items()):
+        steps, style = range(len(run.ratio)), canvas.series(index)
+        shapes.trace(ax, scale, steps, run.qsnr_feedback, label=canvas.short(codec, 40), **style)
+        shapes.trace(ax, scale, steps, run.qsnr_plain, linestyle=":", mfc="none", **style)
     canvas.whole_ticks(ax.xaxis)
     subtitle = f"{_subject(result, name)}. Solid: with error feedback. Dotted: without."
     up = "QSNR of the sum so far (dB)"
     canvas.finish(ax, "Error over the steps", subtitle, x="training step", y=up)
 
 
+_NO_STEPS = "There are no steps. Pass a folder with one .npz for each."
 _NONE = "No codec gave figures."
 PLOTS = {
     "tradeoff": Plot(_tradeoff, wide=True, has=_trials, lacking=_NONE),
     "speed": Plot(_speed, has=_trials, lacking=_NONE),
-    "steps": Plot(
-        _steps,
-        wide=True,
-        has=lambda result: result.steps and _trials(result),
-        lacking="There are no steps. Pass a folder with one .npz for each.",
-    ),
+    "steps": Plot(_steps, wide=True, has=lambda r: r.steps and _trials(r), lacking=_NO_STEPS),
 }

@@ -7,7 +7,6 @@ import io
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from importlib import import_module
 from typing import Any
 
 import matplotlib.style
@@ -18,7 +17,8 @@ from matplotlib.text import Text
 from qanalyze.errors import OptionError, listing
 from qanalyze.report.headline import subject_of
 from qanalyze.report.plots import canvas
-from qanalyze.report.plots.canvas import Plot
+from qanalyze.report.plots.canvas import NothingToDraw, Plot, Style
+from qanalyze.report.view import module_for
 from qanalyze.results.base import Result
 
 INK = "#1f2630"
@@ -36,8 +36,7 @@ _UNDATED: dict[str, dict[str, Any]] = {"svg": {"Date": None}, "pdf": {"CreationD
 
 def catalogue(result: Result) -> Mapping[str, Plot]:
     """The plots of this kind of result, the main one first."""
-    module = import_module(f"qanalyze.report.plots.{result.kind.split('-')[0]}")
-    plots: Mapping[str, Plot] = module.PLOTS
+    plots: Mapping[str, Plot] = module_for("plots", result.kind).PLOTS
     return plots
 
 
@@ -76,52 +75,53 @@ def sheet(result: Result, format: str) -> bytes:
         figure.set_layout_engine("constrained", w_pad=0.2, h_pad=0.16)
         grid = figure.add_gridspec(len(rows), 2)
         for at, row in enumerate(rows):
-            for column, own in enumerate(row):
+            for column, chart in enumerate(row):
                 place = grid[at, :] if len(row) == 1 else grid[at, column]
-                _draw(figure.add_subfigure(place).add_subplot(), own, result, {})
-        figure.suptitle(
-            _heading(result), fontsize=canvas.LARGE, color=canvas.GREY, parse_math=False
-        )
+                _draw(figure.add_subfigure(place).add_subplot(), chart, result, {})
+        heading = f"qanalyze {result.kind}: {canvas.short(subject_of(result))}"
+        figure.suptitle(heading, fontsize=canvas.LARGE, color=canvas.GREY, parse_math=False)
         return _saved(figure, format)
 
 
 def drawings(result: Result) -> Iterator[tuple[str, bool, bytes]]:
     """The title of each plot that the result has, whether it takes a whole row, and its SVG."""
     for row in _rows(list(_available(result).values())):
-        for own in row:
+        for chart in row:
             with _file_style():
                 figure = Figure((2 * _HALF_WIDTH / len(row), _HEIGHT), layout="constrained")
-                ax = _draw(figure.add_subplot(), own, result, {})
+                ax = _draw(figure.add_subplot(), chart, result, {})
                 drawing = _saved(figure, "svg", transparent=True)
             yield ax.get_title("left"), len(row) == 1, drawing
 
 
 def _available(result: Result) -> dict[str, Plot]:
-    return {kind: own for kind, own in catalogue(result).items() if own.has(result)}
+    return {kind: chart for kind, chart in catalogue(result).items() if chart.has(result)}
 
 
 def _rows(plots: list[Plot]) -> list[list[Plot]]:
     """A wide plot has a row to itself, and the others pair up."""
     rows: list[list[Plot]] = []
-    for own in plots:
+    for chart in plots:
         lone = next((row for row in rows if len(row) == 1 and not row[0].wide), None)
-        if lone is None or own.wide:
-            rows.append([own])
+        if lone is None or chart.wide:
+            rows.append([chart])
         else:
-            lone.append(own)
+            lone.append(chart)
     return rows
 
 
-def _heading(result: Result) -> str:
-    return f"qanalyze {result.kind}: {canvas.short(subject_of(result))}"
-
-
-def _draw(ax: Axes, own: Plot, result: Result, options: Mapping[str, Any]) -> Axes:
+def _draw(ax: Axes, chart: Plot, result: Result, options: Mapping[str, Any]) -> Axes:
     canvas.prepare(ax)
-    if own.has(result):
-        own.draw(ax, result, **options)
-    else:
-        canvas.say(ax, own.lacking)
+    message = None if chart.has(result) else chart.lacking
+    try:
+        if message is None:
+            chart.draw(ax, result, **options)
+    except NothingToDraw as reason:
+        message = str(reason)
+    if message:
+        ax.set_axis_off()
+        style: Style = {"ha": "center", "color": canvas.GREY, "fontsize": canvas.NORMAL}
+        ax.text(0.5, 0.5, message, transform=ax.transAxes, **style)
     if result.settings.get("random_inputs") and (title := ax.get_title("left")):
         left = next(text for text in ax.findobj(Text) if text.get_text() == title)
         left.set_text(f"{title} (random inputs)")
@@ -133,7 +133,7 @@ def _draw(ax: Axes, own: Plot, result: Result, options: Mapping[str, Any]) -> Ax
 
 @contextmanager
 def _file_style() -> Iterator[None]:
-    """A file looks the same whatever the user's settings. A letter that the font lacks is a box."""
+    """Ignore the user's matplotlib style, and silence warnings about glyphs the font lacks."""
     with matplotlib.style.context(["default", _FILE_STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         yield

@@ -11,7 +11,7 @@ from qanalyze.results.inspect import InspectedTensor, InspectResult
 
 
 def _chosen(result: InspectResult, name: str | None, *, quantized: bool = False) -> InspectedTensor:
-    """The row so named, or the output. To show a quantizer: the last tensor that has one."""
+    """The named row. By default the node's output, or with `quantized` the last quantized row."""
     rounded = [row.name for row in result.tensors if quantized and row.quant_min is not None]
     row: InspectedTensor = result[name or [result.tensor, *rounded][-1]]
     return row
@@ -28,13 +28,12 @@ def _channels(ax: Axes, result: InspectResult, name: str | None = None) -> None:
 def _scatter(ax: Axes, result: InspectResult, name: str | None = None) -> None:
     row = _chosen(result, name)
     if not row.points:
-        canvas.say(ax, f"{canvas.short(row.name, 40)} has no finite values to compare.")
-        return
+        raise canvas.NothingToDraw(row.name, "has no finite values to compare")
     x, y = np.array(row.points).T
     ax.plot([x.min(), x.max()], [x.min(), x.max()], color=GREY, linewidth=0.8, label="no error")
     label = f"{len(x):,} elements" + ", the worst among them" * (len(x) < row.elements)
     ax.plot(x, y, "o", color=BLUE, markersize=2.8, alpha=0.6, mew=0, label=label)
-    subtitle = f"{canvas.short(row.name)}: {shapes.in_decibels(row.qsnr)}"
+    subtitle = f"{canvas.short(row.name)}: {shapes.decibel_label(row.qsnr)}"
     canvas.finish(ax, "Float against quantized", subtitle, x="float value", y="quantized value")
 
 
@@ -43,9 +42,5 @@ def _error(ax: Axes, result: InspectResult, name: str | None = None) -> None:
     shapes.channel_qsnr(ax, row.name, row)
 
 
-PLOTS = {
-    "histogram": Plot(_histogram, has=lambda result: result.tensors),
-    "channels": Plot(_channels, has=lambda result: result.tensors),
-    "scatter": Plot(_scatter, has=lambda result: result.tensors),
-    "error": Plot(_error, has=lambda result: result.tensors),
-}
+_DRAW = {"histogram": _histogram, "channels": _channels, "scatter": _scatter, "error": _error}
+PLOTS = {kind: Plot(draw, has=lambda result: result.tensors) for kind, draw in _DRAW.items()}

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from qanalyze.report import view
+from qanalyze.report.formats import number, percent
 from qanalyze.report.plots import canvas, shapes
-from qanalyze.report.plots.canvas import BLUE, GREY, ORANGE, RED, SKY, Plot
+from qanalyze.report.plots.canvas import BLUE, GREY, ORANGE, SKY, Plot
 from qanalyze.results.ranges import RangeRow, RangesResult
 
-_FAR = 20
-"""A quantizer this many times wider than the values would squeeze them into a line."""
+_MAX_RATIO = 20
+"""An end of the quantizer this many times beyond the values is not drawn: it would dwarf them."""
 _WIDE_SPREAD = 30
 
 
@@ -22,14 +23,13 @@ def draw_histogram(ax: Axes, row: RangeRow) -> None:
     """One tensor's values, with the range of its quantizer."""
     bins = row.histogram
     if bins is None or row.min is None or row.max is None:
-        canvas.say(ax, f"{canvas.short(row.name, 40)} has no finite values.")
-        return
+        raise canvas.NothingToDraw(row.name, "has no finite values")
     shapes.histogram(ax, bins.start, bins.width, bins.counts or [0], label="float values")
     if bins.zeros:
         ax.plot(0, bins.zeros, "D", color=ORANGE, markersize=5, zorder=3, label="exact zeros")
         ax.set_ylim(top=2 * max(5, bins.zeros, *bins.counts))
     for end in _quantizer_ends(ax, row):
-        ax.axvline(end, color=RED, linewidth=1.2, linestyle="--")
+        ax.axvline(end, **canvas.RED_DASHES)
     title = canvas.short(row.name, 75)
     canvas.finish(ax, "Distribution of values", title, x="value", y="elements in each bin")
 
@@ -37,24 +37,23 @@ def draw_histogram(ax: Axes, row: RangeRow) -> None:
 def draw_channels(ax: Axes, row: RangeRow) -> None:
     """The least and the greatest value of each channel."""
     if not row.chan_min or not row.chan_max:
-        canvas.say(ax, f"{canvas.short(row.name, 40)} has no channels.")
-        return
+        raise canvas.NothingToDraw(row.name, "has no channels")
     low, high = canvas.floats(row.chan_min), canvas.floats(row.chan_max)
     shapes.spans(ax, low, high, label="min to max")
     for end in _quantizer_ends(ax, row):
-        ax.axhline(end, color=RED, linewidth=1.2, linestyle="--")
+        ax.axhline(end, **canvas.RED_DASHES)
     across = f"channel (axis {row.chan_axis})"
     canvas.finish(ax, "Range of each channel", canvas.short(row.name, 75), x=across, y="value")
 
 
 def _quantizer_ends(ax: Axes, row: RangeRow) -> list[float]:
-    """Put the quantizer in the legend, and give those of its ends that are near the values."""
+    """Add the quantizer to the legend, and return those of its ends that are near the values."""
     if row.quant_min is None or row.quant_max is None:
         return []
-    label = f"quantizer: {view.number(row.quant_min)} to {view.number(row.quant_max)}"
-    label += f", clips {view.percent(row.clipped)}" if row.clipped else ""
-    ax.plot([], [], color=RED, linewidth=1.2, linestyle="--", label=label)
-    return [end for end in (row.quant_min, row.quant_max) if abs(end) <= _FAR * _peak(row)]
+    label = f"quantizer: {number(row.quant_min)} to {number(row.quant_max)}"
+    label += f", clips {percent(row.clipped)}" if row.clipped else ""
+    ax.plot([], [], label=label, **canvas.RED_DASHES)
+    return [end for end in (row.quant_min, row.quant_max) if abs(end) <= _MAX_RATIO * _peak(row)]
 
 
 def _peak(row: RangeRow) -> float:
@@ -88,17 +87,12 @@ def _weights(ax: Axes, result: RangesResult) -> None:
     _overview(ax, quantized or result.weights, "quantized weight" if quantized else "weight")
 
 
-def _longest(rows: Sequence[RangeRow], top: int) -> list[RangeRow]:
-    return shapes.least(rows, lambda row: None if row.max_sigmas is None else -row.max_sigmas, top)
-
-
 def _chosen(result: RangesResult, name: str | None) -> RangeRow:
     """The row so named, or else the quantized activation with the longest tail."""
     if name is not None:
-        named: RangeRow = result[name]
-        return named
+        return cast(RangeRow, result[name])
     usual = [row for row in result.activations if row.quantized] or result.activations
-    rows = [*_longest(usual, len(result._rows())), *result._rows()]
+    rows = [*shapes.most(usual, "max_sigmas", len(result._rows())), *result._rows()]
     return next((row for row in rows if row.chan_min), rows[0])
 
 
@@ -114,7 +108,7 @@ def _tails(ax: Axes, result: RangesResult, top: int = shapes.BARS) -> None:
     usual = [row for row in result._rows() if row.quantized] or result._rows()
     noun = "quantized tensor" if usual[0].quantized else "tensor"
     distinct = {(row.min, row.max, row.elements): row for row in reversed(usual)}
-    rows = _longest(list(distinct.values()), top)
+    rows = shapes.most(distinct.values(), "max_sigmas", top)
     tails = [row.max_sigmas for row in rows]
     shapes.bars(ax, [row.name for row in rows], tails, [f"{tail:.1f}σ" for tail in tails])
     subtitle = f"{shapes.some_of(len(rows), len(usual), noun)}. Longer is worse."
@@ -122,14 +116,11 @@ def _tails(ax: Axes, result: RangesResult, top: int = shapes.BARS) -> None:
     canvas.finish(ax, "The longest tails", subtitle, x=across)
 
 
+_NONE = "No tensor has channels."
 PLOTS = {
     "histogram": Plot(_histogram, has=lambda result: result._rows()),
-    "channels": Plot(
-        _channels,
-        has=lambda result: any(row.chan_min for row in result._rows()),
-        lacking="No tensor has channels.",
-    ),
+    "channels": Plot(_channels, has=lambda r: any(t.chan_min for t in r._rows()), lacking=_NONE),
     "activations": Plot(_activations, wide=True, has=lambda result: result.activations),
     "weights": Plot(_weights, has=lambda result: result.weights),
-    "tails": Plot(_tails, has=lambda result: _longest(result._rows(), 1)),
+    "tails": Plot(_tails, has=lambda result: shapes.most(result._rows(), "max_sigmas")),
 }

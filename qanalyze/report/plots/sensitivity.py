@@ -28,11 +28,9 @@ def _alone(ax: Axes, result: SensitivityResult, top: int = shapes.BARS) -> None:
 
 
 def _gain(ax: Axes, result: SensitivityResult, top: int = shapes.BARS) -> None:
-    rows = shapes.least(result.nodes, lambda row: None if row.gain is None else -row.gain, top)
-    shapes.gain_bars(ax, [row.name for row in rows], [row.gain for row in rows])
-    subtitle = (
-        f"With everything quantized, the output has {shapes.in_decibels(result.output_qsnr)}."
-    )
+    shapes.gain_bars(ax, shapes.most(result.nodes, "gain", top))
+    whole = shapes.decibel_label(result.output_qsnr)
+    subtitle = f"With everything quantized, the output has {whole}."
     across = f"gain from keeping only this {_noun(result)} in float (dB)"
     canvas.finish(ax, "What is worth keeping in float", subtitle, x=across)
 

@@ -11,9 +11,9 @@ from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
 from qanalyze.errors import OptionError
-from qanalyze.report import view
+from qanalyze.report.formats import in_decibels, plural, signed, size
 from qanalyze.report.plots import canvas
-from qanalyze.report.plots.canvas import BLUE, GREEN, GREY, RED, SMALL, Decibels, Figure, Style
+from qanalyze.report.plots.canvas import BLUE, GREEN, GREY, RED, Decibels, Figure, Plot, Style
 from qanalyze.results.figures import Figures
 
 T = TypeVar("T")
@@ -35,9 +35,14 @@ def least(rows: Iterable[T], key: Callable[[T], Figure], top: int = BARS) -> lis
     return [row for _, row in sorted(known, key=lambda pair: pair[0])[:top]]
 
 
+def most(rows: Iterable[T], key: str, top: int = BARS) -> list[T]:
+    """The `top` rows with the highest values of an attribute."""
+    return least(rows, lambda row: (figure := getattr(row, key)) and -figure, top)
+
+
 def some_of(shown: int, total: int, noun: str, which: str = "worst") -> str:
     """Such as "The worst 10 of 37 nodes"."""
-    every = view.plural(total, noun)
+    every = plural(total, noun)
     return f"The {which} {shown} of {every}" if shown < total else every
 
 
@@ -50,12 +55,11 @@ def name_rows(ax: Axes, names: Sequence[str], figures: Sequence[str]) -> NDArray
     spare = max(_FEWEST_SLOTS - len(names), 0) / 2
     ax.set_ylim(len(names) - 0.5 + spare, -0.8 - spare)
     ax.grid(visible=False)
+    style: Style = {"ha": "right", "va": "bottom", "fontsize": canvas.SMALL}
     for place, figure in zip(places, figures, strict=True):
-        style: Style = {"ha": "right", "va": "bottom", "fontsize": SMALL}
         ax.text(1, place - _TEXT_RISE, figure, transform=ax.get_yaxis_transform(), **style)
-        ax.axhspan(
-            place - BAR_HEIGHT / 2, place + BAR_HEIGHT / 2, color=GREY, alpha=0.1, linewidth=0
-        )
+        track = place - BAR_HEIGHT / 2, place + BAR_HEIGHT / 2
+        ax.axhspan(*track, color=GREY, alpha=0.1, linewidth=0)
     return places
 
 
@@ -72,9 +76,9 @@ def bars(
     return places
 
 
-def in_decibels(value: Figure) -> str:
-    """A QSNR with its unit."""
-    return f"{view.decibels(value)} dB".replace("inf", "∞").replace("-∞", "−∞")
+def decibel_label(value: Figure) -> str:
+    """A QSNR with its unit, and a true minus sign on −∞."""
+    return in_decibels(value).replace("-∞", "−∞")
 
 
 def qsnr_bars(
@@ -83,20 +87,18 @@ def qsnr_bars(
     values: Sequence[Figure],
     remarks: Sequence[str] = (),
     **style: Any,
-) -> NDArray[Any]:
+) -> None:
     """Ranked bars of QSNR, each with its figure and any remark."""
-    places = name_rows(ax, names, _remarked([in_decibels(value) for value in values], remarks))
+    places = name_rows(ax, names, _remarked([decibel_label(value) for value in values], remarks))
     lengths = Decibels(ax, values, "x", zero=True).place(values)
     for bar in ax.barh(places, lengths, BAR_HEIGHT, **{"color": BLUE, **style}):
         bar.set(edgecolor=bar.get_facecolor(), linewidth=1, clip_on=False)  # so that 0 dB shows
-    return places
 
 
-def gain_bars(
-    ax: Axes, names: Sequence[str], gains: Sequence[Figure], remarks: Sequence[str] = ()
-) -> None:
-    """Ranked bars of dB gained."""
-    figures = [f"{gain or 0:+z.2f} dB".replace("inf", "∞") for gain in gains]
+def gain_bars(ax: Axes, rows: Sequence[Any], remarks: Sequence[str] = ()) -> None:
+    """Ranked bars of each row's `gain` in dB."""
+    names, gains = [row.name for row in rows], [row.gain for row in rows]
+    figures = [f"{signed(gain)} dB".replace("inf", "∞") for gain in gains]
     bars(ax, names, gains, _remarked(figures, remarks), color=GREEN)
 
 
@@ -104,14 +106,18 @@ def _remarked(figures: list[str], remarks: Sequence[str]) -> list[str]:
     return [f"{a}, {b}" for a, b in zip(remarks, figures, strict=True)] if remarks else figures
 
 
-def size_bars(ax: Axes, sizes: Sequence[tuple[str, int]], noun: str, top: int) -> None:
-    """The largest of some named sizes."""
-    shown = least(sizes, lambda pair: -pair[1], top)
-    lengths = [size for _, size in shown]
-    bars(ax, [name for name, _ in shown], lengths, [view.size(size) for size in lengths])
-    canvas.unit_ticks(ax.xaxis, "B")
-    subtitle = some_of(len(shown), len(sizes), noun, "largest")
-    canvas.finish(ax, f"Bytes in each {noun}", subtitle, x="size (bytes)")
+def size_plot(key: str, noun: str) -> Plot:
+    """Bars of a result's largest tensors, whose bytes are in the attribute `key`."""
+
+    def draw(ax: Axes, result: Any, top: int = BARS) -> None:
+        rows = most(result.tensors, key, top)
+        lengths = [getattr(row, key) for row in rows]
+        bars(ax, [row.name for row in rows], lengths, [size(length) for length in lengths])
+        canvas.unit_ticks(ax.xaxis, "B")
+        subtitle = some_of(len(rows), len(result.tensors), noun, "largest")
+        canvas.finish(ax, f"Bytes in each {noun}", subtitle, x="size (bytes)")
+
+    return Plot(draw, has=lambda result: result.tensors)
 
 
 def trace(ax: Axes, scale: Decibels, x: Any, values: Sequence[Figure], **style: Any) -> None:
@@ -119,79 +125,54 @@ def trace(ax: Axes, scale: Decibels, x: Any, values: Sequence[Figure], **style: 
     x, places = np.asarray(x), scale.place(values)
     beyond = (places == scale.top) | (places == scale.bottom)
     size = canvas.dot_size(len(places))
-    usual: Style = {
-        "marker": "o",
-        "markersize": 0.6 * size,
-        "linewidth": 0.35 * size,
-        "color": BLUE,
-    }
-    usual |= style
+    usual: Style = {"marker": "o", "markersize": 0.6 * size, "linewidth": 0.35 * size}
+    usual |= {"color": BLUE, **style}
     if len(places) > _MOST_MARKERS and usual["linewidth"]:  # mark only what no line reaches
         gap = np.pad(beyond | np.isnan(places), 1, constant_values=True)
         usual["markevery"] = gap[:-2] & gap[2:]
     (line,) = ax.plot(x, np.where(beyond, np.nan, places), **usual)
-    infinities(ax, scale, x, places, line.get_color())
-
-
-def infinities(
-    ax: Axes, scale: Decibels, x: NDArray[Any], places: NDArray[Any], colour: Any
-) -> None:
-    """Mark the places that are beyond the ends of the axis."""
-    size = canvas.dot_size(len(places))
+    mark: Style = {"color": line.get_color(), "markersize": size, "mew": 0}
     for end, marker, alpha in ((scale.top, "^", 0.75), (scale.bottom, "v", 1.0)):
         if (there := places == end).any():
-            ax.plot(
-                x[there], places[there], marker, color=colour, markersize=size, mew=0, alpha=alpha
-            )
+            ax.plot(x[there], places[there], marker, alpha=alpha, **mark)
 
 
 def envelope(
-    low: NDArray[Any], high: NDArray[Any], most: int = _MOST_STEPS
+    low: NDArray[Any], high: NDArray[Any], groups: int = _MOST_STEPS
 ) -> tuple[int, NDArray[Any], NDArray[Any]]:
-    """How many neighbours to join for `most` groups or fewer, and each group's extremes."""
-    joined = -(-len(low) // most)
+    """Downsample to at most `groups` points: the group size, and each group's extremes."""
+    joined = -(-len(low) // groups)
     starts = np.arange(0, len(low), joined)
     return joined, np.fmin.reduceat(low, starts), np.fmax.reduceat(high, starts)
 
 
 def spans(ax: Axes, low: NDArray[Any], high: NDArray[Any], **style: Any) -> None:
     """A bar from `low` to `high` at each index. Among many, a lone extreme still shows."""
-    count = len(low)
+    length = len(low)
     joined, low, high = envelope(low, high)
     width = min(9.0, max(0.7, 0.5 * 72 * ax.bbox.width / ax.figure.dpi / len(low)))
     ax.vlines(np.arange(len(low)) * joined, low, high, linewidth=width, **{"color": BLUE, **style})
-    ax.set_xlim(-0.5 - 0.01 * count, 1.01 * count - 0.5)
+    ax.set_xlim(-0.5 - 0.01 * length, 1.01 * length - 0.5)
     canvas.whole_ticks(ax.xaxis)
 
 
 def channel_qsnr(ax: Axes, name: str, row: Figures, noun: str = "channel") -> None:
     """The QSNR of each channel, against that of the whole tensor."""
     if not row.chan_qsnr:
-        canvas.say(ax, f"{canvas.short(name, 40)} has no figures by {noun}.")
-        return
+        raise canvas.NothingToDraw(name, f"has no figures by {noun}")
     values = canvas.floats(row.chan_qsnr)
     joined, values, _ = envelope(values, values, 4 * _MOST_STEPS)
     x = np.arange(len(values)) * joined
     scale = Decibels(ax, [*values, row.qsnr])
     label = f"each {noun}" if joined == 1 else f"the worst of each {joined} {noun}s"
-    trace(
-        ax,
-        scale,
-        x,
-        list(values),
-        linewidth=0,
-        markersize=canvas.dot_size(len(x)),
-        mew=0,
-        label=label,
-    )
-    whole = f"all together, {in_decibels(row.qsnr)}"
-    ax.axhline(scale.place([row.qsnr])[0], color=RED, linewidth=1.2, label=whole)
+    style: Style = {"linewidth": 0, "markersize": canvas.dot_size(len(x)), "mew": 0}
+    trace(ax, scale, x, list(values), label=label, **style)
+    whole = f"all together, {decibel_label(row.qsnr)}"
+    ax.axhline(scale.at(row.qsnr), color=RED, linewidth=1.2, label=whole)
     canvas.whole_ticks(ax.xaxis)
     for index, value in least(enumerate(row.chan_qsnr), lambda pair: pair[1], 1):
         if value is not None and value < np.nanmax(values):
-            canvas.point_out(
-                ax, f"{noun} {index}: {in_decibels(value)}", index, scale.place([value])[0]
-            )
+            canvas.point_out(ax, f"{noun} {index}: {decibel_label(value)}", index, scale.at(value))
     across = f"{noun} (axis {row.chan_axis})"
     canvas.finish(ax, f"Error by {noun}", canvas.short(name, 75), x=across, y="QSNR (dB)")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from matplotlib.axes import Axes
 
-from qanalyze.report import view
+from qanalyze.report.formats import number
 from qanalyze.report.plots import canvas, shapes
 from qanalyze.report.plots.canvas import GREY, Decibels, Plot, Style
 from qanalyze.results.split import CutTrial, SplitResult
@@ -63,8 +63,7 @@ def _quality(ax: Axes, result: SplitResult) -> None:
     for steps, trials, style in _lines(result):
         shapes.trace(ax, scale, steps, [trial.qsnr for trial in trials], **style)
     if floor is not None:
-        label = f"acceptable: {floor:g} dB"
-        ax.axhline(scale.place([floor])[0], color=GREY, linewidth=1, linestyle="--", label=label)
+        ax.axhline(scale.at(floor), label=f"acceptable: {floor:g} dB", **canvas.GREY_DASHES)
     _finish(ax, result, "Quality at each cut", "output QSNR (dB)")
 
 
@@ -75,8 +74,8 @@ def _latency(ax: Axes, result: SplitResult) -> None:
         ax.plot(steps, times, color=style["color"], linewidth=1, alpha=0.35)
         style.update(linewidth=0, markersize=4.5, markevery=fine)
         ax.plot(steps, times, **style)
-    label = f"all on the device, {view.number(result.device_only_ms)} ms"
-    ax.axhline(result.device_only_ms or 0, color=GREY, linewidth=1, linestyle="--", label=label)
+    label = f"all on the device, {number(result.device_only_ms)} ms"
+    ax.axhline(result.device_only_ms or 0, label=label, **canvas.GREY_DASHES)
     ax.set_yscale("log")
     canvas.unit_ticks(ax.yaxis)
     remark = "Only acceptable trials have a mark."
@@ -87,14 +86,12 @@ def _sends(result: SplitResult) -> bool:
     return any(trial.bytes for cut in result.cuts for trial in cut.codecs)
 
 
+_NO_LATENCY = "There is no latency without a bandwidth."
 _NONE = "No cut was measured."
 PLOTS = {
     "bytes": Plot(_bytes, wide=True, has=_sends, lacking=_NONE),
     "quality": Plot(_quality, wide=True, has=_sends, lacking=_NONE),
     "latency": Plot(
-        _latency,
-        wide=True,
-        has=lambda result: result.device_only_ms and _sends(result),
-        lacking="There is no latency without a bandwidth.",
+        _latency, wide=True, has=lambda r: r.device_only_ms and _sends(r), lacking=_NO_LATENCY
     ),
 }

@@ -8,15 +8,15 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from qanalyze.report.plots import canvas, shapes
-from qanalyze.report.plots.canvas import BLUE, GREY, RED, Decibels, Plot
+from qanalyze.report.plots.canvas import BLUE, GREY, RED, Decibels, Plot, Style
 from qanalyze.report.plots.quantize import WEIGHTS
 from qanalyze.results.stats import NodeRow, StatsResult
 
 ALONG_THE_GRAPH = "step along the graph"
 
 
-def _own(row: NodeRow) -> float | None:
-    """The figure that ranks a node, unless the node adds no error."""
+def _ranking_qsnr(row: NodeRow) -> float | None:
+    """A node's local QSNR, or else its accumulated one. None if it adds no error."""
     figure = row.qsnr if row.local_qsnr is None else row.local_qsnr
     return None if figure == math.inf else figure
 
@@ -26,10 +26,8 @@ def _has_local(result: StatsResult) -> bool:
 
 
 def _ranked(result: StatsResult, top: int) -> list[NodeRow]:
-    local = _has_local(result)
-    return shapes.least(
-        (r for r in result.nodes if not local or r.local_qsnr is not None), _own, top
-    )
+    rows = [row for row in result.nodes if row.local_qsnr is not None] or result.nodes
+    return shapes.least(rows, _ranking_qsnr, top)
 
 
 def _along(ax: Axes, result: StatsResult) -> None:
@@ -42,48 +40,30 @@ def _along(ax: Axes, result: StatsResult) -> None:
     subtitle = "Lower is worse."
     if any(figure is not None for figure in local):
         size = canvas.dot_size(len(rows)) * 0.9
-        label = "local: the node's own error"
-        shapes.trace(
-            ax,
-            scale,
-            steps,
-            local,
-            color=RED,
-            linewidth=0,
-            marker="D",
-            markersize=size,
-            mew=0,
-            label=label,
-        )
+        style: Style = {"color": RED, "linewidth": 0, "marker": "D", "markersize": size, "mew": 0}
+        shapes.trace(ax, scale, steps, local, label="local: the node's own error", **style)
         if exact := sum(row.local_qsnr == math.inf for row in rows):
-            subtitle += (
-                f" A node that adds no error has no local mark ({exact:,} of {len(rows):,})."
-            )
+            share = f"{exact:,} of {len(rows):,}"
+            subtitle += f" A node that adds no error has no local mark ({share})."
     canvas.whole_ticks(ax.xaxis)
     for row in _ranked(result, 1):
-        canvas.point_out(ax, canvas.short(row.name), row.step, scale.place([_own(row)])[0])
+        canvas.point_out(ax, canvas.short(row.name), row.step, scale.at(_ranking_qsnr(row)))
     canvas.finish(ax, "Error along the graph", subtitle, x=ALONG_THE_GRAPH, y="QSNR (dB)")
 
 
 def _nodes(ax: Axes, result: StatsResult, top: int = shapes.BARS) -> None:
     rows, local = _ranked(result, top), _has_local(result)
-    names, figures = [row.name for row in rows], [_own(row) for row in rows]
+    names, figures = [row.name for row in rows], [_ranking_qsnr(row) for row in rows]
     shapes.qsnr_bars(ax, names, figures, color=RED if local else BLUE)
-    canvas.finish(
-        ax,
-        "Nodes that add the most error" if local else "Nodes with the most error",
-        f"{shapes.some_of(len(rows), len(result.nodes), 'node')}. Shorter is worse.",
-        x=f"{'local' if local else 'accumulated'} QSNR (dB)",
-    )
+    title = "Nodes that add the most error" if local else "Nodes with the most error"
+    subtitle = f"{shapes.some_of(len(rows), len(result.nodes), 'node')}. Shorter is worse."
+    canvas.finish(ax, title, subtitle, x=f"{'local' if local else 'accumulated'} QSNR (dB)")
 
 
 def _with_channels(result: StatsResult, name: str | None = None) -> NodeRow:
     """The row so named, or else the worst one that has channels."""
-    if name is not None:
-        named: NodeRow = result[name]
-        return named
     rows = [*_ranked(result, len(result.nodes)), *result.nodes]
-    return next(row for row in rows if row.chan_qsnr)
+    return next(row for row in rows if row.chan_qsnr) if name is None else result[name]
 
 
 def _channels(ax: Axes, result: StatsResult, name: str | None = None) -> None:
@@ -94,19 +74,13 @@ def _channels(ax: Axes, result: StatsResult, name: str | None = None) -> None:
 def _offsets(ax: Axes, result: StatsResult, name: str | None = None) -> None:
     row = _with_channels(result, name)
     if not row.chan_err:
-        canvas.say(ax, f"{canvas.short(row.name, 40)} has no figures by channel.")
-        return
+        raise canvas.NothingToDraw(row.name, "has no figures by channel")
     offsets = canvas.floats(row.chan_err)
     share = "" if row.offset_share is None else f": {row.offset_share:.0%} of the squared error"
     shapes.spans(ax, np.minimum(offsets, 0), np.maximum(offsets, 0), label=f"offsets{share}")
     ax.axhline(0, color=GREY, linewidth=0.7)
-    canvas.finish(
-        ax,
-        "Mean error by channel",
-        canvas.short(row.name, 75),
-        x=f"channel (axis {row.chan_axis})",
-        y="mean of float − quantized",
-    )
+    across, up = f"channel (axis {row.chan_axis})", "mean of float − quantized"
+    canvas.finish(ax, "Mean error by channel", canvas.short(row.name, 75), x=across, y=up)
 
 
 def _has_channels(result: StatsResult) -> bool:

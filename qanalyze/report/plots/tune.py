@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from matplotlib.axes import Axes
 
-from qanalyze.report import view
+from qanalyze.report.formats import percent, plural
 from qanalyze.report.plots import canvas, shapes
 from qanalyze.report.plots.canvas import BLUE, GREY, RED, Decibels, Plot
 from qanalyze.report.views.tune import step_title
@@ -20,66 +20,48 @@ def _search(ax: Axes, result: TuneResult) -> None:
     places = scale.place(trial.output_qsnr for trial in result.trials)
     ax.plot(costs, places, color=GREY, linewidth=0.8, alpha=0.5)
     for met, label, fill in ((False, "missed the target", "none"), (True, "met it", BLUE)):
-        own = [at for at, trial in enumerate(result.trials) if trial.met == met]
-        if own:
-            ax.plot(costs[own], places[own], "o", color=BLUE, markersize=5, mfc=fill, label=label)
+        if at := [index for index, trial in enumerate(result.trials) if trial.met == met]:
+            ax.plot(costs[at], places[at], "o", color=BLUE, markersize=5, mfc=fill, label=label)
     if target is not None:
-        label = f"target, {target:g} dB"
-        ax.axhline(scale.place([target])[0], color=GREY, linewidth=1, linestyle="--", label=label)
+        ax.axhline(scale.at(target), label=f"target, {target:g} dB", **canvas.GREY_DASHES)
     cost = 100 * result.cost / (result.cost_float or 1)
     ax.plot(cost, scale.place([chosen]), "D", color=RED, markersize=7, label="chosen")
     if result.trials:
         canvas.point_out(ax, "start", costs[0], places[0])
-    canvas.finish(
-        ax,
-        "Quality against cost",
-        f"{view.plural(len(result.trials), 'model')} on the search samples, joined in order.",
-        x="cost (% of the float model's)",
-        y="output QSNR (dB)",
-    )
+    subtitle = f"{plural(len(result.trials), 'model')} on the search samples, joined in order."
+    across = "cost (% of the float model's)"
+    canvas.finish(ax, "Quality against cost", subtitle, x=across, y="output QSNR (dB)")
 
 
 def _steps(ax: Axes, result: TuneResult) -> None:
     steps = result.steps
-    shapes.qsnr_bars(
-        ax,
-        [step_title(step) for step in steps],
-        [step.output_qsnr for step in steps],
-        [f"cost {view.percent(step.cost)}" for step in steps],
-        color=[BLUE if step.kept else GREY for step in steps],
-    )
-    canvas.finish(
-        ax,
-        "The output after each step",
-        "Longer is better. Grey: nothing was kept.",
-        x="output QSNR (dB)",
-    )
+    names, figures = [step_title(step) for step in steps], [step.output_qsnr for step in steps]
+    costs = [f"cost {percent(step.cost)}" for step in steps]
+    shapes.qsnr_bars(ax, names, figures, costs, color=[BLUE if s.kept else GREY for s in steps])
+    subtitle = "Longer is better. Grey: nothing was kept."
+    canvas.finish(ax, "The output after each step", subtitle, x="output QSNR (dB)")
 
 
 def _changes(ax: Axes, result: TuneResult, top: int = shapes.BARS) -> None:
-    rows = shapes.least(result.changes, lambda row: None if row.gain is None else -row.gain, top)
-    names, gains = [row.name for row in rows], [row.gain for row in rows]
-    shapes.gain_bars(ax, names, gains, [row.action for row in rows])
+    rows = shapes.most(result.changes, "gain", top)
+    shapes.gain_bars(ax, rows, [row.action for row in rows])
     subtitle = shapes.some_of(len(rows), len(result.changes), "change", "best")
     canvas.finish(ax, "The changes that help most", subtitle, x="expected gain, alone (dB)")
 
 
 def _mix(ax: Axes, result: TuneResult) -> None:
     rows = result.mix
-    figures = [f"{view.plural(row.nodes, 'node')}, {view.percent(row.share)}" for row in rows]
+    figures = [f"{plural(row.nodes, 'node')}, {percent(row.share)}" for row in rows]
     shapes.bars(ax, [row.formats for row in rows], [100 * row.share for row in rows], figures)
     ax.set_xlim(0, 100)
     across = "share of the multiply-accumulates (%)"
     canvas.finish(ax, "The mix of formats", "Weights by activations.", x=across)
 
 
+_NO_CHANGES = "Nothing was changed."
 PLOTS = {
     "search": Plot(_search),
     "steps": Plot(_steps, has=lambda result: result.steps),
-    "changes": Plot(
-        _changes,
-        has=lambda result: any(row.gain is not None for row in result.changes),
-        lacking="Nothing was changed.",
-    ),
+    "changes": Plot(_changes, has=lambda r: shapes.most(r.changes, "gain"), lacking=_NO_CHANGES),
     "mix": Plot(_mix, has=lambda result: result.mix),
 }

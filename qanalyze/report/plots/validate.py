@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from matplotlib.axes import Axes
 
-from qanalyze.report import view
+from qanalyze.report.formats import number
 from qanalyze.report.plots import canvas, shapes
 from qanalyze.report.plots.canvas import BLUE, GREY, RED, Plot
 from qanalyze.report.views.validate import DISTANCES, figure, title
@@ -27,15 +27,10 @@ def _described(result: ValidateResult, row: Changed) -> str:
 
 
 def _changed(ax: Axes, result: ValidateResult, top: int = shapes.BARS) -> None:
-    rows = shapes.least(result.changed, lambda row: -row.distance, top)
-    distances = [row.distance for row in rows]
-    shapes.bars(
-        ax,
-        [_described(result, row) for row in rows],
-        distances,
-        [view.number(distance) for distance in distances],
-        color=[RED if row.flips else BLUE for row in rows],
-    )
+    rows = shapes.most(result.changed, "distance", top)
+    names, distances = [_described(result, row) for row in rows], [row.distance for row in rows]
+    colours = [RED if row.flips else BLUE for row in rows]
+    shapes.bars(ax, names, distances, [number(d) for d in distances], color=colours)
     subtitle = shapes.some_of(len(rows), result.samples, "sample") + "."
     subtitle += " Red: the prediction changed." * any(row.flips for row in rows)
     across = f"distance from the float output ({DISTANCES[result.task]})"
@@ -51,7 +46,7 @@ def _distances(ax: Axes, result: ValidateResult) -> None:
         ax.axvspan(shares[~finite][0], 100, color=RED, alpha=0.3, label="NaN or infinite")
     ax.set_xlim(0, 101)
     ax.set_ylim(bottom=0)
-    subtitle = f"The median is {view.number(distances[len(distances) // 2])}."
+    subtitle = f"The median is {number(distances[len(distances) // 2])}."
     across = "samples, from the least changed (%)"
     canvas.finish(ax, "Change over all samples", subtitle, x=across, y=DISTANCES[result.task])
 

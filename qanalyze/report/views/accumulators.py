@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from qanalyze.report import view
-from qanalyze.report.view import Block, Column, Display, Text
+from qanalyze.report.formats import count, plural
+from qanalyze.report.view import Block, Column, Display, Table, Text
 from qanalyze.report.views import common
 from qanalyze.results.base import Skipped
 from qanalyze.results.stats import StatsResult
 
-_FIELDS = {
-    "name": Column("node", name=True),
-    "op": Column("op", optional=True),
-    "overflow_dot": Column("dot over", view.count),
-    "overflow_acc": Column("acc over", view.count),
-    "acc_bits_needed": Column("needed", view.count),
-    "acc_bits_worst": Column("worst", view.count),
-}
+_COLUMNS = (
+    Column("node", "name", name=True),
+    Column("op", "op", optional=True),
+    Column("dot over", "overflow_dot", count),
+    Column("acc over", "overflow_acc", count),
+    Column("needed", "acc_bits_needed", count),
+    Column("worst", "acc_bits_worst", count),
+)
 _MEANING = (
     "over: sums that do not fit, without (dot) and with (acc) the bias. needed: bits for this "
     "data. worst: bits for any input."
@@ -37,12 +37,12 @@ def accumulator_blocks(result: StatsResult, display: Display) -> list[Block]:
     needed = max(row.acc_bits_needed or 0 for row in rows)
     worst = max(row.acc_bits_worst or 0 for row in rows)
     verdict = (
-        f"With {bits}-bit accumulators, {over or 'none'} of {view.plural(len(rows), 'product')} "
+        f"With {bits}-bit accumulators, {over or 'none'} of {plural(len(rows), 'product')} "
         f"{'overflow' if over > 1 else 'overflows'}. This data needs {needed} bits, and no input "
         f"can need more than {worst}."
     )
     ranked = sorted(rows, key=lambda r: (-(r.acc_bits_needed or 0), -(r.overflow_acc or 0)))
     shown = display.cut(rows if display.all else ranked)
     more = f" The widest {len(shown)} of {len(rows)}." if len(shown) < len(rows) else ""
-    table = common.table_of("", _FIELDS, shown, _MEANING + more)
+    table = Table("", _COLUMNS, shown, _MEANING + more).without_empty_columns()
     return [Text(verdict, "bad" if over else "good"), table, *skipped]

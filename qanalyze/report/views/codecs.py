@@ -3,34 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
-from qanalyze.report.view import (
-    MISSING,
-    Block,
-    Column,
-    Display,
-    Facts,
-    Table,
-    Text,
-    cosine,
-    decibels,
-    number,
-    percent,
-    plural,
-    size,
-)
+from qanalyze.report.formats import MISSING, cosine, decibels, number, percent, plural, size, times
+from qanalyze.report.view import Block, Column, Display, Facts, Table, Text
 from qanalyze.report.views.common import skipped_blocks
 from qanalyze.results.codecs import CodecsResult, CodecTensorRow, CodecTrial
 
 _BEST = "* a best trade-off: nothing else is as small and as good."
-
-
-def times(ratio: float | None) -> str:
-    """A compression ratio."""
-    return (
-        MISSING if ratio is None else f"{ratio:.{2 if ratio < 10 else 1 if ratio < 100 else 0}f}x"
-    )
 
 
 def blocks(result: CodecsResult, display: Display) -> list[Block]:
@@ -56,29 +38,14 @@ def _described(row: CodecTensorRow) -> str:
 
 def _trials(result: CodecsResult, title: str, trials: Sequence[CodecTrial]) -> Table:
     ordered = sorted((t for t in trials if not t.refused), key=lambda trial: trial.bytes or 0)
-    rows = [
-        ["*" if trial.best else "", trial.codec, trial.bytes, trial.ratio, *_cells(trial)]
-        for trial in ordered
-    ]
-    columns = [
-        Column(""),
-        Column("codec", name=True),
-        Column("bytes", size),
-        Column("ratio", times),
-    ]
-    if result.steps:
-        return Table(title, [*columns, *_STEP_COLUMNS], rows, f"{_BEST} {_step_caption(result)}")
-    columns += [
-        Column("dB", decibels),
-        Column("cos", cosine),
-        Column("kept/asked", _density),
-        Column("enc/dec ms", _times_taken),
-    ]
-    return Table(title, columns, rows, f"{_BEST} Kept and asked are percentages of the elements.")
+    best = Column("", lambda trial: "*" if trial.best else "")
+    figures = _STEP_COLUMNS if result.steps else _SINGLE_STEP_COLUMNS
+    columns = [best, Column("codec", "codec", name=True), _BYTES, _RATIO, *figures]
+    return Table(title, columns, ordered, f"{_BEST} {_caption(result)}")
 
 
-def _density(pair: tuple[float, float] | None) -> str:
-    return MISSING if pair is None else "/".join(number(100 * share) for share in pair)
+def _density(pair: tuple[Any, Any]) -> str:
+    return MISSING if pair[0] is None else "/".join(number(100 * share) for share in pair)
 
 
 def _times_taken(pair: tuple[float, float]) -> str:
@@ -89,32 +56,37 @@ def _span(pair: tuple[float, float]) -> str:
     return "-".join(dict.fromkeys(times(ratio)[:-1] for ratio in pair)) + "x"
 
 
-_STEP_COLUMNS = (
-    Column("by step", _span),
-    Column("plain dB", decibels),
-    Column("feedback dB", decibels),
-    Column("step dB", decibels, optional=True),
-    Column("kept", percent, optional=True),
-    Column("enc/dec ms", _times_taken, optional=True),
+def _ratio_range(trial: Any) -> tuple[float, float]:
+    ratios = [ratio for ratio in trial.history.ratio if ratio is not None]
+    return min(ratios, default=0.0), max(ratios, default=0.0)
+
+
+_BYTES, _RATIO = Column("bytes", "bytes", size), Column("ratio", "ratio", times)
+_QSNR = Column("dB", "qsnr", decibels)
+_TIMES = Column("enc/dec ms", lambda t: (t.encode_ms, t.decode_ms), _times_taken)
+_SINGLE_STEP_COLUMNS = (
+    _QSNR,
+    Column("cos", "cos", cosine),
+    Column("kept/asked", lambda t: (t.density, t.asked_density), _density),
+    _TIMES,
 )
-
-
-def _cells(trial: CodecTrial) -> list[Any]:
-    taken = (trial.encode_ms, trial.decode_ms)
-    if trial.history is None:
-        density = None if trial.density is None else (trial.density, trial.asked_density)
-        return [trial.qsnr, trial.cos, density, taken]
-    history = trial.history
-    ratios = [ratio for ratio in history.ratio if ratio is not None] or [0.0]
-    last = [_last(history.qsnr_plain), _last(history.qsnr_feedback)]
-    return [(min(ratios), max(ratios)), *last, trial.qsnr, trial.density, taken]
+_STEP_COLUMNS = (
+    Column("by step", _ratio_range, _span),
+    Column("plain dB", lambda t: _last(t.history.qsnr_plain), decibels),
+    Column("feedback dB", lambda t: _last(t.history.qsnr_feedback), decibels),
+    Column("step dB", "qsnr", decibels, optional=True),
+    Column("kept", "density", percent, optional=True),
+    replace(_TIMES, optional=True),
+)
 
 
 def _last(curve: Sequence[float | None]) -> float | None:
     return next((figure for figure in reversed(curve) if figure is not None), None)
 
 
-def _step_caption(result: CodecsResult) -> str:
+def _caption(result: CodecsResult) -> str:
+    if not result.steps:
+        return "Kept and asked are percentages of the elements."
     way = "with" if result.settings.get("error_feedback") else "without"
     return (
         "Plain and feedback dB compare the sum of all decoded steps with the sum of the inputs, "
@@ -123,26 +95,23 @@ def _step_caption(result: CodecsResult) -> str:
 
 
 def _tensors(result: CodecsResult, display: Display) -> Table:
-    """The largest tensors, each with one codec: its own best for the target, or a common one."""
+    """The largest tensors, each with the codec recommended for it, or else a common codec."""
     usual = result.recommended or _typical(result.totals)
-    largest = display.cut(sorted(result.tensors, key=lambda row: -row.bytes))
-    own = any(row.recommended for row in result.tensors)
-    rows = []
-    for row in largest:
-        codec = row.recommended if own else usual
-        trial = next((t for t in row.codecs if t.codec == codec and not t.refused), None)
-        if trial is not None:
-            figures = _cells(trial)[:3] if result.steps else [trial.bytes, trial.qsnr]
-            rows.append([row.name, *[codec] * own, trial.ratio, *figures])
-    last = _STEP_COLUMNS[:3] if result.steps else (Column("bytes", size), Column("dB", decibels))
-    columns = [Column("tensor", name=True), *[Column("codec")] * own, Column("ratio", times), *last]
-    title = "Each tensor with its own smallest codec" if own else f"Each tensor with {usual}"
-    count = f"The {len(rows)} largest of {len(result.tensors)}. " * (
-        len(rows) < len(result.tensors)
-    )
-    return Table(
-        title, columns, rows, f"{count}--all lists every codec on every tensor.", main=True
-    )
+    per_tensor = any(row.recommended for row in result.tensors)
+    rows = [
+        SimpleNamespace(tensor=row.name, **vars(trial))
+        for row in display.cut(sorted(result.tensors, key=lambda row: -row.bytes))
+        for trial in row.codecs
+        if trial.codec == (row.recommended if per_tensor else usual) and not trial.refused
+    ]
+    codec = [Column("codec", "codec")] if per_tensor else []
+    figures = _STEP_COLUMNS[:3] if result.steps else (_BYTES, _QSNR)
+    columns = [Column("tensor", "tensor", name=True), *codec, _RATIO, *figures]
+    title = f"Each tensor with {'its own smallest codec' if per_tensor else usual}"
+    caption = "--all lists every codec on every tensor."
+    if len(rows) < len(result.tensors):
+        caption = f"The {len(rows)} largest of {len(result.tensors)}. {caption}"
+    return Table(title, columns, rows, caption, main=True)
 
 
 def _typical(totals: Sequence[CodecTrial]) -> str | None:
@@ -172,6 +141,7 @@ def _advice(result: CodecsResult) -> Iterator[Block]:
     else:
         figures = f"{size(chosen.bytes)}, {times(chosen.ratio)}, {decibels(chosen.quality)} dB"
         yield Text(f"For {_target(result)}, use {chosen.codec} ({figures}).", "good")
-    own = [t.bytes or 0 for row in result.tensors for t in row.codecs if t.codec == row.recommended]
-    if len(own) == len(result.tensors) > 1 and (chosen is None or sum(own) < (chosen.bytes or 0)):
-        yield Text(f"With its own codec for each tensor, the total is {size(sum(own))}.")
+    sizes = [t.bytes or 0 for r in result.tensors for t in r.codecs if t.codec == r.recommended]
+    smaller = chosen is None or sum(sizes) < (chosen.bytes or 0)
+    if smaller and len(sizes) == len(result.tensors) > 1:
+        yield Text(f"With its own codec for each tensor, the total is {size(sum(sizes))}.")

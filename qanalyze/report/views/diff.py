@@ -4,29 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 
 from qanalyze.errors import OptionError, listing
-from qanalyze.report.view import (
-    Block,
-    Column,
-    Display,
-    Facts,
-    Table,
-    Text,
-    cosine,
-    count,
-    decibels,
-    number,
-    plural,
-)
+from qanalyze.report.formats import cosine, count, decibels, number, plural
+from qanalyze.report.view import Block, Column, Display, Facts, Table, Text
+from qanalyze.report.views.common import excluded_values, sorted_by
 from qanalyze.results.diff import DiffResult, DiffRow
 
 _WORST_FIRST = {"qsnr": 1, "qsnr_min": 1, "cos": 1, "cos_min": 1, "av_err": -1, "max_err": -1}
 _FIGURES = (
-    Column("dB", decibels),
-    Column("cos", cosine),
-    Column("max err", number),
-    Column("av err", number, optional=True),
+    Column("dB", "qsnr", decibels),
+    Column("cos", "cos", cosine),
+    Column("max err", "max_err", number),
+    Column("av err", "av_err", number, optional=True),
 )
 
 
@@ -40,16 +31,12 @@ def blocks(result: DiffResult, display: Display) -> list[Block]:
     if display.channels is not None:
         shown.append(_slices(result[display.channels], display))
     elif sliced:
-        shown.append(_slices(min(sliced, key=_qsnr), display))
-    if remarks := list(_remarks(compared)):
+        shown.append(_slices(sorted_by(sliced, "qsnr")[0], display))
+    if remarks := list(excluded_values(compared, 3)):
         shown.append(Facts("Left out of the sums", remarks, "warn"))
     if others := list(_not_compared(result, display)):
         shown.append(Facts("Not compared", others, "warn"))
     return shown
-
-
-def _qsnr(row: DiffRow) -> float:
-    return -math.inf if row.qsnr is None else row.qsnr
 
 
 def _verdict(result: DiffResult, compared: Sequence[DiffRow]) -> Text:
@@ -63,7 +50,7 @@ def _verdict(result: DiffResult, compared: Sequence[DiffRow]) -> Text:
     if not differing:
         whole = len(compared) == total and not any(row.nonfinite for row in compared)
         return Text(f"{start}, with no difference.", "good" if whole else "warn")
-    worst = min(differing, key=_qsnr)
+    worst = sorted_by(differing, "qsnr")[0]
     text = f"{start}. The worst is {worst.name}, at {decibels(worst.qsnr)} dB."
     if differing[0] is not worst:
         text += f" The first that differs is {differing[0].name}."
@@ -81,40 +68,24 @@ def _tensors(compared: Sequence[DiffRow], display: Display) -> Table:
 
     ordered = display.all and display.sort is None and display.top is None
     rows = display.cut(compared if ordered else sorted(compared, key=badness))
-    return Table(
-        "Tensors" if ordered else f"Tensors, worst {key} first",
-        [
-            Column("tensor", name=True),
-            *_FIGURES,
-            Column("worst sample dB", decibels, optional=True),
-        ],
-        [[row.name, row.qsnr, row.cos, row.max_err, row.av_err, row.qsnr_min] for row in rows],
-        f"{len(rows)} of {len(compared):,}. --all lists them in order."
-        * (len(rows) < len(compared)),
-        main=True,
-    )
+    title = "Tensors" if ordered else f"Tensors, worst {key} first"
+    worst_sample = Column("worst sample dB", "qsnr_min", decibels, optional=True)
+    columns = [Column("tensor", "name", name=True), *_FIGURES, worst_sample]
+    more = f"{len(rows)} of {len(compared):,}. --all lists them in order."
+    return Table(title, columns, rows, more if len(rows) < len(compared) else "", main=True)
 
 
 def _slices(row: DiffRow, display: Display) -> Table:
     if row.slices is None:
         raise OptionError(f"{row.name!r} has no slices. Run diff with an --axis that it has.")
-    slices = list(enumerate(row.slices))
-    if not display.all:
-        slices.sort(key=lambda pair: math.inf if pair[1].qsnr is None else pair[1].qsnr)
-    rows = [[at, s.qsnr, s.cos, s.max_err, s.av_err, s.mean_err] for at, s in display.cut(slices)]
+    slices = [SimpleNamespace(index=at, **vars(figures)) for at, figures in enumerate(row.slices)]
+    rows = display.cut(slices if display.all else sorted_by(slices, "qsnr"))
     return Table(
         f"Slices of {row.name} along axis {row.chan_axis}" + ", worst first" * (not display.all),
-        [Column("slice", count), *_FIGURES, Column("mean A−B", number)],
+        [Column("slice", "index", count), *_FIGURES, Column("mean A−B", "mean_err", number)],
         rows,
         f"{len(rows)} of {len(slices):,}. --channels NAME shows another tensor's.",
     )
-
-
-def _remarks(compared: Sequence[DiffRow]) -> Iterator[tuple[str, str]]:
-    for key, what in (("nonfinite", "NaN or infinite"), ("sentinels", "mask sentinel")):
-        if rows := [row for row in compared if getattr(row, key)]:
-            values = plural(sum(getattr(row, key) for row in rows), f"{what} value")
-            yield "-", f"{values} in {listing((row.name for row in rows), 3)}."
 
 
 def _not_compared(result: DiffResult, display: Display) -> Iterator[tuple[str, str]]:

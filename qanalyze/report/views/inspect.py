@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from qanalyze.errors import listing
-from qanalyze.report import view
-from qanalyze.report.view import Block, Column, Display, Text
+from qanalyze.report.formats import decibels, number, percent
+from qanalyze.report.view import Block, Column, Display, Table, Text
 from qanalyze.report.views import common
 from qanalyze.results.inspect import InspectResult
 
-_FIELDS = {
-    "side": Column("side"),
-    "name": Column("tensor", name=True),
-    "qsnr": Column("QSNR dB", view.decibels),
-    "min": Column("min", view.number),
-    "max": Column("max", view.number),
-    "format": Column("quantizer"),
-    "clipped": Column("clipped", view.percent, optional=True),
-    "quant_min": Column("low", view.number, optional=True),
-    "quant_max": Column("high", view.number, optional=True),
-}
+_COLUMNS = [
+    Column("side", "side"),
+    Column("tensor", "name", name=True),
+    Column("QSNR dB", "qsnr", decibels),
+    Column("min", "min", number),
+    Column("max", "max", number),
+    Column("quantizer", "format"),
+    Column("clipped", "clipped", percent, optional=True),
+    Column("low", "quant_min", number, optional=True),
+    Column("high", "quant_max", number, optional=True),
+]
 
 
 def blocks(result: InspectResult, display: Display) -> list[Block]:
@@ -31,10 +31,8 @@ def blocks(result: InspectResult, display: Display) -> list[Block]:
         f"{common.samples_phrase(result, result.samples)}"
     )
     caption = "QSNR counts all error up to there. Min and max are of the float values."
-    shown: list[Block] = [
-        Text(headline),
-        common.table_of("", _FIELDS, result.tensors, caption, main=True),
-    ]
+    table = Table("", _COLUMNS, result.tensors, caption, main=True)
+    shown: list[Block] = [Text(headline), table.without_empty_columns()]
     for row in result.tensors:
         if row.not_comparable:
             shown.append(Text(f"{row.name} is not comparable: {row.not_comparable}.", "warn"))

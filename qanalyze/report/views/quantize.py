@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from qanalyze.report import view
+from qanalyze.report.formats import plural
 from qanalyze.report.view import Block, Display, Text
 from qanalyze.report.views import common
 from qanalyze.results.quantize import QuantizeResult
@@ -10,12 +10,11 @@ from qanalyze.results.quantize import QuantizeResult
 
 def blocks(result: QuantizeResult, display: Display) -> list[Block]:
     """The size, the outputs and the weights."""
-    measured = (
-        f" Measured on {common.samples_phrase(result, result.samples)}." if result.samples else ""
-    )
+    samples = common.samples_phrase(result, result.samples)
+    measured = f" Measured on {samples}." if result.samples else ""
     headline = (
         f"{result.settings.get('model')} as {result.settings.get('scheme')}: "
-        f"{view.plural(len(result.quantized), 'node')} quantized, "
+        f"{plural(len(result.quantized), 'node')} quantized, "
         f"{common.size_change(result.bytes_before, result.bytes_after)}.{measured}"
     )
     return [

@@ -3,42 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from qanalyze.errors import OptionError, listing
-from qanalyze.report.view import (
-    MISSING,
-    Block,
-    Column,
-    Display,
-    Facts,
-    Table,
-    Text,
-    count,
-    number,
-    percent,
-    plural,
-)
-from qanalyze.report.views.common import skipped_blocks
+from qanalyze.report.formats import MISSING, count, number, percent, plural
+from qanalyze.report.view import Block, Column, Display, Facts, Table, Text
+from qanalyze.report.views.common import excluded_values, skipped_blocks, sorted_by
 from qanalyze.results.ranges import OUTLIER_SIGMAS, RangeRow, RangesResult
 
-_ORDERS: dict[str, Callable[[RangeRow], float | None]] = {
-    "max_sigmas": lambda row: row.max_sigmas,
-    "chan_spread": lambda row: row.chan_spread,
-    "outliers": lambda row: row.outliers,
-    "int_bits": lambda row: row.int_bits,
-    "max": lambda row: row.max,
-    "min": lambda row: None if row.min is None else -row.min,
-    "std": lambda row: row.std,
-    "zeros": lambda row: row.zeros,
-    "clipped": lambda row: row.clipped,
-}
+_SORT_KEYS = "max_sigmas chan_spread outliers int_bits max min std zeros clipped".split()  # noqa: SIM905
 _BARS = " ▁▂▃▄▅▆▇█"
 _BAR_COUNT = 64
-
-
-def _times(ratio: float | None) -> str:
-    return MISSING if ratio is None else f"{number(ratio)}x"
 
 
 def _sigmas(value: float | None) -> str:
@@ -46,17 +21,17 @@ def _sigmas(value: float | None) -> str:
 
 
 _COLUMNS = (
-    Column("tensor", name=True),
-    Column("min", number),
-    Column("max", number),
-    Column("std", number),
-    Column("peak", _sigmas),
-    Column("spread", _times),
-    Column("bits", count),
-    Column("zeros", percent, optional=True),
-    Column("outliers", count, optional=True),
-    Column("mean", number, optional=True),
-    Column("op", optional=True),
+    Column("tensor", "name", name=True),
+    Column("min", "min", number),
+    Column("max", "max", number),
+    Column("std", "std", number),
+    Column("peak", "max_sigmas", _sigmas),
+    Column("spread", "chan_spread", lambda ratio: f"{number(ratio)}x"),
+    Column("bits", "int_bits", count),
+    Column("zeros", "zeros", percent, optional=True),
+    Column("outliers", "outliers", count, optional=True),
+    Column("mean", "mean", number, optional=True),
+    Column("op", "op", optional=True),
 )
 _LEGEND = (
     "Peak: the farthest value from the mean. Spread: the widest channel over the median one. "
@@ -98,39 +73,28 @@ def _table(
     result: RangesResult, title: str, rows: Sequence[RangeRow], display: Display, last: bool
 ) -> Table:
     key = display.sort or "max_sigmas"
-    if key not in _ORDERS:
-        raise OptionError(f"--sort is {key!r}. Choose {listing(_ORDERS, 20)}.")
+    if key not in _SORT_KEYS:
+        raise OptionError(f"--sort is {key!r}. Choose {listing(_SORT_KEYS, 20)}.")
     shown = rows
     narrowed = not (display.all or display.sort or result.settings.get("include"))
     if narrowed and any(row.quantized for row in rows):
         shown = [row for row in rows if row.quantized]
         title += f" that {result.settings['scheme']} quantizes"
     if not display.all or display.sort or display.top:
-        shown = sorted(shown, key=lambda r: math.inf if (v := _ORDERS[key](r)) is None else -v)
+        shown = sorted_by(shown, key, descending=key != "min")
         title += f", by {key}" if display.sort else ", longest tail first"
     if not display.all:  # a tensor that is only reshaped or moved would fill the list
         alike = {(row.min, row.max, row.elements): None for row in shown}
         firsts = {(row.min, row.max, row.elements): row for row in reversed(shown)}
         shown = [firsts[figures] for figures in alike]
     shown = display.cut(shown)
-    cells = [
-        [
-            *(row.name, row.min, row.max, row.std, row.max_sigmas, row.chan_spread, row.int_bits),
-            *(row.zeros, row.outliers, row.mean, row.op),
-        ]
-        for row in shown
-    ]
     more = f"{len(shown)} of {len(rows):,}; --all lists every one. " * (len(shown) < len(rows))
-    return Table(title, _COLUMNS, cells, (more + _LEGEND * last).strip(), main=True)
+    return Table(title, _COLUMNS, shown, (more + _LEGEND * last).strip(), main=True)
 
 
 def _remarks(result: RangesResult) -> Iterator[tuple[str, str]]:
-    rows = result._rows()
-    for key, what in (("nonfinite", "NaN or infinite"), ("sentinels", "mask sentinel")):
-        if held := [row for row in rows if getattr(row, key)]:
-            values = plural(sum(getattr(row, key) for row in held), f"{what} value")
-            yield "-", f"{values} in {listing((row.name for row in held), 2)}."
-    if padded := sum(row.masked for row in rows):
+    yield from excluded_values(result._rows(), 2)
+    if padded := sum(row.masked for row in result._rows()):
         yield "-", f"The padding of {plural(padded, 'tensor')}, by {result.settings['mask']}."
 
 
@@ -162,8 +126,7 @@ def _one_tensor(row: RangeRow, display: Display) -> list[Block]:
         if not display.all:
             ends.sort(key=lambda end: -max(-(end[1] or 0), end[2] or 0))
         title = f"{plural(len(ends), 'channel')} along axis {row.chan_axis}"
-        columns = [Column("channel", count), Column("min", number), Column("max", number)]
-        shown.append(
-            Table(title + ", widest first" * (not display.all), columns, display.cut(ends))
-        )
+        title += "" if display.all else ", widest first"
+        columns = [Column("channel", 0, count), Column("min", 1, number), Column("max", 2, number)]
+        shown.append(Table(title, columns, display.cut(ends)))
     return shown

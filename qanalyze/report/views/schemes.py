@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from qanalyze.report import view
+from qanalyze.report.formats import cosine, decibels, size
 from qanalyze.report.view import Block, Column, Display, Facts, Table, Text
 from qanalyze.report.views import common, stats
 from qanalyze.results.schemes import SchemesResult
@@ -12,40 +12,34 @@ from qanalyze.results.schemes import SchemesResult
 
 def blocks(result: SchemesResult, display: Display) -> list[Block]:
     """One row for each scheme. A flag about nodes adds each scheme's own view."""
-    fields = {
-        "name": Column("scheme"),
-        "bytes_after": Column("size", view.size),
-        "output_qsnr": Column("QSNR dB", view.decibels),
-        "qsnr_optimized": Column("optimised", view.decibels),
-        "cos": Column("cosine", view.cosine),
-        "worst_node": Column("adds the most error", name=True),
-    }
+    columns = [
+        Column("scheme", "name"),
+        Column("size", "bytes_after", size),
+        Column("QSNR dB", "output_qsnr", decibels),
+        Column("optimised", "qsnr_optimized", decibels),
+        Column("cosine", "cos", cosine),
+        Column("adds the most error", "worst_node", name=True),
+    ]
     shown: list[Block] = [
         Text(
-            f"{result.settings.get('model')} ({view.size(first.bytes_before)}), on "
+            f"{result.settings.get('model')} ({size(first.bytes_before)}), on "
             f"{common.samples_phrase(result, first.samples)}"
         )
         for first in result.results[:1]
     ]
     caption = "Figures are those of the worst output. --top N adds each scheme's nodes."
-    shown.append(common.table_of("", fields, result._rows(), caption, main=True))
+    shown.append(Table("", columns, result._rows(), caption, main=True).without_empty_columns())
     remarks: dict[str, list[str]] = {}
-    for own in result.results:
-        causes = [f"Finding: {finding.cause}." for finding in own.findings]
-        for note in [*causes, *own.notes]:
+    for run in result.results:
+        causes = [f"Finding: {finding.cause}." for finding in run.findings]
+        for note in [*causes, *run.notes]:
             if note not in result.notes:
-                remarks.setdefault(note, []).append(str(own.settings.get("scheme")))
+                remarks.setdefault(note, []).append(str(run.settings.get("scheme")))
     if remarks:
-        shown.append(
-            Facts("", [("-", f"{', '.join(names)}: {note}") for note, names in remarks.items()])
-        )
-    for own in (
-        result.results if display.top or display.sort or display.channels or display.all else ()
-    ):
-        shown += [_plain(block) for block in stats.blocks(own, display)]
+        lines = [("-", f"{', '.join(names)}: {note}") for note, names in remarks.items()]
+        shown.append(Facts("", lines))
+    if display.top or display.sort or display.channels or display.all:
+        # Node tables are not main tables here: `result[name]` takes a scheme's name.
+        for block in (block for run in result.results for block in stats.blocks(run, display)):
+            shown.append(replace(block, main=False) if isinstance(block, Table) else block)
     return shown
-
-
-def _plain(block: Block) -> Block:
-    """Only the table of schemes holds this result's own rows."""
-    return replace(block, main=False) if isinstance(block, Table) else block

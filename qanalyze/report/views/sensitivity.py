@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from qanalyze.report import view
+from qanalyze.report.formats import count, decibels, signed
 from qanalyze.report.view import Block, Column, Display, Table, Text
 from qanalyze.report.views import common
 from qanalyze.results.sensitivity import SensitivityResult
@@ -12,15 +12,10 @@ from qanalyze.results.sensitivity import SensitivityResult
 _NOTICEABLE = 0.05
 
 
-def signed(decibels: float | None) -> str:
-    """A gain, without its unit."""
-    return view.MISSING if decibels is None else f"{decibels:+z.2f}"
-
-
 def blocks(result: SensitivityResult, display: Display) -> list[Block]:
     """The verdict and the ranking."""
     whole, samples = result.output_qsnr, common.samples_phrase(result, result.samples)
-    state = "is exact" if whole == math.inf else f"has {view.decibels(whole)} dB"
+    state = "is exact" if whole == math.inf else f"has {decibels(whole)} dB"
     state = "has no figure" if whole is None else state
     headline = (
         f"{result.settings.get('model')} as {result.settings.get('scheme')}, on {samples}: the "
@@ -49,25 +44,14 @@ def _table(result: SensitivityResult, display: Display) -> Table:
     noun = "group" if grouped else "node"
     shown = display.cut(result.nodes)
     columns = [
-        Column(noun, name=True),
-        Column("nodes", view.count) if grouped else Column("op"),
-        Column("alone dB", view.decibels),
-        Column("gain dB", signed),
-        Column("blame"),
-        Column("weights dB", view.decibels, optional=True),
-    ]
-    rows = [
-        (
-            r.name,
-            len(r.members) if grouped else r.op,
-            r.output_qsnr,
-            r.gain,
-            r.blame,
-            r.weights_qsnr,
-        )
-        for r in shown
+        Column(noun, "name", name=True),
+        Column("nodes", lambda row: len(row.members), count) if grouped else Column("op", "op"),
+        Column("alone dB", "output_qsnr", decibels),
+        Column("gain dB", "gain", signed),
+        Column("blame", "blame"),
+        Column("weights dB", "weights_qsnr", decibels, optional=True),
     ]
     caption = f"Alone: the output with only this {noun} quantized. Gain: with only it in float."
     if len(shown) < len(result.nodes):
         caption += f" The worst {len(shown)} of {len(result.nodes)}; --all lists them all."
-    return Table("", columns, rows, caption, main=True)
+    return Table("", columns, shown, caption, main=True)

@@ -5,27 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from types import SimpleNamespace
 
-from qanalyze.report.view import (
-    Block,
-    Column,
-    Display,
-    Facts,
-    Table,
-    Text,
-    decibels,
-    number,
-    percent,
-    plural,
-    size,
-)
-from qanalyze.report.views.codecs import times
+from qanalyze.report.formats import decibels, number, percent, plural, size, times
+from qanalyze.report.view import Block, Column, Display, Facts, Table, Text
 from qanalyze.report.views.common import skipped_blocks
 from qanalyze.results.split import THINNED, CutRow, CutTrial, SplitResult
 
 _MOST_IN_FULL = 3
-"""So few cuts are shown with every codec."""
+"""Up to this many cuts, each gets a table of every codec."""
 _USUAL_ROWS = 20
+_SENT = Column("sent", "bytes", size)
 
 
 def blocks(result: SplitResult, display: Display) -> list[Block]:
@@ -36,14 +26,12 @@ def blocks(result: SplitResult, display: Display) -> list[Block]:
             shown += [_about(cut), _trials(result, cut)]
     else:
         shown.append(_cuts(result, display))
-    skipped = [item for item in result.skipped if item.reason != THINNED]  # a note tells of those
+    skipped = [item for item in result.skipped if item.reason != THINNED]  # a note counts those
     return [*shown, *_failures(result), *skipped_blocks(skipped, display, "Left out")]
 
 
 def _headline(result: SplitResult) -> str:
-    accuracy = (
-        "" if result.accuracy is None else f", and its accuracy is {percent(result.accuracy)}"
-    )
+    accuracy = f", and its accuracy is {percent(result.accuracy)}" * (result.accuracy is not None)
     return (
         f"{result.settings.get('model')}: {plural(len(result.cuts), 'cut')} on "
         f"{plural(result.samples, 'sample')}. Uncut, a sample takes {_macs(result.macs)} and "
@@ -51,14 +39,14 @@ def _headline(result: SplitResult) -> str:
     )
 
 
-def _macs(count: float) -> str:
+def _macs(macs: float) -> str:
     for unit, factor in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
-        if count >= factor:
-            return f"{number(count / factor)} {unit}MAC"
-    return f"{count:.0f} MAC"
+        if macs >= factor:
+            return f"{number(macs / factor)} {unit}MAC"
+    return f"{macs:.0f} MAC"
 
 
-def _floor(result: SplitResult) -> str:
+def _min_qsnr(result: SplitResult) -> str:
     return f"{number(result.settings.get('min_qsnr'))} dB"
 
 
@@ -79,7 +67,7 @@ def _advice(result: SplitResult) -> Iterator[Block]:
     alone = f"{number(result.device_only_ms)} ms"
     choice = result.recommended
     if choice is None:
-        yield Text(f"No codec keeps {_floor(result)} at any cut. {link}, uncut: {alone}.", "bad")
+        yield Text(f"No codec keeps {_min_qsnr(result)} at any cut. {link}, uncut: {alone}.", "bad")
         return
     cut = result[choice.name]
     action = "send the inputs" if cut.node is None else f"cut at {cut.name}"
@@ -91,7 +79,7 @@ def _advice(result: SplitResult) -> Iterator[Block]:
 
 
 def _codec(cut: CutRow, codec: str) -> str:
-    """Where nothing that crosses can bear loss, the codec that was asked for plays no part."""
+    """The codec's name, or "lossless" if every tensor at the cut is sent exactly anyway."""
     return "lossless" if codec != "none" and all(t.exact for t in cut.tensors) else codec
 
 
@@ -103,29 +91,17 @@ def _pick(cut: CutRow) -> CutTrial:
 
 
 def _quality_columns(result: SplitResult) -> list[Column]:
-    columns = [Column("dB", decibels)]
-    trials = [trial for cut in result.cuts for trial in cut.codecs]
-    if any(trial.agreement is not None for trial in trials):
-        columns.append(Column("top-1", percent))
+    columns = [Column("dB", "qsnr", decibels)]
+    if any(trial.agreement is not None for cut in result.cuts for trial in cut.codecs):
+        columns.append(Column("top-1", "agreement", percent))
     if result.accuracy is not None:
-        columns.append(Column("accuracy", percent))
-    return columns + [Column("ms", number)] * (result.device_only_ms is not None)
-
-
-def _quality(trial: CutTrial, columns: Sequence[Column]) -> list[float | None]:
-    cells = {
-        "dB": trial.qsnr,
-        "top-1": trial.agreement,
-        "accuracy": trial.accuracy,
-        "ms": trial.latency_ms,
-    }
-    return [cells[column.header] for column in columns]
+        columns.append(Column("accuracy", "accuracy", percent))
+    return columns + [Column("ms", "latency_ms", number)] * (result.device_only_ms is not None)
 
 
 def _device_share(cut: CutRow) -> float | None:
-    if total := cut.device_macs + cut.server_macs:
-        return cut.device_macs / total
-    return None
+    total = cut.device_macs + cut.server_macs
+    return cut.device_macs / total if total else None
 
 
 def _cuts(result: SplitResult, display: Display) -> Table:
@@ -135,25 +111,14 @@ def _cuts(result: SplitResult, display: Display) -> Table:
     if not timed:
         picks = _spread(picks, display.top or _USUAL_ROWS)
     picks = sorted(display.cut(picks, _USUAL_ROWS), key=lambda pick: pick[0].step)
-    quality = _quality_columns(result)
+    rows = [SimpleNamespace(cut=cut, **vars(trial)) for cut, trial in picks]
     columns = [
-        Column("cut", name=True),
-        Column("device", percent),
-        Column("raw", size, optional=True),
-        Column("codec"),
-        Column("sent", size),
-        *quality,
-    ]
-    rows = [
-        [
-            cut.name,
-            _device_share(cut),
-            cut.raw_bytes,
-            _codec(cut, t.codec),
-            t.bytes,
-            *_quality(t, quality),
-        ]
-        for cut, t in picks
+        Column("cut", lambda row: row.cut.name, name=True),
+        Column("device", lambda row: _device_share(row.cut), percent),
+        Column("raw", lambda row: row.cut.raw_bytes, size, optional=True),
+        Column("codec", lambda row: _codec(row.cut, row.codec)),
+        _SENT,
+        *_quality_columns(result),
     ]
     best = "quickest" if timed else "smallest"
     some = f"The {len(rows)} {'quickest' if timed else 'narrowest'} of {len(result.cuts)} cuts"
@@ -162,16 +127,16 @@ def _cuts(result: SplitResult, display: Display) -> Table:
         "Device is the share of the multiply-accumulates ahead of the cut. Bytes are for one "
         "sample. --all lists every codec at every cut."
     )
-    title += f", with the {best} codec that keeps {_floor(result)}"
+    title += f", with the {best} codec that keeps {_min_qsnr(result)}"
     if not all(trial.acceptable for _, trial in picks):
         title += " (or else the most exact)"
     return Table(title, columns, rows, caption, main=True)
 
 
-def _spread(picks: Sequence[tuple[CutRow, CutTrial]], count: int) -> list[tuple[CutRow, CutTrial]]:
-    """The cut that sends the least in each of `count` stretches along the model."""
+def _spread(picks: Sequence[tuple[CutRow, CutTrial]], parts: int) -> list[tuple[CutRow, CutTrial]]:
+    """The cut that sends the least in each of `parts` stretches along the model."""
     ordered = sorted(picks, key=lambda pick: pick[0].step)
-    edges = [len(ordered) * part // count for part in range(count + 1)]
+    edges = [len(ordered) * part // parts for part in range(parts + 1)]
     return [
         min(ordered[start:stop], key=lambda pick: (not pick[1].acceptable, pick[1].bytes or 0))
         for start, stop in pairwise(edges)
@@ -194,10 +159,8 @@ def _about(cut: CutRow) -> Facts:
 
 
 def _trials(result: SplitResult, cut: CutRow) -> Table:
-    quality = _quality_columns(result)
-    columns = [Column("codec", name=True), Column("sent", size), Column("ratio", times), *quality]
-    rows = [[t.codec, t.bytes, t.ratio, *_quality(t, quality)] for t in cut.codecs]
-    return Table("", columns, rows)
+    columns = [Column("codec", "codec", name=True), _SENT, Column("ratio", "ratio", times)]
+    return Table("", columns + _quality_columns(result), cut.codecs)
 
 
 def _failures(result: SplitResult) -> Iterator[Block]:

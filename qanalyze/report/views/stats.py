@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from qanalyze.errors import OptionError, listing
-from qanalyze.report import view
+from qanalyze.report.formats import cosine, count, decibels, number, percent, plural
 from qanalyze.report.view import Block, Column, Display, Table, Text
 from qanalyze.report.views import common
 from qanalyze.report.views.accumulators import accumulator_blocks
@@ -15,33 +15,33 @@ from qanalyze.report.views.common import least_first
 from qanalyze.report.views.findings import finding_blocks
 from qanalyze.results.stats import Coverage, NodeRow, StatsResult
 
-_FIELDS = {
-    "step": Column("step", view.count),
-    "name": Column("node", name=True),
-    "op": Column("op"),
-    "local_qsnr": Column("local", view.decibels),
-    "qsnr": Column("total", view.decibels),
-    "nonfinite": Column("NaN/inf", view.count),
-    "overflowed": Column("overflow", view.count),
-    "q_format": Column("Qm.n"),
-    "flushed": Column("flushed", view.count, optional=True),
-    "clipped": Column("clipped", view.percent, optional=True),
-    "cos": Column("cosine", view.cosine, optional=True),
-    "max_err": Column("max err", view.number, optional=True),
-    "av_err": Column("mean err", view.number, optional=True),
-    "format": Column("format", optional=True),
-}
-_ON_REQUEST = {
-    "min_err": Column("min err", view.number),
-    "qsnr_min": Column("worst sample", view.decibels),
-    "qsnr_max": Column("best sample", view.decibels),
-    "cos_min": Column("worst cosine", view.cosine),
-    "clip_share": Column("from clipping", view.percent),
-    "overflow_dot": Column("dot over", view.count),
-    "overflow_acc": Column("acc over", view.count),
-    "acc_bits_needed": Column("bits needed", view.count),
-    "acc_bits_worst": Column("worst case", view.count),
-}
+_COLUMNS = [
+    Column("step", "step", count),
+    Column("node", "name", name=True),
+    Column("op", "op"),
+    Column("local", "local_qsnr", decibels),
+    Column("total", "qsnr", decibels),
+    Column("NaN/inf", "nonfinite", count),
+    Column("overflow", "overflowed", count),
+    Column("Qm.n", "q_format"),
+    Column("flushed", "flushed", count, optional=True),
+    Column("clipped", "clipped", percent, optional=True),
+    Column("cosine", "cos", cosine, optional=True),
+    Column("max err", "max_err", number, optional=True),
+    Column("mean err", "av_err", number, optional=True),
+    Column("format", "format", optional=True),
+]
+_ON_REQUEST = [
+    Column("min err", "min_err", number),
+    Column("worst sample", "qsnr_min", decibels),
+    Column("best sample", "qsnr_max", decibels),
+    Column("worst cosine", "cos_min", cosine),
+    Column("from clipping", "clip_share", percent),
+    Column("dot over", "overflow_dot", count),
+    Column("acc over", "overflow_acc", count),
+    Column("bits needed", "acc_bits_needed", count),
+    Column("worst case", "acc_bits_worst", count),
+]
 _SHOWN_IF_ANY = ("nonfinite", "clipped")
 _ASCENDING = ("step", "local_qsnr", "qsnr", "qsnr_min", "qsnr_max", "cos", "cos_min")
 _TEXT = ("name", "op", "format", "q_format")
@@ -67,12 +67,10 @@ def blocks(result: StatsResult, display: Display) -> list[Block]:
 
 def _headline(result: StatsResult) -> Text:
     settings = result.settings
-    other = (
-        f"against {settings['other']}" if "other" in settings else f"as {settings.get('scheme')}"
-    )
+    how = f"against {settings['other']}" if "other" in settings else f"as {settings.get('scheme')}"
     shard = f", shard {result.shard.index}/{result.shard.count}" if result.shard else ""
     return Text(
-        f"{settings.get('model')} {other}, on {common.samples_phrase(result, result.samples)}"
+        f"{settings.get('model')} {how}, on {common.samples_phrase(result, result.samples)}"
         f"{shard}: {common.size_change(result.bytes_before, result.bytes_after)}"
     )
 
@@ -94,7 +92,7 @@ def _nodes(result: StatsResult, display: Display) -> list[Block]:
     has_local = any(row.local_qsnr is not None for row in rows)
     key = display.sort or ("step" if display.all else "local_qsnr" if has_local else "qsnr")
     key = _ALIASES.get(key, key)
-    known = _FIELDS | _ON_REQUEST
+    known = [str(column.source) for column in _COLUMNS + _ON_REQUEST]
     if key not in known:
         raise OptionError(f"--sort {key!r} is not a field. Choose from {listing(known, 30)}.")
     ranked = _sorted(rows, key)
@@ -106,40 +104,36 @@ def _nodes(result: StatsResult, display: Display) -> list[Block]:
     remarks = _remarks(rows, shown)
     if not shown:
         return [Text(" ".join(["No node adds error.", *remarks]))]
-    fields = {
-        name: replace(column, optional=False) if name == key else column
-        for name, column in known.items()
-        if name == key or name in _FIELDS
-        if name == key or name not in _SHOWN_IF_ANY or any(getattr(row, name) for row in shown)
-    }
+    columns = []
+    for column in _COLUMNS + _ON_REQUEST:
+        all_zero = column.source in _SHOWN_IF_ANY and not any(map(column.value, shown))
+        if column.source == key:
+            columns.append(replace(column, optional=False))
+        elif column in _COLUMNS and not all_zero:
+            columns.append(column)
     meaning = "QSNR in dB. local: the node's own error. total: all error up to there."
-    more = (
-        f"{len(shown)} of {len(rows):,} rows; --all lists them all."
-        if len(shown) < len(rows)
-        else ""
-    )
-    caption = " ".join(
-        filter(None, [meaning if has_local else "total: QSNR in dB.", more, *remarks])
-    )
-    return [common.table_of(title, fields, shown, caption, main=True)]
+    if len(shown) < len(rows):
+        remarks.insert(0, f"{len(shown)} of {len(rows):,} rows; --all lists them all.")
+    caption = " ".join([meaning if has_local else "total: QSNR in dB.", *remarks])
+    return [Table(title, columns, shown, caption, main=True).without_empty_columns()]
 
 
 def _sorted(rows: Sequence[NodeRow], key: str) -> list[NodeRow]:
     if key in _TEXT:
         return sorted(rows, key=lambda row: getattr(row, key) or "")
     if key in _ASCENDING:
-        return sorted(rows, key=lambda row: least_first(getattr(row, key)))
+        return common.sorted_by(rows, key)
     return sorted(rows, key=lambda row: -(getattr(row, key) or 0))
 
 
 def _remarks(rows: Sequence[NodeRow], shown: Sequence[NodeRow]) -> list[str]:
     remarks = []
     if broken := [row.name for row in rows if row.nonfinite]:
-        remarks.append(f"NaN or infinity in {view.plural(len(broken), 'row')}, first {broken[0]}.")
+        remarks.append(f"NaN or infinity in {plural(len(broken), 'row')}, first {broken[0]}.")
     if masks := [row.name for row in shown if row.sentinels]:
         remarks.append(f"Mask sentinels are left out of {listing(masks, 2)}.")
     if odd := [row for row in rows if row.not_comparable]:
-        amount = view.plural(len(odd), "row")
+        amount = plural(len(odd), "row")
         remarks.append(f"Not comparable: {amount}, first {odd[0].name} ({odd[0].not_comparable}).")
     return remarks
 
@@ -147,33 +141,32 @@ def _remarks(rows: Sequence[NodeRow], shown: Sequence[NodeRow]) -> list[str]:
 def _quantizers(result: StatsResult, display: Display) -> list[Block]:
     if not (display.all and result.quantizers):
         return []
-    fields = {
-        "tensor": Column("tensor", name=True),
-        "format": Column("format"),
-        "q_format": Column("Qm.n"),
-        "qsnr": Column("QSNR dB", view.decibels),
-        "clipped": Column("clipped", view.percent),
-        "clip_share": Column("of error", view.percent, optional=True),
-        "low": Column("low", view.number, optional=True),
-        "high": Column("high", view.number, optional=True),
-    }
-    return [common.table_of("Activation quantizers", fields, result.quantizers)]
+    columns = [
+        Column("tensor", "tensor", name=True),
+        Column("format", "format"),
+        Column("Qm.n", "q_format"),
+        Column("QSNR dB", "qsnr", decibels),
+        Column("clipped", "clipped", percent),
+        Column("of error", "clip_share", percent, optional=True),
+        Column("low", "low", number, optional=True),
+        Column("high", "high", number, optional=True),
+    ]
+    return [Table("Activation quantizers", columns, result.quantizers).without_empty_columns()]
 
 
 def _channels(row: NodeRow, display: Display) -> Block:
     if row.chan_qsnr is None or row.chan_err is None or row.chan_rms is None:
         reason = row.not_comparable or "it has no channel axis of a fixed size"
         return Text(f"{row.name} has no figures by channel: {reason}.", "warn")
-    cells = list(
-        zip(range(len(row.chan_qsnr)), row.chan_qsnr, row.chan_err, row.chan_rms, strict=False)
-    )
+    channels = range(len(row.chan_qsnr))
+    cells = list(zip(channels, row.chan_qsnr, row.chan_err, row.chan_rms, strict=False))
     if display.top is not None or display.sort is not None:
         cells = sorted(cells, key=lambda cell: least_first(cell[1]))[: display.top]
     columns = [
-        Column("channel", view.count),
-        Column("QSNR dB", view.decibels),
-        Column("mean of x - y", view.number),
-        Column("rms of x", view.number),
+        Column("channel", 0, count),
+        Column("QSNR dB", 1, decibels),
+        Column("mean of x - y", 2, number),
+        Column("rms of x", 3, number),
     ]
-    title = f"Channels of {row.name} (axis {row.chan_axis}, {view.decibels(row.qsnr)} dB in all)"
+    title = f"Channels of {row.name} (axis {row.chan_axis}, {decibels(row.qsnr)} dB in all)"
     return Table(title, columns, cells, "" if display.top else "--top N lists only the worst.")

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from qanalyze.report import view
+from qanalyze.report.formats import cosine, count, decibels, number, percent, plural, signed
 from qanalyze.report.view import Block, Column, Display, Facts, Table, Text
 from qanalyze.report.views import common
-from qanalyze.report.views.sensitivity import signed
-from qanalyze.results.tune import Quality, TuneResult, TuneStep
+from qanalyze.results.tune import TuneResult, TuneStep
 
 _STEPS = {
     "equalize": "equalize layers",
@@ -19,13 +18,13 @@ _ENDINGS = {"time limit": "The time limit ended the search.", "interrupted": "It
 
 
 def blocks(result: TuneResult, display: Display) -> list[Block]:
-    """The verdict, both figures, and the account."""
+    """The verdict, the search and held-out figures, the cost, and what was changed."""
     several = common.output_blocks(result.outputs, display) if len(result.outputs) > 1 else []
     return [
         _verdict(result),
         _qualities(result),
         *several,
-        _price(result),
+        _size_and_cost(result),
         _steps(result),
         *_changes(result, display),
     ]
@@ -49,35 +48,26 @@ def _verdict(result: TuneResult) -> Text:
 
 
 def _qualities(result: TuneResult) -> Table:
-    parts: dict[str, Quality | None] = {"searched on": result.search, "held out": result.held_out}
     columns = [
-        Column("data"),
-        Column("samples", view.count),
-        Column("QSNR dB", view.decibels),
-        Column("optimised", view.decibels),
-        Column("cosine", view.cosine),
+        Column("data", lambda quality: "searched on" if quality is result.search else "held out"),
+        Column("samples", "samples", count),
+        Column("QSNR dB", "output_qsnr", decibels),
+        Column("optimised", "qsnr_optimized", decibels),
+        Column("cosine", "cos", cosine),
     ]
     if result.search.drop is not None:
-        columns.append(Column("drop", lambda drop: view.number(drop + 0.0)))
-    rows = [
-        (part, q.samples, q.output_qsnr, q.qsnr_optimized, q.cos, q.drop)[: len(columns)]
-        for part, q in parts.items()
-        if q is not None
-    ]
-    return Table("", columns, rows)
+        columns.append(Column("drop", "drop", lambda drop: number(drop + 0.0)))  # never -0
+    return Table("", columns, [result.search, *([result.held_out] if result.held_out else [])])
 
 
-def _price(result: TuneResult) -> Facts:
+def _size_and_cost(result: TuneResult) -> Facts:
     lines = [("size", common.size_change(result.bytes_before, result.bytes_after))]
     if result.cost_float:
-        share, ratio = (
-            view.percent(result.cost / result.cost_float),
-            result.cost / result.cost_start,
-        )
+        share, ratio = percent(result.cost / result.cost_float), result.cost / result.cost_start
         lines.append(("cost", f"{share} of the float model's, {ratio:.2f} times the start's"))
     lines += [("mix", "weights x activations, by multiply-accumulates:")] if result.mix else []
     lines += [
-        ("", f"{row.formats}: {view.percent(row.share)}, {view.plural(row.nodes, 'node')}")
+        ("", f"{row.formats}: {percent(row.share)}, {plural(row.nodes, 'node')}")
         for row in result.mix
     ]
     return Facts("", lines)
@@ -85,30 +75,19 @@ def _price(result: TuneResult) -> Facts:
 
 def _steps(result: TuneResult) -> Table:
     columns = [
-        Column("step"),
-        Column("changes", view.count),
-        Column("QSNR dB", view.decibels),
-        Column("gain dB", signed),
-        Column("cost", view.percent),
+        Column("step", step_title),
+        Column("changes", lambda step: None if step.action == "start" else step.changes, count),
+        Column("QSNR dB", "output_qsnr", decibels),
+        Column("gain dB", "gain", signed),
+        Column("cost", "cost", percent),
     ]
-    rows = [
-        (
-            step_title(step),
-            None if step.action == "start" else step.changes,
-            step.output_qsnr,
-            step.gain,
-            step.cost,
-        )
-        for step in result.steps
-    ]
-    return Table("Steps, on the samples searched on", columns, rows)
+    return Table("Steps, on the samples searched on", columns, result.steps)
 
 
 def step_title(step: TuneStep) -> str:
     """A step in words."""
-    return _STEPS.get(step.action, step.action) + (
-        " (undone)" if step.changes and not step.kept else ""
-    )
+    title = _STEPS.get(step.action, step.action)
+    return f"{title} (undone)" if step.changes and not step.kept else title
 
 
 def _changes(result: TuneResult, display: Display) -> list[Block]:
@@ -116,12 +95,12 @@ def _changes(result: TuneResult, display: Display) -> list[Block]:
         return []
     ranked = sorted(result.changes, key=lambda change: -(change.gain or 0))
     shown = display.cut(result.changes if display.all else ranked)
-    columns = [Column("node or tensor", name=True), Column("change"), Column("gain dB", signed)]
-    rows = [
-        (c.name, c.detail if c.action == "raise" else f"{c.action}: {c.detail}", c.gain)
-        for c in shown
+    columns = [
+        Column("node or tensor", "name", name=True),
+        Column("change", lambda c: c.detail if c.action == "raise" else f"{c.action}: {c.detail}"),
+        Column("gain dB", "gain", signed),
     ]
     caption = "Each gain is an estimate, for that change alone."
     if len(shown) < len(ranked):
         caption += f" The best {len(shown)} of {len(ranked)}; --all lists them all."
-    return [Table("Changes", columns, rows, caption, main=True)]
+    return [Table("Changes", columns, shown, caption, main=True)]

@@ -3,21 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
-from qanalyze.report.view import (
-    MISSING,
-    Block,
-    Column,
-    Display,
-    Table,
-    Text,
-    count,
-    number,
-    percent,
-    plural,
-    words,
-)
+from qanalyze.report.formats import MISSING, count, number, percent, plural
+from qanalyze.report.view import Block, Column, Display, Table, Text
 from qanalyze.results.validate import Score, ValidateResult
 
 _TITLES = {
@@ -37,7 +25,7 @@ _BETWEEN_MODELS = ("agreement", "kl", "deviation", "cosine", "recall")
 DISTANCES = {"classification": "KL", "regression": "RMS difference", "embedding": "1 − cos"}
 _CHANGED_ROWS = 5
 _NOTABLE = 0.1
-"""The optimised figure is shown if it is this share of the change away from the plain one."""
+"""The optimised figure is shown if it differs from the plain one by this share of the change."""
 
 
 def title(score: Score) -> str:
@@ -59,16 +47,12 @@ def _change(score: Score, value: float) -> str:
 
 
 def _interval(score: Score) -> str:
-    """Of the change; or of the figure itself, for one that compares the two models."""
+    """The 95% interval of the change, or of the figure if it already compares two models."""
     if score.low is None or score.high is None:
         return MISSING
     if score.name in _BETWEEN_MODELS:
         return " to ".join(figure(score, score.reference + end) for end in (score.low, score.high))
     return f"{_change(score, score.low)} to {_change(score, score.high)}"
-
-
-def _right(value: Any) -> str:
-    return words(value)
 
 
 def blocks(result: ValidateResult, display: Display) -> list[Block]:
@@ -114,26 +98,20 @@ def _verdict(result: ValidateResult) -> Text:
 
 
 def _metrics(result: ValidateResult) -> Table:
-    paired = any(score.name not in _BETWEEN_MODELS for score in result.metrics)
-    headers = ["float", "quantized", "change", "95% interval"]
-    rows = []
-    for score in result.metrics:
-        own = score.name not in _BETWEEN_MODELS
-        before = figure(score, score.reference) if own else ""
-        change = _change(score, score.change) if own else ""
-        rows.append(
-            [title(score), before, figure(score, score.candidate), change, _interval(score)]
-        )
-    kept = [0, 1, 2, 3, 4] if paired else [0, 2, 4]
-    columns = [Column("metric"), *(Column(header, _right) for header in headers)]
-    points = any(score.name in _SHARES[:3] for score in result.metrics)
-    caption = "An interval beside a change is the change's, paired by sample." * paired
-    return Table(
-        f"{result.task.capitalize()}, on the output {result.output}",
-        [columns[index] for index in kept],
-        [[row[index] for index in kept] for row in rows],
-        caption + " Changes in a percentage are in points." * points,
-    )
+    paired = [score for score in result.metrics if score.name not in _BETWEEN_MODELS]
+    columns = [
+        Column("metric", title),
+        Column("float", lambda s: figure(s, s.reference) if s in paired else "", str),
+        Column("quantized", lambda s: figure(s, s.candidate), str),
+        Column("change", lambda s: _change(s, s.change) if s in paired else "", str),
+        Column("95% interval", _interval, str),
+    ]
+    columns = [column for column in columns if any(map(column.value, result.metrics))]
+    caption = "An interval beside a change is the change's, paired by sample." if paired else ""
+    if any(score.name in _SHARES for score in paired):
+        caption += " Changes in a percentage are in points."
+    heading = f"{result.task.capitalize()}, on the output {result.output}"
+    return Table(heading, columns, result.metrics, caption)
 
 
 def _changed(result: ValidateResult, display: Display) -> Table:
@@ -148,17 +126,15 @@ def _changed(result: ValidateResult, display: Display) -> Table:
         name = (result.classes or [])[int(value)] if known else str(value) if value >= 0 else "NaN"
         return name if confidence is None else f"{name} ({percent(confidence)})"
 
-    cells: list[tuple[Column, list[Any]]] = [
-        (Column("sample", count), [row.sample for row in rows]),
-        (Column("file", name=True), [row.file for row in rows]),
-        (Column("label", _right), [answer(row.label) for row in rows]),
-        (Column("float", _right), [answer(r.reference, r.reference_confidence) for r in rows]),
-        (Column("quantized", _right), [answer(r.candidate, r.candidate_confidence) for r in rows]),
-        (Column("flips", count), [row.flips if row.reference is None else None for row in rows]),
+    columns = [
+        Column("sample", "sample", count),
+        Column("file", "file", name=True),
+        Column("label", lambda row: answer(row.label), str),
+        Column("float", lambda row: answer(row.reference, row.reference_confidence), str),
+        Column("quantized", lambda row: answer(row.candidate, row.candidate_confidence), str),
+        Column("flips", lambda row: row.flips if row.reference is None else None, count),
     ]
     if result.task != "classification" or any(score.name == "kl" for score in result.metrics):
-        cells.append((Column(DISTANCES[result.task], number), [row.distance for row in rows]))
-    cells = [pair for pair in cells if any(value is not None for value in pair[1])]
+        columns.append(Column(DISTANCES[result.task], "distance", number))
     more = f"--all lists {len(result.changed)}." * (len(rows) < len(result.changed))
-    table = list(zip(*(values for _, values in cells), strict=True))
-    return Table("The samples that changed most", [column for column, _ in cells], table, more)
+    return Table("The samples that changed most", columns, rows, more).without_empty_columns()
