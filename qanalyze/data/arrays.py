@@ -64,9 +64,8 @@ class LazyArray:
             return np.asarray(self._held)
         where, header = self._stored
         with npy.Cursor(where, header) as cursor:
-            return cursor.read(0, self.size).reshape(
-                self.shape, order="F" if header.fortran else "C"
-            )
+            values = cursor.read(0, self.size)
+        return values.reshape(self.shape, order="F" if header.fortran else "C")
 
     @contextmanager
     def slicer(self, axis: int = 0) -> Iterator[Slicer]:
@@ -165,7 +164,7 @@ def as_array(value: Any, subject: str) -> Array:
 
 
 class NamedArrays(Mapping[str, LazyArray]):
-    """Arrays by name. An array's header is read, and judged, when it is first asked for."""
+    """Arrays by name. An array's header is read and checked when it is first asked for."""
 
     def __init__(
         self, entries: Mapping[str, Any], files: tuple[Path, ...] = (), notes: tuple[str, ...] = ()
@@ -193,7 +192,7 @@ class NamedArrays(Mapping[str, LazyArray]):
 
 
 def is_archive(path: Path) -> bool:
-    """Whether a file is a .npz, by its content: numpy does not mind the extension either."""
+    """Whether a file is a .npz, by its content: numpy ignores the extension too."""
     with reading(path):
         if path.exists() and not path.is_file():
             raise DataError(f"{path} is not a regular file. Save the data to a file first.")

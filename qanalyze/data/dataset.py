@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from qanalyze.data.fit import conform
-from qanalyze.data.health import Health
-from qanalyze.data.slots import Slot
+from qanalyze.data.health import DataChecker
+from qanalyze.data.inputs import Input
+from qanalyze.errors import DataError
 from qanalyze.graph.inputs import Feed
 from qanalyze.metrics.figures import Array
 
@@ -43,13 +44,13 @@ class Source:
     """Yields the feeds of the batches asked for, not yet checked."""
     digest: Callable[[], bytes]
     available: int | None = None
-    """The samples on offer before any cap, where that is known."""
+    """The number of samples before --samples caps them, where that is known."""
     notes: tuple[str, ...] = ()
     files: tuple[Path, ...] = ()
     names: Sequence[str] | None = None
     """The file of each sample."""
     positions: Array | None = None
-    """Which of the available samples are used, unless they are the first."""
+    """The indices of the samples used. None when they are simply the first ones."""
     labels: Array | None = None
     classes: tuple[str, ...] | None = None
     random: bool = False
@@ -58,12 +59,12 @@ class Source:
 class Dataset:
     """Batches for one model. Every pass gives the same ones, and holds only one at a time."""
 
-    def __init__(self, source: Source, slots: Sequence[Slot]) -> None:
+    def __init__(self, source: Source, specs: Sequence[Input]) -> None:
         self._source = source
-        self._slots = tuple(slots)
+        self._specs = tuple(specs)
         self._firsts = np.concatenate([[0], np.cumsum(source.sizes)])
         self._indices: Sequence[int] = range(len(source.sizes))
-        self._health = Health(slots, len(source.sizes))
+        self._checker = DataChecker(specs, len(source.sizes))
         self.random = source.random
         self.description = source.description
         self.files = source.files
@@ -71,7 +72,7 @@ class Dataset:
         """From class folders: an index into `classes` for each sample of the whole source."""
         self.classes = source.classes
         self.positions = source.positions
-        """Which of the available samples were taken under a cap, unless they are the first."""
+        """The indices of the samples taken under a cap. None when they are the first ones."""
         self.available = source.available
         """The samples in the source before any cap. None when a cap cut an iterator short."""
 
@@ -82,17 +83,10 @@ class Dataset:
         with closing(self._source.read(self._indices)) as feeds:
             for index, raw in zip(self._indices, feeds, strict=True):
                 first = int(self._firsts[index])
-                origin = self._origin(first)
-                feed: Feed = {
-                    slot.name: [conform(slot, item, origin) for item in raw[slot.name]]
-                    if slot.sequence
-                    else conform(slot, raw[slot.name], origin)
-                    for slot in self._slots
-                    if slot.name in raw
-                }
-                feed |= {slot.name: None for slot in self._slots if slot.name not in raw}
+                origin = self.sample_name(first) or f"sample {first} of {self.description}"
+                feed: Feed = {s.name: conform(s, raw.get(s.name), origin) for s in self._specs}
                 if not self.random:
-                    self._health.observe(index, feed, origin)
+                    self._checker.observe(index, feed, origin)
                 yield Batch(feed, int(self._source.sizes[index]), first)
 
     def __repr__(self) -> str:
@@ -121,7 +115,7 @@ class Dataset:
     @property
     def notes(self) -> list[str]:
         """What the user should be told. Complete after one pass."""
-        return [*self._source.notes, *self._health.notes()]
+        return [*self._source.notes, *self._checker.notes()]
 
     def subset(self, batch_indices: Sequence[int]) -> Dataset:
         """Some of the batches, in the order given. Ascending order is the fastest to read."""
@@ -130,7 +124,7 @@ class Dataset:
         return part
 
     def sample_name(self, index: int) -> str | None:
-        """The file that sample `index` of the whole source came from, if it has its own."""
+        """The file that sample `index` of the whole source came from, if samples have files."""
         return None if self._source.names is None else self._source.names[index]
 
     def fingerprint(self) -> str:
@@ -138,8 +132,14 @@ class Dataset:
         sizes = self._source.sizes.astype("<i8").tobytes()
         return hashlib.sha256(self._source.digest() + sizes).hexdigest()[:16]
 
-    def _origin(self, sample: int) -> str:
-        return self.sample_name(sample) or f"sample {sample} of {self.description}"
+
+def check_fills_batch(available: int, step: int, origin: str, noun: str) -> None:
+    """Refuse data with fewer samples than the model's fixed batch."""
+    if available < step:
+        raise DataError(
+            f"the model's batch is fixed at {step}, but {origin} holds only {available} {noun}. "
+            f"Give at least {step}."
+        )
 
 
 def even_batches(

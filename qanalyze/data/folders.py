@@ -59,7 +59,7 @@ def short_name(path: Path) -> str:
 
 
 def stray_notes(folder: Path, files: Sequence[Path], used: Sequence[Path]) -> list[str]:
-    """Tell which of a folder's files were not read."""
+    """A note that names the files of a folder that were not read."""
     taken = set(used)
     strays = [inside(folder, file) for file in files if file not in taken]
     if not strays:
@@ -68,7 +68,7 @@ def stray_notes(folder: Path, files: Sequence[Path], used: Sequence[Path]) -> li
 
 
 def probes(length: int, width: int = _PROBE_BYTES) -> list[int]:
-    """Starts of evenly spread stretches: they cover a short run, and sample a long one."""
+    """Offsets of up to 64 evenly spaced windows of `width`, which a fingerprint hashes."""
     if length <= _PROBES * width:
         return list(range(0, length, width))
     return [(length - width) * index // (_PROBES - 1) for index in range(_PROBES)]

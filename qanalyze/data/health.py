@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qanalyze.data.fit import is_float
-from qanalyze.data.slots import Slot, channel_axis
+from qanalyze.data.inputs import Input, channel_axis
 from qanalyze.graph.inputs import Feed
 
 _HUGE = 1e4
@@ -17,7 +17,7 @@ _TINY = 1e-6
 
 
 @dataclass
-class _Seen:
+class _InputStats:
     low: float = math.inf
     high: float = -math.inf
     nan: int = 0
@@ -26,49 +26,51 @@ class _Seen:
     image: bool = False
 
 
-class Health:
+class DataChecker:
     """The range of each float input, and its NaN and infinities, over the feeds read so far."""
 
-    def __init__(self, slots: Sequence[Slot], batches: int) -> None:
-        self._inputs = {s.name: _Seen() for s in slots if is_float(s.dtype) and not s.sequence}
-        self._only_floats = len(self._inputs) == len(slots)
+    def __init__(self, specs: Sequence[Input], batches: int) -> None:
+        self._inputs = {
+            s.name: _InputStats() for s in specs if is_float(s.dtype) and not s.sequence
+        }
+        self._only_floats = len(self._inputs) == len(specs)
         self._counted = bytearray(batches)
 
     def observe(self, index: int, feed: Feed, origin: str) -> None:
-        """Take in one batch, unless an earlier pass did."""
+        """Add one batch to the statistics, unless an earlier pass already did."""
         if self._counted[index]:
             return
         self._counted[index] = True
-        for name, seen in self._inputs.items():
+        for name, stats in self._inputs.items():
             if (values := feed[name]) is None:
                 continue
-            seen.image = values.ndim == 4 and channel_axis(values.shape) is not None
+            stats.image = values.ndim == 4 and channel_axis(values.shape) is not None
             finite = np.isfinite(values)
             if not finite.all():
                 nan = int(np.isnan(values).sum())
-                seen.nan += nan
+                stats.nan += nan
                 if not _is_mask(name):  # an additive mask is made of −inf
-                    seen.infinite += values.size - int(finite.sum()) - nan
-                seen.first_bad = seen.first_bad or origin
+                    stats.infinite += values.size - int(finite.sum()) - nan
+                stats.first_bad = stats.first_bad or origin
                 values = values[finite]
             if values.size:
-                seen.low = min(seen.low, float(values.min()))
-                seen.high = max(seen.high, float(values.max()))
+                stats.low = min(stats.low, float(values.min()))
+                stats.high = max(stats.high, float(values.max()))
 
     def notes(self) -> list[str]:
-        """What looks wrong."""
+        """Notes on NaN, infinity, all-zero data and ranges that suggest a wrong scale."""
         notes = []
-        for name, seen in self._inputs.items():
-            counts = [(seen.nan, "NaN"), (seen.infinite, "infinite")]
+        for name, stats in self._inputs.items():
+            counts = [(stats.nan, "NaN"), (stats.infinite, "infinite")]
             if bad := " and ".join(f"{count:,} {kind}" for count, kind in counts if count):
-                values = "value" if seen.nan + seen.infinite == 1 else "values"
-                notes.append(f"Input {name!r} holds {bad} {values}, first in {seen.first_bad}.")
-            if not _is_mask(name) and (doubt := _scale_doubt(seen)):
+                values = "value" if stats.nan + stats.infinite == 1 else "values"
+                notes.append(f"Input {name!r} holds {bad} {values}, first in {stats.first_bad}.")
+            if not _is_mask(name) and (warning := _scale_warning(stats)):
                 notes.append(
-                    f"Input {name!r} may be wrongly scaled: it runs from {seen.low:.4g} to "
-                    f"{seen.high:.4g}, {doubt}. Check that the model was trained on that scale."
+                    f"Input {name!r} may be wrongly scaled: it runs from {stats.low:.4g} to "
+                    f"{stats.high:.4g}, {warning}. Check that the model was trained on that scale."
                 )
-        ranges = {(seen.low, seen.high) for seen in self._inputs.values()}
+        ranges = {(stats.low, stats.high) for stats in self._inputs.values()}
         if self._only_floats and ranges == {(0.0, 0.0)}:
             notes.append("The data is all zeros, so its ranges say nothing about real inputs.")
         return notes
@@ -78,14 +80,14 @@ def _is_mask(name: str) -> bool:
     return "mask" in name.lower() or "bias" in name.lower()
 
 
-def _scale_doubt(seen: _Seen) -> str | None:
-    if seen.low >= seen.high:
+def _scale_warning(stats: _InputStats) -> str | None:
+    if stats.low >= stats.high:
         return None
-    peak = max(-seen.low, seen.high)
-    if seen.low >= 0 and (seen.high == 255 or (seen.image and 64 < seen.high <= 255)):
+    peak = max(-stats.low, stats.high)
+    if stats.low >= 0 and (stats.high == 255 or (stats.image and 64 < stats.high <= 255)):
         return "like pixels that were not divided by 255"
-    if seen.image and seen.low >= 0 and peak <= 1.001 / 255:
+    if stats.image and stats.low >= 0 and peak <= 1.001 / 255:
         return "like pixels that were divided by 255 twice"
-    if peak > _HUGE or (seen.image and peak > 256):
+    if peak > _HUGE or (stats.image and peak > 256):
         return "which is unusually large"
     return "which is unusually small" if peak < _TINY else None

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from qanalyze.data.dataset import Feeds, Source, even_batches
+from qanalyze.data.dataset import Feeds, Source, check_fills_batch, even_batches
 from qanalyze.data.fit import is_float
 from qanalyze.data.folders import digest_files, inside, reading, short_name
+from qanalyze.data.inputs import Input, batch_size, channel_axis, only_input
 from qanalyze.data.options import DataOptions, channel_values
-from qanalyze.data.slots import Slot, batch_size, channel_axis
 from qanalyze.errors import DataError, OptionError, listing
 from qanalyze.limits import MAX_TENSOR_BYTES
 from qanalyze.metrics.figures import Array
@@ -39,10 +39,10 @@ def is_image(path: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class _Fitting:
-    """All that is done to an image on its way to the input."""
+class _Preprocessor:
+    """The resizing, normalisation and layout that turn an image into an input tensor."""
 
-    slot: Slot
+    spec: Input
     axis: int | None
     """Where the colours lie: -3, -1, or None for an input without such an axis."""
     channels: int
@@ -60,9 +60,8 @@ class _Fitting:
         if self.height and self.width:
             steps.append(_RESIZED[self.resize].format(f"{self.height}×{self.width}"))
         elif self.height or self.width:
-            steps.append(
-                f"scaled to {self.height or self.width} {'high' if self.height else 'wide'}"
-            )
+            side = "high" if self.height else "wide"
+            steps.append(f"scaled to {self.height or self.width} {side}")
         else:
             steps.append("at their own size (--shape sets one)")
         steps.append(f"divided by {self.scale:g}" if self.scale != 1 else "from 0 to 255")
@@ -76,18 +75,17 @@ class _Fitting:
         """One image, without a batch axis."""
         image = self._resized(_decode(path, _MODES[self.channels]))
         pixels = np.atleast_3d(np.asarray(image, np.float32))
-        if pixels.shape[2] != self.channels:  # deep grey, which has no colour mode
+        if pixels.shape[2] != self.channels:  # 16-bit grey, which Pillow cannot convert to colour
             pixels = np.repeat(pixels, self.channels, 2)
             pixels[..., 3:] = _WHITE
         if self.bgr:
             pixels = pixels[..., [2, 1, 0, 3][: self.channels]]
-        if is_float(self.slot.dtype):
-            pixels = (pixels / np.float32(self.scale) - np.array(self.mean, "f4")) / np.array(
-                self.std, "f4"
-            )
+        if is_float(self.spec.dtype):
+            mean, std = np.array(self.mean, "f4"), np.array(self.std, "f4")
+            pixels = (pixels / np.float32(self.scale) - mean) / std
         else:
             pixels = np.rint(pixels)
-        pixels = pixels.astype(self.slot.dtype, copy=False)
+        pixels = pixels.astype(self.spec.dtype, copy=False)
         return pixels[..., 0] if self.axis is None else np.moveaxis(pixels, -1, self.axis)
 
     def _resized(self, image: Image.Image) -> Image.Image:
@@ -123,72 +121,64 @@ def _decode(path: Path, mode: str) -> Image.Image:
     raise DataError(f"{path} holds float pixels, whose range is not known. Save it as .npy.")
 
 
-def _fitting(slots: Sequence[Slot], options: DataOptions, origin: str) -> _Fitting:
-    if len(slots) != 1:
-        raise DataError(
-            f"the images in {origin} can feed one input, but the model has {len(slots)} "
-            f"({listing(slot.name for slot in slots)}). Give a .npz file with those keys."
-        )
-    slot = slots[0]
-    axis, channels, height, width = _geometry(slot, origin)
+def _preprocessor(specs: Sequence[Input], options: DataOptions, origin: str) -> _Preprocessor:
+    spec = only_input(specs, f"the images in {origin}")
+    axis, channels, height, width = _geometry(spec, origin)
     if 4 * channels * (height or 1) * (width or 1) > MAX_TENSOR_BYTES:
-        raise DataError(f"input {slot.name!r} wants {slot}, past the limit for one tensor.")
-    scaled = is_float(slot.dtype)
+        raise DataError(f"input {spec.name!r} wants {spec}, past the limit for one tensor.")
+    scaled = is_float(spec.dtype)
     if not scaled and (options.mean or options.std or options.pixel_scale not in (None, 1)):
         raise OptionError(
-            f"input {slot.name!r} wants {slot}, so it takes pixels from 0 to 255 as they are. "
+            f"input {spec.name!r} wants {spec}, so it takes pixels from 0 to 255 as they are. "
             "Leave out --pixel-scale, --mean and --std."
         )
     if options.bgr and channels == 1:
-        raise OptionError(f"--bgr needs colours, but input {slot.name!r} is grey. Leave it out.")
+        raise OptionError(f"--bgr needs colours, but input {spec.name!r} is grey. Leave it out.")
     mean, std = channel_values("--mean", options.mean), channel_values("--std", options.std)
     for flag, values in (("--mean", mean), ("--std", std)):
         if values is not None and len(values) not in (1, channels):
             raise OptionError(
-                f"{flag} has {len(values)} values, but input {slot.name!r} wants {slot}. "
+                f"{flag} has {len(values)} values, but input {spec.name!r} wants {spec}. "
                 "Give one value, or one for each channel."
             )
     scale = options.pixel_scale or (_WHITE if scaled else 1)
     resize = options.resize or "stretch"
-    return _Fitting(
-        slot, axis, channels, height, width, resize, scale, mean or (0,), std or (1,), options.bgr
+    return _Preprocessor(
+        spec, axis, channels, height, width, resize, scale, mean or (0,), std or (1,), options.bgr
     )
 
 
-def _geometry(slot: Slot, origin: str) -> tuple[int | None, int, int | None, int | None]:
+def _geometry(spec: Input, origin: str) -> tuple[int | None, int, int | None, int | None]:
     """The colour axis, and the channels, height and width that an input wants."""
-    dims = (None, 3, None, None) if slot.shape is None else slot.shape
+    dims = (None, 3, None, None) if spec.shape is None else spec.shape
     axis = channel_axis(dims)
     if axis is None and len(dims) > 3:
         axis = -1 if "chan" in str(dims[-1]).lower() else -3
-    if len(dims) == 3 and slot.batch_axis == 0 and not (axis == -1 and dims[0] is None):
+    if len(dims) == 3 and spec.batch_axis == 0 and not (axis == -1 and dims[0] is None):
         axis = None
     sizes = [dim if isinstance(dim, int) else None for dim in dims]
     channels = 1 if axis is None else sizes.pop(axis) or 3
-    numeric = is_float(slot.dtype) or (slot.dtype.kind in "iu" and slot.dtype != np.int8)
-    if len(dims) not in (3, 4) or channels not in _MODES or slot.sequence or not numeric:
+    numeric = is_float(spec.dtype) or (spec.dtype.kind in "iu" and spec.dtype != np.int8)
+    if len(dims) not in (3, 4) or channels not in _MODES or spec.sequence or not numeric:
         raise DataError(
-            f"{origin} holds images, but input {slot.name!r} wants {slot}, which is not an image "
+            f"{origin} holds images, but input {spec.name!r} wants {spec}, which is not an image "
             "of 1, 3 or 4 channels. Prepare the samples as a .npy file."
         )
     return axis, channels, sizes[-2], sizes[-1]
 
 
 def image_source(
-    folder: Path, files: Sequence[Path], slots: Sequence[Slot], options: DataOptions
+    folder: Path, files: Sequence[Path], specs: Sequence[Input], options: DataOptions
 ) -> Source:
     """One sample from each image. Folders inside `folder` name their images' classes."""
     origin = short_name(folder)
-    fitting = _fitting(slots, options, origin)
-    slot = fitting.slot
-    batched = slot.shape is None or len(slot.shape) == 4 or fitting.axis is None
-    step = batch_size(slots, options.batch_size) if batched else 1
-    fixed = batched and slot.batch is not None
-    if fixed and len(files) < step:
-        raise DataError(
-            f"the model's batch is fixed at {step}, but {origin} holds only {len(files)} images. "
-            f"Give at least {step}."
-        )
+    preprocessor = _preprocessor(specs, options, origin)
+    spec = preprocessor.spec
+    batched = spec.shape is None or len(spec.shape) == 4 or preprocessor.axis is None
+    step = batch_size(specs, options.batch_size) if batched else 1
+    fixed = batched and spec.batch is not None
+    if fixed:
+        check_fills_batch(len(files), step, origin, "images")
     sizes, notes = even_batches(len(files), options.samples, step, fixed)
     names = [inside(folder, file) for file in files]
     folders = _class_folders(names)
@@ -203,24 +193,23 @@ def image_source(
     def read(indices: Sequence[int]) -> Feeds:
         for index in indices:
             paths = used[index * step : index * step + sizes[index]]
-            tensors = [fitting.tensor(path) for path in paths]
+            tensors = [preprocessor.tensor(path) for path in paths]
             if len({tensor.shape for tensor in tensors}) > 1:
                 raise DataError(
                     f"{listing(path.name for path in paths)} differ in size, so they cannot share "
                     "a batch. Fix the size with --shape, or leave out --batch-size."
                 )
-            yield {slot.name: np.stack(tensors) if batched else tensors[0]}
+            yield {spec.name: np.stack(tensors) if batched else tensors[0]}
 
     def digest() -> bytes:
-        return digest_files(used) + str(fitting).encode()
+        return digest_files(used) + str(preprocessor).encode()
 
-    source = Source(origin, sizes, read, digest, len(files), (str(fitting), *notes))
-    source = replace(
-        source, names=[names[p] for p in positions], positions=positions if spread else None
-    )
+    source = Source(origin, sizes, read, digest, len(files), (str(preprocessor), *notes))
+    source = replace(source, names=[names[position] for position in positions])
     if folders is None:
         return source
     classes, labels = np.unique(folders, return_inverse=True)
+    source = replace(source, positions=positions if spread else None)
     return replace(source, labels=labels[positions], classes=tuple(classes.tolist()))
 
 

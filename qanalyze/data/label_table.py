@@ -44,7 +44,7 @@ def read_label_table(path: Path, data: Dataset) -> tuple[Array, list[str], bool]
 
 
 def _one_column_if_commas(sheet: Sheet) -> Sheet:
-    """Tell one column of decimal commas from two columns of whole numbers."""
+    """Decide whether `0,5` is one label with a decimal comma, or two columns of integers."""
     table = sheet.table
     rows = [row for row in table.head() if not sheet.above or row.line > sheet.above[-1].line]
     split = [row for row in rows if len(row.cells) == 2]
@@ -65,7 +65,7 @@ def _one_column_if_commas(sheet: Sheet) -> Sheet:
 
 
 def _with_word_header(sheet: Sheet, data: Dataset) -> Sheet:
-    """A header over class names is words over words: tell it by its name, or by the count."""
+    """Find a header above class names, by its wording or because there is a row too many."""
     if sheet.header is not None:
         return sheet
     rows = list(sheet.body())
@@ -113,7 +113,7 @@ def _label_columns(sheet: Sheet, columns: Sequence[Sequence[str]], key: int | No
 
 
 def _check_order(sheet: Sheet, columns: Sequence[Sequence[str]], chosen: Sequence[int]) -> None:
-    """A table that was sorted by another column no longer has the samples' order."""
+    """Refuse a table whose id column is shuffled: its rows are not in the samples' order."""
     for column, cells in enumerate(columns):
         if column not in chosen and all(cell.isdecimal() and len(cell) < 12 for cell in cells):
             ordered = sorted(cells, key=int)
@@ -131,7 +131,7 @@ def _spellings(name: str) -> list[str]:
     return [name, path.name] + ([] if is_number(path.stem) else [path.stem])
 
 
-def _ends(cell: str) -> list[str]:
+def _path_suffixes(cell: str) -> list[str]:
     """A path, and what is left of it without each of its leading folders."""
     parts = cell.replace("\\", "/").split("/")
     return ["/".join(parts[start:]) for start in range(len(parts))]
@@ -143,20 +143,20 @@ def _sample_names(data: Dataset) -> list[str]:
 
 def _names_samples(cells: Sequence[str], data: Dataset) -> bool:
     known = {spelling for name in _sample_names(data) for spelling in _spellings(name)}
-    return bool(known) and any(end in known for cell in cells for end in _ends(cell))
+    return bool(known) and any(end in known for cell in cells for end in _path_suffixes(cell))
 
 
 def _in_order(rows: Sequence[TableRow], key: int, data: Dataset, origin: str) -> list[TableRow]:
     by_name: dict[str, list[TableRow]] = {}
     for row in rows:
-        for end in _ends(row.cells[key]):
+        for end in _path_suffixes(row.cells[key]):
             by_name.setdefault(end, []).append(row)
     names = _sample_names(data)
     shared = Counter(spelling for name in names for spelling in set(_spellings(name)))
     ordered = []
     for name in names:
-        own = [s for s in _spellings(name) if s in by_name and (s == name or shared[s] == 1)]
-        found = by_name[own[0]] if own else []
+        keys = [s for s in _spellings(name) if s in by_name and (s == name or shared[s] == 1)]
+        found = by_name[keys[0]] if keys else []
         if len(found) != 1:
             lines = f" (lines {listing(str(row.line) for row in found)})" if found else ""
             raise DataError(

@@ -13,6 +13,7 @@ import numpy as np
 
 from qanalyze.data.arrays import ARRAY_SUFFIXES, as_array, open_arrays
 from qanalyze.data.dataset import Dataset
+from qanalyze.data.fit import as_text
 from qanalyze.data.label_table import read_label_table, read_lines
 from qanalyze.data.sheet import LABEL_NAME
 from qanalyze.errors import DataError, OptionError, listing, suggest
@@ -126,8 +127,7 @@ def read_labels(source: LabelSource, data: Dataset) -> Labels | None:
     if values.ndim == 2 and 1 in values.shape and (values.shape[1] == 1 or data.source_samples > 1):
         values = values.reshape(-1)
     if values.dtype.kind in "OSUT":
-        texts = [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values.flat]
-        values = np.array(texts, str).reshape(values.shape)
+        values = as_text(values, str)
         labels = replace(labels, names=tuple(np.unique(values).tolist()))
     elif values.dtype.kind == "b":
         values = values.astype(np.int64)
@@ -169,10 +169,10 @@ def _for_samples(values: Array, data: Dataset, labels: Labels) -> Array:
         return values[:used] if data.positions is None else values[data.positions]
     if count == used and data.positions is None:
         return values
-    told = "".join(f"{note} " for note in labels.notes)
+    notes = "".join(f"{note} " for note in labels.notes)
     raise DataError(
         f"{labels.origin} holds {count} labels, but {data.description} holds "
-        f"{data.available or used} samples. {told}Give one for each sample, in the same order."
+        f"{data.available or used} samples. {notes}Give one for each sample, in the same order."
     )
 
 

@@ -47,7 +47,7 @@ class Location:
 
 @dataclass(frozen=True)
 class NpyHeader:
-    """What a .npy says of itself, checked against its real length."""
+    """A .npy header, checked against the file's real length."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -155,7 +155,7 @@ def storable(values: Array) -> Array:
     """The same values in a type that .npy can hold without pickle."""
     if values.dtype.kind in "OT":
         return np.array(values.tolist(), str)
-    # bfloat16 and its kin have no name in the format.
+    # The format has no code for bfloat16 or float8.
     return values.astype(np.float32) if values.dtype.isbuiltin == 2 else values
 
 

@@ -1,4 +1,4 @@
-"""Telling which form the user's data has, and handing it to that form's reader."""
+"""Detecting the form of the user's data, and opening it with the matching reader."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from qanalyze.data.feeds import file_arrays, folder_source, iterable_source, rea
 from qanalyze.data.fit import UNNAMED
 from qanalyze.data.folders import inside, list_files, short_name, stray_notes
 from qanalyze.data.images import image_source, is_image
+from qanalyze.data.inputs import Input, resolve_inputs
 from qanalyze.data.options import DataOptions
 from qanalyze.data.rows import rows_source
-from qanalyze.data.slots import Slot, make_slots
 from qanalyze.data.stacked import stacked_source
 from qanalyze.data.synthetic import Accepts, random_source
 from qanalyze.data.table import TABLE_SUFFIXES
@@ -59,13 +59,13 @@ def open_data(
     if isinstance(source, Dataset):
         under_cap = np.cumsum(source.sizes) <= (options.samples or source.samples)
         return source if under_cap.all() else source.subset(range(max(1, under_cap.sum())))
-    slots = make_slots(inputs, options.shapes)
+    specs = resolve_inputs(inputs, options.shapes)
     if isinstance(source, str | os.PathLike):
-        return Dataset(_from_path(source, slots, options), slots)
+        return Dataset(_from_path(source, specs, options), specs)
     _refuse_image_flags(options, "no data was given" if source is None else "the data is not one")
     if source is None:
-        return Dataset(random_source(slots, options, accepts), slots)
-    return Dataset(_from_python(source, slots, options), slots)
+        return Dataset(random_source(specs, options, accepts), specs)
+    return Dataset(_from_python(source, specs, options), specs)
 
 
 def _refuse_image_flags(options: DataOptions, found: str) -> None:
@@ -76,21 +76,21 @@ def _refuse_image_flags(options: DataOptions, found: str) -> None:
         )
 
 
-def _from_python(source: Any, slots: Sequence[Slot], options: DataOptions) -> Source:
+def _from_python(source: Any, specs: Sequence[Input], options: DataOptions) -> Source:
     if isinstance(source, Mapping):
-        if any(s.sequence and isinstance(source.get(s.name), list | tuple) for s in slots):
-            return iterable_source([source], slots, options)
-        return stacked_source(NamedArrays(source), slots, options, "the dict given")
+        if any(s.sequence and isinstance(source.get(s.name), list | tuple) for s in specs):
+            return iterable_source([source], specs, options)
+        return stacked_source(NamedArrays(source), specs, options, "the dict given")
     if hasattr(source, "get_next"):
-        return iterable_source(reader_items(source), slots, options)
+        return iterable_source(reader_items(source), specs, options)
     numbers = isinstance(source, list | tuple) and source and np.isscalar(source[0])
     if hasattr(source, "__array__") or (numbers and not isinstance(source[0], str)):
-        return stacked_source(NamedArrays({UNNAMED: source}), slots, options, "the array given")
+        return stacked_source(NamedArrays({UNNAMED: source}), specs, options, "the array given")
     indexed = hasattr(source, "__getitem__") and hasattr(source, "__len__")
     if indexed and not isinstance(source, Iterable):
-        return iterable_source((source[index] for index in range(len(source))), slots, options)
+        return iterable_source((source[index] for index in range(len(source))), specs, options)
     if isinstance(source, Iterable) and not isinstance(source, bytes):
-        return iterable_source(source, slots, options)
+        return iterable_source(source, specs, options)
     raise DataError(
         f"the data is a {type(source).__name__}. Give a path, an array, a dict of arrays, an "
         "iterable of feeds or a CalibrationDataReader."
@@ -98,26 +98,26 @@ def _from_python(source: Any, slots: Sequence[Slot], options: DataOptions) -> So
 
 
 def _from_path(
-    given: str | os.PathLike[str], slots: Sequence[Slot], options: DataOptions
+    given: str | os.PathLike[str], specs: Sequence[Input], options: DataOptions
 ) -> Source:
     path = Path(given)
     if not os.fspath(given) or not os.path.exists(path):
         raise DataError(f"the data {os.fspath(given)!r} does not exist. {_FORMS}")
     if path.is_dir():
-        return _from_folder(path, slots, options)
+        return _from_folder(path, specs, options)
     if is_image(path):
-        return replace(image_source(path.parent, [path], slots, options), files=(path,))
+        return replace(image_source(path.parent, [path], specs, options), files=(path,))
     _refuse_image_flags(options, f"{path.name} is not one")
     if path.suffix.lower() in TABLE_SUFFIXES:
-        return rows_source(path, slots, options)
+        return rows_source(path, specs, options)
     if path.suffix.lower() in _OTHER_FORMATS:
         raise DataError(f"{path.name} is in a format that is not read. {_FORMS}")
     if is_zoo_input(path):
-        return replace(zoo_source(path.parent, [path], slots, options), files=(path,))
-    return stacked_source(file_arrays(path), slots, options, path.name, (path,))
+        return replace(zoo_source(path.parent, [path], specs, options), files=(path,))
+    return stacked_source(file_arrays(path), specs, options, path.name, (path,))
 
 
-def _from_folder(folder: Path, slots: Sequence[Slot], options: DataOptions) -> Source:
+def _from_folder(folder: Path, specs: Sequence[Input], options: DataOptions) -> Source:
     files = list_files(folder)
     zoo = [file for file in files if is_zoo_input(file)]
     arrays = [file for file in files if file.suffix.lower() in ARRAY_SUFFIXES]
@@ -127,15 +127,15 @@ def _from_folder(folder: Path, slots: Sequence[Slot], options: DataOptions) -> S
         _refuse_image_flags(options, f"{short_name(folder)} is not one")
     by_input = {inside(folder, file).removesuffix(".npy") for file in arrays}
     if images:
-        source, used = image_source(folder, images, slots, options), images
+        source, used = image_source(folder, images, specs, options), images
     elif zoo:
-        source, used = zoo_source(folder, zoo, slots, options), zoo
+        source, used = zoo_source(folder, zoo, specs, options), zoo
         files = [file for file in files if not file.match("output_*.pb")]
-    elif len(slots) > 1 and by_input >= {slot.name for slot in slots}:
-        source = stacked_source(open_arrays(folder), slots, options, short_name(folder))
+    elif len(specs) > 1 and by_input >= {spec.name for spec in specs}:
+        source = stacked_source(open_arrays(folder), specs, options, short_name(folder))
         used = arrays
     elif arrays:
-        source, used = folder_source(folder, arrays, file_arrays, slots, options), arrays
+        source, used = folder_source(folder, arrays, file_arrays, specs, options), arrays
     else:
         held = f"only {listing(inside(folder, file) for file in files)}" if files else "no files"
         raise DataError(f"the folder {folder} holds {held}. {_FORMS}")

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from qanalyze.data.dataset import Feeds, Source, even_batches
-from qanalyze.data.fit import is_float
+from qanalyze.data.dataset import Feeds, Source, check_fills_batch, even_batches
+from qanalyze.data.fit import checked_cast, is_float
 from qanalyze.data.folders import digest_files
+from qanalyze.data.inputs import Input, batch_size, only_input
 from qanalyze.data.options import DataOptions
 from qanalyze.data.scratch import Scratch
 from qanalyze.data.sheet import INDEX_NAME, LABEL_NAME, Sheet, counts_rows, open_sheet
-from qanalyze.data.slots import Slot, batch_size
 from qanalyze.data.table import HEAD_ROWS, ONE_COLUMN, TableRow, is_number, open_table
 from qanalyze.errors import DataError, listing
 from qanalyze.metrics.figures import Array
@@ -24,11 +24,11 @@ from qanalyze.metrics.figures import Array
 _EXACT_INTEGERS = 2**53
 
 
-def rows_source(path: Path, slots: Sequence[Slot], options: DataOptions) -> Source:
+def rows_source(path: Path, specs: Sequence[Input], options: DataOptions) -> Source:
     """Parse the rows once, into a temporary file that every pass reads."""
-    slot = _only_slot(path, slots)
-    step = batch_size(slots, options.batch_size)
-    sheet, columns, notes = _features(path, slot)
+    spec = _flat_input(path, specs)
+    step = batch_size(specs, options.batch_size)
+    sheet, columns, notes = _features(path, spec)
 
     def picked(row: TableRow) -> TableRow:
         whole = len(columns) == len(row.cells)
@@ -40,54 +40,46 @@ def rows_source(path: Path, slots: Sequence[Slot], options: DataOptions) -> Sour
     for count, row in enumerate(sheet.body(), 1):
         if count <= max(options.samples or count, step):
             values = sheet.table.numbers(picked(row), mark)
-            scratch.append(_typed(values, slot, sheet.table.at(row.line)).tobytes())
-    fixed = slot.batch_axis == 0 and slot.batch is not None
-    if fixed and count < step:
-        raise DataError(
-            f"the model's batch is fixed at {step}, but {path.name} holds only {count} rows. "
-            f"Give at least {step}."
-        )
+            scratch.append(_typed(values, spec, sheet.table.at(row.line)).tobytes())
+    fixed = spec.batch_axis == 0 and spec.batch is not None
+    if fixed:
+        check_fills_batch(count, step, path.name, "rows")
     sizes, left_over = even_batches(count, options.samples, step, fixed)
-    row_bytes = len(columns) * slot.dtype.itemsize
+    row_bytes = len(columns) * spec.dtype.itemsize
 
     def read(indices: Sequence[int]) -> Feeds:
         for index in indices:
             with scratch.at(index * step * row_bytes) as file:
                 content = file.read(int(sizes[index]) * row_bytes)
-            values = np.frombuffer(content, slot.dtype)
-            yield {slot.name: values.reshape(_feed_shape(slot, int(sizes[index])))}
+            values = np.frombuffer(content, spec.dtype)
+            yield {spec.name: values.reshape(_feed_shape(spec, int(sizes[index])))}
 
-    told = (*sheet.notes, *notes, *left_over)
-    return Source(path.name, sizes, read, lambda: digest_files([path]), count, told, (path,))
+    all_notes = (*sheet.notes, *notes, *left_over)
+    return Source(path.name, sizes, read, lambda: digest_files([path]), count, all_notes, (path,))
 
 
-def _only_slot(path: Path, slots: Sequence[Slot]) -> Slot:
-    if len(slots) != 1:
+def _flat_input(path: Path, specs: Sequence[Input]) -> Input:
+    spec = only_input(specs, path.name)
+    if spec.sequence or spec.dtype.hasobject or _feed_shape(spec, 1).count(-1) > 1:
         raise DataError(
-            f"{path.name} can feed one input, but the model has {len(slots)} "
-            f"({listing(slot.name for slot in slots)}). Give a .npz file with those keys."
-        )
-    slot = slots[0]
-    if slot.sequence or slot.dtype.hasobject or _feed_shape(slot, 1).count(-1) > 1:
-        raise DataError(
-            f"{path.name} holds flat rows of numbers, but input {slot.name!r} wants {slot}. "
+            f"{path.name} holds flat rows of numbers, but input {spec.name!r} wants {spec}. "
             "Give a .npy file, or fix the open dimensions with --shape."
         )
-    return slot
+    return spec
 
 
-def _feed_shape(slot: Slot, size: int) -> tuple[int, ...]:
+def _feed_shape(spec: Input, size: int) -> tuple[int, ...]:
     """The shape of a batch, with −1 for an open dimension."""
-    dims = (None, None) if slot.shape is None else slot.shape
+    dims = (None, None) if spec.shape is None else spec.shape
     return tuple(
-        size if axis == slot.batch_axis else dim if isinstance(dim, int) else -1
+        size if axis == spec.batch_axis else dim if isinstance(dim, int) else -1
         for axis, dim in enumerate(dims)
     )
 
 
-def _features(path: Path, slot: Slot) -> tuple[Sheet, list[int], list[str]]:
+def _features(path: Path, spec: Input) -> tuple[Sheet, list[int], list[str]]:
     """The table, and those of its columns that hold the input's values."""
-    shape = _feed_shape(slot, 1)
+    shape = _feed_shape(spec, 1)
     known = abs(math.prod(shape))
     wanted = None if -1 in shape else known
     sheet = open_sheet(open_table(path))
@@ -95,13 +87,17 @@ def _features(path: Path, slot: Slot) -> tuple[Sheet, list[int], list[str]]:
         sheet = _with_decimal_commas(sheet)
     head = list(islice(sheet.body(), HEAD_ROWS))
     every = range(len(sheet.columns))
-    spare = [] if len(every) == wanted else [c for c in every if _is_spare(sheet, head, c, wanted)]
+    spare = (
+        []
+        if len(every) == wanted
+        else [c for c in every if _is_id_or_label(sheet, head, c, wanted)]
+    )
     columns = [column for column in every if column not in spare]
     if not any(is_number(cell) for row in head for cell in row.cells):
         raise DataError(f"{path.name} holds no rows of numbers. Give one row for each sample.")
     if len(columns) != (wanted or len(columns)) or not columns or len(columns) % max(known, 1):
         raise DataError(
-            f"input {slot.name!r} wants {slot}, but the rows of {path.name} hold {len(columns)} "
+            f"input {spec.name!r} wants {spec}, but the rows of {path.name} hold {len(columns)} "
             "values. Keep only the input's columns, or head the others 'id' or 'label'. A file "
             "with decimal commas needs semicolons or tabs between its cells."
         )
@@ -121,7 +117,7 @@ def _features(path: Path, slot: Slot) -> tuple[Sheet, list[int], list[str]]:
 
 
 def _with_decimal_commas(sheet: Sheet) -> Sheet:
-    """Where one number a row is wanted, 0,5 is that number, unless the 0 counts the rows."""
+    """For an input of one value, read `0,5` as 0.5, unless the first column is a row index."""
     whole = open_sheet(replace(sheet.table, separator=ONE_COLUMN))
     rows = [row for row in sheet.table.head() if is_number(row.cells[0])]
     plain = all(is_number(row.cells[0]) for row in islice(whole.body(), HEAD_ROWS))
@@ -129,7 +125,9 @@ def _with_decimal_commas(sheet: Sheet) -> Sheet:
     return whole if plain and digits and not counts_rows([row.cells[0] for row in rows]) else sheet
 
 
-def _is_spare(sheet: Sheet, head: Sequence[TableRow], column: int, wanted: int | None) -> bool:
+def _is_id_or_label(
+    sheet: Sheet, head: Sequence[TableRow], column: int, wanted: int | None
+) -> bool:
     if sheet.header is not None:
         name = sheet.header[column]
         if INDEX_NAME.fullmatch(name) or (LABEL_NAME.fullmatch(name) and (wanted or name != "y")):
@@ -137,16 +135,13 @@ def _is_spare(sheet: Sheet, head: Sequence[TableRow], column: int, wanted: int |
     return column == 0 and wanted is not None and counts_rows([row.cells[0] for row in head])
 
 
-def _typed(values: Array, slot: Slot, place: str) -> Array:
-    with np.errstate(all="ignore"):
-        cast = values.astype(slot.dtype)
-    if is_float(slot.dtype):
-        changed = np.isfinite(values) & ~np.isfinite(cast)
-    else:
-        changed = (cast != values) | (np.abs(values) >= _EXACT_INTEGERS)
+def _typed(values: Array, spec: Input, place: str) -> Array:
+    cast, changed = checked_cast(values, spec.dtype)
+    if not is_float(spec.dtype):
+        changed |= np.abs(values) >= _EXACT_INTEGERS
     if changed.any():
         raise DataError(
-            f"input {slot.name!r} wants {slot.dtype}, but {place} holds {values[changed][0]:g}, "
+            f"input {spec.name!r} wants {spec.dtype}, but {place} holds {values[changed][0]:g}, "
             "which cannot be read as that type exactly. Mend the cell, or give a .npy file."
         )
     return cast

@@ -22,7 +22,7 @@ INDEX_NAME = re.compile(
     re.IGNORECASE,
 )
 _LONG_COUNT = 8
-"""A row that counts this far, over rows that do not, is no accident."""
+"""A first row 0, 1, 2, ... of this length is a header, unless later rows count up too."""
 
 
 def counts_rows(cells: Sequence[str]) -> bool:
@@ -34,7 +34,7 @@ def counts_rows(cells: Sequence[str]) -> bool:
 
 @dataclass(frozen=True)
 class Sheet:
-    """A table whose title, header and empty columns are told from its body."""
+    """A table whose title, header and empty columns are separated from its body."""
 
     table: TextTable
     header: list[str] | None
@@ -63,7 +63,7 @@ class Sheet:
 
     @property
     def notes(self) -> list[str]:
-        """Tell which lines were not read."""
+        """A note on the lines that were skipped as a title or header."""
         if not self.above:
             return []
         first, last = self.above[0].line, self.above[-1].line
@@ -77,7 +77,7 @@ def _is_comment(row: TableRow) -> bool:
 
 
 def open_sheet(table: TextTable) -> Sheet:
-    """Tell the rows above the body: those with words where the body has numbers, and short ones."""
+    """Find the title and header: short rows, and those with words where the body has numbers."""
     if not (head := table.head()):
         raise DataError(f"{table.path} is empty. Give one row for each sample.")
     typical = [row for row in head if any(map(is_number, row.cells))] or head

@@ -1,4 +1,4 @@
-"""Sharing the samples out, so that no figure is measured on the samples that shaped it."""
+"""Fit, validation and held-out splits, so that no model is measured on its fitting data."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from qanalyze.data import Dataset
 
 @dataclass(frozen=True)
 class DataSplit:
-    """Three parts of the data. Where there are too few batches, a part stands in for another."""
+    """Three parts of the data. With too few batches, `fit` and `validation` are the same."""
 
     fit: Dataset
     """Gives ranges and Hessians."""
@@ -39,9 +39,8 @@ class DataSplit:
             order = [*sorted(set(range(count)) - set(kept)), *kept]
         edge = held_out + validation
         last, middle, first = order[:held_out], order[held_out:edge], order[edge:]
-        return cls(
-            *(data.subset(sorted(part)) for part in (first or middle, middle or first, last))
-        )
+        parts = first or middle, middle or first, last
+        return cls(*(data.subset(sorted(part)) for part in parts))
 
 
 def evenly_spaced(count: int, wanted: int) -> list[int]:

@@ -11,8 +11,8 @@ import numpy as np
 
 from qanalyze.data.dataset import Feeds, Source, even_batches
 from qanalyze.data.fit import is_float
+from qanalyze.data.inputs import Dim, Input, batch_size, leading
 from qanalyze.data.options import DataOptions, Shapes
-from qanalyze.data.slots import Dim, Slot, batch_size, leading
 from qanalyze.errors import DataError
 from qanalyze.graph.inputs import Feed
 from qanalyze.limits import MAX_TENSOR_BYTES
@@ -28,7 +28,7 @@ _WORDS = np.array(["red", "green", "blue", "one", "two", "three", "cat", "dog"],
 
 
 @dataclass(frozen=True)
-class _Guess:
+class _Sizes:
     """Sizes for the open dimensions."""
 
     size: int
@@ -39,22 +39,22 @@ class _Guess:
 
 
 _GUESSES = (
-    _Guess(128),
-    _Guess(128, step=1),
-    _Guess(224, channels=3),
-    _Guess(512, channels=3),
-    _Guess(32, channels=3),
-    _Guess(28, channels=1),
-    _Guess(3000, channels=80),
-    _Guess(16000, channels=1),
-    *(_Guess(size) for size in (256, 64, 16, 8, 4, 1)),
+    _Sizes(128),
+    _Sizes(128, step=1),
+    _Sizes(224, channels=3),
+    _Sizes(512, channels=3),
+    _Sizes(32, channels=3),
+    _Sizes(28, channels=1),
+    _Sizes(3000, channels=80),
+    _Sizes(16000, channels=1),
+    *(_Sizes(size) for size in (256, 64, 16, 8, 4, 1)),
 )
 
 
-def random_source(slots: Sequence[Slot], options: DataOptions, accepts: Accepts | None) -> Source:
+def random_source(specs: Sequence[Input], options: DataOptions, accepts: Accepts | None) -> Source:
     """Random samples of the first usual size that the model accepts."""
-    step = batch_size(slots, options.batch_size)
-    fixed = any(slot.batch for slot in leading(slots))
+    step = batch_size(specs, options.batch_size)
+    fixed = any(spec.batch for spec in leading(specs))
     count = options.samples or DEFAULT_SAMPLES
     if fixed:
         count = -(-count // step) * step
@@ -63,17 +63,17 @@ def random_source(slots: Sequence[Slot], options: DataOptions, accepts: Accepts 
 
     def feed(shapes: Shapes, index: int) -> Feed:
         if fixed:
-            return _sample(slots, shapes, seed, index)
-        parts = [_sample(slots, shapes, seed, index * step + n) for n in range(sizes[index])]
+            return _sample(specs, shapes, seed, index)
+        parts = [_sample(specs, shapes, seed, index * step + n) for n in range(sizes[index])]
         return {
-            slot.name: parts[0][slot.name]
-            if slot.batch_axis is None or slot.batch is not None
-            else np.concatenate([part[slot.name] for part in parts], slot.batch_axis)
-            for slot in slots
+            spec.name: parts[0][spec.name]
+            if spec.batch_axis is None or spec.batch is not None
+            else np.concatenate([part[spec.name] for part in parts], spec.batch_axis)
+            for spec in specs
         }
 
     refusals: list[tuple[Shapes, str]] = []
-    for shapes in _candidates(slots):
+    for shapes in _candidates(specs):
         refusal = None if accepts is None else accepts(feed(shapes, 0))
         if refusal is None:
             break
@@ -81,11 +81,10 @@ def random_source(slots: Sequence[Slot], options: DataOptions, accepts: Accepts 
     else:
         raise _refused(refusals)
     if refusals:
-        notes.append(f"The model refused the usual sizes, so inputs are {_spell(shapes)}.")
+        notes.append(f"The model refused the usual sizes, so inputs are {_describe(shapes)}.")
 
     def read(indices: Sequence[int]) -> Feeds:
-        for index in indices:
-            yield feed(shapes, index)
+        return (feed(shapes, index) for index in indices)
 
     total = int(sizes.sum())
     description = f"{total} random sample{'s' * (total != 1)} (seed {seed})"
@@ -93,7 +92,7 @@ def random_source(slots: Sequence[Slot], options: DataOptions, accepts: Accepts 
     return Source(description, sizes, read, lambda: identity, total, tuple(notes), random=True)
 
 
-def _spell(shapes: Shapes) -> str:
+def _describe(shapes: Shapes) -> str:
     shown = [f"{name}:{'x'.join(map(str, shape)) or '[]'}" for name, shape in shapes.items()]
     return ", ".join(shown[:4]) + (f" and {len(shown) - 4} more" if len(shown) > 4 else "")
 
@@ -102,15 +101,15 @@ def _refused(refusals: Sequence[tuple[Shapes, str]]) -> DataError:
     shapes, reason = refusals[0]
     others = f", and {len(refusals) - 1} other usual sizes" if len(refusals) > 1 else ""
     return DataError(
-        f"the model refused random inputs of {_spell(shapes)}{others}: {reason.rstrip('. ')}. "
+        f"the model refused random inputs of {_describe(shapes)}{others}: {reason.rstrip('. ')}. "
         "Give the sizes with --shape name:1x3x224x224, or real inputs with --data."
     )
 
 
-def _candidates(slots: Sequence[Slot]) -> Iterator[Shapes]:
+def _candidates(specs: Sequence[Input]) -> Iterator[Shapes]:
     every: list[Shapes] = []
     for guess in _GUESSES:
-        if (shapes := _shapes(slots, guess)) not in every:
+        if (shapes := _shapes(specs, guess)) not in every:
             every.append(shapes)
 
     def elements(shapes: Shapes) -> int:
@@ -119,43 +118,43 @@ def _candidates(slots: Sequence[Slot]) -> Iterator[Shapes]:
     least = min(map(elements, every))
     if least * 8 > MAX_TENSOR_BYTES:
         raise DataError(
-            f"random inputs of {_spell(min(every, key=elements))} are past the limit of "
+            f"random inputs of {_describe(min(every, key=elements))} are past the limit of "
             f"{MAX_TENSOR_BYTES:,} bytes for one tensor. Give smaller sizes with --shape."
         )
     return (shapes for shapes in every if elements(shapes) <= max(least, _MAX_GUESSED_ELEMENTS))
 
 
-def _named(slot: Slot, pattern: str) -> bool:
-    return re.search(pattern, slot.name, re.IGNORECASE) is not None
+def _named(spec: Input, pattern: str) -> bool:
+    return re.search(pattern, spec.name, re.IGNORECASE) is not None
 
 
-def _is_cache(slot: Slot) -> bool:
-    rank = len(slot.shape or ())
-    return rank >= 3 and _named(slot, "past|cache") and not _named(slot, "encoder|cross|mask")
+def _is_cache(spec: Input) -> bool:
+    rank = len(spec.shape or ())
+    return rank >= 3 and _named(spec, "past|cache") and not _named(spec, "encoder|cross|mask")
 
 
-def _is_tokens(slot: Slot) -> bool:
-    return bool(slot.shape) and _named(slot, r"input_ids|inputs_embeds|tokens$|position")
+def _is_tokens(spec: Input) -> bool:
+    return bool(spec.shape) and _named(spec, r"input_ids|inputs_embeds|tokens$|position")
 
 
-def _lengths(slots: Sequence[Slot], shapes: Shapes) -> tuple[int, int]:
+def _lengths(specs: Sequence[Input], shapes: Shapes) -> tuple[int, int]:
     """The number of cached tokens and of new ones."""
-    past = next((shapes[s.name][_time_axis(s)] for s in slots if _is_cache(s)), 0)
-    new = (shapes[s.name][min(1, len(shapes[s.name]) - 1)] for s in slots if _is_tokens(s))
+    past = next((shapes[s.name][_time_axis(s)] for s in specs if _is_cache(s)), 0)
+    new = (shapes[s.name][min(1, len(shapes[s.name]) - 1)] for s in specs if _is_tokens(s))
     return past, next(new, 0)
 
 
-def _time_axis(cache: Slot) -> int:
+def _time_axis(cache: Input) -> int:
     dims = enumerate(cache.shape or ())
     return next((axis for axis, dim in dims if re.search("seq|len", str(dim))), -2)
 
 
-def _shapes(slots: Sequence[Slot], guess: _Guess) -> Shapes:
-    decoder = any(map(_is_cache, slots))
-    batch = max((slot.batch or 1 for slot in leading(slots)), default=1)
+def _shapes(specs: Sequence[Input], guess: _Sizes) -> Shapes:
+    decoder = any(map(_is_cache, specs))
+    batch = max((spec.batch or 1 for spec in leading(specs)), default=1)
     named: dict[str, int] = {}
 
-    def size(slot: Slot, dims: tuple[Dim, ...], axis: int) -> int:
+    def size(spec: Input, dims: tuple[Dim, ...], axis: int) -> int:
         dim = dims[axis]
         if isinstance(dim, int):
             return dim
@@ -163,79 +162,79 @@ def _shapes(slots: Sequence[Slot], guess: _Guess) -> Shapes:
             terms = [term.strip() for term in dim.split("+")]
             return sum(int(t) if t.isdecimal() else named.get(t, guess.size) for t in terms)
         value = guess.size
-        if axis == slot.batch_axis or "batch" in (dim or "").lower():
+        if axis == spec.batch_axis or "batch" in (dim or "").lower():
             value = batch
-        elif guess.channels and _is_channels(slot, dims, axis):
+        elif guess.channels and _is_channels(spec, dims, axis):
             value = guess.channels
-        elif guess.step and decoder and _is_tokens(slot):
+        elif guess.step and decoder and _is_tokens(spec):
             value = guess.step
         return value if dim is None else named.setdefault(dim, value)
 
     shapes: Shapes = {}
-    for slot in sorted(slots, key=lambda slot: _named(slot, "mask")):  # masks follow the others
-        dims = (None, None) if slot.shape is None else slot.shape
-        shapes[slot.name] = tuple(size(slot, dims, axis) for axis in range(len(dims)))
-    past, new = _lengths(slots, shapes)
-    for slot in slots:
-        open_end = slot.shape and not isinstance(slot.shape[-1], int)
-        if decoder and new and open_end and _named(slot, "mask") and not _named(slot, "encoder"):
-            shapes[slot.name] = (*shapes[slot.name][:-1], past + new)
-    return {slot.name: shapes[slot.name] for slot in slots}
+    for spec in sorted(specs, key=lambda spec: _named(spec, "mask")):  # masks follow the others
+        dims = (None, None) if spec.shape is None else spec.shape
+        shapes[spec.name] = tuple(size(spec, dims, axis) for axis in range(len(dims)))
+    past, new = _lengths(specs, shapes)
+    for spec in specs:
+        open_end = spec.shape and not isinstance(spec.shape[-1], int)
+        if decoder and new and open_end and _named(spec, "mask") and not _named(spec, "encoder"):
+            shapes[spec.name] = (*shapes[spec.name][:-1], past + new)
+    return {spec.name: shapes[spec.name] for spec in specs}
 
 
-def _is_channels(slot: Slot, dims: tuple[Dim, ...], axis: int) -> bool:
+def _is_channels(spec: Input, dims: tuple[Dim, ...], axis: int) -> bool:
     if re.search("channel|feature|mel", str(dims[axis]), re.IGNORECASE):
         return True
     last_is_colours = dims[-1] in (1, 3, 4) or "channel" in str(dims[-1]).lower()
-    return axis == 1 and len(dims) >= 3 and not last_is_colours and not _is_cache(slot)
+    return axis == 1 and len(dims) >= 3 and not last_is_colours and not _is_cache(spec)
 
 
-def _sample(slots: Sequence[Slot], shapes: Shapes, seed: int, index: int) -> Feed:
+def _sample(specs: Sequence[Input], shapes: Shapes, seed: int, index: int) -> Feed:
     generator = np.random.default_rng([seed, index])
 
-    def draw(slot: Slot) -> Array:
-        values = _values(slot, slots, shapes, generator)
-        return np.array(np.broadcast_to(values, shapes[slot.name]), slot.dtype, order="C")
+    def draw(spec: Input) -> Array:
+        values = _values(spec, specs, shapes, generator)
+        return np.array(np.broadcast_to(values, shapes[spec.name]), spec.dtype, order="C")
 
     return {
-        slot.name: [draw(slot) for _ in range(_SEQUENCE_ITEMS)] if slot.sequence else draw(slot)
-        for slot in slots
+        spec.name: [draw(spec) for _ in range(_SEQUENCE_ITEMS)] if spec.sequence else draw(spec)
+        for spec in specs
     }
 
 
 def _values(
-    slot: Slot, slots: Sequence[Slot], shapes: Shapes, generator: np.random.Generator
+    spec: Input, specs: Sequence[Input], shapes: Shapes, generator: np.random.Generator
 ) -> Array | int:
-    shape = shapes[slot.name]
-    if slot.dtype.hasobject:
+    shape = shapes[spec.name]
+    if spec.dtype.hasobject:
         return np.asarray(generator.choice(_WORDS, shape))
-    if _named(slot, "mask"):
+    if _named(spec, "mask"):
         return 1
-    if is_float(slot.dtype):
+    if is_float(spec.dtype):
         return generator.standard_normal(shape, np.float32)
-    if slot.dtype.kind == "b":
-        # A switch stays put, so that every sample takes the same branch.
+    if spec.dtype.kind == "b":
+        # A single flag is always true, so that every sample takes the same branch.
         return 1 if math.prod(shape) == 1 else generator.integers(0, 2, shape)
-    top = int(np.iinfo(slot.dtype).max) if slot.dtype.kind in "iu" else 1
-    if _named(slot, "position") and shape:
-        positions = _lengths(slots, shapes)[0] + np.arange(shape[-1])
-        return np.minimum(positions, min(top, (slot.index_limit or top + 1) - 1))
-    if slot.index_limit:
-        return generator.integers(0, min(slot.index_limit - 1, top), shape, endpoint=True)
-    if _named(slot, "^sr$|sampl(e|ing)_?rate"):
+    top = int(np.iinfo(spec.dtype).max) if spec.dtype.kind in "iu" else 1
+    if _named(spec, "position") and shape:
+        positions = _lengths(specs, shapes)[0] + np.arange(shape[-1])
+        return np.minimum(positions, min(top, (spec.index_limit or top + 1) - 1))
+    if spec.index_limit:
+        return generator.integers(0, min(spec.index_limit - 1, top), shape, endpoint=True)
+    if _named(spec, "^sr$|sampl(e|ing)_?rate"):
         return min(top, 16000)
-    if _named(slot, "token_type|segment"):
+    if _named(spec, "token_type|segment"):
         return 0
-    if _named(slot, "len|size|shape"):
-        return min(top, _extent(slots, shapes))
-    if slot.dtype.itemsize == 1 and slot.dtype.kind in "iu":
-        return generator.integers(np.iinfo(slot.dtype).min, top, shape, endpoint=True)
+    if _named(spec, "len|size|shape"):
+        return min(top, _extent(specs, shapes))
+    if spec.dtype.itemsize == 1 and spec.dtype.kind in "iu":
+        return generator.integers(np.iinfo(spec.dtype).min, top, shape, endpoint=True)
     return 1 if math.prod(shape) == 1 else generator.integers(0, 2, shape)
 
 
-def _extent(slots: Sequence[Slot], shapes: Shapes) -> int:
+def _extent(specs: Sequence[Input], shapes: Shapes) -> int:
     """The size that an input of lengths most likely refers to: the main input's open axis."""
-    main = max(slots, key=lambda slot: math.prod(shapes[slot.name]))
+    main = max(specs, key=lambda spec: math.prod(shapes[spec.name]))
     sizes = [(axis, size) for axis, size in enumerate(shapes[main.name]) if axis != main.batch_axis]
     guessed = [size for axis, size in sizes if not (main.shape and type(main.shape[axis]) is int)]
     return (guessed or [size for _, size in sizes] or [1])[0]

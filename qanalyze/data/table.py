@@ -85,7 +85,7 @@ class TextTable:
                 ) from error
 
     def head(self) -> list[TableRow]:
-        """The first rows, from which the table's form is told."""
+        """The first rows, from which the separator and header are inferred."""
         with closing(self.rows()) as rows:
             return list(islice(rows, HEAD_ROWS))
 
@@ -95,18 +95,18 @@ class TextTable:
 
     def decimal_mark(self, rows: Iterable[TableRow]) -> str:
         """The point or the comma, from the first number that only one of them explains."""
-        doubt: tuple[int, str] | None = None
+        ambiguous: tuple[int, str] | None = None
         for row in rows:
             for cell in row.cells if re.search("[.,]", "".join(row.cells)) else ():
                 marks = re.findall("[.,]", cell) if is_number(cell) else []
                 if _EITHER_WAY.fullmatch(cell):
                     # Only files with semicolons come from where a point groups thousands.
                     if "," in marks or self.separator == ";":
-                        doubt = doubt or (row.line, cell)
+                        ambiguous = ambiguous or (row.line, cell)
                 elif marks:
                     return str(marks[-1]) if marks.count(marks[-1]) == 1 else _other(marks[-1])
-        if doubt is not None:
-            line, cell = doubt
+        if ambiguous is not None:
+            line, cell = ambiguous
             raise DataError(
                 f"{self.at(line)} holds {cell}, which may be {cell.replace(',', '.')} or "
                 f"{re.sub('[.,]', '', cell)}, and no other number settles it. Save the file with "
@@ -154,7 +154,7 @@ def _lines(path: Path) -> Generator[str, None, None]:
         if not path.is_file():
             raise DataError(f"{path} does not exist, or is not a regular file. Check the path.")
         with open(path, "rb") as raw:
-            encoding = json.detect_encoding(raw.read(4))
+            encoding = json.detect_encoding(raw.read(4))  # UTF-8, or UTF-16 as Excel saves it
         with open(path, encoding=encoding, errors="backslashreplace") as file:
             while line := file.readline(_MAX_LINE_CHARACTERS):
                 if "\0" in line or line.startswith("PK\x03\x04"):

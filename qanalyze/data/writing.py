@@ -70,10 +70,10 @@ class ArchiveWriter:
 
 
 def _joined(name: str, parts: list[_Part]) -> list[tuple[Member, list[_Part]]]:
-    def member(key: str, shape: tuple[int, ...], own: list[_Part], how: BatchJoining) -> Any:
-        dtype = own[0].dtype
+    def member(key: str, shape: tuple[int, ...], group: list[_Part], how: BatchJoining) -> Any:
+        dtype = group[0].dtype
         size = math.prod(shape) * dtype.itemsize
-        return Member(name=key, dtype=dtype.name, shape=list(shape), bytes=size, joined=how), own
+        return Member(name=key, dtype=dtype.name, shape=list(shape), bytes=size, joined=how), group
 
     if not parts:
         return []

@@ -16,8 +16,8 @@ from onnx import numpy_helper
 from qanalyze.data.dataset import Source
 from qanalyze.data.feeds import folder_source
 from qanalyze.data.folders import digest_files, reading
+from qanalyze.data.inputs import Input
 from qanalyze.data.options import DataOptions
-from qanalyze.data.slots import Slot
 from qanalyze.errors import DataError, listing
 from qanalyze.limits import MAX_MODEL_BYTES
 from qanalyze.metrics.figures import Array
@@ -29,24 +29,24 @@ def is_zoo_input(path: Path) -> bool:
 
 
 def zoo_source(
-    folder: Path, files: Sequence[Path], slots: Sequence[Slot], options: DataOptions
+    folder: Path, files: Sequence[Path], specs: Sequence[Input], options: DataOptions
 ) -> Source:
     """One feed from each folder of input files."""
     sets: dict[Path, list[Path]] = {}
     for file in files:
         sets.setdefault(file.parent, []).append(file)
-    source = folder_source(folder, list(sets), lambda one: _feed(sets[one], slots), slots, options)
+    source = folder_source(folder, list(sets), lambda one: _feed(sets[one], specs), specs, options)
     return replace(source, digest=lambda: digest_files(files))
 
 
-def _feed(files: Sequence[Path], slots: Sequence[Slot]) -> dict[str, Any]:
-    names = [slot.name for slot in slots]
-    if len(files) != len(slots):
+def _feed(files: Sequence[Path], specs: Sequence[Input]) -> dict[str, Any]:
+    names = [spec.name for spec in specs]
+    if len(files) != len(specs):
         raise DataError(
-            f"{files[0].parent} holds {len(files)} input files, but the model has {len(slots)} "
+            f"{files[0].parent} holds {len(files)} input files, but the model has {len(specs)} "
             f"inputs ({listing(names)}). Give one input_N.pb for each, in that order."
         )
-    read = [_value(file, slot.sequence) for file, slot in zip(files, slots, strict=True)]
+    read = [_value(file, spec.sequence) for file, spec in zip(files, specs, strict=True)]
     if {name for name, _ in read} == set(names):
         return dict(read)
     return {name: value for name, (_, value) in zip(names, read, strict=True)}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from qanalyze.data.options import Shapes
-from qanalyze.errors import OptionError, UnknownNameError, suggest
+from qanalyze.errors import DataError, OptionError, UnknownNameError, listing, suggest
 from qanalyze.graph.inputs import InputSpec
 
 Dim = int | str | None
@@ -16,7 +16,7 @@ _NOT_BATCH = re.compile(r"seq|len|time|frame|node|edge|token|point|height|channe
 
 
 @dataclass(frozen=True)
-class Slot(InputSpec):
+class Input(InputSpec):
     """An input, and the axis along which its samples lie, if any."""
 
     batch_axis: int | None = None
@@ -39,7 +39,7 @@ class Slot(InputSpec):
         )
 
     def completed(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
-        """The shape in which to feed a tensor: its own, or with a missing batch axis put in."""
+        """The shape in which to feed a tensor, adding a missing batch axis. None if none fits."""
         axis = self.batch_axis or 0
         shapes = [shape, (*shape[:axis], 1, *shape[axis:]), *([()] if shape == (1,) else [])]
         return next((each for each in shapes if self.fits(each)), None)
@@ -51,13 +51,14 @@ class Slot(InputSpec):
         return f"a sequence of {kind}" if self.sequence else kind
 
 
-def make_slots(inputs: Sequence[InputSpec], shapes: Shapes) -> tuple[Slot, ...]:
+def resolve_inputs(inputs: Sequence[InputSpec], shapes: Shapes) -> tuple[Input, ...]:
     """Find each input's batch axis, then fix the sizes that the user gave."""
-    slots = [Slot(s.name, s.dtype, _dims(s), s.sequence, s.index_limit, s.optional) for s in inputs]
-    slots = [
-        replace(slot, batch_axis=axis) for slot, axis in zip(slots, _batch_axes(slots), strict=True)
+    specs = [
+        Input(s.name, s.dtype, _dims(s), s.sequence, s.index_limit, s.optional) for s in inputs
     ]
-    by_name = {slot.name: slot for slot in slots}
+    axes = _batch_axes(specs)
+    specs = [replace(spec, batch_axis=axis) for spec, axis in zip(specs, axes, strict=True)]
+    by_name = {spec.name: spec for spec in specs}
     named: dict[Dim, Dim] = {}
     for name, sizes in shapes.items():
         if name not in by_name:
@@ -72,28 +73,38 @@ def make_slots(inputs: Sequence[InputSpec], shapes: Shapes) -> tuple[Slot, ...]:
         dims = zip(by_name[name].shape or (), sizes, strict=False)
         named |= {dim: size for dim, size in dims if isinstance(dim, str)}
 
-    def pinned(slot: Slot) -> Slot:
-        if slot.name in shapes:
-            sizes = shapes[slot.name]
-            return replace(slot, shape=sizes, batch_axis=slot.batch_axis if sizes else None)
-        return replace(slot, shape=slot.shape and tuple(named.get(d, d) for d in slot.shape))
+    def pinned(spec: Input) -> Input:
+        if spec.name in shapes:
+            sizes = shapes[spec.name]
+            return replace(spec, shape=sizes, batch_axis=spec.batch_axis if sizes else None)
+        return replace(spec, shape=spec.shape and tuple(named.get(d, d) for d in spec.shape))
 
-    return tuple(map(pinned, slots))
+    return tuple(map(pinned, specs))
 
 
-def leading(slots: Sequence[Slot]) -> list[Slot]:
+def only_input(specs: Sequence[Input], subject: str) -> Input:
+    """The model's one input, for data that can feed no more than one."""
+    if len(specs) != 1:
+        raise DataError(
+            f"{subject} can feed one input, but the model has {len(specs)} "
+            f"({listing(spec.name for spec in specs)}). Give a .npz file with those keys."
+        )
+    return specs[0]
+
+
+def leading(specs: Sequence[Input]) -> list[Input]:
     """The inputs that hold their samples along axis 0."""
-    return [slot for slot in slots if slot.batch_axis == 0]
+    return [spec for spec in specs if spec.batch_axis == 0]
 
 
-def batch_size(slots: Sequence[Slot], asked: int | None) -> int:
+def batch_size(specs: Sequence[Input], asked: int | None) -> int:
     """How many samples go in one run."""
-    fixed = max((slot.batch or 0 for slot in leading(slots)), default=0)
+    fixed = max((spec.batch or 0 for spec in leading(specs)), default=0)
     if fixed and asked not in (None, fixed):
         raise OptionError(
             f"--batch-size is {asked}, but the model's batch is fixed at {fixed}. Leave it out."
         )
-    if asked not in (None, 1) and not leading(slots):
+    if asked not in (None, 1) and not leading(specs):
         raise OptionError(
             f"--batch-size is {asked}, but no input has its batch on axis 0. Leave it out."
         )
@@ -102,13 +113,8 @@ def batch_size(slots: Sequence[Slot], asked: int | None) -> int:
 
 def channel_axis(shape: Sequence[Dim]) -> int | None:
     """Where the colours lie in the last three axes of an image's shape: -3, -1, or None."""
-    if len(shape) < 3:
-        return None
-    for sizes in ((3,), (1,), (4,)):
-        for axis in (-3, -1):
-            if shape[axis] in sizes:
-                return axis
-    return None
+    matches = (axis for colours in (3, 1, 4) for axis in (-3, -1) if shape[axis] == colours)
+    return next(matches, None) if len(shape) >= 3 else None
 
 
 def _dims(spec: InputSpec) -> tuple[Dim, ...] | None:
@@ -120,9 +126,9 @@ def _dims(spec: InputSpec) -> tuple[Dim, ...] | None:
     )
 
 
-def _batch_axes(slots: Sequence[Slot]) -> list[int | None]:
-    """ONNX does not mark the batch axis, so it is told from the names and sizes."""
-    shapes = [() if s.sequence else (None, None) if s.shape is None else s.shape for s in slots]
+def _batch_axes(specs: Sequence[Input]) -> list[int | None]:
+    """ONNX does not mark the batch axis, so it is inferred from the names and sizes."""
+    shapes = [() if s.sequence else (None, None) if s.shape is None else s.shape for s in specs]
     axes = [_open_batch_axis(shape) for shape in shapes]
     batch_dims = {shape[axis] for shape, axis in zip(shapes, axes, strict=True) if axis is not None}
     if batch_dims:
