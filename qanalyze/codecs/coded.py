@@ -32,7 +32,7 @@ class Codebook:
         if bits == 32:
             return cls(rows.astype(np.float32))
         if bits == 16:
-            return cls(to_half(rows))
+            return cls(saturate(rows, np.dtype(np.float16)))
         low, high = float(rows.min()), float(rows.max())
         step = max((high - low) / 255, max(abs(low), abs(high)) * 2.0**-22, 2.0**-126)
         scale = float(np.float32(step))
@@ -107,14 +107,13 @@ class Coded:
     def decode(self) -> Array:
         """The tensor's values, in its own shape and type."""
         levels = self.table.levels
-        found = np.empty(self.indices.size, np.float32)
         if self.groups is None:
-            for start in range(0, found.size, CHUNK):
-                found[start : start + CHUNK] = levels[0].take(self.indices[start : start + CHUNK])
+            found = look_up(levels[0], self.indices)
         else:
+            found = np.empty(self.indices.size, np.float32)
             rows, out = self.indices.reshape(self.shape[0], -1), found.reshape(self.shape[0], -1)
-            for group, own in enumerate(levels):
-                out[self.groups == group] = own[rows[self.groups == group]]
+            for group, table in enumerate(levels):
+                out[self.groups == group] = table[rows[self.groups == group]]
         if self.flags is not None:
             stored, found = found, np.full(self.size, self.special, np.float32)
             found[self.flags] = stored
@@ -133,10 +132,24 @@ def payload_bytes(size: int, bits: int, table: Codebook, stored: int | None = No
     return packed_length(size, 1) + packed_length(stored, bits) + table.nbytes + 4
 
 
-def to_half(values: Array) -> Array:
-    """Round to float16, saturating where it would overflow."""
-    top = float(np.finfo(np.float16).max)
-    return np.clip(values, -top, top).astype(np.float16)
+def saturate(values: Array, dtype: np.dtype[Any]) -> Array:
+    """Floats as the nearest values that `dtype` holds."""
+    if dtype.kind == "b":
+        return np.asarray(values >= 0.5)
+    if dtype.kind == "f":
+        top = float(min(np.finfo(dtype).max, np.finfo(values.dtype).max))
+        return np.asarray(np.clip(values, -top, top), dtype)
+    info = np.iinfo(dtype)
+    top = info.max if info.bits < 64 else np.nextafter(float(info.max), 0)
+    return np.asarray(np.clip(np.rint(np.nan_to_num(values.astype(float))), info.min, top), dtype)
+
+
+def look_up(table: Array, indices: Array) -> Array:
+    """`table[indices]`, in chunks: numpy would first widen all the indices to 64 bits."""
+    values = np.empty(indices.size, table.dtype)
+    for start in range(0, indices.size, CHUNK):
+        values[start : start + CHUNK] = table.take(indices[start : start + CHUNK])
+    return values
 
 
 def peak(values: Array) -> float:

@@ -109,11 +109,8 @@ def from_symbols(symbols: Array, precision: int) -> Array:
 
 
 def _text(values: Array, precision: int) -> str:
-    if (
-        isinstance(precision, bool)
-        or not isinstance(precision, int | np.integer)
-        or not 0 <= precision <= MOST_PRECISION
-    ):
+    whole = isinstance(precision, int | np.integer) and not isinstance(precision, bool)
+    if not (whole and 0 <= precision <= MOST_PRECISION):
         raise OptionError(f"precision is {precision!r}. Give a whole number from 0 to 10.")
     if not values.size:
         return ""

@@ -15,7 +15,7 @@ _VALUES_PER_CLUSTER = 4  # with fewer, the error collapses whatever the distribu
 
 
 def auto_fit(fitter: Fitter, floor: float = DEFAULT_QSNR) -> tuple[Fit, ElbowSearch]:
-    """Fit the levels that a tensor really has. Without any, or below `floor` dB, fit to `floor`."""
+    """Fit as many levels as the elbow shows. With no elbow, or below `floor` dB, fit to `floor`."""
     kmeans = fitter.kmeans
     inertia = [kmeans.inertia(2**bits) for bits in range(9)]
     gains = {
@@ -59,15 +59,13 @@ def auto_fit(fitter: Fitter, floor: float = DEFAULT_QSNR) -> tuple[Fit, ElbowSea
 
 
 def _counts_near(elbow: int, kmeans: KMeans, sparse: bool) -> list[int]:
-    """The counts that this width is the first to hold, and the one more that sparse allows.
+    """The cluster counts that need exactly `elbow` bits, plus one for the sparse form.
 
     With noisy levels, the largest gain can come one width before the last level is held. So the
     counts go on for as long as the next width still gains more than a smooth distribution.
     """
-    top = elbow
-    while top < 8 and kmeans.inertia(2**top) > kmeans.inertia(2 ** (top + 1)) * 10 ** (
-        ELBOW_GAIN / 10
-    ):
+    top, ratio = elbow, 10 ** (ELBOW_GAIN / 10)
+    while top < 8 and kmeans.inertia(2**top) > kmeans.inertia(2 ** (top + 1)) * ratio:
         top += 1
     last = min(2**top + sparse, kmeans.most)
     return list(range(min(2 ** (elbow - 1) + 1, last), last + 1))

@@ -22,12 +22,10 @@ _DTYPES = tuple(np.dtype(code) for code in ("f4", "f2", "f8", "u1", "u2", "u4", 
 _CLASSES_PER_OCTAVE = 3
 _MOST_CLASS = 15
 _LEAST_CLASSED = 48  # elements in a row or column whose class is worth storing
-_LEAST_CONTEXT = (
-    64  # elements for each symbol, below which more frequencies cost more than they save
-)
+_LEAST_CONTEXT = 64  # elements per symbol below which more contexts cost more than they save
 _BLOCK = 1 << 22
 _MOST_SYMBOLS = 257
-_SIDE_BYTES = 1 << 20  # that the side information may take beside 16 for each element
+_SIDE_BYTES = 1 << 20  # the side information may inflate to this, plus 16 for each element
 
 
 def encode_coded(coded: Coded) -> bytes:
@@ -56,9 +54,8 @@ def encode_coded(coded: Coded) -> bytes:
     side = zlib.compress(b"".join(map(_array_bytes, arrays)), 9, -zlib.MAX_WBITS)
     words = encoder.get_compressed()
     head = _layout_bytes(coded.dtype, coded.shape)
-    head += varints(
-        coded.sparse, len(coded.scales), zlib.crc32(raw(symbols)), len(side), words.size
-    )
+    checksum = zlib.crc32(raw(symbols))
+    head += varints(coded.sparse, len(coded.scales), checksum, len(side), words.size)
     return b"".join([head, side, raw(words)])
 
 
@@ -76,7 +73,7 @@ def decode_coded(reader: Reader) -> Coded:
     )
     tables, levels = stored.shape if stored.ndim == 2 else (0, 0)
     positions = np.cumsum(gaps, dtype=np.float64)
-    sound = (
+    consistent = (
         numbers.shape == (3,)
         and all(a.dtype == np.uint8 for a in (groups, rows, columns, codes))
         and 0 < levels <= 256
@@ -91,7 +88,7 @@ def decode_coded(reader: Reader) -> Coded:
         and codes.shape == (int(rows.max()) + int(columns.max()) + 1, max(levels + sparse, 2))
         and all(s.ndim == len(shape) and _fits(s.shape, shape) for s in scales)
     )
-    if not sound:
+    if not consistent:
         corrupt("its parts do not fit together")
     symbols = _decode_symbols(reader.array(np.uint32, word_count), rows, columns, codes)
     if zlib.crc32(raw(symbols)) != checksum or symbols.max() >= levels + sparse:
@@ -242,4 +239,4 @@ def _inflate(data: memoryview, most: int) -> memoryview:
 
 
 def _fits(part: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    return all(own in (1, length) for own, length in zip(part, shape, strict=True))
+    return all(size in (1, length) for size, length in zip(part, shape, strict=True))

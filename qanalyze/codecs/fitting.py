@@ -25,7 +25,7 @@ from qanalyze.metrics.figures import Array, qsnr_of
 Sparse = Literal["auto", "always", "never"]
 DEFAULT_QSNR = 30.0
 COMMON_SHARE = 0.01
-"""A value this frequent is no accident. A tensor with so many zeros counts as pruned."""
+"""A value with this share gets an exact level. A tensor with so many zeros counts as pruned."""
 _ESTIMATE_SLACK = 0.05  # dB by which an estimate from bins may fall short of the real figure
 
 
@@ -43,9 +43,8 @@ class FitOptions:
             raise OptionError(f"sparse is {self.sparse!r}. Give 'auto', 'always' or 'never'.")
         if self.table_bits not in TABLE_BITS:
             raise OptionError(f"table bits is {self.table_bits!r}. Give 8, 16 or 32.")
-        if not isinstance(self.threshold, int | float | np.number) or not (
-            0 <= self.threshold < math.inf
-        ):
+        numeric = isinstance(self.threshold, int | float | np.number)
+        if not (numeric and 0 <= self.threshold < math.inf):
             raise OptionError(f"threshold is {self.threshold!r}. Give a magnitude of 0 or more.")
 
 
@@ -99,23 +98,23 @@ class Fitter:
         self._flat = values.reshape(-1)
         self.ordered = np.empty(values.size, np.float32)
         """The values after the threshold, sorted."""
-        self._lost = 0.0
+        self._cut_noise = 0.0
         for start, original, kept in self._chunks():
             self.ordered[start : start + CHUNK] = kept
             if self.options.threshold:
-                self._lost += signal_and_noise(original, kept)[1]
+                self._cut_noise += signal_and_noise(original, kept)[1]
         self.ordered.sort()
         if not values.size or not np.isfinite(self.ordered[[0, -1]]).all():
             raise DataError(
                 "a codebook needs finite values within float32's range, but the tensor is empty "
                 "or holds NaN or infinity. Leave this tensor out."
             )
-        self.pruned = self._count(0.0) >= (1 if self._lost else COMMON_SHARE * values.size)
+        self.pruned = self._count(0.0) >= (1 if self._cut_noise else COMMON_SHARE * values.size)
         self._common = 0.0 if self.pruned else self._most_frequent()
         self.bins = Bins.of_sorted(self.ordered, isolate=self._common)
         self.kmeans = KMeans(self.bins, pin_zero=self.pruned)
         self.signal = float(self.bins.spread.sum() + self.bins.weight @ self.bins.mean**2)
-        self.signal += self._lost
+        self.signal += self._cut_noise
 
     def at_bits(self, bits: int) -> Fit:
         """The codebook of `bits` bits, dense or sparse, whichever takes fewer bytes."""
@@ -129,18 +128,18 @@ class Fitter:
 
     def at_qsnr(self, target: float) -> Fit:
         """The smallest codebook that reaches `target` dB, or else the one that comes nearest."""
-        hopeful: list[FittedCodebook] = []
-        sure = math.inf
+        candidates: list[FittedCodebook] = []
+        best_bytes = math.inf
         for bits in range(1, 9):
-            if self._fewest_bytes(bits) >= sure:
+            if self._fewest_bytes(bits) >= best_bytes:
                 break
             for form in self.forms(bits):
                 estimate = qsnr_of(self.signal, form.noise)
                 if estimate >= target - _ESTIMATE_SLACK:
-                    hopeful.append(form)
+                    candidates.append(form)
                 if estimate >= target + _ESTIMATE_SLACK:
-                    sure = min(sure, form.nbytes)
-        for form in sorted(hopeful, key=_by_bytes):
+                    best_bytes = min(best_bytes, form.nbytes)
+        for form in sorted(candidates, key=_by_bytes):
             fit = self.apply(form)
             if fit.qsnr >= target:
                 return fit
@@ -225,7 +224,7 @@ class Fitter:
         bits = max((table.stored.size - 1).bit_length(), 1)
         nbytes = payload_bytes(self._flat.size, bits, table, stored)
         nbytes += self._overhead(bits, special is not None)
-        return FittedCodebook(bits, table, special, exact, nbytes, noise + self._lost)
+        return FittedCodebook(bits, table, special, exact, nbytes, noise + self._cut_noise)
 
     def _fewest_bytes(self, bits: int) -> float:
         """A bound on every form from this width up, as clusters only get smaller."""

@@ -203,15 +203,3 @@ def check_finite(array: Array, codec: str) -> None:
         f"{codec} cannot encode {name}, which the tensor holds at {index} ({bad.size} of "
         f"{array.size} values are not finite). Replace them, or use the codec 'none'."
     )
-
-
-def saturate(values: Array, dtype: np.dtype[Any]) -> Array:
-    """Floats as the nearest values that `dtype` holds."""
-    if dtype.kind == "b":
-        return np.asarray(values >= 0.5)
-    if dtype.kind == "f":
-        top = float(min(np.finfo(dtype).max, np.finfo(values.dtype).max))
-        return np.asarray(np.clip(values, -top, top), dtype)
-    info = np.iinfo(dtype)
-    top = info.max if info.bits < 64 else np.nextafter(float(info.max), 0)
-    return np.asarray(np.clip(np.rint(np.nan_to_num(values.astype(float))), info.min, top), dtype)

@@ -2,7 +2,7 @@
 
 Clusters of sorted values are intervals, so the optimum is a dynamic program over cuts. The values
 are first gathered into a few thousand bins of about equal squared error, which puts candidate cuts
-at a density of p(x)^(1/3) and leaves the tails theirs. One run holds every smaller cluster count.
+at a density of p(x)^(1/3), in the tails too. Solving for k clusters solves every smaller count.
 """
 
 from __future__ import annotations
@@ -233,8 +233,8 @@ def _silhouette_sum(ordered: Array, edges: Array, means: Array) -> float:
         passed = 0.0
         for i in range(run.size):
             offset = run[i] - means[at]
-            own = (offset * (2 * i - run.size) - 2 * passed) / (run.size - 1)
+            within = (offset * (2 * i - run.size) - 2 * passed) / (run.size - 1)
             other = min(run[i] - below, above - run[i])
-            total += (other - own) / max(own, other)
+            total += (other - within) / max(within, other)
             passed += offset
     return total

@@ -7,16 +7,17 @@ import math
 import struct
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
 from qanalyze.codecs.frame import Buffer, Reader, TensorType, corrupt
 from qanalyze.codecs.wire.levels import UniformLevels
-from qanalyze.codecs.wire.options import Memory, Options
+from qanalyze.codecs.wire.options import CodecState, Options
 from qanalyze.errors import DataError
 from qanalyze.metrics.figures import Array
 
+Format = Literal["JPEG", "PNG"]
 _LONGEST_SIDE = 65_500  # libjpeg's limit
 _SHORTEST_SIDE = 8  # JPEG pads a thinner picture to this
 
@@ -32,7 +33,7 @@ class Tiling:
 
     @classmethod
     def of(cls, shape: tuple[int, ...]) -> Tiling:
-        """The last two axes make a tile. A shape that gives no fair picture wraps into a square."""
+        """The last two axes make a tile. If the picture is too thin or long, tiles are 1×1."""
         height, width = (1, 1, *shape)[-2:]
         tiling = cls._square(math.prod(shape[:-2]), height, width)
         if _SHORTEST_SIDE <= min(tiling.pixels) and max(tiling.pixels) <= _LONGEST_SIDE:  # noqa: SIM300
@@ -59,27 +60,7 @@ class Tiling:
         return tiles.swapaxes(1, 2).reshape(-1)[:size]
 
 
-def write_jpeg(tensor: Array, options: Options, memory: Memory) -> list[Buffer]:
-    return _write(tensor, "JPEG", quality=options.quality, optimize=True)
-
-
-def write_png(tensor: Array, options: Options, memory: Memory) -> list[Buffer]:
-    return _write(tensor, "PNG")
-
-
-def read_jpeg(payload: Reader, layout: TensorType) -> Array:
-    from PIL.JpegImagePlugin import JpegImageFile
-
-    return _read(payload, layout, JpegImageFile)
-
-
-def read_png(payload: Reader, layout: TensorType) -> Array:
-    from PIL.PngImagePlugin import PngImageFile
-
-    return _read(payload, layout, PngImageFile)
-
-
-def _write(tensor: Array, kind: str, **settings: Any) -> list[Buffer]:
+def write(kind: Format, tensor: Array, options: Options, state: CodecState) -> list[Buffer]:
     from PIL import Image
 
     tiling = Tiling.of(tensor.shape)
@@ -87,11 +68,16 @@ def _write(tensor: Array, kind: str, **settings: Any) -> list[Buffer]:
         raise DataError(f"{tensor.size} values do not fit one picture. Encode them in parts.")
     grid = UniformLevels.over(tensor, 8)
     file = io.BytesIO()
+    settings = {"quality": options.quality, "optimize": True} if kind == "JPEG" else {}
     Image.fromarray(tiling.picture(grid.indices(tensor))).save(file, kind, **settings)
     return [grid.stored(), file.getvalue()]
 
 
-def _read(payload: Reader, layout: TensorType, opener: Any) -> Array:
+def read(kind: Format, payload: Reader, layout: TensorType) -> Array:
+    from PIL import JpegImagePlugin, PngImagePlugin
+
+    # Image.open would refuse a tensor past its limit on pixels.
+    opener = JpegImagePlugin.JpegImageFile if kind == "JPEG" else PngImagePlugin.PngImageFile
     grid, tiling = UniformLevels.read(payload, 8), Tiling.of(layout.shape)
     file = io.BytesIO(payload.take(payload.left))
     try:

@@ -7,19 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qanalyze.codecs.coded import CHUNK, Coded, signal_and_noise
+from qanalyze.codecs.coded import CHUNK, Coded, look_up, saturate, signal_and_noise
 from qanalyze.codecs.fitting import Fitter
-from qanalyze.codecs.frame import (
-    Buffer,
-    Reader,
-    TensorType,
-    corrupt,
-    packed,
-    raw,
-    saturate,
-    varints,
-)
-from qanalyze.codecs.wire.options import Memory, Options
+from qanalyze.codecs.frame import Buffer, Reader, TensorType, corrupt, packed, raw, varints
+from qanalyze.codecs.wire.options import CodecState, Options
 from qanalyze.metrics.figures import Array, qsnr_of
 
 MOST_BITS = 16
@@ -66,10 +57,11 @@ class UniformLevels:
         return found
 
     def values(self, indices: Array, layout: TensorType) -> Array:
-        return _look_up(self.low + np.arange(2**self.bits) * self.step, indices, layout)
+        levels = self.low + np.arange(2**self.bits) * self.step
+        return look_up(saturate(levels, layout.dtype), indices)
 
 
-def write_uniform(tensor: Array, options: Options, memory: Memory) -> list[Buffer] | None:
+def write_uniform(tensor: Array, options: Options, state: CodecState) -> list[Buffer] | None:
     if options.min_qsnr is None:
         grid = UniformLevels.over(tensor, options.bits)
     elif (narrowest := _narrowest_grid(tensor, options.min_qsnr)) is not None:
@@ -86,30 +78,30 @@ def read_uniform(payload: Reader, layout: TensorType) -> Array:
     return grid.values(payload.integers(grid.bits, layout.size, kind), layout)
 
 
-def write_codebook(tensor: Array, options: Options, memory: Memory) -> list[Buffer] | None:
+def write_codebook(tensor: Array, options: Options, state: CodecState) -> list[Buffer] | None:
     fitter = Fitter(tensor if tensor.dtype.kind == "f" else tensor.astype(np.float64))
     if options.min_qsnr is None:
         return _codebook_payload(fitter.at_bits(options.bits).coded, tensor)
     fit = fitter.at_qsnr(options.min_qsnr)
     qsnr = fit.qsnr
     if tensor.dtype.kind != "f":
-        qsnr = _qsnr(tensor, saturate(fit.coded.decode(), tensor.dtype))
+        qsnr = qsnr_of(*signal_and_noise(tensor, saturate(fit.coded.decode(), tensor.dtype)))
     return _codebook_payload(fit.coded, tensor) if qsnr >= options.min_qsnr else None
 
 
 def read_codebook(payload: Reader, layout: TensorType) -> Array:
     bits, sparse = payload.number("width", 8), payload.number("form", 1)
     count = payload.number("level count", 2**bits)
-    table = payload.finite(_table_type(layout.dtype), count + sparse)
+    table = saturate(payload.finite(_table_type(layout.dtype), count + sparse), layout.dtype)
     flags = payload.integers(1, layout.size, np.uint8).view(bool) if sparse else None
     stored = layout.size if flags is None else int(np.count_nonzero(flags))
     indices = payload.integers(bits, stored, np.uint8)
     if stored and int(indices.max()) >= count:
         corrupt(f"an index in it is past its {count} levels")
     if flags is None:
-        return _look_up(table, indices, layout)
-    values = np.full(layout.size, saturate(table[count:], layout.dtype)[0])
-    values[flags] = _look_up(table, indices, layout)
+        return look_up(table, indices)
+    values = np.full(layout.size, table[count])
+    values[flags] = look_up(table, indices)
     return values
 
 
@@ -128,16 +120,8 @@ def _table_type(dtype: np.dtype[np.generic]) -> type[np.floating]:
     return np.float16 if dtype == np.float16 else np.float32
 
 
-def _look_up(levels: Array, indices: Array, layout: TensorType) -> Array:
-    table = saturate(levels, layout.dtype)
-    values = np.empty(indices.size, layout.dtype)
-    for start in range(0, indices.size, CHUNK):
-        values[start : start + CHUNK] = table.take(indices[start : start + CHUNK])
-    return values
-
-
 def _narrowest_grid(tensor: Array, target: float) -> UniformLevels | None:
-    """The fewest bits that reach `target` dB. A few levels can beat more, so try each in turn."""
+    """The fewest bits that reach `target` dB. QSNR need not rise with bits, so try each."""
     layout = TensorType(tensor.shape, tensor.dtype)
     flat = tensor.reshape(-1)
     signal = signal_and_noise(flat, flat)[0]
@@ -151,7 +135,3 @@ def _narrowest_grid(tensor: Array, target: float) -> UniformLevels | None:
         else:
             return grid
     return None
-
-
-def _qsnr(original: Array, decoded: Array) -> float:
-    return qsnr_of(*signal_and_noise(original, decoded))

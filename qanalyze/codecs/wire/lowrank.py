@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from qanalyze.codecs.coded import CHUNK
-from qanalyze.codecs.frame import Buffer, Reader, TensorType, raw, saturate, varints
-from qanalyze.codecs.wire.options import Memory, Options
+from qanalyze.codecs.coded import CHUNK, saturate
+from qanalyze.codecs.frame import Buffer, Reader, TensorType, raw, varints
+from qanalyze.codecs.wire.options import CodecState, Options
 from qanalyze.errors import DataError
 from qanalyze.metrics.figures import Array
 
 _MOST_EXACT_SIDE = 2048  # past this shorter side, a randomized SVD is much quicker
 
 
-def write_svd(tensor: Array, options: Options, memory: Memory) -> list[Buffer] | None:
+def write_svd(tensor: Array, options: Options, state: CodecState) -> list[Buffer] | None:
     if tensor.ndim < 2:
         return None
     matrix, unit = _scaled_matrix(tensor)
@@ -31,17 +31,17 @@ def write_svd(tensor: Array, options: Options, memory: Memory) -> list[Buffer] |
     return _payload(left, right, mean, unit, tensor.dtype)
 
 
-def write_power(tensor: Array, options: Options, memory: Memory) -> list[Buffer] | None:
+def write_power(tensor: Array, options: Options, state: CodecState) -> list[Buffer] | None:
     if tensor.ndim < 2:
         return None
     matrix, unit = _scaled_matrix(tensor)
     shape = (matrix.shape[1], min(options.rank, *matrix.shape))
-    if memory.basis is None or memory.basis.shape != shape:
-        memory.basis = np.random.default_rng(0).standard_normal(shape)
-    left = np.linalg.qr(matrix @ memory.basis)[0]
+    if state.basis is None or state.basis.shape != shape:
+        state.basis = np.random.default_rng(0).standard_normal(shape)
+    left = np.linalg.qr(matrix @ state.basis)[0]
     right = matrix.T @ left
     # A column of zeros would stay zero for ever, so it keeps its earlier direction.
-    memory.basis = np.where(right.any(axis=0), right, memory.basis)
+    state.basis = np.where(right.any(axis=0), right, state.basis)
     return _payload(left, right, 0.0, unit, tensor.dtype)
 
 

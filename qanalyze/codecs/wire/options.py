@@ -1,12 +1,10 @@
-"""What a codec can be told, and what it remembers between the steps of a stream."""
+"""The options of the codecs, and the state that they keep between the steps of a stream."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
 
 from qanalyze.metrics.figures import Array
 
@@ -35,7 +33,7 @@ class Options:
 
 
 @dataclass
-class Memory:
+class CodecState:
     """One tensor's state in a stream. A lone `encode` starts from a fresh one."""
 
     steps: int = 0
@@ -44,27 +42,3 @@ class Memory:
     """Kept over asked, for each step since the stage count was last reviewed."""
     basis: Array | None = None
     """The power iteration's last Q."""
-
-
-@dataclass(frozen=True)
-class Rule:
-    """How one option is read from text."""
-
-    wanted: str
-    convert: Callable[[str], Any]
-    holds: Callable[[Any], bool]
-
-
-def whole(least: int, most: int) -> Rule:
-    return Rule(f"a whole number from {least} to {most}", int, lambda n: least <= n <= most)
-
-
-RATIO = Rule("a share above 0 and at most 1, such as 0.01", float, lambda r: 0 < r <= 1)
-STAGE_RATIO = Rule("a share above 0 and at most 0.9, such as 0.25", float, lambda r: 0 < r <= 0.9)
-DECIBELS = Rule("a figure in dB, such as 30", float, math.isfinite)
-FIT = Rule(f"one of {', '.join(FITS)}", str, FITS.__contains__)
-STAGES = Rule(
-    "a whole number from 1 to 64, or auto",
-    lambda text: None if text == "auto" else int(text),
-    lambda n: n is None or 1 <= n <= 64,
-)

@@ -5,23 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from qanalyze.codecs import delta_text
-from qanalyze.codecs.frame import (
-    Buffer,
-    Reader,
-    TensorType,
-    corrupt,
-    packed,
-    raw,
-    saturate,
-    varints,
-)
-from qanalyze.codecs.wire.options import Memory, Options
+from qanalyze.codecs.coded import saturate
+from qanalyze.codecs.frame import Buffer, Reader, TensorType, corrupt, packed, raw, varints
+from qanalyze.codecs.wire.options import CodecState, Options
 from qanalyze.metrics.figures import Array
 
 _SYMBOL_BITS = 6  # delta text has 64 characters
 
 
-def write_raw(tensor: Array, options: Options, memory: Memory) -> list[Buffer]:
+def write_raw(tensor: Array, options: Options, state: CodecState) -> list[Buffer]:
     return [raw(tensor)]
 
 
@@ -29,7 +21,7 @@ def read_raw(payload: Reader, layout: TensorType) -> Array:
     return payload.array(layout.dtype, layout.size).astype(layout.dtype)
 
 
-def write_delta(tensor: Array, options: Options, memory: Memory) -> list[Buffer]:
+def write_delta(tensor: Array, options: Options, state: CodecState) -> list[Buffer]:
     precision = options.precision if tensor.dtype.kind == "f" else 0
     symbols = delta_text.to_symbols(tensor.reshape(-1), precision)
     return [varints(precision, symbols.size), *packed(symbols, _SYMBOL_BITS)]

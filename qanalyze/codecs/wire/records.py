@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from qanalyze.codecs import frame
 from qanalyze.codecs.frame import Buffer, Reader, TensorType
-from qanalyze.codecs.wire.options import Memory
+from qanalyze.codecs.wire.options import CodecState
 from qanalyze.codecs.wire.table import BY_NUMBER, CODECS, Codec, Spec, parse_spec
 from qanalyze.errors import DataError, FormatError
 from qanalyze.metrics.figures import Array
@@ -32,7 +32,7 @@ class Header:
 
 def encode(array: ArrayLike, codec: str) -> bytes:
     """Encode an array with a codec such as "topk:ratio=0.01". The array is not changed."""
-    return encode_step(as_tensor(array), parse_spec(codec), Memory())
+    return encode_step(as_tensor(array), parse_spec(codec), CodecState())
 
 
 def decode(data: Buffer) -> Array:
@@ -84,16 +84,16 @@ def as_tensor(array: ArrayLike) -> Array:
     return tensor
 
 
-def encode_step(tensor: Array, spec: Spec, memory: Memory) -> bytes:
-    """Encode what `as_tensor` gave, reading and updating the tensor's `memory`."""
+def encode_step(tensor: Array, spec: Spec, state: CodecState) -> bytes:
+    """Encode what `as_tensor` gave, reading and updating the tensor's `state`."""
     codec = spec.codec
     if codec.finite_first:
         frame.check_finite(tensor, codec.name)
     with np.errstate(all="ignore"):
-        payload = codec.write(tensor, spec.options, memory) if tensor.size else None
+        payload = codec.write(tensor, spec.options, state) if tensor.size else None
     if payload is None:
         codec, payload = CODECS["none"], [frame.raw(tensor)]
-    memory.steps += 1
+    state.steps += 1
     return frame.write_record(codec.number, TensorType(tensor.shape, tensor.dtype), payload)
 
 

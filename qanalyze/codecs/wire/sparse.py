@@ -6,30 +6,30 @@ import numpy as np
 
 from qanalyze.codecs.frame import Buffer, Reader, TensorType, check_finite, raw, varints
 from qanalyze.codecs.wire import select, staging
-from qanalyze.codecs.wire.options import Memory, Options
+from qanalyze.codecs.wire.options import CodecState, Options
 from qanalyze.codecs.wire.positions import read_positions, seeded_positions, write_positions
 from qanalyze.metrics.figures import Array
 
 
-def write_topk(tensor: Array, options: Options, memory: Memory) -> list[Buffer]:
+def write_topk(tensor: Array, options: Options, state: CodecState) -> list[Buffer]:
     return _entries(tensor, select.largest(select.keys(tensor), options.kept(tensor.size)), "topk")
 
 
-def write_gaussiank(tensor: Array, options: Options, memory: Memory) -> list[Buffer]:
+def write_gaussiank(tensor: Array, options: Options, state: CodecState) -> list[Buffer]:
     return _entries(tensor, select.gaussian_k(select.keys(tensor), options), "gaussiank")
 
 
-def write_sidco(tensor: Array, options: Options, memory: Memory) -> list[Buffer]:
-    return _entries(tensor, staging.sidco(select.keys(tensor), options, memory), "sidco")
+def write_sidco(tensor: Array, options: Options, state: CodecState) -> list[Buffer]:
+    return _entries(tensor, staging.sidco(select.keys(tensor), options, state), "sidco")
 
 
 def read_entries(payload: Reader, layout: TensorType) -> Array:
     return _scatter(payload, read_positions(payload, layout.size), layout.size, 1, layout)
 
 
-def write_randomk(tensor: Array, options: Options, memory: Memory) -> list[Buffer]:
+def write_randomk(tensor: Array, options: Options, state: CodecState) -> list[Buffer]:
     # Each step of a stream draws anew, or error feedback would never deliver the rest.
-    seed, count = (options.seed + memory.steps) % 2**64, options.kept(tensor.size)
+    seed, count = (options.seed + state.steps) % 2**64, options.kept(tensor.size)
     positions = seeded_positions(seed, count, tensor.size)
     return [varints(seed, count), raw(tensor.reshape(-1)[positions])]
 
@@ -40,7 +40,7 @@ def read_randomk(payload: Reader, layout: TensorType) -> Array:
     return _scatter(payload, seeded_positions(seed, count, layout.size), layout.size, 1, layout)
 
 
-def write_rows(tensor: Array, options: Options, memory: Memory) -> list[Buffer]:
+def write_rows(tensor: Array, options: Options, state: CodecState) -> list[Buffer]:
     matrix = tensor.reshape(TensorType(tensor.shape, tensor.dtype).matrix)
     rows, count = np.flatnonzero(matrix.any(axis=1)), options.kept(len(matrix))
     if rows.size > count:

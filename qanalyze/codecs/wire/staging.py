@@ -9,7 +9,7 @@ from statistics import fmean
 import numpy as np
 
 from qanalyze.codecs.wire import select
-from qanalyze.codecs.wire.options import Memory, Options
+from qanalyze.codecs.wire.options import CodecState, Options
 from qanalyze.jit import vector_kernel
 from qanalyze.metrics.figures import Array
 
@@ -33,7 +33,7 @@ class Excess:
 
 @dataclass(frozen=True)
 class _Threshold:
-    """A threshold, and values among which are all that pass it."""
+    """A threshold, and a subset of the values that includes every one above it."""
 
     threshold: float
     values: Array
@@ -52,7 +52,7 @@ class _Threshold:
         return _Threshold(threshold, values, excess)
 
 
-def sidco(values: Array, options: Options, memory: Memory) -> Array:
+def sidco(values: Array, options: Options, state: CodecState) -> Array:
     """The positions above the last stage's threshold."""
     count = options.kept(values.size)
     part = select.fitted_part(values, count)
@@ -60,19 +60,19 @@ def sidco(values: Array, options: Options, memory: Memory) -> Array:
     if not math.isfinite(first.squares):
         return select.largest(values, count)
     adaptive = options.stages is None and options.stage_ratio is None
-    if adaptive and memory.stages is None:
-        memory.stages = _best_stages(part, options)
-    ratios = stage_ratios(options.ratio, options.stages or memory.stages, options.stage_ratio)
+    if adaptive and state.stages is None:
+        state.stages = _best_stages(part, options)
+    ratios = stage_ratios(options.ratio, options.stages or state.stages, options.stage_ratio)
     threshold = _Threshold(0.0, part, first).after(ratios, options.fit).threshold
     chosen = select.above(values, threshold, 4 * count)
     if not adaptive:
         return chosen if chosen.size else select.largest(values, 1)
 
-    memory.achieved += (chosen.size / count,)
-    if len(memory.achieved) == REVIEW_STEPS:
-        if abs(fmean(memory.achieved) - 1) > TOLERANCE:
-            memory.stages = _best_stages(part, options)
-        memory.achieved = ()
+    state.achieved += (chosen.size / count,)
+    if len(state.achieved) == REVIEW_STEPS:
+        if abs(fmean(state.achieved) - 1) > TOLERANCE:
+            state.stages = _best_stages(part, options)
+        state.achieved = ()
     # Where no stage count suits the data, the step is still held near k.
     if 3 * chosen.size > 4 * count:
         return chosen[select.largest(select.keys(values[chosen]), count)]

@@ -9,7 +9,7 @@ from scipy import special, stats
 from qanalyze.codecs import Stream, decode, encode
 from qanalyze.codecs.frame import Reader
 from qanalyze.codecs.wire import select
-from qanalyze.codecs.wire.options import FITS, Memory, Options
+from qanalyze.codecs.wire.options import FITS, CodecState, Options
 from qanalyze.codecs.wire.positions import read_positions, seeded_positions, write_positions
 from qanalyze.codecs.wire.staging import sidco, stage_ratios
 from qanalyze.errors import DataError
@@ -164,7 +164,7 @@ def test_gamma_is_fitted_to_the_nonzero_magnitudes():
 
 
 def test_the_stage_count_is_reviewed_every_five_steps():
-    memory, counts = Memory(), []
+    memory, counts = CodecState(), []
     for step in range(15):
         array = draw("laplace" if step < 5 else "student", 100_000, step)
         sidco(select.keys(array), Options(ratio=0.002), memory)
