@@ -1,4 +1,4 @@
-"""Progress events. Analyses print nothing; whoever listens may draw a bar, as Jupyter does."""
+"""Progress events. Analyses print nothing; a listener, or a notebook, draws the bar."""
 
 from __future__ import annotations
 
@@ -46,6 +46,20 @@ def track(items: Iterable[T], label: str, total: int | None = None) -> Iterator[
             advance()
 
 
+def throttled(report: Callable[[int], None], seconds: float) -> Callable[[], None]:
+    """A function that counts steps, and reports the count at most once in `seconds`."""
+    done, last = 0, time.monotonic()
+
+    def advance() -> None:
+        nonlocal done, last
+        done += 1
+        if time.monotonic() - last >= seconds:
+            last = time.monotonic()
+            report(done)
+
+    return advance
+
+
 def _kernel_shell() -> Any:
     """IPython's shell, if this is the main thread of a Jupyter kernel. Nothing is imported."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
@@ -78,23 +92,19 @@ def _cell(execution_count: int) -> _Cell:
 @contextmanager
 def _notebook_bar(label: str, total: int | None) -> Iterator[Callable[[], None]]:
     """A plain HTML bar, which needs no widget extension, and is gone when the task ends."""
-    cell, done, last = _cell(_kernel_shell().execution_count), 0, time.monotonic()
-    if cell.busy:  # the steps of a task draw no bars of their own
+    cell = _cell(_kernel_shell().execution_count)
+    if cell.busy:  # nested tasks draw no bars
         yield lambda: None
         return
 
-    def advance() -> None:
-        nonlocal done, last
-        done += 1
-        if time.monotonic() - last >= _REDRAW_SECONDS:
-            last = time.monotonic()
-            filled = f' value="{done}" max="{total}"' if total else ""
-            text = f"{label}: {done:,}" + (f" of {total:,}" if total else "")
-            cell.show(f"<progress{filled}></progress> {html.escape(text)}", text)
+    def draw(done: int) -> None:
+        filled = f' value="{done}" max="{total}"' if total else ""
+        text = f"{label}: {done:,}" + (f" of {total:,}" if total else "")
+        cell.show(f"<progress{filled}></progress> {html.escape(text)}", text)
 
     cell.busy = True
     try:
-        yield advance
+        yield throttled(draw, _REDRAW_SECONDS)
     finally:
         cell.busy = False
         cell.show("", "")

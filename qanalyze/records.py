@@ -103,8 +103,8 @@ def _hints(kind: type) -> dict[str, Any]:
     stored = stored_fields(kind)
     hints = {}
     for base in reversed(kind.__mro__):
-        own = {k: v for k, v in inspect.get_annotations(base).items() if k in stored}
-        holder = types.SimpleNamespace(__annotations__=own)
+        declared = {k: v for k, v in inspect.get_annotations(base).items() if k in stored}
+        holder = types.SimpleNamespace(__annotations__=declared)
         hints.update(typing.get_type_hints(holder, vars(sys.modules[base.__module__])))
     return hints
 

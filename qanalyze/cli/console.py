@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import shutil
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 import click
 
 from qanalyze.errors import OutputError
-from qanalyze.progress import Listener
+from qanalyze.progress import Listener, listening, throttled
 
 _QUIET_SECONDS = 10.0
 """Without a terminal, a task prints one line each time that this long has passed."""
@@ -65,24 +64,14 @@ def progress_bars() -> Listener:
 
 @contextmanager
 def _log(label: str, total: int | None) -> Iterator[Callable[[], None]]:
-    done, last = 0, time.monotonic()
-
-    def advance() -> None:
-        nonlocal done, last
-        done += 1
-        if time.monotonic() - last > _QUIET_SECONDS:
-            last = time.monotonic()
-            tell(f"{label}: {done}" + (f" of {total}" if total else ""))
-
-    yield advance
+    of_total = f" of {total}" if total else ""
+    yield throttled(lambda done: tell(f"{label}: {done}{of_total}"), _QUIET_SECONDS)
 
 
 @contextmanager
 def _bar(label: str, total: int | None) -> Iterator[Callable[[], None]]:
     from rich import progress
     from rich.console import Console
-
-    from qanalyze.progress import listening
 
     bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
@@ -93,6 +82,6 @@ def _bar(label: str, total: int | None) -> Iterator[Callable[[], None]]:
         transient=True,
         redirect_stdout=False,
     )
-    with bar, listening(None):  # the steps of a task draw no bars of their own
+    with bar, listening(None):  # nested tasks draw no bars
         task = bar.add_task(label, total=total)
         yield lambda: bar.advance(task)

@@ -43,7 +43,7 @@ class RunningMoments:
     """False once the channels have changed between batches."""
 
     def add(self, values: Array, region: Region, floor: float = -math.inf) -> Array:
-        """Add a tensor, and give the elements that count. Those up to a finite `floor` do not."""
+        """Add a tensor, and return its finite values that are neither padding nor ≤ `floor`."""
         shaped = np.asarray(values, "f8" if values.dtype == np.float64 else "f4")
         shaped = shaped.reshape(region.shape)
         keep = None
@@ -51,22 +51,22 @@ class RunningMoments:
             shaped = shaped if region.is_whole else shaped[region.owner >= 0]
         else:
             keep = region.keep()
-        own = RunningMoments(masked=region.masked, axis=region.axis)
+        batch = RunningMoments(masked=region.masked, axis=region.axis)
         extremes = _extremes(shaped, keep)
         if shaped.size and not (extremes[0].min() > floor and extremes[1].max() < math.inf):
             keep = np.ones(shaped.shape, bool) if keep is None else keep
             sentinel = keep & (shaped <= floor) & math.isfinite(floor)
             broken = keep & ~sentinel & ~np.isfinite(shaped)
-            own.sentinels, own.nonfinite = int(sentinel.sum()), int(broken.sum())
+            batch.sentinels, batch.nonfinite = int(sentinel.sum()), int(broken.sum())
             keep = keep & ~sentinel & ~broken
             extremes = _extremes(shaped, keep)
         kept: Array = shaped.reshape(-1) if keep is None else shaped[keep]
         kept.flags.writeable = False  # one compiled signature
         if kept.size:
-            own.count, (own.mean, own.squares) = kept.size, _moments(kept)
+            batch.count, (batch.mean, batch.squares) = kept.size, _moments(kept)
         unseen = np.repeat([[math.inf], [-math.inf]], region.trimmed_channels, axis=1)
-        own.extremes, own.per_channel = np.hstack([extremes, unseen]), region.axis is not None
-        self.merge(own)
+        batch.extremes, batch.per_channel = np.hstack([extremes, unseen]), region.axis is not None
+        self.merge(batch)
         return kept
 
     def merge(self, other: RunningMoments) -> None:
@@ -80,15 +80,14 @@ class RunningMoments:
         self.sentinels += other.sentinels
         self.masked |= other.masked
         self.per_channel &= other.per_channel
-        mine, theirs = self.extremes, other.extremes
-        if mine is None:
-            self.extremes, self.axis = theirs, other.axis
-        elif theirs is not None and (self.axis, mine.shape) == (other.axis, theirs.shape):
-            self.extremes = np.array(
-                [np.minimum(mine[0], theirs[0]), np.maximum(mine[1], theirs[1])]
-            )
-        elif theirs is not None:
-            self.per_channel = False
+        if self.extremes is None:
+            self.extremes, self.axis = other.extremes, other.axis
+        elif other.extremes is not None:
+            same = self.axis == other.axis and self.extremes.shape == other.extremes.shape
+            self.per_channel &= same
+            if self.per_channel:
+                low, high = zip(self.extremes, other.extremes, strict=True)
+                self.extremes = np.array([np.minimum(*low), np.maximum(*high)])
         if not self.per_channel:
             self.extremes = self.axis = None
 
@@ -99,7 +98,7 @@ class RunningMoments:
 
     @property
     def channel_ratio(self) -> float | None:
-        """The largest magnitude of the widest channel over the median one's, dead ones apart."""
+        """The largest channel peak over the median peak. All-zero channels are left out."""
         if self.extremes is None:
             return None
         peaks = np.abs(self.extremes).max(0)

@@ -120,10 +120,5 @@ def whole(shape: tuple[int, ...], axis: int | None = None) -> Region:
     """All of a tensor, as one sample."""
     axis = None if axis is None else axis % len(shape)
     outer, channels, inner = split = split_shape(shape, axis)
-    return Region(
-        split,
-        axis,
-        np.zeros(outer, np.int32),
-        np.ones((1, channels), bool),
-        np.broadcast_to(True, (1, inner)),
-    )
+    every_channel, every_position = np.ones((1, channels), bool), np.broadcast_to(True, (1, inner))
+    return Region(split, axis, np.zeros(outer, np.int32), every_channel, every_position)

@@ -8,6 +8,7 @@ import numpy as np
 
 from qanalyze.metrics.figures import Array, cosine_of, qsnr_of
 from qanalyze.metrics.region import split_shape
+from qanalyze.metrics.sums import finite_pair
 from qanalyze.results.figures import SliceFigures
 
 
@@ -23,23 +24,19 @@ class SliceSums:
     def add(self, x: Array, y: Array, floor: float) -> None:
         """Add the next block. Elements with x ≤ a finite `floor` stay out."""
         shape = split_shape(x.shape, self._axis)
-        own = slice(self._next, self._next + shape[1])
+        block = slice(self._next, self._next + shape[1])
         self._next += shape[1] if self._axis == 0 else 0
         x, y = (side.reshape(shape).astype(np.float64) for side in (x, y))
-        counted = ~(x <= floor) | math.isinf(floor)
-        keep = counted & np.isfinite(x) & np.isfinite(y)
-        nonfinite = counted & ~keep
-        broken = nonfinite & np.isfinite(x)
-        x, y = np.where(keep, x, 0), np.where(keep, y, 0)
+        x, y, keep, nonfinite, broken = finite_pair(x, y, ~(x <= floor) | math.isinf(floor))
         with np.errstate(over="ignore", invalid="ignore"):
             error = x - y
             size = np.abs(error)
             terms = [term.sum((0, 2)) for term in (keep, nonfinite, broken, error, size)]
             pairs = ((x, x), (error, error), (y, y), (x, y))
-            self._sums[:, own] += [*terms, *(np.einsum("oci,oci->c", *pair) for pair in pairs)]
+            self._sums[:, block] += [*terms, *(np.einsum("oci,oci->c", *pair) for pair in pairs)]
         least = size.min((0, 2), initial=math.inf, where=keep)
-        self._least[own] = np.minimum(self._least[own], least)
-        self._most[own] = np.maximum(self._most[own], size.max((0, 2), initial=0))
+        self._least[block] = np.minimum(self._least[block], least)
+        self._most[block] = np.maximum(self._most[block], size.max((0, 2), initial=0))
 
     def figures(self) -> list[SliceFigures]:
         """The figures of each slice."""

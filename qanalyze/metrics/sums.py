@@ -25,6 +25,16 @@ def _no_totals() -> Array:
     return totals
 
 
+def finite_pair(x: Array, y: Array, counted: Array) -> tuple[Array, ...]:
+    """`x` and `y` with zeros where either is not finite or not `counted`, and three masks.
+
+    They mark the elements kept, those dropped as not finite, and of these the ones with finite x.
+    """
+    keep = counted & np.isfinite(x) & np.isfinite(y)
+    nonfinite = counted & ~keep
+    return np.where(keep, x, 0), np.where(keep, y, 0), keep, nonfinite, nonfinite & np.isfinite(x)
+
+
 @dataclass(eq=False)
 class ErrorSums:
     """float64 totals for one pair of tensors over any number of batches."""
@@ -55,20 +65,11 @@ class ErrorSums:
         self.masked |= region.masked
         channels = self._channels_for(region.axis, region.width)
         narrow = all(a.dtype in (np.float32, np.float16) for a in (x, y))
-        if not (
-            narrow
-            and region.spans is not None
-            and k.accumulate(
-                region.view(x),
-                region.view(y),
-                region.owner,
-                region.spans,
-                floor,
-                self.totals,
-                channels,
-            )
-        ):
-            self._add_in_numpy(x, y, region, floor, channels[:, : region.shape[1]])
+        if narrow and region.spans is not None:
+            pair = region.view(x), region.view(y)
+            if k.accumulate(*pair, region.owner, region.spans, floor, self.totals, channels):
+                return
+        self._add_in_numpy(x, y, region, floor, channels[:, : region.shape[1]])
 
     def _channels_for(self, axis: int | None, count: int) -> Array:
         """The per-channel sums, which are given up when the channels change between batches."""
@@ -88,21 +89,18 @@ class ErrorSums:
             sentinel = keep & (x <= floor)
             self.totals[k.SENTINELS] += np.count_nonzero(sentinel)
             keep &= ~sentinel
-        good_x, good_y = np.isfinite(x), np.isfinite(y)
-        broken = keep & good_x & ~good_y
-        self.totals[k.NONFINITE] += np.count_nonzero(keep & ~(good_x & good_y))
-        keep &= good_x & good_y
-        x, y = np.where(keep, x, 0), np.where(keep, y, 0)
+        x, y, keep, nonfinite, broken = finite_pair(x, y, keep)
+        self.totals[k.NONFINITE] += np.count_nonzero(nonfinite)
         samples = np.zeros((len(region.channels), k.MIN + 1))
         with np.errstate(over="ignore", invalid="ignore"):
             error = x - y
             size, xx, ee = np.abs(error), x * x, error * error
             for sample, sums in enumerate(samples):
-                own = region.owner == sample if len(samples) > 1 else slice(None)
+                rows = region.owner == sample if len(samples) > 1 else slice(None)
                 terms = (keep, size, xx, ee, y * y, x * y, broken)
-                sums[: k.MAX] = [term[own].sum() for term in terms]
-                sums[k.MAX] = size[own].max(initial=0)
-                sums[k.MIN] = size[own].min(initial=math.inf, where=keep[own])
+                sums[: k.MAX] = [term[rows].sum() for term in terms]
+                sums[k.MAX] = size[rows].max(initial=0)
+                sums[k.MIN] = size[rows].min(initial=math.inf, where=keep[rows])
             if channels.size:
                 channels += [term.sum(axis=(0, 2)) for term in (keep, error, xx, ee)]
                 channels[k.CHANNEL_EE, broken.any(axis=(0, 2))] = math.inf

@@ -21,9 +21,9 @@ def predictions(scores: Array) -> Array:
 
 def in_top_k(scores: Array, truth: Array, k: int) -> Array:
     """Whether the true class is among the `k` best. Ties fall as in scikit-learn: last first."""
-    own = np.take_along_axis(scores, truth[..., None], -1)
+    true_score = np.take_along_axis(scores, truth[..., None], -1)
     later = np.arange(scores.shape[-1]) > truth[..., None]
-    ahead = (scores > own) | ((scores == own) & later)
+    ahead = (scores > true_score) | ((scores == true_score) & later)
     return np.asarray((ahead.sum(-1) < k) & ~np.isnan(scores).any(-1))
 
 

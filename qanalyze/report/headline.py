@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from qanalyze.report.formats import MISSING, in_decibels, plural, size
+from qanalyze.report.views.validate import figure, title
 
 
 class Tile(NamedTuple):
@@ -25,22 +26,20 @@ def subject_of(result: Any) -> str:
 def tiles(result: Any) -> list[Tile]:
     """The headline figures. Most kinds share the keys `output_qsnr`, `bytes_*` and `findings`."""
     if result.kind == "schemes":
-        return [
-            Tile(row.name, _decibels(row.output_qsnr), size(row.bytes_after))
-            for row in result._rows()
-        ]
+        return [_scheme(row) for row in result._rows()]
     return list(_metrics(result) if result.kind == "validate" else _common(result))
 
 
-def _decibels(value: float | None) -> str:
-    return MISSING if value is None else in_decibels(value)
+def _scheme(row: Any) -> Tile:
+    qsnr = MISSING if row.output_qsnr is None else in_decibels(row.output_qsnr)
+    return Tile(row.name, qsnr, size(row.bytes_after))
 
 
 def _common(result: Any) -> Iterator[Tile]:
     if (qsnr := getattr(result, "output_qsnr", None)) is not None:
         measured = (result.held_out or result.search) if result.kind == "tune" else result
         noun = "random sample" if result.settings.get("random_inputs") else "sample"
-        yield Tile("Output QSNR", _decibels(qsnr), f"on {plural(measured.samples, noun)}")
+        yield Tile("Output QSNR", in_decibels(qsnr), f"on {plural(measured.samples, noun)}")
     before, after = getattr(result, "bytes_before", None), getattr(result, "bytes_after", None)
     if before and after is not None:
         yield Tile("Size", size(after), f"{after / before:.0%} of {size(before)}")
@@ -49,8 +48,6 @@ def _common(result: Any) -> Iterator[Tile]:
 
 
 def _metrics(result: Any) -> Iterator[Tile]:
-    from qanalyze.report.views.validate import figure, title
-
     for score in result.metrics[:3]:
         before = f"float: {figure(score, score.reference)}"
         yield Tile(title(score), figure(score, score.candidate), before)

@@ -63,11 +63,10 @@ def _facts(facts: Facts, width: int) -> Iterator[Line]:
     room = max((len(label) for label, _ in facts.lines), default=0)
     for label, value in facts.lines:
         first = indent + printable(label).ljust(room) + (_GAP if room else "")
-        whole = value.startswith("--") and not label
-        wrapped = (
-            [first + printable(value)] if whole else wrap(value, width, first, " " * len(first))
-        )
-        yield from ((line, "") for line in wrapped)
+        if value.startswith("--") and not label:  # flags to paste stay on one line
+            yield first + printable(value), ""
+        else:
+            yield from ((line, "") for line in wrap(value, width, first, " " * len(first)))
 
 
 def _table(table: Table, width: int) -> Iterator[Line]:

@@ -99,9 +99,7 @@ def _charts(row: Any, bars: int) -> Iterator[dict[str, Any]]:
     qsnr = getattr(row, "chan_qsnr", None) or []
     if len(qsnr) > 1 and row.qsnr != math.inf:
         known = [(value, at) for at, value in enumerate(qsnr) if value is not None]
-        worst = [
-            f"{at} ({_figure('qsnr', value)})" for value, at in sorted(known)[:_WORST_CHANNELS]
-        ]
+        worst = (f"{at} ({in_decibels(value)})" for value, at in sorted(known)[:_WORST_CHANNELS])
         yield {
             **_over_channels("QSNR of each channel (dB)", row, len(qsnr), bars),
             "high": _downsampled(qsnr, bars, min),

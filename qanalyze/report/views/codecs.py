@@ -98,12 +98,11 @@ def _tensors(result: CodecsResult, display: Display) -> Table:
     """The largest tensors, each with the codec recommended for it, or else a common codec."""
     usual = result.recommended or _typical(result.totals)
     per_tensor = any(row.recommended for row in result.tensors)
-    rows = [
-        SimpleNamespace(tensor=row.name, **vars(trial))
-        for row in display.cut(sorted(result.tensors, key=lambda row: -row.bytes))
-        for trial in row.codecs
-        if trial.codec == (row.recommended if per_tensor else usual) and not trial.refused
-    ]
+    rows = []
+    for row in display.cut(sorted(result.tensors, key=lambda row: -row.bytes)):
+        wanted = row.recommended if per_tensor else usual
+        if trial := next((t for t in row.codecs if t.codec == wanted and not t.refused), None):
+            rows.append(SimpleNamespace(tensor=row.name, **vars(trial)))
     codec = [Column("codec", "codec")] if per_tensor else []
     figures = _STEP_COLUMNS[:3] if result.steps else (_BYTES, _QSNR)
     columns = [Column("tensor", "tensor", name=True), *codec, _RATIO, *figures]
