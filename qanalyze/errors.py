@@ -1,7 +1,5 @@
 """The exception family. A message names the subject, what was found, and the fix."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Outputs are written whole or not at all, and never over an input."""
 
-from __future__ import annotations
-
 import glob
 import os
 import shutil

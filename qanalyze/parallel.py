@@ -1,7 +1,5 @@
 """Working on several batches at once, with results that do not depend on timing."""
 
-from __future__ import annotations
-
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable

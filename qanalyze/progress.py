@@ -1,7 +1,5 @@
 """Progress events. Analyses print nothing; a listener, or a notebook, draws the bar."""
 
-from __future__ import annotations
-
 import html
 import sys
 import threading

@@ -5,8 +5,6 @@ underscore is not stored. A missing key takes its field's default, so a field th
 adds needs one.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import inspect
 import json

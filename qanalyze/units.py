@@ -1,7 +1,5 @@
 """Sizes and dB values as users give them."""
 
-from __future__ import annotations
-
 import math
 from contextlib import suppress
 from numbers import Real

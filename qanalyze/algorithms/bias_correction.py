@@ -6,8 +6,6 @@
 A correction joins the node's bias, or becomes one Add behind a MatMul.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial

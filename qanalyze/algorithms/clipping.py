@@ -4,8 +4,6 @@
 2. Try those that differ enough on the nodes that read the tensor, and keep the best.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial

@@ -9,8 +9,6 @@
 A `CodebookConfig` says which of these a weight uses.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cached_property

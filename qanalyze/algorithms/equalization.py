@@ -5,8 +5,6 @@
 3. Try the scales that make the two weights' ranges equal, and SmoothQuant's, and keep the best.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The table of repairs, and applying some of them to a recipe."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Changes that cost next to nothing at run time, and that helped when tried on single nodes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass

@@ -3,8 +3,6 @@
 SmoothQuant and cross-layer equalization differ in the nodes that they serve and in their scales.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial

@@ -7,8 +7,6 @@
 The division is one Mul, or free if a normalisation feeds only that node.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """Trying changes to a recipe: on single nodes with a few samples, or on the whole model."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence

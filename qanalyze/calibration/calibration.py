@@ -73,7 +73,7 @@ class Calibration:
 
     def adopt(self, other: Calibration) -> None:
         """Take over what is known of a model whose tensors of the same names are the same."""
-        self._known |= other._known
+        self._known = other._known | self._known
 
     def _needed(
         self, statistics: Sequence[Statistic[Any]], check: Callable[[], None], label: str

@@ -1,7 +1,5 @@
 """The Hessian of a layer's squared error: Σxxᵀ over the vectors that its weight multiplies."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Writing to the terminal: results on stdout, notices and progress on stderr."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import sys

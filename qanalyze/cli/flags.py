@@ -1,7 +1,5 @@
 """Turning declared options into click's flags. Defaults are left to the Python functions."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from pathlib import Path

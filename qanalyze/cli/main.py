@@ -1,7 +1,5 @@
 """The `qanalyze` command: it finds a subcommand, and turns errors into exit codes."""
 
-from __future__ import annotations
-
 import gc
 import os
 import signal

@@ -1,7 +1,5 @@
 """The commands that measure or make a quantized model."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
 from typing import Any

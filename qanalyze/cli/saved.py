@@ -1,7 +1,5 @@
 """Commands that work on saved results."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from click import Argument

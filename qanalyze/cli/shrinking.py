@@ -1,7 +1,5 @@
 """The commands that make weights or activations smaller."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from click import Argument

@@ -1,7 +1,5 @@
 """The commands that describe, save and compare tensors."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from click import Argument

@@ -1,7 +1,5 @@
 """Small integers packed into bytes, least significant bit first."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from qanalyze.errors import FormatError, OptionError

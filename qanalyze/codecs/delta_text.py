@@ -6,8 +6,6 @@
 [145.7834, 127.5989, 135.2569]
 """
 
-from __future__ import annotations
-
 import math
 import numbers
 import re

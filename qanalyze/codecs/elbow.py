@@ -1,7 +1,5 @@
 """The automatic search: an elbow in the inertia finds the width, the silhouette the count."""
 
-from __future__ import annotations
-
 import math
 
 from qanalyze.codecs.fitting import DEFAULT_QSNR, Fit, Fitter

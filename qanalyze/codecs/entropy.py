@@ -4,8 +4,6 @@ Rows and columns are classed by how widely their indices spread. An element's co
 of its two classes, and each context has its own symbol frequencies.
 """
 
-from __future__ import annotations
-
 import math
 import zlib
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Fitting a codebook to a tensor: at a given width, or the smallest that reaches a QSNR."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The record that surrounds every codec's payload, and the reading of untrusted bytes."""
 
-from __future__ import annotations
-
 import math
 import struct
 import zlib

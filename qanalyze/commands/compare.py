@@ -1,7 +1,5 @@
 """`compare`: where does a model that is already quantized go wrong?"""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """`codecs`: which codec suits these tensors?"""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from qanalyze.commands.options import CodecsOptions

@@ -1,7 +1,5 @@
 """`compress_weights`: replace a model's weights by codebooks."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, Final
 

@@ -4,8 +4,6 @@ A command's options are a TypedDict whose keys are `Annotated[type, Option(...)]
 import numpy or onnx, as `--help` reads it.
 """
 
-from __future__ import annotations
-
 import inspect
 import textwrap
 import typing

@@ -1,7 +1,5 @@
 """`decompress`: a plain float model again."""
 
-from __future__ import annotations
-
 from qanalyze.errors import ModelError
 from qanalyze.execute.runtime import Runtime
 from qanalyze.graph.load import ModelSource, load_model

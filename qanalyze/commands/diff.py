@@ -1,7 +1,5 @@
 """`diff`: comparing two saved sets of tensors, name by name."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

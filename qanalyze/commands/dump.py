@@ -1,7 +1,5 @@
 """`dump`: save the tensors of a float or a quantized run."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path

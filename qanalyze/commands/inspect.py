@@ -1,7 +1,5 @@
 """`inspect`: one node's tensors, for a closer look."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`merge`: the figures of one whole run, from the results of its shards."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """`quantize`: the model that `stats` measures."""
 
-from __future__ import annotations
-
 from qanalyze.commands.common.recipe import quant_settings, simulate
 from qanalyze.commands.options import QuantizeOptions
 from qanalyze.context.model import ModelContext

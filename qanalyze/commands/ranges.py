@@ -1,7 +1,5 @@
 """`ranges`: how are the weights and activations distributed?"""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

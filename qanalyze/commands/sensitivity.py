@@ -1,7 +1,5 @@
 """`sensitivity`: which nodes hurt the output?"""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """`split`: where to cut a model between a device and a server?"""
 
-from __future__ import annotations
-
 from qanalyze.commands.options import SplitOptions
 from qanalyze.context.model import ModelContext
 from qanalyze.data.labels import read_classes, read_labels

@@ -1,7 +1,5 @@
 """`stats`: where would quantization add error?"""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any

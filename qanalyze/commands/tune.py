@@ -1,7 +1,5 @@
 """`tune`: the cheapest precision mix that meets a target."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Sequence

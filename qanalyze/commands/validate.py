@@ -1,7 +1,5 @@
 """`validate`: run the float model and a candidate on the same samples, and score both."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Work that is kept from one call to the next, for as long as what it came from is unchanged."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import zlib

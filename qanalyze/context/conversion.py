@@ -1,7 +1,5 @@
 """Checking that a model means the same after its opset was raised."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

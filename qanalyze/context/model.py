@@ -1,7 +1,5 @@
 """A model with its data and runtime: where every analysis that runs a model starts."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields

@@ -1,7 +1,5 @@
 """Data that comes one feed at a time: the files of a folder, or the items of an iterable."""
 
-from __future__ import annotations
-
 import hashlib
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

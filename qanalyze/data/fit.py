@@ -1,7 +1,5 @@
 """Checking data against a model's inputs: names, shapes, types and indices."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Sequence
 from typing import Any

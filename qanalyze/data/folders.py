@@ -1,7 +1,5 @@
 """Listing and identifying the files that data comes from."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

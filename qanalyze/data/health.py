@@ -1,7 +1,5 @@
 """Noticing data that runs, but is probably not what the user meant."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A folder of images, fitted to the model's input."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

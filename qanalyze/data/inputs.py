@@ -1,7 +1,5 @@
 """A model's inputs as the readers see them: sizes fixed by --shape, and the batch axis."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

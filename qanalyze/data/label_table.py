@@ -1,7 +1,5 @@
 """Labels in a text file: one a line, or a column of a table."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace

@@ -3,8 +3,6 @@
 Parts are read, not mapped: mapped pages stay resident, and a compressed member cannot be mapped.
 """
 
-from __future__ import annotations
-
 import math
 import struct
 import tokenize

@@ -1,7 +1,5 @@
 """Detecting the form of the user's data, and opening it with the matching reader."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """How data is read: the flags that every command shares."""
 
-from __future__ import annotations
-
 import math
 import operator
 import re

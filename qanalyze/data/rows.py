@@ -1,7 +1,5 @@
 """Samples in a .csv or .tsv file, one a row."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

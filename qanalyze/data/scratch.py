@@ -1,7 +1,5 @@
 """A temporary file for data that can be read, or is worth parsing, only once."""
 
-from __future__ import annotations
-
 import tempfile
 import threading
 import weakref

@@ -1,7 +1,5 @@
 """The parts of a table: its title, its header, and the columns of its body."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence

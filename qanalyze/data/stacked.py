@@ -1,7 +1,5 @@
 """Samples stacked in one array for each input."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace

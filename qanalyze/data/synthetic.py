@@ -1,7 +1,5 @@
 """Seeded random inputs, for when the user has no data."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence

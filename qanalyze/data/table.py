@@ -1,7 +1,5 @@
 """Delimited text as spreadsheets save it: the separator, empty rows and numbers."""
 
-from __future__ import annotations
-
 import csv
 import json
 import re

@@ -1,7 +1,5 @@
 """Writing a .npz whose arrays arrive in parts, in any order, without holding them."""
 
-from __future__ import annotations
-
 import math
 import zipfile
 from collections.abc import Iterator

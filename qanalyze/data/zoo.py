@@ -1,7 +1,5 @@
 """The ONNX model zoo's layout: test_data_set_*/input_*.pb."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Sequence

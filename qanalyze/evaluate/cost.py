@@ -1,7 +1,5 @@
 """What a placement costs to run and to store."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator

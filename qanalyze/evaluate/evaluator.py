@@ -1,7 +1,5 @@
 """Comparing outputs, for every command. Padding, mask sentinels and types are handled only here."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

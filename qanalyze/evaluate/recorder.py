@@ -1,7 +1,5 @@
 """Keeping one tensor's batches, with the sums that describe them."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Single nodes, quantized and ready to run. A session reads and gives the float model's names."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Collection, Sequence
 from typing import Any

@@ -5,8 +5,6 @@ variant says what runs in some of the stages. For each batch the base variant ru
 other variant branches off at the first stage where it differs.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing

@@ -4,8 +4,6 @@ onnxruntime dequantizes the whole table on every run. Dequantizing only the rows
 gives the same bits, so the copy of a model that is measured does that.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 import numpy as np

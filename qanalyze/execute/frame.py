@@ -1,7 +1,5 @@
 """What an observer may ask about the batch in hand: which elements count, and for whom."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Following the channel, batch and token axes of each tensor through a graph."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple

@@ -4,8 +4,6 @@ Comparing one batch with and without its padding finds most models that read it.
 cover the operators for which one batch proves nothing, such as a maximum over all positions.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any

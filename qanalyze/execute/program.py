@@ -1,7 +1,5 @@
 """A graph cut into segments."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """How onnxruntime is set up: the provider, threads and operator libraries."""
 
-from __future__ import annotations
-
 import os
 import platform
 import re

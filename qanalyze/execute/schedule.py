@@ -4,8 +4,6 @@ The reference runs in short segments. After each, every other graph runs just th
 values now due need. Those values are handed out, and whatever nothing later reads is dropped.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """The table of causes, and the ranked findings that it gives for a result."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate

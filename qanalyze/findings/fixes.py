@@ -1,7 +1,5 @@
 """A fix as text that can be typed: our flags, and for another tool's model its own terms."""
 
-from __future__ import annotations
-
 import json
 import re
 import shlex

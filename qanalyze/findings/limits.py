@@ -1,7 +1,5 @@
 """Causes in which a number does not fit its type, or the runtime's kernels."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

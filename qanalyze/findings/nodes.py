@@ -1,7 +1,5 @@
 """Causes that lie in a node's weight, or in what it does with error."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

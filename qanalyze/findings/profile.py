@@ -1,7 +1,5 @@
 """A result, indexed for the rules that look for causes, and what such a rule reports."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Causes that lie in the range of an activation."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Iterator

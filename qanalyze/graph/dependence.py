@@ -1,7 +1,5 @@
 """What a node's outputs depend on: the inputs, random draws, or constants alone."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Reading the weights that a model keeps in files beside it."""
 
-from __future__ import annotations
-
 import mmap
 from pathlib import Path, PureWindowsPath
 from typing import Any

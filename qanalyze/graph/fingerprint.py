@@ -1,7 +1,5 @@
 """Telling whether two files hold the same model."""
 
-from __future__ import annotations
-
 import hashlib
 
 import numpy as np

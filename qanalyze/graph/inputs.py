@@ -1,7 +1,5 @@
 """What a model asks to be fed."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

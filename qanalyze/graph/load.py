@@ -1,7 +1,5 @@
 """Loading a model: it is checked once, and its tensors become arrays that all its clones share."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterator

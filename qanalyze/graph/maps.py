@@ -1,7 +1,5 @@
 """Map types, as ZipMap gives. onnx-ir cannot hold them, so they wait in the model's metadata."""
 
-from __future__ import annotations
-
 from copy import deepcopy
 
 import onnx

@@ -1,7 +1,5 @@
 """Finding the tensors that are additive masks, or sums with one."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from qanalyze.graph.operators import Role, data_inputs, is_op, multiplies, role

@@ -1,7 +1,5 @@
 """Stable, unique names, and selecting by name."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 

@@ -1,7 +1,5 @@
 """All that qanalyze knows about operators, as one table over a few behaviours."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import Enum, auto
 

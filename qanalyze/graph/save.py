@@ -1,7 +1,5 @@
 """Saving a model whole or not at all, with a data file only when it needs one."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Traversing graphs, their subgraphs and their data dependencies."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir

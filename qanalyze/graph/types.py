@@ -1,7 +1,5 @@
 """Types under the names that onnxruntime gives them, such as "seq(tensor(float))"."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 FLOAT_TYPE_NAMES = ("tensor(float)", "tensor(float16)", "tensor(double)")

@@ -1,7 +1,5 @@
 """Finding constants and weights in a graph, and adding new ones."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

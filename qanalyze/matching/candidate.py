@@ -1,7 +1,5 @@
 """A quantized model, described in terms of the reference's nodes and tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 

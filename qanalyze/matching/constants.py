@@ -1,7 +1,5 @@
 """The values of a graph that do not depend on its inputs."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from qanalyze.execute.resuming import compute

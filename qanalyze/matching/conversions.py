@@ -1,7 +1,5 @@
 """The nodes that change how a tensor is stored, but not what it means."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """Making the other model's tensors readable as floats, and feedable from the reference."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 
 import numpy as np

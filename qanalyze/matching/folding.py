@@ -1,7 +1,5 @@
 """Finding where one model does in a single node what the other does in several."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

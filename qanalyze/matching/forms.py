@@ -1,7 +1,5 @@
 """The quantized and fused operators that stand for a plain float one, as one table."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """The match file: pairs of tensors that the user gives by hand."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 

@@ -1,7 +1,5 @@
 """Checking that two models take the same inputs, and pairing their outputs."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import onnx_ir as ir

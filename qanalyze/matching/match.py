@@ -1,7 +1,5 @@
 """Matching two models: the user's pairs, then structure, then names and values."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Whether two steps are the same operation, and which of several is the likeliest."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import cache, partial

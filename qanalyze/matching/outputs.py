@@ -1,7 +1,5 @@
 """A second model of which only the inputs and outputs are paired with the float model's."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any

@@ -4,8 +4,6 @@ Cross-layer equalization, folded SmoothQuant, AWQ and rotations change a tensor 
 in the next weight. The tensor and the weight then both look ruined, while their product is right.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import numpy as np

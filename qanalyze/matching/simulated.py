@@ -1,7 +1,5 @@
 """Our own quantized model, described in terms of the float model's nodes."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """The real values of a step's constants, however the file stores them."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -5,8 +5,6 @@ and so does repeating a node. `Alignment.advance` then finds the quantity of eac
 other model, from the inputs onwards.
 """
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """One sample's run through a graph: the type, shape and a few values of every tensor."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial

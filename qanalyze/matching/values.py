@@ -1,7 +1,5 @@
 """Matching by names and values, where the structure of the two models parts ways."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping
 

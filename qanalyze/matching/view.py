@@ -1,7 +1,5 @@
 """Reading a graph as steps and tensors, by its edges alone. Names play no part."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import numpy as np

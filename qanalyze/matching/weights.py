@@ -1,7 +1,5 @@
 """Each weight of the reference beside the other model's, in one layout and on one scale."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The definitions of QSNR and cosine, from sums."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

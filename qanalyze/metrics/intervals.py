@@ -1,7 +1,5 @@
 """95% confidence intervals for figures that two models earn on the same samples."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

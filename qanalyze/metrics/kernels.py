@@ -1,7 +1,5 @@
 """The fused pass over a pair of tensors."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -4,8 +4,6 @@ Operands are integers less their zero points, held in float arrays. BLAS adds th
 as no partial sum passes 2^24 in float32 or 2^53 in float64, so the bound picks the type.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Which elements of a tensor count, for which sample and which channel."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache

@@ -1,7 +1,5 @@
 """The error of each slice of a pair of tensors along one axis."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Task metrics. Scores have their classes along the last axis."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from qanalyze.metrics.figures import Array

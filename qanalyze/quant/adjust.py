@@ -1,7 +1,5 @@
 """Moving scale from a node's input channels into its weight, which leaves its output alone."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal

@@ -1,7 +1,5 @@
 """Calibrators: each chooses a tensor's range from its histogram."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from qanalyze.metrics.figures import Array

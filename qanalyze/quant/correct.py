@@ -1,7 +1,5 @@
 """Bias correction: adding back the mean error that quantizing gives each output channel."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Quantizers as standard ONNX nodes, in the forms that survive onnxruntime's optimiser."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Graph forms that keep onnxruntime's optimiser from breaking or degrading a quantized model."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from qanalyze.graph.names import Names

@@ -1,7 +1,5 @@
 """Deciding which tensors get a quantizer, and in which format."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase

@@ -1,7 +1,5 @@
 """The quantizing rewrite: a float model and a plan give the model that is measured and written."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Making the quantized model of a recipe: what `stats` measures and `quantize` writes."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace

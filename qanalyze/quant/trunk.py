@@ -1,7 +1,5 @@
 """Finding the convolutional trunk: the nodes that can run in integers from end to end."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Quantizing one weight and its bias, and saying what that did to it."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """Number formats, as records."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

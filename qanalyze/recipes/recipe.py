@@ -1,7 +1,5 @@
 """Recipes: all that is needed to make the same quantized model again, without data."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Mapping

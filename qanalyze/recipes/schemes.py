@@ -1,7 +1,5 @@
 """Schemes: a format for weights and one for activations, by name."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from qanalyze.errors import OptionError, listing

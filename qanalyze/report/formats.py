@@ -1,7 +1,5 @@
 """Figures as text, the same in the terminal, in plots and in HTML."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What heads a page: its subject, and the few figures that stand for the result."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """A result's main table, as CSV and as a DataFrame."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json

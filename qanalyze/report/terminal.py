@@ -1,7 +1,5 @@
 """Blocks as lines of text that fit a width."""
 
-from __future__ import annotations
-
 import re
 import textwrap
 from collections.abc import Iterable, Iterator

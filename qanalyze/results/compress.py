@@ -1,7 +1,5 @@
 """What `compress_weights` and `decompress` return."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Protocol
 

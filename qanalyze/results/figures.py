@@ -1,7 +1,5 @@
 """The rows that several kinds of result share."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

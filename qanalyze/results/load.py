@@ -1,7 +1,5 @@
 """The kinds of result, and reading a saved one."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
 from typing import Any

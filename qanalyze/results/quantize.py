@@ -1,7 +1,5 @@
 """The result of `quantize`."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from qanalyze.recipes.recipe import Recipe

@@ -1,7 +1,5 @@
 """The result of `stats` with several schemes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

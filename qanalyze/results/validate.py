@@ -1,7 +1,5 @@
 """The result of `validate`."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Literal

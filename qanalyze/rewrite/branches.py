@@ -1,7 +1,5 @@
 """Inlining each If that takes the same branch for all samples, so that its nodes get rows."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir

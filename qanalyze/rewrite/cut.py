@@ -1,7 +1,5 @@
 """The places where a graph can be cut in two, what crosses each, and the two halves."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass

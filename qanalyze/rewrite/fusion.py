@@ -1,7 +1,5 @@
 """Nodes that act as one: folding BatchNormalization, and fusing Relu or Clip."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 

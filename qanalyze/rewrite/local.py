@@ -1,7 +1,5 @@
 """Copies of a candidate's nodes that read the reference's values, to measure local errors."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Raising a model's opset."""
 
-from __future__ import annotations
-
 import onnx
 import onnx.version_converter
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Bringing a model into the plain form that every analysis starts from."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 

@@ -1,7 +1,5 @@
 """Gathering nodes for `--group`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

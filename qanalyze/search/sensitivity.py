@@ -1,7 +1,5 @@
 """The output's QSNR with chosen nodes quantized."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from qanalyze.evaluate.evaluator import Evaluator

@@ -1,7 +1,5 @@
 """The codecs that store a matrix as two thin factors."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The options of the codecs, and the state that they keep between the steps of a stream."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from decimal import Decimal

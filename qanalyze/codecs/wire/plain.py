@@ -1,7 +1,5 @@
 """The codecs that keep every value: raw, and rounded to decimal places."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from qanalyze.codecs import delta_text

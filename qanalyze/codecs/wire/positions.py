@@ -1,7 +1,5 @@
 """Which elements a sparse tensor keeps: stored as a bitmap or gaps, or drawn from a seed."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from qanalyze.codecs.bitpack import packed_length

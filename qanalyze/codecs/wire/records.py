@@ -1,7 +1,5 @@
 """Encoding and decoding whole records."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any

@@ -3,8 +3,6 @@
 NaN and infinity count as the largest, so a caller finds them among the few values selected.
 """
 
-from __future__ import annotations
-
 import math
 from statistics import NormalDist
 

@@ -1,7 +1,5 @@
 """The codecs that keep some elements exactly and drop the rest."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from qanalyze.codecs.frame import Buffer, Reader, TensorType, check_finite, raw, varints

@@ -1,7 +1,5 @@
 """A codec over many steps, with the state that each tensor name needs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 
 import numpy as np

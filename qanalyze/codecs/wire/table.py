@@ -1,7 +1,5 @@
 """The table of codecs, and the specs that name one: "topk:ratio=0.01"."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """A copy of the float model that carries each node's figures, for a viewer such as Netron."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """From the user's quantization flags to a recipe, checked against the model."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any

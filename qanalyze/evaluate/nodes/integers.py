@@ -1,7 +1,5 @@
 """Finding, in a quantized graph of any form, the integers that a row's product multiplies."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 

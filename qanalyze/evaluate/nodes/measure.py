@@ -1,7 +1,5 @@
 """Measuring the accumulated and the local error of each node, in one paired run."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The observers that keep the sums of one node, or of one quantizer."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """The observer that repeats each integer product exactly, on the candidate's own integers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any

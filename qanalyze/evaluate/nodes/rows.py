@@ -1,7 +1,5 @@
 """The rows of a result before anything has run: their names, steps and neighbours."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

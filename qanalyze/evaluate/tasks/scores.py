@@ -1,7 +1,5 @@
 """From per-sample figures to metrics, with their paired intervals."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Callable, Iterator

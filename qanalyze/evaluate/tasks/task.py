@@ -1,7 +1,5 @@
 """Telling what an output is for, and which metrics suit it."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence

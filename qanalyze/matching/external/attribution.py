@@ -1,7 +1,5 @@
 """Where the other model rounds its activations, in terms of the reference's rows."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The other model, described for `measure_nodes` in terms of the reference."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Another tool's scales and types, as qanalyze's own formats and grids."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from qanalyze.matching.steps import Coding

@@ -1,7 +1,5 @@
 """Reading the other model, and matching it to the float one."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The other model's placement and scales, as a recipe for the float model."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import starmap

@@ -1,7 +1,5 @@
 """Which of the reference's nodes get a row, and why the others do not."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The errors of the other model's weights. One weight at a time is held as floats."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """What a row of the report shows when it is opened: figures, charts and neighbours."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """A result's blocks, laid out as the report or as a notebook's summary."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """matplotlib's SVG, made fit to stand inside a page beside others."""
 
-from __future__ import annotations
-
 import re
 from xml.etree import ElementTree
 

@@ -1,7 +1,5 @@
 """A table's raw values as cells that a page can show and sort."""
 
-from __future__ import annotations
-
 import math
 import re
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """What all plots share: colours, headings, names, and a dB axis that has room for infinity."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence

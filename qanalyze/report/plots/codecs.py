@@ -1,7 +1,5 @@
 """The plots of `codecs`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from matplotlib.axes import Axes

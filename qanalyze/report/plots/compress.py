@@ -1,7 +1,5 @@
 """The plots of `compress-weights`."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

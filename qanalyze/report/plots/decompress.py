@@ -1,7 +1,5 @@
 """The plot of `decompress`."""
 
-from __future__ import annotations
-
 from qanalyze.report.plots import shapes
 
 PLOTS = {"bytes": shapes.size_plot("bytes_after", "tensor")}

@@ -1,7 +1,5 @@
 """Drawing a result's plots: on the user's axes, into a file, or as SVG for the report."""
 
-from __future__ import annotations
-
 import inspect
 import io
 import warnings

@@ -1,7 +1,5 @@
 """The plot of `quantize`."""
 
-from __future__ import annotations
-
 from matplotlib.axes import Axes
 
 from qanalyze.report.plots import canvas, shapes

@@ -1,7 +1,5 @@
 """The plots of `ranges`. Those of one tensor serve `inspect` too."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import cast

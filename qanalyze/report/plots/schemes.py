@@ -1,7 +1,5 @@
 """The plots of schemes side by side."""
 
-from __future__ import annotations
-
 from matplotlib.axes import Axes
 
 from qanalyze.report.formats import size

@@ -1,7 +1,5 @@
 """The charts that several kinds of result draw."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar

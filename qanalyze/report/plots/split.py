@@ -1,7 +1,5 @@
 """The plots of `split`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from matplotlib.axes import Axes

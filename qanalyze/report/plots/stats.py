@@ -1,7 +1,5 @@
 """The plots of `stats` and `compare`."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

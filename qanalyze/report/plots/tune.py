@@ -1,7 +1,5 @@
 """The plots of `tune`."""
 
-from __future__ import annotations
-
 from matplotlib.axes import Axes
 
 from qanalyze.report.formats import percent, plural

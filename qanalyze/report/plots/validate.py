@@ -1,7 +1,5 @@
 """The plots of `validate`."""
 
-from __future__ import annotations
-
 import numpy as np
 from matplotlib.axes import Axes
 

@@ -1,7 +1,5 @@
 """What `--acc-bits` adds to the view of `stats` and `compare`."""
 
-from __future__ import annotations
-
 from qanalyze.report.formats import count, plural
 from qanalyze.report.view import Block, Column, Display, Table, Text
 from qanalyze.report.views import common

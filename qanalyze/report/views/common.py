@@ -1,7 +1,5 @@
 """Blocks that several kinds of result show."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence

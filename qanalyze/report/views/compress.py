@@ -1,7 +1,5 @@
 """What `compress-weights` shows: the sizes, the outputs, the largest tensors and the curve."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """What `decompress` shows."""
 
-from __future__ import annotations
-
 from qanalyze.report.formats import plural, size
 from qanalyze.report.view import Block, Column, Display, Facts, Table
 from qanalyze.results.compress import DecompressResult

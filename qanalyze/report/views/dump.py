@@ -1,7 +1,5 @@
 """What `dump` shows."""
 
-from __future__ import annotations
-
 from qanalyze.report.formats import plural, size
 from qanalyze.report.view import Block, Column, Display, Table, Text
 from qanalyze.report.views.common import skipped_blocks

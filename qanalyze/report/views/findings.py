@@ -1,7 +1,5 @@
 """The findings of `stats` and `compare`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from qanalyze.errors import listing

@@ -1,7 +1,5 @@
 """What `inspect` shows."""
 
-from __future__ import annotations
-
 from qanalyze.errors import listing
 from qanalyze.report.formats import decibels, number, percent
 from qanalyze.report.view import Block, Column, Display, Table, Text

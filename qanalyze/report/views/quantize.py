@@ -1,7 +1,5 @@
 """What `quantize` shows."""
 
-from __future__ import annotations
-
 from qanalyze.report.formats import plural
 from qanalyze.report.view import Block, Display, Text
 from qanalyze.report.views import common

@@ -1,7 +1,5 @@
 """What `ranges` shows."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 

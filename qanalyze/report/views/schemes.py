@@ -1,7 +1,5 @@
 """Schemes side by side."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from qanalyze.report.formats import cosine, decibels, size

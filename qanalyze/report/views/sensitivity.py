@@ -1,7 +1,5 @@
 """What `sensitivity` shows."""
 
-from __future__ import annotations
-
 import math
 
 from qanalyze.report.formats import count, decibels, signed

@@ -1,7 +1,5 @@
 """What `split` shows."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise

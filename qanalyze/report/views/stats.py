@@ -1,7 +1,5 @@
 """What `stats` and `compare` show: the outputs, the findings, then the nodes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """What `tune` shows."""
 
-from __future__ import annotations
-
 from qanalyze.report.formats import cosine, count, decibels, number, percent, plural, signed
 from qanalyze.report.view import Block, Column, Display, Facts, Table, Text
 from qanalyze.report.views import common

@@ -1,7 +1,5 @@
 """What `validate` shows."""
 
-from __future__ import annotations
-
 import math
 
 from qanalyze.report.formats import MISSING, count, number, percent, plural

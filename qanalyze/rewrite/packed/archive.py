@@ -1,7 +1,5 @@
 """The .qnz archive: a model's graph and its entropy-coded weights, versioned and checksummed."""
 
-from __future__ import annotations
-
 import hashlib
 import lzma
 import os

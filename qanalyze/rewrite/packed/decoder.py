@@ -1,7 +1,5 @@
 """The nodes that decode a coded tensor. onnxruntime folds them when it loads the model."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Replacing a model's weights by their decoders, and the decoders by weights again."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import cache
 

@@ -1,7 +1,5 @@
 """Which codecs to try, which of them are the best trade-offs, and which one to recommend."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

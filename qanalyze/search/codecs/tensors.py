@@ -1,7 +1,5 @@
 """The tensors to encode: arrays, a model's weights, or a sequence of training steps."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field

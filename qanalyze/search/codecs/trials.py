@@ -1,7 +1,5 @@
 """Running each codec over each tensor."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 

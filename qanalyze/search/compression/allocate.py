@@ -4,8 +4,6 @@ Every tensor starts at its smallest option. Steps along the lower convex hulls o
 (bytes, noise) points are then taken while they fit, those that remove most noise for a byte first.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from itertools import pairwise

@@ -9,8 +9,6 @@
 5. Measure on the held-out samples. If a QSNR target is missed there, aim higher and repeat.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

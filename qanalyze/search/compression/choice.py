@@ -1,7 +1,5 @@
 """What was decided for one tensor, and the row that reports it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The Hessian of each weight, gathered for as many weights as fit in memory."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """From the choices for each tensor to the file, and how its outputs compare."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,7 +1,5 @@
 """What a search hands back, whether it followed a rule or a budget."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from qanalyze.evaluate.evaluation import Evaluation

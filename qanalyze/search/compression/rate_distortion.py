@@ -1,7 +1,5 @@
 """Every tensor's options. Estimates are corrected as tensors are really coded and measured."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Giving each weight the codebook that a rule asks for."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """How each weight multiplies its inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """What changed weights cost at the model's outputs, measured by running it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """Which constants of a model are worth a codebook, and why the others are not."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple

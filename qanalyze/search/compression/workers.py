@@ -1,7 +1,5 @@
 """Working on several tensors at once, as far as memory allows."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate

@@ -1,7 +1,5 @@
 """Making the two halves of a model, and checking them against the whole."""
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Choosing the cuts to measure."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Measuring a model's cuts."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress

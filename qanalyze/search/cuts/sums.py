@@ -1,7 +1,5 @@
 """The sums of each codec at one cut."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace

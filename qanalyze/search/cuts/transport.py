@@ -1,7 +1,5 @@
 """Sending the values that cross a cut: activations through the codec, the others without loss."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass

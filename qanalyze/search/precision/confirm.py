@@ -1,7 +1,5 @@
 """Running a finished model whole, with and without onnxruntime's optimisations."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import cached_property
 

@@ -1,7 +1,5 @@
 """What every step of the search works with: the data in parts, the target, and the models tried."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property

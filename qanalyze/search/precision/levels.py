@@ -1,7 +1,5 @@
 """The precisions that a node may be raised to, and the recipe that a choice of them makes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace

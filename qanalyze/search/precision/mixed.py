@@ -1,7 +1,5 @@
 """Raising nodes until the target is met, and stepping back where a raise proves needless."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The order in which to raise nodes: most noise removed for the price first."""
 
-from __future__ import annotations
-
 import heapq
 import math
 from collections.abc import Mapping, Sequence

@@ -14,8 +14,6 @@ search stops but not what it changes, and their figure is slightly optimistic. I
 2 dB, every later model that passes is measured on them too.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Literal

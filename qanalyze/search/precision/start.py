@@ -1,7 +1,5 @@
 """Choosing the scheme to start from, when `--allow` lists one that is no dearer."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """What the tuned model must reach."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from numbers import Real
