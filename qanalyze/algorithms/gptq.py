@@ -7,9 +7,8 @@
 The levels may be a codebook's, or the equal steps of an integer grid.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -32,13 +31,13 @@ class ErrorFeedback:
     """[groups, inputs, inputs]: how much of each earlier channel's error a channel takes over."""
 
     @classmethod
-    def none(cls, power: Array) -> ErrorFeedback:
+    def none(cls, power: Array) -> Self:
         """No feedback: each channel counts by the mean square of its input."""
         order = np.broadcast_to(np.arange(power.shape[1]), power.shape)
         return cls(order, _floored(power))
 
     @classmethod
-    def of(cls, hessian: Array, damping: float) -> ErrorFeedback:
+    def of(cls, hessian: Array, damping: float) -> Self:
         """From a [groups, inputs, inputs] Hessian, singular or not.
 
         `damping` raises the diagonal by about that share, so that the correlations count for less.

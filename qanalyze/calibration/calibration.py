@@ -1,11 +1,9 @@
 """The calibration pass: callers declare statistics, and one pass gathers them all."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from qanalyze.data import Batch
 from qanalyze.execute.frame import Frame
@@ -71,7 +69,7 @@ class Calibration:
             self._known |= {s: found[s] for s in new if not isinstance(s, UniqueStatistic)}
         return found
 
-    def adopt(self, other: Calibration) -> None:
+    def adopt(self, other: Self) -> None:
         """Take over what is known of a model whose tensors of the same names are the same."""
         self._known = other._known | self._known
 

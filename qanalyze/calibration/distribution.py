@@ -1,12 +1,10 @@
 """How one tensor's values are distributed: moments, extremes and a histogram."""
 
-from __future__ import annotations
-
 import math
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from qanalyze.calibration.calibration import UniqueStatistic
 from qanalyze.execute.frame import Frame
@@ -36,7 +34,7 @@ class DistributionSums:
         with self.lock:
             self.histogram.add(kept)
 
-    def merge(self, other: DistributionSums) -> None:
+    def merge(self, other: Self) -> None:
         self.moments.merge(other.moments)
 
     def figures(self) -> dict[str, Any]:

@@ -1,11 +1,9 @@
 """Statistics of a tensor's range: its extremes, those of each channel, and its histogram."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -27,7 +25,7 @@ class RangeStats:
     has_sentinels: bool = False
     """Whether any value, padding too, was as low as a mask's."""
 
-    def merge(self, other: RangeStats) -> None:
+    def merge(self, other: Self) -> None:
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self.has_sentinels |= other.has_sentinels
 
@@ -71,7 +69,7 @@ class ChannelSums:
         if array is not None:
             self._total = array if self._total is None else self.join(self._total, array)
 
-    def merge(self, other: ChannelSums) -> None:
+    def merge(self, other: Self) -> None:
         self.add(other._total)
 
     @property

@@ -1,10 +1,8 @@
 """A tensor as small indices into a table of levels, and what that costs in bytes."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -26,7 +24,7 @@ class Codebook:
     scale: float = 1.0
 
     @classmethod
-    def of(cls, levels: Array, bits: int = 32) -> Codebook:
+    def of(cls, levels: Array, bits: int = 32) -> Self:
         """Round levels, a vector or one row for each group, to `bits` bits. Zero stays exact."""
         rows = np.atleast_2d(levels)
         if bits == 32:

@@ -1,13 +1,12 @@
 """Data of any form, seen as one sequence of checked batches."""
 
-from __future__ import annotations
-
 import copy
 import hashlib
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -117,7 +116,7 @@ class Dataset:
         """What the user should be told. Complete after one pass."""
         return [*self._source.notes, *self._checker.notes()]
 
-    def subset(self, batch_indices: Sequence[int]) -> Dataset:
+    def subset(self, batch_indices: Sequence[int]) -> Self:
         """Some of the batches, in the order given. Ascending order is the fastest to read."""
         part = copy.copy(self)
         part._indices = [self._indices[index] for index in batch_indices]

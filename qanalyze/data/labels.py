@@ -1,13 +1,11 @@
 """The true answer for each sample: from a file, from Python, or from class folders."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -39,7 +37,7 @@ class Labels:
     names: tuple[str, ...] | None = None
     """Every class name that occurs, sorted, also in samples past a cap."""
 
-    def as_classes(self, count: int, names: Sequence[str] | None = None) -> Labels:
+    def as_classes(self, count: int, names: Sequence[str] | None = None) -> Self:
         """These labels as int64 indices into `count` classes, whose `names` may be known."""
         if names is not None and len(names) != count:
             raise DataError(
@@ -64,7 +62,7 @@ class Labels:
             )
         return replace(self, values=values.astype(np.int64), names=tuple(names) if names else None)
 
-    def _named_classes(self, count: int, names: Sequence[str] | None) -> Labels:
+    def _named_classes(self, count: int, names: Sequence[str] | None) -> Self:
         found, notes = self.names or (), self.notes
         if names is None and all(name.isdecimal() and len(name) < 10 for name in found):
             return replace(self, values=self.values.astype(np.int64), names=None).as_classes(count)

@@ -1,8 +1,7 @@
 """Fit, validation and held-out splits, so that no model is measured on its fitting data."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -23,7 +22,7 @@ class DataSplit:
     @classmethod
     def of(
         cls, data: Dataset, held_out: int, validation: int = 0, *, shuffle: bool = False
-    ) -> DataSplit:
+    ) -> Self:
         """Set these numbers of batches aside, and at least one to hold out.
 
         Data is often sorted by class or length, so each part spans all of it: evenly, or with

@@ -4,11 +4,9 @@ A caller keeps the values at a cut, and goes on from there as often as it likes:
 or with other sessions in some of the stages.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import onnx_ir as ir
 
@@ -38,7 +36,7 @@ class NodeSession:
         outputs: Iterable[str],
         reference: Reference,
         share: Callable[[Any], Any],
-    ) -> NodeSession:
+    ) -> Self:
         """The session of a model that reads tensors of `reference`.
 
         Its weights are decoded once, and `share` may swap each for an equal array.
@@ -90,7 +88,7 @@ class ResumingExecutor:
         runtime: Runtime,
         cuts: Sequence[Sequence[str]],
         outputs: Sequence[str],
-    ) -> ResumingExecutor:
+    ) -> Self:
         """Each cut names the tensors that exist by then. `outputs` are kept to the end."""
         program = Program(model, runtime)
         program.fold(outputs)
@@ -115,7 +113,7 @@ class ResumingExecutor:
         *,
         optimized: bool = False,
         once: bool = False,
-    ) -> ResumingExecutor:
+    ) -> Self:
         """The whole model as one stage, as its user runs it. It also gives the inner `outputs`."""
         whole = Segment.of_model(model, runtime, outputs, optimized=optimized, once=once)
         return cls([whole], runtime, {}, [()])

@@ -1,11 +1,9 @@
 """One onnxruntime session over some nodes of a graph, or over all of it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -79,7 +77,7 @@ class Segment:
         runtime: Runtime,
         *,
         prepack: bool = True,
-    ) -> Segment:
+    ) -> Self:
         """Run `nodes` unoptimised. What they read, initializers apart, must be in `types`."""
         proto = onnx.ModelProto(ir_version=max(model.ir_version, 4))
         for domain, version in model.opset_imports.items():
@@ -113,7 +111,7 @@ class Segment:
         *,
         optimized: bool = False,
         once: bool = False,
-    ) -> Segment:
+    ) -> Self:
         """Run a whole model as its user would, also giving the inner tensors in `outputs`.
 
         For a model that runs only `once`, packing the weights ahead is not worth its time.

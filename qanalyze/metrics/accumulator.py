@@ -1,8 +1,7 @@
 """Running counts of the integer sums that do not fit an accumulator."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -43,7 +42,7 @@ class AccumulatorSums:
         limit = 1 << bits - 1  # a power of two, and so exact in every float type
         return int(np.count_nonzero((sums >= limit) | (sums < -limit)))
 
-    def merge(self, other: AccumulatorSums) -> None:
+    def merge(self, other: Self) -> None:
         """Add the counts of other batches."""
         self.elements += other.elements
         self.dot += other.dot

@@ -1,8 +1,7 @@
 """A signed streaming histogram whose range grows with the data."""
 
-from __future__ import annotations
-
 import math
+from typing import Self
 
 import numpy as np
 
@@ -65,7 +64,7 @@ class Histogram:
             flat.flags.writeable = False
             self.zeros += _count(flat, 1 / self.width, self._start, self._counts)
 
-    def merge(self, other: Histogram) -> None:
+    def merge(self, other: Self) -> None:
         """Add the counts of another histogram."""
         if other.total:
             self._cover(other.min, other.max)

@@ -1,9 +1,8 @@
 """Running moments and per-channel extremes of one tensor."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -69,7 +68,7 @@ class RunningMoments:
         self.merge(batch)
         return kept
 
-    def merge(self, other: RunningMoments) -> None:
+    def merge(self, other: Self) -> None:
         """Add the totals of other batches."""
         if other.count:
             step, share = other.mean - self.mean, other.count / (self.count + other.count)

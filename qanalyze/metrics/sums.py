@@ -1,10 +1,8 @@
 """Running error sums over pairs of tensors. Two of them merge, and none keeps a tensor."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -106,7 +104,7 @@ class ErrorSums:
                 channels[k.CHANNEL_EE, broken.any(axis=(0, 2))] = math.inf
         k.commit(samples, self.totals)
 
-    def merge(self, other: ErrorSums) -> None:
+    def merge(self, other: Self) -> None:
         """Add the sums of other batches."""
         least = np.minimum(self.totals[_LEAST], other.totals[_LEAST])
         most = np.maximum(self.totals[_MOST], other.totals[_MOST])

@@ -1,10 +1,9 @@
 """A format with its scales: the values that a tensor can take, and ONNX's rounding to them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -29,7 +28,7 @@ class Grid:
     @classmethod
     def fit(
         cls, format: Format, low: Array | float, high: Array | float, axis: int | None = None
-    ) -> Grid:
+    ) -> Self:
         """The grid that covers each range from `low` to `high`, and zero."""
         low = np.clip(np.asarray(low, np.float64), _FLOAT32.min, 0)
         high = np.clip(np.asarray(high, np.float64), 0, _FLOAT32.max)
@@ -48,7 +47,7 @@ class Grid:
         return cls(format, scale, np.asarray(zero, np.int32), axis)
 
     @classmethod
-    def of_weight(cls, format: Format, weight: Array, axis: int | None) -> Grid:
+    def of_weight(cls, format: Format, weight: Array, axis: int | None) -> Self:
         """The min-max grid of a weight. Without an axis it has one scale."""
         if axis is None or format.per == "tensor":
             return cls.fit(format, weight.min(), weight.max())

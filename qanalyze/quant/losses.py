@@ -1,8 +1,7 @@
 """Running sums of what one activation quantizer loses, by clipping and by rounding."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
@@ -114,7 +113,7 @@ class Losses:
             spacing = float(kind.dtype.eps), float(kind.dtype.tiny)
             self.sums += _float_losses(flat, scale, *spacing, kind.largest, kind.scaled)
 
-    def merge(self, other: Losses) -> None:
+    def merge(self, other: Self) -> None:
         """Add the sums of other batches."""
         self.sums += other.sums
         self.sentinels |= other.sentinels

@@ -3,13 +3,11 @@
 Every string in a block is plain text. Whoever draws it escapes it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
 from types import ModuleType
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from qanalyze.report.formats import MISSING, words
 
@@ -71,7 +69,7 @@ class Table:
     main: bool = False
     """Whether the name column's cells are keys of `result[...]`."""
 
-    def without_empty_columns(self) -> Table:
+    def without_empty_columns(self) -> Self:
         """Drop the columns for which no row has a value."""
         used = [c for c in self.columns if any(c.value(row) is not None for row in self.rows)]
         return replace(self, columns=used)

@@ -1,13 +1,11 @@
 """Activations as one grey picture: channels tiled side by side, then JPEG or PNG."""
 
-from __future__ import annotations
-
 import io
 import math
 import struct
 import warnings
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 
@@ -32,7 +30,7 @@ class Tiling:
     width: int
 
     @classmethod
-    def of(cls, shape: tuple[int, ...]) -> Tiling:
+    def of(cls, shape: tuple[int, ...]) -> Self:
         """The last two axes make a tile. If the picture is too thin or long, tiles are 1×1."""
         height, width = (1, 1, *shape)[-2:]
         tiling = cls._square(math.prod(shape[:-2]), height, width)
@@ -41,7 +39,7 @@ class Tiling:
         return cls._square(math.prod(shape), 1, 1)
 
     @classmethod
-    def _square(cls, tiles: int, height: int, width: int) -> Tiling:
+    def _square(cls, tiles: int, height: int, width: int) -> Self:
         across = min(max(math.isqrt(tiles * height // width), 1), tiles)
         return cls(-(-tiles // across), across, height, width)
 

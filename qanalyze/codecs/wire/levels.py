@@ -1,9 +1,8 @@
 """The codecs that round each value to one of a few levels: fitted, or evenly spaced."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -25,7 +24,7 @@ class UniformLevels:
     bits: int
 
     @classmethod
-    def over(cls, tensor: Array, bits: int) -> UniformLevels:
+    def over(cls, tensor: Array, bits: int) -> Self:
         """Span the tensor's own range. If zero is in that range, it is a level."""
         low, high, top = float(tensor.min()), float(tensor.max()), 2**bits - 1
         step = (high - low) / top if math.isfinite(high - low) else high / top - low / top
@@ -38,7 +37,7 @@ class UniformLevels:
         return cls(low, step, bits)
 
     @classmethod
-    def read(cls, payload: Reader, bits: int) -> UniformLevels:
+    def read(cls, payload: Reader, bits: int) -> Self:
         low, step = payload.finite(np.float64, 2).tolist()
         return cls(low, step, bits)
 

@@ -1,11 +1,9 @@
 """The choices of what to measure."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Self
 
 from qanalyze.data import Dataset
 from qanalyze.errors import OptionError
@@ -35,7 +33,7 @@ class MeasureSettings:
         _ = self.part
 
     @classmethod
-    def of(cls, options: Mapping[str, Any]) -> MeasureSettings:
+    def of(cls, options: Mapping[str, Any]) -> Self:
         """From a command's keywords."""
         given = {field.name: options[field.name] for field in fields(cls)}
         given["local"] = options["local"] and not options["no_local"]

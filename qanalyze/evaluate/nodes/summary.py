@@ -1,11 +1,9 @@
 """From sums to figures. A whole run and merged shards both end here."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from qanalyze.evaluate.evaluation import Evaluation, OutputSums
 from qanalyze.metrics.accumulator import AccumulatorSums
@@ -30,7 +28,7 @@ class Totals:
     accumulators: list[AccumulatorSums | None] = field(default_factory=list)
     """Empty without `--acc-bits`. None for a node that is not a product."""
 
-    def merge(self, other: Totals) -> None:
+    def merge(self, other: Self) -> None:
         """Add the sums of other samples."""
         self.samples += other.samples
         for key in ("outputs", "nodes", "local", "quantizers", "accumulators"):

@@ -1,9 +1,7 @@
 """Reducing each batch's two outputs to a few numbers for each sample."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -58,7 +56,7 @@ class MetricAccumulator:
                 value if value.shape[:1] == (batch.size,) else value[None] for value in values
             ]
 
-    def merge(self, other: MetricAccumulator) -> None:
+    def merge(self, other: Self) -> None:
         """Add other batches."""
         self._parts |= other._parts
         self._outputs |= other._outputs

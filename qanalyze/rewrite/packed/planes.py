@@ -3,9 +3,8 @@
 onnxruntime decodes a code with one Gather, which is far faster than shifting each index out.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -27,7 +26,7 @@ class Joining:
     radix: int
 
     @classmethod
-    def of(cls, coded: Coded) -> Joining:
+    def of(cls, coded: Coded) -> Self:
         return cls(coded.radix or 2**coded.bits)
 
     @property

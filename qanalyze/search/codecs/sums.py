@@ -1,11 +1,10 @@
 """Running one codec over one tensor's steps, into sums that merge across tensors."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
@@ -84,7 +83,7 @@ class CodecSums:
     def _accumulated(self) -> float:
         return qsnr_of(float(self.by_step[SIGNAL, -1]), self._noise)
 
-    def merge(self, other: CodecSums) -> None:
+    def merge(self, other: Self) -> None:
         """Add another tensor's sums."""
         self.sums.merge(other.sums)
         self.by_step += other.by_step

@@ -8,12 +8,11 @@
 Staying in float is always an option, and so is a plain codebook for a tiny or sparse tensor.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
+from typing import Self
 
 import numpy as np
 
@@ -62,7 +61,7 @@ class EncodingOption:
     """The tensor's squared error over its squared values. None for an estimated option."""
 
     @classmethod
-    def of(cls, encoding: Encoding | None, fit: Fit, noise: float, archive: bool) -> EncodingOption:
+    def of(cls, encoding: Encoding | None, fit: Fit, noise: float, archive: bool) -> Self:
         """The option of a tensor that was really coded."""
         return cls(encoding, file_bytes(fit.coded, archive), noise, noise_share(fit))
 

@@ -1,10 +1,8 @@
 """What `compress_weights` was asked for, checked."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Self
 
 from qanalyze.codecs.fitting import DEFAULT_QSNR, FitOptions, check_bits
 from qanalyze.errors import OptionError
@@ -42,7 +40,7 @@ class CompressionRequest:
             raise OptionError("--force applies --bits to every tensor. Give --bits N with it.")
 
     @classmethod
-    def of(cls, options: Mapping[str, Any]) -> CompressionRequest:
+    def of(cls, options: Mapping[str, Any]) -> Self:
         """From the command's keywords."""
         bits = options["table_bits"]
         fit = FitOptions(options["sparse"], 32 if bits is None else bits, options["threshold"])

@@ -1,12 +1,11 @@
 """Estimating latency over a link, and choosing the quickest cut."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 from qanalyze.errors import OptionError
 from qanalyze.results.split import CutRow, CutTrial, Recommendation
@@ -26,7 +25,7 @@ class Link:
     slowdown: float
 
     @classmethod
-    def of(cls, bandwidth: float | str | None, slowdown: float | None) -> Link | None:
+    def of(cls, bandwidth: float | str | None, slowdown: float | None) -> Self | None:
         """The link that the flags describe, if they describe one."""
         if bandwidth is None:
             if slowdown is not None:

@@ -1,11 +1,9 @@
 """What each level of each node is expected to gain, and what it costs."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from qanalyze.algorithms.bias_correction import measure_corrections
 from qanalyze.algorithms.trials import sharing_groups
@@ -64,7 +62,7 @@ class PrecisionCosts:
         likely = next((state for state in states if noise_of(estimates, state) <= goal), {})
         return {name for name, level in likely.items() if level.activations and name in better}
 
-    def again(self, base: ScoredRecipe, changed: Collection[str]) -> PrecisionCosts:
+    def again(self, base: ScoredRecipe, changed: Collection[str]) -> Self:
         """The estimates for a candidate in which only these nodes differ."""
         fresh = copy.copy(self)
         fresh._noises = {name: kept for name, kept in self._noises.items() if name not in changed}
