@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from qanalyze.algorithms.proposals import Proposal
-from qanalyze.algorithms.trials import RecipeTrials
+from qanalyze.algorithms.trials import Proposal, RecipeTrials
 from qanalyze.calibration.calibration import UniqueStatistic
 from qanalyze.calibration.ranges import ChannelSums
 from qanalyze.data.split import thinned

@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from qanalyze.algorithms.proposals import Proposal
-from qanalyze.algorithms.trials import RecipeTrials
+from qanalyze.algorithms.trials import Proposal, RecipeTrials
 from qanalyze.calibration.ranges import TensorHistogram
 from qanalyze.quant.calibrators import calibrated_range
 from qanalyze.quant.placement import NodeQuantConfig, QuantPlan

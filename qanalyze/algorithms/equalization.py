@@ -9,10 +9,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from qanalyze.algorithms.proposals import Proposal
 from qanalyze.algorithms.rescaling import ChannelPeaks, Scaling, propose_rescaling
 from qanalyze.algorithms.smoothquant import STRENGTHS
-from qanalyze.algorithms.trials import RecipeTrials
+from qanalyze.algorithms.trials import Proposal, RecipeTrials
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.placement import QuantPlan
 from qanalyze.recipes.recipe import Recipe

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from qanalyze.algorithms.bias_correction import propose_corrections
 from qanalyze.algorithms.clipping import propose_clipping
 from qanalyze.algorithms.equalization import propose_equalization
-from qanalyze.algorithms.proposals import Proposal, combinations, improves
 from qanalyze.algorithms.smoothquant import propose_smoothing
-from qanalyze.algorithms.trials import RecipeTrials
+from qanalyze.algorithms.trials import Proposal, RecipeTrials, combinations, improves
 from qanalyze.context.model import ModelContext
 from qanalyze.data.split import thinned
 from qanalyze.errors import listing

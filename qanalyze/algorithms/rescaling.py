@@ -11,8 +11,7 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from qanalyze.algorithms.proposals import Proposal
-from qanalyze.algorithms.trials import RecipeTrials, sharing_groups
+from qanalyze.algorithms.trials import Proposal, RecipeTrials, sharing_groups
 from qanalyze.calibration.ranges import ChannelMaxima
 from qanalyze.evaluate.variants import Variant
 from qanalyze.graph.operators import multiplies

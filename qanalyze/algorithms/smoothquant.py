@@ -14,9 +14,8 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from qanalyze.algorithms.proposals import Proposal
 from qanalyze.algorithms.rescaling import ChannelPeaks, Scaling, forget_weights, propose_rescaling
-from qanalyze.algorithms.trials import RecipeTrials
+from qanalyze.algorithms.trials import Proposal, RecipeTrials
 from qanalyze.graph.traverse import values_by_name
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.adjust import apply_adjustments

@@ -1,20 +1,19 @@
-"""Trying changes to a recipe: on single nodes with a few samples, or on the whole model."""
+"""Trying changes to a recipe: on single nodes with a few samples, and then on the whole model."""
 
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
 
-from qanalyze.algorithms.proposals import NoiseThreshold
 from qanalyze.calibration.calibration import Statistic
 from qanalyze.data import Dataset
 from qanalyze.data.split import evenly_spaced, thinned
 from qanalyze.evaluate.cost import ComputeCosts
-from qanalyze.evaluate.evaluation import Evaluation
+from qanalyze.evaluate.evaluation import Evaluation, gain
 from qanalyze.evaluate.evaluator import Evaluator
 from qanalyze.evaluate.references import ReferenceOutputs
 from qanalyze.evaluate.variants import Variant, VariantRunner, require_kept
@@ -24,6 +23,7 @@ from qanalyze.graph.weights import float_constant
 from qanalyze.quant.placement import NodeQuantConfig, QuantPlan
 from qanalyze.quant.simulate import Simulator
 from qanalyze.recipes.recipe import Recipe
+from qanalyze.results.tune import Change
 
 K = TypeVar("K")
 _COUNTED_BATCHES = 8
@@ -34,6 +34,57 @@ _ELEMENT_WORK, _SESSION_WORK = 20, 3e6
 _NEGLIGIBLE = 0.003
 """A saving below this share of the noise that the target allows is not worth a change."""
 _MOST_LACKING = 10.0
+_LEAST_SAVING = 0.05
+"""A change must remove this share of its nodes' noise. Less may be chance."""
+_LEAST_GAIN = 0.05
+"""The dB that changes must promise together to be worth measuring."""
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """One change, and how to make it."""
+
+    change: Change
+    apply: Callable[[Recipe], Recipe]
+
+
+@dataclass(frozen=True)
+class NoiseThreshold:
+    """Decides which falls in the noise of single nodes are worth a change."""
+
+    total: float
+    """The whole model's output noise on the screened samples."""
+    least: float
+    """A saving that is negligible beside the total."""
+
+    def gain(self, before: float, after: float) -> float | None:
+        """The dB that the model should gain. None if the saving is too small to count."""
+        helps = before - after > max(_LEAST_SAVING * before, self.least)
+        return gain_from(self.total, before - after) if helps else None
+
+
+def gain_from(noise: float, saved: float) -> float:
+    """The dB gained if `saved` of `noise` went. Noises add only roughly, so it is 20 at most."""
+    return -10 * math.log10(max(1 - saved / noise, 0.01)) if noise else 0.0
+
+
+def combinations(
+    proposals: Iterable[Proposal], recipe: Recipe
+) -> Iterator[tuple[Recipe, list[Change]]]:
+    """The recipes worth measuring whole: with every proposal, then with the better half."""
+    ranked = sorted(proposals, key=lambda proposal: -(proposal.change.gain or 0))
+    for count in dict.fromkeys([len(ranked), math.ceil(len(ranked) / 2)]):
+        changed, changes = recipe, [proposal.change for proposal in ranked[:count]]
+        if sum(change.gain or 0 for change in changes) < _LEAST_GAIN:
+            return
+        for proposal in ranked[:count]:
+            changed = proposal.apply(changed)
+        yield changed, changes
+
+
+def improves(before: Evaluation, after: Evaluation) -> bool:
+    """Whether a whole model has less noise, and its worst output is no worse."""
+    return after.noise < before.noise and (gain(before.qsnr, after.qsnr) or 0) >= 0
 
 
 class OutOfTimeError(Exception):

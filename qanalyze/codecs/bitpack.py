@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qanalyze.errors import FormatError, OptionError
+from qanalyze.errors import FormatError
 from qanalyze.metrics.figures import Array
 
 
@@ -13,7 +13,6 @@ def packed_length(count: int, bits: int) -> int:
 
 def pack_bits(values: Array, bits: int) -> Array:
     """Pack values below 2**bits, for `bits` from 1 to 8, into a uint8 array."""
-    _check_width(bits)
     flat = np.ravel(values)
     if bits == 1:
         return np.packbits(flat, bitorder="little")
@@ -30,7 +29,6 @@ def pack_bits(values: Array, bits: int) -> Array:
 
 def unpack_bits(data: Array | bytes | memoryview, bits: int, count: int) -> Array:
     """Return the first `count` values of what `pack_bits` wrote, as uint8."""
-    _check_width(bits)
     stream = data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
     length = packed_length(count, bits)
     if count < 0 or stream.size < length:
@@ -57,8 +55,3 @@ def _lanes(bits: int) -> list[tuple[int, np.uint64]]:
         (lane, np.uint64(sum(2 ** (lane // 8 * bits) - 1 << at for at in range(0, 64, 2 * lane))))
         for lane in (8, 16, 32)
     ]
-
-
-def _check_width(bits: int) -> None:
-    if not 1 <= bits <= 8:
-        raise OptionError(f"cannot pack values of {bits} bits. Give a width from 1 to 8.")

@@ -5,10 +5,9 @@ are first gathered into a few thousand bins of about equal squared error, which 
 at a density of p(x)^(1/3), in the tails too. Solving for k clusters solves every smaller count.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache
+from typing import Self
 
 import numpy as np
 
@@ -33,16 +32,16 @@ class Bins:
     """Weighted squared error about the bin's own mean."""
 
     @classmethod
-    def of_sorted(cls, ordered: Array, most: int = BINS, isolate: float | None = None) -> Bins:
+    def of_sorted(cls, ordered: Array, most: int = BINS, isolate: float | None = None) -> Self:
         """Bin sorted float32 values. The value `isolate` gets a bin to itself."""
         edges = _choose_edges(ordered, most, isolate)
         return cls(edges, np.diff(edges).astype(np.float64), *_moments(ordered, edges))
 
-    def without(self, value: float) -> Bins:
+    def without(self, value: float) -> Self:
         """These bins less the one that holds only `value`. Edges then count what is left."""
         kept = (self.mean != value) | (self.spread != 0)
         edges = np.append(0, np.cumsum(np.diff(self.edges)[kept]))
-        return Bins(edges, self.weight[kept], self.mean[kept], self.spread[kept])
+        return type(self)(edges, self.weight[kept], self.mean[kept], self.spread[kept])
 
     def nearest(self, levels: Array) -> Array:
         """For each bin, the index of the nearest of the sorted `levels`."""

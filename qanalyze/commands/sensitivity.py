@@ -17,8 +17,7 @@ from qanalyze.quant.placement import NodeQuantConfig
 from qanalyze.quant.simulate import Simulator, plan_notes, skipped_masks
 from qanalyze.recipes.recipe import KEEP_FLOAT
 from qanalyze.results.sensitivity import Blame, SensitivityResult, SensitivityRow
-from qanalyze.search.groups import group_nodes
-from qanalyze.search.sensitivity import Units, UnitTrials
+from qanalyze.search.sensitivity import Units, UnitTrials, group_nodes
 
 _HALF = 10 * math.log10(2)
 

@@ -16,11 +16,9 @@ from qanalyze.evaluate.tasks.task import choose_task
 from qanalyze.graph.names import as_list
 from qanalyze.graph.save import ModelFile, saved_size
 from qanalyze.results.tune import TuneResult, TuneTrial
-from qanalyze.search.precision.confirm import FinalModel
-from qanalyze.search.precision.context import TuningContext
+from qanalyze.search.precision.context import FinalModel, TuningContext
 from qanalyze.search.precision.levels import read_allow
-from qanalyze.search.precision.search import TuningSearch
-from qanalyze.search.precision.start import cheapest_start
+from qanalyze.search.precision.search import TuningSearch, cheapest_start
 from qanalyze.search.precision.target import QualityTarget
 
 _FEW_HELD_OUT = 8

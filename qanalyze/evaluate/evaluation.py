@@ -1,10 +1,9 @@
 """The running sums of a model's outputs, and every figure that follows from them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
@@ -27,7 +26,7 @@ class OutputSums:
     compared: int = 0
     optimizer_error: str | None = None
 
-    def merge(self, other: OutputSums) -> None:
+    def merge(self, other: Self) -> None:
         """Add the sums of other batches."""
         self.plain.merge(other.plain)
         self.optimized.merge(other.optimized)
@@ -53,9 +52,9 @@ class Hits:
     count: int = 0
 
     def add(self, right: Array) -> None:
-        self.merge(Hits(int(np.count_nonzero(right)), right.size))
+        self.merge(type(self)(int(np.count_nonzero(right)), right.size))
 
-    def merge(self, other: Hits) -> None:
+    def merge(self, other: Self) -> None:
         self.hits += other.hits
         self.count += other.count
 
@@ -79,7 +78,7 @@ class Evaluation:
     task: MetricAccumulator | None = None
     task_optimized: MetricAccumulator | None = None
 
-    def merge(self, other: Evaluation) -> None:
+    def merge(self, other: Self) -> None:
         """Add the sums of other batches."""
         for name, sums in self.sums.items():
             sums.merge(other.sums[name])
@@ -95,13 +94,13 @@ class Evaluation:
         """The figures of each output."""
         return [sums.row(name, name in self.floats) for name, sums in self.sums.items()]
 
-    def optimized(self) -> Evaluation:
+    def optimized(self) -> Self:
         """The same model under onnxruntime's default optimisations."""
         sums = {
             name: OutputSums(ErrorSums() if both.optimizer_error else both.optimized)
             for name, both in self.sums.items()
         }
-        return Evaluation(sums, self.floats, task=None if self.notes else self.task_optimized)
+        return type(self)(sums, self.floats, task=None if self.notes else self.task_optimized)
 
     @property
     def notes(self) -> list[str]:

@@ -1,10 +1,9 @@
 """Batches with the float model's outputs, for judging many models on the same samples."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Self
 
 from qanalyze.context.model import ModelContext
 from qanalyze.data import Dataset
@@ -69,9 +68,9 @@ class ReferenceOutputs:
             yield batch
         self._kept = kept if room > 0 else None
 
-    def subset(self, batches: Sequence[int]) -> ReferenceOutputs:
+    def subset(self, batches: Sequence[int]) -> Self:
         """Some of the batches."""
-        part = ReferenceOutputs(self.evaluator, self.data.subset(batches), keep=self._keep)
+        part = type(self)(self.evaluator, self.data.subset(batches), keep=self._keep)
         part._lengths = self._lengths
         return part
 

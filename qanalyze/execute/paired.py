@@ -3,8 +3,6 @@
 Memory follows the live tensors, never the number of samples.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -30,6 +28,18 @@ from qanalyze.graph.operators import multiplies
 from qanalyze.graph.traverse import ancestors, name_of, reads, values_by_name
 from qanalyze.graph.weights import is_large
 from qanalyze.parallel import in_parallel
+
+
+@dataclass(frozen=True)
+class _Trimming:
+    """What the check allows for batches of one shape."""
+
+    signature: Hashable
+    layouts: Mapping[str, Layout]
+    """Of the untrimmed tensors."""
+    apart: Sequence[int]
+    """The observers whose values change with the length. `schedule` gives them untrimmed."""
+    schedule: Schedule | None
 
 
 class PairedExecutor:
@@ -157,18 +167,6 @@ class PairedExecutor:
         if any(map(multiplies, ancestors(reference.values[name] for name in wanted))):
             return None
         return Schedule(Reference(reference.model, reference.runtime, wanted), groups, self._graphs)
-
-
-@dataclass(frozen=True)
-class _Trimming:
-    """What the check allows for batches of one shape."""
-
-    signature: Hashable
-    layouts: Mapping[str, Layout]
-    """Of the untrimmed tensors."""
-    apart: Sequence[int]
-    """The observers whose values change with the length. `schedule` gives them untrimmed."""
-    schedule: Schedule | None
 
 
 def collect(

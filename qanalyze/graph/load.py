@@ -19,6 +19,7 @@ from qanalyze.graph.external import ExternalData
 from qanalyze.graph.maps import hide_maps
 from qanalyze.graph.names import make_names_unique
 from qanalyze.graph.traverse import all_graphs, all_nodes, reads
+from qanalyze.graph.weights import tensor_bytes
 
 
 @dataclass(frozen=True)
@@ -189,9 +190,4 @@ def _proto_size(proto: onnx.ModelProto, model: ir.Model) -> int:
     try:
         return proto.ByteSize()
     except (EncodeError, ValueError):  # protobuf cannot even count past 2 GiB
-        return sum(
-            value.const_value.nbytes
-            for graph in all_graphs(model.graph)
-            for value in graph.initializers.values()
-            if value.const_value is not None
-        )
+        return tensor_bytes(model)

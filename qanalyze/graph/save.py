@@ -14,17 +14,13 @@ from qanalyze.errors import ModelError
 from qanalyze.files import PathLike, atomic_write, check_output, remove_data_files
 from qanalyze.graph.load import load_model
 from qanalyze.graph.maps import restore_maps
-from qanalyze.graph.traverse import all_graphs, all_nodes, name_of
+from qanalyze.graph.traverse import name_of
+from qanalyze.graph.weights import stored_tensors, tensor_bytes
 
 MOST_INLINE_BYTES = 2_000_000_000
 """Past this many bytes of tensors, they go to a data file: protobuf stops at 2 GiB."""
 _LEAST_EXTERNAL_BYTES = 1024
 _ALIGNMENT = 64
-
-
-def tensor_bytes(model: ir.Model) -> int:
-    """Bytes in all initializers and Constant nodes."""
-    return sum(tensor.nbytes for _, tensor in _tensors(model))
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
@@ -56,7 +52,7 @@ def save_model(model: ir.Model, path: PathLike, inputs: Iterable[PathLike] = ())
         proto = to_proto(model)
     else:
         checksum = 0
-        for _, tensor in _tensors(model):
+        for _, tensor in stored_tensors(model):
             checksum = zlib.crc32(_raw(tensor), checksum)
         data = target.with_name(f"{target.name}.{checksum:08x}.data")
         proto, parts, length = _split(model, data.name)
@@ -107,20 +103,6 @@ def _raw(tensor: ir.TensorProtocol) -> bytes | memoryview:
     return np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data
 
 
-def _tensors(model: ir.Model) -> list[tuple[ir.Value | ir.Node, ir.TensorProtocol]]:
-    """Each stored tensor, with the initializer or Constant node that holds it."""
-    found: list[tuple[ir.Value | ir.Node, ir.TensorProtocol]] = [
-        (value, value.const_value)
-        for graph in all_graphs(model.graph)
-        for value in graph.initializers.values()
-        if value.const_value is not None
-    ]
-    for node in all_nodes(model.graph):
-        if node.op_type == "Constant" and "value" in node.attributes:
-            found.append((node, node.attributes["value"].as_tensor()))
-    return found
-
-
 def _split(
     model: ir.Model, location: str
 ) -> tuple[onnx.ModelProto, list[tuple[int, ir.TensorProtocol]], int]:
@@ -128,7 +110,7 @@ def _split(
     copy = model.clone()
     parts = []
     end = 0
-    for holder, tensor in _tensors(copy):
+    for holder, tensor in stored_tensors(copy):
         if tensor.nbytes < _LEAST_EXTERNAL_BYTES or tensor.dtype == ir.DataType.STRING:
             continue
         offset = -(-end // _ALIGNMENT) * _ALIGNMENT

@@ -1,9 +1,8 @@
 """Which axes of a weight are its input and output channels."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import onnx_ir as ir
@@ -47,7 +46,7 @@ class WeightLayout:
     convolves: bool
 
     @classmethod
-    def of(cls, node: ir.Node, shape: tuple[int, ...]) -> WeightLayout | None:
+    def of(cls, node: ir.Node, shape: tuple[int, ...]) -> Self | None:
         """For a node's second input. None for a vector, and for other operators."""
         output_axis, input_axis = weight_axes(node, 1, len(shape))
         if not multiplies(node) or output_axis is None or input_axis is None:
@@ -111,22 +110,6 @@ def weight_layout(node: ir.Node) -> WeightLayout | None:
     return None if weight is None else WeightLayout.of(node, weight.shape)
 
 
-def matrix_view(
-    node: ir.Node, index: int, shape: tuple[int, ...], transposed: bool
-) -> MatrixView | None:
-    """The weight at input `index` as matrices. `transposed`: it passes a Transpose on its way."""
-    groups = node.attributes.get_int("group", 1)
-    if is_op(node, "Conv") and index == 1:
-        return MatrixView(shape, True, groups=groups)
-    if is_op(node, "ConvTranspose") and index == 1 and groups == 1:
-        return MatrixView(shape, False)
-    if role(node) in (Role.PRODUCT, Role.LOOKUP) and index < 2 and len(shape) == 2:
-        return MatrixView(shape, weight_axes(node, index, 2)[0] == transposed)
-    if role(node) is Role.RECURRENT and index == 1:
-        return MatrixView(shape, True, leading=2)
-    return None
-
-
 @dataclass(frozen=True)
 class MatrixView:
     """A tensor as [groups, inputs, outputs]."""
@@ -165,3 +148,19 @@ class MatrixView:
         return vector.reshape(
             [size if (axis < self.leading) == leads else 1 for axis, size in enumerate(self.shape)]
         )
+
+
+def matrix_view(
+    node: ir.Node, index: int, shape: tuple[int, ...], transposed: bool
+) -> MatrixView | None:
+    """The weight at input `index` as matrices. `transposed`: it passes a Transpose on its way."""
+    groups = node.attributes.get_int("group", 1)
+    if is_op(node, "Conv") and index == 1:
+        return MatrixView(shape, True, groups=groups)
+    if is_op(node, "ConvTranspose") and index == 1 and groups == 1:
+        return MatrixView(shape, False)
+    if role(node) in (Role.PRODUCT, Role.LOOKUP) and index < 2 and len(shape) == 2:
+        return MatrixView(shape, weight_axes(node, index, 2)[0] == transposed)
+    if role(node) is Role.RECURRENT and index == 1:
+        return MatrixView(shape, True, leading=2)
+    return None

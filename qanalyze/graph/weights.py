@@ -7,7 +7,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from qanalyze.graph.operators import Role, is_op, role
-from qanalyze.graph.traverse import all_nodes, input_at, name_of
+from qanalyze.graph.traverse import all_graphs, all_nodes, input_at, name_of
 
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 """The types that are measured and quantized."""
@@ -77,3 +77,22 @@ def is_large(model: ir.Model) -> bool:
     """Whether a second float copy of the weights would cost over 1 GiB."""
     tensors = (value.const_value for value in model.graph.initializers.values())
     return sum(tensor.size for tensor in tensors if tensor is not None) > _LARGE_MODEL_ELEMENTS
+
+
+def tensor_bytes(model: ir.Model) -> int:
+    """Bytes in all initializers and Constant nodes."""
+    return sum(tensor.nbytes for _, tensor in stored_tensors(model))
+
+
+def stored_tensors(model: ir.Model) -> list[tuple[ir.Value | ir.Node, ir.TensorProtocol]]:
+    """Each stored tensor, with the initializer or Constant node that holds it."""
+    found: list[tuple[ir.Value | ir.Node, ir.TensorProtocol]] = [
+        (value, value.const_value)
+        for graph in all_graphs(model.graph)
+        for value in graph.initializers.values()
+        if value.const_value is not None
+    ]
+    for node in all_nodes(model.graph):
+        if node.op_type == "Constant" and "value" in node.attributes:
+            found.append((node, node.attributes["value"].as_tensor()))
+    return found

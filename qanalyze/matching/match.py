@@ -1,6 +1,6 @@
 """Matching two models: the user's pairs, then structure, then names and values."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,17 +10,21 @@ from qanalyze.data import Batch
 from qanalyze.execute.observer import PairedGraph
 from qanalyze.execute.program import Reference
 from qanalyze.graph.traverse import name_of
+from qanalyze.graph.weights import SENTINEL
+from qanalyze.matching import stored
 from qanalyze.matching.exposing import expose_floats, local_path
 from qanalyze.matching.hints import Hints, resolve
-from qanalyze.matching.rescaling import find_rescaled
 from qanalyze.matching.steps import Tensor
 from qanalyze.matching.structure import Alignment, Pair
 from qanalyze.matching.trace import GraphTrace, Sketch, sketch, trace_graph
 from qanalyze.matching.values import pairs_by_values
 from qanalyze.matching.view import ViewBuilder
-from qanalyze.metrics.figures import Array
+from qanalyze.matching.weights import pair_weight
+from qanalyze.metrics.figures import Array, qsnr_of
 
 _MOST_RERUNS = 32
+_RECOVERY_DB = 8.0
+_RUINED_DB = 15.0
 
 
 @dataclass(frozen=True)
@@ -114,3 +118,45 @@ def _fed_values(
     seen = sketch(reference, batch, keys, {"local": PairedGraph(local.model, local.borrowed)})
     found = {final.tensor: seen.get(local.outputs[f"{name} "]) for final, name in exposed.items()}
     return {t: s.values for t, s in found.items() if t and s and s.shape == t.shape}
+
+
+def find_rescaled(
+    alignment: Alignment,
+    pairs: Sequence[Pair],
+    ref: Mapping[Tensor, Array],
+    other: Mapping[Tensor, Array],
+) -> set[Tensor]:
+    """The reference tensors whose counterparts were changed on purpose, from sampled values."""
+    quality = {
+        pair.ref: _qsnr(ref[pair.ref], other[pair.other])
+        for pair in pairs
+        if pair.ref in ref and pair.other in other and pair.ref.shape == pair.other.shape
+    }
+    found: set[Tensor] = set()
+    for step in alignment.heads:
+        if not step.multiplies or len(step.sources) != 1:
+            continue
+        result: Tensor | None = step.outputs[0]
+        while result is not None and result not in quality:
+            result = result.follower.outputs[0] if result.follower else None
+        bar = -np.inf if result is None else min(quality[result] - _RECOVERY_DB, _RUINED_DB)
+        if not quality.get(step.sources[0], np.inf) < bar:
+            continue
+        weight = pair_weight(alignment, step, stored.weight_indices(step)[0])
+        if weight is None or _qsnr(weight.ref, weight.other) >= bar:
+            continue
+        pending = list(step.sources)
+        while pending:
+            tensor = pending.pop()
+            is_inner = tensor.follower in alignment.absorbed
+            if tensor not in found and (is_inner or quality.get(tensor, np.inf) < bar):
+                found.add(tensor)
+                pending += tensor.step.sources if tensor.step else []
+    return found - {pair.ref for pair in pairs if pair.evidence == "file"}
+
+
+def _qsnr(ref: Array, other: Array) -> float:
+    counted = np.isfinite(ref) & (ref > SENTINEL)
+    x, y = ref[counted].astype(np.float64), other[counted].astype(np.float64)
+    with np.errstate(all="ignore"):
+        return qsnr_of(float(x @ x), float((x - y) @ (x - y)))

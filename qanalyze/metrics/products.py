@@ -1,4 +1,4 @@
-"""The exact integer sums of a convolution or a matrix product, and the most that they can reach.
+"""The exact integer sums of a convolution or a product, and how many overflow an accumulator.
 
 Operands are integers less their zero points, held in float arrays. BLAS adds them exactly as long
 as no partial sum passes 2^24 in float32 or 2^53 in float64, so the bound picks the type.
@@ -7,7 +7,7 @@ as no partial sum passes 2^24 in float32 or 2^53 in float64, so the bound picks 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -157,3 +157,47 @@ def _bands(shape: tuple[int, ...], unrolled: int) -> Iterator[tuple[int, slice]]
     for sample in range(shape[0]):
         for start in range(0, shape[2], step):
             yield sample, slice(start, start + step)
+
+
+def signed_bits(*arrays: Array) -> int:
+    """The width of the narrowest signed register that holds all these integers."""
+    ends = [int(end) for array in arrays if array.size for end in (array.min(), array.max())]
+    return max(((~end if end < 0 else end).bit_length() + 1 for end in ends), default=1)
+
+
+@dataclass(eq=False)
+class AccumulatorSums:
+    """For one product: "dot" is its sum alone, and "acc" that sum with the bias."""
+
+    elements: int = 0
+    dot: int = 0
+    acc: int = 0
+    needed: int = 0
+    """The bits that every dot and every acc so far fit in."""
+    worst: int = 0
+    """The bits that they would fit in whatever the input."""
+    problem: str | None = None
+    """Why the node has no integer accumulator, if so."""
+
+    def add(self, dots: Array, accs: Array, bits: int) -> None:
+        """Count the sums that do not fit `bits`."""
+        self.elements += dots.size
+        self.dot += self._beyond(dots, bits)
+        self.acc += self._beyond(accs, bits)
+
+    def _beyond(self, sums: Array, bits: int) -> int:
+        needed = signed_bits(sums)
+        self.needed = max(self.needed, needed)
+        if needed <= bits:
+            return 0
+        limit = 1 << bits - 1  # a power of two, and so exact in every float type
+        return int(np.count_nonzero((sums >= limit) | (sums < -limit)))
+
+    def merge(self, other: Self) -> None:
+        """Add the counts of other batches."""
+        self.elements += other.elements
+        self.dot += other.dot
+        self.acc += other.acc
+        self.needed = max(self.needed, other.needed)
+        self.worst = max(self.worst, other.worst)
+        self.problem = self.problem or other.problem

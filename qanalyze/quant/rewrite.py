@@ -8,10 +8,9 @@ import onnx_ir as ir
 
 from qanalyze.graph.names import Names
 from qanalyze.graph.operators import is_op, operator
-from qanalyze.graph.save import tensor_bytes
 from qanalyze.graph.traverse import all_nodes, drop_unused, input_at, name_of, values_by_name
 from qanalyze.graph.types import element_type
-from qanalyze.graph.weights import float_constant
+from qanalyze.graph.weights import float_constant, tensor_bytes
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.sums import compare_arrays
 from qanalyze.quant import ort_workarounds, weights

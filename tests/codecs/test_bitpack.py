@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qanalyze.codecs.bitpack import pack_bits, unpack_bits
-from qanalyze.errors import FormatError, OptionError
+from qanalyze.errors import FormatError
 
 
 @settings(derandomize=True, deadline=None)
@@ -17,8 +17,6 @@ def test_bytes_equal_one_little_endian_integer(bits, raw):
     assert unpack_bits(packed, bits, len(values)).tolist() == values
 
 
-def test_short_data_and_bad_widths_are_refused():
+def test_short_data_is_refused():
     with pytest.raises(FormatError, match="need 4 bytes"):
         unpack_bits(b"abc", 3, 9)
-    with pytest.raises(OptionError, match="1 to 8"):
-        pack_bits(np.zeros(3, np.uint8), 9)

@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qanalyze.metrics import products
-from qanalyze.metrics.accumulator import AccumulatorSums, signed_bits
-from qanalyze.metrics.products import Product, exact_type
+from qanalyze.metrics.products import AccumulatorSums, Product, exact_type, signed_bits
 from tests import kit
 
 

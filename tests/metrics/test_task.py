@@ -5,8 +5,14 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 from sklearn import metrics
 
-from qanalyze.metrics.intervals import bootstrap, paired_interval, share_interval
-from qanalyze.metrics.task import in_top_k, macro_f1, predictions
+from qanalyze.metrics.task import (
+    bootstrap,
+    in_top_k,
+    macro_f1,
+    paired_interval,
+    predictions,
+    share_interval,
+)
 
 
 @given(st.integers(0, 999), st.integers(1, 5))

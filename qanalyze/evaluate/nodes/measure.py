@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from threadpoolctl import threadpool_limits
@@ -10,7 +10,6 @@ from threadpoolctl import threadpool_limits
 from qanalyze.context.cache import snapshot
 from qanalyze.context.model import ModelContext
 from qanalyze.evaluate.evaluator import Evaluator, OutputObserver, is_float_output
-from qanalyze.evaluate.nodes.observers import ErrorObserver, QuantizerObserver
 from qanalyze.evaluate.nodes.overflow import overflow_observers
 from qanalyze.evaluate.nodes.rows import (
     node_rows,
@@ -21,13 +20,17 @@ from qanalyze.evaluate.nodes.rows import (
 )
 from qanalyze.evaluate.nodes.settings import MeasureSettings
 from qanalyze.evaluate.nodes.summary import Totals, summarize
+from qanalyze.execute.frame import Frame
 from qanalyze.execute.observer import REFERENCE, Key, Observer, PairedGraph
 from qanalyze.execute.paired import PairedExecutor
 from qanalyze.graph.masks import may_hold_sentinels
 from qanalyze.graph.traverse import name_of, written
-from qanalyze.graph.weights import is_large
-from qanalyze.matching.candidate import Candidate, RowSpec
+from qanalyze.graph.weights import is_large, sentinel_floor
+from qanalyze.matching.candidate import Candidate, RowSpec, TensorQuantizer
+from qanalyze.metrics.sums import ErrorSums
 from qanalyze.progress import track
+from qanalyze.quant.grid import Grid
+from qanalyze.quant.losses import Losses
 from qanalyze.records import to_plain
 from qanalyze.results.base import Skipped
 from qanalyze.results.figures import OutputRow
@@ -167,3 +170,47 @@ def _output_observer(
     model = candidate.model if inner else candidate.whole
     uncut = candidate.run_whole or bool(context.branches)
     return OutputObserver(Evaluator(context, names), model, pairs, None if uncut else running)
+
+
+@dataclass(frozen=True, eq=False)
+class ErrorObserver(Observer[ErrorSums]):
+    """The error of a candidate's value against a float one."""
+
+    tensor: str
+    """The reference tensor, which tells the layout."""
+    expected: Key
+    found: Key
+    may_be_mask: bool
+    grid: Grid | None
+    """The float value is first rounded to this."""
+
+    @property
+    def keys(self) -> Sequence[Key]:
+        return (REFERENCE, self.tensor), self.expected, self.found
+
+    def start(self) -> ErrorSums:
+        return ErrorSums()
+
+    def add(self, sums: ErrorSums, values: Sequence[Any], frame: Frame) -> None:
+        _, x, y = values
+        x = x if self.grid is None else self.grid.round_trip(x)
+        sums.add(x, y, frame.region(self.tensor, x.shape), sentinel_floor(self.may_be_mask))
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizerObserver(Observer[Losses]):
+    """What a quantizer would do to the reference's values."""
+
+    quantizer: TensorQuantizer
+    may_be_mask: bool
+
+    @property
+    def keys(self) -> Sequence[Key]:
+        return [(REFERENCE, self.quantizer.tensor)]
+
+    def start(self) -> Losses:
+        return Losses()
+
+    def add(self, sums: Losses, values: Sequence[Any], frame: Frame) -> None:
+        region = frame.region(self.quantizer.tensor, values[0].shape)
+        sums.add(values[0], region, self.quantizer.grid, may_be_mask=self.may_be_mask)

@@ -21,9 +21,8 @@ from qanalyze.graph.traverse import name_of, values_by_name
 from qanalyze.graph.weight_layout import weight_axes
 from qanalyze.graph.weights import is_large
 from qanalyze.matching.candidate import Candidate, RowSpec
-from qanalyze.metrics.accumulator import AccumulatorSums, signed_bits
 from qanalyze.metrics.figures import Array
-from qanalyze.metrics.products import Span, exact_type
+from qanalyze.metrics.products import AccumulatorSums, Span, exact_type, signed_bits
 
 Operands = Mapping[ir.Value, Array]
 Reach = tuple[Array, Array]

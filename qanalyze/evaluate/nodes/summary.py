@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from qanalyze.evaluate.evaluation import Evaluation, OutputSums
-from qanalyze.metrics.accumulator import AccumulatorSums
 from qanalyze.metrics.figures import Array, qsnr_of
+from qanalyze.metrics.products import AccumulatorSums
 from qanalyze.metrics.sums import ErrorSums
 from qanalyze.quant.losses import Losses
 from qanalyze.results.figures import WeightRow

@@ -12,14 +12,15 @@ from qanalyze.errors import OptionError, listing
 from qanalyze.evaluate.tasks.accumulator import SIDES, Columns, MetricAccumulator
 from qanalyze.evaluate.tasks.task import Metric
 from qanalyze.metrics.figures import Array
-from qanalyze.metrics.intervals import (
+from qanalyze.metrics.task import (
     Estimator,
     Interval,
     bootstrap,
+    macro_f1,
+    neighbour_recall,
     paired_interval,
     share_interval,
 )
-from qanalyze.metrics.task import macro_f1, neighbour_recall
 from qanalyze.results.validate import Score
 
 DEFAULT_NEIGHBOURS = 10

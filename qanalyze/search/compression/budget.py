@@ -29,13 +29,11 @@ from qanalyze.results.compress import CurvePoint
 from qanalyze.search.compression.choice import NO_SHRINK, TensorChoice
 from qanalyze.search.compression.encodings import method_of
 from qanalyze.search.compression.hessians import HessianCollector
-from qanalyze.search.compression.model import CompressedModel
-from qanalyze.search.compression.plan import CompressionPlan
+from qanalyze.search.compression.model import CompressedModel, CompressionPlan
 from qanalyze.search.compression.rate_distortion import RateDistortionTable
 from qanalyze.search.compression.request import CompressionRequest
-from qanalyze.search.compression.sites import site_of
 from qanalyze.search.compression.weight_noise import WeightEvaluator
-from qanalyze.search.compression.weights import Weight
+from qanalyze.search.compression.weights import Weight, site_of
 from qanalyze.units import parse_size
 
 _ROUNDS = 6

@@ -25,7 +25,7 @@ from qanalyze.rewrite.packed.model import decoder_bytes
 from qanalyze.rewrite.packed.planes import RADICES, Joining
 from qanalyze.search.compression.choice import file_bytes
 from qanalyze.search.compression.request import CompressionRequest
-from qanalyze.search.compression.sites import WeightSite
+from qanalyze.search.compression.weights import WeightSite
 
 _DAMPINGS = (None, 0.03, 0.2)
 _TABLE_DAMPING = 1.0

@@ -18,7 +18,7 @@ from qanalyze.codecs.coded import CHUNK
 from qanalyze.context.model import ModelContext
 from qanalyze.data import Batch
 from qanalyze.data.split import DataSplit
-from qanalyze.search.compression.sites import WeightSite, input_name
+from qanalyze.search.compression.weights import WeightSite, input_name
 
 HELD_BYTES = 3 << 28
 """For the Hessians in memory at one time. More layers mean more passes over the data."""

@@ -1,7 +1,7 @@
 """From the choices for each tensor to the file, and how its outputs compare."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import onnx_ir as ir
@@ -13,12 +13,14 @@ from qanalyze.evaluate.evaluation import Evaluation
 from qanalyze.evaluate.evaluator import Evaluator
 from qanalyze.graph.save import saved_size
 from qanalyze.graph.weights import is_large
+from qanalyze.results.compress import CurvePoint
 from qanalyze.rewrite.branches import inline_branches
 from qanalyze.rewrite.opset import opset_of, raise_opset
 from qanalyze.rewrite.packed.archive import Archive
 from qanalyze.rewrite.packed.decoder import opset_needed
 from qanalyze.rewrite.packed.model import pack_weights, unpack_weights
 from qanalyze.rewrite.prepare import lift_constants, prepare
+from qanalyze.search.compression.choice import TensorChoice
 
 
 @dataclass(frozen=True)
@@ -75,3 +77,19 @@ class CompressedModel:
         if not set(outputs) <= set(context.outputs()):
             model = inline_branches(prepare(model), context.branches)
         return Evaluator(context, outputs).measure(model, data, optimize=not large)
+
+
+@dataclass(frozen=True)
+class CompressionPlan:
+    """The choice for each tensor, the file that they make, and what was measured on it."""
+
+    choices: dict[str, TensorChoice]
+    compressed: CompressedModel
+    evaluation: Evaluation | None = None
+    samples: int = 0
+    search_samples: int = 0
+    max_size: int | None = None
+    missed: str | None = None
+    curve: list[CurvePoint] = field(default_factory=list)
+    curve_of: str | None = None
+    notes: list[str] = field(default_factory=list)

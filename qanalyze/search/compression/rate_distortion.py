@@ -13,8 +13,8 @@ from qanalyze.search.compression.allocate import Allocator
 from qanalyze.search.compression.encodings import EncodingOption, TensorEncoder, noise_share
 from qanalyze.search.compression.hessians import HessianCollector
 from qanalyze.search.compression.request import CompressionRequest
-from qanalyze.search.compression.sites import WeightSite
 from qanalyze.search.compression.weight_noise import WeightEvaluator
+from qanalyze.search.compression.weights import WeightSite
 from qanalyze.search.compression.workers import each
 
 T = TypeVar("T")

@@ -11,8 +11,7 @@ from qanalyze.context.model import ModelContext
 from qanalyze.graph.external import release
 from qanalyze.rewrite.packed.model import decoder_bytes
 from qanalyze.search.compression.choice import NO_SHRINK, TensorChoice, file_bytes
-from qanalyze.search.compression.model import CompressedModel
-from qanalyze.search.compression.plan import CompressionPlan
+from qanalyze.search.compression.model import CompressedModel, CompressionPlan
 from qanalyze.search.compression.request import CompressionRequest
 from qanalyze.search.compression.weights import Weight
 from qanalyze.search.compression.workers import each

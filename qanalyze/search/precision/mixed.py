@@ -4,14 +4,20 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from qanalyze.algorithms.proposals import gain_from
+from qanalyze.algorithms.trials import gain_from
 from qanalyze.recipes.formats import FLOAT
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.results.tune import Action, Change
 from qanalyze.search.precision.context import ScoredRecipe, TuningContext
-from qanalyze.search.precision.estimates import PrecisionCosts
+from qanalyze.search.precision.estimates import (
+    PrecisionCosts,
+    State,
+    noise_of,
+    price_of,
+    raise_order,
+    steps_back,
+)
 from qanalyze.search.precision.levels import START, Level, raised_recipe
-from qanalyze.search.precision.raise_order import State, noise_of, price_of, raise_order, steps_back
 
 Gap = Callable[[ScoredRecipe], float]
 """The dB that a candidate lacks. It passes at 0 or less; infinity says only pass or fail."""

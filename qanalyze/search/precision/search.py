@@ -16,16 +16,27 @@ search stops but not what it changes, and their figure is slightly optimistic. I
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 from qanalyze.algorithms.pipeline import REPAIRS, Repair
-from qanalyze.algorithms.proposals import combinations, improves
 from qanalyze.algorithms.smoothquant import without_smoothing
-from qanalyze.algorithms.trials import OutOfTimeError
+from qanalyze.algorithms.trials import OutOfTimeError, combinations, improves
+from qanalyze.context.model import ModelContext
+from qanalyze.data.split import thinned
+from qanalyze.evaluate.cost import stored_bits
 from qanalyze.evaluate.evaluation import gain
+from qanalyze.evaluate.evaluator import Evaluator
+from qanalyze.quant.simulate import Simulator
+from qanalyze.recipes.recipe import Recipe
+from qanalyze.recipes.schemes import SCHEMES
 from qanalyze.results.tune import Action, Quality, TuneStep
-from qanalyze.search.precision.confirm import FinalModel
-from qanalyze.search.precision.context import ScoredRecipe, TuningContext
+from qanalyze.search.precision.context import (
+    FinalModel,
+    ScoredRecipe,
+    TuningContext,
+    split_for_tuning,
+)
 from qanalyze.search.precision.estimates import PrecisionCosts
 from qanalyze.search.precision.mixed import MixedPrecisionSearch
 from qanalyze.search.precision.target import at_worst
@@ -37,6 +48,8 @@ _CAUTION = 4
 _WIDE_GAP = 2.0
 """In dB. A greater miss on the held-out samples has a cause that the search samples lack."""
 _MOST_ROUNDS = 10
+_COMPARED_BATCHES = 16
+_SCALE_BITS = 32
 
 
 class TuningSearch:
@@ -195,3 +208,36 @@ class TuningSearch:
             gain=gain(self._current.quality.output_qsnr, qsnr) if count else None,
             cost=self._tuning.costs.share(candidate.cost),
         )
+
+
+def cheapest_start(
+    context: ModelContext,
+    recipe: Recipe,
+    allow: Sequence[str],
+    minimize: str,
+    outputs: Sequence[str],
+) -> Recipe:
+    """`recipe` in the cheapest of its scheme and those allowed. Measuring breaks a tie."""
+    if not isinstance(recipe.scheme, str):
+        return recipe
+    prices = {name: _price(name, minimize) for name in (recipe.scheme, *allow)}
+    least = min(prices.values())
+    tied = [replace(recipe, scheme=name) for name, price in prices.items() if price == least]
+    if len(tied) == 1:
+        return tied[0]
+    search = split_for_tuning(context.data).fit
+    simulator = Simulator(context, recipe, search if context.calib is context.data else None)
+    data = thinned(search, _COMPARED_BATCHES)
+
+    def quality(candidate: Recipe) -> float:
+        qsnr = Evaluator(context, outputs).measure(simulator.simulate(candidate).model, data).qsnr
+        return -math.inf if qsnr is None else qsnr
+
+    return max(tied, key=quality)
+
+
+def _price(name: str, minimize: str) -> tuple[float, float]:
+    weights, activations = SCHEMES[name].weights, SCHEMES[name].activations
+    size = stored_bits(weights) + _SCALE_BITS / (weights.block_size or math.inf)
+    cost = weights.bits * activations.bits
+    return (cost, size) if minimize == "cost" else (size, cost)

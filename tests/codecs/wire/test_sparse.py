@@ -10,7 +10,7 @@ from qanalyze.codecs import Stream, decode, encode
 from qanalyze.codecs.frame import Reader
 from qanalyze.codecs.wire import select
 from qanalyze.codecs.wire.options import FITS, CodecState, Options
-from qanalyze.codecs.wire.positions import read_positions, seeded_positions, write_positions
+from qanalyze.codecs.wire.sparse import read_positions, seeded_positions, write_positions
 from qanalyze.codecs.wire.staging import sidco, stage_ratios
 from qanalyze.errors import DataError
 

@@ -13,8 +13,7 @@ from qanalyze.errors import ModelError
 from qanalyze.graph.load import load_model
 from qanalyze.search.compression import hessians
 from qanalyze.search.compression.allocate import Allocator
-from qanalyze.search.compression.sites import site_of
-from qanalyze.search.compression.weights import find_weights
+from qanalyze.search.compression.weights import find_weights, site_of
 from tests import kit
 from tests.kit import node, normal
 
