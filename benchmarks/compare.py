@@ -98,8 +98,8 @@ def direct_qsnr(
     taps = [finder.find(name, ahead.get(name, name)) for name in tensors]
     sums = np.zeros((len(tensors), 2))
     runs = tapped(model, tensors, feeds), tapped(other, [tap[0] for tap in taps], feeds)
-    for own, its in zip(*runs, strict=True):
-        for total, x, y, (_, scale, zero) in zip(sums, own, its, taps, strict=True):
+    for expected, found in zip(*runs, strict=True):
+        for total, x, y, (_, scale, zero) in zip(sums, expected, found, taps, strict=True):
             y = (y.astype(np.float32) - np.float32(zero)) * np.float32(scale)
             x, y = (side[x > SENTINEL].astype(np.float64) for side in (x, y))
             total += x @ x, (x - y) @ (x - y)

@@ -35,12 +35,12 @@ def qsnr(
     sums = np.zeros((len(names), 2))
     for feed in feeds:
         mask = feed.get("attention_mask") if masked else None
-        for own, x, y in zip(sums, *(s.run(names, feed) for s in sessions), strict=True):
+        for total, x, y in zip(sums, *(s.run(names, feed) for s in sessions), strict=True):
             keep = x > -9000
             if mask is not None and x.ndim == 3 and x.shape[:2] == mask.shape:
                 keep &= mask[:, :, None] != 0
             x, y = x[keep].astype(np.float64), y[keep].astype(np.float64)
-            own += x @ x, (x - y) @ (x - y)
+            total += x @ x, (x - y) @ (x - y)
     with np.errstate(divide="ignore", invalid="ignore"):
         decibels = np.where(sums[:, 1] == 0, np.inf, 10 * np.log10(sums[:, 0] / sums[:, 1]))
     return dict(zip(names, decibels.tolist(), strict=True))

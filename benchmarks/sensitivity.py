@@ -49,8 +49,6 @@ def main() -> None:
     parser.add_argument("--samples", type=int, nargs="+", default=[8, 32])
     parser.add_argument("--every", type=int, default=6, help="build the models of every n-th node")
     arguments = parser.parse_args()
-    print("Brute force builds a model for each figure from a calibrated recipe, and runs it once.")
-    print("Its time is scaled from the nodes checked to all of them.\n")
     header = [
         "samples",
         "sensitivity s",

@@ -36,7 +36,7 @@ def compress_weights(model: str, out: str | None, **rest: Any) -> None:
 
 @command(_FILE, out_flag("The float model to write."), *flags(OutputFlags))
 def decompress(file: str, out: str, **rest: Any) -> None:
-    """Turn a compressed .onnx or .qnz file into a plain float model."""
+    """Turn a compressed .onnx or .qnz into a float model."""
     outputs = Outputs(rest, [file], [out])
     if names_archive(out):
         raise OptionError(f"decompress writes ONNX, but -o is {out}. Name an .onnx file.")
