@@ -34,7 +34,7 @@ REPAIRS = {
     "clipping": Repair("calibrate", propose_clipping),
     "bias-correction": Repair("correct", propose_corrections),
 }
-"""By the name that `--repair` takes, in the order in which they apply. `tune` tries each in turn."""
+"""By the name that `--repair` takes, in the order in which they apply, and `tune` tries them."""
 
 
 def apply_repairs(
