@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from qanalyze.algorithms.trials import Proposal, RecipeTrials
-from qanalyze.calibration.ranges import TensorHistogram
+from qanalyze.calibration.ranges import TensorHistogram, TensorRange
 from qanalyze.quant.calibrators import calibrated_range
 from qanalyze.quant.placement import NodeQuantConfig, QuantPlan
 from qanalyze.recipes.formats import Format
@@ -32,14 +32,14 @@ def propose_clipping(trials: RecipeTrials, recipe: Recipe, plan: QuantPlan) -> I
             users.setdefault(source, []).append(unit)
     before = {source: sum(alone[unit.name] for unit in users[source]) for source in users}
     users = {source: users[source] for source in users if before[source] > _MINOR * threshold.least}
-    histograms = trials.gather(map(TensorHistogram, users), "Calibrating")
+    sums = trials.gather([*map(TensorHistogram, users), *map(TensorRange, users)], "Calibrating")
     tried = {source: [recipe.ranges[source]] for source in users}
     harmful: dict[str, list[Range]] = {source: [] for source in users}
     best: dict[str, tuple[float, str, Range]] = {}
     for calibrator in CALIBRATORS:
         ranges: dict[tuple[str, str], tuple[NodeQuantConfig, Recipe]] = {}
         for source, readers in users.items():
-            histogram, format = histograms[TensorHistogram(source)], _narrowest(readers, source)
+            histogram, format = sums[TensorHistogram(source)], _narrowest(readers, source)
             chosen = calibrated_range(histogram, format, calibrator, recipe.percentile)
             hopeless = any(_within(chosen, other) for other in harmful[source])
             if not hopeless and not any(_alike(chosen, other) for other in tried[source]):

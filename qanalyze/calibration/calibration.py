@@ -62,7 +62,9 @@ class Calibration:
     ) -> dict[Statistic[Any], Any]:
         """The sums of each statistic, with one pass if any is new. `check` may raise to stop."""
         wanted = dict.fromkeys(statistics)
-        found: dict[Any, Any] = {s: self._known[s] for s in wanted if s in self._known}
+        # A tensor's statistics come from one run: adopted ones differ by float rounding.
+        lacking = {s.tensor for s in wanted if s not in self._known}
+        found: dict[Any, Any] = {s: self._known[s] for s in wanted if s.tensor not in lacking}
         if new := [statistic for statistic in wanted if statistic not in found]:
             executor = PairedExecutor(self._reference, new, mask=self._mask)
             found |= executor.run(self._needed(new, check, label))
