@@ -77,8 +77,8 @@ def train(codec: str, error_feedback: bool, steps: int, save: Path | None = None
         found = [gradients(weights, pixels[batch], labels[batch]) for batch in batches]
         if save is not None:
             np.savez(save / f"step_{step}.npz", **found[0])
-        for stream, computed in zip(streams, found, strict=True):
-            for name, gradient in computed.items():
+        for stream, local in zip(streams, found, strict=True):
+            for name, gradient in local.items():
                 message = stream.encode(name, gradient)  # on the worker
                 received = decode(message)  # on the server
                 weights[name] -= RATE / WORKERS * received

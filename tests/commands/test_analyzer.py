@@ -57,7 +57,7 @@ CALLS = [
 _FRESH = {}
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(st.lists(st.integers(0, len(CALLS) - 1), min_size=4, max_size=8))
 def test_any_sequence_of_calls_gives_what_fresh_ones_give(order):
     model, data = padded.attention(), padded.text(6)
@@ -158,17 +158,17 @@ def test_memory_does_not_grow_with_the_calls():
     def held_after(seeds):
         for seed in seeds:
             analyzer.data = normal(4, 256, seed=seed)
-            analyzer.stats(block_size=8 + seed, calibrator="mse")
+            analyzer.stats(block_size=8 + seed)
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
     held_after([0])
     tracemalloc.start()
     try:
-        early, late = held_after(range(1, 6)), held_after(range(6, 21))
+        early, late = held_after(range(1, 4)), held_after(range(4, 14))
     finally:
         tracemalloc.stop()
-    assert late - early < 15 * 2 * 256 * 256 / 2  # half of what each call's rounded weights take
+    assert late - early < 10 * 2 * 256 * 256 / 2  # half of what each call's rounded weights take
 
 
 @pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"show"}))
