@@ -1,7 +1,5 @@
 """Named arrays from files or memory, whose values are read only when asked for."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 import os
@@ -9,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -39,15 +37,15 @@ class LazyArray:
     _held: Any = None
 
     @classmethod
-    def stored(cls, where: npy.Location) -> LazyArray:
+    def stored(cls, where: npy.Location) -> Self:
         """The array in a file."""
         header = npy.read_header(where)
         return cls(header.dtype.newbyteorder("="), header.shape, (where, header))
 
     @classmethod
-    def held(cls, value: Any, subject: str) -> LazyArray:
+    def held(cls, value: Any, subject: str) -> Self:
         """An array in memory. One that slices itself, as HDF5 and Zarr arrays do, stays lazy."""
-        if isinstance(value, LazyArray):
+        if isinstance(value, cls):
             return value
         if not hasattr(value, "chunks") or not isinstance(getattr(value, "dtype", 0), np.dtype):
             value = as_array(value, subject)

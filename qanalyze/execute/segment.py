@@ -147,14 +147,16 @@ class Segment:
         """Run on the inputs found in `values`. May be called from several threads at once."""
         if not self.outputs:
             return {}
+        feed = {name: values[name] for name in self.inputs}
         try:
-            results = self._session.run(self.outputs, {name: values[name] for name in self.inputs})
+            results = self._session.run(self.outputs, feed)
         except Exception as error:
             raise DataError(
                 f"the model does not run on this data: {brief(error)} Check the inputs' shapes "
                 "and values (--data, --shape)."
             ) from error
-        return dict(zip(self.outputs, results, strict=True))
+        # onnxruntime 1.24 returns an input that is also an output as a view, which would dangle.
+        return {name: feed.get(name, x) for name, x in zip(self.outputs, results, strict=True)}
 
 
 def _share(name: str, tensor: ir.TensorProtocol, weights: dict[str, Any]) -> ir.TensorProtocol:
