@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -79,7 +80,7 @@ class QuantPlan:
         """Every activation quantizer, once."""
         return list(dict.fromkeys(q for unit in self.units for q in unit.quantizers))
 
-    @property
+    @cached_property
     def opset(self) -> int:
         """The first opset that has all its formats."""
         weights = (f.opset(weight=True) for unit in self.units for f in unit.weights.values())
