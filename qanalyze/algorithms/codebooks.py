@@ -3,7 +3,8 @@
 1. Divide by a scale for each input or output channel, and group the channels by their spread.
 2. Fit each group's levels by k-means, weighting each value by the importance that the Hessian
    gives its input channel, as in SqueezeLLM (Kim et al., 2024). Or use equal steps.
-3. Round to the levels with GPTQ's error feedback.
+3. Round to the levels with GPTQ's error feedback. Along a trellis (`viterbi.py`), the same bits
+   choose among twice the levels, which leaves up to 2 dB less error.
 4. Store the values whose error would cost more than their bytes in a sparse list of outliers.
 
 A `CodebookConfig` says which of these a weight uses.
@@ -11,15 +12,17 @@ A `CodebookConfig` says which of these a weight uses.
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from qanalyze.algorithms.gptq import CodebookGrid, ErrorFeedback, Rounded, round_to_grid
+from qanalyze.algorithms.viterbi import trellis_error
 from qanalyze.calibration.hessians import InputHessian
-from qanalyze.codecs.coded import Codebook, Coded, suits_half
+from qanalyze.codecs.coded import Codebook, Coded, index_bits, suits_half
 from qanalyze.codecs.entropy import symbol_bits
 from qanalyze.codecs.kmeans import Bins, KMeans, nearest_level
+from qanalyze.codecs.trellis import SUBSETS, halved
 from qanalyze.graph.weight_layout import MatrixView
 from qanalyze.metrics.figures import Array
 
@@ -32,6 +35,10 @@ _OUTLIER_WORTH = 32 * 2 * math.log(2)
 _UNIFORM_REACH = 127
 _GAUSSIAN_WIDTH = math.sqrt(2 * math.pi * math.e)  # steps of this × σ / n take log2(n) bits
 _SCALE_OCTAVES = 12
+_TRELLIS_LEVELS = {False: (4, 128), True: (3, 54)}
+"""By `uniform`. Above, a table cannot hold twice the levels. Below, equal steps need a zero."""
+_SHRINKS, _SHRINK_SAMPLE = (1.0, 0.92, 0.85), 8192
+_TRELLIS_NOISE = 2.7  # over that of the nearest of its doubled levels
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,12 @@ class CodebookConfig:
     """Codebooks for the slices along axis 0, grouped by their spread."""
     uniform: bool = False
     """Equal steps, finer for important inputs, which suit an entropy coder."""
+    trellis: bool = False
+    """At the widths that allow it."""
+
+    def has_trellis(self, levels: float) -> bool:
+        least, most = _TRELLIS_LEVELS[self.uniform]
+        return self.trellis and least <= levels <= most
 
 
 @dataclass(frozen=True)
@@ -105,13 +118,20 @@ class CodebookEncoder:
             other += table.nbytes + (self._layer.view.shape[0] if len(table.stored) > 1 else 0)
             return CodingEstimate(float(error.sum()), math.log2(levels), other)
         usual = done.indices[:, :, self._multiplicity == self._multiplicity.max()]
-        bits = symbol_bits(usual.reshape(-1, usual.shape[2]), 2 * _UNIFORM_REACH + 1)
+        rows, count = usual.reshape(-1, usual.shape[2]), table.stored.shape[1]
+        if self.config.has_trellis(levels):
+            rows = halved(rows, count)
+        bits = symbol_bits(rows, count)
         return CodingEstimate(float(error.sum()), bits, other)
 
     def encode(self, levels: float, dtype: np.dtype[np.floating]) -> Coded:
         """The whole tensor with this many levels, or in steps of the same entropy."""
         view, order = self._layer.view, self._feedback.order
         table, done = self._round(levels, slice(None))
+        if (frequent := self._layer.hessian.frequent) is not None:
+            done.outliers[:, :, frequent], done.errors[:, :, frequent] = True, 0
+        trellis, (groups, inputs, outputs) = self.config.has_trellis(levels), view.sizes
+        paths = (groups, outputs, inputs) if view.outputs_first else (inputs, outputs, 1)
         indices = view.tensor(done.indices, order).reshape(-1)
         positions = np.flatnonzero(view.tensor(done.outliers, order))
         apart = self._layer.values.reshape(-1)[positions]
@@ -121,13 +141,16 @@ class CodebookEncoder:
             apart = apart.astype(np.float16)
         if self.config.uniform:
             low, high = int(indices.min()), int(indices.max())
+            if trellis:  # the subsets stay as they are, and the table stays symmetric
+                low = min(low, 255 - high, 124) // SUBSETS * SUBSETS
+                high = 255 - low
             indices -= np.uint8(low)
             table = Codebook(table.stored[:, : high - low + 1], table.offset + low, table.scale)
         tables = self._out_table if view.outputs_first else self._in_table
         return Coded(
             view.shape,
             dtype,
-            max((table.stored.shape[1] - 1).bit_length(), 1),
+            index_bits(table.stored.shape[1], trellis),
             table,
             indices,
             groups=tables.reshape(-1).astype(np.uint8) if len(table.stored) > 1 else None,
@@ -135,6 +158,7 @@ class CodebookEncoder:
             outlier_positions=positions if positions.size else None,
             outlier_values=apart if positions.size else None,
             radix=None if self.config.uniform else int(levels),
+            trellis=paths if trellis else None,
         )
 
     def _round(self, levels: float, outputs: Array | slice) -> tuple[Codebook, Rounded]:
@@ -148,6 +172,7 @@ class CodebookEncoder:
             np.ascontiguousarray(self._out_table[:, outputs]),
             np.ascontiguousarray(np.broadcast_to(limit, order.shape), np.float32),
             self._layer.keeps_zeros,
+            self.config.has_trellis(levels),
         )
         values = self._ordered(self._values[:, :, outputs])
         return table, round_to_grid(values, self._feedback, grid)
@@ -156,17 +181,26 @@ class CodebookEncoder:
         power = np.square(self._scaled_sample, dtype=np.float64).mean(axis=(0, 1))
         spread = math.sqrt(np.average(power, weights=self._multiplicity)) or 1.0
         step = float(np.float32(_GAUSSIAN_WIDTH * spread / levels))
+        if self.config.has_trellis(levels):
+            return Codebook(np.arange(256, dtype=np.uint8)[None], -127.5, step / 2), np.array(
+                2 * step
+            )
         stored = np.arange(2 * _UNIFORM_REACH + 1, dtype=np.uint8)[None]
         return Codebook(stored, -_UNIFORM_REACH, step), np.array(step)
 
     def _codebooks(self, levels: int) -> tuple[Codebook, Array]:
-        rows = np.stack([np.sort(np.resize(fit.centroids(levels), levels)) for fit in self._fits])
+        trellis = self.config.has_trellis(levels)
+        count = 2 * levels if trellis else levels
+        rows = np.stack([np.sort(np.resize(fit.centroids(count), count)) for fit in self._fits])
         if self._layer.keeps_zeros:
             rows[np.arange(len(rows)), np.abs(rows).argmin(axis=1)] = 0
         table = Codebook.of(rows, self._layer.table_bits)
+        noise = sum(fit.bins.error(row) for fit, row in zip(self._fits, table.levels, strict=True))
+        if trellis:
+            rows = np.stack([_shrunk(row, f.bins) for f, row in zip(self._fits, rows, strict=True)])
+            table, noise = Codebook.of(rows, self._layer.table_bits), noise * _TRELLIS_NOISE
         if not self.config.outlier_share:
             return table, np.array(np.inf)
-        noise = sum(fit.bins.error(row) for fit, row in zip(self._fits, table.levels, strict=True))
         return table, np.sqrt(_OUTLIER_WORTH * noise / self._values.size / self._importance)
 
     @cached_property
@@ -229,6 +263,15 @@ class CodebookEncoder:
     def _ordered(self, matrices: Array) -> Array:
         order = self._feedback.order
         return np.ascontiguousarray(matrices[np.arange(len(order))[:, None], order])
+
+
+def _shrunk(levels: Array, bins: Bins) -> Array:
+    """Levels drawn towards the mean as far as that helps a trellis, on values like those binned."""
+    passed = np.cumsum(bins.weight)
+    shares = (np.random.default_rng(0).permutation(_SHRINK_SAMPLE) + 0.5) / _SHRINK_SAMPLE
+    values = bins.mean[np.searchsorted(passed, shares * passed[-1])].astype(np.float32)
+    tried: list[Array] = [values.mean() + (levels - values.mean()) * factor for factor in _SHRINKS]
+    return min(tried, key=partial(trellis_error, values))
 
 
 def _near_one(power: Array, steps: int) -> Array:

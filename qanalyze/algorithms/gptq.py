@@ -4,7 +4,7 @@
 2. Round the input channels one after another, the strongest first.
 3. Move each one's error to the channels not yet rounded, in the shares that the factor gives.
 
-The levels may be a codebook's, or the equal steps of an integer grid.
+The levels may be a codebook's, also along a trellis, or the equal steps of an integer grid.
 """
 
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from typing import Self
 
 import numpy as np
 
+from qanalyze.algorithms.viterbi import follow_trellis
 from qanalyze.jit import vector_kernel
 from qanalyze.metrics.figures import Array
 
@@ -74,6 +75,8 @@ class CodebookGrid:
     """For each input: an element whose scaled error passes this is kept apart as an outlier."""
     keeps_zeros: bool
     """Zeros take no feedback. Each table must then have a level at zero."""
+    trellis: bool = False
+    """Each input's indices follow the trellis along the outputs."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,7 @@ def round_to_grid(values: Array, feedback: ErrorFeedback, grid: CodebookGrid) ->
             (done.indices, done.outliers, done.wanted, done.errors),
             start,
             stop,
-            grid.keeps_zeros,
+            (grid.keeps_zeros, grid.trellis),
         )
     return done
 
@@ -199,8 +202,9 @@ def _round_block(
     made: tuple[Array, Array, Array, Array],
     start: int,
     stop: int,
-    keeps_zeros: bool,
+    rules: tuple[bool, bool],
 ) -> None:
+    keeps_zeros, trellis = rules
     values, shares, levels, bounds = given
     indices, outliers, wanted, errors = made
     count = values.shape[2]
@@ -226,8 +230,11 @@ def _round_block(
                     at[i] += np.uint32(step) * np.uint32(want[i] > ahead[at[i]])
                 step //= 2
             limit = by_input[2][group, row]
+            at &= np.uint32(bounds.shape[1] - 1)
+            if trellis:
+                follow_trellis(want, levels, table + tables, limit, at)
             for i in range(count):
-                index = at[i] & np.uint32(bounds.shape[1] - 1)
+                index = at[i]
                 level = levels[table + tables[i], index]
                 apart = abs(want[i] - level) > limit
                 indices[group, row, i], outliers[group, row, i] = index, apart

@@ -33,6 +33,8 @@ class InputHessian:
     """[groups, inputs, inputs]: their second moments, if there was room."""
     examples: Array | None = None
     """[groups, rows, inputs]: inputs that are not in the moments, to judge a rounding fairly."""
+    frequent: Array | None = None
+    """The rows of an embedding table that are looked up so often that they should stay exact."""
 
     def error(self, errors: Array, order: Array) -> Array:
         """[groups, outputs]: the squared error that weight `errors`, in `order`, cause."""

@@ -76,6 +76,10 @@ class Coded:
     outlier_values: Array | None = None
     radix: int | None = None
     """A bound on the indices below 2**bits, for a container that stores fractions of a bit."""
+    trellis: tuple[int, int, int] | None = None
+    """Dense only: the tensor as [before, length, after], where the indices follow the trellis
+    (`trellis.py`) along `length`. The table then has up to twice the levels of `bits` or `radix`.
+    """
 
     @property
     def size(self) -> int:
@@ -121,6 +125,11 @@ class Coded:
         if self.outlier_positions is not None:
             found[self.outlier_positions] = self.outlier_values
         return values.astype(self.dtype, copy=False)
+
+
+def index_bits(levels: int, trellis: bool) -> int:
+    """The whole bits that an element needs for a table of so many levels."""
+    return max((levels - 1).bit_length() - trellis, 1 + trellis)
 
 
 def payload_bytes(size: int, bits: int, table: Codebook, stored: int | None = None) -> int:

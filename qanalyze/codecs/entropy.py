@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from qanalyze import limits
-from qanalyze.codecs.coded import Codebook, Coded
+from qanalyze.codecs.coded import Codebook, Coded, index_bits
 from qanalyze.codecs.frame import Reader, corrupt, raw, too_large, varints
+from qanalyze.codecs.trellis import SUBSETS, doubled, halved
 from qanalyze.metrics.figures import Array
 
 _DTYPES = tuple(np.dtype(code) for code in ("f4", "f2", "f8", "u1", "u2", "u4", "u8"))
@@ -23,6 +24,7 @@ _LEAST_CLASSED = 48  # elements in a row or column whose class is worth storing
 _LEAST_CONTEXT = 64  # elements per symbol below which more contexts cost more than they save
 _BLOCK = 1 << 22
 _MOST_SYMBOLS = 257
+_SPARSE, _TRELLIS = 1, 2  # the forms after the dense one
 _SIDE_BYTES = 1 << 20  # the side information may inflate to this, plus 16 for each element
 
 
@@ -31,8 +33,9 @@ def encode_coded(coded: Coded) -> bytes:
     import constriction
 
     symbols = _symbols(coded)
-    rows, columns = _classes(symbols, coded.clusters)
-    codes = _frequency_codes(_counts(symbols, rows, columns, coded.clusters))
+    count = coded.clusters // 2 if coded.trellis else coded.clusters
+    rows, columns = _classes(symbols, count)
+    codes = _frequency_codes(_counts(symbols, rows, columns, count))
     encoder = constriction.stream.queue.RangeEncoder()
     for block, chosen, model in _runs(rows, columns, codes):
         encoder.encode(symbols[block][chosen].astype(np.int32), model)
@@ -53,7 +56,8 @@ def encode_coded(coded: Coded) -> bytes:
     words = encoder.get_compressed()
     head = _layout_bytes(coded.dtype, coded.shape)
     checksum = zlib.crc32(raw(symbols))
-    head += varints(coded.sparse, len(coded.scales), checksum, len(side), words.size)
+    form = (_TRELLIS, *coded.trellis) if coded.trellis else (coded.sparse,)
+    head += varints(*form, len(coded.scales), checksum, len(side), words.size)
     return b"".join([head, side, raw(words)])
 
 
@@ -63,13 +67,16 @@ def decode_coded(reader: Reader) -> Coded:
     size = math.prod(shape)
     if dtype.kind != "f" or not shape or not size:
         corrupt(f"it claims to be {dtype} {list(shape)}")
-    sparse, factors = bool(reader.number("form", 1)), reader.number("count of scales", 2)
+    form = reader.number("form", _TRELLIS)
+    sides = [reader.number("dimension") for _ in range(3 * (form == _TRELLIS))]
+    sparse, factors = form == _SPARSE, reader.number("count of scales", 2)
     checksum, side_bytes, word_count = (reader.number(what) for what in ("sum", "length", "length"))
     side = Reader(_inflate(reader.take(side_bytes), _SIDE_BYTES + 16 * size))
     numbers, stored, groups, gaps, values, rows, columns, codes, *scales = (
         _read_array(side) for _ in range(8 + factors)
     )
     tables, levels = stored.shape if stored.ndim == 2 else (0, 0)
+    count = levels // 2 if sides else levels + sparse
     positions = np.cumsum(gaps, dtype=np.float64)
     consistent = (
         numbers.shape == (3,)
@@ -83,19 +90,20 @@ def decode_coded(reader: Reader) -> Coded:
         and positions.max(initial=0) < size
         and (rows.shape, columns.shape) == tuple((length,) for length in _matrix(shape))
         and max(rows.max(), columns.max()) <= _MOST_CLASS
-        and codes.shape == (int(rows.max()) + int(columns.max()) + 1, max(levels + sparse, 2))
+        and codes.shape == (int(rows.max()) + int(columns.max()) + 1, max(count, 2))
+        and (not sides or (math.prod(sides) == size and levels % SUBSETS == 0))
         and all(s.ndim == len(shape) and _fits(s.shape, shape) for s in scales)
     )
     if not consistent:
         corrupt("its parts do not fit together")
     symbols = _decode_symbols(reader.array(np.uint32, word_count), rows, columns, codes)
-    if zlib.crc32(raw(symbols)) != checksum or symbols.max() >= levels + sparse:
+    if zlib.crc32(raw(symbols)) != checksum or symbols.max() >= count:
         corrupt("its indices do not decode to their checksum")
-    flat = symbols.reshape(-1)
+    flat = (doubled(symbols.reshape(sides), levels) if sides else symbols).reshape(-1)
     return Coded(
         shape,
         dtype,
-        max((levels - 1).bit_length(), 1),
+        index_bits(levels, bool(sides)),
         Codebook(stored, float(numbers[0]), float(numbers[1])),
         (flat[flat > 0] - 1 if sparse else flat).astype(np.uint8, copy=False),
         flags=flat > 0 if sparse else None,
@@ -104,6 +112,7 @@ def decode_coded(reader: Reader) -> Coded:
         scales=tuple(scales),
         outlier_positions=positions.astype(np.int64) if gaps.size else None,
         outlier_values=values if gaps.size else None,
+        trellis=(sides[0], sides[1], sides[2]) if sides else None,
     )
 
 
@@ -122,6 +131,8 @@ def _matrix(shape: tuple[int, ...]) -> tuple[int, int]:
 
 def _symbols(coded: Coded) -> Array:
     """The indices as a matrix. In a sparse tensor, 0 is the special value and the rest move up."""
+    if coded.trellis:
+        return halved(coded.indices, coded.clusters).reshape(_matrix(coded.shape))
     if coded.flags is None:
         return coded.indices.reshape(_matrix(coded.shape))
     symbols: Array = np.zeros(coded.size, _symbol_type(coded.clusters))

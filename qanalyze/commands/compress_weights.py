@@ -18,7 +18,7 @@ from qanalyze.evaluate.verdict import sized
 from qanalyze.graph.names import as_list
 from qanalyze.results.compress import CompressResult
 from qanalyze.rewrite.opset import opset_of
-from qanalyze.rewrite.packed.model import packed_values
+from qanalyze.rewrite.packed.model import is_packed
 from qanalyze.rewrite.prepare import inline_functions
 from qanalyze.search.compression.choice import TensorChoice, tensor_row
 from qanalyze.search.compression.model import CompressedModel
@@ -98,7 +98,7 @@ def run(context: ModelContext, options: CompressOptions) -> CompressResult:
 
 def _source(context: ModelContext) -> ir.Model:
     """The user's graph, changed as little as reaching all its weights allows."""
-    if packed_values(context.loaded.model):
+    if is_packed(context.loaded.model):
         raise ModelError(
             f"{context.loaded.name} is already compressed. Pass the original model, or run "
             "`qanalyze decompress` first."

@@ -4,12 +4,12 @@ Every batch advances through some layers, and then waits. Their statistics are u
 and the batches go on. So the model runs only once.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
 
-from qanalyze.data import Dataset
+from qanalyze.data import Batch, Dataset
 from qanalyze.data.split import thinned
 from qanalyze.execute.frame import Frame, Padding
 from qanalyze.execute.observer import Observer
@@ -27,11 +27,12 @@ def by_layer(
     data: Dataset,
     padding: Padding | None,
     groups: Sequence[Sequence[Observer[Any]]],
-    check: Callable[[], None],
+    check: Callable[[], None] = lambda: None,
+    augment: Callable[[Dataset], Iterable[Batch]] = iter,
 ) -> Iterator[None]:
     """Yields when each group is complete. With several, only so many batches can wait.
 
-    The observers keep their own sums, and see the batches in order.
+    The observers keep their own sums, and see the batches in order. `augment` may add batches.
     """
     observers = [observer for group in groups for observer in group]
     schedule = Schedule(reference, [s.keys for s in observers], {})
@@ -45,7 +46,7 @@ def by_layer(
         most = _WAITING_BYTES // max(max(sizes[stop] for stop in stops[:-1]), 1)
         data = thinned(data, max(most, _LEAST_BATCHES))
     runs: Iterator[_Run] | list[_Run]
-    runs = (_Run(schedule, Frame(batch, padding)) for batch in data)
+    runs = (_Run(schedule, Frame(batch, padding)) for batch in augment(data))
     runs = list(runs) if len(groups) > 1 else runs
     for stop in stops:
         advance = partial(_Run.advance, stop=stop)

@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from qanalyze.context.model import ModelContext
 from qanalyze.errors import DataError, ModelError
+from qanalyze.execute.runtime import Runtime
 from qanalyze.graph.load import LoadedModel, ModelSource, load_model
-from qanalyze.graph.traverse import name_of
 from qanalyze.graph.weights import quantized_nodes
 from qanalyze.matching.hints import Hints
 from qanalyze.matching.interface import pair_outputs, share_inputs
@@ -16,7 +16,7 @@ from qanalyze.matching.match import Matching, match_models
 from qanalyze.matching.trace import trace_graph
 from qanalyze.rewrite.branches import find_branches, inline_branches
 from qanalyze.rewrite.packed.archive import is_archive, load_archive
-from qanalyze.rewrite.packed.model import packed_values
+from qanalyze.rewrite.packed.model import is_packed, unpack_weights
 from qanalyze.rewrite.prepare import prepare
 
 
@@ -36,7 +36,7 @@ class Pairing:
 
 def pair_models(context: ModelContext, source: ModelSource, hints: Hints) -> Pairing:
     """Match a model to the float model, whose data must not have been opened yet."""
-    loaded, codebooks = _read(source)
+    loaded, model, codebooks = _read(source, context.runtime)
     if found := quantized_nodes(context.nested.graph):
         both = quantized_nodes(loaded.model.graph)
         fix = "Give the model that it was made from" if both else "Swap the two"
@@ -44,7 +44,7 @@ def pair_models(context: ModelContext, source: ModelSource, hints: Hints) -> Pai
             f"the float model comes first, but {context.loaded.name} is quantized: it has the node "
             f"{found[0]!r}. {fix}."
         )
-    nested = prepare(loaded.model)
+    nested = prepare(model)
     context.inputs = share_inputs(context.nested, nested, hints, _labels(context, loaded))
     return pair_prepared(context, loaded, nested, hints, codebooks)
 
@@ -75,10 +75,13 @@ def _labels(context: ModelContext, loaded: LoadedModel) -> tuple[str, str]:
     return ("the float model", "the other model") if names[0] == names[1] else names
 
 
-def _read(source: ModelSource) -> tuple[LoadedModel, set[str]]:
-    """The model, and the names of its weights that come from codebooks."""
+def _read(source: ModelSource, runtime: Runtime) -> tuple[LoadedModel, ir.Model, set[str]]:
+    """The model, the same with its codebooks decoded, and the names of those weights."""
     if is_archive(source):
         loaded, decoded = load_archive(source)
-        return loaded, set(decoded)
+        return loaded, loaded.model, set(decoded)
     loaded = load_model(source)
-    return loaded, set(map(name_of, packed_values(loaded.model)))
+    if not is_packed(loaded.model):
+        return loaded, loaded.model, set()
+    model, decoded = unpack_weights(loaded.model, runtime)
+    return loaded, model, set(decoded)

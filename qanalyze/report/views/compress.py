@@ -15,7 +15,7 @@ _SHOWN_REASONS = 6
 _SORT_KEYS = ("bytes_before", "bytes_after", "bits", "qsnr", "output_qsnr")
 _BEFORE = Column("before", "bytes_before", size, optional=True)
 _BITS_EACH = Column("bits each", lambda r: 8 * r.bytes_after / math.prod(r.shape), "{:.2f}".format)
-_LETTERS = {"feedback": "F", "scales": "S", "groups": "G", "outliers": "O"}
+_LETTERS = {"trellis": "T", "feedback": "F", "scales": "S", "groups": "G", "outliers": "O"}
 
 
 def blocks(result: CompressResult, display: Display) -> list[Block]:
@@ -79,7 +79,7 @@ def _tensors(result: CompressResult, rows: Sequence[CompressedTensor], display: 
     shown = display.cut(rows)
     remarks = [f"{len(rows) - len(shown)} more: add --all."] if len(shown) < len(rows) else []
     if any(row.method for row in rows):
-        remarks.append("Form: F error feedback, S scales, G groups, O outliers.")
+        remarks.append("Form: T trellis, F error feedback, S scales, G groups, O outliers.")
     if result.curve_of == "output":
         remarks.append("Output dB: were that tensor alone compressed.")
     title = "Tensors" if display.all or display.sort else "Largest tensors"

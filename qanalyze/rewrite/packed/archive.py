@@ -29,7 +29,8 @@ from qanalyze.metrics.figures import Array
 from qanalyze.progress import track
 
 MAGIC = b"\x89QNZ\r\n\x1a\n"
-VERSION = 1
+VERSION = 2
+"""It has all the forms of version 1."""
 _HEADER = struct.Struct("<8sIQ")  # the magic, the version, and the length of the whole file
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _SLOW_PRESET_BYTES = 1 << 22  # xz is slow, and float weights that stay in the graph gain little
@@ -118,10 +119,10 @@ def _checked(content: memoryview, file: Path) -> memoryview:
     if len(content) < _HEADER.size + _DIGEST_BYTES:
         raise FormatError(f"{file} is cut short: it has {len(content)} bytes. Copy it again.")
     _, version, length = _HEADER.unpack_from(content)
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise FormatError(
-            f"{file} has format version {version}, but this qanalyze reads version {VERSION}. "
-            "Upgrade qanalyze, or copy the file again if it is damaged."
+            f"{file} has format version {version}, but this qanalyze reads versions up to "
+            f"{VERSION}. Upgrade qanalyze, or copy the file again if it is damaged."
         )
     if length != len(content):
         raise FormatError(

@@ -11,15 +11,26 @@ from qanalyze.errors import FormatError
 from qanalyze.execute.resuming import compute
 from qanalyze.execute.runtime import Runtime
 from qanalyze.graph.names import Names
-from qanalyze.graph.traverse import ancestors, name_of, values_by_name
+from qanalyze.graph.traverse import ancestors, name_of, remove_node, values_by_name
 from qanalyze.graph.weights import add_constant
 from qanalyze.metrics.figures import Array
 from qanalyze.progress import track
 from qanalyze.rewrite.opset import opset_of
-from qanalyze.rewrite.packed.decoder import PREFIX, SPARSE_OPSET, Decoder
+from qanalyze.rewrite.packed.decoder import Decoder
+from qanalyze.rewrite.packed.nodes import SPARSE_OPSET, NodeWriter, is_helper
+from qanalyze.rewrite.packed.rows import (
+    RowDecoder,
+    decode_table,
+    decoded_rows,
+    packed_tables,
+    restore_gather,
+    stays_packed,
+)
+from qanalyze.rewrite.packed.staging import stage_gates
 
 VERSION_KEY = "qanalyze.packed"
-VERSION = "1"
+VERSIONS = "1", "2"
+"""Each has all the forms of the one before."""
 _FREE_INITIALIZERS_IR = 4  # from this version, an initializer need not be an input
 
 
@@ -31,37 +42,37 @@ def pack_weights(model: ir.Model, coded: Mapping[str, Coded]) -> tuple[ir.Model,
     copy = model.clone()
     if not coded:
         return copy, {}
-    values = values_by_name(copy.graph)
-    decoder = Decoder(opset_of(copy), Names(copy.graph).fresh)
-    sizes = {}
+    values, writer = values_by_name(copy.graph), NodeWriter(opset_of(copy), Names(copy.graph).fresh)
+    whole = [name for name in coded if not stays_packed(values[name], coded[name], writer.opset)]
+    gates = dict(zip(whole, stage_gates(writer, [coded[n].size for n in whole]), strict=True))
+    sizes, placed = {}, set()
     for name, tensor in coded.items():
-        before = decoder.unshared_bytes
-        decoded = decoder.decode(tensor)
-        sizes[name] = decoder.unshared_bytes - before + len(name.encode()) - len(name_of(decoded))
-        take_over(copy, values[name], decoded)
-    for value in decoder.initializers:
+        before = writer.unshared_bytes
+        if name in gates:
+            decoded = Decoder(writer, tensor, gates[name]).decode()
+            before += len(name_of(decoded)) - len(name.encode())
+            take_over(copy, values[name], decoded)
+        else:
+            rows = RowDecoder(writer, tensor, name)
+            for gather in values[name].consumers():
+                placed.update(rows.replace(gather))
+            _remove_constant(copy, values[name])
+        sizes[name] = writer.unshared_bytes - before
+    for value in writer.initializers:
         copy.graph.register_initializer(value)
+    nodes = [node for node in writer.nodes if node not in placed]
     if len(copy.graph):
-        copy.graph.insert_before(copy.graph[0], decoder.nodes)
+        copy.graph.insert_before(copy.graph[0], nodes)
     else:
-        copy.graph.extend(decoder.nodes)
-    copy.metadata_props[VERSION_KEY] = VERSION
+        copy.graph.extend(nodes)
+    copy.metadata_props[VERSION_KEY] = VERSIONS[-1]
     return copy, sizes
 
 
 def take_over(model: ir.Model, old: ir.Value, new: ir.Value) -> None:
     """Remove the constant `old`, at any depth. `new`, of the main graph, gets its name and uses."""
-    graph, node, name = old.graph, old.producer(), name_of(old)
+    graph, name = old.graph, name_of(old)
     assert graph is not None
-    if model.ir_version < _FREE_INITIALIZERS_IR:
-        # Later versions would take the other initializers for inputs, and not fold them.
-        model.ir_version = _FREE_INITIALIZERS_IR
-        for value in [value for value in model.graph.inputs if value.is_initializer()]:
-            model.graph.inputs.remove(value)
-    if old.is_graph_input():
-        graph.inputs.remove(old)
-    if old.is_initializer():
-        del graph.initializers[name]
     if old.is_graph_output():
         result = new
         if graph is not model.graph:  # a subgraph cannot return an outer value
@@ -71,16 +82,31 @@ def take_over(model: ir.Model, old: ir.Value, new: ir.Value) -> None:
         for index in [index for index, value in enumerate(graph.outputs) if value is old]:
             graph.outputs[index] = result
     old.replace_all_uses_with(new)
+    _remove_constant(model, old)
+    new.name = name
+
+
+def _remove_constant(model: ir.Model, unused: ir.Value) -> None:
+    graph, node = unused.graph, unused.producer()
+    assert graph is not None
+    if model.ir_version < _FREE_INITIALIZERS_IR:
+        # Later versions would take the other initializers for inputs, and not fold them.
+        model.ir_version = _FREE_INITIALIZERS_IR
+        for value in [value for value in model.graph.inputs if value.is_initializer()]:
+            model.graph.inputs.remove(value)
+    if unused.is_graph_input():
+        graph.inputs.remove(unused)
+    if unused.is_initializer():
+        del graph.initializers[name_of(unused)]
     if node is not None:
         graph.remove(node, safe=True)
-    new.name = name
 
 
 def packed_bytes(coded: Coded) -> int:
     """The bytes that `coded` takes in a model, without its name."""
-    decoder = Decoder(SPARSE_OPSET)
-    decoder.decode(coded)
-    return decoder.unshared_bytes
+    writer = NodeWriter(SPARSE_OPSET)
+    Decoder(writer, coded).decode()
+    return writer.unshared_bytes
 
 
 @cache
@@ -93,42 +119,46 @@ def decoder_bytes(bits: int, sparse: bool) -> int:
     return packed_bytes(coded) - coded.nbytes
 
 
-def packed_values(model: ir.Model) -> list[ir.Value]:
-    """The weights that a model decodes from codebooks."""
-    version = model.metadata_props.get(VERSION_KEY, VERSION)
-    if version != VERSION:
-        raise FormatError(
-            f"the model's weights are packed in format {version!r}, and this qanalyze reads "
-            f"format {VERSION}. Upgrade qanalyze."
-        )
-    return [
-        node.outputs[0]
-        for node in model.graph
-        if node.inputs and all(map(_is_helper, node.inputs)) and not _is_helper(node.outputs[0])
-    ]
+def is_packed(model: ir.Model) -> bool:
+    """Whether a model decodes any weight from a codebook."""
+    return bool(_whole_weights(model) or packed_tables(model))
 
 
 def unpack_weights(model: ir.Model, runtime: Runtime) -> tuple[ir.Model, dict[str, Array]]:
     """A copy with float initializers in place of the decoders, and those by name."""
     copy = model.clone()
     arrays: dict[str, Array] = {}
-    decoding: dict[ir.Node, None] = {}
-    packed = packed_values(copy)
-    for value in track(packed, "Decoding weights"):
-        decoding.update(dict.fromkeys(ancestors([value])))
-        arrays[name_of(value)] = compute(copy, value, runtime)
-    for value in packed:
+    decoding: set[ir.Node] = set()
+    for value in track(_whole_weights(copy), "Decoding weights"):
+        decoding.update(ancestors([value]))
         name = name_of(value)
+        arrays[name] = compute(copy, value, runtime)
         value.name = f"{name} (packed)"
         stored = add_constant(copy.graph, name, arrays[name])
         value.replace_all_uses_with(stored, replace_graph_outputs=True)
-    copy.graph.remove(decoding, safe=True)
+    for name, gathers in packed_tables(copy).items():
+        arrays[name] = decode_table(copy, gathers[0], runtime)
+        stored = add_constant(copy.graph, name, arrays[name])
+        for gather in gathers:
+            decoding.update(restore_gather(gather, stored))
+    for node in decoding:
+        assert node.graph is not None
+        remove_node(node.graph, node)
     for name, value in list(copy.graph.initializers.items()):
-        if _is_helper(value) and not value.uses():
+        if is_helper(value) and not value.uses():
             del copy.graph.initializers[name]
     copy.metadata_props.pop(VERSION_KEY, None)
     return copy, arrays
 
 
-def _is_helper(value: ir.Value | None) -> bool:
-    return name_of(value).startswith(PREFIX)
+def _whole_weights(model: ir.Model) -> list[ir.Value]:
+    """The weights that a model decodes from constants alone."""
+    version = model.metadata_props.get(VERSION_KEY, VERSIONS[-1])
+    if version not in VERSIONS:
+        raise FormatError(
+            f"the model's weights are packed in format {version!r}, and this qanalyze reads "
+            f"formats up to {VERSIONS[-1]}. Upgrade qanalyze."
+        )
+    rows = {decoded_rows(node) for nodes in packed_tables(model).values() for node in nodes}
+    ends = (n.outputs[0] for n in model.graph if n.inputs and all(map(is_helper, n.inputs)))
+    return [value for value in ends if not is_helper(value) and value not in rows]

@@ -22,13 +22,14 @@ import onnx_ir as ir
 from qanalyze.codecs.fitting import Fit
 from qanalyze.context.model import ModelContext
 from qanalyze.data import Dataset
-from qanalyze.data.split import DataSplit
+from qanalyze.data.split import DataSplit, thinned
 from qanalyze.errors import listing
 from qanalyze.evaluate.evaluation import Evaluation
-from qanalyze.evaluate.evaluator import search_evaluator
+from qanalyze.evaluate.evaluator import default_evaluator, search_evaluator
 from qanalyze.evaluate.tasks.scores import task_metrics
 from qanalyze.evaluate.tasks.task import Metric, Task
 from qanalyze.evaluate.verdict import NO_DATA
+from qanalyze.graph.weights import is_large
 from qanalyze.metrics.figures import qsnr_of
 from qanalyze.results.compress import CurvePoint
 from qanalyze.results.validate import Score
@@ -44,7 +45,7 @@ from qanalyze.search.compression.weights import Weight, site_of
 from qanalyze.units import parse_size
 
 _ROUNDS = 6
-_CLOSE_SIZE = 0.998  # of the budget
+_CLOSE_SIZE = {False: 0.998, True: 0.99}  # of the budget, by whether the model is large
 _CLOSE_DECIBELS = 0.25
 _MARGIN_DECIBELS = (0.1, 1.0)  # two standard errors of the validation samples, within these bounds
 _UNKNOWN_GAP = 3.0  # dB, where the figures pass but an integer output differs
@@ -53,6 +54,7 @@ _SURVEY_BITS = (2.5, 6.0)  # configs are compared within this range, where noise
 _USUAL_BITS = 4.5
 _HELD_OUT_SHARE, _VALIDATION_SHARE = 1 / 8, 3 / 16
 _MOST_VALIDATED = 32  # batches: each runs several times for every tensor, and its outputs are held
+_LARGE_VALIDATED = 4
 _FEW_SAMPLES = 16
 _DROP_DECIBELS = 10.0, 50.0
 _RAISED = (
@@ -93,11 +95,18 @@ def plan_budget(
     return search.to_quality(request.min_output_qsnr)
 
 
-def _split(context: ModelContext) -> DataSplit:
+def _split(context: ModelContext, large: bool) -> DataSplit:
     data = context.data
     most = _MOST_VALIDATED * data.samples // len(data)
     validation = min(max(round(data.samples * _VALIDATION_SHARE), 1), most)
-    return context.holdout.split(data, round(data.samples * _HELD_OUT_SHARE), validation)
+    split = context.holdout.split(data, round(data.samples * _HELD_OUT_SHARE), validation)
+    fit, judging = split.fit, split.validation
+    if context.language:
+        # A decoding step adds one vector to each Hessian, and a whole cache to the memory.
+        fit, judging = (part.subset(part.stream_starts) for part in (fit, judging))
+    return replace(
+        split, fit=fit, validation=thinned(judging, _LARGE_VALIDATED) if large else judging
+    )
 
 
 def _data_notes(data: Dataset, split: DataSplit) -> list[str]:
@@ -124,7 +133,8 @@ class _BudgetSearch:
     ) -> None:
         self._context, self._source, self._weights = context, source, weights
         self._request, self._output = request, output
-        self._split = _split(context) if context.has_data else None
+        self._large = is_large(source)
+        self._split = _split(context, self._large) if context.has_data else None
         self._notes = [_NO_DATA] if self._split is None else _data_notes(context.data, self._split)
         self._evaluator: WeightEvaluator | None = None
         if self._split is not None:
@@ -132,11 +142,15 @@ class _BudgetSearch:
                 [weight.name for weight in weights],
                 search_evaluator(context, output),
             )
+            if not output and request.min_output_qsnr is None:
+                evaluator = default_evaluator(context)
             self._evaluator = WeightEvaluator(evaluator, source, names, self._split.validation)
         observable = () if self._split is None else context.reference.stage
         sites = [site_of(weight, observable) for weight in weights]
         hessians, workers = HessianCollector(context, self._split), context.runtime.workers
-        self._table = RateDistortionTable(sites, hessians, self._evaluator, request, workers)
+        self._table = RateDistortionTable(
+            sites, hessians, self._evaluator, request, workers, self._large
+        )
 
     def to_size(self, budget: int) -> CompressionPlan:
         """The least noise in a file of at most `budget` bytes."""
@@ -158,7 +172,7 @@ class _BudgetSearch:
                 best = min(best, attempt, key=partial(self._rank, budget=budget))
             elif over <= 0 or picks == allocator.smallest:
                 break
-            close = _CLOSE_SIZE * budget <= attempt.compressed.size <= budget
+            close = _CLOSE_SIZE[self._large] * budget <= attempt.compressed.size <= budget
             if best.compressed.size <= budget and (close or turn >= _ROUNDS):
                 break
         missed = None

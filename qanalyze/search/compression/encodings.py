@@ -21,6 +21,7 @@ from qanalyze.calibration.hessians import InputHessian
 from qanalyze.codecs.coded import Coded, peak, signal_and_noise, suits_half
 from qanalyze.codecs.fitting import COMMON_SHARE, Fit, Fitter
 from qanalyze.metrics.figures import Array
+from qanalyze.rewrite.packed.decoder import PART_ELEMENTS
 from qanalyze.rewrite.packed.model import decoder_bytes
 from qanalyze.rewrite.packed.planes import RADICES, Joining
 from qanalyze.search.compression.choice import file_bytes
@@ -34,6 +35,7 @@ _GROUPS = 4
 _UNIFORM_LEVELS = tuple(2 ** (step / 4) for step in range(1, 27))
 _LEAST_ELEMENTS = 256  # elements: a smaller tensor cannot pay for scales or outliers
 _LEAST_HALF_BITS = 1 << 14  # elements: each further radix costs the model a look-up table
+_LEAST_PATH, _LEAST_TRELLIS = 32, 1 << 13  # outputs, and elements that pay for the nodes
 _SAFE_PEAK = 1e12  # sums of squares stay within float32
 _FEW_LEVELS = 256
 _SPARSE_SHARE = 0.2
@@ -93,8 +95,13 @@ class TensorEncoder:
         coded = self._encoder(encoding.config).encode(encoding.levels, self._array.dtype)
         return Fit(coded, *signal_and_noise(self._array, coded.decode()))
 
-    def options(self, bits: float, measure: NoiseMeasure) -> list[EncodingOption]:
-        """Every width of the config that is best at about `bits` bits, and staying in float."""
+    def options(
+        self, bits: float, measure: NoiseMeasure, *, tries_configs: bool
+    ) -> list[EncodingOption]:
+        """Every width of the config that is best at about `bits` bits, and staying in float.
+
+        Without `tries_configs`, only the one with channel scales is measured.
+        """
         found = [EncodingOption(None, self._array.nbytes, 0.0, 0.0)]
         plain_only = (
             self._options.sparse == "always"
@@ -103,7 +110,7 @@ class TensorEncoder:
         )
         if plain_only or self._suits_plain():
             found += self._plain_options(bits, measure)
-        return found if plain_only else found + self._hessian_options(bits, measure)
+        return found if plain_only else found + self._hessian_options(bits, measure, tries_configs)
 
     def _suits_plain(self) -> bool:
         """Whether it is sparse, or has few levels that scales and feedback would only blur."""
@@ -123,10 +130,12 @@ class TensorEncoder:
             gain = measure(measured) / measured.noise
         return [replace(option, noise=gain * option.noise) for option in options]
 
-    def _hessian_options(self, bits: float, measure: NoiseMeasure) -> list[EncodingOption]:
+    def _hessian_options(
+        self, bits: float, measure: NoiseMeasure, tries_configs: bool
+    ) -> list[EncodingOption]:
         levels = min(self._level_counts(self._base), key=lambda count: abs(math.log2(count) - bits))
         trials = {}
-        for config in self._configs(levels):
+        for config in self._configs(levels, tries_configs):
             fit = self.fit(encoding := Encoding(config, levels))
             trials[config] = self._option(encoding, fit, measure(fit))
         config, best = min(trials.items(), key=lambda t: self._score(t[1].nbytes, t[1].noise))
@@ -147,15 +156,18 @@ class TensorEncoder:
             noise = best.noise * noise_share(fit) / best.weight_noise
             yield self._option(encoding, fit, noise)
 
-    def _configs(self, levels: float) -> list[CodebookConfig]:
+    def _configs(self, levels: float, several: bool) -> list[CodebookConfig]:
         """Damping and outliers are judged at the layer's output; the rest needs the model's."""
 
         def best(*configs: CodebookConfig) -> CodebookConfig:
             return min(configs, key=lambda config: self._score(*self._estimate(config, levels)))
 
         config = self._base
-        if self._hessian.examples is not None and self._hessian.covariance is not None:
+        judges = self._hessian.examples is not None and not self._site.is_table
+        if judges and self._hessian.covariance is not None:
             config = best(*(replace(config, damping=damping) for damping in _DAMPINGS))
+        if not several:
+            return [replace(config, in_scales=not config.uniform, out_scales=True)]
         if config.uniform:
             return [config, replace(config, out_scales=True), replace(config, in_scales=True)]
         plain, scaled = (
@@ -163,7 +175,7 @@ class TensorEncoder:
             for family in (config, replace(config, in_scales=True, out_scales=True))
         )
         view = self._site.view
-        if view.leading > 1 or not Joining(int(levels)).allows_groups(view.shape):
+        if view.leading > 1 or not self._allows_groups(config, int(levels)):
             return [plain, scaled, replace(scaled, in_scales=False)]
         # Groups stand in for the scales along axis 0.
         sides = view.outputs_first, not view.outputs_first
@@ -175,19 +187,31 @@ class TensorEncoder:
         known = self._hessian.covariance is not None
         damping = _TABLE_DAMPING if self._site.is_table else _DAMPINGS[-1]
         uniform = self._request.archive
-        return CodebookConfig(damping if known else None, 0 if uniform else 0.001, uniform=uniform)
+        trellis = (
+            self._site.view.sizes[2] >= _LEAST_PATH
+            and _LEAST_TRELLIS <= self._array.size <= PART_ELEMENTS
+            and not self._layer.keeps_zeros
+        )
+        share = 0 if uniform else 0.001
+        return CodebookConfig(damping if known else None, share, uniform=uniform, trellis=trellis)
 
     def _level_counts(self, config: CodebookConfig) -> list[float]:
         if config.uniform:
             return list(_UNIFORM_LEVELS)
-        shape = self._site.view.shape
-        radices = [n for n in RADICES if self._array.size >= _LEAST_HALF_BITS or n.bit_count() == 1]
-        return [n for n in radices if config.groups == 1 or Joining(n).allows_groups(shape)]
+        counts = [n for n in RADICES if not config.has_trellis(n)]
+        counts += [2 * n for n in RADICES if config.has_trellis(2 * n)]
+        counts = [n for n in counts if self._array.size >= _LEAST_HALF_BITS or n.bit_count() == 1]
+        return [n for n in sorted(counts) if config.groups == 1 or self._allows_groups(config, n)]
+
+    def _allows_groups(self, config: CodebookConfig, levels: int) -> bool:
+        return config.has_trellis(levels) or Joining(levels).allows_groups(self._site.view.shape)
 
     def _estimate(self, config: CodebookConfig, levels: float) -> tuple[float, float]:
         """The bytes, without the decoder's, and the error at the layer's output."""
         trial = self._encoder(config).trial(levels)
-        bits = trial.index_bits if config.uniform else Joining(int(levels)).index_bits
+        trellis, bits = config.has_trellis(levels), trial.index_bits
+        if not config.uniform:
+            bits = Joining.at(int(levels), trellis).index_bits + trellis
         nodes = decoder_bytes(4, False) if config.outlier_share else 0
         return self._array.size * bits / 8 + trial.other_bytes + nodes, trial.error
 
@@ -221,6 +245,7 @@ def method_of(encoding: Encoding, coded: Coded) -> tuple[str, ...]:
     config = encoding.config or CodebookConfig()
     parts = {
         "equal steps" if config.uniform else "k-means": True,
+        "trellis": coded.trellis is not None,
         "error feedback": config.damping is not None,
         "channel scales": bool(coded.scales),
         f"{len(coded.table.stored)} groups": coded.groups is not None,

@@ -2,23 +2,25 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from threadpoolctl import threadpool_limits
 
 from qanalyze.codecs.fitting import Fit
+from qanalyze.progress import track
 from qanalyze.search.compression.allocate import Allocator
 from qanalyze.search.compression.encodings import EncodingOption, TensorEncoder, noise_share
 from qanalyze.search.compression.hessians import HessianCollector
 from qanalyze.search.compression.request import CompressionRequest
 from qanalyze.search.compression.weight_noise import WeightEvaluator
 from qanalyze.search.compression.weights import WeightSite
-from qanalyze.search.compression.workers import each
+from qanalyze.search.compression.workers import side_by_side
 
 T = TypeVar("T")
 _TRUSTED_BITS = 1.25  # so far from the measured width, an estimate of the noise still holds
+_LARGE_EFFORT = 0.2
 _CODER_BYTES = 28  # of scratch memory for each element
 _FACTOR_BYTES = 32  # and for each entry of a Hessian
 
@@ -33,7 +35,10 @@ class RateDistortionTable:
         evaluator: WeightEvaluator | None,
         request: CompressionRequest,
         workers: int,
+        large: bool,
     ) -> None:
+        """A `large` model takes too long to run several times for each of its tensors."""
+        self._large = large
         self.sites = sites
         self._hessians, self._evaluator, self._request = hessians, evaluator, request
         self._workers = workers if evaluator is None else evaluator.workers
@@ -54,7 +59,7 @@ class RateDistortionTable:
                 noises.append((self._measure(index, fit), noise_share(fit)))
                 return noises[-1][0] or noises[-1][1]
 
-            listed = encoder.options(bits, measure)
+            listed = encoder.options(bits, measure, tries_configs=not self._large)
             at_output = [noise for noise, _ in noises if noise]
             in_weight = [share for _, share in noises if share]
             if in_weight and not at_output:
@@ -130,23 +135,28 @@ class RateDistortionTable:
         # needs fewer samples.
         weight = self.sites[index].weight
         effort = math.sqrt(weight.array.size / self._mean_size)
-        return self._evaluator.measure({weight.name: fit.coded.decode()}, effort).noise
+        changed = {weight.name: fit.coded.decode()}
+        if self._large:
+            return self._evaluator.measure(changed, effort * _LARGE_EFFORT, least=1).noise
+        return self._evaluator.measure(changed, effort).noise
 
     def _each(
         self, work: Callable[[int, TensorEncoder], T], indices: Sequence[int], label: str
     ) -> list[T]:
         place = {self.sites[index].weight.name: index for index in indices}
 
-        def run(site: WeightSite) -> T:
+        def run(site: WeightSite) -> tuple[int, T]:
             encoder = TensorEncoder(site, self._hessians[site], self._request)
-            return work(place[site.weight.name], encoder)
+            return place[site.weight.name], work(place[site.weight.name], encoder)
 
-        done: list[T] = []
-        for group in self._hessians.of([self.sites[index] for index in indices]):
-            # The tensors run side by side, so BLAS threads would only get in each other's way.
-            with threadpool_limits(1 if self._workers > 1 else None):
-                done += each(run, group, label, self._workers, _scratch)
-        return done
+        def results() -> Iterator[tuple[int, T]]:
+            for group in self._hessians.of([self.sites[index] for index in indices]):
+                # The tensors run side by side, so BLAS threads would only get in each other's way.
+                with threadpool_limits(1 if self._workers > 1 else None):
+                    yield from side_by_side(run, group, self._workers, _scratch)
+
+        done = dict(track(results(), label, len(indices)))
+        return [done[index] for index in indices]
 
 
 def _scratch(site: WeightSite) -> int:

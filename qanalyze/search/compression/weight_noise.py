@@ -49,11 +49,13 @@ class WeightEvaluator:
                 "gave no floats on this data. Name an inner tensor with --output."
             )
 
-    def measure(self, changed: Mapping[str, Array], effort: float = 1.0) -> Evaluation:
+    def measure(
+        self, changed: Mapping[str, Array], effort: float = 1.0, least: int = _LEAST_BATCHES
+    ) -> Evaluation:
         """The model with these weights in place of the originals, on that share of the samples."""
         references = self._references
         total = references.evaluator.start(by_batch=True)
-        for batch in self._batches[: max(round(effort * len(self._batches)), _LEAST_BATCHES)]:
+        for batch in self._batches[: max(round(effort * len(self._batches)), least)]:
             try:
                 made = self._run(changed, references.feed(batch))
             except DataError as error:  # the noise has changed a shape or an index

@@ -135,24 +135,23 @@ class WeightSite:
     uses: tuple[Use, ...] = ()
     """The products whose inputs can be observed. They all see the weight through `view`."""
     is_table: bool = False
-    """Its rows are looked up. All are treated alike, as other data will look up other rows."""
+    """Its rows are looked up. It has `uses` too if it is tied to a head."""
 
 
 def site_of(weight: Weight, observable: Collection[str]) -> WeightSite:
     """Work out a weight's view. `observable` names the tensors that a run can hand out."""
     shape = weight.array.shape
     views = [matrix_view(use.node, use.position, shape, use.transposed) for use in weight.uses]
-    for use, view in zip(weight.uses, views, strict=True):
-        if view is not None and role(use.node) is Role.LOOKUP:
-            return WeightSite(weight, view, is_table=True)
-    view = next(filter(None, views), None)
+    pairs = list(zip(weight.uses, views, strict=True))
+    table = next((view for use, view in pairs if view and role(use.node) is Role.LOOKUP), None)
+    view = table or next(filter(None, views), None)
     if view is None:
         return WeightSite(weight, MatrixView(shape, True, leading=max(len(shape) - 1, 1)))
+    products = [use for use in weight.uses if role(use.node) is not Role.LOOKUP]
     if any(other != view for other in views):
-        return WeightSite(weight, view)
-    return WeightSite(
-        weight, view, tuple(use for use in weight.uses if input_name(use) in observable)
-    )
+        products = []
+    observed = tuple(use for use in products if input_name(use) in observable)
+    return WeightSite(weight, view, observed, is_table=table is not None)
 
 
 def input_name(use: Use) -> str:

@@ -1,6 +1,6 @@
 """Working on several tensors at once, as far as memory allows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from typing import TypeVar
@@ -19,13 +19,21 @@ def each(
     workers: int,
     scratch: Callable[[T], int],
 ) -> list[R]:
-    """`work` on every item, on as many threads as the largest `scratch` needs leave room for."""
+    """`work` on every item, showing progress."""
+    return list(track(side_by_side(work, items, workers, scratch), label, len(items)))
+
+
+def side_by_side(
+    work: Callable[[T], R], items: Sequence[T], workers: int, scratch: Callable[[T], int]
+) -> Iterator[R]:
+    """On as many threads as the largest `scratch` needs leave room for."""
     largest = sorted(map(scratch, items), reverse=True)[:workers]
     room = sum(held <= _SCRATCH_BYTES for held in accumulate(largest))
     if room < 2:
-        return [work(item) for item in track(items, label)]
+        yield from map(work, items)
+        return
     pool = ThreadPoolExecutor(room)
     try:
-        return list(track(pool.map(work, items), label, len(items)))
+        yield from pool.map(work, items)
     finally:
         pool.shutdown(cancel_futures=True)

@@ -125,7 +125,7 @@ def test_holding_one_hessian_at_a_time_changes_nothing(monkeypatch):
     gather = hessians.HessianCollector._gather
     monkeypatch.setattr(hessians, "HELD_BYTES", 1)
     monkeypatch.setattr(
-        hessians.HessianCollector, "_gather", lambda s, g: held.append(len(g)) or gather(s, g)
+        hessians.HessianCollector, "_gather", lambda s, g: held.extend(map(len, g)) or gather(s, g)
     )
     assert compress().model == together.model
     assert set(held) == {1}

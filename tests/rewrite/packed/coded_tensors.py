@@ -11,24 +11,40 @@ from qanalyze.rewrite.packed.planes import RADICES, Joining
 from tests import kit
 
 
+def along_trellis(rng, paths, levels):
+    """Random indices that follow the trellis, from its taps as the manual gives them."""
+    bits = np.pad(rng.integers(2, size=paths), [(0, 0), (6, 0), (0, 0)])
+    earlier = [bits[:, 6 - back : 6 - back + paths[1]] for back in range(7)]
+    subsets = (earlier[2] ^ earlier[4]) + 2 * (earlier[0] ^ earlier[1] ^ earlier[6])
+    return (4 * rng.integers(levels // 4, size=paths) + subsets).reshape(-1)
+
+
 @st.composite
-def coded_tensors(draw):
+def coded_tensors(draw, tables=False):
+    """With `tables`, only the forms that an embedding table keeps packed."""
     rng = np.random.default_rng(draw(st.integers(0, 1000)))
-    shape = draw(st.sampled_from([(2,), (37,), (8, 24), (5, 7), (4, 2, 3, 8), (1, 64, 96)]))
+    shapes = [(2,), (37,), (8, 24), (5, 7), (4, 2, 3, 8), (1, 64, 96)]
+    shape = draw(st.sampled_from([(176, 96), (67, 301)] if tables else shapes))
     size, radix = math.prod(shape), draw(st.sampled_from(RADICES))
-    levels = draw(st.sampled_from([radix, radix // 2 + 1]))
-    forms = ["dense", "sparse"] + ["grouped"] * Joining(radix).allows_groups(shape)
+    levels, paths = draw(st.sampled_from([radix, radix // 2 + 1])), None
+    if radix <= 64 and draw(st.booleans()):
+        rest = size // shape[0]
+        paths = (1, shape[0], rest) if tables or draw(st.booleans()) else (shape[0], rest, 1)
+        radix, levels = 2 * radix, 4 * levels
+    forms = ["dense"] + ["sparse"] * (not paths and not tables)
+    forms += ["grouped"] * bool(paths or Joining(radix).allows_groups(shape))
     form = draw(st.sampled_from(forms))
     rows = np.sort(rng.standard_normal((3 if form == "grouped" else 1, levels)))
     flags = rng.random(size) < draw(st.sampled_from([0, 0.3, 1])) if form == "sparse" else None
     sides = [(shape[0], *[1] * len(shape[1:])), (1, *shape[1:])][: draw(st.integers(0, 2))]
     apart = np.flatnonzero(rng.random(size) < draw(st.sampled_from([0, 0.003, 0.2])))
+    indices = rng.integers(levels, size=size if flags is None else flags.sum())
     return Coded(
         shape,
         np.dtype(draw(st.sampled_from(["f4", "f2", "f8"]))),
         (radix - 1).bit_length(),
         Codebook.of(rows, draw(st.sampled_from([8, 16, 32]))),
-        rng.integers(levels, size=size if flags is None else flags.sum()).astype(np.uint8),
+        (along_trellis(rng, paths, levels) if paths else indices).astype(np.uint8),
         flags=flags,
         special=0.25,
         groups=rng.integers(3, size=shape[0]).astype(np.uint8) if form == "grouped" else None,
@@ -36,6 +52,7 @@ def coded_tensors(draw):
         outlier_positions=apart if apart.size else None,
         outlier_values=rng.normal(0, 9, apart.size).astype(np.float16) if apart.size else None,
         radix=radix,
+        trellis=paths,
     )
 
 

@@ -122,8 +122,8 @@ def test_a_shape_past_the_limit_is_refused():
 
 
 def test_a_later_version_asks_for_an_upgrade(path):
-    path.write_bytes(resealed(small()[:8] + struct.pack("<I", 2) + small()[12:]))
-    with pytest.raises(FormatError, match=r"version 2.*Upgrade"):
+    path.write_bytes(resealed(small()[:8] + struct.pack("<I", 3) + small()[12:]))
+    with pytest.raises(FormatError, match=r"version 3.*Upgrade"):
         load_archive(path)
 
 

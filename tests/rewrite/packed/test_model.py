@@ -72,6 +72,6 @@ def test_a_tensors_bytes_are_what_it_adds_to_the_file():
 
 def test_a_later_format_is_refused():
     proto = kit.dense()
-    proto.metadata_props.add(key=VERSION_KEY, value="2")
+    proto.metadata_props.add(key=VERSION_KEY, value="3")
     with pytest.raises(FormatError, match="Upgrade"):
         unpack_weights(load_model(proto).model, Runtime())
