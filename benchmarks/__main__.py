@@ -106,8 +106,15 @@ SECTIONS = {
     "compress_budget": (
         "Compression budgets",
         "MiniLM is calibrated on 64 passages and scored on 64 others, half of them another kind "
-        "of text. Other tools use their defaults. ResNet-18 is scored on other photographs, while "
+        "of text. Other tools use their defaults. NNCodec uses no data, and its size includes the "
+        "graph; `$QANALYZE_NNCODEC_PYTHON` may name its interpreter. "
+        "ResNet-18 is scored on other photographs, while "
         "its reported figure is on the crops that were held out.",
+    ),
+    "compress_language": (
+        "A language model's budget",
+        "`compress-weights --max-size 80MB`, with the text and the method of "
+        "[Language and streams](#language-and-streams).",
     ),
     "overflow": (
         "Overflow",

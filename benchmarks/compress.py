@@ -27,6 +27,16 @@ start = time.perf_counter()
 onnxruntime.InferenceSession(sys.argv[1])
 print(time.perf_counter() - start)
 """
+_RUN = """
+import sys, time, numpy, onnxruntime
+if sys.argv[1:]:
+    session, data, times = onnxruntime.InferenceSession(sys.argv[1]), numpy.load(sys.argv[2]), []
+    for at in range(32):
+        feed, start = {name: data[name][at : at + 1] for name in data}, time.perf_counter()
+        session.run(None, feed)
+        times.append(time.perf_counter() - start)
+    print(numpy.median(times))
+"""
 
 
 def qsnr(x: np.ndarray, y: np.ndarray) -> float:
@@ -53,6 +63,20 @@ def load_ratio(path: Path) -> float:
     ]
     ours, theirs = np.min(runs, axis=0)
     return float(ours / theirs)
+
+
+def running_rows(path: Path) -> Iterator[list[object]]:
+    """A process that loads a MiniLM and runs 32 samples, beside one that only imports."""
+    data, empty = models.data("minilm", "test", 32), measure.run(sys.executable, "-c", _RUN).peak_mb
+    runs = [
+        [measure.run(sys.executable, "-c", _RUN, p, data) for p in (models.minilm(), path)]
+        for _ in range(5)
+    ]
+    peaks = np.median([[cost.peak_mb for cost in pair] for pair in runs], axis=0)
+    times = np.min([[float(cost.stdout) for cost in pair] for pair in runs], axis=0)
+    for name, peak, seconds in zip(("float", "compressed"), peaks, times, strict=True):
+        shares = f"{peak / peaks[0]:.0%}", f"{(peak - empty) / (peaks[0] - empty):.0%}"
+        yield [name, round(peak), *shares, float(seconds * 1e3)]
 
 
 def compress(model: Path, out: Path, *flags: object, repeats: int = 1) -> tuple[dict, measure.Cost]:
@@ -96,11 +120,14 @@ def main() -> None:
         restored = qanalyze.decompress(work / "minilm.onnx")
         after = weights_of(restored.model)
         load = load_ratio(work / "minilm.onnx")
+        header = ["running MiniLM", "peak MB", "of float", "without the imports", "ms for a run"]
+        measure.print_table(header, running_rows(work / "minilm.onnx"))
     names = sorted((row.name for row in restored.tensors), key=lambda name: before[name].size)
     rows, spent, timed = [], 0.0, 0
     for name in (names[1], names[len(names) // 2], names[-5], names[-2]):
         values = before[name].reshape(-1)
         levels = np.unique(after[name]).size
+        assert levels <= 256, f"{name} has channel scales"
         labels, centroids = kmeans1d.cluster(values.astype(np.float64), levels)
         ours, best = qsnr(before[name], after[name]), qsnr(values, np.array(centroids)[labels])
         took, reached = scikit_search(values)

@@ -10,12 +10,16 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
+from matplotlib.figure import Figure
 
-from benchmarks import measure, models, peers
+from benchmarks import measure, models, nnc, peers
+from benchmarks.cache import ROOT
 from benchmarks.compress import compress, load_ratio, output_qsnr
 
-RUNS = (("11.5MB", "onnx"), ("14.4MB", "onnx"), ("11.5MB", "qnz"))
+RUNS = [(size, "onnx") for size in ("9MB", "11.5MB", "14.4MB")]
+RUNS += [(size, "qnz") for size in ("7.6MB", "9MB", "11.5MB")]
+NNC_QPS = (-22, -24, -26, -28)
+PLOT = ROOT / "docs" / "size_and_quality.svg"
 PEERS = {
     "onnxruntime dynamic int8": "dynamic",
     "onnxruntime static int8": "qdq",
@@ -24,21 +28,19 @@ PEERS = {
     "NNCF weights int8": "nncf_weights_int8",
     "NNCF weights int4": "nncf_weights_int4",
 }
-CURVE_MB = (8, 10, 11.5, 13, 14.4, 16, 18.3, 20, 23)
 
 
 def megabytes(path: Path) -> float:
     return path.stat().st_size / 1e6
 
 
-def minilm_rows(work: Path, curves: dict[str, list[dict]]) -> Iterator[list[object]]:
+def minilm_rows(work: Path) -> Iterator[list[object]]:
     data = models.data("minilm", "calib", 64)
     for size, suffix in RUNS:
         out = runnable = work / f"{size}.{suffix}"
         result, cost = compress(models.minilm(), out, "--data", data, "--max-size", size)
-        curves.setdefault(suffix, result["curve"])
         if suffix == "qnz":
-            runnable = work / "restored.onnx"
+            runnable = work / f"restored_{size}.onnx"
             measure.qanalyze("decompress", out, "-o", runnable)
         yield [
             f"`--max-size {size}`, .{suffix}",
@@ -56,12 +58,28 @@ def peer_rows() -> Iterator[list[object]]:
     files |= {label: peers.quantized("minilm", form) for label, form in PEERS.items()}
     for label, path in files.items():
         yield [label, megabytes(path), output_qsnr("minilm", path, "test", "prose")]
+    for qp in NNC_QPS:
+        path, size = nnc.minilm(qp)
+        yield [f"NNCodec, qp {qp}", size / 1e6, output_qsnr("minilm", path, "test", "prose")]
 
 
-def curve_rows(curves: dict[str, list[dict]]) -> Iterator[list[object]]:
-    for suffix, points in curves.items():
-        sizes, figures = ([point[key] for point in points] for key in ("bytes", "qsnr"))
-        yield [f".{suffix}", *(f"{np.interp(mb * 1e6, sizes, figures):.1f}" for mb in CURVE_MB)]
+def plot(ours: list[list], others: list[list]) -> None:
+    """Size against quality, from the rows of both tables."""
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    axes = figure.subplots(subplot_kw={"xlabel": "file size, MB", "ylabel": "output QSNR, dB"})
+    lines = {"qanalyze, ONNX": ".onnx", "qanalyze, archive": ".qnz", "NNCodec": "NNCodec"}
+    for label, mark in lines.items():
+        points = [row[1:3] for row in ours + others if mark in row[0]]
+        axes.plot(*zip(*points, strict=True), "o-", label=label)
+    for label, size, qsnr in others:
+        if label.startswith(("NNCF", "the published")):
+            axes.plot(size, qsnr, "s", color="0.35")
+            axes.annotate(label, (size, qsnr), (-7, -3), textcoords="offset points", ha="right")
+    axes.set_title("MiniLM (90 MB in float) on unseen text")
+    axes.grid(alpha=0.3)
+    axes.legend(loc="upper left")
+    figure.savefig(PLOT, metadata={"Date": None, "Creator": None})
+    print(f"![Output quality against file size]({PLOT.name})\n")
 
 
 def resnet_rows(work: Path) -> Iterator[list[object]]:
@@ -79,11 +97,11 @@ def main() -> None:
     parser.add_argument("--debugger", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        curves: dict[str, list[dict]] = {}
         header = ["MiniLM", "MB", "output dB", "reported dB", "seconds", "peak MB", "load time"]
-        measure.print_table(header, minilm_rows(Path(folder), curves))
-        measure.print_table(["MiniLM", "MB", "output dB"], peer_rows())
-        measure.print_table(["estimated dB at MB", *map(str, CURVE_MB)], curve_rows(curves))
+        ours, others = list(minilm_rows(Path(folder))), list(peer_rows())
+        plot(ours, others)
+        measure.print_table(header, ours)
+        measure.print_table(["MiniLM", "MB", "output dB"], others)
         measure.print_table(["ResNet-18", *header[1:4]], resnet_rows(Path(folder)))
     if arguments.debugger:
         print(f"Three runs of onnxruntime's debugger: {3 * peers.debugger().seconds:.0f} s.")

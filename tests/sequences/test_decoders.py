@@ -138,3 +138,16 @@ def test_tune_meets_a_metric_from_a_file_that_its_start_misses(decoder, run, tmp
         for m in (decoder, tmp_path / "tuned.onnx")
     )
     assert 0 < np.abs(x - y).mean() < 0.022
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_a_size_budget_keeps_the_logits_better_than_one_width(decoder, large, monkeypatch):
+    if large:
+        monkeypatch.setattr("qanalyze.graph.weights._LARGE_MODEL_ELEMENTS", 1)
+        monkeypatch.setattr("qanalyze.search.compression.hessians.HELD_BYTES", 1)
+    even = qanalyze.compress_weights(decoder, decoder_text(decoder), bits=4, quick=True)
+    size = even.bytes_after
+    spent = qanalyze.compress_weights(decoder, decoder_text(decoder), max_size=size, quick=True)
+    assert spent.bytes_after <= size
+    assert spent.verdict.qsnr > even.verdict.qsnr + 3
+    assert "perplexity" in {metric.name for metric in spent.verdict.metrics}

@@ -6,7 +6,6 @@ between two of them. So a *gate* is the Shape of such a result, and the next gat
 Each stage's bytes are sliced from its gate on, which is 0, and so wait for a pass of their own.
 """
 
-from bisect import bisect
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -18,8 +17,6 @@ STAGES = 8
 """The passes that are left fuse the layers."""
 LEAST_ELEMENTS = 1 << 22
 _END = 1 << 40
-_SHRINK = 0.75
-"""Each stage is smaller than the one before, as more of the memory holds decoded weights."""
 
 
 def stage_gates(writer: NodeWriter, sizes: Sequence[int]) -> list[ir.Value | None]:
@@ -29,9 +26,8 @@ def stage_gates(writer: NodeWriter, sizes: Sequence[int]) -> list[ir.Value | Non
         return [None] * len(sizes)
     gates: list[ir.Value | None] = []
     gate, stage = None, 0
-    ends = [total * (1 - _SHRINK**n) / (1 - _SHRINK**STAGES) for n in range(1, STAGES)]
     for size, done in zip(sizes, accumulate(sizes), strict=True):
-        if (due := bisect(ends, done - size)) > stage:
+        if (due := (done - size) * STAGES // total) > stage:
             gate, stage = _gate_after(writer, gate or writer.sizes(0)), due
         gates.append(gate)
     return gates

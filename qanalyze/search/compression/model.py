@@ -15,7 +15,7 @@ from qanalyze.evaluate.tasks.task import Task
 from qanalyze.evaluate.verdict import NO_DATA, Judge
 from qanalyze.graph.defaults import set_defaults_aside
 from qanalyze.graph.save import saved_size
-from qanalyze.graph.weights import is_large
+from qanalyze.graph.weights import is_large, tensor_bytes
 from qanalyze.results.compress import CurvePoint
 from qanalyze.results.validate import Score
 from qanalyze.results.verdict import Verdict
@@ -26,6 +26,9 @@ from qanalyze.rewrite.packed.decoder import opset_needed
 from qanalyze.rewrite.packed.model import pack_weights, unpack_weights
 from qanalyze.rewrite.prepare import lift_constants, prepare
 from qanalyze.search.compression.choice import TensorChoice
+
+_MOST_DECODED = 1 << 30
+"""Bytes of weights. A larger model decodes them on every run, which is slow but needs no room."""
 
 
 @dataclass(frozen=True)
@@ -78,10 +81,9 @@ class CompressedModel:
         self, context: ModelContext, output: Sequence[str], data: Dataset, task: Task | None = None
     ) -> tuple[Evaluation, Verdict]:
         """The written model against the float one. `output` is the user's `--output`."""
-        # Unoptimised, onnxruntime decodes on every run. A large model has no room for the
-        # decoded weights, so it runs that way only.
         large, names = is_large(self.source), context.outputs(output)
-        model = self.model if large else unpack_weights(self.model, context.runtime)[0]
+        has_room = tensor_bytes(self.source) <= _MOST_DECODED
+        model = unpack_weights(self.model, context.runtime)[0] if has_room else self.model
         decision = decision_of(context, output)
         wanted = {*names, *(tensor.name for tensor in decision.tensors)}
         if not wanted <= set(context.outputs()):

@@ -77,6 +77,36 @@ def test_rows_that_the_data_never_looks_up_are_as_good(archive):
     assert figures[1] == pytest.approx(figures[0], abs=0.7)
 
 
+def test_a_row_that_every_sample_looks_up_stays_exact():
+    nodes = [node("Gather", "table ids", "e"), node("MatMul", "e w", "y")]
+    weights = {"table": normal(4200, 16), "w": normal(16, 32, seed=1)}
+    source = kit.model(nodes, {"ids": (np.int64, ["n", 12])}, "y", weights)
+    ids = np.random.default_rng(0).integers(4200, size=(24, 12))
+    ids[:, 0] = 101
+    result = qanalyze.compress_weights(source, ids, max_size="16%", quick=True)
+    table = kit.stored(qanalyze.decompress(result.model).model)["table"]
+    assert kit.qsnr(weights["table"][101], table[101]) > 60
+    assert kit.qsnr(weights["table"], table) < 35
+
+
+@pytest.mark.parametrize("ending", ["ArgMax", "NonMaxSuppression"])
+def test_a_weight_that_only_decides_counts_beside_a_float_output(ending):
+    nodes = [node("MatMul", "x seen", "y"), node("MatMul", "x deciding", "scores")]
+    weights = {"seen": normal(96, 96), "deciding": normal(96, 96, seed=1)}
+    if ending == "ArgMax":
+        nodes.append(node("ArgMax", "scores", "chosen", axis=1))
+    else:
+        nodes += [
+            node("Reshape", "scores shape", "rows"),
+            node(ending, "boxes rows most", "chosen"),
+        ]
+        weights |= {"shape": np.array([1, 1, 96]), "most": np.array([5]), "boxes": normal(1, 96, 4)}
+    source = kit.model(nodes, {"x": [1, 96]}, {"y": None, "chosen": (np.int64, None)}, weights)
+    result = qanalyze.compress_weights(source, normal(32, 96), max_size=15_000, quick=True)
+    assert result["deciding"].output_qsnr is not None
+    assert result["deciding"].qsnr == pytest.approx(result["seen"].qsnr, abs=6)
+
+
 def test_a_pruned_tensor_keeps_its_zeros_and_goes_sparse():
     source = kit.dense(128)
     w = kit.stored(source)["w0"] * (normal(128, 128, seed=9) > 1.2)

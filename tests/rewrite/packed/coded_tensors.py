@@ -11,11 +11,15 @@ from qanalyze.rewrite.packed.planes import RADICES, Joining
 from tests import kit
 
 
+def subsets_along(bits):
+    """For [before, length, after] path bits, by the taps that the manual gives."""
+    padded = np.pad(bits, [(0, 0), (6, 0), (0, 0)])
+    earlier = [padded[:, 6 - back : 6 - back + bits.shape[1]] for back in range(7)]
+    return (earlier[2] ^ earlier[4]) + 2 * (earlier[0] ^ earlier[1] ^ earlier[6])
+
+
 def along_trellis(rng, paths, levels):
-    """Random indices that follow the trellis, from its taps as the manual gives them."""
-    bits = np.pad(rng.integers(2, size=paths), [(0, 0), (6, 0), (0, 0)])
-    earlier = [bits[:, 6 - back : 6 - back + paths[1]] for back in range(7)]
-    subsets = (earlier[2] ^ earlier[4]) + 2 * (earlier[0] ^ earlier[1] ^ earlier[6])
+    subsets = subsets_along(rng.integers(2, size=paths))
     return (4 * rng.integers(levels // 4, size=paths) + subsets).reshape(-1)
 
 

@@ -127,10 +127,18 @@ def test_a_later_version_asks_for_an_upgrade(path):
         load_archive(path)
 
 
-@pytest.mark.parametrize("name", ["archive_v1.qnz", "packed_v1.onnx"])
-def test_files_of_version_1_still_decode(name):
+@pytest.mark.parametrize(
+    ("name", "decoded"),
+    [
+        ("archive_v1.qnz", "packed_v1"),
+        ("packed_v1.onnx", "packed_v1"),
+        ("archive_v2.qnz", "archive_v2"),
+        ("packed_v2.onnx", "packed_v2"),
+    ],
+)
+def test_files_of_every_version_still_decode(name, decoded):
     found = kit.stored(qanalyze.decompress(FORMATS / name).model)
-    with np.load(FORMATS / "packed_v1_decoded.npz") as wanted:
+    with np.load(FORMATS / f"{decoded}_decoded.npz") as wanted:
         assert set(found) == set(wanted)
         for key, array in wanted.items():
             np.testing.assert_array_equal(found[key], array)
