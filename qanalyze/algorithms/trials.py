@@ -151,8 +151,8 @@ class RecipeTrials:
         return self.simulator.calibration.gather(statistics, label, self.check)
 
     def make_room(self) -> None:
-        """Ahead of a step that changes every weight: a large model forgets their sessions."""
-        if self.context.runtime.lean:
+        """Ahead of a step that changes every weight: a sizeable model forgets their sessions."""
+        if self.context.is_sizeable:
             self._alone.clear()
             self.runner.sessions.forget()
             release_memory()

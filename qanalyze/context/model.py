@@ -61,6 +61,9 @@ def tensor_of(output: ir.Value) -> str:
     return name_of(node.inputs[0] if node and (narrow or node.op_type == "ZipMap") else output)
 
 
+_SIZEABLE_BYTES = 1 << 26
+
+
 class ModelContext:
     """The float model of one call. Each part is made, or taken from the cache, when first used."""
 
@@ -126,6 +129,11 @@ class ModelContext:
     def fingerprint(self) -> str:
         """What a recipe knows the model by."""
         return self.cache.get("fingerprint", self.loaded, lambda: fingerprint(self.loaded.model))
+
+    @property
+    def is_sizeable(self) -> bool:
+        """Whether giving memory back between the phases of work is worth its time."""
+        return self.runtime.lean or self.loaded.size > _SIZEABLE_BYTES
 
     def require_float(self, model: ir.Model | None = None) -> None:
         """Refuse a model that is quantized already, judging by `prepared` or the form given."""

@@ -75,7 +75,7 @@ def repaired_recipe(context: ModelContext, options: Mapping[str, Any]) -> tuple[
     key = context.reference, context.fit, context.padding, snapshot(start), steps
     made, more = context.cache.get("default", key, make)
     made = snapshot(made)
-    if context.runtime.lean:
+    if context.is_sizeable:
         release_memory()
     excluded = {
         n: o
