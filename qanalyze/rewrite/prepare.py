@@ -1,5 +1,7 @@
 """Bringing a model into the plain form that every analysis starts from."""
 
+from collections.abc import Iterable
+
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, ShapeInferencePass
 
@@ -45,13 +47,21 @@ def _declare_scan_ranks(model: ir.Model) -> None:
     """onnxruntime needs the ranks of a Scan's results, and cannot infer them in a segment."""
     scans = (node for node in all_nodes(model.graph) if is_op(node, "Scan"))
     results = [value for node in scans for body in subgraphs(node) for value in body.outputs]
-    if open_results := [value for value in results if value.shape is None]:
-        inferred = model.clone()
-        infer_shapes(inferred)
-        values = values_by_name(inferred.graph)
-        for value in open_results:
-            if (found := values[name_of(value)]).shape is not None:
-                value.type, value.shape = found.type, ir.Shape([None] * len(found.shape))
+    for value in declare_shapes(model, results):
+        value.shape = ir.Shape([None] * len(value.shape or ()))
+
+
+def declare_shapes(model: ir.Model, values: Iterable[ir.Value]) -> list[ir.Value]:
+    """Give those of `values` that have no shape the one that ONNX infers, and return them."""
+    if not (lacking := [value for value in values if value.shape is None]):
+        return []
+    inferred = model.clone()
+    infer_shapes(inferred)
+    known = values_by_name(inferred.graph)
+    declared = [value for value in lacking if known[name_of(value)].shape is not None]
+    for value in declared:
+        value.type, value.shape = known[name_of(value)].type, known[name_of(value)].shape
+    return declared
 
 
 def infer_shapes(model: ir.Model) -> None:

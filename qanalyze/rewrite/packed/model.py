@@ -27,6 +27,7 @@ from qanalyze.rewrite.packed.rows import (
     stays_packed,
 )
 from qanalyze.rewrite.packed.staging import stage_gates
+from qanalyze.rewrite.prepare import declare_shapes
 
 VERSION_KEY = "qanalyze.packed"
 VERSIONS = "1", "2"
@@ -44,6 +45,9 @@ def pack_weights(model: ir.Model, coded: Mapping[str, Coded]) -> tuple[ir.Model,
         return copy, {}
     values, writer = values_by_name(copy.graph), NodeWriter(opset_of(copy), Names(copy.graph).fresh)
     whole = [name for name in coded if not stays_packed(values[name], coded[name], writer.opset)]
+    # The runtime cannot infer the shape of decoded rows, and its fusions need it.
+    gathers = (node for name in coded.keys() - set(whole) for node in values[name].consumers())
+    declare_shapes(copy, [node.outputs[0] for node in gathers])
     gates = dict(zip(whole, stage_gates(writer, [coded[n].size for n in whole]), strict=True))
     sizes, placed = {}, set()
     for name, tensor in coded.items():

@@ -66,6 +66,13 @@ def test_onnxruntime_never_holds_the_float_table(tmp_path):
         qanalyze.compress_weights(result.model)
 
 
+def test_decoded_rows_declare_the_shape_that_fusions_need():
+    nodes = [kit.node("Gather", "table ids", "e"), kit.node("Relu", "e", "y")]
+    source = kit.model(nodes, {"ids": (np.int64, ["n", 5])}, "y", {"table": kit.normal(512, 64)})
+    declared = qanalyze.compress_weights(source, quick=True).model.graph.value_info
+    assert kit.info("e", ["n", 5, 64]) in declared
+
+
 def test_two_branches_share_one_packed_table():
     table = kit.normal(512, 64)
     source = kit.merged(looking_up(table))
