@@ -124,10 +124,10 @@ def main() -> None:
         measure.print_table(header, running_rows(work / "minilm.onnx"))
     names = sorted((row.name for row in restored.tensors), key=lambda name: before[name].size)
     rows, spent, timed = [], 0.0, 0
-    for name in (names[1], names[len(names) // 2], names[-5], names[-2]):
+    plain = [name for name in names if np.unique(after[name]).size <= 256]  # without scales
+    for name in (plain[1], plain[len(plain) // 2], plain[-5], plain[-2]):
         values = before[name].reshape(-1)
         levels = np.unique(after[name]).size
-        assert levels <= 256, f"{name} has channel scales"
         labels, centroids = kmeans1d.cluster(values.astype(np.float64), levels)
         ours, best = qsnr(before[name], after[name]), qsnr(values, np.array(centroids)[labels])
         took, reached = scikit_search(values)

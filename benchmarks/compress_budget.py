@@ -18,7 +18,7 @@ from benchmarks.compress import compress, load_ratio, output_qsnr
 
 RUNS = [(size, "onnx") for size in ("9MB", "11.5MB", "14.4MB")]
 RUNS += [(size, "qnz") for size in ("7.6MB", "9MB", "11.5MB")]
-NNC_QPS = (-22, -24, -26, -28)
+NNC_QPS = (-24, -28, -32)
 PLOT = ROOT / "docs" / "size_and_quality.svg"
 PEERS = {
     "onnxruntime dynamic int8": "dynamic",
