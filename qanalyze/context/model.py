@@ -38,6 +38,7 @@ from qanalyze.results.base import Skipped
 from qanalyze.rewrite.branches import find_branches, inline_branches
 from qanalyze.rewrite.lowering import lower
 from qanalyze.rewrite.packed.archive import is_archive, load_archive
+from qanalyze.rewrite.packed.model import is_packed, unpack_weights
 from qanalyze.rewrite.prepare import prepare
 
 RANDOM_NOTE = "The inputs are seeded random numbers. Pass real samples with --data."
@@ -169,7 +170,13 @@ class ModelContext:
     @cached_property
     def prepared(self) -> ir.Model:
         """The model in its plain form, with its control flow."""
-        make = partial(prepare, self.loaded.model, self.runtime)
+
+        def make() -> ir.Model:
+            model = self.loaded.model
+            if is_packed(model):
+                model = unpack_weights(model, self.runtime)[0]
+            return prepare(model, self.runtime)
+
         return self.cache.get("prepared", (self.loaded, self.runtime), make)
 
     @cached_property

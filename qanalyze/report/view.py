@@ -90,6 +90,8 @@ class Facts:
     title: str
     lines: Sequence[tuple[str, str]]
     tone: Tone = "plain"
+    finding: int | None = None
+    """The place, in the result's findings, of the one that this tells of."""
 
 
 Block = Table | Text | Facts

@@ -29,8 +29,8 @@ _READ_CONSTANTS = ("Gather", "BatchNormalization", "Clip", "LSTM", "GRU", "RNN")
 def prepare(model: ir.Model, runtime: Runtime | None = None) -> ir.Model:
     """A copy without functions, dead nodes or Constant nodes: all constants are initializers.
 
-    With a `runtime`, weights that the graph computes from constants (behind Cast or Transpose,
-    or decoded from a codebook) become initializers too, under the name that their user reads.
+    With a `runtime`, weights that the graph computes from constants (behind Cast or Transpose)
+    become initializers too, under the name that their user reads.
     """
     copy = model.clone()
     inline_functions(copy)

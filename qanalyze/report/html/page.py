@@ -1,7 +1,6 @@
 """A result's blocks, laid out as the report or as a notebook's summary."""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -99,8 +98,7 @@ def _live_parts(result: Result) -> dict[str, Any]:
 
 
 def _finding_index(block: Block) -> int | None:
-    found = re.match(r"Finding (\d+):", block.title) if isinstance(block, Facts) else None
-    return int(found[1]) - 1 if found else None
+    return block.finding if isinstance(block, Facts) else None
 
 
 def _is_detail(block: Block) -> bool:

@@ -23,7 +23,7 @@ def finding_blocks(findings: Sequence[Finding]) -> list[Block]:
         lines = [("seen", finding.evidence), *at, ("fix", first)]
         lines += [("", line) for line in rest]
         untried = "" if finding.tried else " (untried)"
-        blocks.append(Facts(f"Finding {rank}: {finding.cause}{untried}", lines, "warn"))
+        blocks.append(Facts(f"Finding {rank}: {finding.cause}{untried}", lines, "warn", rank - 1))
     return blocks
 
 

@@ -11,6 +11,7 @@ from qanalyze.execute.resuming import NodeSession
 from qanalyze.execute.runtime import Runtime
 from qanalyze.graph.operators import is_op
 from qanalyze.graph.traverse import ancestors, name_of
+from qanalyze.graph.weights import constant
 from qanalyze.metrics.figures import Array
 from qanalyze.rewrite.packed import lookups
 from qanalyze.rewrite.packed.decoder import group_offsets
@@ -30,7 +31,10 @@ def stays_packed(table: ir.Value, coded: Coded, opset: int) -> bool:
         return False
     rows, width = coded.shape
     by_rows = [
-        is_op(node, "Gather") and position == 0 and node.attributes.get_int("axis", 0) in (0, -2)
+        is_op(node, "Gather")
+        and position == 0
+        and node.attributes.get_int("axis", 0) in (0, -2)
+        and constant(node.inputs[1]) is None
         for node, position in table.uses()
     ]
     return (

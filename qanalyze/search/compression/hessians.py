@@ -1,4 +1,4 @@
-"""The Hessian of each weight, gathered for as many weights as fit in memory."""
+"""The Hessian of each weight: all at once if they fit in memory, or else a few layers at a time."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -94,7 +94,7 @@ class HessianCollector:
             return None
         counts = np.zeros(rows, np.int64)
         for ids in (batch.feed[name] for batch in self._split.fit for name in names):
-            counts += np.bincount(np.ravel(ids) % rows, minlength=rows)
+            counts += np.bincount(np.ravel(ids).astype(np.intp) % rows, minlength=rows)
         most = np.argsort(-counts, kind="stable")[: int(_MOST_FREQUENT * rows)]
         return np.asarray(
             most[counts[most] >= max(_FREQUENT_SHARE * counts.sum(), _FREQUENT_COUNT)]

@@ -73,6 +73,32 @@ def test_decoded_rows_declare_the_shape_that_fusions_need():
     assert kit.info("e", ["n", 5, 64]) in declared
 
 
+def test_a_table_read_at_constant_places_comes_back_whole():
+    nodes = [kit.node("Gather", "table places", "e"), kit.node("Add", "x e", "y")]
+    weights = {"table": kit.normal(512, 64), "places": np.arange(4)}
+    result = qanalyze.compress_weights(kit.model(nodes, {"x": [4, 64]}, "y", weights), quick=True)
+    table = kit.stored(qanalyze.decompress(result.model).model)["table"]
+    assert kit.qsnr(weights["table"], table) == pytest.approx(result["table"].qsnr, abs=0.01)
+
+
+def test_a_packed_model_is_quantized_like_the_one_that_it_decodes_to(monkeypatch):
+    monkeypatch.setattr(staging, "LEAST_ELEMENTS", 0)
+    nodes = [kit.node("Gather", "table ids", "e"), kit.node("MatMul", "e v", "h")]
+    nodes.append(kit.node("MatMul", "h w", "y"))
+    weights = {
+        n: kit.normal(rows, 64, seed=rows) for n, rows in (("table", 512), ("v", 64), ("w", 64))
+    }
+    source = kit.model(nodes, {"ids": (np.int64, ["n", 5])}, "y", weights)
+    packed, ids = qanalyze.compress_weights(source, quick=True).model, np.arange(40).reshape(8, 5)
+    assert "If" in kit.op_types(packed)
+    found, wanted = (
+        qanalyze.stats(model, ids, plain=True, quick=True)
+        for model in (packed, qanalyze.decompress(packed).model)
+    )
+    assert (found.nodes, found.weights) == (wanted.nodes, wanted.weights)
+    assert qanalyze.validate(source, packed, ids, quick=True).verdict.qsnr > 20
+
+
 def test_two_branches_share_one_packed_table():
     table = kit.normal(512, 64)
     source = kit.merged(looking_up(table))
