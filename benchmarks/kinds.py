@@ -10,6 +10,7 @@ import onnx
 
 import qanalyze
 from benchmarks import exports, measure, models, oracle
+from qanalyze.context.model import ModelContext
 
 SAMPLES = 4
 
@@ -40,6 +41,10 @@ def rows(names: list[str]) -> Iterator[list[object]]:
             packed = qanalyze.compress_weights(model, feeds, mask="none")
             packed.save(written)
             said = {row.name: row.qsnr for row in packed.outputs if row.qsnr is not None}
+            if packed.search_samples:  # the guard chose on half of them, and judged on the rest
+                context = ModelContext(model, feeds)
+                held_out = context.holdout.split(context.data, len(feeds) // 2).held_out
+                feeds = [batch.feed for batch in held_out]
             gaps.append(oracle.gap(said, oracle.qsnr(model, written, feeds, list(said))))
         sizes = [
             size / 1e6 for size in (result.bytes_before, result.bytes_after, packed.bytes_after)
