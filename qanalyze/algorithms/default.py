@@ -31,6 +31,7 @@ from qanalyze.data.split import thinned
 from qanalyze.errors import listing
 from qanalyze.evaluate.evaluation import Evaluation, gain
 from qanalyze.evaluate.evaluator import Evaluator
+from qanalyze.parallel import in_parallel
 from qanalyze.progress import remarking
 from qanalyze.quant.calibrators import calibrated_range, squared_error
 from qanalyze.quant.plan import NodeQuantConfig, QuantPlan
@@ -162,7 +163,9 @@ class _Pipeline:
     def _rescale(self) -> list[dict[Statistic[Any], Any]] | None:
         """Returns the histograms, if its pass has gathered those of the model that is kept."""
         trials, recipe = self._trials, self.made.recipe
-        found = [scales for site in self._sites if (scales := choose_scales(site, *self._channels))]
+        workers = trials.context.runtime.weight_workers
+        chosen = in_parallel(lambda x, _: choose_scales(x, *self._channels), self._sites, workers)
+        found = list(filter(None, chosen))
         self._channels = []
         if not found:
             return None

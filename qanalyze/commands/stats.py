@@ -12,6 +12,7 @@ from qanalyze.context.trial import checked_file
 from qanalyze.evaluate.nodes.measure import measure_nodes
 from qanalyze.evaluate.nodes.rows import units_up_to
 from qanalyze.evaluate.nodes.settings import MeasureSettings
+from qanalyze.execute.trial import prepare_trial
 from qanalyze.graph.names import as_list
 from qanalyze.matching.simulated import simulated_candidate
 from qanalyze.results.schemes import SchemesResult
@@ -21,6 +22,7 @@ from qanalyze.results.stats import StatsResult
 def run(context: ModelContext, options: StatsOptions) -> StatsResult | SchemesResult:
     """One result, or one for each of several schemes."""
     settings = MeasureSettings.of(options)
+    prepare_trial()
     context.require_float()
     schemes: list[str | None] = [*as_list(options["scheme"])] or [None]
     for scheme in schemes:  # every mistake shows before the work starts

@@ -126,6 +126,11 @@ class Dataset:
         return np.add.reduceat(self._kept, self._firsts[:-1], dtype=np.int64)[indices]
 
     @property
+    def has_whole_batches(self) -> bool:
+        """Whether no batch was cut down to some of its samples."""
+        return bool(self.samples == self.source.sizes[np.asarray(self._indices, np.intp)].sum())
+
+    @property
     def firsts(self) -> frozenset[int]:
         """The first sample of each batch, which identifies the batch."""
         firsts = self._firsts[np.asarray(self._indices, np.intp)]

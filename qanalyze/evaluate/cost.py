@@ -36,7 +36,7 @@ class ComputeCosts:
         self.runs: dict[str, float] = defaultdict(float)
         """More than one in a loop."""
         top = [unit for unit in self._units if unit.head.graph is reference.model.graph]
-        for frame in frames(reference, data, context.padding):
+        for frame in frames(reference, data, context.padding, ahead=True):
             shapes = {name: layout.shape for name, layout in frame.layouts.items()}
             for unit in top:
                 self._count(unit, shapes, 1 / data.samples)

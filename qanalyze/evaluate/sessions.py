@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Collection, Sequence
+from threading import Lock
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -30,6 +31,7 @@ class NodeSessions:
         self._given = (reference.varying & reference.stage.keys()) | reference.constants.keys()
         self._given |= simulator.placement.varying - reference.varying
         self._converted: dict[int, tuple[ir.Model, dict[str, ir.Value]]] = {}
+        self._converting = Lock()
         self._made: dict[Any, NodeSession] = {}
         self._weights: WeakValueDictionary[Any, Any] = WeakValueDictionary()
 
@@ -95,7 +97,8 @@ class NodeSessions:
 
     def _at_opset(self, opset: int) -> tuple[ir.Model, dict[str, ir.Value]]:
         opset = max(opset, opset_of(self._simulator.model))
-        if opset not in self._converted:
-            model = inline_branches(self._simulator.at_opset(opset), self._simulator.branches)
-            self._converted[opset] = model, values_by_name(model.graph)
+        with self._converting:
+            if opset not in self._converted:
+                model = inline_branches(self._simulator.at_opset(opset), self._simulator.branches)
+                self._converted[opset] = model, values_by_name(model.graph)
         return self._converted[opset]

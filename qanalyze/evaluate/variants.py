@@ -47,6 +47,7 @@ class VariantRunner:
         self.sessions = NodeSessions(simulator, outputs)
         self.check = check
         reference = simulator.reference
+        self._workers = reference.runtime.weight_workers
         self._stage_of: dict[str, int] = {}
         self._owner = {name: name_of(top) for name, top in simulator.placement.holder.items()}
         """A node inside an If, a Loop or a Scan runs in the stage of that."""
@@ -86,9 +87,12 @@ class VariantRunner:
         staged = defaultdict(list)
         for unit in (unit for unit in units if self.reaches(unit.name)):
             staged[self._owner.get(unit.name, unit.name)].append(unit)
-        return {
-            name: (self.sessions.of_units(name, held, recipe),) for name, held in staged.items()
-        }
+        made = in_parallel(
+            lambda name, _: (self.sessions.of_units(name, staged[name], recipe),),
+            staged,
+            self._workers if len(staged) > 1 else 1,
+        )
+        return dict(zip(staged, made, strict=True))
 
     def measure(
         self,

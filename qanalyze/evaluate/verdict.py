@@ -182,7 +182,7 @@ class Judge(Observer[VerdictSums]):
         self.exhibits: Exhibits | None = None
         """Set it to keep the worst samples."""
         self._counted: frozenset[int] | None = None
-        """The batches that count, where others run only to bring a stream that far."""
+        """The batches that count, where others run for other observers or to bring a stream on."""
         self._integers = [name for name in decision.integers if name in has]
         names = [*(tensor.name for tensor in self._tensors), *self._integers]
         self._names = [name for name in names if name in has]
@@ -231,6 +231,8 @@ class Judge(Observer[VerdictSums]):
         pairs = dict(zip(self._names, sides, strict=True))
         simulated = dict(zip(self._names, values[each - 1 :: each], strict=True))
         step, counts = frame.batch.step, self._counted is None or frame.batch.first in self._counted
+        if step is None and not counts:
+            return
         sums.samples += frame.batch.size * counts
         sums.streams += step is not None and not step.index and bool(self._context.options.states)
         for _, found in pairs.values():
@@ -299,8 +301,11 @@ class Judge(Observer[VerdictSums]):
         if part is not None and self._vendor is not None and self._vendor.is_simulator:
             most = max(1, _MOST_SIMULATED * len(part) // part.samples)
             part = part.subset(range(min(most, len(part)))) if part.steps else thinned(part, most)
+        self._counted = None
         if part is not None and part.steps is not None:
             self._counted, part = part.firsts, part.from_the_start()
+        elif part is not None and self._runs_anyway(part, observers):
+            self._counted, part = part.firsts, data
 
         def run(batches: Dataset, who: Sequence[Observer[Any]], label: str) -> dict[Any, Any]:
             every = {**(graphs or {}), **self.graphs} if batches is data else self.graphs
@@ -316,6 +321,11 @@ class Judge(Observer[VerdictSums]):
         is_whole = data.samples == context.data.samples
         sums.void = _RANDOM if data.random else _BLANK if is_whole and data.is_blank else None
         return found, sums
+
+    def _runs_anyway(self, part: Dataset, observers: Sequence[Observer[Any]]) -> bool:
+        """Whether the observers' pass has the graphs and the batches to judge."""
+        read = {graph for observer in observers for graph, _ in observer.keys}
+        return read >= self.graphs.keys() and part.has_whole_batches
 
     def measure(
         self,

@@ -205,8 +205,9 @@ def collect(
 
 
 def frames(
-    reference: Reference, batches: Iterable[Batch], padding: Padding | None
+    reference: Reference, batches: Iterable[Batch], padding: Padding | None, *, ahead: bool = False
 ) -> Iterator[Frame]:
-    """Each batch with the shape and layout of every tensor."""
+    """Each batch with the shape and layout of every tensor. `ahead` is as for `collect`."""
     last = [(REFERENCE, name) for name in sorted(reference.stage, key=reference.stage.__getitem__)]
-    return (frame for _, frame in collect(reference, last[-1:], batches, padding=padding))
+    done = collect(reference, last[-1:], batches, padding=padding, ahead=ahead)
+    return (frame for _, frame in done)

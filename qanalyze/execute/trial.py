@@ -56,6 +56,12 @@ def trial_run(model: ir.Model | PathLike, runtime: Runtime, feed: Feed | None) -
             stop_workers([worker])
 
 
+def prepare_trial() -> None:
+    """Have a child ready for the next trial. It starts up while this process works."""
+    if not (idle := _idle_workers(os.getpid())):
+        idle.append(start_worker("trial_worker"))
+
+
 @cache
 def _idle_workers(process: int) -> list[subprocess.Popen[bytes]]:
     """By process, as a forked one must not share its parent's pipes."""
