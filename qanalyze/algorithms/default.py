@@ -33,7 +33,7 @@ from qanalyze.evaluate.evaluation import Evaluation, gain
 from qanalyze.evaluate.evaluator import Evaluator
 from qanalyze.parallel import in_parallel
 from qanalyze.progress import remarking
-from qanalyze.quant.calibrators import calibrated_range, squared_error
+from qanalyze.quant.calibrators import calibrated_range, squared_errors
 from qanalyze.quant.plan import NodeQuantConfig, QuantPlan
 from qanalyze.quant.simulate import Simulator
 from qanalyze.recipes.formats import FLOAT, Format
@@ -163,7 +163,7 @@ class _Pipeline:
     def _rescale(self) -> list[dict[Statistic[Any], Any]] | None:
         """Returns the histograms, if its pass has gathered those of the model that is kept."""
         trials, recipe = self._trials, self.made.recipe
-        workers = trials.context.runtime.weight_workers
+        workers = trials.context.weight_workers
         chosen = in_parallel(lambda x, _: choose_scales(x, *self._channels), self._sites, workers)
         found = list(filter(None, chosen))
         self._channels = []
@@ -196,9 +196,11 @@ class _Pipeline:
         for name, format in sources.items():
             seen, other = (part.get(TensorHistogram(name)) for part in (train, validation))
             if seen and other and seen.total > seen.zeros and other.total > other.zeros:
-                old, error = recipe.ranges[name], squared_error(other, format)
+                old = recipe.ranges[name]
                 new = calibrated_range(seen, format, "mse", recipe.percentile)
-                if error((new.low, new.high)) < _LEAST_CLIPPING_GAIN * error(old.bounds(format)):
+                both = old.bounds(format), (new.low, new.high)
+                before, after = squared_errors(other, format, both)
+                if after < _LEAST_CLIPPING_GAIN * before:
                     ranges[name] = Range(
                         new.low, new.high, format.bits, old.seen or (old.low, old.high)
                     )

@@ -19,6 +19,7 @@ from qanalyze.errors import DataError
 from qanalyze.recipes.recipe import Recipe
 
 T = TypeVar("T")
+_MOST_RECENT = 4
 
 
 class Cache:
@@ -48,8 +49,15 @@ class Cache:
         self._slots[slot] = key, made, list(map(_file_stamp, files(made)))
         return made
 
+    def recent(self, slot: str, source: Any, key: Any, make: Callable[[], T]) -> T:
+        """Like `get`, for small values: a few from one `source` are kept, and forks add to them."""
+        kept: list[tuple[Any, T]] = self.get(slot, source, list)
+        found = next((pair for pair in kept if pair[0] == key), None) or (key, make())
+        kept[:] = [*(pair for pair in kept if pair is not found), found][-_MOST_RECENT:]
+        return found[1]
+
     def fork(self) -> Self:
-        """A cache that starts with the same values. What it makes later leaves these alone."""
+        """A cache that starts with the same values. What `get` makes there leaves these alone."""
         other = copy.copy(self)
         other._slots = dict(self._slots)
         return other

@@ -62,7 +62,9 @@ def tensor_of(output: ir.Value) -> str:
     return name_of(node.inputs[0] if node and (narrow or node.op_type == "ZipMap") else output)
 
 
-_SIZEABLE_BYTES = 1 << 26
+_SMALL_BYTES, _SIZEABLE_BYTES = 1 << 23, 1 << 26
+_MOST_WEIGHT_WORKERS = 4
+"""Each holds a few copies of its weight."""
 
 
 class ModelContext:
@@ -135,6 +137,12 @@ class ModelContext:
     def is_sizeable(self) -> bool:
         """Whether giving memory back between the phases of work is worth its time."""
         return self.runtime.lean or self.loaded.size > _SIZEABLE_BYTES
+
+    @property
+    def weight_workers(self) -> int:
+        """How many weights to work on at once. Small ones would only fight over the interpreter."""
+        is_medium = self.loaded.size > _SMALL_BYTES and not self.runtime.lean
+        return min(self.runtime.workers, _MOST_WEIGHT_WORKERS) if is_medium else 1
 
     def require_float(self, model: ir.Model | None = None) -> None:
         """Refuse a model that is quantized already, judging by `prepared` or the form given."""

@@ -18,7 +18,7 @@ from qanalyze.graph.names import Names
 from qanalyze.graph.operators import is_op, operator
 from qanalyze.graph.traverse import all_nodes, ancestors, input_at, name_of, values_by_name
 from qanalyze.graph.weights import constant
-from qanalyze.results.bench import FloatNode
+from qanalyze.results.bench import DECODED_AT_LOAD, FLOAT_ACTIVATIONS, NOT_QUANTIZED, FloatNode
 from qanalyze.rewrite.branches import find_branches, inline_branches
 from qanalyze.rewrite.prepare import inline_functions
 
@@ -122,7 +122,7 @@ def _reason(node: ir.Node, kernels: Sequence[ir.Node], folded: Collection[ir.Nod
     types = [_integer_type(value) for value in sides]
     if not any(t for t, is_weight in zip(types, stored, strict=True) if not is_weight):
         weight = next((v for v, is_weight in zip(sides, stored, strict=True) if is_weight), None)
-        return "it multiplies two float activations" if weight is None else _of_weight(weight)
+        return FLOAT_ACTIVATIONS if weight is None else _of_weight(weight)
     if not is_op(node, "Conv", "Gemm", "MatMul"):
         return f"onnxruntime has no integer {node.op_type} for quantizers to fuse into"
     if None in types:
@@ -139,8 +139,8 @@ def _of_weight(weight: ir.Value) -> str:
         return "only its weight is quantized, and it is decoded in every run"
     casts = (constant(node.inputs[0]) for node in makers if is_op(node, "Cast"))
     if any(array is not None and array.itemsize < 4 and array.size > 1 for array in casts):
-        return "only its weight is quantized, and it is decoded at load"
-    return "it is not quantized"
+        return DECODED_AT_LOAD
+    return NOT_QUANTIZED
 
 
 def _why_unfused(node: ir.Node, kernels: Sequence[ir.Node]) -> str:

@@ -47,7 +47,7 @@ class VariantRunner:
         self.sessions = NodeSessions(simulator, outputs)
         self.check = check
         reference = simulator.reference
-        self._workers = reference.runtime.weight_workers
+        self._workers = simulator.context.weight_workers
         self._stage_of: dict[str, int] = {}
         self._owner = {name: name_of(top) for name, top in simulator.placement.holder.items()}
         """A node inside an If, a Loop or a Scan runs in the stage of that."""

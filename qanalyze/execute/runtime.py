@@ -88,11 +88,6 @@ class Runtime:
         return min(len(affinity(0)) if affinity else os.cpu_count() or 1, 16)
 
     @property
-    def weight_workers(self) -> int:
-        """How many weights may be worked on at once. Each takes a few copies of itself."""
-        return 1 if self.lean else min(self.workers, 4)
-
-    @property
     def parallel_bytes(self) -> int:
         """Batches run side by side only as far as their live tensors fit in this."""
         return PARALLEL_BYTES // (8 if self.lean else 1)

@@ -1,6 +1,6 @@
 """Calibrators: each chooses a tensor's range from its histogram."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -25,27 +25,29 @@ def _percentile(histogram: Histogram, percentile: float) -> Bounds:
     return (low, high) if low or high else (histogram.min, histogram.max)
 
 
-def squared_error(histogram: Histogram, format: Format) -> Callable[[Bounds], float]:
-    """What gives the error of a histogram's values under a range."""
+def squared_errors(histogram: Histogram, format: Format, ranges: Sequence[Bounds]) -> Array:
+    """The error of a histogram's values under each of some ranges."""
     centres, counts = _filled(histogram)
-
-    def error(bounds: Bounds) -> float:
-        grid = Grid.fit(format, *bounds)
-        step = float(grid.scale)
-        if format.type != "int" or step >= _BINS_IN_A_STEP * histogram.width:
-            return float(counts @ (centres - grid.round_trip(centres)) ** 2)
-        beyond = centres - np.clip(centres, *grid.bounds)
-        return float(counts @ np.where(beyond == 0, step**2 / 12, beyond**2))
-
-    return error
+    lows, highs = np.transpose(ranges)
+    grid = Grid.fit(format, lows, highs, axis=0)
+    errors = (centres - grid.round_trip(np.tile(centres, (len(ranges), 1)))) ** 2
+    step = grid.scale.astype(np.float64)[:, None]
+    is_fine = step < _BINS_IN_A_STEP * histogram.width
+    if format.type == "int" and is_fine.any():
+        ends = ((end - grid.zero_point[:, None]) * step for end in format.limits)
+        beyond = centres - np.clip(centres, *ends)
+        errors = np.where(is_fine, np.where(beyond == 0, step**2 / 12, beyond**2), errors)
+    return np.asarray((errors * counts).sum(axis=1))
 
 
 def _mse(histogram: Histogram, format: Format) -> Bounds:
-    error = squared_error(histogram, format)
-    low, high = min(_narrowed(histogram), key=error)
+    def best(ranges: Sequence[Bounds]) -> Bounds:
+        return ranges[int(squared_errors(histogram, format, ranges).argmin())]
+
+    low, high = best(_narrowed(histogram))
     if not format.symmetric and histogram.min < 0 < histogram.max:
-        high = min((histogram.max * s for s in _SHARES), key=lambda end: error((low, end)))
-        low = min((histogram.min * s for s in _SHARES), key=lambda end: error((end, high)))
+        low, high = best([(low, histogram.max * share) for share in _SHARES])
+        low, high = best([(histogram.min * share, high) for share in _SHARES])
     return low, high
 
 

@@ -4,6 +4,11 @@ from dataclasses import dataclass
 
 from qanalyze.results.base import Result
 
+NOT_QUANTIZED = "it is not quantized"
+FLOAT_ACTIVATIONS = "it multiplies two float activations"
+DECODED_AT_LOAD = "only its weight is quantized, and it is decoded at load"
+"""The reasons for which a node runs just as it does in the float model."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class FloatNode:

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qanalyze
+from qanalyze.algorithms import default
 from qanalyze.cli.main import COMMANDS
 from qanalyze.context import model as context
 from qanalyze.errors import DataError, OptionError
@@ -76,10 +77,20 @@ def test_later_calls_neither_load_nor_calibrate_again(monkeypatch):
     monkeypatch.setattr(PairedExecutor, "run", lambda s, b: passes.append(1) or run(s, b))
     analyzer = qanalyze.Analyzer(kit.dense(depth=3), normal(8, 16))
     first = analyzer.stats()
-    assert (len(loads), len(passes)) == (1, 3)  # to calibrate, to measure and to judge
+    assert (len(loads), len(passes)) == (1, 2)  # to calibrate, and to measure and judge
     analyzer.stats(exclude=first.nodes[-1].name)
     analyzer.inspect(first.nodes[0].name)
-    assert (len(loads), len(passes)) == (1, 5)
+    assert (len(loads), len(passes)) == (1, 3)
+
+
+def test_a_return_to_an_earlier_scheme_makes_no_new_default(monkeypatch):
+    made, make = [], default.make_default
+    monkeypatch.setattr(default, "make_default", lambda *given: made.append(1) or make(*given))
+    analyzer = qanalyze.Analyzer(kit.dense(depth=3), normal(16, 16))
+    first, other, again = (analyzer.stats(scheme=name) for name in ("int8", "w4a8", "int8"))
+    assert len(made) == 2
+    assert same(again, first)
+    assert other.output_qsnr < first.output_qsnr
 
 
 @pytest.mark.parametrize("change", ["model", "data", "folder", "recipe", "weights beside"])

@@ -37,17 +37,18 @@ def batches_trimmed(monkeypatch, command, model, **options):
 
 
 @pytest.mark.parametrize(
-    ("command", "options", "passes"),
+    ("command", "options", "count"),
     [
-        (qanalyze.stats, {}, 2),
-        (qanalyze.stats, {"calibrator": "mse", "ops": "default,Add,Softmax"}, 2),
-        (qanalyze.stats, {"threads": 1, "scheme": "w4"}, 1),
-        (qanalyze.quantize, {}, 2),
-        (qanalyze.ranges, {}, 1),
+        (qanalyze.stats, {}, 11 + 15),
+        (qanalyze.stats, {"calibrator": "mse", "ops": "default,Add,Softmax"}, 11 + 15),
+        (qanalyze.stats, {"threads": 1, "scheme": "w4"}, 15),
+        (qanalyze.quantize, {}, 11 + 15),
+        (qanalyze.ranges, {}, 15),
     ],
 )
-def test_every_short_sample_is_trimmed_and_no_figure_changes(monkeypatch, command, options, passes):
-    assert batches_trimmed(monkeypatch, command, padded.attention(), **options) == 15 * passes
+def test_every_short_sample_is_trimmed_and_no_figure_changes(monkeypatch, command, options, count):
+    """Of the 15 short samples, 11 calibrate and all are measured."""
+    assert batches_trimmed(monkeypatch, command, padded.attention(), **options) == count
 
 
 def test_a_batch_keeps_the_length_of_its_longest_sample(monkeypatch):

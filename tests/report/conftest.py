@@ -31,7 +31,7 @@ def result_of(samples, tmp_path_factory):
         np.savez(steps / f"{step}.npz", g=kit.normal(8, 50, seed=step))
     arrays = {"a": kit.normal(4, 6), "same": kit.normal(3, 2), "lone": kit.normal(2)}
     makers = {
-        "stats": lambda: qanalyze.stats(*kit.sample(samples, "cnn", 2)),
+        "stats": lambda: qanalyze.stats(*kit.sample(samples, "cnn", 2), quick=True),
         "schemes": lambda: qanalyze.stats(model, data, scheme=["int8", "fp16"]),
         "compare": lambda: qanalyze.compare(model, made("quantize").model, data),
         "quantize": lambda: qanalyze.quantize(model, data),

@@ -27,6 +27,7 @@ from qanalyze.graph.save import saved_size
 from qanalyze.metrics.figures import qsnr_of
 from qanalyze.metrics.moments import coarse_bins
 from qanalyze.progress import remarking
+from qanalyze.results.bench import DECODED_AT_LOAD, NOT_QUANTIZED
 from qanalyze.results.findings import FixOption
 from qanalyze.results.ranges import HistogramBins
 from qanalyze.results.stats import StatsResult
@@ -152,11 +153,8 @@ def _with_unfused(context: ModelContext, result: StatsResult, model: ir.Model) -
     with suppress(QAnalyzeError):
         kernels = integer_kernels(model, context.runtime, context.data.subset([0]))
         if kernels.work >= _LEAST_WORK or context.loaded.size >= _LEAST_BYTES:
-            wasted = [
-                n
-                for n in kernels.float_nodes
-                if not any(word in n.reason for word in ("it is not quantized", "at load"))
-            ]
+            harmless = NOT_QUANTIZED, DECODED_AT_LOAD
+            wasted = [node for node in kernels.float_nodes if node.reason not in harmless]
             return replace(result, unfused=wasted)
     return result
 

@@ -72,8 +72,8 @@ def repaired_recipe(context: ModelContext, options: Mapping[str, Any]) -> tuple[
         made = make_default(default_evaluator(context), start, context.fit, steps)
         return made.recipe, made.notes
 
-    key = context.reference, context.fit, context.padding, snapshot(start), steps
-    made, more = context.cache.get("default", key, make)
+    source = context.reference, context.fit, context.padding
+    made, more = context.cache.recent("default", source, (snapshot(start), steps), make)
     made = snapshot(made)
     if context.is_sizeable:
         release_memory()

@@ -5,7 +5,13 @@ from collections import defaultdict
 from qanalyze.report.formats import number, percent, plural, size, times
 from qanalyze.report.view import Block, Column, Display, Facts, Table, Text
 from qanalyze.report.views.verdict import speed_phrase
-from qanalyze.results.bench import BenchResult, BenchRow, FloatNode
+from qanalyze.results.bench import (
+    FLOAT_ACTIVATIONS,
+    NOT_QUANTIZED,
+    BenchResult,
+    BenchRow,
+    FloatNode,
+)
 
 _NAMED = 3
 
@@ -62,7 +68,7 @@ def _machine(result: BenchResult) -> Facts:
 
 
 def _is_quantized(row: BenchRow) -> bool:
-    plain = ("it is not quantized", "it multiplies two float activations")
+    plain = NOT_QUANTIZED, FLOAT_ACTIVATIONS
     return bool(row.integer_share) or any(node.reason not in plain for node in row.float_nodes)
 
 
