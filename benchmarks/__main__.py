@@ -54,7 +54,8 @@ SECTIONS = {
     "stats": (
         "Speed of stats",
         "Beside onnxruntime's `quantize_static` and `qdq_loss_debug` in the same run. They do the "
-        "work of `--plain --quick`; the default also repairs, rounds and times the model.",
+        "work of `--plain --quick`; the default also repairs, rounds and times the model. Ours "
+        "are the fastest of three runs.",
     ),
     "analyzer": (
         "Analyzer",
@@ -75,7 +76,8 @@ SECTIONS = {
     "compare": (
         "Other tools' models",
         "Each file is made with its tool's defaults, and measured on 4 samples with `--mask "
-        "none`. The direct run finds tensors by each tool's naming. The costs are on 32 samples.",
+        "none`. The direct run finds tensors by each tool's naming. The costs are on 32 samples, "
+        "with `--quick`.",
     ),
     "findings": (
         "Findings",
@@ -125,7 +127,8 @@ SECTIONS = {
     "tensors": (
         "Tensors",
         "`validate` on the 360 test digits beside scikit-learn, and the cost of each command on "
-        "ResNet-18 with all tensors.",
+        "ResNet-18 with all tensors. Without `--plain`, 30 samples are enough to repair and round "
+        "the model first.",
     ),
     "report": ("Reports", "In headless Chromium. An action's time includes its layout."),
     "scale": (

@@ -121,7 +121,7 @@ def _agreement(names: Sequence[str]) -> Iterator[list[object]]:
     for name in names:
         source, feeds = models.MODELS[name](), models.feeds(name, "test", 32)[:CHECKED_SAMPLES]
         for form, path in _files(name).items():
-            result = qanalyze.compare(source, path, feeds, mask="none")
+            result = qanalyze.compare(source, path, feeds, mask="none", quick=True)
             tensors = [row.tensor for row in result.nodes]
             wanted = direct_qsnr(onnx.load(source), onnx.load(path), tensors, feeds)
             gap = largest_gap([row.qsnr for row in result.nodes], wanted)
@@ -132,11 +132,12 @@ def _agreement(names: Sequence[str]) -> Iterator[list[object]]:
 
 
 def _costs() -> Iterator[list[object]]:
-    source, data = models.minilm(), ("--data", models.data("minilm", "test", TIMED_SAMPLES))
-    base = measure.qanalyze("stats", source, *data, "--plain", repeats=2)
-    yield ["stats", base.seconds, base.cpu_seconds, round(base.peak_mb), 1.0, 1.0, 1.0]
+    source = models.minilm()
+    flags = "--data", models.data("minilm", "test", TIMED_SAMPLES), "--quick"
+    base = measure.qanalyze("stats", source, *flags, "--plain", repeats=2)
+    yield ["stats --plain", base.seconds, base.cpu_seconds, round(base.peak_mb), 1.0, 1.0, 1.0]
     for form, path in _files("minilm").items():
-        cost = measure.qanalyze("compare", source, path, *data, repeats=2)
+        cost = measure.qanalyze("compare", source, path, *flags, repeats=2)
         ratios = [
             getattr(cost, k) / getattr(base, k) for k in ("seconds", "cpu_seconds", "peak_mb")
         ]

@@ -11,15 +11,20 @@ def stats(name: str, samples: int, *flags: object, repeats: int = 1) -> measure.
 
 
 def peer() -> None:
-    ours, theirs = stats("minilm", 32, "--plain", "--quick", repeats=3), peers.debugger(32)
-    default = stats("minilm", 32)
+    theirs = peers.debugger(32)
+
+    def row(*flags: str) -> list[object]:
+        ours = stats("minilm", 32, *flags, repeats=3)
+        ratios = theirs.seconds / ours.seconds, theirs.peak_mb / ours.peak_mb
+        label = " ".join(["stats", *flags])
+        return [f"`{label}`", ours.seconds, round(ours.peak_mb), *map("{:.1f}×".format, ratios)]
+
     measure.print_table(
-        ["MiniLM, 32 samples", "seconds", "peak MB"],
+        ["MiniLM, 32 samples", "seconds", "peak MB", "faster", "less memory"],
         [
-            ["quantize_static and qdq_loss_debug", theirs.seconds, round(theirs.peak_mb)],
-            ["`stats --plain --quick`", ours.seconds, round(ours.peak_mb)],
-            ["ratio", theirs.seconds / ours.seconds, theirs.peak_mb / ours.peak_mb],
-            ["`stats`", default.seconds, round(default.peak_mb)],
+            ["quantize_static and qdq_loss_debug", theirs.seconds, round(theirs.peak_mb), "", ""],
+            row("--plain", "--quick"),
+            row(),
         ],
     )
 

@@ -44,12 +44,13 @@ def costs(folder: Path) -> Iterator[list[object]]:
     run = (models.resnet18(), "--data", models.data("resnet18", "test", 32), "--samples")
     commands = {
         "validate": lambda count: (*run, count),
+        "validate --plain": lambda count: (*run, count),
         "ranges": lambda count: (*run, count),
         "dump": lambda count: (*run, count, "-o", folder / f"{count}.npz"),
         "diff": lambda count: [folder / f"{count}.npz"] * 2,
     }
     for name, arguments in commands.items():
-        few, many = (measure.qanalyze(name, *arguments(count)) for count in (FEW, MANY))
+        few, many = (measure.qanalyze(*name.split(), *arguments(count)) for count in (FEW, MANY))
         yield [
             f"`{name}`",
             *(f"{cost.cpu_seconds:.1f} s" for cost in (few, many)),

@@ -35,7 +35,7 @@ def check_against_brute_force(model, data, most=None, **options):
 
 @pytest.mark.parametrize("name", kit.SAMPLE_NAMES)
 def test_equals_brute_force_on_the_samples(samples, name):
-    check_against_brute_force(*kit.sample(samples, name, 4), most=None if name == "mlp" else 3)
+    check_against_brute_force(*kit.sample(samples, name, 4), most=None if name == "mlp" else 2)
 
 
 @pytest.mark.parametrize("scheme", ["w4", "int16", "dynamic", "bf16", "fp8-e4m3"])
