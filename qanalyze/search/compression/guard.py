@@ -1,7 +1,8 @@
 """Spending more bits where the model's output needs them.
 
 1. Measure the noise at the output with every tensor coded. If it is low enough, stop.
-2. Measure it with each tensor alone coded.
+2. Measure it with each tensor alone coded. Of very many, neighbours are measured together and share
+   the noise by their own errors, so that the time grows only linearly with the depth.
 3. Give a bit to the tensors that remove most noise for their bytes, as one bit quarters a tensor's
    noise. One that has 8 stays in float. Code those again, and repeat.
 """
@@ -12,11 +13,13 @@ from collections.abc import Callable, Mapping, Sequence
 from qanalyze.progress import track
 from qanalyze.search.compression.allocate import Allocator
 from qanalyze.search.compression.choice import TensorChoice
+from qanalyze.search.compression.encodings import noise_share
 from qanalyze.search.compression.weight_noise import WeightEvaluator
 from qanalyze.search.compression.weights import Weight
 
 NEEDED = "the output needs it in float"
 _ROUNDS, _MOST_BITS, _BIT_DECIBELS = 4, 8, 6.0
+_MOST_RUNS, _EXACT = 192, 1e-30
 _MARGIN = 0.8
 """Of the noise that is allowed, as the tensors' noises add up only roughly."""
 
@@ -44,8 +47,7 @@ class Guard:
             coded = [weight for weight in self._weights if self.choices[weight.name].fit]
             if not coded or (noise := self._noise(coded)) <= allowed:
                 return
-            for weight in track([w for w in coded if w.name not in self._alone], "Guarding"):
-                self._alone[weight.name] = self._noise([weight], effort=0)
+            self._weigh([weight for weight in coded if weight.name not in self._alone])
             options = list(map(self._options, coded))
             allocator = Allocator(options)
             size, estimate = allocator.total([0] * len(coded))
@@ -59,6 +61,15 @@ class Guard:
             for weight, pick, points in zip(coded, picks, options, strict=True):
                 if pick:
                     self._raise(weight, None if pick == len(points) - 1 else pick)
+
+    def _weigh(self, weights: Sequence[Weight]) -> None:
+        size = math.ceil(len(weights) / _MOST_RUNS) or 1
+        for start in track(range(0, len(weights), size), "Guarding"):
+            group = weights[start : start + size]
+            fits = {weight.name: self.choices[weight.name].fit for weight in group}
+            errors = {name: noise_share(fit) or _EXACT for name, fit in fits.items() if fit}
+            noise, total = self._noise(group, effort=0), sum(errors.values())
+            self._alone |= {name: noise * (error / total) for name, error in errors.items()}
 
     def _noise(self, weights: Sequence[Weight], effort: float = 1) -> float:
         fits = {weight.name: self.choices[weight.name].fit for weight in weights}

@@ -5,6 +5,8 @@ import onnx
 import pytest
 
 import qanalyze
+from qanalyze.search.compression import guard
+from qanalyze.search.compression.weight_noise import WeightEvaluator
 from tests import kit
 from tests.kit import node, normal
 
@@ -56,6 +58,22 @@ def test_bits_go_where_the_output_needs_them_and_the_verdict_is_unseen():
     assert result["a"].bytes_after > released["a"].bytes_after
     assert result["c"].bits == released["c"].bits
     assert result.bytes_after < result.bytes_before
+
+
+def test_many_tensors_are_weighed_in_groups(monkeypatch):
+    source, data = cancelling()
+    measure, measured = WeightEvaluator.measure, []
+
+    def spy(self, weights, effort=1):
+        measured.append((sorted(weights), effort))
+        return measure(self, weights, effort)
+
+    monkeypatch.setattr(WeightEvaluator, "measure", spy)
+    monkeypatch.setattr(guard, "_MOST_RUNS", 2)
+    result = qanalyze.compress_weights(source, data)
+    assert [names for names, effort in measured if not effort][:2] == [["a", "b"], ["c"]]
+    assert kit.output_qsnr(source, result.model, {"x": normal(64, 64, seed=9)}) > 20
+    assert min(result[name].bytes_after for name in "ab") > result["c"].bytes_after
 
 
 def test_generated_inputs_guard_it_without_data():
