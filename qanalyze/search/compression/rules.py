@@ -15,6 +15,7 @@ from qanalyze.errors import DataError, ModelError, listing
 from qanalyze.evaluate.evaluator import search_evaluator
 from qanalyze.graph.external import release
 from qanalyze.graph.weights import is_large
+from qanalyze.results.verdict import GOOD_DB
 from qanalyze.rewrite.packed.model import decoder_bytes
 from qanalyze.search.compression.channels import with_channel_scales
 from qanalyze.search.compression.choice import NO_SHRINK, TensorChoice, file_bytes
@@ -55,12 +56,18 @@ def plan_by_rule(
     plan = _plan(context, source, choices, request)
     if context.has_data:
         plan = _measured(context, plan, output, context.data)
-    if request.is_guarded and plan.compressed.coded and plan.verdict.grade != "good":
+    if request.is_guarded and plan.compressed.coded and _falls_short(plan):
         try:
             plan = _guarded(context, plan, weights, request, output)
         except (DataError, ModelError) as error:
             plan = replace(plan, notes=[f"The output could not be guarded: {error}"])
     return plan
+
+
+def _falls_short(plan: CompressionPlan) -> bool:
+    """Good logits are not enough: a map of probabilities behind a Sigmoid is used as it is."""
+    qsnr = plan.evaluation.qsnr if plan.evaluation else None
+    return plan.verdict.grade != "good" or (qsnr is not None and qsnr < GOOD_DB)
 
 
 def _plan(
@@ -111,6 +118,8 @@ def _guarded(
         before = dict(guard.choices)
         guard.reach(aim, math.inf if context.has_data else _GENERATED_GROWTH)
         if all(before[name] is choice for name, choice in guard.choices.items()):
+            if plan.verdict.grade == "good":
+                break
             continue
         inputs = "the data" if context.has_data else "generated inputs"
         raised = listing([name for name in names if name in guard.raised], 2)

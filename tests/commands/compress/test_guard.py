@@ -60,6 +60,20 @@ def test_bits_go_where_the_output_needs_them_and_the_verdict_is_unseen():
     assert result.bytes_after < result.bytes_before
 
 
+def test_a_map_of_probabilities_is_guarded_though_its_logits_are_good():
+    weights = {"w": normal(64, 256, seed=1, scale=16), "b": np.full(256, -400, np.float32)}
+    nodes = [node("Gemm", "x w b", "z"), node("Sigmoid", "z", "y")]
+    source = kit.model(nodes, {"x": ["n", 64]}, "y", weights)
+    data, unseen = ({"x": normal(512, 64, seed=seed)} for seed in (3, 4))
+    released, result = (
+        qanalyze.compress_weights(source, data, no_guard=off, batch_size=16)
+        for off in (True, False)
+    )
+    assert released.verdict.grade == result.verdict.grade == "good"
+    before, after = (kit.output_qsnr(source, r.model, unseen) for r in (released, result))
+    assert before < 20 < after
+
+
 def test_many_tensors_are_weighed_in_groups(monkeypatch):
     source, data = cancelling()
     measure, measured = WeightEvaluator.measure, []
