@@ -8,6 +8,7 @@ import numpy as np
 from qanalyze.codecs.coded import signal_and_noise
 from qanalyze.codecs.fitting import Fit, FitOptions, Fitter, Overhead
 from qanalyze.metrics.figures import Array
+from qanalyze.search.compression.weights import Weight
 
 _LEAST_ELEMENTS, _LEAST_LENGTH = 64, 4
 _MOST_LOSS = 12.0
@@ -20,16 +21,17 @@ _HALF = np.finfo(np.float16)
 
 
 def with_channel_scales(
-    array: Array, plain: Fit, floor: float, options: FitOptions, overhead: Overhead | None
+    weight: Weight, plain: Fit, floor: float, options: FitOptions, overhead: Overhead | None
 ) -> Fit:
     """`plain`, or a fit with scales if that saves bytes or protects small channels."""
+    array = weight.array
     if array.ndim < 2 or array.size < _LEAST_ELEMENTS or not plain.noise or options.threshold:
         return plain
     if not _SAFE_POWER[0] < plain.signal < _SAFE_POWER[1]:
         return plain
     values: Array = np.asarray(array, np.float32)
     scales = []
-    for axis in _channel_axes(array.shape):
+    for axis in _channel_axes(weight):
         if _is_uneven(power := _power(values, axis), array.size // array.shape[axis]):
             scales.append(_stored(np.sqrt(power)))
             values = values / scales[-1]
@@ -41,26 +43,27 @@ def with_channel_scales(
         fit = Fit(coded, *signal_and_noise(array, coded.decode()))
         if fit.qsnr >= floor:
             is_smaller = coded.nbytes + _NODE_BYTES * len(scales) < plain.coded.nbytes
-            is_needed = plain.qsnr < floor or worst_channel(array, plain) < floor - _MOST_LOSS
+            is_needed = plain.qsnr < floor or _worst_channel(weight, plain) < floor - _MOST_LOSS
             return fit if is_smaller or is_needed else plain
         aim += floor - fit.qsnr + 1
     return plain
 
 
-def worst_channel(array: Array, fit: Fit) -> float:
+def _worst_channel(weight: Weight, fit: Fit) -> float:
     """The least QSNR of an input or output channel, in dB."""
-    values = np.asarray(array, np.float32)
+    values = np.asarray(weight.array, np.float32)
     error, worst = values - fit.coded.decode(), math.inf
-    for axis in _channel_axes(array.shape):
+    for axis in _channel_axes(weight):
         signal, noise = _power(values, axis), _power(error, axis)
         if (counts := (signal > 0) & (noise > 0)).any():
             worst = min(worst, 10 * float(np.log10(signal[counts] / noise[counts]).min()))
     return worst
 
 
-def _channel_axes(shape: tuple[int, ...]) -> list[int]:
-    """A kernel's other axes are positions."""
-    return [a for a in (0, 1) if shape[a] > 1 and math.prod(shape) >= _LEAST_LENGTH * shape[a]]
+def _channel_axes(weight: Weight) -> list[int]:
+    array = weight.array
+    sizes = array.shape[:2] if weight.is_kernel else array.shape
+    return [axis for axis, size in enumerate(sizes) if 1 < size <= array.size / _LEAST_LENGTH]
 
 
 def _power(values: Array, axis: int) -> Array:

@@ -145,7 +145,7 @@ def _choose(weight: Weight, request: CompressionRequest) -> TensorChoice:
         fit, search = auto_fit(fitter, floor) if request.auto else (fitter.at_qsnr(floor), None)
         del fitter
         if request.is_guarded and not request.auto:
-            fit = with_channel_scales(weight.array, fit, floor, request.fit, overhead)
+            fit = with_channel_scales(weight, fit, floor, request.fit, overhead)
     if request.force:
         return TensorChoice(fit)
     if floor is not None and fit.qsnr < floor:

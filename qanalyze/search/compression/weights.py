@@ -39,6 +39,11 @@ class Weight:
     skipped: str | None
     """Why it stays as it is, if that is known before any fit."""
 
+    @property
+    def is_kernel(self) -> bool:
+        """Of a convolution: its axes after the second are positions, not channels."""
+        return any(role(use.node) is Role.CONVOLUTION for use in self.uses)
+
 
 def find_weights(
     model: ir.Model,
@@ -146,7 +151,8 @@ def site_of(weight: Weight, observable: Collection[str]) -> WeightSite:
     table = next((view for use, view in pairs if view and role(use.node) is Role.LOOKUP), None)
     view = table or next(filter(None, views), None)
     if view is None:
-        return WeightSite(weight, MatrixView(shape, True, leading=max(len(shape) - 1, 1)))
+        leading = 1 if weight.is_kernel else max(len(shape) - 1, 1)
+        return WeightSite(weight, MatrixView(shape, True, leading=leading))
     products = [use for use in weight.uses if role(use.node) is not Role.LOOKUP]
     if any(other != view for other in views):
         products = []

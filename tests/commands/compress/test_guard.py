@@ -47,6 +47,27 @@ def test_small_channels_survive_without_data(dtype, transposed, suffix, tmp_path
     assert (result["w"].qsnr >= 30, result.verdict.grade) == (True, "unknown")
 
 
+@pytest.mark.parametrize("suffix", ["onnx", "qnz"])
+def test_the_features_of_a_recurrent_layer_survive_without_data(suffix, tmp_path):
+    weights = {"w": normal(1, 256, 64, seed=1) / 8 / UNITS, "r": normal(1, 256, 64, seed=2) / 8}
+    step = node("LSTM", "x w r", "y", hidden_size=64)
+    source = kit.model([step], {"x": ["steps", 8, 64]}, "y", weights)
+    result = qanalyze.compress_weights(source, archive=suffix == "qnz")
+    result.save(path := tmp_path / f"small.{suffix}")
+    data = {"x": normal(16, 8, 64) * UNITS}
+    assert kit.output_qsnr(source, qanalyze.decompress(path).model, data) > 25
+
+
+def test_a_grouped_transposed_convolution_meets_a_budget():
+    weight = normal(64, 32, 3, 3, seed=1) / UNITS[:, None, None, None]
+    step = node("ConvTranspose", "x w", "y", group=2)
+    source = kit.model([step], {"x": ["n", 64, 4, 4]}, "y", {"w": weight})
+    data, unseen = ({"x": normal(32, 64, 4, 4, seed=s) * UNITS[:, None, None]} for s in (2, 3))
+    result = qanalyze.compress_weights(source, data, max_size="17%")
+    assert (result.missed, result.bytes_after <= 0.17 * result.bytes_before) == (None, True)
+    assert kit.output_qsnr(source, result.model, unseen) > 18
+
+
 def test_bits_go_where_the_output_needs_them_and_the_verdict_is_unseen():
     source, data = cancelling()
     released = qanalyze.compress_weights(source, data, no_guard=True)
