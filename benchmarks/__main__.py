@@ -49,7 +49,8 @@ SECTIONS = {
         "Perplexity is from a loop of its own over 4,000 other tokens, in windows of 256. A token "
         "is timed on one thread, after a prompt of 128. onnxruntime's MatMulNBitsQuantizer has "
         "asymmetric blocks of 32, and leaves the tied table in float. The decoders are Optimum's "
-        "exports, by `$QANALYZE_OPTIMUM_PYTHON` if the peers' interpreter lacks `optimum-onnx`.",
+        "exports, by `$QANALYZE_OPTIMUM_PYTHON` if the peers' interpreter lacks `optimum-onnx`. "
+        "Without `accelerate` there, a tied table is exported twice.",
     ),
     "stats": (
         "Speed of stats",

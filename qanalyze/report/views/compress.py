@@ -52,7 +52,8 @@ def _summary(result: CompressResult) -> Facts:
         samples = plural(result.samples, "sample")
         lines.append(("output", f"{decibels(result.output_qsnr)} dB on {samples}{apart}"))
     if score := result.score:
-        lines.append((score.name, f"{score.reference:.4g} in float, and {score.candidate:.4g}"))
+        text = f"{score.reference:.4g} in float, {score.candidate:.4g} compressed"
+        lines.append((score.name, text))
     return Facts(str(result.settings.get("model") or "model"), lines)
 
 
