@@ -194,12 +194,16 @@ def test_the_session_setting_closes_the_gap():
     assert kit.qsnr(wanted, y) == pytest.approx(result.output_qsnr, abs=0.1)
 
 
-def test_saturating_kernels_call_for_unsigned_storage():
-    """Only some CPUs saturate, so the optimised figure is set by hand."""
+@pytest.mark.parametrize(
+    ("cpu", "cause"), [(["avx2"], "kernel-saturation"), (["avx2", "avx_vnni"], "runtime-gap")]
+)
+def test_saturating_kernels_call_for_unsigned_storage(cpu, cause):
+    """Only some CPUs saturate, so the CPU and the optimised figure are set by hand."""
     result = qanalyze.stats(kit.dense(), kit.normal(8, 16), storage="signed")
     outputs = [replace(result.outputs[0], qsnr_optimized=1.1)]
-    finding = find_causes(replace(result, outputs=outputs))[0]
-    assert (finding.cause, finding.flags) == ("runtime-gap", ["--storage", "unsigned"])
+    environment = {**result.environment, "cpu_flags": cpu}
+    finding = find_causes(replace(result, outputs=outputs, environment=environment))[0]
+    assert (finding.cause, finding.flags) == (cause, ["--storage", "unsigned"])
 
 
 @pytest.mark.parametrize("plant", [planted.outlier_channel, planted.cancellation], ids=label)
