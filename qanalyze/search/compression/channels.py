@@ -50,7 +50,7 @@ def with_channel_scales(
 
 
 def _worst_channel(weight: Weight, fit: Fit) -> float:
-    """The least QSNR of an input or output channel, in dB."""
+    """The least QSNR of a channel, in dB."""
     values = np.asarray(weight.array, np.float32)
     error, worst = values - fit.coded.decode(), math.inf
     for axis in _channel_axes(weight):

@@ -10,6 +10,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 
+from qanalyze.codecs.fitting import Fit
 from qanalyze.progress import track
 from qanalyze.search.compression.allocate import Allocator
 from qanalyze.search.compression.choice import TensorChoice
@@ -62,32 +63,32 @@ class Guard:
                 if pick:
                     self._raise(weight, None if pick == len(points) - 1 else pick)
 
+    def _fit(self, weight: Weight) -> Fit:
+        fit = self.choices[weight.name].fit
+        assert fit is not None
+        return fit
+
     def _weigh(self, weights: Sequence[Weight]) -> None:
         size = math.ceil(len(weights) / _MOST_RUNS) or 1
         for start in track(range(0, len(weights), size), "Guarding"):
             group = weights[start : start + size]
-            fits = {weight.name: self.choices[weight.name].fit for weight in group}
-            errors = {name: noise_share(fit) or _EXACT for name, fit in fits.items() if fit}
+            errors = {weight.name: noise_share(self._fit(weight)) or _EXACT for weight in group}
             noise, total = self._noise(group, effort=0), sum(errors.values())
             self._alone |= {name: noise * (error / total) for name, error in errors.items()}
 
     def _noise(self, weights: Sequence[Weight], effort: float = 1) -> float:
-        fits = {weight.name: self.choices[weight.name].fit for weight in weights}
-        decoded = {name: fit.coded.decode() for name, fit in fits.items() if fit}
+        decoded = {weight.name: self._fit(weight).coded.decode() for weight in weights}
         return max(self._evaluator.measure(decoded, effort).noises)
 
     def _options(self, weight: Weight) -> list[tuple[float, float]]:
         """The bytes and the noise as it is, with each further bit, and in float."""
-        fit, noise = self.choices[weight.name].fit, self._alone[weight.name]
-        assert fit is not None
-        coded, more = fit.coded, range(_MOST_BITS - fit.coded.bits + 1)
+        coded, noise = self._fit(weight).coded, self._alone[weight.name]
+        more = range(_MOST_BITS - coded.bits + 1)
         points = [(coded.nbytes + bits * coded.indices.size / 8, noise / 4**bits) for bits in more]
         return [*points, (max(weight.array.nbytes, points[-1][0] + 1), 0.0)]
 
     def _raise(self, weight: Weight, bits: int | None) -> None:
-        fit = self.choices[weight.name].fit
-        assert fit is not None
-        choice = None
+        fit, choice = self._fit(weight), None
         if bits is not None and math.isfinite(fit.qsnr):  # a bit gains a little under 6 dB
             choice = self._refit(weight, fit.qsnr + _BIT_DECIBELS * (bits - 0.5))
         self.choices[weight.name] = (

@@ -114,21 +114,23 @@ def _guarded(
         return _choose(weight, replace(request, min_qsnr=floor, auto=False))
 
     guard = Guard(evaluator, weights, plan.choices, refit)
-    for aim in _AIMS if context.has_data else [_GENERATED_AIM]:
-        before = dict(guard.choices)
-        guard.reach(aim, math.inf if context.has_data else _GENERATED_GROWTH)
-        if all(before[name] is choice for name, choice in guard.choices.items()):
-            if plan.verdict.grade == "good":
-                break
-            continue
+
+    def raised_plan() -> CompressionPlan:
         inputs = "the data" if context.has_data else "generated inputs"
         raised = listing([name for name in names if name in guard.raised], 2)
         note = f"On {inputs}, the output needed more bits in {raised}. --no-guard adds none."
-        plan = replace(_plan(context, source, dict(guard.choices), request), notes=[note])
-        if context.has_data:
-            plan = _measured(context, plan, output, held_out or data)
-            verdict = replace(plan.verdict, unseen=plan.verdict.unseen and held_out is not None)
-            plan = replace(plan, verdict=verdict, search_samples=seen.samples if held_out else 0)
+        made = replace(_plan(context, source, dict(guard.choices), request), notes=[note])
+        if not context.has_data:
+            return made
+        made = _measured(context, made, output, held_out or data)
+        verdict = replace(made.verdict, unseen=made.verdict.unseen and held_out is not None)
+        return replace(made, verdict=verdict, search_samples=seen.samples if held_out else 0)
+
+    for aim in _AIMS if context.has_data else [_GENERATED_AIM]:
+        before = dict(guard.choices)
+        guard.reach(aim, math.inf if context.has_data else _GENERATED_GROWTH)
+        if any(before[name] is not choice for name, choice in guard.choices.items()):
+            plan = raised_plan()
         if plan.verdict.grade == "good":
             break
     return plan
