@@ -6,6 +6,7 @@ import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 import qanalyze
+from qanalyze.data.split import evenly_spaced
 from qanalyze.recipes.recipe import Recipe
 
 SAMPLE_NAMES = ("mlp", "cnn", "transformer")
@@ -64,6 +65,11 @@ def dense(width=16, depth=1):
         if not last:
             nodes.append(node("Relu", out, source := f"r{layer}", f"relu{layer}"))
     return model(nodes, {"x": ["n", width]}, "y", weights)
+
+
+def held_out(count, every=4):
+    """Marks which of so many unrelated samples set no range, and judge the result."""
+    return np.isin(np.arange(count), evenly_spaced(count, count // every))
 
 
 def feeds(data):

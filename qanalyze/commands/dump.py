@@ -33,7 +33,12 @@ _NO_ARRAY = "not a tensor of a type that numpy can hold"
 
 
 def run(context: ModelContext, options: DumpOptions, out: PathLike | None) -> DumpResult:
-    """Write the tensors, and list them."""
+    """Write the tensors, and list them.
+
+    `--samples` saves the first samples, which are easy to feed to a device. A quantized run still
+    calibrates on the drawn ones, so that it is the model that `quantize` writes.
+    """
+    calibrating, context = context, context.with_first_samples()
     if out is None or Path(out).suffix.lower() != ".npz":
         raise OptionError(f"dump writes a .npz file, but got {out!r}. Give a name like run.npz.")
     check_output(out)
@@ -46,8 +51,8 @@ def run(context: ModelContext, options: DumpOptions, out: PathLike | None) -> Du
     reference, notes = context.reference, list[str]()
     settings: dict[str, Any] = dict.fromkeys(quant_settings(Recipe(), {}))
     if quantized:
-        simulator, simulation = simulate(context, options)
-        reference, notes = _quantized_run(simulator, simulation, names)
+        simulator, simulation = simulate(calibrating, options)
+        reference, notes = _quantized_run(context, simulator, simulation, names)
         settings = quant_settings(simulation.recipe, options)
     writer = ArchiveWriter(out)
     skipped = _save(context, reference, names, writer)
@@ -81,9 +86,9 @@ def _chosen(context: ModelContext, include: str | Sequence[str] | None) -> list[
 
 
 def _quantized_run(
-    simulator: Simulator, simulation: Simulation, names: Sequence[str]
+    context: ModelContext, simulator: Simulator, simulation: Simulation, names: Sequence[str]
 ) -> tuple[Reference, list[str]]:
-    context, notes = simulator.context, list(simulation.notes)
+    notes = list(simulation.notes)
     weighted = {unit.name for unit in simulation.plan.units if unit.weights}
     folded = (n for n in context.flat.graph if n.name in weighted and foldable_norm(n) is not None)
     changed = {name_of(value) for node in folded for value in node.inputs[1:]}
@@ -91,7 +96,9 @@ def _quantized_run(
         notes.append(
             f"BatchNormalization is folded into {listing(held, 3)}, unlike in a float run."
         )
-    before, after = (values_by_name(model.graph) for model in (context.nested, simulator.model))
+    before, after = (
+        values_by_name(model.graph) for model in (simulator.context.nested, simulator.model)
+    )
     stored = (name for name in names if name in before and name in after)
     if held := [n for n in stored if before[n].const_value is not after[n].const_value]:
         notes.append(f"A repair has rescaled the channels of {listing(held, 3)}.")

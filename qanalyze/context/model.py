@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from qanalyze.context.cache import Cache
+from qanalyze.context.cache import Cache, is_one_shot
 from qanalyze.context.holdout import Holdout
 from qanalyze.context.language import LanguageModel, find_caches, find_language_model
 from qanalyze.context.shapes import fixed_shapes
@@ -77,7 +77,7 @@ class ModelContext:
         options: Mapping[str, Any] | None = None,
         cache: Cache | None = None,
     ) -> None:
-        given = options or {}
+        given = self._given = options or {}
         self.cache = cache or Cache(watch=False)
         self.recipe = None if given.get("recipe") is None else load_recipe(given["recipe"])
         self.target = load_target(given.get("target") or (self.recipe or Recipe()).target)
@@ -155,14 +155,20 @@ class ModelContext:
     @cached_property
     def data(self) -> Dataset:
         """What is measured."""
-        return self._open("data", self._data)
+        return self._open("first data" if self.options.keep_first else "data", self._data)
+
+    def with_first_samples(self) -> "ModelContext":
+        """The same model, on the first samples of the data in place of those that are drawn."""
+        if self.options.samples is None or not self.has_data or is_one_shot(self._data):
+            return self
+        return ModelContext(*self.sources, {**self._given, "keep_first": True}, self.cache)
 
     @cached_property
     def calib(self) -> Dataset:
         """What may set ranges; the very same object as `data` unless it was given apart."""
         if self._calib is None or self._calib is self._data:
             return self.data
-        return self._open("calib", self._calib)
+        return self._open("calib", self._calib, replace(self.options, keep_first=False))
 
     @cached_property
     def holdout(self) -> Holdout:
@@ -304,7 +310,7 @@ class ModelContext:
             "data": used[0].description if used else None,
             "calib": used[1].description if len(used) > 1 else None,
             "random_inputs": any(dataset.random for dataset in used),
-            **to_plain(self.options),
+            **{k: v for k, v in to_plain(self.options).items() if k != "keep_first"},
             "tokenizer": self.options.tokenizer and Path(self.options.tokenizer).name,
             "mask": self.mask,
             "provider": self.runtime.provider,
@@ -338,10 +344,12 @@ class ModelContext:
             return str(error)
         return None
 
-    def _open(self, slot: str, source: DataSource) -> Dataset:
+    def _open(self, slot: str, source: DataSource, options: DataOptions | None = None) -> Dataset:
+        options = options or self.options
+
         def read() -> Dataset:
             self.cache.claim(source)
-            data = open_data(source, self.inputs, self.options, self._refusal, text)
+            data = open_data(source, self.inputs, options, self._refusal, text)
             if self.runtime.lean:
                 vars(self).pop("_whole", None)
             return data
@@ -353,7 +361,7 @@ class ModelContext:
         origin = self.prepared if source is None else self.cache.stamp(source)
         carried = caches and (caches, self.prepared)
         tokenizer = self.tokenizer and self.cache.stamp(self.tokenizer)
-        return self.cache.get(slot, (origin, self.inputs, self.options, tokenizer, carried), read)
+        return self.cache.get(slot, (origin, self.inputs, options, tokenizer, carried), read)
 
     @cached_property
     def tokenizer(self) -> Path | None:

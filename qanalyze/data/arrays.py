@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -55,6 +56,12 @@ class LazyArray:
     def size(self) -> int:
         """The number of elements."""
         return math.prod(self.shape)
+
+    @property
+    def is_compressed(self) -> bool:
+        """Whether reading a part of it means inflating all that lies before that part."""
+        member = None if self._stored is None else self._stored[0].member
+        return member is not None and member.compress_type != zipfile.ZIP_STORED
 
     def load(self) -> Array:
         """The whole array."""

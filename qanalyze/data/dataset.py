@@ -13,7 +13,6 @@ import numpy as np
 from qanalyze.data.fit import conform
 from qanalyze.data.health import DataChecker
 from qanalyze.data.inputs import Input
-from qanalyze.errors import DataError
 from qanalyze.graph.inputs import Feed
 from qanalyze.metrics.figures import Array
 
@@ -36,7 +35,7 @@ class Batch:
     feed: Feed
     """C-contiguous arrays of the model's types; None for an optional input that is left out."""
     positions: Array
-    """The index of each sample in the whole source, also in a subset."""
+    """The index of each sample among all that --samples took, also in a subset."""
     step: StreamStep | None = None
 
     @property
@@ -67,7 +66,7 @@ class Source:
     names: Sequence[str] | None = None
     """The file of each sample."""
     positions: Array | None = None
-    """The indices of the samples used. None when they are simply the first ones."""
+    """The index of each sample in the data before --samples. None stands for the first ones."""
     labels: Array | None = None
     classes: tuple[str, ...] | None = None
     random: bool = False
@@ -94,8 +93,10 @@ class Dataset:
         self.labels = source.labels
         """From class folders: an index into `classes` for each sample of the whole source."""
         self.classes = source.classes
-        self.positions = source.positions
-        """The indices of the samples taken under a cap. None when they are the first ones."""
+        self.original_positions: Array = (
+            np.arange(self._firsts[-1]) if source.positions is None else source.positions
+        )
+        """For each index in `Batch.positions`, where that sample lay before --samples drew it."""
         self.available = source.available
         """The samples in the source before any cap. None when a cap cut an iterator short."""
 
@@ -106,7 +107,8 @@ class Dataset:
         with closing(self.source.read(self._indices)) as feeds:
             for index, raw in zip(self._indices, feeds, strict=True):
                 first = int(self._firsts[index])
-                origin = self.sample_name(first) or f"sample {first} of {self.description}"
+                place = f"sample {self.original_positions[first]} of {self.description}"
+                origin = self.sample_name(first) or place
                 feed: Feed = {s.name: conform(s, raw.get(s.name), origin) for s in self.inputs}
                 if not self.random:
                     self._checker.observe(index, feed, origin)
@@ -182,6 +184,11 @@ class Dataset:
         return int(self._firsts[-1])
 
     @property
+    def is_drawn(self) -> bool:
+        """Whether --samples took other samples than the first ones of the data."""
+        return bool(self.original_positions[-1] >= self.source_samples)
+
+    @property
     def notes(self) -> list[str]:
         """What the user should be told. Complete after one pass."""
         return [*self.source.notes, *self._checker.notes()]
@@ -214,38 +221,14 @@ class Dataset:
         return Batch(feed, batch.positions[picked], batch.step)
 
     def sample_name(self, index: int) -> str | None:
-        """The file that sample `index` of the whole source came from, if samples have files."""
+        """The path inside the data's folder of the sample with this index in `Batch.positions`.
+
+        None if samples have no files of their own.
+        """
         return None if self.source.names is None else self.source.names[index]
 
     def fingerprint(self) -> str:
         """Identify the source and its batching, from a bounded part of it. Subsets share it."""
         sizes = self.source.sizes.astype("<i8").tobytes()
-        return hashlib.sha256(self.source.digest() + sizes).hexdigest()[:16]
-
-
-def check_fills_batch(available: int, step: int, origin: str, noun: str) -> None:
-    """Refuse data with fewer samples than the model's fixed batch."""
-    if available < step:
-        raise DataError(
-            f"the model's batch is fixed at {step}, but {origin} holds only {available} {noun}. "
-            f"Give at least {step}."
-        )
-
-
-def even_batches(
-    available: int, cap: int | None, step: int, fixed: bool
-) -> tuple[Array, list[str]]:
-    """Split samples into batches of `step`. A fixed batch leaves the remainder out."""
-    count = min(available, cap or available)
-    sizes = np.full(count // step, step, np.int64)
-    if count % step == 0:
-        return sizes, []
-    if not fixed:
-        return np.append(sizes, count % step), []
-    if count < step:
-        note = f"The model's batch is fixed at {step}, so {step} samples were used, not {count}."
-        return np.array([step]), [note]
-    return sizes, [
-        f"The model's batch is fixed at {step}, so the last {count % step} of {count} samples "
-        "were left out."
-    ]
+        drawn = self.original_positions.astype("<i8").tobytes() if self.is_drawn else b""
+        return hashlib.sha256(self.source.digest() + sizes + drawn).hexdigest()[:16]

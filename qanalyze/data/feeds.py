@@ -3,8 +3,10 @@
 import hashlib
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,12 +17,19 @@ from qanalyze.data.folders import digest_files, inside, probes, short_name
 from qanalyze.data.inputs import Input, leading, required
 from qanalyze.data.npy import storable
 from qanalyze.data.options import DataOptions
+from qanalyze.data.sampling import draw, draw_notes
 from qanalyze.data.scratch import Scratch
 from qanalyze.errors import DataError, OptionError
 from qanalyze.graph.inputs import Feed
+from qanalyze.metrics.figures import Array
 
 LazyFeed = dict[str, list[LazyArray]]
 """A feed whose values are not yet read. A tensor is a list of one."""
+_FEEDS_GIVEN = "the feeds given"
+_FIRST = (
+    "The data can only be read in order, so --samples took its first samples. If it is sorted, "
+    "shuffle it or pass a list."
+)
 
 
 def file_arrays(path: Path) -> Mapping[str, LazyArray]:
@@ -29,8 +38,14 @@ def file_arrays(path: Path) -> Mapping[str, LazyArray]:
     return arrays if is_archive(path) else {UNNAMED: arrays[path.stem]}
 
 
+class _Checked(NamedTuple):
+    feed: LazyFeed
+    size: int
+    notes: list[str]
+
+
 class _FeedChecker:
-    """Checks feeds one by one, and counts their samples up to the cap."""
+    """Checks feeds one by one, and remembers what those that are used hold."""
 
     def __init__(self, specs: Sequence[Input], options: DataOptions, origin: str) -> None:
         if options.batch_size not in (None, 1):
@@ -38,29 +53,24 @@ class _FeedChecker:
                 f"--batch-size is {options.batch_size}, but each feed of {origin} runs as it is. "
                 "Leave it out, or stack the samples in one array for each input."
             )
-        self.specs, self.origin, self.cap = specs, origin, options.samples
+        self.specs, self.origin = specs, origin
         self.sizes: list[int] = []
         self.notes: dict[str, None] = {}
         self.given: set[str] = set()
-        self.total = 0
-        self.full = False
 
-    def admit(self, item: Any, subject: str) -> LazyFeed | None:
-        """Check one more feed. None when it does not fit under the cap."""
+    def check(self, item: Any, subject: str) -> _Checked:
+        """Check a feed, which may or may not be used."""
+        if isinstance(item, np.lib.npyio.NpzFile):
+            item = NamedArrays(item)
         feed, notes = _check(self.specs, item, subject, self.origin)
-        size = _size(self.specs, feed, subject)
-        if self.cap is not None and self.total + size > self.cap:
-            used = self.total or size
-            notes.append(f"Feeds run whole, so {used} samples were used, not {self.cap}.")
-            self.full = True
-        self.notes |= dict.fromkeys(notes)
-        if self.full and self.sizes:
-            return None
-        self.sizes.append(size)
-        self.given |= feed.keys()
-        self.total += size
-        self.full = self.full or self.total == self.cap
-        return feed
+        return _Checked(feed, _size(self.specs, feed, subject), notes)
+
+    def use(self, checked: _Checked) -> LazyFeed:
+        """Count a feed as the next batch."""
+        self.sizes.append(checked.size)
+        self.notes |= dict.fromkeys(checked.notes)
+        self.given |= checked.feed.keys()
+        return checked.feed
 
     def load(self, feed: LazyFeed) -> Feed:
         """A feed's values, with the default of any input that only other feeds give."""
@@ -114,6 +124,48 @@ def _size(specs: Sequence[Input], feed: LazyFeed, subject: str) -> int:
     return sizes.pop() if len(sizes) == 1 else 1
 
 
+@dataclass(frozen=True)
+class _DrawnFeeds:
+    """The feeds that `--samples` takes from a known number of them."""
+
+    indices: list[int]
+    positions: Array
+    """Of their samples, among the samples of all the feeds."""
+    available: int
+    notes: list[str]
+
+
+def _draw_feeds(
+    count: int, size_of: Callable[[int], int], options: DataOptions, origin: str
+) -> _DrawnFeeds:
+    """Draw whole feeds, with as many samples as fit under the cap, and at least one feed.
+
+    If each feed drawn is one sample, the others are taken to be so too, and are never opened.
+    """
+    cap, size_of = options.samples, cache(size_of)
+    indices = draw(count, cap or count, options)
+    sizes = np.ones(count, np.int64)
+    if any(size_of(index) > 1 for index in indices):
+        sizes = np.array([size_of(index) for index in range(count)])
+    available = int(sizes.sum())
+    if cap is not None and cap < available:
+        if options.keep_first:
+            wanted = int((np.cumsum(sizes) <= cap).sum())
+        else:
+            wanted = cap * count // available
+        while sizes[indices := draw(count, max(wanted, 1), options)].sum() > cap and wanted > 1:
+            wanted -= 1
+    positions = np.flatnonzero(np.repeat(np.isin(np.arange(count), indices), sizes))
+    notes = draw_notes(len(positions), available, origin, options)
+    if cap is not None and cap < available:
+        notes += _whole_feed_notes(len(positions), cap)
+    return _DrawnFeeds(indices, positions, available, notes)
+
+
+def _whole_feed_notes(used: int, cap: int) -> list[str]:
+    return [] if used == cap else [f"Feeds run whole, so {used} samples were used, not {cap}."]
+
+
 def folder_source(
     folder: Path,
     entries: Sequence[Path],
@@ -124,23 +176,29 @@ def folder_source(
     """One feed from each entry of a folder."""
     origin = short_name(folder)
     checker = _FeedChecker(specs, options, origin)
+
+    def name_of(index: int) -> str:
+        return inside(folder, entries[index]) if entries[index] != folder else origin
+
+    def checked(index: int) -> _Checked:
+        return checker.check(fetch(entries[index]), name_of(index))
+
+    drawn = _draw_feeds(len(entries), lambda index: checked(index).size, options, origin)
     names: list[str] = []
-    for entry in entries:
-        name = inside(folder, entry) if entry != folder else origin
-        if checker.admit(fetch(entry), name) is not None:
-            size = checker.sizes[-1]
-            names += [name] if size == 1 else [f"{name}[{row}]" for row in range(size)]
-        if checker.full:
-            break
+    for index in drawn.indices:
+        checker.use(checked(index))
+        name, size = name_of(index), checker.sizes[-1]
+        names += [name] if size == 1 else [f"{name}[{row}]" for row in range(size)]
 
     def read(indices: Sequence[int]) -> Feeds:
-        for entry in (entries[index] for index in indices):
-            yield checker.load(_check(specs, fetch(entry), entry.name, origin)[0])
+        return (checker.load(checked(drawn.indices[index]).feed) for index in indices)
 
-    used = entries[: len(checker.sizes)]
-    available = checker.total if len(used) == len(entries) else None
-    sizes, notes = np.array(checker.sizes), tuple(checker.notes)
-    return Source(origin, sizes, read, lambda: digest_files(used), available, notes, names=names)
+    def digest() -> bytes:
+        return digest_files([entries[index] for index in drawn.indices])
+
+    notes = (*checker.notes, *drawn.notes)
+    source = Source(origin, np.array(checker.sizes), read, digest, drawn.available, notes)
+    return replace(source, names=names, positions=drawn.positions)
 
 
 def reader_items(reader: Any) -> Iterator[Any]:
@@ -151,18 +209,42 @@ def reader_items(reader: Any) -> Iterator[Any]:
         yield item
 
 
-def iterable_source(items: Iterable[Any], specs: Sequence[Input], options: DataOptions) -> Source:
-    """One feed from each item. A list stays where it is; anything else is read once, to disk."""
-    origin = "the feeds given"
-    checker = _FeedChecker(specs, options, origin)
+def indexed_source(items: Any, specs: Sequence[Input], options: DataOptions) -> Source:
+    """One feed from each item of something with a length and indices, such as a list.
+
+    A list stays where it is. The items of anything else are copied to disk.
+    """
+    checker = _FeedChecker(specs, options, _FEEDS_GIVEN)
+
+    def checked(index: int) -> _Checked:
+        return checker.check(items[index], f"feed {index}")
+
+    drawn = _draw_feeds(len(items), lambda index: checked(index).size, options, _FEEDS_GIVEN)
     kept: list[LazyFeed] | FeedFile = [] if isinstance(items, list | tuple) else FeedFile()
+    for index in drawn.indices:
+        kept.append(checker.use(checked(index)))
+    source = _kept_source(kept, checker, drawn.notes)
+    return replace(source, available=drawn.available, positions=drawn.positions)
+
+
+def iterable_source(items: Iterable[Any], specs: Sequence[Input], options: DataOptions) -> Source:
+    """One feed from each item, read once, to disk. `--samples` can only take the first ones."""
+    checker, kept = _FeedChecker(specs, options, _FEEDS_GIVEN), FeedFile()
+    cap, total = options.samples, 0
     for number, item in enumerate(items):
-        if isinstance(item, np.lib.npyio.NpzFile):
-            item = NamedArrays(item)
-        if (feed := checker.admit(item, f"feed {number}")) is not None:
-            kept.append(feed)
-        if checker.full:
-            break
+        checked = checker.check(item, f"feed {number}")
+        total += checked.size
+        if cap is None or total <= cap or number == 0:
+            kept.append(checker.use(checked))
+        if cap is not None and total >= cap:
+            notes = _whole_feed_notes(sum(checker.sizes), cap)
+            return _kept_source(kept, checker, notes if options.keep_first else [_FIRST, *notes])
+    return replace(_kept_source(kept, checker, []), available=total)
+
+
+def _kept_source(
+    kept: "list[LazyFeed] | FeedFile", checker: _FeedChecker, notes: Sequence[str]
+) -> Source:
     if not checker.sizes:
         raise DataError(
             "the data gave no feeds. An iterator or reader can be used only once: make a new one."
@@ -178,11 +260,9 @@ def iterable_source(items: Iterable[Any], specs: Sequence[Input], options: DataO
                 hashed.update(b"".join(bytes_of(array.load()) for array in arrays))
         return hashed.digest()
 
-    whole = not checker.full or (
-        isinstance(items, list | tuple) and len(items) == len(checker.sizes)
+    return Source(
+        _FEEDS_GIVEN, np.array(checker.sizes), read, digest, notes=(*checker.notes, *notes)
     )
-    available = checker.total if whole else None
-    return Source(origin, np.array(checker.sizes), read, digest, available, tuple(checker.notes))
 
 
 class FeedFile:
@@ -200,6 +280,10 @@ class FeedFile:
                 content = io.BytesIO()
                 np.save(content, storable(array.load()), allow_pickle=False)
                 self._scratch.append(content.getbuffer())
+
+    def read(self, indices: Sequence[int]) -> Feeds:
+        """The values of these feeds, which must hold no sequences."""
+        return ({name: x[0].load() for name, x in self[index].items()} for index in indices)
 
     def __getitem__(self, index: int) -> LazyFeed:
         offset, counts = self._records[index]

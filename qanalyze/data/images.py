@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from qanalyze.data.dataset import Feeds, Source, check_fills_batch, even_batches
+from qanalyze.data.dataset import Feeds, Source
 from qanalyze.data.fit import is_float
 from qanalyze.data.folders import digest_files, inside, reading, short_name
 from qanalyze.data.inputs import Input, batch_size, channel_axis, only_input
 from qanalyze.data.options import DataOptions, channel_values
+from qanalyze.data.sampling import check_fills_batch, select_samples
 from qanalyze.errors import DataError, OptionError, listing
 from qanalyze.limits import MAX_TENSOR_BYTES
 from qanalyze.metrics.figures import Array
@@ -192,20 +193,13 @@ def image_source(
     fixed = batched and spec.batch is not None
     if fixed:
         check_fills_batch(len(files), step, origin, "images")
-    sizes, notes = even_batches(len(files), options.samples, step, fixed)
+    taken = select_samples(len(files), options, step, fixed, origin)
     names = [inside(folder, file) for file in files]
-    folders = _class_folders(names)
-    # The first few images of class folders would all be of one class.
-    count = int(sizes.sum())
-    spread = folders is not None and (options.samples or len(files)) < len(files)
-    positions = np.arange(count) * (len(files) if spread else count) // count
-    used = [files[position] for position in positions.tolist()]
-    if spread:
-        notes.append(f"The {count} images were taken evenly from all {len(files)} in {origin}.")
+    folders, positions = _class_folders(names), taken.positions
 
     def read(indices: Sequence[int]) -> Feeds:
         for index in indices:
-            paths = used[index * step : index * step + sizes[index]]
+            paths = [files[position] for position in taken.batch(index)]
             tensors = [preprocessor.tensor(path) for path in paths]
             if len({tensor.shape for tensor in tensors}) > 1:
                 raise DataError(
@@ -215,14 +209,15 @@ def image_source(
             yield {spec.name: np.stack(tensors) if batched else tensors[0]}
 
     def digest() -> bytes:
-        return digest_files(used) + str(preprocessor).encode()
+        return digest_files([files[at] for at in positions]) + str(preprocessor).encode()
 
-    source = Source(origin, sizes, read, digest, len(files), (str(preprocessor), *notes))
-    source = replace(source, names=[names[position] for position in positions])
+    source = Source(
+        origin, taken.sizes, read, digest, len(files), (str(preprocessor), *taken.notes)
+    )
+    source = replace(source, names=[names[at] for at in positions], positions=positions)
     if folders is None:
         return source
     classes, labels = np.unique(folders, return_inverse=True)
-    source = replace(source, positions=positions if spread else None)
     return replace(source, labels=labels[positions], classes=tuple(classes.tolist()))
 
 

@@ -36,6 +36,12 @@ class Labels:
     files: tuple[Path, ...] = ()
     names: tuple[str, ...] | None = None
     """Every class name that occurs, sorted, also in samples past a cap."""
+    positions: Array | None = None
+    """Where each sample lay before --samples drew it, which is how messages number it."""
+
+    def _first_sample(self, marked: Array) -> int:
+        index = int(np.argwhere(marked)[0][0])
+        return index if self.positions is None else int(self.positions[index])
 
     def as_classes(self, count: int, names: Sequence[str] | None = None) -> Self:
         """These labels as int64 indices into `count` classes, whose `names` may be known."""
@@ -53,7 +59,7 @@ class Labels:
         with np.errstate(invalid="ignore"):
             wrong = ~((values >= 0) & (values < count) & (values % 1 == 0) | ignored)
         if wrong.any():
-            sample = int(np.argwhere(wrong)[0][0])
+            sample = self._first_sample(wrong)
             from_one = (values.min(), values.max()) == (1, count)
             raise DataError(
                 f"{self.origin} gives sample {sample} the label {values[wrong][0]:g}, but the "
@@ -97,7 +103,7 @@ class Labels:
             )
         values = self.values.reshape(len(self.values), size).astype(np.float64)
         if not np.isfinite(values).all():
-            sample = int(np.argwhere(~np.isfinite(values))[0][0])
+            sample = self._first_sample(~np.isfinite(values))
             raise DataError(f"{self.origin} has no finite target for sample {sample}. Mend it.")
         return values
 
@@ -122,14 +128,16 @@ def read_labels(source: LabelSource, data: Dataset) -> Labels | None:
             f"{labels.origin} holds {values.dtype} {list(values.shape)}. Give one number or class "
             "name for each sample."
         )
-    if values.ndim == 2 and 1 in values.shape and (values.shape[1] == 1 or data.source_samples > 1):
+    has_several = (data.available or data.source_samples) > 1
+    if values.ndim == 2 and 1 in values.shape and (values.shape[1] == 1 or has_several):
         values = values.reshape(-1)
     if values.dtype.kind in "OSUT":
         values = as_text(values, str)
         labels = replace(labels, names=tuple(np.unique(values).tolist()))
     elif values.dtype.kind == "b":
         values = values.astype(np.int64)
-    return replace(labels, values=values if aligned else _for_samples(values, data, labels))
+    values = values if aligned else _for_samples(values, data, labels)
+    return replace(labels, values=values, positions=data.original_positions)
 
 
 def _read(source: Any, data: Dataset) -> tuple[Labels, bool]:
@@ -164,9 +172,15 @@ def _labels_array(path: Path) -> Array:
 def _for_samples(values: Array, data: Dataset, labels: Labels) -> Array:
     count, used = len(values), data.source_samples
     if count == data.available or (data.available is None and count >= used):
-        return values[:used] if data.positions is None else values[data.positions]
-    if count == used and data.positions is None:
+        return np.asarray(values[data.original_positions])
+    if count == used and not data.is_drawn:
         return values
+    if count == used:
+        raise DataError(
+            f"{labels.origin} holds {count} labels, but --samples draws its {used} from all over "
+            f"the {data.available} samples of {data.description}. Give a label for each of the "
+            f"{data.available}, or cut the data down to the samples that have labels."
+        )
     notes = "".join(f"{note} " for note in labels.notes)
     raise DataError(
         f"{labels.origin} holds {count} labels, but {data.description} holds "

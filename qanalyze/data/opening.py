@@ -14,7 +14,13 @@ import numpy as np
 from qanalyze.data.arrays import ARRAY_SUFFIXES, NamedArrays, open_arrays
 from qanalyze.data.dataset import Dataset, Source
 from qanalyze.data.decoder import role_of, token_input, with_decoding, with_filled
-from qanalyze.data.feeds import file_arrays, folder_source, iterable_source, reader_items
+from qanalyze.data.feeds import (
+    file_arrays,
+    folder_source,
+    indexed_source,
+    iterable_source,
+    reader_items,
+)
 from qanalyze.data.fit import UNNAMED
 from qanalyze.data.folders import inside, list_files, short_name, stray_notes
 from qanalyze.data.hooks import ModelHooks
@@ -22,6 +28,7 @@ from qanalyze.data.images import image_source, is_image
 from qanalyze.data.inputs import Input, optional_inputs, required, resolve_inputs
 from qanalyze.data.options import DataOptions
 from qanalyze.data.rows import rows_source
+from qanalyze.data.sampling import draw
 from qanalyze.data.stacked import stacked_source
 from qanalyze.data.streams import stream_source
 from qanalyze.data.synthetic import Accepts, random_source
@@ -64,8 +71,7 @@ def open_data(
     `accepts` is used only for random samples, to find sizes that the model runs on.
     """
     if isinstance(source, Dataset):
-        under_cap = np.cumsum(source.sizes) <= (options.samples or source.samples)
-        return source if under_cap.all() else source.subset(range(max(1, under_cap.sum())))
+        return _capped(source, options)
     specs, model = resolve_inputs(inputs, options.shapes), model or ModelHooks()
     if (text := _from_text(source, specs, options, model)) is not None:
         return Dataset(with_decoding(text, required(specs), model), required(specs))
@@ -88,6 +94,14 @@ def open_data(
         if whole is given
         else Dataset(with_decoding(whole, prompts.inputs, model), prompts.inputs)
     )
+
+
+def _capped(data: Dataset, options: DataOptions) -> Dataset:
+    """Whole batches of data that is open already."""
+    count = max(1, int((np.cumsum(data.sizes) <= (options.samples or data.samples)).sum()))
+    if count == len(data):
+        return data
+    return data.subset(range(count) if data.steps else draw(len(data), count, options))
 
 
 def _from_any(source: DataSource, specs: Sequence[Input], options: DataOptions) -> Source:
@@ -177,7 +191,7 @@ def _refuse_image_flags(options: DataOptions, found: str) -> None:
 def _from_python(source: Any, specs: Sequence[Input], options: DataOptions) -> Source:
     if isinstance(source, Mapping):
         if any(s.sequence and isinstance(source.get(s.name), list | tuple) for s in specs):
-            return iterable_source([source], specs, options)
+            return indexed_source([source], specs, options)
         return stacked_source(NamedArrays(source), specs, options, "the dict given")
     if hasattr(source, "get_next"):
         return iterable_source(reader_items(source), specs, options)
@@ -185,8 +199,9 @@ def _from_python(source: Any, specs: Sequence[Input], options: DataOptions) -> S
     if hasattr(source, "__array__") or (numbers and not isinstance(source[0], str)):
         return stacked_source(NamedArrays({UNNAMED: source}), specs, options, "the array given")
     indexed = hasattr(source, "__getitem__") and hasattr(source, "__len__")
-    if indexed and not isinstance(source, Iterable):
-        return iterable_source((source[index] for index in range(len(source))), specs, options)
+    is_list = isinstance(source, Sequence) and not isinstance(source, bytes)
+    if is_list or (indexed and not isinstance(source, Iterable)):
+        return indexed_source(source, specs, options)
     if isinstance(source, Iterable) and not isinstance(source, bytes):
         return iterable_source(source, specs, options)
     raise DataError(

@@ -30,6 +30,8 @@ class DataOptions:
     bgr: bool = False
     tokenizer: PathLike | None = None
     state: Mapping[str, str] | str | Sequence[str] | None = None
+    keep_first: bool = False
+    """Whether `samples` takes the first samples, and does not draw them. No flag sets this."""
 
     def __post_init__(self) -> None:
         if self.resize is not None and self.resize not in RESIZE_MODES:

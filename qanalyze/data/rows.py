@@ -9,12 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from qanalyze.data.dataset import Feeds, Source, check_fills_batch, even_batches
+from qanalyze.data.dataset import Feeds, Source
 from qanalyze.data.fit import checked_cast, is_float
 from qanalyze.data.folders import digest_files
 from qanalyze.data.inputs import Input, batch_size, only_input
 from qanalyze.data.numeric_rows import TotalsCheck
 from qanalyze.data.options import DataOptions
+from qanalyze.data.sampling import check_fills_batch, select_samples
 from qanalyze.data.scratch import Scratch
 from qanalyze.data.sheet import INDEX_NAME, LABEL_NAME, Sheet, counts_rows, open_sheet
 from qanalyze.data.table import HEAD_ROWS, ONE_COLUMN, TableRow, is_number, open_table
@@ -38,27 +39,30 @@ def rows_source(path: Path, specs: Sequence[Input], options: DataOptions) -> Sou
     scratch = Scratch()
     totals = TotalsCheck(sheet.table)
     count = 0
-    for count, row in enumerate(sheet.body(), 1):
-        if count <= max(options.samples or count, step):
-            values = sheet.table.numbers(picked(row), mark)
-            scratch.append(_typed(values, spec, sheet.table.at(row.line)).tobytes())
-            totals.add(row.line, values)
+    for row in sheet.body():
+        values = sheet.table.numbers(picked(row), mark)
+        scratch.append(_typed(values, spec, sheet.table.at(row.line)).tobytes())
+        totals.add(row.line, values)
+        count += 1
     totals.finish()
     fixed = spec.batch_axis == 0 and spec.batch is not None
     if fixed:
         check_fills_batch(count, step, path.name, "rows")
-    sizes, left_over = even_batches(count, options.samples, step, fixed)
+    taken = select_samples(count, options, step, fixed, path.name)
     row_bytes = len(columns) * spec.dtype.itemsize
 
-    def read(indices: Sequence[int]) -> Feeds:
-        for index in indices:
-            with scratch.at(index * step * row_bytes) as file:
-                content = file.read(int(sizes[index]) * row_bytes)
-            values = np.frombuffer(content, spec.dtype)
-            yield {spec.name: values.reshape(_feed_shape(spec, int(sizes[index])))}
+    def stored(position: int) -> bytes:
+        with scratch.at(position * row_bytes) as file:
+            return file.read(row_bytes)
 
-    all_notes = (*sheet.notes, *notes, *left_over)
-    return Source(path.name, sizes, read, lambda: digest_files([path]), count, all_notes, (path,))
+    def read(indices: Sequence[int]) -> Feeds:
+        for rows in map(taken.batch, indices):
+            values = np.frombuffer(b"".join(map(stored, rows)), spec.dtype)
+            yield {spec.name: values.reshape(_feed_shape(spec, len(rows)))}
+
+    all_notes = (*sheet.notes, *notes, *taken.notes)
+    source = Source(path.name, taken.sizes, read, lambda: digest_files([path]), count, all_notes)
+    return replace(source, files=(path,), positions=taken.positions)
 
 
 def _flat_input(path: Path, specs: Sequence[Input]) -> Input:

@@ -43,27 +43,46 @@ class DataSplit:
 def _spread(groups: Array, wanted: int) -> Array:
     """Marks whole groups of about `wanted` samples, and none if there is only one group.
 
-    Data is often sorted by class or length, so they come from all over it: of 16 single samples,
-    4 are every fourth.
+    They are drawn by `evenly_spaced`. Of 16 single samples, 4 are one from each run of four.
     """
     _, inverse, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    taken, free, total = np.zeros(len(sizes), bool), len(sizes), len(groups)
-    # Single samples have their own count, or they would always be the ones that fill the gap.
-    credits = {False: 0, True: 0}
-    for at, size in enumerate(sizes.tolist()):
-        credits[size > 1] += size * min(wanted, total - 1)
-        if credits[size > 1] >= (size + 1) // 2 * total and free > 1:
-            taken[at], free = True, free - 1
-            credits[size > 1] -= size * total
+    taken = np.zeros(len(sizes), bool)
+    share = min(wanted, len(groups) - 1) / len(groups)
+    # Single samples have their own quota, or they would always be the ones that fill the gap.
+    for kind in (sizes > 1, sizes == 1):
+        missing = share * sizes[kind].sum()
+        # A group is taken only if that brings the count nearer to the quota.
+        while len(fitting := np.flatnonzero(kind & ~taken & (sizes <= 2 * missing))):
+            count = max(1, round(missing / sizes[fitting].mean()))
+            for at in fitting[evenly_spaced(len(fitting), count)]:
+                if sizes[at] <= 2 * missing:
+                    taken[at] = True
+                    missing -= sizes[at]
+    if taken.all():
+        taken[sizes.argmax()] = False
     if len(sizes) > 1 and not taken.any():
         taken[len(sizes) - 1 - np.argmin(np.abs(sizes[::-1] - wanted))] = True
     return np.asarray(taken[inverse])
 
 
-def evenly_spaced(count: int, wanted: int) -> list[int]:
-    """At most `wanted` of the numbers below `count`."""
-    wanted = min(wanted, count)
-    return [index * count // wanted for index in range(wanted)]
+def evenly_spaced(count: int, wanted: int, seed: int = 0) -> list[int]:
+    """At most `wanted` of the numbers below `count`, ascending: one from each of as many strata.
+
+    Every choice of some samples out of many follows this rule. The strata are equal runs of
+    numbers, so data that is sorted by class gives each class its share. The place within each
+    stratum is random, because a fixed place would meet only one kind in data that cycles through
+    several. Those places form a Latin hypercube: with strata of four, each of the four places is
+    taken equally often.
+    """
+    if wanted >= count or wanted <= 0:
+        return list(range(min(wanted, count)))
+    # numpy promises the same raw bits in every version, so shards on other machines agree.
+    order, jitter = np.random.PCG64([seed, count, wanted]).random_raw((2, wanted))
+    edges = np.arange(wanted + 1) * count // wanted
+    widths = np.diff(edges)
+    within = (jitter % widths.astype(np.uint64)).astype(np.int64)
+    places = (np.argsort(order, kind="stable") * widths + within) // wanted
+    return list(map(int, edges[:-1] + places))
 
 
 def thinned(data: Dataset, batches: int) -> Dataset:

@@ -1,6 +1,6 @@
 """Samples stacked in one array for each input."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,10 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from qanalyze.data.arrays import LazyArray, Slicer
-from qanalyze.data.dataset import Feeds, Source, check_fills_batch, even_batches
+from qanalyze.data.dataset import Feeds, Source
+from qanalyze.data.feeds import FeedFile
 from qanalyze.data.fit import check_type, match_names, misfit, unused_notes
 from qanalyze.data.inputs import Input, batch_size
 from qanalyze.data.options import DataOptions
+from qanalyze.data.sampling import check_fills_batch, select_samples
 from qanalyze.errors import DataError, OptionError
 from qanalyze.metrics.figures import Array
 
@@ -64,7 +66,7 @@ def stacked_source(
     notes += [f"Every sample gets the same value of the input {name!r}." for name in shared]
     step = _step(stacks, options, count, origin)
     fixed = any(stack.spec.batch for stack in stacks if stack.spec.batch_axis == 0)
-    sizes, left_over = even_batches(count, options.samples, step, fixed)
+    taken = select_samples(count, options, step, fixed, origin)
 
     def read(indices: Sequence[int]) -> Feeds:
         with ExitStack() as opened:
@@ -75,14 +77,28 @@ def stacked_source(
             ]
             single = [(stack, _only_value(stack)) for stack in stacks if stack.count == 1]
             for index in indices:
-                start, size = index * step, int(sizes[index])
-                feed = {s.spec.name: _cut(s, take, start, size, origin) for s, take in varying}
-                yield feed | {s.spec.name: _repeated(s.spec, value, size) for s, value in single}
+                rows = taken.batch(index)
+                feed = {s.spec.name: _cut(s, take, rows, origin) for s, take in varying}
+                yield feed | {s.spec.name: _repeated(s.spec, x, len(rows)) for s, x in single}
 
     def digest() -> bytes:
         return b"".join(stack.array.digest() for stack in stacks)
 
-    return Source(origin, sizes, read, digest, count, (*notes, *left_over), files)
+    notes += taken.notes
+    source = Source(origin, taken.sizes, read, digest, count, tuple(notes), files)
+    source = replace(source, positions=taken.positions)
+    has_gaps = taken.positions[-1] >= len(taken.positions)
+    if has_gaps and any(stack.array.is_compressed for stack in stacks):
+        return replace(source, read=_copied(source))
+    return source
+
+
+def _copied(source: Source) -> Callable[[Sequence[int]], Feeds]:
+    """Read the batches into a temporary file, so that a large archive is inflated only once."""
+    file = FeedFile()
+    for feed in source.read(range(len(source.sizes))):
+        file.append({name: [LazyArray.held(value, name)] for name, value in feed.items()})
+    return file.read
 
 
 def _stack(spec: Input, array: LazyArray, origin: str) -> _Stack:
@@ -153,15 +169,19 @@ def _repeated(spec: Input, value: Array, size: int) -> Array:
     return np.repeat(value, size, spec.batch_axis)
 
 
-def _cut(stack: _Stack, take: Slicer, start: int, size: int, origin: str) -> Array:
-    values = take(start, start + size)
+def _cut(stack: _Stack, take: Slicer, rows: Sequence[int], origin: str) -> Array:
+    size = len(rows)
+    if rows[-1] - rows[0] < size:
+        values = take(rows[0], rows[-1] + 1)
+    else:
+        values = np.concatenate([take(row, row + 1) for row in rows], stack.axis)
     if not stack.extra:
         return values
     if size > 1 and stack.spec.batch_axis is not None:
         return np.concatenate(list(values), stack.spec.batch_axis)
     if size > 1 and (values != values[:1]).any():
         raise DataError(
-            f"input {stack.spec.name!r} takes one value for a whole batch, but samples {start} to "
-            f"{start + size - 1} of {origin} differ in it. Leave out --batch-size."
+            f"input {stack.spec.name!r} takes one value for a whole batch, but samples {rows[0]} "
+            f"to {rows[-1]} of {origin} differ in it. Leave out --batch-size."
         )
     return values[0, ...]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from qanalyze.data.arrays import LazyArray
-from qanalyze.data.dataset import Dataset, Feeds, Source, StreamStep
+from qanalyze.data.dataset import Dataset, Source, StreamStep
 from qanalyze.data.feeds import FeedFile
 from qanalyze.data.inputs import Input
 from qanalyze.data.synthetic import is_cache
@@ -42,14 +42,11 @@ def recorded(
             steps.append(StreamStep(index, token))
             last = feed
 
-    def read(indices: Sequence[int]) -> Feeds:
-        return ({name: x[0].load() for name, x in file[index].items()} for index in indices)
-
     sizes = np.ones(len(steps), np.int64)
     return replace(
         like,
         sizes=sizes,
-        read=read,
+        read=file.read,
         available=None,
         names=None,
         positions=None,

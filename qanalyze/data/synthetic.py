@@ -3,14 +3,15 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from qanalyze.data.dataset import Feeds, Source, even_batches
+from qanalyze.data.dataset import Feeds, Source
 from qanalyze.data.fit import is_float
 from qanalyze.data.inputs import Dim, Input, batch_size, leading
 from qanalyze.data.options import DataOptions, Shapes
+from qanalyze.data.sampling import select_samples
 from qanalyze.errors import DataError
 from qanalyze.graph.inputs import Feed
 from qanalyze.limits import MAX_TENSOR_BYTES
@@ -57,7 +58,8 @@ def random_source(specs: Sequence[Input], options: DataOptions, accepts: Accepts
     count = options.samples or DEFAULT_SAMPLES
     if fixed:
         count = -(-count // step) * step
-    sizes, notes = even_batches(count, options.samples, step, fixed)
+    taken = select_samples(count, replace(options, keep_first=True), step, fixed, "random inputs")
+    sizes, notes = taken.sizes, list(taken.notes)
     seed = options.seed
 
     def feed(shapes: Shapes, index: int) -> Feed:

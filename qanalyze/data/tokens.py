@@ -3,16 +3,18 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qanalyze.data.dataset import Feeds, Source, even_batches
+from qanalyze.data.dataset import Feeds, Source
 from qanalyze.data.decoder import filled, role_of, token_input
 from qanalyze.data.hooks import ModelHooks
 from qanalyze.data.inputs import Input, batch_size, required
 from qanalyze.data.options import DataOptions
+from qanalyze.data.sampling import select_samples
 from qanalyze.errors import DataError, OptionError, listing
 
 WINDOW, _LONGEST_LINE = 256, 512
@@ -48,11 +50,11 @@ def text_source(
         rows = _unpadded(rows, fixed, origin, notes)
     if ids.batch is not None and len(rows) < step:
         raise DataError(f"{origin} gives {len(rows)} samples, and the batch is {step}. Add text.")
-    sizes, left_over = even_batches(len(rows), options.samples, step, ids.batch is not None)
+    taken = select_samples(len(rows), options, step, ids.batch is not None, origin)
 
     def read(indices: Sequence[int]) -> Feeds:
         for index in indices:
-            batch = rows[index * step :][: sizes[index]]
+            batch = [rows[position] for position in taken.batch(index)]
             shape = len(batch), fixed or max(map(len, batch))
             tokens, real = np.full(shape, tokenizer.pad), np.zeros(shape, int)
             for at, row in enumerate(batch):
@@ -63,8 +65,9 @@ def text_source(
     told = f"{origin} was tokenized by {Path(file).name}"
     told += f", and these inputs were filled: {roles}." if roles else "."
     digest = hashlib.sha256(repr(rows).encode()).digest()
-    all_notes = (told, *notes, *left_over)
-    return Source(origin, sizes, read, lambda: digest, len(rows), all_notes, (Path(file),))
+    all_notes = (told, *notes, *taken.notes)
+    source = Source(origin, taken.sizes, read, lambda: digest, len(rows), all_notes)
+    return replace(source, files=(Path(file),), positions=taken.positions)
 
 
 class Tokenizer:

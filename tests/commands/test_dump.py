@@ -41,6 +41,17 @@ def test_a_quantized_dump_is_the_written_model_and_diff_equals_stats(samples, tm
         assert differences[row.tensor].qsnr == pytest.approx(row.qsnr, abs=0.01)
 
 
+def test_samples_saves_the_first_ones_from_the_model_that_quantize_writes(tmp_path):
+    model = parsed("(float[n, 4] x) => (float[n, 4] y) { y = MatMul(x, w) }", w=normal(4, 4))
+    x = normal(64, 4) * np.float32(np.linspace(1, 4, 64))[:, None]
+    qanalyze.dump(model, x, tmp_path / "float.npz", samples=8)
+    np.testing.assert_array_equal(np.load(tmp_path / "float.npz")["x"], x[:8])
+    qanalyze.dump(model, x, tmp_path / "int8.npz", samples=8, scheme="int8")
+    written = session(qanalyze.quantize(model, x, samples=8).model)
+    expected = written.run(None, {"x": x[:8]})[0]
+    np.testing.assert_allclose(np.load(tmp_path / "int8.npz")["y"], expected, atol=1e-5)
+
+
 def test_include_picks_nodes_and_weights(tmp_path):
     w = normal(4, 4)
     model = parsed("(float[n, 4] x) => (float[n, 4] y) { [layer] y = MatMul(x, w) }", w=w)

@@ -14,7 +14,7 @@ from tests import kit, padded
 from tests.kit import node, normal
 
 X = normal(32, 16)
-HELD_OUT = {"x": X[3::4]}
+HELD_OUT = {"x": X[kit.held_out(len(X))]}
 W = {"w": normal(16, 6, seed=1), "b": np.full(6, 30, np.float32)}
 LAYER = node("Gemm", "x w b", "z")
 INTEGERS = (np.int64, None)
@@ -45,14 +45,14 @@ def metric(verdict, name):
 @pytest.mark.parametrize(
     ("command", "options", "samples"),
     [
-        ("stats", {"weight_bits": 4}, slice(3, None, 4)),
-        ("quantize", {"weight_bits": 4}, slice(3, None, 4)),
-        ("quantize", {"weight_bits": 4, "batch_size": 5}, slice(3, None, 4)),
+        ("stats", {"weight_bits": 4}, kit.held_out(32)),
+        ("quantize", {"weight_bits": 4}, kit.held_out(32)),
+        ("quantize", {"weight_bits": 4, "batch_size": 5}, kit.held_out(32)),
         ("quantize", {"scheme": "w4"}, slice(None)),
         ("quantize", {"calib": normal(9, 16, seed=7)}, slice(None)),
-        ("tune", {"min_output_qsnr": 8, "weight_bits": 4}, slice(3, None, 4)),
+        ("tune", {"min_output_qsnr": 8, "weight_bits": 4}, kit.held_out(32)),
         ("compress_weights", {"bits": 3, "force": True}, slice(None)),
-        ("compress_weights", {"max_size": "200%"}, slice(7, None, 8)),
+        ("compress_weights", {"max_size": "200%"}, kit.held_out(32, every=8)),
         ("compare", {}, slice(None)),
         ("validate", {}, slice(None)),
     ],
@@ -172,7 +172,8 @@ def test_a_detector_is_judged_ahead_of_its_suppression():
     weights |= {"overlap": np.float32([0.5]), "least": np.float32([1])}
     source = kit.model(nodes, {"x": [1, 60, 16]}, {"y": None, "kept": INTEGERS}, weights)
     data = {"x": normal(16, 60, 16)}
-    result, held = qanalyze.stats(source, data, weight_bits=5), {"x": data["x"][3::4]}
+    result = qanalyze.stats(source, data, weight_bits=5)
+    held = {"x": data["x"][kit.held_out(len(data["x"]))]}
     wanted = min(kit.qsnr(*both(source, result.model, held, name)) for name in ("boxes", "scores"))
     assert (result.output_qsnr, sorted(result.verdict.tensors)) == (None, ["boxes", "scores"])
     assert kit.same_db(result.verdict.qsnr, wanted)
@@ -244,7 +245,7 @@ def test_calibration_samples_are_never_called_unseen(data, options, samples):
 
 def test_a_recipe_remembers_its_samples_and_shards_give_the_whole_verdict():
     whole = qanalyze.stats(CLASSIFIER, X)
-    assert whole.model == qanalyze.quantize(CLASSIFIER, calib=np.delete(X, np.s_[3::4], 0)).model
+    assert whole.model == qanalyze.quantize(CLASSIFIER, calib=X[~kit.held_out(len(X))]).model
     recipe = json.loads(whole.to_json())["recipe"]
     assert qanalyze.stats(CLASSIFIER, X[:16], recipe=recipe, batch_size=3).verdict.samples == 4
     for options in ({}, {"recipe": recipe}):
@@ -265,7 +266,7 @@ def test_a_recipe_remembers_its_samples_and_shards_give_the_whole_verdict():
 def test_a_batch_that_cannot_be_divided_is_held_out_whole():
     source = head(node("Reshape", "z shape", "y"), shape=np.array([2, 12]))
     result = qanalyze.quantize(source, X, batch_size=4)
-    held = [{"x": X[4:8]}, {"x": X[20:24]}]
+    held = [{"x": batch} for batch in X.reshape(8, 4, -1)[kit.held_out(8)]]
     assert kit.same_db(result.verdict.qsnr, kit.qsnr(*both(source, result.model, held, "y")))
 
 

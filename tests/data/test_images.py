@@ -82,9 +82,13 @@ def test_class_folders_are_labels_and_a_cap_spreads_over_them(tmp_path):
     for number, name in enumerate(["cat"] * 3 + ["dog"] * 3):
         saved(tmp_path / "val" / name / f"{number}.png", np.full_like(PIXELS, number))
     data = opened(tmp_path, NHWC, samples=2, pixel_scale=1)
-    assert joined(data)[:, 0, 0, 0].tolist() == [0, 3]
+    cat, dog = joined(data)[:, 0, 0, 0].astype(int).tolist()
+    assert [data.sample_name(0), data.sample_name(1)] == [
+        f"val/cat/{cat}.png",
+        f"val/dog/{dog}.png",
+    ]
     assert read_labels(None, data).as_classes(2).values.tolist() == [0, 1]
-    assert read_labels([5, 4, 3, 2, 1, 0], data).values.tolist() == [5, 2]
+    assert read_labels([5, 4, 3, 2, 1, 0], data).values.tolist() == [5 - cat, 5 - dog]
 
 
 def test_numbered_folders_are_those_classes(tmp_path):

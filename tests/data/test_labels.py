@@ -4,7 +4,7 @@ import pytest
 
 from qanalyze.data import read_labels
 from qanalyze.errors import DataError, OptionError
-from tests.data.helpers import opened, spec
+from tests.data.helpers import joined, opened, spec
 from tests.kit import normal
 
 LABELS = [2, 0, 1, 1, 2, 0, 0, 2]
@@ -95,9 +95,13 @@ def test_class_names_follow_the_order_given(data):
         labels.as_classes(3, [*NAMES[:2], "cats"])
 
 
-def test_a_cap_takes_the_first_labels():
-    capped = opened(normal(8, 4), spec(("n", 4)), samples=3)
-    assert read_labels(LABELS, capped).values.tolist() == LABELS[:3]
+def test_drawn_samples_keep_their_labels():
+    capped = opened(np.float32(LABELS)[:, None], spec(("n", 1)), samples=3)
+    assert read_labels(LABELS, capped).values.tolist() == joined(capped).ravel().tolist()
+    with pytest.raises(DataError, match="Give a label for each of the 8"):
+        read_labels(LABELS[:3], capped)
+    with pytest.raises(DataError, match=f"sample {capped.original_positions[2]} the label 9"):
+        read_labels([*LABELS[:5], 9, 9, 9], capped).as_classes(3)
     with pytest.raises(DataError, match="holds 5 labels"):
         read_labels(LABELS[:5], capped)
 

@@ -45,9 +45,21 @@ def test_every_form_gives_the_same_samples_on_every_pass(forms):
         np.testing.assert_array_equal(joined(data.subset([7, 2])), X[[7, 2]])
 
 
-def test_every_form_obeys_the_cap(forms):
-    for form in forms:
-        np.testing.assert_array_equal(joined(opened(form, INPUT, samples=5)), X[:5])
+def test_every_form_of_a_known_length_draws_the_same_samples(forms):
+    *known, iterator, reader = forms
+    drawn = opened(X, INPUT, samples=4).original_positions
+    assert (drawn // 3).tolist() == [0, 1, 2, 3]
+    for form in known:
+        data = opened(form, INPUT, samples=4)
+        np.testing.assert_array_equal(joined(data), X[drawn])
+        assert (data.original_positions.tolist(), data.available) == (drawn.tolist(), 12)
+        np.testing.assert_array_equal(
+            joined(opened(form, INPUT, samples=4, keep_first=True)), X[:4]
+        )
+    for form in (iterator, reader):
+        data = opened(form, INPUT, samples=4)
+        np.testing.assert_array_equal(joined(data), X[:4])
+        assert "took its first samples" in data.notes[0]
 
 
 def test_batches():

@@ -165,7 +165,8 @@ def test_rows_are_shaped_capped_and_read_in_any_order(tmp_path):
     np.savetxt(tmp_path / "rows.tsv", values, delimiter="\t")
     data = opened(tmp_path / "rows.tsv", spec(("n", 1, 2, 2)), samples=65, batch_size=10)
     assert (data.samples, data.available) == (65, 70)
-    expected = np.concatenate([values[60:65], values[:10]]).reshape(-1, 1, 2, 2)
+    drawn = values[data.original_positions]
+    expected = np.concatenate([drawn[60:65], drawn[:10]]).reshape(-1, 1, 2, 2)
     np.testing.assert_array_equal(joined(data.subset([6, 0])), expected)
 
 

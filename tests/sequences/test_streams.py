@@ -69,7 +69,7 @@ def test_a_single_stream_runs_whole_and_is_judged_on_stretches_that_set_no_range
     frames = np.concatenate(recordings(detector)[:3])[:64]
     result = qanalyze.quantize(detector, frames, **STATE)
     (x,), (y,) = (streamed(model, [frames], "logit") for model in (detector, result.model))
-    held = np.arange(64) // 4 % 4 == 3
+    held = np.repeat(kit.held_out(16), 4)
     assert (result.verdict.samples, result.verdict.unseen) == (16, True)
     assert kit.same_db(result.verdict.qsnr, kit.qsnr(x[held], y[held]), 0.05)
 

@@ -29,8 +29,9 @@ def chain(heavy=None):
 
 def test_the_harm_of_a_node_is_that_of_a_model_with_only_it_quantized():
     model, data = chain(heavy=5)
-    result = qanalyze.stats(model, data, scheme="w4a8", samples=16)
-    names, feed = [row.name for row in result.nodes], {"x": data["x"][:16]}
+    feed = {"x": data["x"][:16]}
+    result = qanalyze.stats(model, feed, scheme="w4a8")
+    names = [row.name for row in result.nodes]
     brute = {}
     for name in names:
         others = [other for other in names if other != name]

@@ -49,8 +49,8 @@ def test_meets_a_target_on_the_samples(samples, name):
     model, data = kit.sample(samples, name, 12)
     result = tuned(model, data, 4)
     onnx.checker.check_model(result.model, full_check=True)
-    held_out = {key: array[3::4] for key, array in data.items()}
-    searched = {key: np.delete(array, np.s_[3::4], 0) for key, array in data.items()}
+    held_out = {key: array[kit.held_out(len(array))] for key, array in data.items()}
+    searched = {key: array[~kit.held_out(len(array))] for key, array in data.items()}
     for part, quality in ((held_out, result.held_out), (searched, result.search)):
         for optimized, found in ((False, quality.output_qsnr), (True, quality.qsnr_optimized)):
             wanted = kit.output_qsnr(model, result.model, part, "logits", optimized)
@@ -136,7 +136,7 @@ def test_a_calibrator_clips_what_the_output_ignores():
 def test_raising_finds_the_cheapest_mix_that_brute_force_finds():
     widths = [16, 48, 8, 4]
     weights = {f"w{i}": graphs.weight(i, *widths[i : i + 2]) for i in range(3)}
-    model, data = graphs.chain(**weights), graphs.rows(15)
+    model, data = graphs.chain(**weights), graphs.rows(32)
     result = tuned(model, data, 4, allow="int16", calib=data)
     target, costs = result.settings["min_output_qsnr"], []
     formats = [(w, a) for w in (8, 16) for a in (8, 16)]
@@ -173,7 +173,7 @@ def test_minimizing_size_raises_activations_before_weights():
 
 @pytest.mark.parametrize("allow", ["w8a16", "w8"])
 def test_wide_activations_survive_the_optimiser(allow):
-    result = tuned(graphs.chain(), {"x": np.tile(graphs.rows(7)["x"], (4, 1))}, 2, allow=allow)
+    result = tuned(graphs.chain(), {"x": np.tile(graphs.rows(7)["x"], (4, 1))}, 1, allow=allow)
     assert result.cost > result.cost_start
     assert kit.same_db(result.held_out.qsnr_optimized, result.held_out.output_qsnr, 0.05)
 
