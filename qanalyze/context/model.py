@@ -198,8 +198,13 @@ class ModelContext:
         """`prepared`, as the target needs it. Written models derive from this one."""
         if self.target.placement != "everything" and not self.target.static_shapes:
             return self.prepared
-        arguments = self.prepared, self.shapes, self.target.operators, self.runtime
+        arguments = self.prepared, self.shapes, self.target.operators, self.runtime, self.wide_joins
         return self.cache.get("lowered", arguments, lambda: lower(*arguments))
+
+    @property
+    def wide_joins(self) -> bool:
+        """As in a recipe. Only one that was calibrated without them goes on without them."""
+        return self.recipe is None or self.recipe.wide_joins or not self.recipe.ranges
 
     @cached_property
     def shapes(self) -> dict[str, list[int]]:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 
 import onnx_ir as ir
 
 from qanalyze.errors import OptionError
 from qanalyze.execute.bodies import inner_values
 from qanalyze.execute.program import Reference
+from qanalyze.graph.joins import final_joins
 from qanalyze.graph.operators import Role, data_inputs, is_op, multiplies, operator, role
 from qanalyze.graph.traverse import (
     all_nodes,
@@ -25,11 +26,13 @@ from qanalyze.quant.overrides import enclosing_names, unit_overrides
 from qanalyze.quant.plan import ActivationQuantizer, NodeQuantConfig, QuantPlan
 from qanalyze.quant.sharing import Sharing
 from qanalyze.quant.trunk import find_trunk
+from qanalyze.quant.uneven import joining_format, uneven_joins
 from qanalyze.quant.wrapping import Wrapping, weight_format
 from qanalyze.recipes.formats import FLOAT, Format
 from qanalyze.recipes.recipe import DEFAULT_OPS, Override, Recipe
 from qanalyze.recipes.schemes import Scheme
 from qanalyze.rewrite.fusion import Unit, find_units
+from qanalyze.rewrite.unjoining import find_undone
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Placement:
     def __init__(self, reference: Reference, whole: ir.Model | None = None) -> None:
         """With `whole`, the model before its branches were inlined, subgraphs are planned too."""
         self._types, self._graph = reference.types, reference.model.graph
+        self._model = reference.model
         nodes = reference.bodies.unfolded(reference.nodes) if whole else reference.nodes
         self.holder = {name_of(n): top for top in reference.nodes for n in inner_nodes(top)}
         """For each node inside a subgraph, the node of the main graph around it."""
@@ -79,24 +83,44 @@ class Placement:
         overrides = recipe.op_overrides, recipe.node_overrides
         unranged = recipe.zero_inputs and (recipe.zero_inputs, list(recipe.ranges))
         choices = recipe.scheme, recipe.target, recipe.placement, recipe.storage, recipe.ops
-        key = repr((choices, recipe.masks, overrides, unranged, recipe.native, recipe.unreached))
+        guarded = recipe.wide_joins and recipe.ranges
+        uneven = uneven_joins(self._packing, recipe.ranges) if guarded else []
+        spared = recipe.masks, unranged, recipe.unreached, uneven
+        key = repr((choices, overrides, spared, recipe.native))
         if key not in self._last:
-            everything = recipe.placement == "everything"
-            self._last = {key: self._wrap(recipe) if everything else self._plan(recipe)}
+            place = self._wrap if recipe.placement == "everything" else self._plan
+            self._last = {key: place(recipe, uneven)}
         return self._last[key]
 
-    def _wrap(self, recipe: Recipe) -> QuantPlan:
+    @cached_property
+    def _packing(self) -> list[ir.Node]:
+        """The Concats on whose whole result nothing computes, and the nodes that move it."""
+        nodes = set(final_joins(self._graph))
+        for piece in find_undone(self._model)[0].values():
+            nodes.update(piece.nodes())
+        return [node for node in self._graph if node in nodes]
+
+    def _wrap(self, recipe: Recipe, uneven: Collection[str]) -> QuantPlan:
         spared = {*(recipe.masks or ()), *self.behind(recipe.zero_inputs) - recipe.ranges.keys()}
         overrides = unit_overrides(self.units, recipe, self._around)
-        schemes = [
-            (unit, reduce(lambda base, o: o.over(base), overrides[unit.name], recipe.default))
-            for unit in self.units
-        ]
+        schemes, joins = [], {}
+        for unit in self.units:
+            scheme = reduce(lambda base, o: o.over(base), overrides[unit.name], recipe.default)
+            if unit.name in uneven:
+                wide = joining_format(scheme.activations, recipe.rules)
+                if wide != scheme.activations and is_op(unit.head, "Concat"):
+                    joins[unit.name] = wide
+                scheme = replace(scheme, activations=wide)
+            schemes.append((unit, scheme))
         units = Wrapping(recipe.rules, self._types, self._varies).plan(schemes, spared)
-        return QuantPlan(units, list(recipe.masks or ()), [], self._enclosed)
+        return QuantPlan(units, list(recipe.masks or ()), [], self._enclosed, joins=joins)
 
-    def _plan(self, recipe: Recipe) -> QuantPlan:
+    def _plan(self, recipe: Recipe, uneven: Collection[str]) -> QuantPlan:
         choices = self._choices(self.units, recipe)
+        for name in choices.keys() & uneven:
+            format = choices[name].scheme.activations
+            if joining_format(format, recipe.rules) != format:
+                del choices[name]
         masks, spared = set(recipe.masks or ()), []
         configs, unranged = {}, self.behind(recipe.zero_inputs) - recipe.ranges.keys()
         on_grid: set[str] = set()

@@ -84,6 +84,8 @@ class QuantPlan:
     """The products and convolutions that stay in float, as they are inside a subgraph."""
     unmeasured: list[NodeQuantConfig] = field(default_factory=list)
     """Weights outside the graph that is measured: those of the branches that were ruled out."""
+    joins: dict[str, Format] = field(default_factory=dict)
+    """Where every operator is wrapped: the Concats that 8 bits would ruin, with their format."""
 
     @property
     def quantizers(self) -> list[ActivationQuantizer]:

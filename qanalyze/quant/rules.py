@@ -13,6 +13,7 @@ import onnx_ir as ir
 from qanalyze.errors import ModelError, listing
 from qanalyze.graph.cost import MATRIX_WORK, operands
 from qanalyze.graph.inputs import input_specs
+from qanalyze.graph.joins import final_joins
 from qanalyze.graph.operators import Role, is_op, multiplies, role
 from qanalyze.graph.traverse import name_of
 from qanalyze.graph.weight_layout import weight_axes
@@ -52,8 +53,20 @@ def _negative_indices(graph: QdqGraph, target: Target) -> Faults:
             yield node, "an index counts from the end"
 
 
+def _on_chip(graph: QdqGraph, target: Target) -> list[QdqOperator]:
+    """The operators that must compute in integers.
+
+    A chip with only 8 bits may hand over the operands of a final Concat, each with its own scale.
+    Whatever dequantizes the outputs then joins them.
+    """
+    if target.placement != "everything":
+        return []
+    after = set() if target.joins_in_16_bits else set(final_joins(graph.model.graph))
+    return [op for op in graph.operators if op.node not in after]
+
+
 def _floats(graph: QdqGraph, target: Target) -> Faults:
-    for op in graph.operators if target.placement == "everything" else ():
+    for op in _on_chip(graph, target):
         if None in (*op.inputs.values(), *op.outputs):
             yield op.node, "an operator reads or gives a tensor that is not quantized"
 
@@ -71,7 +84,7 @@ def _types(graph: QdqGraph, target: Target) -> Faults:
 
 
 def _mixed_types(graph: QdqGraph, target: Target) -> Faults:
-    for op in graph.operators if target.placement == "everything" else ():
+    for op in _on_chip(graph, target):
         apart = op.inputs.get(1) if op.node.op_type in target.narrow_operands else None
         if len({grid.type for grid in op.activations if grid is not apart}) > 1:
             yield op.node, "an operator's activations differ in type"
@@ -156,7 +169,8 @@ def _repeats(scales: Array, wanted: Array) -> bool:
 
 
 def _shared_grids(graph: QdqGraph, target: Target) -> Faults:
-    for op in (op for op in graph.operators if op.node.op_type in target.shared_grid):
+    operators = _on_chip(graph, target) if target.placement == "everything" else graph.operators
+    for op in (op for op in operators if op.node.op_type in target.shared_grid):
         if not all(grid.equals(op.activations[0]) for grid in op.activations[1:]):
             yield op.node, "its inputs and outputs differ in scale or zero point"
 

@@ -289,6 +289,12 @@ def plan_notes(plan: QuantPlan) -> list[str]:
     if plan.passed_over:
         types = ",".join(plan.passed_over)
         notes.append(f"The weights of {types} stay in float. --ops default,{types} quantizes them.")
+    if plan.joins:
+        formats = " or ".join(dict.fromkeys(format.label for format in plan.joins.values()))
+        notes.append(
+            f"Tensors whose ranges differ too much to share an 8-bit scale are joined in "
+            f"{formats}: {listing(plan.joins, 3)}."
+        )
     if plan.masks:
         notes.append(
             f"Masks stay in float, or a sentinel would set their scale: {listing(plan.masks, 3)}."

@@ -166,6 +166,8 @@ class Recipe:
     """Under a weight-only scheme, matrices are stored for onnxruntime's own operators."""
     subgraphs: bool = False
     """Nodes are also quantized in loops, and in every branch of an If."""
+    wide_joins: bool = False
+    """A Concat that only packs tensors of very different ranges together gets no 8-bit scale."""
     unreached: list[str] | None = None
     """The loop bodies and branches that no sample ran, apart from those that `branches` rules out.
     Only their weights are quantized. None takes them from the data."""

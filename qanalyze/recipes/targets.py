@@ -81,6 +81,12 @@ class Target:
         if not any(map(self.runs, self._schemes())):
             raise OptionError(f"no scheme has those types in {self.storage} storage.")
 
+    @property
+    def joins_in_16_bits(self) -> bool:
+        """Whether a Concat that 8 bits would ruin gets 16, and not its operands dequantized."""
+        wide = self.type_of(Format(bits=16), weight=False)
+        return self.placement == "everything" and wide in self.activations
+
     def type_of(self, format: Format, *, weight: bool) -> str:
         """The type that a format is stored as."""
         if format.type != "int" or format.dynamic:

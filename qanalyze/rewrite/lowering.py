@@ -20,6 +20,7 @@ from qanalyze.rewrite.branches import inline_branches
 from qanalyze.rewrite.formulas import fuse_formulas
 from qanalyze.rewrite.fusion import fold_norms, replace_constant
 from qanalyze.rewrite.prepare import prepare, store_value
+from qanalyze.rewrite.unjoining import bypass_joins
 
 MASKED = -50.0
 """In place of a mask's sentinel, which no 8-bit grid could hold. A Softmax still gives 0."""
@@ -30,8 +31,12 @@ def lower(
     shapes: Mapping[str, Sequence[int]],
     operators: Sequence[str] | None,
     runtime: Runtime,
+    unjoin: bool,
 ) -> ir.Model:
-    """A copy of a prepared model. Only formulas that are among `operators` are fused."""
+    """A copy of a prepared model. Only formulas that are among `operators` are fused.
+
+    With `unjoin`, a Split that undoes a Concat reads that one's operands instead.
+    """
     model = model.clone()
     for value in model.graph.inputs:
         value.shape = ir.Shape(shapes[name_of(value)]) if value.name in shapes else value.shape
@@ -41,7 +46,10 @@ def lower(
         for node in model.graph
         if is_op(node, "If") and (condition := constant(node.inputs[0])) is not None
     }:
-        return lower(prepare(inline_branches(model, settled), runtime), shapes, operators, runtime)
+        inlined = prepare(inline_branches(model, settled), runtime)
+        return lower(inlined, shapes, operators, runtime, unjoin)
+    if unjoin:
+        bypass_joins(model)
     drop_identities(model.graph)
     model = fuse_formulas(model, operators)
     fold_norms(model)

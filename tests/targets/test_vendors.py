@@ -12,6 +12,7 @@ from qanalyze.execute import vendors
 from tests import kit
 from tests.kit import node, normal
 from tests.targets.graphs import DATA, network
+from tests.targets.test_joins import nested_head, split_head
 
 pytestmark = [pytest.mark.vendors, pytest.mark.timed]
 TEST = {"x": normal(4, 3, 8, 8, seed=7)}
@@ -58,6 +59,16 @@ def test_the_verdict_is_that_of_the_written_file_on_the_runtime(target, scheme, 
     assert verdict.qsnr > 20
     assert f"Measured on {device.runtime}" in " ".join(str(result).split())
     assert (verdict.speedup is None) == (target == "qnn")
+
+
+@pytest.mark.parametrize("head", [nested_head, split_head])
+@pytest.mark.parametrize(("target", "runtime"), [("openvino", in_openvino), ("qnn", on_htp)])
+def test_the_runtime_keeps_the_scores_beside_the_boxes(head, target, runtime, tmp_path):
+    needs(target)
+    qanalyze.quantize(head(), TEST, calib=DATA, target=target).save(tmp_path / "model.onnx")
+    run, expected = runtime(tmp_path / "model.onnx"), kit.tensors(head(), TEST, ["y"])["y"]
+    scores = [run(feed)[..., 4:] for feed in kit.feeds(TEST)]
+    assert kit.qsnr([rows[..., 4:] for rows in expected], scores) > 20
 
 
 def test_htp_compiles_a_transformer_and_a_mix_of_widths(samples):

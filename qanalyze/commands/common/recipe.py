@@ -150,7 +150,10 @@ def simulate(
 def sealed(recipe: Recipe, quantized: ir.Model) -> Recipe:
     """`recipe` with the checksum that ties it to the model that it made."""
     digest = hashlib.sha256(fingerprint(quantized).encode())
-    for part in json.JSONEncoder().iterencode(to_plain(replace(recipe, checksum=None))):
+    plain = to_plain(replace(recipe, checksum=None))
+    if not recipe.wide_joins:
+        del plain["wide_joins"]  # so that the recipes of releases without it keep their checksums
+    for part in json.JSONEncoder().iterencode(plain):
         digest.update(part.encode())
     return replace(recipe, checksum=digest.hexdigest()[:16])
 
@@ -239,6 +242,7 @@ def choose_recipe(
         checksum=None,
         target=stored_target(target),
         shapes=context.shapes,
+        wide_joins=context.wide_joins,
         scheme=scheme.name if scheme.name in SCHEMES else scheme,
         node_overrides={**recipe.node_overrides, **excluded},
         **changes,  # type: ignore[arg-type]
