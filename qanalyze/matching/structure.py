@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+import numpy as np
+
 from qanalyze.graph.dependence import is_random
 from qanalyze.graph.traverse import subgraphs
 from qanalyze.graph.weights import constant
@@ -80,6 +82,10 @@ class Alignment:
                 self.quantity[step.outputs[0]] = self.quantity[step.sources[0]]
                 self.smoothed[step.outputs[0]] = step
                 self._settled.add(step)
+            elif (
+                source := _transposed_back(step)
+            ) in self.quantity and source not in self.smoothed:
+                self.quantity.setdefault(step.outputs[0], self.quantity[source])
 
     def is_open(self) -> bool:
         """Whether both models have real-valued tensors left that might be the same."""
@@ -186,6 +192,19 @@ class Alignment:
             reader.multiplies and len(reader.sources) == 1 and family(reader) in kinds
             for reader in tensor.readers
         )
+
+
+def _transposed_back(step: Step) -> Tensor | None:
+    """The tensor whose layout a Transpose restores, as from NHWC after a quantizer."""
+    if step.op != "Transpose":
+        return None
+    tensor, order = step.outputs[0], np.arange(len(step.outputs[0].shape or ()))
+    while (maker := tensor.step) is not None and maker.op == "Transpose" and maker.sources:
+        order = np.asarray(maker.attribute("perm") or range(len(order))[::-1], int)[order]
+        tensor = maker.sources[0]
+        if (order == np.arange(len(order))).all():
+            return tensor
+    return None
 
 
 def _share_a_name(ref: Step, other: Step) -> bool:

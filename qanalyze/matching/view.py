@@ -188,13 +188,37 @@ class ViewBuilder:
                 parts = self._factors(others[0])
                 factors += [part for part in parts if part in self._constants]
                 is_fixed = data and data.coding and data.coding.scale is not None
-                wanted -= 2 if is_fixed else len(parts)
+                is_bare = data and data.tensor and not data.tensor.is_real
+                wanted -= (
+                    2 if is_fixed or (is_bare and others[0] in self._constants) else len(parts)
+                )
             elif not (is_op(node, "Cast") and is_sum):
                 break
             self._done.add(node)
             value = node.outputs[0]
+        self._scale_bare_integers(step, factors)
         self._share_scale(step, factors)
         return [value]
+
+    def _scale_bare_integers(self, step: Step, factors: list[ir.Value]) -> None:
+        """Find the scale of an input that was integers all along, as a table's rows are.
+
+        The factor after the product is then a constant. The input's scale is the one that a
+        DequantizeLinear of the same integers has. Or else it is the first single number among the
+        two that the factor is made of, as onnxruntime writes them.
+        """
+        data = step.inputs[0]
+        if not (data and data.tensor and data.coding) or data.tensor.is_real or not factors:
+            return
+        decoders = [n for n in data.value.consumers() if is_op(n, "DequantizeLinear")]
+        maker = factors[0].producer()
+        parts = maker.inputs if maker is not None and is_op(maker, "Mul") else ()
+        for factor in (*(node.inputs[1] for node in decoders), *parts):
+            if (scale := self._constants.find(factor)) is not None and scale.size == 1:
+                coding = replace(data.coding, scale=scale)
+                self._adopt_coding(data, coding)
+                step.inputs[0] = replace(data, coding=coding)
+                return
 
     def _factors(self, value: ir.Value) -> list[ir.Value]:
         node = value.producer()

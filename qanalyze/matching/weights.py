@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -51,6 +51,13 @@ def pair_weight(alignment: Alignment, ref: Step, index: int) -> WeightPair | Non
         return None
     if (alpha := _alpha(other) / _alpha(ref)) != 1:
         found = found * alpha
+    coding = stored.weight_coding(alignment.other, other, index)
+    is_bare = other.multiplies and not all(tensor.is_real for tensor in other.sources)
+    if is_bare and coding and coding.scale is not None:
+        # The file holds only the product of the input's scale and the weight's, so the weight's
+        # share of it is the one that fits best.
+        share = float(np.vdot(found, expected)) / (float(np.vdot(found, found)) or 1.0) or 1.0
+        found, coding = found * share, replace(coding, scale=coding.scale * share)
     smoothing = alignment.smoothed.get(other.sources[0]) if other.sources else None
     if smoothing is not None:
         gain = stored.gain(alignment.other, smoothing)
@@ -58,7 +65,6 @@ def pair_weight(alignment: Alignment, ref: Step, index: int) -> WeightPair | Non
             return None
         if (found := stored.scaled(ref, found, gain, inputs=True)) is None:
             return None
-    coding = stored.weight_coding(alignment.other, other, index)
     if coding is not None and flipped:
         coding = coding.transposed()
     return WeightPair(expected, found, axis, coding, factor / alpha)

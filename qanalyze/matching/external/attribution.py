@@ -73,6 +73,8 @@ class QuantizerAttribution:
             if (coding := self._coding(operand)) is not None
         ]
         roundings += [Rounding(row.pair.ref, output)] if output else []
+        if output is None and region[-1].op == "Transpose":  # it was rounded in the other layout
+            output = next((r.coding for r in roundings if r.ref is row.pair.ref), None)
         exact = not roundings and self._is_unchanged(row.steps, region)
         smoothers = (step for step in region if step.outputs[0] in self._alignment.smoothed)
         smoothing = next((stored.gain(self._other, step) for step in smoothers), None)
@@ -144,7 +146,13 @@ class QuantizerAttribution:
         # Ahead of a Relu, a grid need only cover what the Relu lets through.
         if reader.op in _ACTIVATIONS and other not in self._ends:
             return row.pair.ref
-        return self._ref_of.get(other) or self._alignment.quantity.get(other)
+        # One scale rounds and clips the same values, in whatever order they lie.
+        for tensor in _rearrangements(other):
+            if tensor in self._alignment.smoothed:
+                return None
+            if ref := self._ref_of.get(tensor) or self._alignment.quantity.get(tensor):
+                return ref
+        return None
 
     def _same_type(self, row: MatchedRow) -> Operand | None:
         """Where the reference casts a tensor down, the other model's like cast."""
@@ -174,6 +182,20 @@ class QuantizerAttribution:
         expected = stored.real_constant(self._alignment.reference, ref)
         found = stored.real_constant(self._other, other)
         return expected is not None and found is not None and np.array_equal(expected, found)
+
+
+def _rearrangements(tensor: Tensor) -> Iterator[Tensor]:
+    """A tensor, and then those before and after it that hold its values in another layout."""
+
+    def rearranges(step: Step) -> bool:
+        return bool(step.sources) and (step.role is Role.RESHAPE or step.op == "Transpose")
+
+    earlier = later = tensor
+    yield tensor
+    while earlier.step is not None and rearranges(earlier.step):
+        yield (earlier := earlier.step.sources[0])
+    while later.follower is not None and rearranges(later.follower):
+        yield (later := later.follower.outputs[0])
 
 
 def _multiplies_only(region: Sequence[Step]) -> bool:

@@ -201,8 +201,9 @@ def _notes(placed: Mapping[MatchedRow, MatchedQuantizers]) -> list[str]:
         if any(r.ref is None or activation_grid(r.coding) is None for r in found.roundings)
     ]
     note = (
-        "Some quantizers act on a smoothed tensor, or have a scale for each channel. Their error "
-        f"is in the figures, but their clipping is not counted: at {listing(unjudged, 2)}."
+        "Some quantizers act on a tensor that the float model lacks, such as a smoothed one, or "
+        "have a scale for each channel. Their error is in the figures, but their clipping is not "
+        f"counted: at {listing(unjudged, 2)}."
     )
     return [note] if unjudged else []
 
@@ -227,7 +228,9 @@ def _form(other: View, placed: Mapping[MatchedRow, MatchedQuantizers], weights: 
         forms.append("QOperator")
     elif "QuantizeLinear" in operators and any(c.scale is not None for c in codings):
         forms.append("QDQ")
-    if any(coding.scale is None for coding in codings):
+    # Where a product reads a table's integers, dynamic quantization leaves no scale to work out.
+    is_bare = not forms and not operators.isdisjoint(("MatMulInteger", "ConvInteger"))
+    if is_bare or any(coding.scale is None for coding in codings):
         forms.append("dynamic")
     if not forms and any(label.startswith("int") for label in labels):
         forms.append("weight-only")

@@ -1,5 +1,7 @@
 """Weights, inputs and outputs in the forms that other tools store them in."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from onnxruntime.quantization import QuantFormat
@@ -152,3 +154,60 @@ def test_a_model_that_takes_and_gives_integers(dtype):
     assert kit.same_db(qanalyze.compare(source, other, x[:, 0]).output_qsnr, kit.qsnr(*wanted))
     scored = qanalyze.validate(source, other, x[:, 0], task="regression", metric="deviation")
     assert scored.metrics[0].candidate < 0.05
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("scales", ["input first", "weight first", "folded"])
+def test_a_product_that_reads_a_tables_integers(scales, per_channel):
+    table, weight = normal(40, 16) * 3, normal(16, 16, seed=1) / 4
+    inputs, data = {"ids": (np.int64, ["n", 5])}, {"ids": np.arange(40).reshape(8, 5)}
+    nodes = [node("Gather", "table ids", "e"), node("MatMul", "e w", "y")]
+    source = kit.model(nodes, inputs, "y z", {"table": table, "w": weight})
+    rows, table_qsnr = rounded(table, None)
+    columns, weight_qsnr = rounded(weight, 1 if per_channel else None)
+    stored = {"rows": rows["c"], "a": rows["s"], "columns": columns["c"], "b": columns["s"]}
+    nodes = [node("Gather", "rows ids", "g"), node("MatMulInteger", "g columns", "sums")]
+    if scales == "folded":
+        stored["ab"] = rows["s"] * columns["s"]
+    else:
+        nodes.append(node("Mul", "a b" if scales == "input first" else "b a", "ab"))
+    nodes += [node("Cast", "sums", "real", to=1), node("Mul", "real ab", "y")]
+    # Between two single numbers, only another reader of the rows can tell which is whose.
+    if scales == "weight first" and not per_channel:
+        nodes += [node(DQ, "g a", "e"), node("Neg", "e", "z")]
+        source.graph.node.append(node("Neg", "e", "z"))
+    else:
+        source.graph.output.pop()
+    outputs = " ".join(value.name for value in source.graph.output)
+    result = qanalyze.compare(source, kit.model(nodes, inputs, outputs, stored), data)
+    found = {row.name: row.qsnr for row in result.weights}
+    assert found["w"] == pytest.approx(weight_qsnr, abs=0.1)
+    if scales != "folded":
+        assert found["table"] == pytest.approx(table_qsnr, abs=0.01)
+
+
+@pytest.mark.parametrize("named", ["before", "after", "neither"])
+def test_a_quantizer_between_transposes_is_read_as_without_them(named):
+    weights = {"w0": normal(6, 3, 1, 1), "w1": normal(4, 6, 1, 1, seed=1)}
+    grid, data = {"s": np.float32(0.01), "zero": np.uint8(128)}, {"x": normal(8, 3, 6, 6)}
+
+    def model(first, between, last, stored):
+        nodes = [node("Conv", "x w0", first), *between, node("Conv", f"{last} w1", "y")]
+        return kit.model(nodes, {"x": ["n", 3, 6, 6]}, "y", weights | stored)
+
+    def coders(source):
+        return [node("QuantizeLinear", f"{source} s zero", "q"), node(DQ, "q s zero", "d")]
+
+    first, last = {"before": ("c", "back"), "after": ("raw", "c")}.get(named, ("raw", "back"))
+    between = [node("Transpose", first, "t", perm=[0, 2, 3, 1]), *coders("t")]
+    between.append(node("Transpose", "d", last, perm=[0, 3, 1, 2]))
+    source = model("c", [], "c", {})
+    straight = qanalyze.compare(source, model("c", coders("c"), "d", grid), data)
+    result = qanalyze.compare(source, model(first, between, last, grid), data)
+    assert [finding.cause for finding in result.findings] == ["clipping"]
+    (found,), (wanted,) = result.quantizers, straight.quantizers
+    assert replace(found, nodes=wanted.nodes) == wanted
+    assert result.notes == straight.notes
+    assert result.coverage.by == {"structure": 2}
+    again = qanalyze.stats(source, data, recipe=result.recipe)
+    assert kit.same_db(again.output_qsnr, result.output_qsnr)
