@@ -12,7 +12,7 @@ from qanalyze.execute.resuming import ResumingExecutor
 from qanalyze.graph.traverse import name_of
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.sums import compare_arrays
-from qanalyze.rewrite.lowering import MASKED
+from qanalyze.rewrite.masking import MASKED
 from qanalyze.rewrite.opset import opset_of
 
 _CONVERTED_QSNR = 50.0

@@ -27,9 +27,10 @@ from qanalyze.files import named_files
 from qanalyze.graph.fingerprint import fingerprint
 from qanalyze.graph.inputs import Feed, InputSpec, input_specs
 from qanalyze.graph.load import LoadedModel, ModelSource, load_model
+from qanalyze.graph.masks import mask_tensors
 from qanalyze.graph.names import select
 from qanalyze.graph.operators import is_op, multiplies
-from qanalyze.graph.traverse import all_nodes, inner_nodes, name_of
+from qanalyze.graph.traverse import all_nodes, inner_nodes, name_of, written
 from qanalyze.graph.weights import is_large, quantized_nodes
 from qanalyze.recipes.recipe import Recipe, load_recipe
 from qanalyze.recipes.targets import load_target
@@ -269,6 +270,33 @@ class ModelContext:
         """`flat`, cut into segments for the paired executor."""
         make = partial(Reference, self.flat, self.runtime, None, self.states)
         return self.cache.get("reference", (self.flat, self.states), make)
+
+    @cached_property
+    def original(self) -> ir.Model:
+        """The user's own model, run whole for the expected values of `lowered_tensors`."""
+        return self.flat if self.nested is self.prepared else self.prepared
+
+    @cached_property
+    def lowered_tensors(self) -> frozenset[str]:
+        """The tensors of `reference` that lowering may have changed, and that `original` has.
+
+        A figure about one of them must compare with `original`. `softened_tensors` are left out.
+        """
+        if self.nested is self.prepared:
+            return frozenset()
+        before, after = (set(map(name_of, written(m.graph))) for m in (self.prepared, self.flat))
+        return frozenset((before & after) - self.softened_tensors)
+
+    @cached_property
+    def softened_tensors(self) -> frozenset[str]:
+        """The masks, and sums with one, whose sentinels lowering has changed on purpose.
+
+        Only the Softmax after them can be compared with `original`, so none may decide a verdict.
+        """
+        if self.nested is self.prepared:
+            return frozenset()
+        before, after = (mask_tensors(model.graph) for model in (self.prepared, self.nested))
+        return frozenset(before.keys() - after.keys() - set(self.outputs()))
 
     def outputs(self, patterns: str | Sequence[str] | None = None) -> list[str]:
         """The tensors that stand for the model: its outputs, or those that `--output` picks."""

@@ -15,15 +15,13 @@ from qanalyze.graph.dependence import constant_nodes, is_random, sources_by_valu
 from qanalyze.graph.names import Names
 from qanalyze.graph.operators import is_op
 from qanalyze.graph.traverse import drop_unused, input_at, name_of, reads, values_by_name
-from qanalyze.graph.weights import add_constant, constant, float_constant, is_mask
+from qanalyze.graph.weights import add_constant, constant, float_constant
 from qanalyze.rewrite.branches import inline_branches
 from qanalyze.rewrite.formulas import fuse_formulas
 from qanalyze.rewrite.fusion import fold_norms, replace_constant
+from qanalyze.rewrite.masking import soften_masks
 from qanalyze.rewrite.prepare import prepare, store_value
 from qanalyze.rewrite.unjoining import bypass_joins
-
-MASKED = -50.0
-"""In place of a mask's sentinel, which no 8-bit grid could hold. A Softmax still gives 0."""
 
 
 def lower(
@@ -57,9 +55,7 @@ def lower(
     for node in list(model.graph):
         _fold_bias(model.graph, node, names)
         _plain_gemm(model.graph, node, names)
-    for value in model.graph.initializers.values():
-        if (array := float_constant(value)) is not None and array.size and is_mask(array):
-            value.const_value = ir.Tensor(np.asarray(np.maximum(array, MASKED)), name=value.name)
+    soften_masks(model.graph)
     drop_unused(model.graph)
     return model
 
