@@ -49,8 +49,11 @@ def role_of(spec: Input) -> str | None:
     return next(found, None) if len(spec.shape or ()) <= 2 else None
 
 
-def filled(spec: Input, real: Array) -> Array:
-    """Its value for a prompt. `real` is [batch, tokens], and 0 at padding."""
+def filled(spec: Input, real: Array, types: Array | None = None) -> Array:
+    """Its value for a prompt. `real` is [batch, tokens], and 0 at padding.
+
+    `types` are the token types, where some samples are pairs of texts.
+    """
     role = role_of(spec)
     if role == "empty caches":
         shape = list(spec.shape or ())
@@ -64,7 +67,8 @@ def filled(spec: Input, real: Array) -> Array:
     if role == "the branch flag":
         return np.zeros([1] * len(spec.shape or ()), spec.dtype)
     positions = np.maximum(np.cumsum(real != 0, axis=1) - 1, 0)
-    values = {"the mask": real, "the positions": positions}.get(role or "", np.zeros_like(real))
+    types = np.zeros_like(real) if types is None else types
+    values = {"the mask": real, "the positions": positions}.get(role or "", types)
     return np.asarray(values[0] if len(spec.shape or ()) == 1 else values, spec.dtype)
 
 

@@ -33,7 +33,7 @@ from qanalyze.data.stacked import stacked_source
 from qanalyze.data.streams import stream_source
 from qanalyze.data.synthetic import Accepts, random_source
 from qanalyze.data.table import HEAD_ROWS, TABLE_SUFFIXES, read_lines
-from qanalyze.data.text import TEXT_SUFFIXES, read_texts
+from qanalyze.data.text import TEXT_SUFFIXES, given_texts, is_text, read_texts
 from qanalyze.data.tokens import text_source
 from qanalyze.data.zoo import is_zoo_input, zoo_source
 from qanalyze.errors import DataError, OptionError, listing
@@ -148,20 +148,24 @@ def _from_text(
 ) -> Source | None:
     """None for any other data, and for a model that takes strings as they are."""
     path = Path(source) if isinstance(source, str | os.PathLike) else None
-    if isinstance(source, list | tuple) and source and all(isinstance(s, str) for s in source):
+    if isinstance(source, list | tuple) and source and is_text(source[0]):
         if any(spec.dtype.hasobject for spec in specs):
             return None
-        texts, origin, files = list(source), "the texts given", tuple[Path, ...]()
+        if isinstance(source[0], Mapping) and any(spec.name in source[0] for spec in specs):
+            return None  # feeds, with a string beside the inputs
+        origin, files = "the texts given", tuple[Path, ...]()
+        texts, notes = given_texts(source, origin)
     elif path is not None and path.suffix.lower() in TEXT_SUFFIXES and path.is_file():
         is_asked = options.tokenizer is not None or path.suffix.lower() == ".jsonl"
         if not is_asked and (token_input(specs) is None or _is_numbers(path)):
             return None
-        texts, origin, files = read_texts(path), path.name, (path,)
+        origin, files = path.name, (path,)
+        texts, notes = read_texts(path)
     else:
         return None
     _refuse_image_flags(options, f"{origin} is text")
     found = text_source(texts, origin, specs, options, model)
-    return replace(found, files=(*files, *found.files))
+    return replace(found, files=(*files, *found.files), notes=(*notes, *found.notes))
 
 
 def _is_numbers(path: Path) -> bool:

@@ -26,8 +26,9 @@ def ids(text):
 
 def tokenizer(folder, *, starts=False):
     start = {"SpecialToken": {"id": "<s>", "type_id": 0}}
-    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
-    template = {"type": "TemplateProcessing", "single": [start, first], "pair": [first, second]}
+    first, second = ({"Sequence": {"id": name, "type_id": at}} for at, name in enumerate("AB"))
+    template = {"type": "TemplateProcessing", "single": [start, first]}
+    template["pair"] = [start, first, start, second]
     template["special_tokens"] = {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}}
     vocabulary = {word: at for at, word in enumerate(WORDS)}
     record = {
@@ -79,6 +80,73 @@ def test_an_encoder_gets_a_sample_for_each_line(tmp_path, form):
     found = feeds(model, data)
     assert [feed["input_ids"].tolist() for feed in found] == [[[1, *ids(x)]] for x in LINES if x]
     assert all(f["attention_mask"].all() and not f["token_type_ids"].any() for f in found)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"text_pair": "a dog ran", "text": "the cat"},
+        {"idx": 3, "sentence1": "the cat", "sentence2": "a dog ran", "label": "on"},
+        {"title": "mat", "context": "a dog ran", "question": "the cat", "answers": {"text": ["a"]}},
+        {"queryId": "q1", "Query": "the cat", "Passage": "a dog ran", "url": "mat"},
+        {"hypothesis": "a dog ran", "premise": "the cat"},
+        {"query": "the cat", "text": "a dog ran"},
+        ["the cat", "a dog ran"],
+    ],
+    ids=str,
+)
+def test_a_pair_is_encoded_as_a_pair(tmp_path, record):
+    model = language_model(tmp_path, causal=False, more={"token_type_ids": TOKENS})
+    tokenizer(tmp_path, starts=True)
+    records = [record, {"text": "mat", "text_pair": None}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    for data in (tmp_path / "a.jsonl", records):
+        (feed,) = feeds(model, data, batch_size=2)
+        assert feed["input_ids"][0].tolist() == ids("<s> the cat <s> a dog ran")
+        assert feed["token_type_ids"].tolist() == [[0, 0, 0, 0, 1, 1, 1], [0] * 7]
+        assert feed["attention_mask"].sum(axis=1).tolist() == [7, 2]
+
+
+def test_the_longer_text_of_a_pair_is_cut_first(tmp_path):
+    model = language_model(tmp_path, causal=False, more={"token_type_ids": TOKENS})
+    tokenizer(tmp_path, starts=True)
+    pairs = [("mat", SENTENCE), (SENTENCE, "mat"), (SENTENCE, "a dog ran on a mat")]
+    (feed,) = feeds(model, pairs, shape="input_ids:3x6")
+    kept = ["<s> mat <s> the cat dog", "<s> the cat dog <s> mat", "<s> the cat <s> a dog"]
+    assert feed["input_ids"].tolist() == list(map(ids, kept))
+    assert feed["token_type_ids"].sum(axis=1).tolist() == [3, 1, 2]
+
+
+def test_a_decoder_reads_both_texts_of_a_pair(tmp_path):
+    tokenizer(tmp_path)
+    (feed,) = feeds(language_model(tmp_path), [{"question": "the cat", "context": "a dog"}])
+    assert feed["input_ids"].tolist() == [ids("the cat a dog")]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"doc_id": "dog", "review": "the cat", "label": "mat", "sourceUrl": "on"},
+        {"text": "the cat", "title": "dog", "messages": [{"role": "user", "content": "mat"}]},
+    ],
+    ids=str,
+)
+def test_the_text_is_found_among_other_keys(tmp_path, record):
+    tokenizer(tmp_path)
+    (feed,) = feeds(language_model(tmp_path, causal=False), [record])
+    assert feed["input_ids"].tolist() == [ids("the cat")]
+
+
+def test_text_that_is_not_read_is_named(tmp_path):
+    tokenizer(tmp_path)
+    data = ModelContext(language_model(tmp_path), [{"id": "a", "text": "cat", "body": "dog"}]).data
+    assert data.notes[0].endswith("was read from 'text', and not from 'body'.")
+
+
+def test_samples_draws_from_all_the_lines(tmp_path):
+    tokenizer(tmp_path)
+    found = feeds(language_model(tmp_path, causal=False), ["cat"] * 9 + ["dog"] * 9, samples=2)
+    assert [feed["input_ids"].item() for feed in found] == ids("cat dog")
 
 
 def test_lines_are_padded_and_cut_to_a_shape(tmp_path):
@@ -151,6 +219,18 @@ def test_numbers_stay_a_table_unless_a_tokenizer_is_named(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"text"', "line 2 of a.jsonl is not JSON"),
         ("a.jsonl", b'{"q": "a", "r": "cat"}', "strings under 'q', 'r'"),
         ("a.jsonl", b'{"id": "a", "text": null}', "line 1 of a.jsonl has no text"),
+        ("a.jsonl", b'{"uid": "a", "input_ids": [4]}', "no text: its keys are 'uid', 'input_ids'"),
+        (
+            "a.jsonl",
+            b'{"name": "a", "turns": [{"from": "me", "value": "a"}]}',
+            "chat under 'turns'",
+        ),
+        ("a.jsonl", b'[{"role": "user", "content": "a"}]', "holds a chat"),
+        ("a.jsonl", b'{"name": "a", "words": ["the", "cat"]}', "a list or a record under 'words'"),
+        ("a.jsonl", b'{"query": "a", "passage": ["cat"]}', "a list or a record under 'passage'"),
+        ("a.jsonl", b'{"text": "a", "hypothesis": "cat"}', "under 'text', 'hypothesis'"),
+        ("a.jsonl", b'{"ref": "n-1", "x": [4]}\n{"ref": "n-2", "x": [5]}', "look like ids"),
+        ("a.jsonl", b'{"source": "wiki", "x": [4]}\n' * 2, "look like labels"),
     ],
 )
 def test_bad_text_names_the_cause(tmp_path, name, content, message):
