@@ -1,5 +1,6 @@
 """A model with its data and runtime: where every analysis that runs a model starts."""
 
+import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cached_property, partial
@@ -12,10 +13,12 @@ import onnx_ir as ir
 from qanalyze.context.cache import Cache, is_one_shot
 from qanalyze.context.holdout import Holdout
 from qanalyze.context.language import LanguageModel, find_caches, find_language_model
+from qanalyze.context.normalisation import CONFIG_FILES, infer_normalisation
 from qanalyze.context.shapes import fixed_shapes
 from qanalyze.data import DataOptions, Dataset, DataSource, open_data
 from qanalyze.data.hooks import ModelHooks
 from qanalyze.data.inputs import resolve_inputs
+from qanalyze.data.normalisation import Inferred, TrialImages
 from qanalyze.data.synthetic import is_cache
 from qanalyze.errors import DataError, ModelError, UnknownNameError, suggest
 from qanalyze.execute.frame import Padding, choose_mask
@@ -380,32 +383,45 @@ class ModelContext:
     def _open(self, slot: str, source: DataSource, options: DataOptions | None = None) -> Dataset:
         options = options or self.options
 
+        def normalisation(images: TrialImages) -> Inferred:
+            return decided or infer_normalisation(self.prepared, self.runtime, configs, images)
+
         def read() -> Dataset:
             self.cache.claim(source)
-            data = open_data(source, self.inputs, options, self._refusal, text)
+            data = open_data(source, self.inputs, options, self._refusal, hooks)
             if self.runtime.lean:
                 vars(self).pop("_whole", None)
             return data
 
         _ = self.mask  # a wrong --mask is refused before any data is read
         caches = {} if self._is_labelled else self.states  # labels are for whole samples
-        text = ModelHooks(self.tokenizer, self._is_decoder, caches, self._run)
+        is_path = isinstance(source, str | os.PathLike)  # only a path can hold images
+        configs = [file for name in CONFIG_FILES if is_path and (file := self._beside(name))]
+        # The data and the calibration data are normalised alike.
+        decided = self.data.source.inferred if is_path and slot == "calib" else None
+        hooks = ModelHooks(self.tokenizer, self._is_decoder, caches, self._run, normalisation)
         # Random inputs are fitted to the model itself.
         origin = self.prepared if source is None else self.cache.stamp(source)
         carried = caches and (caches, self.prepared)
         tokenizer = self.tokenizer and self.cache.stamp(self.tokenizer)
-        return self.cache.get(slot, (origin, self.inputs, options, tokenizer, carried), read)
+        evidence = is_path and (self.loaded, decided, configs)
+        key = origin, self.inputs, options, tokenizer, carried, evidence
+        return self.cache.get(slot, key, read, lambda data: configs)
 
     @cached_property
     def tokenizer(self) -> Path | None:
-        """The one given; or in the model's folder; or above, as a hub has `onnx/model.onnx`."""
+        """The one given, or else the one beside the model."""
         if self.options.tokenizer is not None:
             return Path(self.options.tokenizer)
+        return self._beside("tokenizer.json")
+
+    def _beside(self, name: str) -> Path | None:
+        """A file in the model's folder; or above it, as a hub has `onnx/model.onnx`."""
         for file in self.loaded.files[:1]:
             folder = file.absolute().parent
             for near in (folder, *([folder.parent] if folder.name == "onnx" else ())):
-                if (near / "tokenizer.json").is_file():
-                    return near / "tokenizer.json"
+                if (near / name).is_file():
+                    return near / name
         return None
 
     def _is_decoder(self) -> bool:

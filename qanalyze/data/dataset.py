@@ -13,6 +13,7 @@ import numpy as np
 from qanalyze.data.fit import conform
 from qanalyze.data.health import DataChecker
 from qanalyze.data.inputs import Input
+from qanalyze.data.normalisation import Inferred
 from qanalyze.graph.inputs import Feed
 from qanalyze.metrics.figures import Array
 
@@ -74,6 +75,8 @@ class Source:
     """For each batch, if the data is streams. Each batch is then one sample."""
     states: tuple[str, ...] = ()
     """The inputs that carry a stream's state."""
+    inferred: Inferred | None = None
+    """For images without flags, the normalisation that the model chose."""
 
 
 class Dataset:

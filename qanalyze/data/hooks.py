@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from qanalyze.data.normalisation import Inferred, TrialImages
 from qanalyze.graph.inputs import Feed
 
 
@@ -19,3 +20,5 @@ class ModelHooks:
     """For each input with a decoder's keys or values, the output that feeds it."""
     run: Callable[[Feed], Mapping[str, Any]] = dict
     """Gives the float model's outputs."""
+    normalisation: Callable[[TrialImages], Inferred | None] = lambda images: None
+    """Chooses how to normalise images that come without flags. None leaves them from 0 to 1."""

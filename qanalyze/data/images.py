@@ -1,7 +1,7 @@
 """A folder of images, fitted to the model's input."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +11,9 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from qanalyze.data.dataset import Feeds, Source
 from qanalyze.data.fit import is_float
 from qanalyze.data.folders import digest_files, inside, reading, short_name
+from qanalyze.data.hooks import ModelHooks
 from qanalyze.data.inputs import Input, batch_size, channel_axis, only_input
+from qanalyze.data.normalisation import WHITE, Normalisation, TrialImages
 from qanalyze.data.options import DataOptions, channel_values
 from qanalyze.data.sampling import check_fills_batch, select_samples
 from qanalyze.errors import DataError, OptionError, listing
@@ -21,7 +23,9 @@ from qanalyze.metrics.figures import Array
 _SUFFIXES = ".png .jpg .jpeg .jfif .bmp .gif .tif .tiff .webp .ppm .pgm .pbm".split()  # noqa: SIM905
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_WHITE, _DEEP_WHITE = 255.0, 65535.0
+_DEEP_WHITE = 65535.0
+_TRIAL_IMAGES = 24
+"""So many images are enough for a model to show which normalisation it takes."""
 _LETTERBOX_GREY = 114
 """The padding that YOLO models are trained with."""
 _FAULTS = (OSError, ValueError, SyntaxError, EOFError, TypeError, Image.DecompressionBombError)
@@ -48,15 +52,13 @@ class _Preprocessor:
     height: int | None
     width: int | None
     resize: str
-    scale: float
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    bgr: bool
+    normalisation: Normalisation
     scale_given: bool
 
     def __str__(self) -> str:
         colours = "grey" if self.channels == 1 else _MODES[self.channels]
-        steps = [colours.replace("RGB", "BGR") if self.bgr else colours]
+        given = self.normalisation
+        steps = [colours.replace("RGB", "BGR") if given.bgr else colours]
         if self.height and self.width:
             steps.append(_RESIZED[self.resize].format(f"{self.height}×{self.width}"))
         elif self.height or self.width:
@@ -64,35 +66,36 @@ class _Preprocessor:
             steps.append(f"scaled to {self.height or self.width} {side}")
         else:
             steps.append("at their own size (--shape sets one)")
-        steps.append(f"divided by {self.scale:g}" if self.scale != 1 else "from 0 to 255")
-        for name, values, plain in (("mean", self.mean, 0), ("std", self.std, 1)):
+        steps.append(f"divided by {given.scale:g}" if given.scale != 1 else "from 0 to 255")
+        for name, values, plain in (("mean", given.mean, 0), ("std", given.std, 1)):
             if set(values) != {plain}:
                 steps.append(f"{name} {','.join(f'{value:g}' for value in values)}")
         layout = {-3: ", channels first", -1: ", channels last", None: ""}[self.axis]
         return f"Images were fed as {', '.join(steps)}{layout}."
 
-    def tensor(self, path: Path) -> Array:
-        """One image, without a batch axis."""
+    def pixels(self, path: Path) -> Array:
+        """One resized image as float32 [height, width, channels], not yet normalised."""
         # Pillow would multiply the colours by alpha to resize them together.
         planes = [self._resized(plane, at == 3) for at, plane in enumerate(self._planes(path))]
         pixels = np.stack([np.asarray(plane, np.float32) for plane in planes], -1)
         if pixels.shape[2] != self.channels:  # deep grey, which Pillow cannot convert to colour
             pixels = np.repeat(pixels, self.channels, 2)
-            pixels[..., 3:] = max(_WHITE, self.scale)
-        if self.bgr:
-            pixels = pixels[..., [2, 1, 0, 3][: self.channels]]
-        if is_float(self.spec.dtype):
-            mean, std = np.array(self.mean, "f4"), np.array(self.std, "f4")
-            pixels = (pixels / np.float32(self.scale) - mean) / std
-        else:
-            pixels = np.rint(pixels)
-        pixels = pixels.astype(self.spec.dtype, copy=False)
-        return pixels[..., 0] if self.axis is None else np.moveaxis(pixels, -1, self.axis)
+            pixels[..., 3:] = max(WHITE, self.normalisation.scale)
+        return pixels
+
+    def tensor(self, pixels: Array, normalisation: Normalisation) -> Array:
+        """The pixels of one image or of a batch, in the input's scale, type and layout."""
+        values = normalisation.apply(pixels)
+        if not is_float(self.spec.dtype):
+            values = np.rint(values)
+        values = values.astype(self.spec.dtype, copy=False)
+        values = values[..., 0] if self.axis is None else np.moveaxis(values, -1, self.axis)
+        return np.ascontiguousarray(values)
 
     def _planes(self, path: Path) -> Sequence[Image.Image]:
         """Each channel from 0 to 255, unless the scale or the input's type asks for deep pixels."""
         image, white = _decode(path, _MODES[self.channels])
-        if white == _WHITE:
+        if white == WHITE:
             return image.split()
         pixels = np.asarray(image, np.float32)
         if white is None and not (self.scale_given or self.spec.dtype == np.int32):
@@ -101,8 +104,8 @@ class _Preprocessor:
                 f"{pixels.min():g} to {pixels.max():g}, whose full range is not known. Give the "
                 "value of white with --pixel-scale, or save the samples as .npy."
             )
-        if white is not None and self.scale <= _WHITE and self.spec.dtype != np.uint16:
-            pixels = pixels / np.float32(white / _WHITE)
+        if white is not None and self.normalisation.scale <= WHITE and self.spec.dtype != np.uint16:
+            pixels = pixels / np.float32(white / WHITE)
         return [Image.fromarray(pixels)]
 
     def _resized(self, image: Image.Image, is_alpha: bool) -> Image.Image:
@@ -114,7 +117,7 @@ class _Preprocessor:
             return ImageOps.fit(image, size, bilinear)
         if self.resize == "stretch":
             return image.resize(size, bilinear)
-        canvas = Image.new(image.mode, size, int(_WHITE) if is_alpha else _LETTERBOX_GREY)
+        canvas = Image.new(image.mode, size, int(WHITE) if is_alpha else _LETTERBOX_GREY)
         corner = ((size[0] - width) // 2, (size[1] - height) // 2)
         canvas.paste(image.resize((width, height), bilinear), corner)
         return canvas
@@ -128,7 +131,7 @@ def _decode(path: Path, mode: str) -> tuple[Image.Image, float | None]:
             image = ImageOps.exif_transpose(opened)
             if image.mode.startswith("I;16") or (image.mode == "I" and opened.format != "TIFF"):
                 return image, _DEEP_WHITE
-            return (image, None) if image.mode in ("I", "F") else (image.convert(mode), _WHITE)
+            return (image, None) if image.mode in ("I", "F") else (image.convert(mode), WHITE)
         except _FAULTS as error:
             reason = "unknown content" if isinstance(error, UnidentifiedImageError) else error
             raise DataError(
@@ -156,10 +159,11 @@ def _preprocessor(specs: Sequence[Input], options: DataOptions, origin: str) -> 
                 f"{flag} has {len(values)} values, but input {spec.name!r} wants {spec}. "
                 "Give one value, or one for each channel."
             )
-    scale = options.pixel_scale or (_WHITE if scaled else 1)
+    scale = options.pixel_scale or (WHITE if scaled else 1)
     resize = options.resize or "stretch"
-    colours = mean or (0,), std or (1,), options.bgr, options.pixel_scale is not None
-    return _Preprocessor(spec, axis, channels, height, width, resize, scale, *colours)
+    given = Normalisation("the flags", scale, mean or (0,), std or (1,), options.bgr)
+    has_scale = options.pixel_scale is not None
+    return _Preprocessor(spec, axis, channels, height, width, resize, given, has_scale)
 
 
 def _geometry(spec: Input, origin: str) -> tuple[int | None, int, int | None, int | None]:
@@ -182,7 +186,11 @@ def _geometry(spec: Input, origin: str) -> tuple[int | None, int, int | None, in
 
 
 def image_source(
-    folder: Path, files: Sequence[Path], specs: Sequence[Input], options: DataOptions
+    folder: Path,
+    files: Sequence[Path],
+    specs: Sequence[Input],
+    options: DataOptions,
+    model: ModelHooks,
 ) -> Source:
     """One sample from each image. Folders inside `folder` name their images' classes."""
     origin = short_name(folder)
@@ -197,23 +205,44 @@ def image_source(
     names = [inside(folder, file) for file in files]
     folders, positions = _class_folders(names), taken.positions
 
+    def pixels(rows: Sequence[int]) -> Array:
+        images = [preprocessor.pixels(files[row]) for row in rows]
+        if len({image.shape for image in images}) > 1:
+            raise DataError(
+                f"{listing(files[row].name for row in rows)} differ in size, so they cannot share "
+                "a batch. Fix the size with --shape, or leave out --batch-size."
+            )
+        return np.stack(images) if batched else images[0]
+
+    def trial_pixels() -> Iterator[Array]:
+        """The same images under any --samples and --seed, so that every command chooses alike."""
+        few = DataOptions(samples=_TRIAL_IMAGES)
+        tried = select_samples(len(files), few, step if fixed else 1, fixed, origin)
+        return (pixels(tried.batch(index)) for index in range(len(tried.sizes)))
+
+    def ordered(normalisation: Normalisation) -> Normalisation:
+        return normalisation.in_bgr() if options.bgr else normalisation
+
+    def trial_tensor(batch: Array, normalisation: Normalisation) -> Array:
+        return preprocessor.tensor(batch, ordered(normalisation))
+
+    inferred = None
+    if is_float(spec.dtype) and not (options.mean or options.std or options.pixel_scale):
+        images = TrialImages(origin, spec.name, preprocessor.channels, trial_pixels, trial_tensor)
+        inferred = model.normalisation(images)
+    if inferred is not None:
+        inferred = replace(inferred, normalisation=ordered(inferred.normalisation))
+        preprocessor = replace(preprocessor, normalisation=inferred.normalisation)
+
     def read(indices: Sequence[int]) -> Feeds:
-        for index in indices:
-            paths = [files[position] for position in taken.batch(index)]
-            tensors = [preprocessor.tensor(path) for path in paths]
-            if len({tensor.shape for tensor in tensors}) > 1:
-                raise DataError(
-                    f"{listing(path.name for path in paths)} differ in size, so they cannot share "
-                    "a batch. Fix the size with --shape, or leave out --batch-size."
-                )
-            yield {spec.name: np.stack(tensors) if batched else tensors[0]}
+        for rows in map(taken.batch, indices):
+            yield {spec.name: preprocessor.tensor(pixels(rows), preprocessor.normalisation)}
 
     def digest() -> bytes:
         return digest_files([files[at] for at in positions]) + str(preprocessor).encode()
 
-    source = Source(
-        origin, taken.sizes, read, digest, len(files), (str(preprocessor), *taken.notes)
-    )
+    notes = (str(preprocessor), *([inferred.note] if inferred else []), *taken.notes)
+    source = Source(origin, taken.sizes, read, digest, len(files), notes, inferred=inferred)
     source = replace(source, names=[names[at] for at in positions], positions=positions)
     if folders is None:
         return source

@@ -85,9 +85,9 @@ def open_data(
         or not any(map(role_of, specs))
         or not model.is_decoder()
     ):
-        return _dataset(_from_any(source, specs, options), specs)
+        return _dataset(_from_any(source, specs, options, model), specs)
     fillable = [spec.name for spec in specs if role_of(spec)]
-    given = _from_any(source, optional_inputs(specs, fillable), options)
+    given = _from_any(source, optional_inputs(specs, fillable), options, model)
     prompts = _dataset(whole := with_filled(given, specs, ids), specs)
     return (
         prompts
@@ -104,9 +104,11 @@ def _capped(data: Dataset, options: DataOptions) -> Dataset:
     return data.subset(range(count) if data.steps else draw(len(data), count, options))
 
 
-def _from_any(source: DataSource, specs: Sequence[Input], options: DataOptions) -> Source:
+def _from_any(
+    source: DataSource, specs: Sequence[Input], options: DataOptions, model: ModelHooks
+) -> Source:
     if isinstance(source, str | os.PathLike):
-        return _from_path(source, specs, options)
+        return _from_path(source, specs, options, model)
     _refuse_image_flags(options, "the data is not one")
     return _from_python(source, specs, options)
 
@@ -123,7 +125,7 @@ def _from_streams(
     )
 
     def opened(part: DataSource) -> Dataset:
-        return _dataset(_from_any(part, loose, uncapped), loose)
+        return _dataset(_from_any(part, loose, uncapped, model), loose)
 
     origin, notes, parts = "the streams given", list[str](), list[Dataset]()
     if isinstance(source, str | os.PathLike) and (folder := Path(source)).is_dir():
@@ -215,15 +217,15 @@ def _from_python(source: Any, specs: Sequence[Input], options: DataOptions) -> S
 
 
 def _from_path(
-    given: str | os.PathLike[str], specs: Sequence[Input], options: DataOptions
+    given: str | os.PathLike[str], specs: Sequence[Input], options: DataOptions, model: ModelHooks
 ) -> Source:
     path = Path(given)
     if not os.fspath(given) or not os.path.exists(path):
         raise DataError(f"the data {os.fspath(given)!r} does not exist. {_FORMS}")
     if path.is_dir():
-        return _from_folder(path, specs, options)
+        return _from_folder(path, specs, options, model)
     if is_image(path):
-        return replace(image_source(path.parent, [path], specs, options), files=(path,))
+        return replace(image_source(path.parent, [path], specs, options, model), files=(path,))
     _refuse_image_flags(options, f"{path.name} is not one")
     if path.suffix.lower() in TABLE_SUFFIXES:
         return rows_source(path, specs, options)
@@ -234,7 +236,9 @@ def _from_path(
     return stacked_source(file_arrays(path), specs, options, path.name, (path,))
 
 
-def _from_folder(folder: Path, specs: Sequence[Input], options: DataOptions) -> Source:
+def _from_folder(
+    folder: Path, specs: Sequence[Input], options: DataOptions, model: ModelHooks
+) -> Source:
     files = list_files(folder)
     zoo = [file for file in files if is_zoo_input(file)]
     arrays = [file for file in files if file.suffix.lower() in ARRAY_SUFFIXES]
@@ -245,7 +249,7 @@ def _from_folder(folder: Path, specs: Sequence[Input], options: DataOptions) -> 
     by_input = {inside(folder, file).removesuffix(".npy") for file in arrays}
     needed = {spec.name for spec in required(specs)}
     if images:
-        source, used = image_source(folder, images, specs, options), images
+        source, used = image_source(folder, images, specs, options, model), images
     elif zoo:
         source, used = zoo_source(folder, zoo, specs, options), zoo
         files = [file for file in files if not file.match("output_*.pb")]
