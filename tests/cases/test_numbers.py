@@ -83,10 +83,12 @@ def test_scores_joined_with_boxes_collapse_in_their_channels():
     nodes = [
         node("MatMul", "x w", "boxes"),
         node("Sigmoid", "x", "scores"),
-        node("Concat", "boxes scores", "y", axis=1),
+        node("Concat", "boxes scores", "both", axis=1),
+        node("Neg", "both", "y"),  # a Concat that ends the model would get no 8-bit scale
     ]
     source = kit.model(nodes, {"x": [1, 4]}, "y", {"w": kit.normal(4, 4, scale=300)})
-    result = qanalyze.stats(source, kit.normal(30, 4), ops="default,Concat")
+    data = kit.normal(30, 4)
+    result = qanalyze.stats(source, data, calib=data, ops="default,Concat")
     assert result.output_qsnr > 30
     assert result["y"].chan_qsnr[4:] == [0] * 4
     assert "mixed-ranges" in [finding.cause for finding in result.findings]

@@ -74,7 +74,8 @@ def boxes_and_scores(sick):
     nodes = [
         node("MatMul", "x wb", "boxes", "box head"),
         node("MatMul", "x ws", "scores", "score head"),
-        node("Concat", "boxes scores", "y", "join", axis=1),
+        node("Concat", "boxes scores", "both", "join", axis=1),
+        node("Neg", "both", "y"),  # a Concat that ends the model would get no 8-bit scale
     ]
     weights = {"wb": weight(1, columns=4) * size, "ws": weight(2, columns=20)}
     model = kit.model(nodes, {"x": ["n", WIDTH]}, "y", weights)
