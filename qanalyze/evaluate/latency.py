@@ -13,7 +13,7 @@ from qanalyze.execute.timing import (
     Timer,
     can_be_timed,
     speedup_apart,
-    time_in_turn,
+    steady_speedup,
     timer,
 )
 from qanalyze.execute.trial import trial_run
@@ -49,7 +49,7 @@ class Stopwatch:
         self._context, self._feeds = context, timed_feeds(context.data)
 
     def speedup(self, model: ir.Model, *, tried: bool = False) -> float | None:
-        """The float model's time over this one's, or None if it cannot be timed.
+        """The float model's time over this one's, or None if it cannot be timed steadily.
 
         Unless it was `tried` as deployed, a child process runs it first.
         """
@@ -63,10 +63,9 @@ class Stopwatch:
             return speedup_apart(both, runtime, self._feeds, _SECONDS, _MOST_ROUNDS)
         try:
             pair = self._float, timer(model, None, runtime, self._feeds)
-            first, second = time_in_turn(pair, _SECONDS, _MOST_ROUNDS)
+            return steady_speedup(pair, _SECONDS, _MOST_ROUNDS)
         except (DataError, ModelError):
             return None
-        return first.median / second.median
 
     @cached_property
     def _float(self) -> Timer:

@@ -96,7 +96,8 @@ class Runtime:
     def clock(self) -> Callable[[], float]:
         """A timer for sessions. Where they run on the calling thread, other load does not show."""
         on_this_thread = self.provider == CPU and self.threads in (None, 1)
-        return time.thread_time if on_this_thread else time.perf_counter
+        is_fine = os.name != "nt"  # Windows counts CPU time in steps of 16 ms
+        return time.thread_time if on_this_thread and is_fine else time.perf_counter
 
     def session(
         self, model: bytes | str, weights: Mapping[str, Any], *, optimized: bool, prepack: bool

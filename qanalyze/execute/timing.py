@@ -1,5 +1,11 @@
-"""Timing models as their users run them: in plain sessions, warmed up, and in turn."""
+"""Timing models as their users run them: in plain sessions, warmed up, and in turn.
 
+A model that runs on one thread of the CPU is timed in CPU time, which leaves out the time that
+other programs take from it. With more threads or on another device, only the wall clock tells.
+"""
+
+import json
+import math
 import pickle
 import tempfile
 import time
@@ -7,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import onnx
@@ -18,10 +25,14 @@ from qanalyze.execute.trial import start_worker, stop_workers
 from qanalyze.execute.vendors import VendorSession, installed_vendor
 from qanalyze.graph.inputs import Feed
 from qanalyze.graph.save import write_scratch_model
+from qanalyze.metrics.figures import Array
 
 _BURST_SECONDS, _MOST_IN_BURST = 0.03, 20
 """A model runs for about this long before the next has its turn."""
 _LEAST_ROUNDS = 3
+_MOST_SPREAD = 1.2
+"""The upper end of a speedup's interval over its lower end. This is about 10% either way."""
+_MOST_ATTEMPTS = 3
 Timer = Callable[[], float]
 """Runs a model, and gives the seconds that it took."""
 
@@ -34,6 +45,8 @@ class Timing:
     median: float
     low: float
     high: float
+    rounds: tuple[float, ...]
+    """The median in each of the model's turns."""
 
 
 class TimedModel:
@@ -43,16 +56,17 @@ class TimedModel:
         with _on_disk(model) as path:
             session = runtime.plain_session(str(path))
         self._runs = [runner(session, feed) for feed in feeds]
+        self._clock = runtime.clock
 
     def __call__(self) -> float:
         """Run each feed, and give the mean seconds."""
-        began = time.perf_counter()
+        began = self._clock()
         try:
             for run in self._runs:
                 run()
         except Exception as error:
             raise DataError(f"the model does not run on this data: {brief(error)}") from error
-        return (time.perf_counter() - began) / len(self._runs)
+        return (self._clock() - began) / len(self._runs)
 
 
 def timer(model: ir.Model, file: Path | None, runtime: Runtime, feeds: Sequence[Feed]) -> Timer:
@@ -66,7 +80,7 @@ def timer(model: ir.Model, file: Path | None, runtime: Runtime, feeds: Sequence[
 def speedup_apart(
     pair: Sequence[ir.Model | Path], runtime: Runtime, feeds: Sequence[Feed], *limits: float
 ) -> float | None:
-    """The first model's time over the second's, as a child process measures it by `time_in_turn`.
+    """`steady_speedup` of two models, as a child process measures it.
 
     Plain sessions hold a large model twice over, and the child hands all that back.
     """
@@ -74,7 +88,7 @@ def speedup_apart(
     try:
         with _on_disk(pair[0]) as first, _on_disk(pair[1]) as second:
             reply, _ = worker.communicate(pickle.dumps(((first, second), runtime, feeds, limits)))
-        return None if worker.returncode else float(reply.split()[-1])
+        return None if worker.returncode else cast(float | None, json.loads(reply.split()[-1]))
     finally:
         stop_workers([worker])
 
@@ -91,7 +105,7 @@ def time_in_turn(
     """Time for about `seconds`. The models take turns, so that other load slows them alike."""
     slowest = max(min(model(), model()) for model in models)  # the first runs plan the memory
     burst = min(int(min(_BURST_SECONDS, seconds / 10) / max(slowest, 1e-9)), _MOST_IN_BURST)
-    times: list[list[float]] = [[] for _ in models]
+    times: list[list[list[float]]] = [[] for _ in models]
     end = time.perf_counter() + seconds
     for round in range(most_rounds):
         if round >= _LEAST_ROUNDS and time.perf_counter() > end:
@@ -99,8 +113,37 @@ def time_in_turn(
         for model, found in zip(models, times, strict=True):
             if burst:
                 model()  # brings its weights back into the cache
-            found += [model() for _ in range(burst or 1)]
-    return [Timing(len(found), *np.quantile(found, [0.5, 0.25, 0.75]).tolist()) for found in times]
+            found.append([model() for _ in range(burst or 1)])
+    return [_timing(np.array(found)) for found in times]
+
+
+def _timing(seconds: Array) -> Timing:
+    """From the seconds of each run, with a row for each round."""
+    median, low, high = np.quantile(seconds, [0.5, 0.25, 0.75]).tolist()
+    return Timing(seconds.size, median, low, high, tuple(np.median(seconds, axis=1).tolist()))
+
+
+def steady_speedup(pair: Sequence[Timer], seconds: float, most_rounds: int) -> float | None:
+    """The first model's time over the second's, or None if that varies too much to be told.
+
+    Each round gives a ratio, so load that slows both models alike cancels. If the ratios leave
+    their median in doubt, as when other programs fight for the cache, more rounds are timed.
+    """
+    ratios: list[float] = []
+    for _ in range(_MOST_ATTEMPTS):
+        first, second = time_in_turn(pair, seconds, most_rounds)
+        ratios += [one / other for one, other in zip(first.rounds, second.rounds, strict=True)]
+        low, high = _median_interval(ratios)
+        if high <= _MOST_SPREAD * low:
+            return float(np.median(ratios))
+    return None
+
+
+def _median_interval(values: Sequence[float]) -> tuple[float, float]:
+    """The 95% interval of the median, by ranks. For a few values it is their whole range."""
+    ranked, count = sorted(values), len(values)
+    outside = max(math.floor((count - 1.96 * math.sqrt(count)) / 2), 0)
+    return ranked[outside], ranked[-1 - outside]
 
 
 def fused_graph(model: ir.Model, runtime: Runtime) -> ir.Graph:

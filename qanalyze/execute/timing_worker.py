@@ -1,11 +1,12 @@
 """The child process of `speedup_apart`."""
 
+import json
 import pickle
 import sys
 
-from qanalyze.execute.timing import TimedModel, time_in_turn
+from qanalyze.execute.timing import TimedModel, steady_speedup
 
 if __name__ == "__main__":
     paths, runtime, feeds, limits = pickle.load(sys.stdin.buffer)
-    first, second = time_in_turn([TimedModel(path, runtime, feeds) for path in paths], *limits)
-    sys.stdout.write(f"\n{first.median / second.median}")
+    speedup = steady_speedup([TimedModel(path, runtime, feeds) for path in paths], *limits)
+    sys.stdout.write(f"\n{json.dumps(speedup)}")

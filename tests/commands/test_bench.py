@@ -1,14 +1,19 @@
 """`bench`, and the verdict's speed. A fake clock stands in wherever a time is checked."""
 
+import os
+import time
 from collections import Counter
+from itertools import count
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import qanalyze
 from qanalyze.errors import ModelError, OptionError
 from qanalyze.execute import timing
+from qanalyze.execute.runtime import Runtime
 from qanalyze.report.views.verdict import verdict_block
 from qanalyze.results.verdict import Verdict
 from tests import kit
@@ -53,6 +58,38 @@ def test_the_spread_is_the_quartiles():
     times = iter([9, 9, 1, 2, 3, 4, 5])
     (found,) = timing.time_in_turn([lambda: next(times)], 60, most_rounds=5)
     assert (found.low, found.median, found.high, found.runs) == (2, 3, 4, 5)
+
+
+def speedup_of(first, second):
+    """Of two models whose rounds take these seconds, five rounds at a time."""
+
+    def timer(seconds):
+        runs = iter([x for at in range(0, len(seconds), 5) for x in (9, 9, *seconds[at : at + 5])])
+        return lambda: next(runs)
+
+    return timing.steady_speedup([timer(first), timer(second)], 60, 5)
+
+
+def test_load_that_slows_both_models_alike_cancels():
+    load = np.array([1, 3, 1, 7, 2])
+    assert speedup_of(0.84 * load, load) == pytest.approx(0.84)
+
+
+def test_a_speed_that_varies_too_much_is_left_out():
+    assert speedup_of([1.2, 0.8, 1.3, 0.7, 1.2] * 3, [1] * 15) is None
+
+
+def test_more_rounds_outvote_a_disturbed_one():
+    assert speedup_of([2, 2, 9, 2, 2] + [2] * 5, [1] * 10) == 2
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows' CPU clock is too coarse")
+@pytest.mark.parametrize(("threads", "seconds"), [(None, 1), (1, 1), (2, 5)])
+def test_one_thread_is_timed_in_cpu_time(monkeypatch, threads, seconds):
+    monkeypatch.setattr(time, "thread_time", count(step=1).__next__)
+    monkeypatch.setattr(time, "perf_counter", count(step=5).__next__)
+    model = ir.from_proto(kit.dense())
+    assert timing.TimedModel(model, Runtime(threads=threads), [{"x": normal(2, 16)}])() == seconds
 
 
 @pytest.mark.parametrize(
