@@ -1,11 +1,13 @@
 """`compress_weights`: replace a model's weights by codebooks."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Final
 
 import onnx_ir as ir
 
 from qanalyze.commands.common.metric import refuse_unused_metric
+from qanalyze.commands.common.ruin import tried_without_data
 from qanalyze.commands.options import CompressOptions
 from qanalyze.context.conversion import check_conversion
 from qanalyze.context.model import ModelContext
@@ -24,7 +26,7 @@ from qanalyze.search.compression.choice import TensorChoice, tensor_row
 from qanalyze.search.compression.model import CompressedModel
 from qanalyze.search.compression.request import CompressionRequest
 from qanalyze.search.compression.rules import plan_by_rule
-from qanalyze.search.compression.weights import Weight, find_weights
+from qanalyze.search.compression.weights import Weight, find_weights, fragile_notes, protect_fragile
 from qanalyze.search.precision.target import QualityTarget
 
 _RECORDED = (
@@ -45,6 +47,8 @@ def run(context: ModelContext, options: CompressOptions) -> CompressResult:
     refuse_unused_metric(options)
     source = _source(context)
     weights = find_weights(source, options["include"], options["exclude"], request.force)
+    if not context.has_data:
+        weights = protect_fragile(source, weights, request, as_list(options["include"]))
     if output:
         context.outputs(output)  # a wrong name is refused before the work
     task = None if max_drop is None else choose_task(context, options)
@@ -61,12 +65,16 @@ def run(context: ModelContext, options: CompressOptions) -> CompressResult:
     choices = {w.name: TensorChoice(skipped=w.skipped) for w in weights} | dict(plan.choices)
     rows = [tensor_row(w, choices[w.name], compressed.sizes.get(w.name)) for w in weights]
     notes = [*plan.notes, *(evaluation.notes if evaluation else ()), *(task.notes if task else ())]
-    missed = plan.missed
-    if missed is None and plan.verdict.grade == "broken" and not request.no_guard:
+    verdict, missed = plan.verdict, plan.missed
+    if compressed.coded and not (request.no_guard or request.force):
+        model_with, coarse = partial(compressed.with_tensors, context), request.is_coarse
+        verdict, untried = tried_without_data(context, verdict, output, model_with, coarse=coarse)
+        notes += untried
+    if missed is None and verdict.grade == "broken" and not request.no_guard:
         missed = "the model is broken. Allow it more bits, or leave the widths to the default."
     recorded: dict[str, Any] = {key: options.get(key) for key in _RECORDED}
     recorded |= {key: as_list(options[key]) for key in _LISTS}
-    verdict = timed(context, plan.verdict, compressed.model, quick=options["quick"])
+    verdict = timed(context, verdict, compressed.model, quick=options["quick"])
     return CompressResult(
         verdict=sized(verdict, context.loaded.size, compressed.size),
         bytes_before=context.loaded.size,
@@ -112,7 +120,7 @@ def _source(context: ModelContext) -> ir.Model:
 def _notes(
     context: ModelContext, compressed: CompressedModel, weights: Sequence[Weight]
 ) -> list[str]:
-    notes = []
+    notes = fragile_notes(weights, compressed.coded)
     if not weights:
         notes.append("There is nothing to compress: the model has no float weights.")
     elif not compressed.coded:

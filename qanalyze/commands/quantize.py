@@ -1,6 +1,7 @@
 """`quantize`: the model that `stats` measures."""
 
 from qanalyze.commands.common.recipe import quant_settings, simulate
+from qanalyze.commands.common.ruin import simulation_tried
 from qanalyze.commands.options import QuantizeOptions
 from qanalyze.context.model import ModelContext
 from qanalyze.context.trial import checked_file
@@ -32,6 +33,7 @@ def run(context: ModelContext, options: QuantizeOptions) -> QuantizeResult:
             release_memory()
         verdict = timed(context, verdict, simulation.model, quick=options["quick"])
         verdict, notes = traced(context, verdict, simulation.model), evaluation.notes
+    verdict, untried = simulation_tried(context, verdict, output, simulation)
     rows, size = evaluation.rows() if evaluation else [], saved_size(simulation.model)
     reason, plan = "in a loop or a branch not taken, left in float", simulation.plan
     quantized = [unit.name for unit in (*plan.units, *plan.unmeasured)]
@@ -40,7 +42,7 @@ def run(context: ModelContext, options: QuantizeOptions) -> QuantizeResult:
     settings = quant_settings(simulation.recipe, options)
     settings |= {"output": as_list(output), "fail_below": fail_below}
     return QuantizeResult(
-        **context.result_fields([*simulation.notes, *notes], **settings),
+        **context.result_fields([*simulation.notes, *notes, *untried], **settings),
         samples=context.data.samples if evaluation else 0,
         verdict=sized(verdict, context.loaded.size, size),
         output_qsnr=evaluation.qsnr if evaluation else None,

@@ -68,7 +68,7 @@ def test_a_failed_rename_puts_the_files_already_replaced_back(run, monkeypatch):
     "words",
     [
         (*TUNE, 90, "--allow", "int8"),
-        ("compress-weights", "m.onnx", "--max-size", "100B", "-o", "t.onnx"),
+        ("compress-weights", "m.onnx", "--max-size", "100B", "--no-guard", "-o", "t.onnx"),
     ],
     ids=["tune", "compress-weights"],
 )

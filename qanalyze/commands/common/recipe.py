@@ -30,6 +30,7 @@ from qanalyze.graph.load import load_model
 from qanalyze.graph.names import as_list, select
 from qanalyze.graph.traverse import all_nodes, name_of
 from qanalyze.memory import release_memory
+from qanalyze.quant.protect import protected
 from qanalyze.quant.simulate import Simulation, Simulator
 from qanalyze.recipes.formats import FLOAT
 from qanalyze.recipes.recipe import DEFAULT_OPS, KEEP_FLOAT, Override, Recipe, load_recipe
@@ -59,6 +60,9 @@ def repaired_recipe(context: ModelContext, options: Mapping[str, Any]) -> tuple[
     if _widens(context, recipe, options) and context.language is not None:
         recipe = with_wide_head(context, recipe, options)
         notes.append("The head has 8 bits, as 4 cost much perplexity. --weight-bits 4 gives it 4.")
+    if is_default(options) and not context.has_data and _needs_no_data(recipe):
+        recipe, more = protected(context.nested, recipe)
+        notes += more
     if (steps := default_steps(context, recipe, options)) is None:
         return recipe, notes
     from qanalyze.algorithms.default import make_default
@@ -88,6 +92,11 @@ def repaired_recipe(context: ModelContext, options: Mapping[str, Any]) -> tuple[
 def is_default(options: Mapping[str, Any]) -> bool:
     """Whether the options leave it to us to make the best model."""
     return not options.get("plain") and options.get("recipe") is None and not options.get("repair")
+
+
+def _needs_no_data(recipe: Recipe) -> bool:
+    """Whether the recipe changes weights, and gives a model that can be written without samples."""
+    return recipe.default.weights != FLOAT and not recipe.default.activations.needs_range
 
 
 def default_steps(

@@ -7,6 +7,7 @@ import numpy as np
 
 from qanalyze.codecs.coded import signal_and_noise
 from qanalyze.codecs.fitting import Fit, FitOptions, Fitter, Overhead
+from qanalyze.graph.fragile import DEAD_SHARE
 from qanalyze.metrics.figures import Array
 from qanalyze.search.compression.weights import Weight
 
@@ -16,6 +17,7 @@ _MOST_LOSS = 12.0
 _LEAST_SAVING, _SCALE_BITS = 0.3, 16
 """Bits for each weight, and for each scale."""
 _SAFE_POWER = 1e-30, 1e30
+_DEAD_POWER = DEAD_SHARE**2
 _NODE_BYTES = 80
 _HALF = np.finfo(np.float16)
 
@@ -47,6 +49,18 @@ def with_channel_scales(
             return fit if is_smaller or is_needed else plain
         aim += floor - fit.qsnr + 1
     return plain
+
+
+def keeps_small_values(weight: Weight, fit: Fit, floor: float) -> bool:
+    """Whether the tensor stays near `floor` when all its channels count alike, on any axis."""
+    values = np.asarray(weight.array, np.float64)
+    error = values - fit.coded.decode()
+    for axis in range(min(values.ndim, 2) if weight.is_kernel else values.ndim):
+        signal, noise = _power(values, axis), _power(error, axis)
+        live = signal > _DEAD_POWER * signal.max()
+        if live.any() and np.mean(noise[live] / signal[live]) > 10 ** ((_MOST_LOSS - floor) / 10):
+            return False
+    return True
 
 
 def _worst_channel(weight: Weight, fit: Fit) -> float:

@@ -77,17 +77,21 @@ class CompressedModel:
         """The bytes of the file."""
         return sum(map(len, self.archive.parts)) if self.as_archive else saved_size(self.model)
 
+    def with_tensors(self, context: ModelContext, wanted: Sequence[str]) -> ir.Model:
+        """A model that computes the same, in a form that has these tensors of the float model."""
+        has_room = tensor_bytes(self.source) <= _MOST_DECODED
+        model = unpack_weights(self.model, context.runtime)[0] if has_room else self.model
+        if set(wanted) <= set(context.outputs()):
+            return model
+        return inline_branches(prepare(model), context.branches)
+
     def measure(
         self, context: ModelContext, output: Sequence[str], data: Dataset, task: Task | None = None
     ) -> tuple[Evaluation, Verdict]:
         """The written model against the float one. `output` is the user's `--output`."""
         large, names = is_large(self.source), context.outputs(output)
-        has_room = tensor_bytes(self.source) <= _MOST_DECODED
-        model = unpack_weights(self.model, context.runtime)[0] if has_room else self.model
         decision = decision_of(context, output)
-        wanted = {*names, *(tensor.name for tensor in decision.tensors)}
-        if not wanted <= set(context.outputs()):
-            model = inline_branches(prepare(model), context.branches)
+        model = self.with_tensors(context, [*names, *(tensor.name for tensor in decision.tensors)])
         judge = Judge(context, decision, model, optimize=not large)
         return judge.measure(Evaluator(context, names, task), model, data, optimize=not large)
 

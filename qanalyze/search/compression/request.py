@@ -60,6 +60,13 @@ class CompressionRequest:
         return self.bits is None and not self.no_guard
 
     @property
+    def is_coarse(self) -> bool:
+        """Whether the user may have asked for fewer bits than the default rule would give."""
+        if self.bits is not None:
+            return self.bits < 8
+        return self.floor is None or self.floor < DEFAULT_QSNR
+
+    @property
     def floor(self) -> float | None:
         """The QSNR that each compressed tensor must have."""
         if self.min_qsnr is None and self.bits is None and not self.has_budget:

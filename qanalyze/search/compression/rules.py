@@ -17,19 +17,22 @@ from qanalyze.graph.external import release
 from qanalyze.graph.weights import is_large
 from qanalyze.results.verdict import GOOD_DB
 from qanalyze.rewrite.packed.model import decoder_bytes
-from qanalyze.search.compression.channels import with_channel_scales
+from qanalyze.search.compression.channels import keeps_small_values, with_channel_scales
 from qanalyze.search.compression.choice import NO_SHRINK, TensorChoice, file_bytes
 from qanalyze.search.compression.guard import Guard
 from qanalyze.search.compression.model import CompressedModel, CompressionPlan
 from qanalyze.search.compression.request import CompressionRequest
 from qanalyze.search.compression.weight_noise import WeightEvaluator
-from qanalyze.search.compression.weights import Weight
+from qanalyze.search.compression.weights import UNEVEN, Weight
 from qanalyze.search.compression.workers import each
 
-_AIMS, _GUARD_BATCHES = (23.0, 28.0, 34.0), 16
-"""In dB at the output. The next is taken while the verdict is not good."""
-_GENERATED_AIM, _GENERATED_GROWTH, _GENERATED_BATCHES = 17.0, 1.3, 2
-"""A good model may score little on generated inputs, so they may not ask for much."""
+_AIMS = (23.0, math.inf), (28.0, math.inf), (34.0, math.inf)
+"""The dB at the output, and the factor by which the coded bytes may grow for that. The next aim is
+taken while the verdict is not good."""
+_GENERATED_AIMS = (17.0, 1.3), (12.0, math.inf)
+"""A good model may score little on generated inputs, so they may not ask for many bytes, unless
+the model would otherwise be refused as ruined."""
+_GUARD_BATCHES, _GENERATED_BATCHES = 16, 2
 _MOST_OVERHEAD = 4096  # bytes of one tensor's decoder
 _FIT_BYTES = 6  # of scratch memory for each element: the sorted copy, the indices and the flags
 
@@ -126,9 +129,9 @@ def _guarded(
         verdict = replace(made.verdict, unseen=made.verdict.unseen and held_out is not None)
         return replace(made, verdict=verdict, search_samples=seen.samples if held_out else 0)
 
-    for aim in _AIMS if context.has_data else [_GENERATED_AIM]:
+    for aim, growth in _AIMS if context.has_data else _GENERATED_AIMS:
         before = dict(guard.choices)
-        guard.reach(aim, math.inf if context.has_data else _GENERATED_GROWTH)
+        guard.reach(aim, growth)
         if any(before[name] is not choice for name, choice in guard.choices.items()):
             plan = raised_plan()
         if plan.verdict.grade == "good":
@@ -153,6 +156,8 @@ def _choose(weight: Weight, request: CompressionRequest) -> TensorChoice:
     if floor is not None and fit.qsnr < floor:
         reason = f"reaches {fit.qsnr:.1f} dB at {request.bits or 8} bits, not {floor:g} dB"
         return TensorChoice(skipped=reason, search=search)
+    if weight.is_uneven and floor is not None and not keeps_small_values(weight, fit, floor):
+        return TensorChoice(skipped=UNEVEN)
     coded, nbytes = fit.coded, weight.array.nbytes
     if coded.nbytes + _MOST_OVERHEAD >= nbytes and file_bytes(coded, request.archive) >= nbytes:
         return TensorChoice(skipped=NO_SHRINK, search=search)

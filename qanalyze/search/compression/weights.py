@@ -1,12 +1,14 @@
 """Which constants of a model are worth a codebook, and how each multiplies its inputs."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from qanalyze.errors import listing
+from qanalyze.graph.fragile import sensitive_constants, uneven_layers
 from qanalyze.graph.names import as_list, select
 from qanalyze.graph.operators import Role, is_op, multiplies, operator, role
 from qanalyze.graph.traverse import name_of, values_by_name
@@ -14,7 +16,9 @@ from qanalyze.graph.weight_layout import MatrixView, matrix_view
 from qanalyze.graph.weights import constant, float_constant, is_mask
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.sentinels import SENTINEL
+from qanalyze.search.compression.request import CompressionRequest
 
+UNEVEN = "its input channels differ greatly in scale"
 _SMALL_SHARE = 0.01
 """A vector with less of the float bytes than this saves too little to be worth its error."""
 _MOST_MASK_BIAS = 1000.0  # a mask may carry a position bias, but nothing as large as a sentinel
@@ -38,6 +42,10 @@ class Weight:
     uses: tuple[Use, ...]
     skipped: str | None
     """Why it stays as it is, if that is known before any fit."""
+    is_sensitive: bool = False
+    """It feeds Sin, Log or the like."""
+    is_uneven: bool = False
+    """Its small input channels matter as much as its large ones, so a fit must keep them."""
 
     @property
     def is_kernel(self) -> bool:
@@ -79,6 +87,43 @@ def find_weights(
             reason = _unfit(array, uses) or (None if insisted else _too_small(array, uses, small))
         weights.append(Weight(name, array, uses, reason))
     return weights
+
+
+def protect_fragile(
+    model: ir.Model, weights: Sequence[Weight], request: CompressionRequest, include: Sequence[str]
+) -> list[Weight]:
+    """`weights`, with those marked that the graph shows to be fragile. For when there is no data.
+
+    Only the default rule has channel scales that cope with an uneven weight. Under any other it
+    stays in float. A weight that `include` names exactly is compressed as the user asks.
+    """
+    if request.no_guard or request.force:
+        return list(weights)
+    sensitive = sensitive_constants(model.graph)
+    uneven = {name_of(weight) for weight, _ in uneven_layers(model.graph).values()}
+    has_scales = request.is_guarded and not (request.auto or request.has_budget)
+
+    def marked(weight: Weight) -> Weight:
+        if weight.skipped is not None or weight.name in include:
+            return weight
+        if weight.name in sensitive:
+            return replace(weight, is_sensitive=True, skipped=f"feeds {sensitive[weight.name]}")
+        if weight.name in uneven:
+            return replace(weight, is_uneven=True, skipped=None if has_scales else UNEVEN)
+        return weight
+
+    return list(map(marked, weights))
+
+
+def fragile_notes(weights: Sequence[Weight], coded: Collection[str]) -> list[str]:
+    """Names the fragile weights that are not among the `coded` ones."""
+    kept = [w.name for w in weights if (w.is_uneven or w.is_sensitive) and w.name not in coded]
+    if not kept:
+        return []
+    return [
+        f"Without data, weights in which a small error can ruin the output stay in float: "
+        f"{listing(kept, 3)}. Pass samples with --data, which show how many bits they need."
+    ]
 
 
 def _floats(value: ir.Value) -> Array | None:

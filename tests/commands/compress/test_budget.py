@@ -61,7 +61,7 @@ def test_bits_go_where_the_output_needs_them():
     blind = qanalyze.compress_weights(source, max_size=13_000)
     assert abs(blind["loud"].qsnr - blind["quiet"].qsnr) < 7
     assert (blind.curve_of, blind.outputs) == ("weights", [])
-    assert "Without --data" in blind.notes[0]
+    assert any("Without --data" in note for note in blind.notes)
 
 
 @pytest.mark.parametrize("archive", [False, True])
