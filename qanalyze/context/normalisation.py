@@ -70,7 +70,7 @@ def infer_normalisation(
     model: ir.Model, runtime: Runtime, configs: Sequence[Path], images: TrialImages
 ) -> Inferred:
     """Choose a normalisation. It is an error if the model rules out 0 to 1, and picks no other."""
-    probe = _Probe(model, runtime, images)
+    probe = _ImageProbe(model, runtime, images)
     found = (
         (None if probe.normalises else _from_configs(configs, images.channels))
         or _from_batch_norm(probe)
@@ -89,7 +89,7 @@ class _Moments:
     std: Array
 
 
-class _Probe:
+class _ImageProbe:
     """Runs the start of a model on the images, under several normalisations."""
 
     def __init__(self, model: ir.Model, runtime: Runtime, images: TrialImages) -> None:
@@ -160,7 +160,7 @@ def _configured(record: Any, origin: str) -> Normalisation | None:
     return replace(found, mean=mean, std=std) if record.get("do_normalize", True) else found
 
 
-def _from_batch_norm(probe: _Probe) -> Inferred | None:
+def _from_batch_norm(probe: _ImageProbe) -> Inferred | None:
     norm = next((node for node in probe.nodes if is_op(node, "BatchNormalization")), None)
     if norm is None or (source := norm.inputs[0]) is None:
         return None
@@ -209,7 +209,7 @@ def _is_alike(measured: _Moments, stored: _Moments, alive: Array) -> bool:
     return bool(x @ y > _LEAST_CORRELATION * np.sqrt((x @ x) * (y @ y)))
 
 
-def _from_arithmetic(probe: _Probe) -> Inferred | None:
+def _from_arithmetic(probe: _ImageProbe) -> Inferred | None:
     """Compare what the first layer reads with what the graph is fed."""
     if not probe.normalises or probe.layer_input is None:
         return None
@@ -227,7 +227,7 @@ def _from_arithmetic(probe: _Probe) -> Inferred | None:
     return None
 
 
-def _refuse_faint_signal(probe: _Probe) -> None:
+def _refuse_faint_signal(probe: _ImageProbe) -> None:
     """Weights that were trained on bytes are so small that pixels up to 1 drown in the biases."""
     layer = probe.layer
     if layer is None or not is_op(layer, "Conv") or len(layer.inputs) < 3:
@@ -247,7 +247,7 @@ def _refuse_faint_signal(probe: _Probe) -> None:
         )
 
 
-def _from_imagenet_classes(probe: _Probe) -> Inferred | None:
+def _from_imagenet_classes(probe: _ImageProbe) -> Inferred | None:
     """Nearly all ImageNet classifiers take ImageNet's mean and std, or else −1 to 1."""
     scores, *others = probe.model.graph.outputs
     dims = [dim for dim in list(scores.shape or ())[1:] if dim != 1]

@@ -1,8 +1,10 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
+from qanalyze.data.split import evenly_spaced
 from tests import kit
 
 
@@ -36,7 +38,8 @@ def test_compress_compare_and_decompress_agree(run, samples, folder, data, name)
     assert kit.same_db(compared["outputs"][0]["qsnr"], result["output_qsnr"])
     assert run("validate", "mlp.onnx", name, *data).exit_code == 0
     assert "floats again" in run("decompress", name, "-o", "plain.onnx", "--all").stdout
-    feeds = kit.sample(samples, "mlp", 16)[1]
+    pixels = np.load(samples / "digits_mlp_calib.npz")["pixels"]
+    feeds = {"pixels": pixels[evenly_spaced(len(pixels), 16)]}
     assert kit.same_db(
         kit.output_qsnr("mlp.onnx", "plain.onnx", feeds, "logits"), result["output_qsnr"]
     )

@@ -91,7 +91,8 @@ def test_weights_in_constant_nodes_are_named():
 
 def test_a_slow_model_names_what_failed_to_fuse():
     """Tests time nothing, so the speed is set by hand."""
-    result = qanalyze.stats(kit.dense(16, 2), kit.normal(8, 16))
+    data = kit.normal(8, 16)
+    result = qanalyze.stats(kit.dense(16, 2), data, calib=data)
     assert result.findings == []
     node = FloatNode(name="fc1", op="Gemm", share=0.5, reason="its bias is in float")
     slow = replace(result, verdict=replace(result.verdict, speedup=0.5), unfused=[node])
