@@ -14,8 +14,8 @@ from qanalyze.context.model import ModelContext
 from qanalyze.context.trial import checked_file
 from qanalyze.errors import ModelError, OptionError
 from qanalyze.evaluate.latency import timed
+from qanalyze.evaluate.recognition import checked_reading, task_fields
 from qanalyze.evaluate.references import check_metric
-from qanalyze.evaluate.tasks.task import choose_task
 from qanalyze.evaluate.verdict import sized
 from qanalyze.graph.names import as_list
 from qanalyze.results.compress import CompressResult
@@ -51,7 +51,8 @@ def run(context: ModelContext, options: CompressOptions) -> CompressResult:
         weights = protect_fragile(source, weights, request, as_list(options["include"]))
     if output:
         context.outputs(output)  # a wrong name is refused before the work
-    task = None if max_drop is None else choose_task(context, options)
+    reading = checked_reading(context)
+    task = reading.main if reading and max_drop is not None else None
     metric_name = task and check_metric(context, task, metric)
     open_weights = [weight for weight in weights if weight.skipped is None]
     if request.has_budget:
@@ -64,7 +65,7 @@ def run(context: ModelContext, options: CompressOptions) -> CompressResult:
     compressed, evaluation = plan.compressed, plan.evaluation
     choices = {w.name: TensorChoice(skipped=w.skipped) for w in weights} | dict(plan.choices)
     rows = [tensor_row(w, choices[w.name], compressed.sizes.get(w.name)) for w in weights]
-    notes = [*plan.notes, *(evaluation.notes if evaluation else ()), *(task.notes if task else ())]
+    notes = [*plan.notes, *(evaluation.notes if evaluation else ())]
     verdict, missed = plan.verdict, plan.missed
     if compressed.coded and not (request.no_guard or request.force):
         model_with, coarse = partial(compressed.with_tensors, context), request.is_coarse
@@ -91,9 +92,9 @@ def run(context: ModelContext, options: CompressOptions) -> CompressResult:
         curve_of=plan.curve_of,
         _model=checked_file(context, compressed.model),
         _archive=compressed.archive,
-        **context.result_fields(
+        **task_fields(
+            context,
             [*notes, *_notes(context, compressed, weights)],
-            task.labels.files if task and task.labels else (),
             **recorded,
             max_drop=max_drop,
             metric=metric_name,

@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Literal, TypedDict
+from typing import TYPE_CHECKING, Annotated, Literal, TypedDict, get_args
 
 from qanalyze.commands.declare import Option
-from qanalyze.commands.metric_file import load_metric
+from qanalyze.commands.function_file import load_decoder, load_function
+from qanalyze.errors import OptionError, listing
 from qanalyze.files import PathLike
+from qanalyze.results.metrics import TaskName
 from qanalyze.units import check_decibels
 
 if TYPE_CHECKING:
     from qanalyze.data import DataSource
     from qanalyze.data.labels import ClassSource, LabelSource
+    from qanalyze.evaluate.tasks.evidence import Decoder
     from qanalyze.evaluate.tasks.task import Metric
     from qanalyze.recipes.recipe import RecipeSource
     from qanalyze.recipes.targets import TargetSource
@@ -25,6 +28,7 @@ Shapes = Mapping[str, Sequence[int] | str] | Names
 
 _run = partial(Option, section="Data and runtime")
 _quant = partial(Option, section="Quantization")
+_task = partial(Option, section="Task")
 _target = partial(Option, section="Target")
 _rule = partial(Option, section="A rule for each tensor")
 _budget = partial(Option, section="Or a budget for the whole model")
@@ -33,7 +37,7 @@ _globs = partial(Option, metavar="GLOB", repeatable=True)
 _decibels = partial(Option, metavar="DB", parse=float, check=check_decibels)
 _finite = partial(check_decibels, finite=True)
 _positive, _finite_positive = partial(check_decibels, above=0), partial(_finite, above=0)
-_CLASSES = Option("The model's class names, one a line, in the output's order.", "FILE")
+_CLASSES = "The model's class names, one a line, in the output's order."
 _SCHEMES = (
     "int8 (default), int8-sym, int8-per-tensor, int16, w8a16, w4a8, w8, w4, pow2-8, pow2-16, fp16, "
     "bf16, fp8-e4m3, fp8-e5m2 or dynamic."
@@ -48,9 +52,27 @@ _GROUPS = (
     "name), or under the prefixes given."
 )
 _METRICS = (
-    "The main metric: top1, topk, f1, rmse, mae, agreement, kl, deviation, cosine or recall. Or a "
-    "function of the labels and the outputs: FILE.py:FUNCTION, or in Python the function itself."
+    "The main metric: one of the task's, such as top1, map, miou, rmse or agreement. Or a function "
+    "of the labels and the outputs: FILE.py:FUNCTION, or in Python the function itself."
 )
+_TASKS = (
+    "classification, multilabel, detection, segmentation, embedding, ranking, language, "
+    "transcription, regression or signal. Default: what the model shows."
+)
+_LABELS = (
+    "The true answers: a file with one for each sample, a folder of YOLO files or of masks, or a "
+    "COCO JSON file. Default: class folders."
+)
+_DECODE = (
+    "For a detector with a head of its own: FILE.py:FUNCTION, which turns a dict of one sample's "
+    "outputs into rows of x1, y1, x2, y2 (from 0 to 1), score and class."
+)
+
+
+def _check_task(flag: str, name: object) -> object:
+    if name not in (known := get_args(TaskName)):
+        raise OptionError(f"{flag} is {name!r}. Choose {listing(known, len(known))}.")
+    return name
 
 
 class RunOptions(TypedDict, total=False):
@@ -154,6 +176,15 @@ class OutputOptions(TypedDict, total=False):
     output: Annotated[Names, _globs("Judge these outputs or inner tensors, not all outputs.")]
 
 
+class TaskOptions(OutputOptions, total=False):
+    """Of every command that gives a verdict."""
+
+    task: Annotated[Text, _task(_TASKS, "NAME", check=_check_task)]
+    labels: Annotated["LabelSource", _task(_LABELS, "PATH")]
+    classes: Annotated["ClassSource", _task(_CLASSES, "FILE")]
+    decode: Annotated["str | Decoder | None", _task(_DECODE, "FUNCTION", check=load_decoder)]
+
+
 class GateOptions(TypedDict, total=False):
     """The quality gate."""
 
@@ -166,7 +197,7 @@ class SpeedOptions(TypedDict, total=False):
     quick: Annotated[bool, Option("Time nothing, and try no fix.", default=False)]
 
 
-class MeasureOptions(OutputOptions, GateOptions, SpeedOptions, total=False):
+class MeasureOptions(TaskOptions, GateOptions, SpeedOptions, total=False):
     """Of `stats` and `compare`."""
 
     limit: Annotated[Int, Option("Stop after this step.", "STEP", int)]
@@ -176,6 +207,9 @@ class MeasureOptions(OutputOptions, GateOptions, SpeedOptions, total=False):
         bool, Option("First round the reference to each node's output grid.", default=False)
     ]
     acc_bits: Annotated[Int, Option("Count overflows of an accumulator this wide.", "N", int)]
+    show_samples: Annotated[
+        bool, Option("Let the result and its report hold the worst samples.", default=False)
+    ]
     shard: Annotated[
         Text | tuple[int, int], Option("Measure one part of the data, to merge.", "I/N")
     ]
@@ -185,7 +219,7 @@ class StatsOptions(MeasureOptions, QuantOptions, total=False):
     """Of `stats`."""
 
 
-class QuantizeOptions(OutputOptions, GateOptions, SpeedOptions, QuantOptions, total=False):
+class QuantizeOptions(TaskOptions, GateOptions, SpeedOptions, QuantOptions, total=False):
     """Of `quantize`."""
 
 
@@ -205,26 +239,21 @@ class SensitivityOptions(OutputOptions, QuantOptions, total=False):
     exact: Annotated[bool, Option("Measure every row, not just the worst 20.", default=False)]
 
 
-class MetricOptions(TypedDict, total=False):
+class MetricOptions(TaskOptions, total=False):
     """Of `validate`, `tune` and `compress-weights`."""
 
-    labels: Annotated[
-        "LabelSource", _target("One for each sample. Default: class folders.", "FILE")
-    ]
-    metric: Annotated["str | Metric | None", _target(_METRICS, "NAME", check=load_metric)]
+    metric: Annotated["str | Metric | None", _target(_METRICS, "NAME", check=load_function)]
     max_drop: Annotated[Float, _target("How far it may worsen: 0.01 is one point.", "X", float)]
 
 
-class ValidateOptions(MetricOptions, OutputOptions, SpeedOptions, QuantOptions, total=False):
+class ValidateOptions(MetricOptions, SpeedOptions, QuantOptions, total=False):
     """Of `validate`."""
 
-    classes: Annotated["ClassSource", _CLASSES]
-    task: Annotated[Text, Option("classification, regression or embedding.", "KIND")]
     top_k: Annotated[Int, Option("For top-k accuracy. Default: 5.", "K", int)]
     neighbours: Annotated[Int, Option("For recall. Default: 10.", "K", int)]
 
 
-class TuneOptions(MetricOptions, OutputOptions, RecipeOptions, total=False):
+class TuneOptions(MetricOptions, RecipeOptions, total=False):
     """Of `tune`."""
 
     min_output_qsnr: Annotated[
@@ -270,7 +299,7 @@ class DiffOptions(GateOptions, total=False):
     axis: Annotated[Int, Option("Also measure each slice along this axis.", "N", int)]
 
 
-class CompressOptions(MetricOptions, OutputOptions, SpeedOptions, RunOptions, total=False):
+class CompressOptions(MetricOptions, SpeedOptions, RunOptions, total=False):
     """Of `compress-weights`."""
 
     archive: Annotated[
@@ -330,7 +359,7 @@ class SplitOptions(OutputOptions, RunOptions, total=False):
     at: Annotated[Names, _globs("Cut only after these tensors or nodes.", metavar="TENSOR")]
     max_cuts: Annotated[int, Option("Measure the N narrowest. Default: 80.", "N", int, 80)]
     labels: Annotated["LabelSource", Option("The true classes, for accuracy.", "PATH")]
-    classes: Annotated["ClassSource", _CLASSES]
+    classes: Annotated["ClassSource", Option(_CLASSES, "FILE")]
     min_qsnr: Annotated[float, _decibels("The least output QSNR. Default: 30.", default=30.0)]
     bandwidth: Annotated[Text | float, Option("Of the link: 10Mbps, 500kbps or 2MB/s.", "RATE")]
     device_slowdown: Annotated[

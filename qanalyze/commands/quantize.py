@@ -6,8 +6,9 @@ from qanalyze.commands.options import QuantizeOptions
 from qanalyze.context.model import ModelContext
 from qanalyze.context.trial import checked_file
 from qanalyze.evaluate.device import traced
-from qanalyze.evaluate.evaluator import Evaluator, decision_of
+from qanalyze.evaluate.evaluator import Evaluator
 from qanalyze.evaluate.latency import timed
+from qanalyze.evaluate.recognition import checked_reading, task_fields
 from qanalyze.evaluate.verdict import NO_DATA, Judge, sized
 from qanalyze.graph.names import as_list
 from qanalyze.graph.save import saved_size
@@ -22,12 +23,13 @@ def run(context: ModelContext, options: QuantizeOptions) -> QuantizeResult:
     output, fail_below = options["output"], options["fail_below"]
     context.require_float()
     evaluator = Evaluator(context, context.outputs(output))
+    checked_reading(context)
     simulator, simulation = simulate(context, options)
     evaluation, verdict = None, Verdict(reason=NO_DATA)
     notes = list[str]()
     if context.has_data or simulator.has_calibrated or fail_below is not None:
         model = simulation.with_float_names(evaluator.names)
-        judge = Judge(context, decision_of(context, output), model, None, simulation.recipe)
+        judge = Judge(context, model, None, simulation.recipe)
         evaluation, verdict = judge.measure(evaluator, model, context.data)
         if context.runtime.lean:
             release_memory()
@@ -42,7 +44,7 @@ def run(context: ModelContext, options: QuantizeOptions) -> QuantizeResult:
     settings = quant_settings(simulation.recipe, options)
     settings |= {"output": as_list(output), "fail_below": fail_below}
     return QuantizeResult(
-        **context.result_fields([*simulation.notes, *notes, *untried], **settings),
+        **task_fields(context, [*simulation.notes, *notes, *untried], **settings),
         samples=context.data.samples if evaluation else 0,
         verdict=sized(verdict, context.loaded.size, size),
         output_qsnr=evaluation.qsnr if evaluation else None,

@@ -11,7 +11,8 @@ from qanalyze.commands.common.recipe import quant_settings, repaired_recipe
 from qanalyze.commands.options import SensitivityOptions
 from qanalyze.context.model import ModelContext
 from qanalyze.evaluate.evaluation import gain
-from qanalyze.evaluate.evaluator import Evaluator, judged_outputs
+from qanalyze.evaluate.evaluator import Evaluator
+from qanalyze.evaluate.objectives import judged_outputs
 from qanalyze.evaluate.variants import require_kept
 from qanalyze.graph.names import as_list
 from qanalyze.graph.traverse import name_of
@@ -33,7 +34,7 @@ def run(context: ModelContext, options: SensitivityOptions) -> SensitivityResult
     """A row for each quantized node, or for each group."""
     group, output = options["group"], options["output"]
     recipe, repairs = repaired_recipe(context, options)
-    outputs = judged_outputs(context, output)
+    outputs = judged_outputs(context)
     simulator = Simulator(context, recipe)
     recipe, plan = simulator.complete(recipe)
     require_kept(simulator, plan, [name for name in outputs if name not in simulator.rescaled])

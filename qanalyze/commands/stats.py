@@ -12,6 +12,7 @@ from qanalyze.context.trial import checked_file
 from qanalyze.evaluate.nodes.measure import measure_nodes
 from qanalyze.evaluate.nodes.rows import units_up_to
 from qanalyze.evaluate.nodes.settings import MeasureSettings
+from qanalyze.evaluate.recognition import reading_of
 from qanalyze.execute.trial import prepare_trial
 from qanalyze.graph.names import as_list
 from qanalyze.matching.simulated import simulated_candidate
@@ -29,6 +30,7 @@ def run(context: ModelContext, options: StatsOptions) -> StatsResult | SchemesRe
         choose_recipe(context, {**options, "scheme": scheme})
     context.outputs(settings.output)
     settings.share(context.data)
+    reading_of(context)
     # Several schemes are there to be compared, so no fix is tried for them.
     shared = {**options, "quick": options["quick"] or len(schemes) > 1}
     results = [_measure(context, shared | {"scheme": scheme}, settings) for scheme in schemes]

@@ -22,9 +22,9 @@ from qanalyze.context.model import ModelContext
 from qanalyze.context.trial import checked_file
 from qanalyze.errors import OptionError, listing
 from qanalyze.evaluate.device import traced
-from qanalyze.evaluate.evaluator import judged_outputs, search_evaluator
+from qanalyze.evaluate.objectives import judged_outputs, search_evaluator
+from qanalyze.evaluate.recognition import reading_of, task_fields
 from qanalyze.evaluate.references import check_metric
-from qanalyze.evaluate.tasks.task import choose_task
 from qanalyze.evaluate.verdict import sized
 from qanalyze.execute.timing import can_be_timed
 from qanalyze.graph.names import as_list
@@ -70,11 +70,12 @@ def run(context: ModelContext, options: TuneOptions) -> TuneResult:
     check_target(context)
     if recipe.branches not in (None, context.branches):
         notes.append("The recipe was for other branches of an If. Those of this data were tuned.")
-    task = None if max_drop is None else choose_task(context, options)
+    main_task = reading_of(context).main
+    task = None if max_drop is None else main_task
     metric_name = task and check_metric(context, task, metric)
     given = recipe.default.name
     if allow and options.get("recipe") is None:
-        recipe = cheapest_start(context, recipe, allowed, minimize, judged_outputs(context, output))
+        recipe = cheapest_start(context, recipe, allowed, minimize, judged_outputs(context))
     scheme = {} if recipe.default.name == given else {"scheme": recipe.scheme}
     recipe = choose_recipe(context, {**options, **scheme}, fused=minimize != "cost")
     recipe = replace(recipe, branches=None, unreached=None)
@@ -91,7 +92,7 @@ def run(context: ModelContext, options: TuneOptions) -> TuneResult:
     deadline = began + (math.inf if time_limit is None else time_limit)
     start = partial(_start, context, options, deadline)
     made = start(recipe, fallback=minimize == "latency" and "float" in allowed)
-    tuning = TuningContext(search_evaluator(context, output, task), made, target, metric, output)
+    tuning = TuningContext(search_evaluator(context, task), made, target, metric, output)
     tuning.deadline, weights_only = deadline, None
     may_switch = is_default(options) and "float" in allowed and recipe.default.activations != FLOAT
     if minimize == "latency" and may_switch:
@@ -119,9 +120,9 @@ def run(context: ModelContext, options: TuneOptions) -> TuneResult:
     held_out = tuning.held_out
     unseen = held_out is not None and context.holdout.unseen(held_out, recipe_made.seen) is held_out
     verdict = replace(verdict, unseen=unseen, speedup=speedup, zero_inputs=recipe_made.zero_inputs)
-    common = context.result_fields(
-        [*notes, *(task.notes if task else ())],
-        task.labels.files if task and task.labels else (),
+    common = task_fields(
+        context,
+        notes,
         **quant_settings(recipe, options),
         **vars(target),
         metric=metric_name,
@@ -133,7 +134,7 @@ def run(context: ModelContext, options: TuneOptions) -> TuneResult:
     return TuneResult(
         **common,
         verdict=sized(verdict, context.loaded.size, size),
-        target_met=finished.missed is None,
+        target_met=finished.missed is None and (verdict.grade == "good" or not target.good),
         stopped=search.stopped,
         output_qsnr=quality.output_qsnr,
         search=finished.searched.quality,
@@ -177,7 +178,7 @@ def _start(
     recipe = with_wide_head(context, recipe, options)
     if (steps := default_steps(context, recipe, options)) is None:
         return DefaultModel(recipe)
-    evaluator, calib = search_evaluator(context, options["output"]), calibration_for_tuning(context)
+    evaluator, calib = search_evaluator(context), calibration_for_tuning(context)
     steps = replace(steps, fallback=steps.fallback and fallback)
     return make_default(evaluator, recipe, calib, steps, deadline)
 

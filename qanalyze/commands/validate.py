@@ -1,11 +1,12 @@
 """`validate`: run the float model and a candidate on the same samples, and score both."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from qanalyze.commands.common.recipe import (
     quant_settings,
@@ -15,23 +16,26 @@ from qanalyze.commands.common.recipe import (
 from qanalyze.commands.options import ValidateOptions
 from qanalyze.context.model import ModelContext
 from qanalyze.data import Dataset
-from qanalyze.errors import OptionError
+from qanalyze.errors import ModelError, OptionError, listing
 from qanalyze.evaluate.device import traced
-from qanalyze.evaluate.evaluator import Evaluator, decision_of
+from qanalyze.evaluate.evaluator import Evaluator
 from qanalyze.evaluate.latency import timed
+from qanalyze.evaluate.recognition import reading_of, task_fields
 from qanalyze.evaluate.references import check_metric
-from qanalyze.evaluate.tasks.accumulator import Columns, MetricAccumulator
-from qanalyze.evaluate.tasks.scores import MOST_QUERIES, task_metrics
-from qanalyze.evaluate.tasks.task import Metric, Task, choose_task
+from qanalyze.evaluate.tasks.accumulator import MetricAccumulator
+from qanalyze.evaluate.tasks.columns import Columns
+from qanalyze.evaluate.tasks.embedding import MOST_QUERIES
+from qanalyze.evaluate.tasks.task import Metric
 from qanalyze.evaluate.verdict import VOID_REASONS, Judge, sized
-from qanalyze.graph.deciding import Deciding, Decision
+from qanalyze.graph.deciding import Decision
 from qanalyze.graph.load import LoadedModel, ModelSource
 from qanalyze.graph.save import saved_size
 from qanalyze.matching.external.candidate import expose_tensors
 from qanalyze.matching.external.pairing import pair_prepared
 from qanalyze.matching.outputs import ValidatedModel, given_model
 from qanalyze.recipes.recipe import Recipe
-from qanalyze.results.validate import Changed, Score, ValidateResult
+from qanalyze.results.metrics import Score
+from qanalyze.results.validate import Changed, ValidateResult
 from qanalyze.results.verdict import Verdict, disagreement
 from qanalyze.rewrite.branches import inline_branches
 
@@ -51,20 +55,38 @@ def run(
     else:
         refuse_quant_options(options)
         candidate = given_model(context, other)
-    chosen = choose_task(context, options)
+    if options["output"] and len(found := context.outputs(options["output"])) > 1:
+        raise OptionError(f"--output matches {listing(found)}, but validate scores one. Name it.")
+    reading = reading_of(context)
+    chosen, decision = reading.main, reading.decision
     check_metric(context, chosen, metric)
     candidate = candidate or _quantized_model(context, options)
-    decision = _decision(context, options["output"], chosen)
-    pairs = candidate.pairs(context) | {chosen.output: candidate.tensor(context, chosen.output)}
-    evaluator = Evaluator(context, list(dict.fromkeys([chosen.output, *decision.integers])), chosen)
-    evaluation, verdict = _judge(context, candidate, decision, pairs).measure(
-        evaluator, candidate.model, context.data, pairs, label="Validating"
+    scored = [name for name in chosen.tensors if name in decision.sources]
+    pairs = candidate.pairs(context) | {name: candidate.tensor(context, name) for name in scored}
+    model, pairs = _with_inner_tensors(context, candidate, decision, pairs)
+    names = list(dict.fromkeys([chosen.output, *decision.integers]))
+    evaluator = Evaluator(context, names, chosen, ordered=decision.ordered)
+    judge = Judge(context, model, None if candidate.recipe else pairs, candidate.recipe)
+    # A head that is read before its NonMaxSuppression needs the inner tensors too.
+    measured = candidate.model if len(scored) == len(chosen.tensors) else model
+    evaluation, verdict = judge.measure(
+        evaluator, measured, context.data, pairs, label="Validating"
     )
     verdict = timed(context, verdict, candidate.model, quick=options["quick"])
     verdict = traced(context, verdict, candidate.model)
-    assert evaluation.task is not None
-    scores = _scores(evaluation.task, evaluation.optimized().task, metric, context.options.seed)
-    columns, notes = evaluation.task.columns(), evaluation.notes
+    plain, deployed = evaluation.task, evaluation.optimized().task
+    if plain is None or not len(plain.columns()["sample"]):
+        raise ModelError(
+            f"{candidate.settings['candidate']} has nothing that stands for "
+            f"{listing(chosen.tensors)}. Choose an output that both models have with --output."
+        )
+    scores = _scores(plain, deployed, metric, context.options.seed)
+    columns, notes = (deployed or plain).columns(), evaluation.notes
+    if others := [task.output for task in reading.tasks[1:]]:
+        notes.append(
+            f"The metrics are those of {chosen.output!r}. The verdict also covers "
+            f"{listing(others, 3)}, which --output can choose."
+        )
     if "reference_vector" in columns and len(columns["sample"]) > MOST_QUERIES:
         notes.append(f"Neighbours were looked up for {MOST_QUERIES:,} evenly spread samples.")
     if 0 < verdict.samples < context.data.samples:
@@ -73,13 +95,13 @@ def run(
     missed = None
     if max_drop is not None:
         missed = _missed(scores[0], max_drop, verdict) or disagreement(
-            verdict, evaluation.rows(), decision.decided_with(chosen.output)
+            verdict, evaluation.rows(), [*chosen.outputs, *decision.decided_with(chosen.output)]
         )
-    common = context.result_fields(
-        [*chosen.notes, *candidate.notes, *notes],
-        [*candidate.files, *(chosen.labels.files if chosen.labels else ())],
+    common = task_fields(
+        context,
+        [*candidate.notes, *notes],
+        candidate.files,
         **dict.fromkeys(quant_settings(Recipe(), {})) | candidate.settings,
-        labels=None if chosen.labels is None else chosen.labels.origin,
         metric=scores[0].name,
         max_drop=max_drop,
     )
@@ -108,36 +130,27 @@ def run(
     )
 
 
-def _decision(context: ModelContext, patterns: str | Sequence[str] | None, task: Task) -> Decision:
-    """Where labels or flags say that an output holds scores, its top-1 answers count."""
-    decision = decision_of(context, patterns)
-    if patterns or task.name != "classification" or task.decided:
-        return decision
-    scores = Deciding(task.output, scores=True, centred=not task.probabilities)
-    tensors = [scores if t == Deciding(task.output) else t for t in decision.tensors]
-    return replace(decision, tensors=tensors)
-
-
-def _judge(
-    context: ModelContext, candidate: ValidatedModel, decision: Decision, pairs: Mapping[str, str]
-) -> Judge:
-    model = candidate.model
-    if candidate.recipe is not None:
-        return Judge(context, decision, model, None, candidate.recipe)
-    if inner := {tensor.name for tensor in decision.tensors} - pairs.keys():
-        loaded = LoadedModel(model, candidate.settings["candidate"], (), candidate.size)
-        model, found = expose_tensors(context, pair_prepared(context, loaded, model, {}), inner)
-        pairs = {**pairs, **found}
-    return Judge(context, decision, model, pairs)
+def _with_inner_tensors(
+    context: ModelContext, candidate: ValidatedModel, decision: Decision, pairs: dict[str, str]
+) -> tuple[ir.Model, dict[str, str]]:
+    """The candidate with its value for each deciding tensor, as far as it has them."""
+    model, inner = candidate.model, {tensor.name for tensor in decision.tensors} - pairs.keys()
+    if candidate.recipe is not None or not inner:
+        return model, pairs | {name: name for name in inner}
+    loaded = LoadedModel(model, candidate.settings["candidate"], (), candidate.size)
+    model, found = expose_tensors(context, pair_prepared(context, loaded, model, {}), inner)
+    return model, pairs | found
 
 
 def _missed(main: Score, max_drop: float, verdict: Verdict) -> str | None:
     """Why the main metric fails `--max-drop`, with or without the runtime's optimisations."""
     if main.candidate_optimized is None or verdict.reason in VOID_REASONS:
         return verdict.reason or "the deployed model could not be scored."
-    change = main.candidate_optimized - main.reference
-    for score, how in ((main, ""), (replace(main, change=change), " as deployed")):
+    assert main.candidate_unoptimized is not None
+    plain = replace(main, change=main.candidate_unoptimized - main.reference)
+    for score, how in ((main, " as deployed"), (plain, " without onnxruntime's optimisations")):
         if not score.within(max_drop):
+            how = "" if main.candidate == main.candidate_unoptimized else how
             return f"{main.name} worsened by {score.drop:.4g}{how}, and --max-drop is {max_drop:g}."
     return None
 
@@ -162,11 +175,19 @@ def _scores(
     metric: str | Metric | None,
     seed: int,
 ) -> list[Score]:
-    scores = [found.score(seed) for found in task_metrics(plain, metric)]
+    """The figures as the model is deployed, or without the optimiser if the model fails there."""
+    scores = [found.score(seed) for found in (optimized or plain).metrics(metric)]
     if optimized is None:
-        return scores
-    pairs = zip(scores, task_metrics(optimized, metric), strict=True)
-    return [replace(score, candidate_optimized=fast.score().candidate) for score, fast in pairs]
+        return [replace(score, candidate_unoptimized=score.candidate) for score in scores]
+    figures = {found.name: found.score().candidate for found in plain.metrics(metric)}
+    return [
+        replace(
+            score,
+            candidate_optimized=score.candidate,
+            candidate_unoptimized=figures.get(score.name),
+        )
+        for score in scores
+    ]
 
 
 def _changed(columns: Columns, data: Dataset) -> list[Changed]:

@@ -1,12 +1,12 @@
 """A model with its data and runtime: where every analysis that runs a model starts."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import onnx_ir as ir
 
@@ -45,6 +45,7 @@ from qanalyze.rewrite.packed.archive import is_archive, load_archive
 from qanalyze.rewrite.packed.model import is_packed, unpack_weights
 from qanalyze.rewrite.prepare import prepare
 
+T = TypeVar("T")
 RANDOM_NOTE = "The inputs are seeded random numbers. Pass real samples with --data."
 
 
@@ -81,7 +82,8 @@ class ModelContext:
         options: Mapping[str, Any] | None = None,
         cache: Cache | None = None,
     ) -> None:
-        given = self._given = options or {}
+        given = self.given = options or {}
+        self._once: dict[str, Any] = {}
         self.cache = cache or Cache(watch=False)
         self.recipe = None if given.get("recipe") is None else load_recipe(given["recipe"])
         self.target = load_target(given.get("target") or (self.recipe or Recipe()).target)
@@ -97,6 +99,12 @@ class ModelContext:
         """As they were given."""
         self._data: DataSource = calib if data is None else data
         self._calib: DataSource = None if data is None else calib
+
+    def once(self, name: str, make: Callable[[], T]) -> T:
+        """A value that depends on this call's options, and so is made only once within it."""
+        if name not in self._once:
+            self._once[name] = make()
+        return cast(T, self._once[name])
 
     @cached_property
     def loaded(self) -> LoadedModel:
@@ -165,7 +173,7 @@ class ModelContext:
         """The same model, on the first samples of the data in place of those that are drawn."""
         if self.options.samples is None or not self.has_data or is_one_shot(self._data):
             return self
-        return ModelContext(*self.sources, {**self._given, "keep_first": True}, self.cache)
+        return ModelContext(*self.sources, {**self.given, "keep_first": True}, self.cache)
 
     @cached_property
     def calib(self) -> Dataset:
@@ -396,7 +404,7 @@ class ModelContext:
         _ = self.mask  # a wrong --mask is refused before any data is read
         caches = {} if self._is_labelled else self.states  # labels are for whole samples
         is_path = isinstance(source, str | os.PathLike)  # only a path can hold images
-        configs = [file for name in CONFIG_FILES if is_path and (file := self._beside(name))]
+        configs = [file for name in CONFIG_FILES if is_path and (file := self.beside_model(name))]
         # The data and the calibration data are normalised alike.
         decided = self.data.source.inferred if is_path and slot == "calib" else None
         hooks = ModelHooks(self.tokenizer, self._is_decoder, caches, self._run, normalisation)
@@ -411,11 +419,10 @@ class ModelContext:
     @cached_property
     def tokenizer(self) -> Path | None:
         """The one given, or else the one beside the model."""
-        if self.options.tokenizer is not None:
-            return Path(self.options.tokenizer)
-        return self._beside("tokenizer.json")
+        given = self.options.tokenizer
+        return self.beside_model("tokenizer.json") if given is None else Path(given)
 
-    def _beside(self, name: str) -> Path | None:
+    def beside_model(self, name: str) -> Path | None:
         """A file in the model's folder; or above it, as a hub has `onnx/model.onnx`."""
         for file in self.loaded.files[:1]:
             folder = file.absolute().parent

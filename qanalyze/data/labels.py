@@ -1,4 +1,4 @@
-"""The true answer for each sample: from a file, from Python, or from class folders."""
+"""The true answer for each sample: from a file or a folder, from Python, or from class folders."""
 
 import math
 import os
@@ -10,9 +10,14 @@ from typing import Any, Self
 import numpy as np
 
 from qanalyze.data.arrays import ARRAY_SUFFIXES, as_array, open_arrays
+from qanalyze.data.box_labels import BoxLabels, read_coco, read_yolo
 from qanalyze.data.dataset import Dataset
 from qanalyze.data.fit import as_text
+from qanalyze.data.folders import list_files, short_name
+from qanalyze.data.image_labels import ImageFit
+from qanalyze.data.images import is_image
 from qanalyze.data.label_table import read_label_table, read_lines
+from qanalyze.data.mask_labels import MaskFiles
 from qanalyze.data.sheet import LABEL_NAME
 from qanalyze.errors import DataError, OptionError, listing, suggest
 from qanalyze.metrics.figures import Array
@@ -38,6 +43,14 @@ class Labels:
     """Every class name that occurs, sorted, also in samples past a cap."""
     positions: Array | None = None
     """Where each sample lay before --samples drew it, which is how messages number it."""
+    boxes: BoxLabels | None = None
+    masks: MaskFiles | None = None
+    """With either of these, `values` holds each sample's boxes, or the path of its mask."""
+
+    def _require_values(self) -> None:
+        if self.boxes or self.masks:
+            held, task = ("boxes", "detection") if self.boxes else ("masks", "segmentation")
+            raise DataError(f"{self.origin} holds {held}, which only the task {task} can use.")
 
     def _first_sample(self, marked: Array) -> int:
         index = int(np.argwhere(marked)[0][0])
@@ -45,6 +58,7 @@ class Labels:
 
     def as_classes(self, count: int, names: Sequence[str] | None = None) -> Self:
         """These labels as int64 indices into `count` classes, whose `names` may be known."""
+        self._require_values()
         if names is not None and len(names) != count:
             raise DataError(
                 f"--classes holds {len(names)} names, but the model has {count} classes. "
@@ -95,6 +109,7 @@ class Labels:
 
     def as_targets(self, size: int) -> Array:
         """These labels as float64 [samples, size], for regression."""
+        self._require_values()
         if self.names is not None or math.prod(self.values.shape[1:]) != size:
             held = "class names" if self.names else f"{math.prod(self.values.shape[1:])} a sample"
             raise DataError(
@@ -112,8 +127,11 @@ def _is_one_hot(values: Array) -> bool:
     return bool(((values == 0) | (values == 1)).all() and (values.sum(-1) == 1).all())
 
 
-def read_labels(source: LabelSource, data: Dataset) -> Labels | None:
-    """One label for each sample of `data`'s source. Without a `source`: its class folders."""
+def read_labels(source: LabelSource, data: Dataset, fit: ImageFit | None = None) -> Labels | None:
+    """One label for each sample of `data`'s source. Without a `source`: its class folders.
+
+    `fit` says where each image lies in the model's input, if it does not fill it exactly.
+    """
     if source is None:
         if data.labels is None or data.classes is None:
             return None
@@ -121,7 +139,11 @@ def read_labels(source: LabelSource, data: Dataset) -> Labels | None:
         return Labels(names, f"the folder {data.description}", names=data.classes)
     if data.random:
         raise OptionError("--labels needs the samples that they belong to. Give them with --data.")
-    labels, aligned = _read(source, data)
+    if isinstance(source, str | os.PathLike) and Path(source).is_dir():
+        return _read_folder(Path(source), data, fit)
+    labels, aligned = _read(source, data, fit)
+    if labels.boxes is not None:
+        return labels
     values = labels.values
     if values.dtype.kind not in "biufOSUT" or values.ndim == 0:
         raise DataError(
@@ -140,7 +162,28 @@ def read_labels(source: LabelSource, data: Dataset) -> Labels | None:
     return replace(labels, values=values, positions=data.original_positions)
 
 
-def _read(source: Any, data: Dataset) -> tuple[Labels, bool]:
+def _read_folder(folder: Path, data: Dataset, fit: ImageFit | None) -> Labels:
+    files = list_files(folder)
+    texts = [file for file in files if file.suffix.lower() == ".txt"]
+    images = [file for file in files if is_image(file)]
+    if len(texts) > 1 or (texts and len(images) < 2):  # one text among masks only describes them
+        return _of_boxes(read_yolo(folder, texts, data, fit), texts)
+    if images:
+        masks = MaskFiles.of(folder, images, data, fit)
+        paths, origin = np.array(masks.files, object), f"the folder {short_name(folder)}"
+        return Labels(paths, origin, files=tuple(images), masks=masks)
+    raise DataError(
+        f"the folder {short_name(folder)} holds no labels. A folder of labels has a YOLO .txt file "
+        "or a mask for each image. Any other labels go in one .csv, .txt, .json or .npy file."
+    )
+
+
+def _of_boxes(boxes: BoxLabels, files: Sequence[Path]) -> Labels:
+    values = np.fromiter(boxes.images, object, len(boxes.images))
+    return Labels(values, boxes.origin, boxes.notes, tuple(files), boxes=boxes)
+
+
+def _read(source: Any, data: Dataset, fit: ImageFit | None) -> tuple[Labels, bool]:
     """The labels as stored, and whether they were matched to the samples by file name."""
     if not isinstance(source, str | os.PathLike):
         if str(getattr(source, "dtype", "")) == "object":  # as in a pandas column
@@ -152,7 +195,10 @@ def _read(source: Any, data: Dataset) -> tuple[Labels, bool]:
     if path.suffix.lower() in ARRAY_SUFFIXES:
         values = _labels_array(path)
     elif path.suffix.lower() == ".json":
-        values = as_array(read_json(path, "labels file"), path.name)
+        record = read_json(path, "labels file")
+        if isinstance(record, dict) and "annotations" in record:
+            return _of_boxes(read_coco(record, path, data, fit), [path]), True
+        values = as_array(record, path.name)
     else:
         values, notes, aligned = read_label_table(path, data)
     return Labels(values, path.name, tuple(notes), (path,)), aligned

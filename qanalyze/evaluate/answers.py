@@ -1,4 +1,4 @@
-"""Comparing what decides a model's answers, and the answers themselves, in one batch."""
+"""Comparing logits without the mean of each row, and outputs that are not float, in one batch."""
 
 import math
 from collections import Counter
@@ -8,14 +8,13 @@ import numpy as np
 
 from qanalyze.execute.layout import usual_channel
 from qanalyze.graph.deciding import Deciding
-from qanalyze.metrics import task as metrics
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.means import RunningMean
 from qanalyze.metrics.region import Region, split_shape
 from qanalyze.metrics.sentinels import Sentinels
 from qanalyze.metrics.sums import ErrorSums
 
-_TOKENS_AT_ONCE, _ELEMENTS_AT_ONCE = 16, 1 << 19
+_ELEMENTS_AT_ONCE = 1 << 19
 
 
 class ScorePair:
@@ -29,7 +28,6 @@ class ScorePair:
         axis = (-1 if axis is None else axis) % max(x.ndim, 1)
         outer, classes, inner = split_shape(x.shape or (1,), axis)
         self._shape = (outer, classes * inner, 1) if tensor.flattens else (outer, classes, inner)
-        self.has_classes = tensor.scores and self._shape[1] > 1
 
     def add_errors(self, sums: ErrorSums) -> None:
         """Add the two as the verdict compares them: logits less the mean of each row."""
@@ -49,31 +47,6 @@ class ScorePair:
             scores = replace(self._tensor, axis=1, flattens=False)
             ScorePair(scores, x, y, piece, self._sentinels).add_errors(sums)
 
-    def add_answers(self, agreement: RunningMean, divergence: RunningMean | None) -> None:
-        """Add whether the top-1 answers are equal, and the KL divergence of their Softmax."""
-        keep = np.moveaxis(self._counted(), 1, -1)
-        x: Array
-        y: Array
-        real, (x, y) = (
-            keep.any(-1),
-            (np.moveaxis(s.reshape(self._shape), 1, -1) for s in self._pair),
-        )
-        if keep.all():
-            x, y = (side.reshape(-1, self._shape[1]) for side in (x, y))
-        else:
-            x, y = (np.where(keep[real], side[real], -np.inf) for side in (x, y))
-        owners = _owners(self._region).reshape(self._shape).max(1)[real]
-        answers = metrics.predictions(x), metrics.predictions(y)
-        _add_by_sample(agreement, owners, answers[0] == answers[1])
-        if divergence is not None and len(x):
-            _add_by_sample(divergence, owners, metrics.divergences(x, y, probabilities=False))
-
-    def add_pooled_cosines(self, cosine: RunningMean) -> None:
-        """Add the cosine of the mean of each sample's tokens, for [batch, tokens, features]."""
-        keep = self._counted().reshape(self._pair[0].shape)
-        x, y = (side.sum(1, np.float64, where=keep) for side in self._pair)
-        cosine.add(metrics.row_cosines(x, y), np.asarray(keep.any((1, 2))))
-
     def _centred(self) -> list[Array]:
         keep, found = self._counted(), []
         for side in self._pair:
@@ -87,14 +60,6 @@ class ScorePair:
                 means = totals / np.maximum(np.sum(used, 1, keepdims=True), 1)
             found.append(np.subtract(rows, means, rows, where=used).reshape(side.shape))
         return found
-
-    def add_cosines(self, cosine: RunningMean) -> None:
-        """Add each sample's cosine. A single number has none."""
-        keep = self._counted().reshape(self._region.shape)
-        sides = [np.where(keep, side.reshape(keep.shape), 0) for side in self._pair]
-        for sample in np.unique(self._region.owner[keep.any((1, 2))]):
-            x, y = (side[self._region.owner == sample].reshape(1, -1) for side in sides)
-            cosine.add(metrics.row_cosines(x, y), np.array([x.size > 1]))
 
     def _counted(self) -> Array:
         if self._region.is_whole and not self._sentinels:
@@ -134,20 +99,3 @@ def _owners(region: Region) -> Array:
 
 def _add_by_sample(mean: RunningMean, owners: Array, values: Array) -> None:
     mean.add(np.bincount(owners, values), np.bincount(owners))
-
-
-def surprisals(tokens: Array, logits: Array, real: Array | None, last: int | None) -> Array:
-    """[2, samples]: Σ −log p of each token that follows another, and how many do.
-
-    `real` is False at padding. `last` is a token that follows them all.
-    """
-    real = np.ones(tokens.shape, bool) if real is None else real[:, -tokens.shape[1] :]
-    tokens = np.pad(tokens, ((0, 0), (0, 1)), constant_values=last or 0)
-    real = np.pad(real, ((0, 0), (0, 1)), constant_values=last is not None)
-    found = np.zeros((2, len(tokens)))
-    for sample, (row, scores, keep) in enumerate(zip(tokens, logits, real, strict=True)):
-        places = np.flatnonzero(keep[:-1] & keep[1:])
-        for part in np.array_split(places, len(places) // _TOKENS_AT_ONCE + 1):
-            logs = metrics.log_probabilities(scores[part], probabilities=False)
-            found[:, sample] += -logs[np.arange(len(part)), row[part + 1]].sum(), len(part)
-    return found

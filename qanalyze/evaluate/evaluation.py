@@ -10,6 +10,7 @@ import numpy as np
 from qanalyze.evaluate.tasks.accumulator import MetricAccumulator
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.means import RunningMean
+from qanalyze.metrics.parts import PartSums
 from qanalyze.metrics.sums import ErrorSums
 from qanalyze.results.figures import OutputRow
 
@@ -90,6 +91,10 @@ class Evaluation:
     task_optimized: MetricAccumulator | None = None
     deciding: dict[str, ErrorSums] = field(default_factory=dict)
     """For a search: the tensors of the verdict that are not simply outputs."""
+    varying: dict[str, PartSums] = field(default_factory=dict)
+    """Those of them whose QSNR in the verdict is that of what varies, in their worst part."""
+    watched: dict[str, PartSums] = field(default_factory=dict)
+    """The same measure of other tensors. It adds to the noise, but no target in dB is for it."""
 
     def merge(self, other: Self) -> None:
         """Add the sums of other batches."""
@@ -97,6 +102,8 @@ class Evaluation:
             sums.merge(other.sums[name])
         for name, errors in self.deciding.items():
             errors.merge(other.deciding[name])
+        for name, parts in (self.varying | self.watched).items():
+            parts.merge((other.varying | other.watched)[name])
         if self.energies is not None:
             self.energies += other.energies or []
         self.agreement.merge(other.agreement)
@@ -142,19 +149,34 @@ class Evaluation:
     @property
     def worst(self) -> float | None:
         """That of the float outputs and the deciding tensors together."""
-        return least([sums.qsnr for sums in self.errors])
+        return least([sums.qsnr for sums in self.errors[: self._gated]])
+
+    @property
+    def worst_noise(self) -> float:
+        """The greatest of `noises` that a target in dB is for."""
+        return max(self.noises[: self._gated])
+
+    @property
+    def worst_deciding(self) -> float | None:
+        """The least QSNR of all that a verdict's grade follows from, watched tensors included."""
+        others = self.errors[len(self.floats) :]
+        return least([sums.qsnr for sums in others or self.errors])
+
+    @property
+    def _gated(self) -> int:
+        return len(self.floats) + len(self.deciding) + len(self.varying)
 
     @property
     def cos(self) -> float | None:
         """The least cosine of a float output, if each has one; with none, of a deciding tensor."""
-        errors = self.errors[: len(self.floats) or None]
+        errors = [self.sums[name].plain for name in self.floats] or self.deciding.values()
         return least([s.figures().cos if s.noise < math.inf else None for s in errors])
 
     @property
     def noises(self) -> list[float]:
         """Noise over signal for each of `errors`, up to RUINED."""
 
-        def share(sums: ErrorSums) -> float:
+        def share(sums: ErrorSums | PartSums) -> float:
             if sums.problem or (sums.noise and not sums.noise < RUINED * sums.signal):
                 return RUINED
             return sums.noise and sums.noise / sums.signal
@@ -163,12 +185,12 @@ class Evaluation:
 
     @property
     def noise(self) -> float:
-        """The sum of `noises`, over the outputs or the deciding tensors, whichever is greater.
+        """The sum of `noises`, over the outputs, the deciding tensors or what varies: the greatest.
 
         The noise from separate causes is roughly additive.
         """
-        noises, count = self.noises, len(self.floats)
-        return max(sum(noises[:count]), sum(noises[count:]))
+        ends = np.cumsum([len(self.floats), len(self.deciding)])
+        return max(float(group.sum()) for group in np.split(np.array(self.noises), ends))
 
     @property
     def batch_noises(self) -> Array:
@@ -193,9 +215,10 @@ class Evaluation:
         return float(np.linalg.norm(noise - noises[worst] * signal) / noise.sum())
 
     @property
-    def errors(self) -> list[ErrorSums]:
-        """The sums of the float outputs, and then those of the deciding tensors."""
-        return [*(self.sums[name].plain for name in self.floats), *self.deciding.values()]
+    def errors(self) -> list[ErrorSums | PartSums]:
+        """The sums of the float outputs, of the deciding tensors, and of what varies in those."""
+        outputs = (self.sums[name].plain for name in self.floats)
+        return [*outputs, *self.deciding.values(), *self.varying.values(), *self.watched.values()]
 
 
 def gain(before: float | None, after: float | None) -> float | None:

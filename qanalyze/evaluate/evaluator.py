@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,28 +12,29 @@ import onnx_ir as ir
 from qanalyze.context.model import ModelContext
 from qanalyze.data import Dataset, Labels
 from qanalyze.data.labels import IGNORED
-from qanalyze.errors import DataError, ModelError, QAnalyzeError, listing
+from qanalyze.errors import DataError, QAnalyzeError
 from qanalyze.evaluate.answers import ScorePair, add_equal
 from qanalyze.evaluate.evaluation import Evaluation, OutputSums
+from qanalyze.evaluate.sets import in_float_order
 from qanalyze.evaluate.tasks.accumulator import MetricAccumulator
+from qanalyze.evaluate.tasks.samples import Outputs, SampleBatch, as_array
 from qanalyze.evaluate.tasks.task import Task
+from qanalyze.evaluate.variation import Variation
 from qanalyze.execute.deployed import Deployed
 from qanalyze.execute.frame import Frame
 from qanalyze.execute.observer import REFERENCE, Key, Observer, PairedGraph
 from qanalyze.execute.paired import PairedExecutor
-from qanalyze.graph.deciding import Deciding, Decision, as_given, find_decision
+from qanalyze.graph.deciding import Deciding, Decision, as_given, find_decision, is_named_as_cache
 from qanalyze.graph.masks import find_sentinels
 from qanalyze.graph.traverse import name_of
 from qanalyze.graph.types import FLOAT_TYPE_NAMES
 from qanalyze.graph.weights import is_large
 from qanalyze.metrics.figures import Array
+from qanalyze.metrics.parts import PartSums
 from qanalyze.metrics.region import Region, whole
 from qanalyze.metrics.sentinels import NO_SENTINELS, Sentinels
 from qanalyze.metrics.sums import ErrorSums
 from qanalyze.progress import track
-
-Outputs = Mapping[str, Any]
-"""One batch's values, under the reference's names."""
 
 UNCUT_FLOAT_MODEL, _PLAIN = "uncut float model", "judged model"
 
@@ -53,6 +54,12 @@ class Evaluator:
     """With `answers`: the true class numbers."""
     deciding: Sequence[Deciding] = ()
     """Also compare these as a verdict does."""
+    variation: Variation | None = None
+    varying: frozenset[str] = frozenset()
+    watched: frozenset[str] = frozenset()
+    """The tensors in which to measure what varies. See the same fields of `Evaluation`."""
+    ordered: Mapping[str, set[str]] = field(default_factory=dict)
+    """As in `Decision`. Such rows are matched first, except for the outputs' own figures."""
 
     def __post_init__(self) -> None:
         _ = self._selected  # now, as the context's cache is not for the threads that compare
@@ -65,8 +72,8 @@ class Evaluator:
     @cached_property
     def tensors(self) -> list[str]:
         """All that a run must give."""
-        more = [tensor.name for tensor in self.deciding] + ([self.task.output] if self.task else [])
-        wanted = dict.fromkeys([*self.names, *more])
+        more = [tensor.name for tensor in self.deciding] + sorted(self.watched)
+        wanted = dict.fromkeys([*self.names, *more, *(self.task.tensors if self.task else ())])
         return [name for name in wanted if self.context.reference.hands_out(name)]
 
     def start(self, *, detailed: bool = False, by_batch: bool = False) -> Evaluation:
@@ -74,9 +81,19 @@ class Evaluator:
         sums = {name: OutputSums(ErrorSums(per_channel=detailed)) for name in self.names}
         tasks = [MetricAccumulator(self.task) if self.task else None for _ in range(2)]
         energies: list[Array] | None = [] if by_batch else None
-        deciding = {tensor.name: ErrorSums(per_channel=False) for tensor in self.deciding}
+        # Without a float output, a target for the cosine is for the whole of a deciding tensor.
+        whole_ones = (
+            t.name for t in self.deciding if t.name not in self.varying or not self.floats
+        )
         return Evaluation(
-            sums, self.floats, energies, task=tasks[0], task_optimized=tasks[1], deciding=deciding
+            sums,
+            self.floats,
+            energies,
+            task=tasks[0],
+            task_optimized=tasks[1],
+            deciding={name: ErrorSums(per_channel=False) for name in whole_ones},
+            varying={name: PartSums() for name in sorted(self.varying)},
+            watched={name: PartSums() for name in sorted(self.watched)},
         )
 
     def compare(
@@ -102,7 +119,7 @@ class Evaluator:
         """Add one batch. `optimized` has the same model's values, or the error that it gave."""
         optimized = optimized or {}
         for name, sums in evaluation.sums.items():
-            x, y, fast = (_as_array(side.get(name)) for side in (expected, found, optimized))
+            x, y, fast = (as_array(side.get(name)) for side in (expected, found, optimized))
             if isinstance(fast, QAnalyzeError):
                 sums.optimizer_error, fast = sums.optimizer_error or str(fast), None
             if x is None or y is None:
@@ -121,31 +138,52 @@ class Evaluator:
                 same = region.select(np.asarray(x == y))
                 sums.equal += int(same.sum())
                 sums.compared += same.size
-        for tensor in (tensor for tensor in self.deciding if tensor.name in found):
-            pair = expected[tensor.name], found[tensor.name]
-            self.add_deciding(evaluation.deciding[tensor.name], tensor, frame, *pair)
         if self.answers:
             self._add_answers(evaluation, frame, expected, found)
+        found = in_float_order(frame, self.ordered, expected, found)
+        for tensor in self.deciding:
+            if tensor.name in found and tensor.name in evaluation.deciding:
+                pair = expected[tensor.name], found[tensor.name]
+                self.add_deciding(evaluation.deciding[tensor.name], tensor, frame, *pair)
+        for name, parts in (evaluation.varying | evaluation.watched).items():
+            if name in found:
+                self.add_varying(parts, name, self.samples(frame, expected, found, [name]))
         for scores, side in ((evaluation.task, found), (evaluation.task_optimized, optimized)):
-            name = self.task.output if self.task else ""
-            if scores is not None and name in side and not isinstance(side[name], QAnalyzeError):
-                x, y = expected[name], side[name]
-                scores.add(frame, x, y, self._counted(frame, name, x, y))
+            needed = self.task.tensors if self.task else ()
+            failed = any(n not in side or isinstance(side[n], QAnalyzeError) for n in needed)
+            if scores is not None and not failed:
+                matched = (
+                    side if side is found else in_float_order(frame, self.ordered, expected, side)
+                )
+                scores.add(self.samples(frame, expected, matched, needed))
+
+    def samples(
+        self, frame: Frame, expected: Outputs, found: Outputs, names: Sequence[str]
+    ) -> SampleBatch:
+        """One batch, for reading these tensors sample by sample."""
+        return SampleBatch(frame, expected, found, self.sentinels, names)
 
     def add_deciding(
         self, sums: ErrorSums, tensor: Deciding, frame: Frame, expected: Any, found: Any
-    ) -> ScorePair | None:
-        """Add one batch of a deciding tensor, and give the pair if it could be compared."""
-        x, y = _as_array(expected), _as_array(found)
+    ) -> None:
+        """Add one batch of a deciding tensor."""
+        x, y = as_array(expected), as_array(found)
         if x is None or y is None:
-            return None
+            return
         region, sentinels = frame.region(tensor.name, x.shape), self.sentinels(tensor.name)
-        pair = ScorePair(tensor, x, y, region, sentinels) if x.shape == y.shape and x.size else None
-        if pair is None:
-            sums.add(x, y, region, sentinels)
+        if x.shape == y.shape and x.size:
+            ScorePair(tensor, x, y, region, sentinels).add_errors(sums)
         else:
-            pair.add_errors(sums)
-        return pair
+            sums.add(x, y, region, sentinels)
+
+    def add_varying(self, sums: PartSums, name: str, batch: SampleBatch) -> None:
+        """Add one batch of what varies in a tensor."""
+        assert self.variation is not None
+        if problem := batch.mismatch(name):
+            sums.problem = problem
+        else:
+            squares = self.variation.squares(batch, name)
+            sums.add(self.variation.by_part(batch, name, squares).sum(0))
 
     def measure(
         self,
@@ -180,15 +218,6 @@ class Evaluator:
     def sentinels(self, name: str) -> Sentinels:
         """The values of a reference tensor that are a mask's."""
         return self._masks.get(name, NO_SENTINELS)
-
-    def _counted(self, frame: Frame, name: str, x: Any, y: Any) -> Array | None:
-        """False at an output's padding and sentinels. None where every element counts."""
-        if not isinstance(x, np.ndarray) or x.shape != np.shape(y):
-            return None
-        region = frame.region(name, x.shape)
-        if region.is_whole and name not in self._masks:
-            return None
-        return np.asarray(region.keep().reshape(x.shape) & ~self.sentinels(name).shared(x, y)[0])
 
     def _answering(self, frame: Frame, expected: Outputs) -> tuple[str, Region] | None:
         """The output that holds the answers: the first float one, or else the first of integers."""
@@ -294,37 +323,15 @@ def decision_of(context: ModelContext, patterns: str | Sequence[str] | None = No
     if patterns:
         return as_given(context.outputs(patterns), is_float)
     outputs = [reference.values[name] for name in context.outputs() if reference.hands_out(name)]
-    find = partial(find_decision, reference.model, outputs, is_float)
+
+    def find() -> Decision:
+        carried = set(context.states.values())
+        if context.language is not None:  # one that takes no cache gives it for another that does
+            caches = (v for v in outputs if v.shape is None or len(v.shape) > 3)
+            carried.update(filter(is_named_as_cache, map(name_of, caches)))
+        return find_decision(reference.model, outputs, is_float, carried)
+
     return context.cache.get("decision", reference, find)
-
-
-def search_evaluator(
-    context: ModelContext, patterns: str | Sequence[str] | None, task: Task | None = None
-) -> Evaluator:
-    """Of every float tensor for which a target in dB must hold."""
-    decision, hands_out = decision_of(context, patterns), context.reference.hands_out
-    chosen = [name for name in context.outputs(patterns) if name not in decision.selected]
-    names = [name for name in chosen if is_float_output(context, name) and hands_out(name)]
-    deciding = [t for t in decision.tensors if t.centred or t.name not in names]
-    if not (names or deciding):
-        raise ModelError(
-            f"there is no float tensor to judge among {listing(context.outputs(patterns))}, or "
-            "ahead of them. Pick one with --output."
-        )
-    return Evaluator(context, names, task, deciding=deciding)
-
-
-def default_evaluator(context: ModelContext) -> Evaluator:
-    """Of what the default model is made for. A language model's caches only serve its logits."""
-    evaluator = search_evaluator(context, None)
-    has_caches = context.language is not None and evaluator.deciding
-    return replace(evaluator, names=[]) if has_caches else evaluator
-
-
-def judged_outputs(context: ModelContext, patterns: str | Sequence[str] | None) -> list[str]:
-    """The float outputs that can be compared; without any, the tensors that decide the others."""
-    evaluator = search_evaluator(context, patterns)
-    return list(evaluator.names) or [tensor.name for tensor in evaluator.deciding]
 
 
 def is_float_output(context: ModelContext, name: str) -> bool:
@@ -334,10 +341,3 @@ def is_float_output(context: ModelContext, name: str) -> bool:
         return stored.const_value.dtype.is_floating_point()
     kind = context.reference.types.get(name, "")
     return "map(" not in kind and any(float_type in kind for float_type in FLOAT_TYPE_NAMES)
-
-
-def _as_array(value: Any) -> Any:
-    """A tensor as it is, a sequence's tensors joined, and None for an absent value."""
-    if isinstance(value, list):
-        return np.concatenate([item.reshape(-1) for item in value]) if value else None
-    return value

@@ -4,6 +4,7 @@ import base64
 import io
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -33,7 +34,9 @@ def worst_of(samples: Sequence[WorstSample]) -> list[WorstSample]:
 class Exhibits:
     """Keeps a verdict's worst samples."""
 
-    def __init__(self, context: ModelContext) -> None:
+    def __init__(self, context: ModelContext, *, with_content: bool) -> None:
+        """Without `with_content`, a sample is only named, and none of the user's data is kept."""
+        self._with_content = with_content
         self._context, self._specs = context, resolve_inputs(context.inputs, {})
         self._ids, self._is_language = token_input(self._specs), context.language is not None
 
@@ -52,15 +55,15 @@ class Exhibits:
             qsnr = _qsnr(one, other, tensor)
             if qsnr == np.inf or (len(worst) == MOST_SAMPLES and qsnr >= worst[-1].qsnr):
                 continue
-            feed = self._context.data.part(batch, slice(row, row + 1)).feed
-            sample = WorstSample(
-                index=index,
-                file=self._context.data.sample_name(index),
-                qsnr=qsnr,
-                input=self._input(feed, real),
-                reference=self._answer(tensor, one, one),
-                quantized=self._answer(tensor, other, one),
-            )
+            sample = WorstSample(index=index, file=self._context.data.sample_name(index), qsnr=qsnr)
+            if self._with_content:
+                feed = self._context.data.part(batch, slice(row, row + 1)).feed
+                sample = replace(
+                    sample,
+                    input=self._input(feed, real),
+                    reference=self._answer(tensor, one, one),
+                    quantized=self._answer(tensor, other, one),
+                )
             worst[:] = worst_of([*worst, sample])
 
     @cached_property

@@ -81,7 +81,9 @@ class TensorRecorder:
             side=self.side,
             quantized=self.grid is not None,
             format=None if self.grid is None else self.grid.format.label,
-            points=[(x, y) for x, y in points.T.tolist()],
+            points=[
+                (x, y) for x, y in sorted(points.T.tolist())
+            ],  # in order, they would be a sample
             **vars(self._sums.figures()) | figures,
         )
 

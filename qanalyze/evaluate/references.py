@@ -9,8 +9,8 @@ from qanalyze.context.model import ModelContext
 from qanalyze.data import Dataset
 from qanalyze.errors import DataError
 from qanalyze.evaluate.evaluation import Evaluation
-from qanalyze.evaluate.evaluator import Evaluator, Outputs
-from qanalyze.evaluate.tasks.scores import task_metrics
+from qanalyze.evaluate.evaluator import Evaluator
+from qanalyze.evaluate.tasks.samples import Outputs
 from qanalyze.evaluate.tasks.task import Metric, Task
 from qanalyze.execute.frame import Frame
 from qanalyze.execute.observer import REFERENCE
@@ -116,4 +116,4 @@ def check_metric(context: ModelContext, task: Task, metric: str | Metric | None)
     for batch in ReferenceOutputs(evaluator, first, keep=False):
         evaluator.add(evaluation, batch.frame, batch.expected, batch.expected)
     assert evaluation.task is not None
-    return task_metrics(evaluation.task, metric)[0].name
+    return evaluation.task.metrics(metric)[0].name

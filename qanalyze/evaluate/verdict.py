@@ -1,9 +1,9 @@
-"""Reaching the verdict: the deciding tensors of the deployed model, on samples it has not seen."""
+"""Running a model as it is deployed, beside the float one, to gather the sums of its verdict."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Self, get_args
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -11,10 +11,11 @@ import onnx_ir as ir
 from qanalyze.context.model import ModelContext
 from qanalyze.data import Dataset
 from qanalyze.data.split import thinned
-from qanalyze.errors import QAnalyzeError, listing
-from qanalyze.evaluate.answers import ScorePair, add_equal, surprisals
+from qanalyze.errors import QAnalyzeError
+from qanalyze.evaluate.answers import add_equal
 from qanalyze.evaluate.device import device_run, vendor_graph
-from qanalyze.evaluate.evaluation import Evaluation, least
+from qanalyze.evaluate.drift import add_steps
+from qanalyze.evaluate.evaluation import Evaluation
 from qanalyze.evaluate.evaluator import (
     UNCUT_FLOAT_MODEL,
     Evaluator,
@@ -22,145 +23,45 @@ from qanalyze.evaluate.evaluator import (
     deployed_graph,
     is_float_output,
 )
-from qanalyze.evaluate.exhibits import Exhibits, worst_of
-from qanalyze.evaluate.sequences import (
-    StepSums,
-    add_steps,
-    add_transcripts,
-    character_errors,
-    drift_points,
-    may_be_ctc,
-    takes_tokens,
-)
+from qanalyze.evaluate.exhibits import Exhibits
+from qanalyze.evaluate.grading import conclude
+from qanalyze.evaluate.recognition import reading_of
+from qanalyze.evaluate.sets import in_float_order
+from qanalyze.evaluate.task_observer import TaskObserver
+from qanalyze.evaluate.tasks.columns import Columns
+from qanalyze.evaluate.tasks.regression import Regression
+from qanalyze.evaluate.tasks.samples import Outputs
+from qanalyze.evaluate.verdict_sums import VerdictSums
 from qanalyze.execute.frame import Frame
 from qanalyze.execute.observer import REFERENCE, Key, Observer, PairedGraph
 from qanalyze.execute.paired import PairedExecutor
 from qanalyze.execute.vendors import installed_vendor
 from qanalyze.graph.deciding import Deciding, Decision
-from qanalyze.graph.traverse import name_of, written
+from qanalyze.graph.operators import is_op, multiplies
+from qanalyze.graph.traverse import all_nodes, name_of, written
 from qanalyze.memory import release_memory
-from qanalyze.metrics.means import RunningMean
+from qanalyze.metrics.parts import PartSums
 from qanalyze.metrics.sums import ErrorSums
 from qanalyze.progress import track
 from qanalyze.recipes.recipe import Recipe
-from qanalyze.results.findings import WorstSample
-from qanalyze.results.verdict import (
-    DEGRADED_DB,
-    GOOD_AGREEMENT,
-    GOOD_DB,
-    Grade,
-    MetricName,
-    Verdict,
-    VerdictMetric,
-)
+from qanalyze.results.verdict import Verdict
 from qanalyze.rewrite.branches import inline_branches
 
 NO_DATA = "there were no samples to judge by. Pass them with --data."
 _RANDOM = "random inputs grade nothing. Pass real samples with --data."
 _BLANK = "the data is all zeros. Pass real samples with --data."
-_POOLED = "pooled cosine"
 _ON_VENDOR, _MOST_SIMULATED = "on the target's runtime", 32
+_MOST_BORROWED = 128
+"""Where the unseen samples cannot decide, up to this many others run too. See `grading.py`."""
 VOID_REASONS = (NO_DATA, _RANDOM, _BLANK)
 
 
-@dataclass(eq=False)
-class VerdictSums:
-    """The running sums of a verdict. Two of them merge."""
-
-    samples: int = 0
-    errors: dict[str, ErrorSums] = field(default_factory=dict)
-    means: dict[str, dict[str, RunningMean]] = field(default_factory=dict)
-    """By metric, and then by tensor."""
-    failure: str | None = None
-    """Why the model does not load or run."""
-    void: str | None = None
-    """Why the figures say nothing."""
-    simulated: dict[str, ErrorSums] = field(default_factory=dict)
-    """The same as `errors` on the CPU, if those are a vendor's runtime's."""
-    steps: StepSums = field(default_factory=dict)
-    streams: int = 0
-    worst: list[WorstSample] = field(default_factory=list)
-    transcripts: dict[str, dict[str, RunningMean]] = field(default_factory=dict)
-
-    def mean(self, metric: str, tensor: str) -> RunningMean:
-        """One metric's sums, which start empty."""
-        return self.means.setdefault(metric, {}).setdefault(tensor, RunningMean())
-
-    def merge(self, other: Self) -> None:
-        """Add the sums of other samples."""
-        self.samples += other.samples
-        self.failure, self.void = self.failure or other.failure, self.void or other.void
-        for name, errors in self.errors.items():
-            errors.merge(other.errors[name])
-        for name in self.simulated.keys() & other.simulated.keys():
-            self.simulated[name].merge(other.simulated[name])
-        add_steps(self.steps, other.steps)
-        self.streams += other.streams
-        self.worst = worst_of([*self.worst, *other.worst])
-        for tensor, means in other.transcripts.items():
-            for key, mean in means.items():
-                self.transcripts.setdefault(tensor, {}).setdefault(key, RunningMean()).merge(mean)
-        for metric, tensors in other.means.items():
-            for tensor, mean in tensors.items():
-                self.mean(metric, tensor).merge(mean)
-
-
-def conclude(known: Verdict, sums: VerdictSums) -> Verdict:
-    """`known` with its grade and its figures."""
-    blank = replace(known, grade="unknown", qsnr=None, samples=sums.samples, metrics=[])
-    if known.device is not None:
-        simulated = least([errors.qsnr for errors in sums.simulated.values()])
-        blank = replace(blank, device=replace(known.device, simulated_qsnr=simulated))
-    if sums.failure is not None:
-        how = "" if known.device else "under its default options, "
-        return replace(blank, grade="broken", reason=how + sums.failure)
-    if sums.void is not None:
-        return replace(blank, unseen=False, reason=sums.void)
-    metrics = [
-        _metric(name, tensor, mean)
-        for name in get_args(MetricName)
-        for tensor, mean in sorted(sums.means.get(name, {}).items())
-        if mean.mean is not None
-    ]
-    for tensor, mean in sums.means.get(_POOLED, {}).items():
-        metrics.append(replace(_metric("cosine", tensor, mean), pooled=True))
-    for tensor, means in sums.transcripts.items():
-        if (edits := character_errors(means, tensor)) is not None:
-            metrics.append(_metric("cer", tensor, edits))
-    blank = replace(blank, drift=drift_points(sums.steps), streams=sums.streams)
-    qsnr = min((e.qsnr for e in sums.errors.values() if e.qsnr is not None), default=None)
-    highs = [metric.high or 0 for metric in metrics if metric.name == "agreement"]
-    changed = [name for name, errors in sums.errors.items() if errors.problem]
-    reason = f"{listing(changed, 2)} could not be compared." if changed else None
-    if qsnr is None and (changed or not highs):
-        why = sums.errors[changed[0]].problem if changed else "no tensor has values"
-        return replace(blank, reason=f"nothing could be compared: {why}.")
-    grade: Grade = "good" if min(highs, default=1) >= GOOD_AGREEMENT and not changed else "degraded"
-    if qsnr is not None and qsnr < GOOD_DB:
-        grade = "degraded" if qsnr >= DEGRADED_DB else "broken"
-    return replace(blank, grade=grade, qsnr=qsnr, metrics=metrics, reason=reason)
-
-
-def _metric(name: MetricName, tensor: str, mean: RunningMean) -> VerdictMetric:
-    low = high = None
-    if name == "agreement":
-        low, high = mean.share_interval()
-    elif ends := mean.interval():
-        low, high = np.clip(ends, *((-1, 1) if name == "cosine" else (0, np.inf))).tolist()
-    value = mean.mean or 0.0
-    if name.startswith("perplexity"):
-        with np.errstate(over="ignore"):
-            value, low, high = (x if x is None else float(np.exp(x)) for x in (value, low, high))  # type: ignore[assignment]
-    return VerdictMetric(name=name, tensor=tensor, value=value, low=low, high=high)
-
-
 class Judge(Observer[VerdictSums]):
-    """Judges one model."""
+    """Judges one model. The grade rests on the unseen samples, and the others can only lower it."""
 
     def __init__(
         self,
         context: ModelContext,
-        decision: Decision,
         model: ir.Model,
         pairs: Mapping[str, str] | None = None,
         recipe: Recipe | None = None,
@@ -173,19 +74,19 @@ class Judge(Observer[VerdictSums]):
         `recipe` tells the samples that the model has seen. Without `on_vendor`, the CPU
         simulates the target even if its runtime is here.
         """
-        self._context, self._evaluator = context, Evaluator(context, [])
-        self._language = context.language
-        self._recipe, self._selected = recipe or Recipe(), decision.selected
-        model, has = _reachable(context, model, decision, pairs)
-        self._tensors = _available(context, decision, has)
-        self._is_ctc, self._pools = may_be_ctc(context, self._tensors), takes_tokens(context)
+        self._context, self._recipe = context, recipe or Recipe()
+        self._reading = reading = reading_of(context)
+        self._evaluator = Evaluator(context, [], variation=reading.variation)
+        model, has = _reachable(context, model, reading.decision, pairs)
+        self._tensors = _available(context, reading.decision, has)
+        self._tasks = [TaskObserver(task, reading, self._tensors, has) for task in reading.tasks]
         self.exhibits: Exhibits | None = None
         """Set it to keep the worst samples."""
-        self._counted: frozenset[int] | None = None
-        """The batches that count, where others run for other observers or to bring a stream on."""
-        self._integers = [name for name in decision.integers if name in has]
+        self._unseen = np.ones(context.data.source_samples, bool)
+        self._integers = [name for name in reading.decision.integers if name in has]
         names = [*(tensor.name for tensor in self._tensors), *self._integers]
-        self._names = [name for name in names if name in has]
+        names += [name for observed in self._tasks for name in observed.reads]
+        self._names = [name for name in dict.fromkeys(names) if name in has]
         values = [has[name] for name in self._names]
         self.graphs = {"judged unoptimised": PairedGraph(model)}
         if optimize and values:
@@ -206,10 +107,12 @@ class Judge(Observer[VerdictSums]):
             for name, value in zip(self._names, values, strict=True)
             for key in ((REFERENCE, name), (expected, name), *((side, value) for side in sides))
         ]
+        self._conditions = _conditions(context) if values else []
+        self._keys += [(REFERENCE, name) for name in self._conditions]
         self.known = Verdict(
             tensors=[tensor.name for tensor in self._tensors],
             zero_inputs=list(self._recipe.zero_inputs),
-            selected=list(decision.selected),
+            selected=list(reading.decision.selected),
             device=device_run(context),
         )
         """The part of the verdict that needs no run. A run adds whether its samples are unseen."""
@@ -222,68 +125,93 @@ class Judge(Observer[VerdictSums]):
         errors = {tensor.name: ErrorSums(per_channel=False) for tensor in self._tensors}
         for name in errors.keys() - set(self._names):
             errors[name].problem = f"nothing in the other model stands for {name!r}"
-        simulated = {name: ErrorSums(per_channel=False) for name in errors if self._vendor}
-        return VerdictSums(errors=errors, simulated=simulated)
+        plain = (seen for seen in self._tasks if isinstance(seen.task, Regression))
+        varying = {name for seen in plain for name in seen.tensors} if self._vendor else set()
+        simulated = errors.keys() - varying if self._vendor else ()
+        sources = self._reading.decision.sources
+        judged = {name for task in self._reading.tasks for name in task.outputs}
+        given = self._context.given
+        return VerdictSums(
+            tasks=[observed.start() for observed in self._tasks],
+            errors=errors,
+            unjudged=[name for name in self._integers if not sources[name] and name not in judged],
+            simulated={name: ErrorSums(per_channel=False) for name in simulated},
+            simulated_varying={name: PartSums() for name in varying},
+            max_drop=given.get("max_drop") if given.get("metric") is None else None,
+        )
 
     def add(self, sums: VerdictSums, values: Sequence[Any], frame: Frame) -> None:
-        each = 4 if self._vendor else 3
-        sides = zip(values[1::each], values[2::each], strict=True)
-        pairs = dict(zip(self._names, sides, strict=True))
-        simulated = dict(zip(self._names, values[each - 1 :: each], strict=True))
-        step, counts = frame.batch.step, self._counted is None or frame.batch.first in self._counted
-        if step is None and not counts:
-            return
-        sums.samples += frame.batch.size * counts
+        each, end = 4 if self._vendor else 3, len(values) - len(self._conditions)
+        expected, found, simulated = (
+            dict(zip(self._names, values[at:end:each], strict=True)) for at in (1, 2, each - 1)
+        )
+        step, is_unseen = frame.batch.step, bool(self._unseen[frame.batch.first])
+        sums.samples += frame.batch.size * is_unseen
         sums.streams += step is not None and not step.index and bool(self._context.options.states)
-        for _, found in pairs.values():
-            if isinstance(found, QAnalyzeError):
-                sums.failure = sums.failure or str(found)
-                return
-        for tensor in (tensor for tensor in self._tensors if tensor.name in pairs):
+        if failure := next((x for x in found.values() if isinstance(x, QAnalyzeError)), None):
+            sums.failure = sums.failure or str(failure)
+            return
+        found = dict(in_float_order(frame, self._reading.decision.ordered, expected, found))
+        if is_unseen or step is not None:
+            self._add_errors(sums, frame, expected, found, is_unseen=is_unseen)
+        if is_unseen:
+            self._add_integers(sums, frame, expected, found)
+            self._add_simulated(sums, frame, expected, simulated)
+        batch = self._evaluator.samples(frame, expected, found, ())
+        groups = self._groups(frame, values[end:]) | {"unseen": np.array([int(is_unseen)])}
+        for observed, task_sums in zip(self._tasks, sums.tasks, strict=True):
+            if is_unseen or observed.needs_every_sample:
+                observed.add(task_sums, batch, groups)
+
+    def _add_errors(
+        self, sums: VerdictSums, frame: Frame, expected: Outputs, found: Outputs, *, is_unseen: bool
+    ) -> None:
+        for tensor in (tensor for tensor in self._tensors if tensor.name in found):
             name, errors = tensor.name, ErrorSums(per_channel=False)
-            pair = self._evaluator.add_deciding(errors, tensor, frame, *pairs[name])
-            if step is not None:
+            x, y = expected[name], found[name]
+            self._evaluator.add_deciding(errors, tensor, frame, x, y)
+            if (step := frame.batch.step) is not None:
                 add_steps(sums.steps, {name: {str(step.index): (errors.signal, errors.noise)}})
-            if not counts:
+            if not is_unseen:
                 continue
             sums.errors[name].merge(errors)
-            if self._vendor and not isinstance(simulated[name], QAnalyzeError):
-                both = pairs[name][0], simulated[name]
-                self._evaluator.add_deciding(sums.simulated[name], tensor, frame, *both)
-            if pair is not None:
-                self._add_metrics(sums, tensor, pair, frame, *pairs[name])
-        if counts:
-            self._add_tokens(sums, pairs, frame)
+            can_show = isinstance(x, np.ndarray) and x.size and not errors.problem
+            if self.exhibits and tensor is self._tensors[0] and can_show:
+                self.exhibits.add(sums.worst, tensor, frame, x, y)
 
-    def _add_metrics(
-        self, sums: VerdictSums, tensor: Deciding, pair: ScorePair, frame: Frame, x: Any, y: Any
+    def _add_integers(
+        self, sums: VerdictSums, frame: Frame, expected: Outputs, found: Outputs
     ) -> None:
-        name = tensor.name
-        if pair.has_classes:
-            divergence = sums.mean("kl", name) if tensor.centred else None
-            pair.add_answers(sums.mean("agreement", name), divergence)
-        elif self._pools and getattr(x, "ndim", 0) == 3 and len(x) == frame.batch.size:
-            pair.add_pooled_cosines(sums.mean(_POOLED, name))
-        else:
-            pair.add_cosines(sums.mean("cosine", name))
-        if self.exhibits and tensor is self._tensors[0] and isinstance(x, np.ndarray):
-            self.exhibits.add(sums.worst, tensor, frame, x, y)
-        if self._is_ctc and isinstance(x, np.ndarray) and frame.batch.step is None:
-            add_transcripts(sums.transcripts.setdefault(name, {}), tensor, x, y, frame.batch.size)
-
-    def _add_tokens(self, sums: VerdictSums, pairs: Mapping[str, Any], frame: Frame) -> None:
-        """Perplexity, and the outputs that are not float."""
-        if self._language is not None and self._language.logits in pairs:
-            name, tokens = self._language.logits, frame.batch.feed[self._language.tokens]
-            last = frame.batch.step.next_token if frame.batch.step else None
-            for metric, logits in zip(("perplexity_float", "perplexity"), pairs[name], strict=True):
-                if logits.shape[:2] == tokens.shape and tokens.max() < logits.shape[-1]:
-                    sums.mean(metric, name).add(*surprisals(tokens, logits, frame.real, last))
         for name in self._integers:
-            x, y = pairs[name]
+            x, y = expected[name], found[name]
             if isinstance(x, np.ndarray) and isinstance(y, np.ndarray):
-                region, ordered = frame.region(name, x.shape), name not in self._selected
+                region, ordered = frame.region(name, x.shape), name not in self.known.selected
                 add_equal(sums.mean("agreement", name), x, y, region, ordered=ordered)
+
+    def _add_simulated(
+        self, sums: VerdictSums, frame: Frame, expected: Outputs, simulated: Outputs
+    ) -> None:
+        if self._vendor is None or any(isinstance(x, QAnalyzeError) for x in simulated.values()):
+            return
+        simulated = in_float_order(frame, self._reading.decision.ordered, expected, simulated)
+        for tensor in (tensor for tensor in self._tensors if tensor.name in simulated):
+            name = tensor.name
+            if name in sums.simulated:
+                pair = expected[name], simulated[name]
+                self._evaluator.add_deciding(sums.simulated[name], tensor, frame, *pair)
+            else:
+                batch = self._evaluator.samples(frame, expected, simulated, [name])
+                self._evaluator.add_varying(sums.simulated_varying[name], name, batch)
+
+    def _groups(self, frame: Frame, conditions: Sequence[Any]) -> Columns:
+        """The groups that a batch's samples belong to: one number for them all, or one for each."""
+        groups, folders = {}, self._context.data.labels
+        if conditions:
+            code = sum(bool(np.any(taken)) << at for at, taken in enumerate(conditions))
+            groups["branch"] = np.array([code])
+        if folders is not None:
+            groups["folder"] = folders[frame.batch.positions]
+        return groups
 
     def run(
         self,
@@ -291,41 +219,74 @@ class Judge(Observer[VerdictSums]):
         observers: Sequence[Observer[Any]] = (),
         graphs: Mapping[str, PairedGraph] | None = None,
         label: str = "Measuring",
+        *,
+        only_unseen: bool = False,
     ) -> tuple[dict[Observer[Any], Any], VerdictSums]:
-        """The sums of other observers on all of `data`, and the verdict's on its unseen part."""
-        context, holdout, seen = self._context, self._context.holdout, self._recipe.seen
-        part = data if data.random else holdout.unseen(data, seen)
-        # A shard may hold only seen samples, though the whole data has others.
-        unseen = part is not None or holdout.unseen(context.data, seen) is not None
-        self.known, part = replace(self.known, unseen=unseen), part if unseen else data
-        if part is not None and self._vendor is not None and self._vendor.is_simulator:
-            most = max(1, _MOST_SIMULATED * len(part) // part.samples)
-            part = part.subset(range(min(most, len(part)))) if part.steps else thinned(part, most)
-        self._counted = None
-        if part is not None and part.steps is not None:
-            self._counted, part = part.firsts, part.from_the_start()
-        elif part is not None and self._runs_anyway(part, observers):
-            self._counted, part = part.firsts, data
+        """The sums of other observers on all of `data`, and the verdict's.
+
+        `only_unseen` is enough for the verdict's QSNR, though not always for its grade.
+        """
+        context = self._context
 
         def run(batches: Dataset, who: Sequence[Observer[Any]], label: str) -> dict[Any, Any]:
             every = {**(graphs or {}), **self.graphs} if batches is data else self.graphs
             executor = PairedExecutor(context.reference, who, every, context.padding)
             return executor.run(track(batches, label)) if who else {}
 
-        found = run(data, [*observers, *[self] * (part is data)], label)
-        if part is not None and part is not data:
+        parts = self._parts(data, observers, only_unseen=only_unseen or self._vendor is not None)
+        is_together = any(part is data for part in parts)
+        found = run(data, [*observers, self] if is_together else observers, label)
+        sums: VerdictSums = found.pop(self, None) or self.start()
+        for part in (part for part in parts if part is not data):
             if context.runtime.lean:
                 release_memory()
-            found |= run(part, [self], "Judging")
-        sums: VerdictSums = found.pop(self, None) or self.start()
+            sums.merge(run(part, [self], "Judging")[self])
         is_whole = data.samples == context.data.samples
         sums.void = _RANDOM if data.random else _BLANK if is_whole and data.is_blank else None
+        sums.untaken = list(_untaken(context))
+        is_shard = context.given.get("shard") is not None
+        if not (only_unseen or is_shard) and (others := self._to_borrow(parts, sums)) is not None:
+            sums.merge(run(others, [self], "Judging")[self])
         return found, sums
 
-    def _runs_anyway(self, part: Dataset, observers: Sequence[Observer[Any]]) -> bool:
-        """Whether the observers' pass has the graphs and the batches to judge."""
-        read = {graph for observer in observers for graph, _ in observer.keys}
-        return read >= self.graphs.keys() and part.has_whole_batches
+    def _parts(
+        self, data: Dataset, observers: Sequence[Observer[Any]], *, only_unseen: bool
+    ) -> list[Dataset]:
+        """What the judge runs on. It also marks the unseen samples, which fill whole batches."""
+        context, holdout, seen = self._context, self._context.holdout, self._recipe.seen
+        part = data if data.random else holdout.unseen(data, seen)
+        # A shard may hold only seen samples, though the whole data has others.
+        has_unseen = part is not None or holdout.unseen(context.data, seen) is not None
+        self.known, part = replace(self.known, unseen=has_unseen), part if has_unseen else data
+        if part is not None and self._vendor is not None and self._vendor.is_simulator:
+            most = max(1, _MOST_SIMULATED * len(part) // part.samples)
+            part = part.subset(range(min(most, len(part)))) if part.steps else thinned(part, most)
+        self._unseen[:] = False
+        if part is None:
+            return [] if only_unseen else [data]
+        self._unseen[part.sample_positions] = True
+        if only_unseen or not any(observed.needs_every_sample for observed in self._tasks):
+            read = {graph for observer in observers for graph, _ in observer.keys}
+            runs_anyway = read >= self.graphs.keys() and part.has_whole_batches
+            return [data if runs_anyway and part.steps is None else part.from_the_start()]
+        if part.has_whole_batches or part.samples == data.samples:
+            return [data]
+        return [part, data.select(np.setdiff1d(data.sample_positions, part.sample_positions))]
+
+    def _to_borrow(self, parts: Sequence[Dataset], sums: VerdictSums) -> Dataset | None:
+        """Samples of the data that have not run, if the verdict needs their help."""
+        data = self._context.data
+        ran = np.concatenate([part.sample_positions for part in parts])
+        rest = np.setdiff1d(data.sample_positions, ran)
+        can_help = any(observed.task.counts_answers for observed in self._tasks)
+        if not (len(rest) and can_help) or data.steps is not None:
+            return None
+        headline = conclude(self.known, sums).headline
+        if headline is None or headline.is_decided:
+            return None
+        others = data.select(rest)
+        most = _MOST_SIMULATED if self._vendor and self._vendor.is_simulator else _MOST_BORROWED
+        return thinned(others, max(1, most * len(others) // others.samples))
 
     def measure(
         self,
@@ -348,6 +309,21 @@ class Judge(Observer[VerdictSums]):
 def sized(verdict: Verdict, before: int, after: int | None) -> Verdict:
     """With the ratio of the files' sizes."""
     return replace(verdict, size_ratio=after / before if before and after is not None else None)
+
+
+def _conditions(context: ModelContext) -> list[str]:
+    """Of the Ifs that take both branches on the data."""
+    names = (name_of(node.inputs[0]) for node in context.flat.graph if is_op(node, "If"))
+    return [name for name in dict.fromkeys(names) if name in context.reference.stage]
+
+
+def _untaken(context: ModelContext) -> Iterator[str]:
+    """The branches with layers that no sample takes."""
+    for node in all_nodes(context.nested.graph) if context.branches else ():
+        if (is_taken := context.branches.get(name_of(node))) is not None:
+            other = "else" if is_taken else "then"
+            if any(map(multiplies, all_nodes(node.attributes[f"{other}_branch"].as_graph()))):
+                yield f"the {other} branch of {node.name!r}"
 
 
 def _reachable(

@@ -121,10 +121,10 @@ def diagnose(profile: ErrorProfile) -> list[Diagnosis]:
 
 
 def _needs_account(profile: ErrorProfile) -> bool:
-    if (verdict := profile.result.verdict) is None or verdict.grade == "unknown":
+    if (verdict := profile.result.verdict) is None or not verdict.is_measured:
         return False
     is_near = verdict.qsnr is not None and verdict.qsnr < _ROOM_TO_GAIN
-    return verdict.grade != "good" or (is_near and bool(profile.settings.get("plain")))
+    return not verdict.looks_good or (is_near and bool(profile.settings.get("plain")))
 
 
 def _named(profile: ErrorProfile) -> Iterator[Diagnosis]:

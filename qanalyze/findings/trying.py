@@ -51,7 +51,7 @@ class FixSearch:
             finding = self._tried(diagnosis, count) if count else untried(self._profile, diagnosis)
             stays = diagnosis.fault or diagnosis.cause in (SENSITIVE, SPREAD)
             is_needed = (
-                not found and (verdict := self._profile.result.verdict) and verdict.grade != "good"
+                not found and (verdict := self._profile.result.verdict) and not verdict.looks_good
             )
             if finding.options or not finding.tried or stays or is_needed:
                 found.append(finding)

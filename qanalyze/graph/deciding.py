@@ -5,11 +5,12 @@ They are its outputs, with three corrections:
 1. Look through a final Softmax, Sigmoid, ArgMax, TopK or NonMaxSuppression, to the scores and boxes
    ahead of it. Those after it hide errors, or change their shape and order with the smallest one.
 2. Centre logits on each row's mean, which Softmax ignores. It can be most of their energy.
-3. Leave out caches and states, which only carry values to the next run.
+3. Leave out caches and states, which only carry values to the next run. A name alone never makes
+   an output one of those: an input must be there to take it back.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
@@ -49,9 +50,11 @@ class Decision:
     integers: Sequence[str] = ()
     """The outputs that are not float, and so can only be equal or not."""
     selected: Sequence[str] = ()
-    """The outputs behind a NonMaxSuppression, whose rows come in no fixed number or order."""
+    """The outputs whose rows a NonMaxSuppression or a TopK picks, and so have no fixed order."""
     sources: Mapping[str, set[str]] = field(default_factory=dict)
-    """For each output, the names of the tensors that decide it."""
+    """For each output that is judged, the names of the tensors that decide it."""
+    ordered: Mapping[str, set[str]] = field(default_factory=dict)
+    """For each judged tensor that is computed from what TopK nodes pick, those nodes' indices."""
 
     def decided_with(self, name: str) -> list[str]:
         """The outputs that follow from one tensor, or from what decides it, and from no other."""
@@ -66,11 +69,14 @@ def as_given(names: Sequence[str], is_float: Callable[[str], bool]) -> Decision:
 
 
 def find_decision(
-    model: ir.Model, outputs: Sequence[ir.Value], is_float: Callable[[str], bool]
+    model: ir.Model,
+    outputs: Sequence[ir.Value],
+    is_float: Callable[[str], bool],
+    carried: Collection[str],
 ) -> Decision:
-    """From the graph and its names alone."""
-    carries = any(_STATE.search(name_of(value)) for value in model.graph.inputs)
-    answers = [value for value in outputs if not _is_carried(name_of(value), carries)] or outputs
+    """From the graph and its names alone. The outputs in `carried` are known to be states."""
+    kept = (v for v in outputs if name_of(v) not in carried and not _is_fed_back(v, model.graph))
+    answers = list(kept) or outputs
     walk = _Walk(model, is_float)
     found: dict[str, Deciding] = {}
     sources = {}
@@ -84,12 +90,46 @@ def find_decision(
             found[tensor.name] = max(known, tensor, key=lambda t: (t.scores, t.centred))
     integers = [name for name in map(name_of, answers) if not is_float(name)]
     selected = [name_of(value) for value in answers if value in walk.suppressed]
-    return Decision(list(found.values()), integers, selected, sources)
+    judged = {*found, *sources}
+    ordered = {name_of(v): at for v, at in walk.ordered.items() if name_of(v) in judged}
+    return Decision(list(found.values()), integers, selected, sources, ordered)
 
 
-def _is_carried(name: str, takes_state: bool) -> bool:
-    is_state = takes_state and _STATE.search(name) and not _HIDDEN.search(name)
-    return bool(_CACHE.search(name) or is_state)
+def is_named_as_cache(name: str) -> bool:
+    """Whether a name is such as a decoder's keys and values have."""
+    return bool(_CACHE.search(name))
+
+
+def _is_fed_back(output: ir.Value, graph: ir.Graph) -> bool:
+    """Whether it is named as a cache or a state, and so is an input that could take it."""
+    name = name_of(output)
+    for pattern, growing_axes in ((_CACHE, 1), (_STATE, 0)):
+        if pattern.search(name) and not _HIDDEN.search(name):
+            named = (value for value in graph.inputs if pattern.search(name_of(value)))
+            if any(_could_take(value, output, growing_axes) for value in named):
+                return True
+    return False
+
+
+def _could_take(value: ir.Value, output: ir.Value, growing_axes: int) -> bool:
+    if value.shape is None or output.shape is None:
+        return True
+    if len(value.shape) != len(output.shape):
+        return False
+    sizes = zip(value.shape, output.shape, strict=True)
+    differing = sum(isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes)
+    return differing <= (growing_axes if len(value.shape) > 2 else 0)
+
+
+def last_step(output: ir.Value, is_float: Callable[[str], bool]) -> tuple[ir.Node | None, bool]:
+    """The last node that computes an output's values, and whether their axes change after it."""
+    node, moved = output.producer(), False
+    while node is not None and (source := node.inputs[0] if node.inputs else None) is not None:
+        keeps_kind = is_op(node, "Cast") and is_float(name_of(source)) == is_float(name_of(output))
+        if not (keeps_kind or role(node) is Role.RESHAPE or is_op(node, "Transpose")):
+            break
+        node, moved = source.producer(), moved or not is_op(node, "Identity", "Cast")
+    return node, moved
 
 
 class _Walk:
@@ -102,6 +142,8 @@ class _Walk:
         self.suppressed: set[ir.Value] = set()
         self._picked: set[ir.Value] = set()
         """Picked by their values, with no further layer since."""
+        self.ordered: dict[ir.Value, set[str]] = {}
+        """Computed from what TopK nodes picked, with the names of those nodes' indices."""
         if not any(map(multiplies, model.graph)):
             self._computed.update(v for v in model.graph.inputs if is_float(name_of(v)))
         for node in (node for node in model.graph if not is_op(node, "Shape", "Size")):
@@ -116,6 +158,11 @@ class _Walk:
             )
             if picks or not (self._picked.isdisjoint(read) or self._mixes(node)):
                 self._picked.update(writes(node))
+            orders = {name for value in read for name in self.ordered.get(value, ())}
+            if computed and is_op(node, "TopK"):
+                orders.add(name_of(node.outputs[1]))
+            if orders:
+                self.ordered |= dict.fromkeys(writes(node), orders)
 
     def ahead_of(self, output: ir.Value) -> Iterator[Deciding]:
         """The tensors that decide one output."""
@@ -150,9 +197,7 @@ class _Walk:
             found = Deciding(found.name, highest, axis, centred=not keeps)
         elif re.search("logit|ctc", found.name, re.IGNORECASE):
             found = Deciding(found.name, scores=True, centred=True)
-        node, moved = value.producer(), False
-        while node is not None and self._only_moves(node) and node.inputs[0] is not None:
-            node, moved = node.inputs[0].producer(), moved or not is_op(node, "Identity", "Cast")
+        node, moved = last_step(value, self._is_float)
         if node is None or not is_op(node, "Softmax", "LogSoftmax", "Sigmoid"):
             return found
         logits = name_of(node.inputs[0])
@@ -160,10 +205,6 @@ class _Walk:
             return Deciding(logits) if moved else replace(found, name=logits, centred=False)
         axis = node.attributes.get_int("axis", -1 if self._opset >= 13 else 1)
         return Deciding(logits, True, axis, centred=True, flattens=self._opset < 13)
-
-    def _only_moves(self, node: ir.Node) -> bool:
-        casts = is_op(node, "Cast") and self._is_float(name_of(node.inputs[0]))
-        return casts or role(node) is Role.RESHAPE or is_op(node, "Transpose")
 
 
 def _is_used(value: ir.Value) -> bool:

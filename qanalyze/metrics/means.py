@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from qanalyze.metrics.figures import Array
-from qanalyze.metrics.task import Interval, Z, share_interval
+from qanalyze.metrics.task import Interval, Z, effective_count, share_interval
 
 
 @dataclass(eq=False)
@@ -15,6 +15,13 @@ class RunningMean:
     """Sums of each sample's total t and count c: of 1, c, t, c², ct and t². Two of them merge."""
 
     sums: Array = field(default_factory=lambda: np.zeros(6))
+
+    @classmethod
+    def of(cls, totals: Array, counts: Array) -> Self:
+        """The sums of these samples."""
+        mean = cls()
+        mean.add(totals, counts)
+        return mean
 
     def add(self, totals: Array, counts: Array) -> None:
         """Add samples."""
@@ -30,21 +37,18 @@ class RunningMean:
         """None without elements."""
         return float(self.sums[2] / self.sums[1]) if self.sums[1] else None
 
-    def interval(self) -> Interval | None:
-        """The normal 95% interval. None with one sample."""
+    def interval(self, z: float = Z) -> Interval | None:
+        """The mean, less and plus `z` standard errors. None with one sample."""
         mean, variance = self.mean, self._variance()
         if mean is None or self.sums[0] < 2 or not math.isfinite(variance):
             return None
-        return mean - Z * math.sqrt(variance), mean + Z * math.sqrt(variance)
+        return mean - z * math.sqrt(variance), mean + z * math.sqrt(variance)
 
-    def share_interval(self) -> Interval:
+    def share_interval(self, z: float = Z) -> Interval:
         """Wilson's, for as many independent elements as would give the same variance."""
-        samples, elements, share = self.sums[0], self.sums[1], self.mean or 0.0
-        if share in (0, 1):
-            count = samples
-        else:
-            count = np.clip(share * (1 - share) / (self._variance() or 1e-300), samples, elements)
-        return share_interval(float(share * count), float(count))
+        share = self.mean or 0.0
+        count = effective_count(share, self._variance(), *self.sums[:2].tolist())
+        return share_interval(share * count, count, z)
 
     def _variance(self) -> float:
         samples, elements, _, cc, ct, tt = self.sums.tolist()

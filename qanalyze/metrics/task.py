@@ -12,9 +12,14 @@ NO_CLASS = -1
 
 _LEAST_PROBABILITY = 1e-12
 """Quantized probabilities round to zero, which would make every divergence infinite."""
-_ELEMENTS_AT_ONCE = 1 << 20
+_ELEMENTS_AT_ONCE, _TOKENS_AT_ONCE = 1 << 20, 16
 CONFIDENCE = 0.95
 Z = 1.959963984540054
+"""The standard errors to each end of a 95% interval."""
+Z_BOUND = 1.6448536269514722
+"""The standard errors to a bound that holds with 95% confidence."""
+_MOST_INDEPENDENT = 64
+"""Where no element differs, at most this many of one sample count as independent evidence."""
 Interval = tuple[float, float]
 Estimator = Callable[[Array], float]
 """A figure, given how many times each sample counts."""
@@ -107,32 +112,72 @@ def macro_f1(truth: Array, predicted: Array, weights: Array) -> float:
     return float(np.mean(2 * hits[seen] / either[seen])) if seen.any() else float("nan")
 
 
-def share_interval(hits: float, count: float) -> Interval:
+def student_bound(samples: int) -> float:
+    """`Z_BOUND` for a variance that was itself estimated from this many samples."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(max(samples - 1, 1), CONFIDENCE))
+
+
+def effective_count(share: float, variance: float, samples: float, elements: float) -> float:
+    """How many independent elements would give a share with this variance.
+
+    The tokens, pixels or boxes of one sample tend to change together, so it lies between the
+    number of samples and that of elements.
+    """
+    if not 0 < share < 1:
+        return min(elements, _MOST_INDEPENDENT * samples)
+    return min(max(share * (1 - share) / (variance or 1e-300), samples), elements)
+
+
+def share_interval(hits: float, count: float, z: float = Z) -> Interval:
     """Wilson's interval for a share."""
-    centre = (hits + Z**2 / 2) / (count + Z**2)
-    half = Z * math.sqrt(hits * (count - hits) / count + Z**2 / 4) / (count + Z**2)
+    centre = (hits + z**2 / 2) / (count + z**2)
+    half = z * math.sqrt(hits * (count - hits) / count + z**2 / 4) / (count + z**2)
     return 0.0 if hits == 0 else centre - half, 1.0 if hits == count else centre + half
 
 
-def paired_interval(gained: int, lost: int, count: int) -> Interval:
+def paired_interval(gained: int, lost: int, count: int, z: float = Z) -> Interval:
     """Bonett and Price's interval for a change in accuracy.
 
     Unlike a bootstrap's, it has a width even when no sample changed.
     """
     up, down = (gained + 1) / (count + 2), (lost + 1) / (count + 2)
-    half = Z * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
+    half = z * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
     return max(-1.0, up - down - half), min(1.0, up - down + half)
 
 
-def bootstrap(statistic: Estimator, count: int, resamples: int, seed: int) -> Interval | None:
-    """The percentile interval over resampled samples. None where most draws give no figure."""
+def resampled(statistic: Estimator, count: int, resamples: int, seed: int) -> Array | None:
+    """A statistic on samples drawn with replacement. None where most draws give no figure."""
     if count < 2:
         return None
     generator = np.random.default_rng(seed)
     draws = (generator.integers(count, size=count) for _ in range(resamples))
     figures = np.array([statistic(np.bincount(draw, minlength=count)) for draw in draws])
     figures = figures[np.isfinite(figures)]
-    if 2 * len(figures) < resamples:
+    return None if 2 * len(figures) < resamples else figures
+
+
+def bootstrap(statistic: Estimator, count: int, resamples: int, seed: int) -> Interval | None:
+    """The 95% percentile interval over resampled samples."""
+    if (figures := resampled(statistic, count, resamples, seed)) is None:
         return None
     low, high = np.quantile(figures, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
     return float(low), float(high)
+
+
+def surprisals(tokens: Array, logits: Array, real: Array | None, last: int | None) -> Array:
+    """[2, samples]: Σ −log p of each token that follows another, and how many do.
+
+    `real` is False at padding. `last` is a token that follows them all.
+    """
+    real = np.ones(tokens.shape, bool) if real is None else real[:, -tokens.shape[1] :]
+    tokens = np.pad(tokens, ((0, 0), (0, 1)), constant_values=last or 0)
+    real = np.pad(real, ((0, 0), (0, 1)), constant_values=last is not None)
+    found = np.zeros((2, len(tokens)))
+    for sample, (row, scores, keep) in enumerate(zip(tokens, logits, real, strict=True)):
+        places = np.flatnonzero(keep[:-1] & keep[1:])
+        for part in np.array_split(places, len(places) // _TOKENS_AT_ONCE + 1):
+            logs = log_probabilities(scores[part], probabilities=False)
+            found[:, sample] += -logs[np.arange(len(part)), row[part + 1]].sum(), len(part)
+    return found

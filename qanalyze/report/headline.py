@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from qanalyze.report.formats import MISSING, in_decibels, plural, size
-from qanalyze.report.views.validate import figure, title
+from qanalyze.report.views.validate import figure, is_between_models
+from qanalyze.results.metrics import brief_figure, words_of
 
 
 class Tile(NamedTuple):
@@ -25,7 +26,20 @@ def tiles(result: Any) -> list[Tile]:
     """The headline figures. Most kinds share the keys `output_qsnr`, `bytes_*` and `findings`."""
     if result.kind == "schemes":
         return [_scheme(row) for row in result._rows()]
-    return list(_metrics(result) if result.kind == "validate" else _common(result))
+    others = _metrics(result) if result.kind == "validate" else _common(result)
+    return [*_verdict(result), *others]
+
+
+def _verdict(result: Any) -> Iterator[Tile]:
+    verdict = getattr(result, "verdict", None)
+    if verdict is not None and (headline := verdict.headline) is not None:
+        title, about = words_of(headline.name).title, "about " if headline.estimated else ""
+        limit = "from" if headline.good_from > headline.broken_beyond else "up to"
+        yield Tile(
+            title[0].upper() + title[1:],
+            about + brief_figure(headline.name, headline.value),
+            f"good {limit} {brief_figure(headline.name, headline.good_from)}",
+        )
 
 
 def _scheme(row: Any) -> Tile:
@@ -46,6 +60,8 @@ def _common(result: Any) -> Iterator[Tile]:
 
 
 def _metrics(result: Any) -> Iterator[Tile]:
-    for score in result.metrics[:3]:
-        before = f"float: {figure(score, score.reference)}"
-        yield Tile(title(score), figure(score, score.candidate), before)
+    headline = result.verdict and result.verdict.headline
+    others = [score for score in result.metrics if not headline or score.name != headline.name]
+    for score in others[: 2 if headline else 3]:
+        before = "" if is_between_models(score) else f"float: {figure(score, score.reference)}"
+        yield Tile(score.title, figure(score, score.candidate), before)

@@ -7,7 +7,7 @@ from qanalyze.errors import OutputError
 from qanalyze.files import PathLike, atomic_write, names_archive
 from qanalyze.results.base import ModelResult
 from qanalyze.results.figures import OutputRow
-from qanalyze.results.validate import Score
+from qanalyze.results.metrics import Score
 from qanalyze.results.verdict import Verdict
 
 

@@ -90,6 +90,7 @@ class WorstSample:
     index: int
     file: str | None = None
     qsnr: float
-    input: Exhibit
-    reference: Exhibit
-    quantized: Exhibit
+    input: Exhibit | None = None
+    reference: Exhibit | None = None
+    quantized: Exhibit | None = None
+    """These three show the user's data, so they are kept only under `--show-samples`."""

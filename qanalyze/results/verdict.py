@@ -7,13 +7,13 @@ from typing import Literal
 from qanalyze.errors import listing
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.results.figures import OutputRow
+from qanalyze.results.metrics import Score, TaskName, brief_figure, words_of
 from qanalyze.units import check_decibels
 
 Grade = Literal["good", "degraded", "broken", "unknown"]
-MetricName = Literal["agreement", "kl", "cosine", "perplexity", "perplexity_float", "cer"]
 GOOD_DB, DEGRADED_DB = 20.0, 10.0
 GOOD_AGREEMENT = 0.97
-"""The upper end of an agreement's 95% interval must reach this."""
+"""In a gate, the upper end of the 95% interval of an integer output's agreement must reach this."""
 AS_FAST = 0.95
 """A speedup between this and its inverse is within the noise of a short timing."""
 
@@ -22,14 +22,66 @@ AS_FAST = 0.95
 class VerdictMetric:
     """A figure of one tensor, with its 95% interval."""
 
-    name: MetricName
-    """Agreement is that of the top-1 answers, or of an integer output's elements."""
+    name: str
     tensor: str
     value: float
     low: float | None = None
     high: float | None = None
     pooled: bool = False
     """A cosine is that of the mean of each sample's tokens."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Headline:
+    """The task's own figure, against the float model. The grade rests on it."""
+
+    name: str
+    value: float
+    low: float | None = None
+    high: float | None = None
+    """Each is a bound that holds with 95% confidence. None if the samples give no bound."""
+    good_from: float
+    """The limit of `good`: the least value, or the greatest where less is better."""
+    broken_beyond: float
+    output: str
+    estimated: bool = False
+    """The unseen samples were too few to count on, so the figure is estimated with the others."""
+
+    @property
+    def phrase(self) -> str:
+        """Such as "98.9% of top-1 answers kept"."""
+        figure = ("about " if self.estimated else "") + brief_figure(self.name, self.value)
+        return (words_of(self.name).headline or "{}").format(figure)
+
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        """The worst and the best that the true figure may be."""
+        if self.low is None or self.high is None:
+            return None
+        is_higher_better = self.good_from > self.broken_beyond
+        return (self.low, self.high) if is_higher_better else (self.high, self.low)
+
+    def band(self, value: float) -> Grade:
+        """The grade of a figure that is known exactly."""
+        sign = 1 if self.good_from > self.broken_beyond else -1
+        if sign * value >= sign * self.good_from:
+            return "good"
+        return "degraded" if sign * value >= sign * self.broken_beyond else "broken"
+
+    @property
+    def is_decided(self) -> bool:
+        """Whether every figure within the bounds has the same grade."""
+        return self.bounds is not None and len(set(map(self.band, self.bounds))) == 1
+
+    @property
+    def grade(self) -> Grade:
+        """`broken` goes by the estimate. `good` and `degraded` need the evidence to decide."""
+        if self.band(self.value) == "broken":
+            return "broken"
+        worst, best = self.bounds or (None, self.value)
+        if self.band(best) != "good":
+            return "degraded"
+        return "good" if worst is not None and self.band(worst) == "good" else "unknown"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +113,19 @@ class Verdict:
     """Whether a model can be shipped, as it runs under the runtime's default options."""
 
     grade: Grade = "unknown"
+    task: TaskName | None = None
+    task_basis: str | None = None
+    """What the task was told from. None if nothing showed one, so that it is regression."""
+    presumed: bool = False
+    """The task is only a guess, so the QSNR of what varies has a say in the grade too."""
+    headline: Headline | None = None
+    loss: Score | None = None
+    """With labels: the task's main metric for both models, on `labelled_samples` samples."""
+    labelled_samples: int = 0
+    samples_needed: int | None = None
+    """Where the evidence cannot decide: about how many samples of data would."""
     qsnr: float | None = None
-    """That of the worst of `tensors`."""
+    """That of the worst of `tensors`. For regression and signals, it is of what varies."""
     tensors: list[str] = field(default_factory=list)
     """Those that decide the answers."""
     samples: int = 0
@@ -73,15 +136,37 @@ class Verdict:
     speedup: float | None = None
     """The float model's time over this one's, as timed on this machine."""
     reason: str | None = None
-    """What the grade is due to, if not to the figures."""
+    """What the grade is due to, if not to the headline, and what it does not cover."""
+    uncompared: list[str] = field(default_factory=list)
+    """The deciding tensors that could not be compared."""
     zero_inputs: list[str] = field(default_factory=list)
     """The inputs that were always zero, and so stay in float with all that depends on them."""
     selected: list[str] = field(default_factory=list)
-    """The outputs behind a NonMaxSuppression, for which `tensors` stand in every gate."""
+    """The outputs whose rows a NonMaxSuppression or a TopK picks. In gates, `tensors` stand in."""
     device: DeviceRun | None = None
     drift: list[DriftPoint] = field(default_factory=list)
     streams: int = 0
     """With `--state`, the number that the samples are steps of."""
+
+    @property
+    def fault(self) -> str | None:
+        """Why the model's figures are missing or say nothing. That fails every gate."""
+        has_figures = self.task is not None and not self.uncompared
+        return None if has_figures else self.reason
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether real samples ran, even if they were too few to give a grade."""
+        return self.grade != "unknown" or self.qsnr is not None
+
+    @property
+    def looks_good(self) -> bool:
+        """Whether it is good, or lacks only the samples to show that."""
+        if self.grade != "unknown":
+            return self.grade == "good"
+        if self.headline is None:
+            return self.qsnr is not None and self.qsnr >= GOOD_DB
+        return self.headline.band(self.headline.value) == "good"
 
 
 def gate_failure(
@@ -96,8 +181,8 @@ def gate_failure(
         and verdict.grade == "unknown"
     ):
         verdict = replace(verdict, reason=None)  # a shard that holds only calibration samples
-    if verdict is not None and verdict.reason is not None:
-        return verdict.reason
+    if verdict is not None and verdict.fault is not None:
+        return verdict.fault
     floats = [r for r in outputs if r.is_float and not (verdict and r.name in verdict.selected)]
     for row in floats:
         if row.qsnr is None:
@@ -117,7 +202,7 @@ def gate_failure(
 def disagreement(
     verdict: Verdict | None, outputs: Sequence[OutputRow], apart_from: Collection[str] = ()
 ) -> str | None:
-    """Which integer output misses the agreement that `good` needs, if one does."""
+    """Which integer output misses the agreement that a gate needs, if one does."""
     highs = [(row.name, row.agreement_high) for row in outputs if not row.is_float]
     names = {name for name, _ in highs}
     highs += [(m.tensor, m.high) for m in (verdict.metrics if verdict else ()) if m.tensor in names]
@@ -146,7 +231,7 @@ def unfit_to_ship(verdict: Verdict | None, recipe: Recipe | None) -> str | None:
             "as w8 or dynamic. --force writes it even so."
         )
     if verdict is not None and verdict.grade == "broken":
-        why = verdict.reason or f"it keeps only {verdict.qsnr:.1f} dB."
+        why = verdict.fault or (f"{verdict.headline.phrase}." if verdict.headline else "")
         return (
             f"it is broken: {why} `qanalyze stats` shows the cause, `qanalyze tune` repairs it, "
             "and --force writes it as it is."

@@ -1,15 +1,13 @@
 """Each node's harm to the tensors that decide: screened for all, and measured for the leaders."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from qanalyze.algorithms.trials import RecipeTrials
 from qanalyze.context.model import ModelContext
 from qanalyze.data.split import thinned
 from qanalyze.evaluate.cost import ComputeCosts
-from qanalyze.evaluate.evaluator import Evaluator
-from qanalyze.graph.deciding import Deciding
+from qanalyze.evaluate.objectives import deciding_evaluator
 from qanalyze.recipes.recipe import Recipe
 
 _WORK, _LEAST_BATCHES, _MOST_BATCHES = 1e10, 2, 16
@@ -29,13 +27,13 @@ class Harm:
     weights_share: float | None
 
 
-def measure_harm(context: ModelContext, recipe: Recipe, tensors: Sequence[Deciding]) -> Harm:
-    """Of a complete recipe."""
+def measure_harm(context: ModelContext, recipe: Recipe) -> Harm:
+    """Measure the noise that each node causes alone. The recipe must have all its ranges."""
     first = context.data.subset([0])
     macs = ComputeCosts(context, first).macs
     total = sum(macs.values())
     batches = int(min(max(_WORK / (total * first.samples + 1), _LEAST_BATCHES), _MOST_BATCHES))
-    evaluator, data = Evaluator(context, [], deciding=tensors), thinned(context.data, 2 * batches)
+    evaluator, data = deciding_evaluator(context), thinned(context.data, 2 * batches)
     trials = RecipeTrials(evaluator, recipe, data, context.fit, math.inf)  # it screens on half
     recipe, plan, runner = trials.first_recipe, trials.first_plan, trials.runner
     units = [u for u in trials.reaching_units(plan) if u.weights or u.quantizers]

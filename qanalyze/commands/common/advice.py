@@ -17,9 +17,10 @@ from qanalyze.context.model import ModelContext
 from qanalyze.data.split import thinned
 from qanalyze.errors import QAnalyzeError
 from qanalyze.evaluate.evaluator import decision_of
+from qanalyze.evaluate.grading import conclude
 from qanalyze.evaluate.kernels import integer_kernels
 from qanalyze.evaluate.latency import Stopwatch
-from qanalyze.evaluate.verdict import Judge, conclude
+from qanalyze.evaluate.verdict import Judge
 from qanalyze.findings.causes import with_findings
 from qanalyze.findings.fixes import FOR_NODES
 from qanalyze.findings.profile import ErrorProfile
@@ -32,7 +33,7 @@ from qanalyze.results.findings import FixOption
 from qanalyze.results.ranges import HistogramBins
 from qanalyze.results.stats import StatsResult
 
-_TRIALS = {"good": 3, "degraded": 7, "broken": 7, "large": 1}
+_TRIALS = {"good": 3, "unknown": 3, "degraded": 7, "broken": 7, "large": 1}
 _FAITHFUL = 3.0
 """In dB. The recipe of another tool's model stands in for it if it comes this near."""
 _SLOW, _LEAST_WORK, _LEAST_BYTES = 0.9, 4e6, 1e6
@@ -46,7 +47,7 @@ def advised(
     """`result` with its findings. `stats` gives its `model` again under `options`, or nearly so."""
     data = context.sources[1]
     path = os.fspath(data) if isinstance(data, str | os.PathLike) else None
-    if is_quick(options) or result.verdict is None or result.verdict.grade == "unknown":
+    if is_quick(options) or result.verdict is None or not result.verdict.is_measured:
         result = with_findings(result, path)
     else:
         result = replace(result, histograms=_histograms(context, result))
@@ -96,7 +97,7 @@ class _Advisor:
             return None
         work: dict[str, float] = {}
         with suppress(QAnalyzeError):  # as for a judged tensor that is folded away
-            harm = measure_harm(self._fork(self._options), result.recipe, tensors)
+            harm = measure_harm(self._fork(self._options), result.recipe)
             rows = [
                 replace(
                     row,
@@ -133,8 +134,8 @@ class _Advisor:
                 decision_of(context, options["output"]),
             )
             model = simulation.with_float_names([tensor.name for tensor in decision.tensors])
-            judge = Judge(context, decision, model, None, simulation.recipe)
-            sums = judge.run(context.data)[1]
+            judge = Judge(context, model, None, simulation.recipe)
+            sums = judge.run(context.data, only_unseen=True)[1]
             qsnr, speedup = conclude(judge.known, sums).qsnr, None
             if qsnr is not None:
                 speedup = self._stopwatch.speedup(simulation.model, tried=True)

@@ -5,8 +5,6 @@ from qanalyze.errors import OptionError
 
 
 def refuse_unused_metric(options: MetricOptions) -> None:
-    """A search scores nothing without `--max-drop`."""
-    if options["max_drop"] is None and not (
-        options["metric"] is None and options["labels"] is None
-    ):
-        raise OptionError("--metric and --labels are for --max-drop. Add it, or leave them out.")
+    """A search scores no metric without `--max-drop`."""
+    if options["max_drop"] is None and options["metric"] is not None:
+        raise OptionError("--metric is for --max-drop. Add that, or leave --metric out.")

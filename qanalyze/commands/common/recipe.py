@@ -23,7 +23,8 @@ from qanalyze.errors import (
     listing,
     suggest,
 )
-from qanalyze.evaluate.evaluator import decision_of, default_evaluator, search_evaluator
+from qanalyze.evaluate.evaluator import decision_of
+from qanalyze.evaluate.objectives import default_evaluator, search_evaluator
 from qanalyze.files import PathLike
 from qanalyze.graph.fingerprint import fingerprint
 from qanalyze.graph.load import load_model
@@ -55,7 +56,7 @@ def repaired_recipe(context: ModelContext, options: Mapping[str, Any]) -> tuple[
             raise OptionError(f"there is no repair {name!r}. Choose from {listing(REPAIRS)}.")
         if not context.has_data:
             raise OptionError("--repair measures what helps, so it needs samples. Pass --data.")
-        evaluator = search_evaluator(context, options.get("output"))
+        evaluator = search_evaluator(context)
         recipe, notes = apply_repairs(evaluator, replace(recipe, branches=None), names)
     if _widens(context, recipe, options) and context.language is not None:
         recipe = with_wide_head(context, recipe, options)

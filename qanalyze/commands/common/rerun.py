@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from qanalyze.commands.declare import command, declared, flag_of, resolve
+from qanalyze.commands.function_file import NamedFunction
 from qanalyze.commands.options import QuantizeOptions, StatsOptions
 from qanalyze.context.cache import is_one_shot
 from qanalyze.context.model import ModelContext
 from qanalyze.graph.names import as_list
 
-_FILES = ("calib", "recipe", "tokenizer")
+_FILES = ("calib", "recipe", "tokenizer", "labels", "classes")
 
 
 def with_flags(options: Mapping[str, Any], flags: Sequence[str]) -> dict[str, Any]:
@@ -63,6 +64,7 @@ def quantize_command(context: ModelContext, options: Mapping[str, Any]) -> str |
     words = ["qanalyze", "quantize", model, *(() if data is None else ("--data", data))]
     for key, option in declared(QuantizeOptions).items():
         value = options.get(key)
+        value = value.text if isinstance(value, NamedFunction) else value
         if value is None or value is option.default or key in ("quick", "fail_below"):
             continue
         if option.metavar is None:

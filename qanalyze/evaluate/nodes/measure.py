@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from qanalyze.context.cache import snapshot
 from qanalyze.context.model import ModelContext
 from qanalyze.evaluate.device import traced
-from qanalyze.evaluate.evaluator import Evaluator, OutputObserver, decision_of, is_float_output
+from qanalyze.evaluate.evaluator import Evaluator, OutputObserver, is_float_output
 from qanalyze.evaluate.exhibits import Exhibits
 from qanalyze.evaluate.latency import timed
 from qanalyze.evaluate.nodes.observers import ErrorObserver, InnerErrorObserver, QuantizerObserver
@@ -25,9 +25,9 @@ from qanalyze.evaluate.nodes.rows import (
 from qanalyze.evaluate.nodes.saturation import saturation_observers
 from qanalyze.evaluate.nodes.settings import MeasureSettings
 from qanalyze.evaluate.nodes.summary import Totals, summarize
+from qanalyze.evaluate.recognition import reading_of, task_fields
 from qanalyze.evaluate.verdict import Judge, sized
 from qanalyze.execute.observer import REFERENCE, Key, Observer, PairedGraph
-from qanalyze.graph.deciding import Decision
 from qanalyze.graph.masks import find_sentinels
 from qanalyze.graph.traverse import name_of, written
 from qanalyze.graph.weights import is_large
@@ -55,15 +55,18 @@ def measure_nodes(
     """
     candidate, beyond = _limited(context, candidate, options.limit)
     names = context.outputs(options.output)
-    decision = Decision([]) if beyond else decision_of(context, options.output)
-    judge = candidate_judge(context, candidate, decision, recipe)
-    judge.exhibits = Exhibits(context)
+    judge = (
+        Judge(context, candidate.whole, {}, recipe)
+        if beyond
+        else _judge(context, candidate, recipe)
+    )
+    judge.exhibits = Exhibits(context, with_content=options.show_samples)
     totals = _run(context, candidate, options, names, beyond, judge)
     size = None if beyond else candidate.size()
     reference, specs, quantizers = context.reference, candidate.rows, candidate.quantizers
     rowed = {name_of(node) for spec in specs if spec.alone for node in spec.unit.nodes}
     result = StatsResult(
-        **context.result_fields(candidate.notes, **settings, **options.settings()),
+        **task_fields(context, candidate.notes, **settings, **options.settings()),
         verdict=sized(judge.known, context.loaded.size, size),
         samples=totals.samples,
         bytes_before=context.loaded.size,
@@ -86,15 +89,13 @@ def measure_nodes(
     return replace(result, verdict=verdict)
 
 
-def candidate_judge(
-    context: ModelContext, candidate: Candidate, decision: Decision, recipe: Recipe | None = None
-) -> Judge:
-    """The judge of a candidate."""
+def _judge(context: ModelContext, candidate: Candidate, recipe: Recipe | None) -> Judge:
+    decision = reading_of(context).decision
     rows = {spec.tensor: spec.value for spec in candidate.rows}
     inner = {t.name: rows[t.name] for t in decision.tensors if t.name in rows}
     if inner.keys() <= candidate.outputs.keys():
-        return Judge(context, decision, candidate.whole, candidate.outputs, recipe)
-    return Judge(context, decision, candidate.model, {**candidate.outputs, **inner}, recipe)
+        return Judge(context, candidate.whole, candidate.outputs, recipe)
+    return Judge(context, candidate.model, {**candidate.outputs, **inner}, recipe)
 
 
 def _limited(

@@ -24,6 +24,7 @@ class MeasureSettings:
     acc_bits: int | None = None
     shard: str | tuple[int, int] | None = None
     quick: bool = False
+    show_samples: bool = False
 
     def __post_init__(self) -> None:
         if self.limit is not None and not (type(self.limit) is int and self.limit >= 0):

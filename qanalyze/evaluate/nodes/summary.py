@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from qanalyze.evaluate.evaluation import Evaluation, OutputSums
-from qanalyze.evaluate.verdict import VerdictSums, conclude
+from qanalyze.evaluate.grading import conclude
+from qanalyze.evaluate.verdict_sums import VerdictSums
 from qanalyze.metrics.figures import Array, qsnr_of
 from qanalyze.metrics.means import RunningMean
 from qanalyze.metrics.products import AccumulatorSums

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from qanalyze.report.formats import number
 from qanalyze.report.plots import canvas, shapes
 from qanalyze.report.plots.canvas import BLUE, GREY, RED, Plot
-from qanalyze.report.views.validate import DISTANCES, figure, title
+from qanalyze.report.views.validate import distance_of, figure
 from qanalyze.results.validate import Changed, ValidateResult
 
 
@@ -31,7 +31,7 @@ def _changed(ax: Axes, result: ValidateResult, top: int = shapes.BARS) -> None:
     shapes.bars(ax, names, distances, [number(d) for d in distances], color=colours)
     subtitle = shapes.some_of(len(rows), result.samples, "sample") + "."
     subtitle += " Red: the prediction changed." * any(row.flips for row in rows)
-    across = f"distance from the float output ({DISTANCES[result.task]})"
+    across = f"distance from the float output ({distance_of(result)})"
     canvas.finish(ax, "The samples that changed most", subtitle, x=across)
 
 
@@ -46,14 +46,14 @@ def _distances(ax: Axes, result: ValidateResult) -> None:
     ax.set_ylim(bottom=0)
     subtitle = f"The median is {number(distances[len(distances) // 2])}."
     across = "samples, from the least changed (%)"
-    canvas.finish(ax, "Change over all samples", subtitle, x=across, y=DISTANCES[result.task])
+    canvas.finish(ax, "Change over all samples", subtitle, x=across, y=distance_of(result))
 
 
 def _metrics(ax: Axes, result: ValidateResult) -> None:
     """Each change relative to its float figure, as metrics differ in their units."""
-    scores = [score for score in result.metrics if score.reference]
+    scores = [score for score in result.metrics if score.reference and np.isfinite(score.reference)]
     figures = [f"{figure(s, s.reference)} → {figure(s, s.candidate)}" for s in scores]
-    places = shapes.name_rows(ax, [title(score) for score in scores], figures)
+    places = shapes.name_rows(ax, [score.title for score in scores], figures)
     for place, score in zip(places, scores, strict=True):
         ends = 100 * canvas.floats([score.low, score.change, score.high]) / abs(score.reference)
         colour = RED if score.drop > 0 else BLUE

@@ -4,51 +4,51 @@ import math
 
 from qanalyze.report.formats import MISSING, count, number, percent, plural
 from qanalyze.report.view import Block, Column, Display, Table, Text
-from qanalyze.results.validate import Score, ValidateResult
+from qanalyze.report.views.verdict import change_phrase
+from qanalyze.results.metrics import Score, words_of
+from qanalyze.results.validate import ValidateResult
 
-_TITLES = {
-    "top1": "top-1 accuracy",
-    "topk": "top-{k} accuracy",
-    "f1": "macro F1",
-    "rmse": "RMSE",
-    "mae": "mean absolute error",
-    "agreement": "top-1 agreement",
-    "kl": "KL divergence",
-    "deviation": "RMS difference",
-    "cosine": "mean cosine",
-    "recall": "neighbour recall@{k}",
+_DISTANCES = {
+    "regression": "RMS difference",
+    "signal": "RMS difference",
+    "ranking": "RMS difference",
+    "embedding": "1 − cos",
+    "multilabel": "labels changed",
+    "detection": "boxes lost or new",
 }
-_SHARES = ("top1", "topk", "f1", "agreement", "recall")
-_BETWEEN_MODELS = ("agreement", "kl", "deviation", "cosine", "recall")
-DISTANCES = {"classification": "KL", "regression": "RMS difference", "embedding": "1 − cos"}
+_COUNTED = {"multilabel": "label", "detection": "box", "segmentation": "pixel"}
 _CHANGED_ROWS = 5
 _NOTABLE = 0.1
-"""The optimised figure is shown if it differs from the plain one by this share of the change."""
+"""The figure of the other kind of run is shown if it differs by this share of the change."""
 
 
-def title(score: Score) -> str:
-    """A metric's name in words."""
-    return _TITLES.get(score.name, score.name).replace("{k}", str(score.k))
+def distance_of(result: ValidateResult) -> str:
+    """What a sample's distance is, in words."""
+    has_scores = any(score.name == "kl" for score in result.metrics)
+    return _DISTANCES.get(result.task, "KL" if has_scores else "share of answers changed")
+
+
+def is_between_models(score: Score) -> bool:
+    """Whether a metric has one figure, which compares the two models."""
+    return words_of(score.name).between_models
 
 
 def figure(score: Score, value: float | None) -> str:
     """A value of a metric."""
     if value is None or math.isnan(value):
         return MISSING
-    if score.name in _SHARES:
-        return f"{value:.2%}"
-    return f"{value:.5f}" if score.name == "cosine" else f"{value:.4g}"
+    return words_of(score.name).form.format(value).replace("inf dB", "∞ dB")
 
 
 def _change(score: Score, value: float) -> str:
-    return f"{100 * value:+.2f}" if score.name in _SHARES else f"{value:+.3g}"
+    return f"{100 * value:+.2f}" if words_of(score.name).is_share else f"{value:+.3g}"
 
 
 def _interval(score: Score) -> str:
     """The 95% interval of the change, or of the figure if it already compares two models."""
     if score.low is None or score.high is None:
         return MISSING
-    if score.name in _BETWEEN_MODELS:
+    if is_between_models(score):
         return " to ".join(figure(score, score.reference + end) for end in (score.low, score.high))
     return f"{_change(score, score.low)} to {_change(score, score.high)}"
 
@@ -57,11 +57,12 @@ def blocks(result: ValidateResult, display: Display) -> list[Block]:
     """The outcome, the metrics, and the samples that changed most."""
     shown: list[Block] = [_headline(result)]
     main = result.metrics[0]
-    optimized = main.candidate_optimized
-    moved = optimized is not None and figure(main, optimized) != figure(main, main.candidate)
-    if moved and abs((optimized or 0) - main.candidate) > _NOTABLE * abs(main.change):
-        text = f"With onnxruntime's default optimisations, {title(main)} is "
-        shown.append(Text(f"{text}{figure(main, optimized)}.", "warn"))
+    others = {"With": main.candidate_optimized, "Without": main.candidate_unoptimized}
+    for word, value in others.items():
+        moved = value is not None and figure(main, value) != figure(main, main.candidate)
+        if moved and abs((value or 0) - main.candidate) > _NOTABLE * abs(main.change):
+            text = f"{word} onnxruntime's default optimisations, {main.title} is "
+            shown.append(Text(f"{text}{figure(main, value)}.", "warn"))
     shown.append(_metrics(result))
     if result.changed:
         shown.append(_changed(result, display))
@@ -72,20 +73,20 @@ def _headline(result: ValidateResult) -> Text:
     main = result.metrics[0]
     text = (
         f"{result.settings['candidate']} against {result.settings['model']}, on "
-        f"{plural(result.samples, 'sample')}: {title(main)} "
+        f"{plural(result.samples, 'sample')}"
     )
-    after = figure(main, main.candidate)
-    if main.name in _BETWEEN_MODELS:
-        text += f"is {after}."
-    elif main.change == 0:
-        text += f"stays at {after}."
+    # The verdict has said its headline and its loss already.
+    verdict = result.verdict
+    said = [x.name for x in (verdict.headline, verdict.loss) if x is not None] if verdict else []
+    if main.name in said:
+        text += "."
+    elif is_between_models(main):
+        text += f": {main.title} is {figure(main, main.candidate)}."
     else:
-        verb = "rises" if main.change > 0 else "falls"
-        text += f"{verb} from {figure(main, main.reference)} to {after}"
-        chance = main.low is not None and main.high is not None and main.low <= 0 <= main.high
-        text += ", which is within chance." if chance else "."
+        text += f": {change_phrase(main)}."
     if result.flipped:
-        text += f" {plural(result.flipped, 'prediction')} changed"
+        noun = _COUNTED.get(result.task, "prediction")
+        text += f" {plural(result.flipped, noun).replace('boxs', 'boxes')} changed"
         if result.broken is not None:
             text += f": {result.broken:,} became wrong and {result.mended:,} right"
         text += "."
@@ -96,9 +97,9 @@ def _headline(result: ValidateResult) -> Text:
 
 
 def _metrics(result: ValidateResult) -> Table:
-    paired = [score for score in result.metrics if score.name not in _BETWEEN_MODELS]
+    paired = [score for score in result.metrics if not is_between_models(score)]
     columns = [
-        Column("metric", title),
+        Column("metric", "title"),
         Column("float", lambda s: figure(s, s.reference) if s in paired else "", str),
         Column("quantized", lambda s: figure(s, s.candidate), str),
         Column("change", lambda s: _change(s, s.change) if s in paired else "", str),
@@ -106,7 +107,7 @@ def _metrics(result: ValidateResult) -> Table:
     ]
     columns = [column for column in columns if any(map(column.value, result.metrics))]
     caption = "An interval beside a change is the change's, paired by sample." if paired else ""
-    if any(score.name in _SHARES for score in paired):
+    if any(words_of(score.name).is_share for score in paired):
         caption += " Changes in a percentage are in points."
     heading = f"{result.task.capitalize()}, on the output {result.output}"
     return Table(heading, columns, result.metrics, caption)
@@ -118,7 +119,7 @@ def _changed(result: ValidateResult, display: Display) -> Table:
     def answer(value: float | None, confidence: float | None = None) -> str | None:
         if value is None:
             return None
-        if result.task == "regression":
+        if result.task in ("regression", "signal", "ranking"):
             return f"{value:.5g}"
         known = result.classes is not None and 0 <= value < len(result.classes)
         name = (result.classes or [])[int(value)] if known else str(value) if value >= 0 else "NaN"
@@ -130,9 +131,9 @@ def _changed(result: ValidateResult, display: Display) -> Table:
         Column("label", lambda row: answer(row.label), str),
         Column("float", lambda row: answer(row.reference, row.reference_confidence), str),
         Column("quantized", lambda row: answer(row.candidate, row.candidate_confidence), str),
-        Column("flips", lambda row: row.flips if row.reference is None else None, count),
+        Column("changed", lambda row: row.flips if row.reference is None else None, count),
     ]
-    if result.task != "classification" or any(score.name == "kl" for score in result.metrics):
-        columns.append(Column(DISTANCES[result.task], "distance", number))
+    if any(row.distance != row.flips for row in rows):
+        columns.append(Column(distance_of(result), "distance", number))
     more = f"--all lists {len(result.changed)}." * (len(rows) < len(result.changed))
     return Table("The samples that changed most", columns, rows, more).without_empty_columns()

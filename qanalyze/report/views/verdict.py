@@ -3,10 +3,11 @@
 from qanalyze.errors import listing
 from qanalyze.report.formats import in_decibels, plural
 from qanalyze.report.view import Column, Table, Text, Tone
-from qanalyze.results.verdict import AS_FAST, DeviceRun, MetricName, Verdict, VerdictMetric
+from qanalyze.results.metrics import Score, words_of
+from qanalyze.results.verdict import AS_FAST, DeviceRun, Verdict, VerdictMetric
 
 _TONES: dict[str, Tone] = {"good": "good", "degraded": "warn", "broken": "bad", "unknown": "warn"}
-_LANGUAGE: dict[MetricName, tuple[str, str]] = {
+_LANGUAGE: dict[str, tuple[str, str]] = {
     "perplexity_float": ("perplexity in float", "{:.4g}"),
     "perplexity": ("perplexity", "{:.4g}"),
     "kl": ("KL divergence, in nats", "{:.3g}"),
@@ -18,12 +19,19 @@ def verdict_block(verdict: Verdict, subject: str = "") -> Text:
     """The grade, what it rests on, size and speed. A `subject` names one model of several."""
     grade = f"{subject} is {verdict.grade}" if subject else verdict.grade.capitalize()
     sentences = [f"{grade}: {_evidence(verdict)}"]
+    if verdict.samples_needed is not None:
+        sentences.append(f"About {verdict.samples_needed:,} samples in all would decide.")
     sentences += _task_sentences(verdict)
+    if verdict.loss is not None:
+        samples = plural(verdict.labelled_samples, "labelled sample")
+        sentences.append(f"On {samples}, {change_phrase(verdict.loss)}.")
     gains = [] if verdict.size_ratio is None else [f"{verdict.size_ratio:.0%} of the size"]
     if verdict.speedup is not None:
         joint = "but " if gains and verdict.speedup < AS_FAST else ""
         gains.append(joint + speed_phrase(verdict.speedup, "float"))
     sentences += [f"{', '.join(gains)}."] if gains else []
+    if verdict.task is not None:
+        sentences.append(_assumed(verdict))
     if verdict.device and verdict.qsnr is not None:
         sentences.append(_where(verdict.device))
     if verdict.zero_inputs:
@@ -40,10 +48,37 @@ def _task_sentences(verdict: Verdict) -> list[str]:
     if {"perplexity", "perplexity_float"} <= named.keys():
         before, after = named["perplexity_float"].value, named["perplexity"].value
         return [f"Perplexity goes from {before:.4g} to {after:.4g} ({after / before - 1:+.1%})."]
-    if "cer" in named:
+    if "boxes_kept" in named:
+        kept, lost, new = (int(named[f"boxes_{key}"].value) for key in ("kept", "lost", "new"))
+        verb = "is" if new == 1 else "are"
+        return [f"{kept:,} of the {kept + lost:,} boxes there are kept, and {new:,} {verb} new."]
+    for name in named.keys() & {"psnr", "snr"}:
+        return [f"The {name.upper()} against the float output is {in_decibels(named[name].value)}."]
+    if "cer" in named and not (verdict.headline and verdict.headline.name == "cer"):
         return [f"{named['cer'].value:.1%} of the transcripts' characters change."]
-    pooled = [metric.value for metric in verdict.metrics if metric.pooled]
-    return [f"The pooled vector has a cosine of {min(pooled):.4f}."] if pooled else []
+    pooled = [m.value for m in verdict.metrics if m.pooled and m.name == "cosine"]
+    if pooled and verdict.headline is None:
+        return [f"The pooled vector has a cosine of {min(pooled):.4f}."]
+    return []
+
+
+def change_phrase(score: Score) -> str:
+    """Such as "top-1 accuracy falls from 90.60% to 90.20%, which is within chance"."""
+    form = words_of(score.name).form
+    before, after = form.format(score.reference), form.format(score.candidate)
+    if score.change == 0:
+        return f"{score.title} stays at {after}"
+    phrase = f"{score.title} {'rises' if score.change > 0 else 'falls'} from {before} to {after}"
+    is_chance = score.low is not None and score.high is not None and score.low <= 0 <= score.high
+    return f"{phrase}, which is within chance" if is_chance else phrase
+
+
+def _assumed(verdict: Verdict) -> str:
+    if verdict.task_basis is None:
+        return "No task was recognised; --task names one."
+    if verdict.presumed:
+        return f"The task is presumed to be {verdict.task}, from {verdict.task_basis}."
+    return f"The task is {verdict.task}, from {verdict.task_basis}."
 
 
 def language_table(verdict: Verdict) -> list[Table]:
@@ -85,17 +120,29 @@ def _where(device: DeviceRun) -> str:
 
 
 def _evidence(verdict: Verdict) -> str:
-    agreements = [metric for metric in verdict.metrics if metric.name == "agreement"]
-    if verdict.qsnr is None and not agreements:
+    if (figure := _figure(verdict)) is None:
         return verdict.reason or "nothing could be compared."
-    figure = in_decibels(verdict.qsnr)
-    if agreements:
-        kept = _kept(min(agreements, key=lambda metric: metric.value), verdict)
-        figure = kept if verdict.qsnr is None else f"{kept} ({figure})"
     noun = "step" if verdict.streams else "sample"
     samples = plural(verdict.samples, f"{'unseen' if verdict.unseen else 'calibration'} {noun}")
     samples += f" of {plural(verdict.streams, 'stream')}" if verdict.streams else ""
     return f"{figure} on {samples}" + (f", but {verdict.reason}" if verdict.reason else ".")
+
+
+def _figure(verdict: Verdict) -> str | None:
+    """The headline, with the QSNR. A result of an earlier release has only its metrics."""
+    decibels, headline = in_decibels(verdict.qsnr), verdict.headline
+    agreements = [metric for metric in verdict.metrics if metric.name == "agreement"]
+    if headline is not None:
+        figure = headline.phrase
+        if len(verdict.tensors) > 1 and headline.name != "box_f1":
+            figure += f" in {headline.output!r}"
+        return (
+            figure if verdict.qsnr is None or headline.name == "qsnr" else f"{figure} ({decibels})"
+        )
+    if agreements and verdict.task is None:
+        kept = _kept(min(agreements, key=lambda metric: metric.value), verdict)
+        return kept if verdict.qsnr is None else f"{kept} ({decibels})"
+    return None if verdict.qsnr is None else decibels
 
 
 def _kept(metric: VerdictMetric, verdict: Verdict) -> str:

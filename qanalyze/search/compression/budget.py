@@ -25,14 +25,13 @@ from qanalyze.data import Dataset
 from qanalyze.data.split import DataSplit, thinned
 from qanalyze.errors import listing
 from qanalyze.evaluate.evaluation import Evaluation
-from qanalyze.evaluate.evaluator import default_evaluator, search_evaluator
-from qanalyze.evaluate.tasks.scores import task_metrics
+from qanalyze.evaluate.objectives import default_evaluator, search_evaluator
 from qanalyze.evaluate.tasks.task import Metric, Task
 from qanalyze.evaluate.verdict import NO_DATA
 from qanalyze.graph.weights import is_large
 from qanalyze.metrics.figures import qsnr_of
 from qanalyze.results.compress import CurvePoint
-from qanalyze.results.validate import Score
+from qanalyze.results.metrics import Score
 from qanalyze.results.verdict import Verdict, gate_failure
 from qanalyze.search.compression.choice import NO_SHRINK, TensorChoice
 from qanalyze.search.compression.encodings import method_of
@@ -140,7 +139,7 @@ class _BudgetSearch:
         if self._split is not None:
             names, evaluator = (
                 [weight.name for weight in weights],
-                search_evaluator(context, output),
+                search_evaluator(context),
             )
             if not output and request.min_output_qsnr is None:
                 evaluator = default_evaluator(context)
@@ -201,7 +200,7 @@ class _BudgetSearch:
             assert confirmed is not None
             verdict, rows = confirmed[1], confirmed[0].rows()
             failure = gate_failure(verdict, rows, target)
-            if failure is None or verdict.reason is not None or not attempt.fits:
+            if failure is None or verdict.fault is not None or not attempt.fits:
                 break
             figures = [row.qsnr for row in rows if row.name not in verdict.selected]
             reached = min((x for x in (*figures, verdict.qsnr) if x is not None), default=target)
@@ -211,7 +210,7 @@ class _BudgetSearch:
             self._notes.append(_RAISED.format(aim))
         missed = None
         if failure is not None:
-            missed = failure + ("" if verdict.reason else " Lower the target.")
+            missed = failure + ("" if verdict.fault else " Lower the target.")
         elif not attempt.fits:
             missed = f"no smaller file still has {target:g} dB. Lower the target."
         return replace(self._plan(attempt, confirmed), missed=missed)
@@ -230,7 +229,7 @@ class _BudgetSearch:
                 self._context, self._output, data, task
             )
             assert evaluation.task is not None
-            score = task_metrics(evaluation.task, metric)[0].score()
+            score = evaluation.task.metrics(metric)[0].score()
             return evaluation, verdict, score, score.within(max_drop) and verdict.grade != "broken"
 
         table.survey(_USUAL_BITS)
@@ -266,7 +265,7 @@ class _BudgetSearch:
             coded = attempt.compressed.coded
             noise = self._evaluator.measure({name: coded[name].decode() for name in coded})
             margin = float(np.clip(20 * math.log10(1 + noise.standard_error), *_MARGIN_DECIBELS))
-            spare = qsnr_of(1, max(noise.noises)) - target - margin
+            spare = qsnr_of(1, noise.worst_noise) - target - margin
             if spare >= 0:
                 passed.append(attempt)
                 if spare < _CLOSE_DECIBELS or math.isinf(spare):

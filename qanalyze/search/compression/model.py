@@ -17,7 +17,7 @@ from qanalyze.graph.defaults import set_defaults_aside
 from qanalyze.graph.save import saved_size
 from qanalyze.graph.weights import is_large, tensor_bytes
 from qanalyze.results.compress import CurvePoint
-from qanalyze.results.validate import Score
+from qanalyze.results.metrics import Score
 from qanalyze.results.verdict import Verdict
 from qanalyze.rewrite.branches import inline_branches
 from qanalyze.rewrite.opset import opset_of, raise_opset
@@ -92,7 +92,7 @@ class CompressedModel:
         large, names = is_large(self.source), context.outputs(output)
         decision = decision_of(context, output)
         model = self.with_tensors(context, [*names, *(tensor.name for tensor in decision.tensors)])
-        judge = Judge(context, decision, model, optimize=not large)
+        judge = Judge(context, model, optimize=not large)
         return judge.measure(Evaluator(context, names, task), model, data, optimize=not large)
 
 

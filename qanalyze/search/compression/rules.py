@@ -12,7 +12,7 @@ from qanalyze.context.model import ModelContext
 from qanalyze.data import Dataset
 from qanalyze.data.split import thinned
 from qanalyze.errors import DataError, ModelError, listing
-from qanalyze.evaluate.evaluator import search_evaluator
+from qanalyze.evaluate.objectives import search_evaluator
 from qanalyze.graph.external import release
 from qanalyze.graph.weights import is_large
 from qanalyze.results.verdict import GOOD_DB
@@ -70,7 +70,7 @@ def plan_by_rule(
 def _falls_short(plan: CompressionPlan) -> bool:
     """Good logits are not enough: a map of probabilities behind a Sigmoid is used as it is."""
     qsnr = plan.evaluation.qsnr if plan.evaluation else None
-    return plan.verdict.grade != "good" or (qsnr is not None and qsnr < GOOD_DB)
+    return not plan.verdict.looks_good or (qsnr is not None and qsnr < GOOD_DB)
 
 
 def _plan(
@@ -111,7 +111,7 @@ def _guarded(
     seen, held_out = (split.fit, split.held_out) if split else (data, None)
     seen = thinned(seen, _GUARD_BATCHES if context.has_data else _GENERATED_BATCHES)
     names = [weight.name for weight in weights]
-    evaluator = WeightEvaluator(search_evaluator(context, output), source, names, seen)
+    evaluator = WeightEvaluator(search_evaluator(context), source, names, seen)
 
     def refit(weight: Weight, floor: float) -> TensorChoice:
         return _choose(weight, replace(request, min_qsnr=floor, auto=False))
@@ -134,7 +134,7 @@ def _guarded(
         guard.reach(aim, growth)
         if any(before[name] is not choice for name, choice in guard.choices.items()):
             plan = raised_plan()
-        if plan.verdict.grade == "good":
+        if plan.verdict.looks_good:
             break
     return plan
 

@@ -9,8 +9,9 @@ import onnx_ir as ir
 from qanalyze.data import Dataset
 from qanalyze.errors import DataError, ModelError, listing
 from qanalyze.evaluate.evaluation import Evaluation
-from qanalyze.evaluate.evaluator import Evaluator, Outputs
+from qanalyze.evaluate.evaluator import Evaluator
 from qanalyze.evaluate.references import ReferenceOutputs
+from qanalyze.evaluate.tasks.samples import Outputs
 from qanalyze.execute.resuming import ResumingExecutor
 from qanalyze.graph.inputs import Feed
 from qanalyze.graph.traverse import name_of

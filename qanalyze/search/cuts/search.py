@@ -15,7 +15,8 @@ from qanalyze.context.model import ModelContext
 from qanalyze.data.labels import Labels
 from qanalyze.errors import ModelError, listing
 from qanalyze.evaluate.evaluation import Evaluation
-from qanalyze.evaluate.evaluator import Evaluator, Outputs
+from qanalyze.evaluate.evaluator import Evaluator
+from qanalyze.evaluate.tasks.samples import Outputs
 from qanalyze.execute.frame import Frame
 from qanalyze.execute.paired import frames
 from qanalyze.execute.program import Reference

@@ -9,7 +9,8 @@ import numpy as np
 
 from qanalyze.errors import DataError
 from qanalyze.evaluate.evaluation import Evaluation
-from qanalyze.evaluate.evaluator import Evaluator, Outputs
+from qanalyze.evaluate.evaluator import Evaluator
+from qanalyze.evaluate.tasks.samples import Outputs
 from qanalyze.execute.resuming import ResumingExecutor, Values
 from qanalyze.results.split import Crossing, CutTrial
 from qanalyze.rewrite.cut import Cut

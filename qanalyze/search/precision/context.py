@@ -12,8 +12,9 @@ from qanalyze.context.model import ModelContext
 from qanalyze.data import Dataset
 from qanalyze.data.split import DataSplit
 from qanalyze.evaluate.evaluation import Evaluation, least
-from qanalyze.evaluate.evaluator import Evaluator, decision_of
-from qanalyze.evaluate.tasks.scores import task_metrics
+from qanalyze.evaluate.evaluator import Evaluator
+from qanalyze.evaluate.grading import lacking_decibels
+from qanalyze.evaluate.recognition import reading_of
 from qanalyze.evaluate.tasks.task import Metric
 from qanalyze.evaluate.verdict import Judge
 from qanalyze.graph.traverse import name_of
@@ -21,7 +22,7 @@ from qanalyze.quant.plan import QuantPlan
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.results.figures import OutputRow
 from qanalyze.results.tune import Action, Change, Quality
-from qanalyze.results.verdict import GOOD_DB, Verdict, disagreement
+from qanalyze.results.verdict import Verdict, disagreement
 from qanalyze.rewrite.branches import inline_branches
 from qanalyze.search.precision.target import QualityTarget
 
@@ -84,7 +85,7 @@ class TuningContext(RecipeTrials):
         context, self.made = evaluator.context, made
         split, calib = split_for_tuning(context), calibration_for_tuning(context)
         recipe = replace(made.recipe, seen=context.holdout.seen(made.recipe.seen, split.fit))
-        self.decision, self.reported = decision_of(context, output), context.outputs(output)
+        self.decision, self.reported = reading_of(context).decision, context.outputs(output)
         data = split.fit if evaluator.task else _untrained(split.fit, made.trained_on)
         effort = SCREEN_WORK if made.trained_on is None else QUICK_SCREEN_WORK
         super().__init__(evaluator, recipe, data, calib, effort, made.trials)
@@ -111,18 +112,14 @@ class TuningContext(RecipeTrials):
     def quality(self, evaluation: Evaluation, data: Dataset) -> Quality:
         """The figures that a target reads."""
         scores = evaluation.task
-        drop = None if scores is None else task_metrics(scores, self._metric)[0].score().drop
+        drop = None if scores is None else scores.metrics(self._metric)[0].score().drop
         return Quality(
             samples=data.samples,
             output_qsnr=evaluation.qsnr,
             cos=evaluation.cos,
             drop=drop,
-            worst_qsnr=self._deciding_qsnr(evaluation) if self.target.good else evaluation.worst,
+            worst_qsnr=evaluation.worst_deciding if self.target.good else evaluation.worst,
         )
-
-    def _deciding_qsnr(self, evaluation: Evaluation) -> float | None:
-        known = {name: sums.plain for name, sums in evaluation.sums.items()} | evaluation.deciding
-        return least([known[t.name].qsnr for t in self.decision.tensors if t.name in known])
 
     def _record(
         self,
@@ -152,6 +149,8 @@ class Confirmation:
     fault: str | None
     """Why the target is missed whatever the figures: the model fails, or its answers differ."""
     notes: list[str]
+    lacking: float
+    """The dB by which the noise must still fall. 0 or less if there is room."""
 
 
 class FinalModel:
@@ -183,17 +182,18 @@ class FinalModel:
         """The part of the data on which it misses the target, if there is one."""
         for part in ("confirmed", "searched"):
             found: Confirmation = getattr(self, part)
-            if found.fault or not self._tuning.target.met(found.at_worst):
+            target = self._tuning.target
+            if found.fault or not (
+                found.lacking <= 0 if target.good else target.met(found.at_worst)
+            ):
                 return found
         return None
 
     def _measure(self, data: Dataset) -> Confirmation:
         tuning, search = self._tuning, self._tuning.evaluator
-        decision, task = tuning.decision, search.task
-        judge = Judge(
-            tuning.context, decision, self._model, on_vendor=data is (tuning.held_out or data)
-        )
-        evaluator = Evaluator(tuning.context, tuning.reported, task)
+        decision, task, is_final = tuning.decision, search.task, data is (tuning.held_out or data)
+        judge = Judge(tuning.context, self._model, on_vendor=is_final)
+        evaluator = Evaluator(tuning.context, tuning.reported, task, ordered=decision.ordered)
         evaluation, verdict = judge.measure(evaluator, self._model, data, label="Confirming")
         rows, evaluation = evaluation.rows(), replace(evaluation, floats=search.floats)
         plain, fast = (tuning.quality(e, data) for e in (evaluation, evaluation.optimized()))
@@ -206,12 +206,15 @@ class FinalModel:
             worst_qsnr=verdict.qsnr if tuning.target.good else least([*qsnrs, verdict.qsnr]),
         )
         drop = None if plain.drop is None or fast.drop is None else max(plain.drop, fast.drop)
-        fault = verdict.reason
+        fault = verdict.fault
         if tuning.target.min_output_qsnr is not None or task is not None:
             scored = task and tuning.target.min_output_qsnr is None
-            apart = decision.decided_with(task.output) if task and scored else ()
+            apart = [*task.outputs, *decision.decided_with(task.output)] if task and scored else ()
             fault = fault or disagreement(verdict, rows, apart)
-        if tuning.target.good and verdict.grade != "good" and (verdict.qsnr or 0) >= GOOD_DB:
-            fault = fault or "too many top-1 answers change."
         at_worst = replace(quality, cos=least(cosines), drop=drop)
-        return Confirmation(quality, at_worst, rows, verdict, fault, evaluation.notes)
+        lacking = tuning.target.shortfall(at_worst)
+        if tuning.target.good:
+            # The search samples can refute a model, but only the others need to prove it.
+            is_enough = verdict.looks_good and not is_final
+            lacking = 0.0 if is_enough else lacking_decibels(verdict)
+        return Confirmation(quality, at_worst, rows, verdict, fault, evaluation.notes, lacking)

@@ -7,6 +7,9 @@
 3. Step back: lower the raises that prove needless.
 4. For latency: if integers then gain little time, quantize only the weights and search again.
 
+The search measures noise, so a good verdict is first turned into a target in dB: the start's QSNR,
+plus the dB that its verdict lacks. Only the verdict itself can confirm a model.
+
 On the search samples it aims 0.1 dB above the target, and up to 7 dB above where a few samples
 cause most of the noise, as behind a Softmax. A model that passes is then run whole on the held-out
 samples. If it misses there, later models must have less noise on the search samples: by the dB
@@ -17,6 +20,7 @@ search stops but not what it changes, and their figure is slightly optimistic. I
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from qanalyze.algorithms.default import DefaultModel
 from qanalyze.algorithms.pipeline import REPAIRS, Repair
@@ -25,6 +29,7 @@ from qanalyze.algorithms.trials import OutOfTimeError, combinations, improves
 from qanalyze.evaluate.evaluation import gain
 from qanalyze.progress import remarking
 from qanalyze.results.tune import Action, Quality, Stop, TuneStep
+from qanalyze.results.verdict import DEGRADED_DB, GOOD_DB
 from qanalyze.search.precision.context import (
     FinalModel,
     ScoredRecipe,
@@ -40,6 +45,8 @@ _CAUTION = 4
 """The noise is taken to be greater by this many times its relative variance."""
 _WIDE_GAP = 2.0
 """In dB. A greater miss on the held-out samples has a cause that the search samples lack."""
+_MOST_ROOM, _HIGHEST_AIM = 20.0, 60.0
+"""In dB: how far under a good start, and how high at most, the aim for a good verdict may lie."""
 _WORTH_INTEGERS = 1.15
 _MOST_ROUNDS = 10
 
@@ -74,6 +81,8 @@ class TuningSearch:
             return
         try:
             with remarking(self._best_so_far):
+                if self._tuning.target.good:
+                    self._aim_for_good()
                 done = self._is_worth_integers() and self._search()
                 if self._weights_only is not None and not (done and self._is_worth_integers()):
                     self._without_activations(self._weights_only, has_fallback=done)
@@ -95,6 +104,14 @@ class TuningSearch:
         if best is not self._current:
             self._keep(best.action, best)
         return self._finish(best)
+
+    def _aim_for_good(self) -> None:
+        tuning = self._tuning
+        lacking = self._finish(tuning.start).confirmed.lacking
+        aim = (tuning.start.quality.worst_qsnr or 0.0) + max(lacking, -_MOST_ROOM)
+        if lacking > 0:  # far from good, the verdict's figure says little of the noise
+            aim = max(aim, DEGRADED_DB) if math.isfinite(aim) else GOOD_DB
+        tuning.target = replace(tuning.target, min_output_qsnr=min(aim, _HIGHEST_AIM))
 
     def _search(self) -> bool:
         """Whether a model was confirmed."""
@@ -166,11 +183,10 @@ class TuningSearch:
         if self._gap(current) > 0:
             return False
         if (missed := self._finish(current).missed) is not None:
-            self._refuse(current, missed.at_worst)
+            self._refuse(current, missed.lacking)
         return missed is None
 
-    def _refuse(self, candidate: ScoredRecipe, quality: Quality) -> None:
-        lacking = self._tuning.target.shortfall(quality)
+    def _refuse(self, candidate: ScoredRecipe, lacking: float) -> None:
         if lacking > _WIDE_GAP and not self.leans_on_held_out:
             # If they are clipped, say, less noise on the search samples would not cure that.
             self.leans_on_held_out = not self._tuning.target.met(self._evaluate_held_out(candidate))
@@ -207,7 +223,7 @@ class TuningSearch:
         mixed = MixedPrecisionSearch(tuning, costs)
         rough = mixed.climb(self._gap, 0)[0]
         if self._gap(rough) <= 0 and not tuning.target.met(self._evaluate_held_out(rough)):
-            self._refuse(rough, self._held_out[rough])
+            self._refuse(rough, tuning.target.shortfall(self._held_out[rough]))
         for _ in range(_MOST_ROUNDS):
             raised, state = mixed.climb(self._gap, tuning.spare_trials // 2)
             self._current, self.steps = base, list(earlier_steps)

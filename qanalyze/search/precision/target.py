@@ -8,7 +8,6 @@ from typing import Any, Self
 
 from qanalyze.errors import OptionError
 from qanalyze.results.tune import Quality
-from qanalyze.results.verdict import GOOD_DB
 
 
 @dataclass(frozen=True)
@@ -19,13 +18,13 @@ class QualityTarget:
     min_cos: float | None = None
     max_drop: float | None = None
     good: bool = False
-    """The verdict must be good, and the dB are those of its tensors alone."""
+    """The verdict must be good. A search sets `min_output_qsnr` to about what that takes."""
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
         """From the options of `tune`. Without a limit, the target is a good verdict."""
         limits = [options[key] for key in ("min_output_qsnr", "min_cos", "max_drop")]
-        return cls(GOOD_DB, good=True) if all(x is None for x in limits) else cls(*limits)
+        return cls(good=True) if all(x is None for x in limits) else cls(*limits)
 
     def __post_init__(self) -> None:
         given = {key: x for key, x in vars(self).items() if x is not None and key != "good"}

@@ -9,8 +9,7 @@ from sklearn.neighbors import NearestNeighbors
 import qanalyze
 from qanalyze.context.model import ModelContext
 from qanalyze.evaluate.evaluator import Evaluator
-from qanalyze.evaluate.tasks.scores import task_metrics
-from qanalyze.evaluate.tasks.task import choose_task
+from qanalyze.evaluate.recognition import reading_of
 from qanalyze.graph.load import load_model
 from tests.commands.validate.models import parsed, scaled
 from tests.kit import normal, session
@@ -169,10 +168,10 @@ def test_refusals(flags, message):
 
 def test_the_evaluator_scores_part_of_the_data():
     x = normal(30, 8)
-    context = ModelContext(scaled("n, 8"), x)
-    evaluator = Evaluator(context, [], choose_task(context, {"labels": x.argmax(1)}))
+    context = ModelContext(scaled("n, 8"), x, {"labels": x.argmax(1)})
+    evaluator = Evaluator(context, [], reading_of(context).main)
     other, part = load_model(scaled("n, 8", TILT)).model, context.data.subset(range(10, 30))
-    score = task_metrics(evaluator.measure(other, part).task, None)[0].score()
+    score = evaluator.measure(other, part).task.metrics(None)[0].score()
     assert score.name == "top1"
     assert score.drop == pytest.approx(((x * TILT).argmax(1) != x.argmax(1))[10:].mean())
 

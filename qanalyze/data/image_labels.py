@@ -1,0 +1,91 @@
+"""What labels of images share: which file is whose, and where an image lies in the input."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from qanalyze.data.dataset import Dataset
+from qanalyze.data.folders import reading
+from qanalyze.data.inputs import channel_axis
+from qanalyze.errors import DataError, listing
+from qanalyze.graph.inputs import Feed
+
+_ORIENTATION, _SIDEWAYS = 274, (5, 6, 7, 8)
+"""The EXIF tag, and those of its values that swap an image's width and height."""
+_LEAST_SIDE = 4
+
+
+def image_size(feed: Feed) -> tuple[int, int] | None:
+    """The height and the width of a feed's largest image. None if it holds no image."""
+    sizes = []
+    for values in (x for x in feed.values() if isinstance(x, np.ndarray) and x.ndim in (3, 4)):
+        axis = channel_axis(values.shape)
+        if axis is not None and (values.ndim == 4 or values.shape[axis] == 3):
+            height, width = np.delete(values.shape[-3:], axis).tolist()
+            sizes += [(height, width)] if min(height, width) >= _LEAST_SIDE else []
+    return max(sizes, default=None)
+
+
+@dataclass(frozen=True)
+class ImageFit:
+    """How the images of a folder were letterboxed or cropped to the model's input."""
+
+    folder: Path
+    crops: bool
+    height: int
+    width: int
+
+    def scales(self, height: int, width: int) -> tuple[float, float]:
+        """The width and the height of an image of this size, as shares of the input's."""
+        ratios = self.width / width, self.height / height
+        ratio = max(ratios) if self.crops else min(ratios)
+        return ratio / ratios[0], ratio / ratios[1]
+
+    def scales_of(self, name: str) -> tuple[float, float]:
+        """`scales` for one of the folder's files."""
+        from PIL import Image
+
+        with reading(self.folder / name), Image.open(self.folder / name) as image:
+            width, height = image.size
+            is_sideways = image.getexif().get(_ORIENTATION) in _SIDEWAYS
+        return self.scales(width, height) if is_sideways else self.scales(height, width)
+
+
+def match_names(names: Sequence[str], data: Dataset, origin: str) -> list[int | None]:
+    """For each sample, the place in `names` of its labels. None for a sample that has none.
+
+    Samples that are files go by their names without the suffix, and any others by their order.
+    """
+    if data.sample_name(0) is None:
+        available = data.available or data.source_samples
+        if len(names) != available:
+            raise DataError(
+                f"{origin} labels {len(names)} images, but {data.description} holds {available} "
+                "samples, which have no file names to match them by. Label each sample, in the "
+                "same order, or give --data as a folder of images."
+            )
+        return list(data.original_positions.tolist())
+    paths = [PurePosixPath(name.replace("\\", "/")).with_suffix("") for name in names]
+    uses = Counter(path.name for path in paths)
+    places = {path.name: at for at, path in enumerate(paths) if uses[path.name] == 1}
+    places |= {str(path): at for at, path in enumerate(paths)}
+    samples = [PurePosixPath(data.sample_name(at) or "") for at in range(data.source_samples)]
+    shared = Counter(sample.stem for sample in samples)
+    found = []
+    for sample in samples:
+        place = places.get(str(sample.with_suffix("")))
+        if place is None and uses[sample.stem] and max(uses[sample.stem], shared[sample.stem]) > 1:
+            raise DataError(
+                f"{origin} does not tell which labels are those of {sample}, as several files have "
+                "that name. Give the labels the same subfolders as the images."
+            )
+        found.append(places.get(sample.stem) if place is None else place)
+    if all(place is None for place in found):
+        raise DataError(
+            f"{origin} labels {listing(names, 2)}, but {data.description} holds "
+            f"{listing(map(str, samples), 2)}. Name the labels as their images are named."
+        )
+    return found

@@ -1,0 +1,78 @@
+"""The true class of each pixel, from a folder with a mask for each image."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from qanalyze.data.dataset import Dataset
+from qanalyze.data.folders import inside, reading, short_name
+from qanalyze.data.image_labels import ImageFit, match_names
+from qanalyze.errors import DataError
+from qanalyze.metrics.figures import Array
+
+_WHITE = 255
+"""The foreground of a mask in black and white. In any other, a pixel that does not count."""
+_UNLABELLED = -1
+
+
+@dataclass(frozen=True)
+class MaskFiles:
+    """Each sample's mask, which is read when it is needed."""
+
+    files: Sequence[Path]
+    fit: ImageFit | None
+
+    @classmethod
+    def of(cls, folder: Path, files: Sequence[Path], data: Dataset, fit: ImageFit | None) -> Self:
+        """From the images in a folder."""
+        origin, chosen = f"the folder {short_name(folder)}", []
+        for index, at in enumerate(match_names([inside(folder, f) for f in files], data, origin)):
+            if at is None:
+                raise DataError(
+                    f"{origin} has no mask for {data.sample_name(index)}. Add one under that name, "
+                    "or take the image out of the data."
+                )
+            chosen.append(files[at])
+        return cls(chosen, fit)
+
+    def read(self, sample: int, height: int, width: int, classes: int | None) -> Array:
+        """One mask at the size of the model's output. A pixel that does not count is negative."""
+        path = self.files[sample]
+        mask = _decode(path)
+        if classes in (2, None) and np.isin(mask, (0, _WHITE)).all():
+            mask //= _WHITE
+        elif (classes or 0) <= _WHITE:
+            mask[mask == _WHITE] = _UNLABELLED
+        if classes is not None and mask.max() >= classes:
+            raise DataError(
+                f"{path} holds the value {mask.max()}, but the model's {classes} classes are 0 to "
+                f"{classes - 1}. Save each mask as a PNG whose pixels are class numbers."
+            )
+        scales = (1.0, 1.0) if self.fit is None else self.fit.scales(*mask.shape)
+        rows, columns = (
+            np.floor((0.5 + ((np.arange(new) + 0.5) / new - 0.5) / scale) * old).astype(int)
+            for new, old, scale in zip((height, width), mask.shape, scales[::-1], strict=True)
+        )
+        # A letterbox's padding lies outside the mask.
+        framed = np.pad(mask, 1, constant_values=_UNLABELLED)
+        return np.asarray(framed.take(rows + 1, 0, mode="clip").take(columns + 1, 1, mode="clip"))
+
+
+def _decode(path: Path) -> Array:
+    """A palette's indices, or levels of grey."""
+    from PIL import Image
+
+    with reading(path), Image.open(path) as image:
+        pixels = np.array(image).astype(np.int64)
+    if pixels.ndim == 3:
+        colours = pixels[..., : 3 if pixels.shape[2] > 2 else 1]
+        if (colours != colours[..., :1]).any():
+            raise DataError(
+                f"{path} is in colour, so its classes are not known. Save each mask in grey or "
+                "with a palette, with the class's number in each pixel."
+            )
+        return pixels[..., 0]
+    return pixels

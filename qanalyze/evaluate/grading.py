@@ -1,0 +1,279 @@
+"""From a verdict's sums to its grade. A whole run and merged shards both end here.
+
+1. Each task gives its headline on the unseen samples.
+2. If those are too few to decide, the calibration samples help: they show how close the float
+   model's calls are, while the noise is still taken from the unseen ones.
+3. The headline's limits give a grade, and any objection lowers `good` to `degraded`.
+4. The model gets the grade of its worst task.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qanalyze.errors import listing
+from qanalyze.evaluate.drift import drift_points
+from qanalyze.evaluate.evaluation import least
+from qanalyze.evaluate.objections import lost_accuracy, objections
+from qanalyze.evaluate.tasks.classification import Classification
+from qanalyze.evaluate.tasks.columns import ENERGIES, Columns, energies_by_sample, select
+from qanalyze.evaluate.tasks.registry import TASKS
+from qanalyze.evaluate.tasks.regression import Regression
+from qanalyze.evaluate.tasks.task import Task
+from qanalyze.evaluate.verdict_sums import TaskSums, VerdictSums
+from qanalyze.metrics.parts import NOISE
+from qanalyze.results.metrics import Score, brief_figure, words_of
+from qanalyze.results.verdict import DEGRADED_DB, GOOD_DB, Grade, Headline, Verdict, VerdictMetric
+
+_WORST_FIRST: tuple[Grade, ...] = ("broken", "degraded", "unknown", "good")
+_MOST_SCALED = 2.0
+"""If the unseen samples' noise is over this many times the amplitude of that on all the samples,
+the calibration samples say too little of them."""
+_MOST_NEEDED = 100_000
+_FOR_AN_OBJECTION = 3.0
+"""In dB. A search that an objection stops tries next with half the noise."""
+_NOTHING_VARIES = "nothing varies between these samples, so a constant would do as well"
+_NO_TASK_SUMS = "these shards are from a release that measured no task. Run them again to grade."
+
+
+@dataclass(frozen=True)
+class _Graded:
+    """One task's outcome."""
+
+    sums: TaskSums
+    grade: Grade
+    headline: Headline | None
+    reason: str | None
+    varying: Headline | None
+    """The QSNR of what varies."""
+    every: Columns
+    unseen: Columns
+
+    @property
+    def can_be_decided(self) -> bool:
+        """Whether more accuracy, or more such samples, could give it a grade."""
+        return self.grade != "unknown" or bool(self.headline and self.headline.bounds)
+
+
+def conclude(known: Verdict, sums: VerdictSums) -> Verdict:
+    """A verdict with its grade and its figures. `known` has the part that needs no run."""
+    blank = Verdict(
+        tensors=known.tensors,
+        samples=sums.samples,
+        unseen=known.unseen,
+        size_ratio=known.size_ratio,
+        speedup=known.speedup,
+        zero_inputs=known.zero_inputs,
+        selected=known.selected,
+    )
+    if known.device is not None:
+        figures = [errors.qsnr for errors in sums.simulated.values()]
+        qsnr = least([*figures, *(parts.qsnr for parts in sums.simulated_varying.values())])
+        blank = replace(blank, device=replace(known.device, simulated_qsnr=qsnr))
+    if sums.failure is not None:
+        how = "" if known.device else "under its default options, "
+        return replace(blank, grade="broken", reason=how + sums.failure)
+    if sums.void is not None:
+        return replace(blank, unseen=False, reason=sums.void)
+    graded = [found for task in sums.tasks if (found := _grade(task)) is not None]
+    problems = {name: errors.problem for name, errors in sums.errors.items() if errors.problem}
+    problems |= {task.output: task.problem for task in sums.tasks if task.problem}
+    verdict = replace(
+        blank,
+        qsnr=_qsnr(sums, graded),
+        metrics=_metrics(sums, graded),
+        drift=drift_points(sums.steps),
+        streams=sums.streams,
+    )
+    if not sums.tasks and verdict.qsnr is not None:
+        return replace(verdict, reason=_NO_TASK_SUMS)
+    if not graded:
+        why = next(iter(problems.values()), "no tensor has values")
+        return replace(blank, reason=f"nothing could be compared: {why}.")
+    return _of_the_worst(verdict, graded, sums, list(problems))
+
+
+def lacking_decibels(verdict: Verdict) -> float:
+    """About how many dB the noise must fall for the verdict to be good. If it is, 0 or less."""
+    headline = verdict.headline
+    if headline is None:  # no figure of the task can show that a model is good
+        return math.inf if verdict.qsnr is None else GOOD_DB - verdict.qsnr
+    limits = next(task.limits for task in TASKS.values() if task.limits.metric == headline.name)
+    lacking = limits.lacking(headline.bounds[0] if headline.bounds else headline.value)
+    is_objected = lacking <= 0 and verdict.grade in ("degraded", "broken")
+    return _FOR_AN_OBJECTION if is_objected else lacking
+
+
+def _of_the_worst(
+    verdict: Verdict, graded: Sequence[_Graded], sums: VerdictSums, uncompared: list[str]
+) -> Verdict:
+    # An output that is constant, such as a table of anchors, leaves the others to decide.
+    telling = [g for g in graded if g.can_be_decided or g.sums.task != Regression.name]
+    worst = min(telling or graded, key=lambda found: _WORST_FIRST.index(found.grade))
+    grade, reasons = worst.grade, [worst.reason] if worst.reason else []
+    loss = _loss(graded[0])
+    further = [*_changed_integers(sums)]
+    if loss is not None and (objection := lost_accuracy(loss, sums.max_drop)):
+        further.append(objection)
+    further += [f"{listing(uncompared, 2)} could not be compared"] if uncompared else []
+    if further and grade in ("good", "unknown"):
+        grade, reasons = "degraded", further
+    elif uncompared:
+        reasons.append(further[-1])
+    needed = _samples_needed(worst) if grade == "unknown" else None
+    if sums.untaken:
+        reasons.append(f"no sample reaches {' or '.join(sums.untaken[:2])}, so that is not covered")
+    return replace(
+        verdict,
+        grade=grade,
+        task=worst.sums.task,
+        task_basis=worst.sums.basis,
+        presumed=worst.sums.presumed,
+        headline=worst.headline,
+        loss=loss,
+        labelled_samples=len(graded[0].every["sample"]) if loss else 0,
+        samples_needed=needed,
+        reason=", and ".join(reasons) + "." if reasons else None,
+        uncompared=uncompared,
+    )
+
+
+def _grade(sums: TaskSums) -> _Graded | None:
+    """None if there is nothing of this task to grade."""
+    every = sums.samples.columns()
+    if sums.problem or not np.any(every.get("unseen", 0)):
+        return None
+    kind, unseen = TASKS[sums.task], select(every, every["unseen"] == 1)
+    varying = Regression.headline(sums.output, unseen)
+    headline = _headline(kind, sums.output, unseen, every)
+    if headline is None and (sums.presumed or not kind.counts_answers):
+        headline = varying
+        if headline is None:
+            return None
+    grade: Grade = "unknown" if headline is None else headline.grade
+    reason = None
+    if sums.presumed and varying is not None and headline is not varying:
+        is_ruined = varying.value < DEGRADED_DB
+        if grade == "broken" and not is_ruined:
+            grade = "degraded"
+            reason = f"what varies keeps {varying.value:.1f} dB, so the task may be another"
+        elif grade in ("good", "unknown") and is_ruined:
+            grade, reason = "degraded", f"what varies keeps only {varying.value:.1f} dB"
+    if grade in ("good", "unknown"):
+        reason = next(objections(kind, sums, every), None)
+        grade = grade if reason is None else "degraded"
+    if grade == "unknown":
+        reason = (
+            kind.nothing_to_judge if headline is None else _doubt(headline, len(every["sample"]))
+        )
+    return _Graded(sums, grade, headline, reason, varying, every, unseen)
+
+
+def _headline(kind: type[Task], output: str, unseen: Columns, every: Columns) -> Headline | None:
+    counted = kind.headline(output, unseen)
+    if counted is not None and counted.is_decided:
+        return counted
+    if counted is not None and (estimate := kind.estimate(counted, unseen, every)):
+        return estimate
+    if not kind.counts_answers or len(every["sample"]) == len(unseen["sample"]):
+        return counted
+    pooled, scale = kind.headline(output, every), _noise_ratio(unseen, every)
+    if pooled is None or pooled.low is None or pooled.high is None or not scale <= _MOST_SCALED:
+        return counted
+    # Answers change in proportion to the noise's amplitude.
+    ideal = kind.limits.ideal
+    value, low, high = (
+        max(ideal + scale * (figure - ideal), 0.0)
+        for figure in (pooled.value, pooled.low, pooled.high)
+    )
+    is_estimate = counted is None or value != counted.value
+    return kind.limits.headline(output, value, (low, high), estimated=is_estimate)
+
+
+def _noise_ratio(unseen: Columns, every: Columns) -> float:
+    """The noise's amplitude on the unseen samples over that on all of them, and at least 1."""
+    if not len(unseen.get(ENERGIES, ())):
+        return math.inf
+    new, usual = (energies_by_sample(part)[..., NOISE].mean(0) for part in (unseen, every))
+    with np.errstate(invalid="ignore"):
+        return math.sqrt(np.max(new[usual > 0] / usual[usual > 0], initial=1.0))
+
+
+def _doubt(headline: Headline, samples: int) -> str:
+    if headline.low is None or headline.high is None:
+        return _NOTHING_VARIES if samples > 1 else "one sample cannot show that a model is good"
+    low, high, limit = (
+        brief_figure(headline.name, figure)
+        for figure in (headline.low, headline.high, headline.good_from)
+    )
+    return f"the true figure may be anything from {low} to {high}, and good needs {limit}"
+
+
+def _samples_needed(graded: _Graded) -> int | None:
+    """An interval narrows with the root of the number of samples."""
+    headline, samples = graded.headline, len(graded.every["sample"])
+    if headline is None or headline.bounds is None:
+        return None
+    worst, best = headline.bounds
+    reach = abs((worst if headline.band(headline.value) == "good" else best) - headline.value)
+    ratio = reach / max(abs(headline.value - headline.good_from), 1e-9)
+    # The bounds of a figure that is perfect so far close in faster.
+    is_perfect = headline.value == best
+    needed = min(samples * max(ratio if is_perfect else ratio**2, 2), _MOST_NEEDED)
+    step = 10 ** max(math.floor(math.log10(needed)) - 1, 1)
+    return int(math.ceil(needed / step) * step)
+
+
+def _loss(graded: _Graded) -> Score | None:
+    """Calibration uses no label, so every sample counts."""
+    metrics = TASKS[graded.sums.task].metrics(graded.every)
+    main = next(metrics, None)
+    if main is None or words_of(main.name).between_models:
+        return None
+    return main.score(seed=0)
+
+
+def _changed_integers(sums: VerdictSums) -> Iterator[str]:
+    """Objections to the integer outputs that no task judges."""
+    for name in sums.unjudged:
+        mean = sums.mean("agreement", name)
+        if mean.mean is not None and mean.share_interval()[1] < Classification.limits.good:
+            yield f"the output {name!r} keeps only {mean.mean:.0%} of its values"
+
+
+def _qsnr(sums: VerdictSums, graded: Sequence[_Graded]) -> float | None:
+    """That of the worst deciding tensor: of what varies, where that is the task's own figure."""
+    plain = [g for g in graded if issubclass(TASKS[g.sums.task], Regression) and g.varying]
+    measured = {name for found in plain for name in found.sums.tensors}
+    figures = [errors.qsnr for name, errors in sums.errors.items() if name not in measured]
+    figures += [found.varying.value for found in plain if found.varying]
+    return min((figure for figure in figures if figure is not None), default=None)
+
+
+def _metrics(sums: VerdictSums, graded: Sequence[_Graded]) -> list[VerdictMetric]:
+    """Each task's metrics between the models, and the agreement of each integer output."""
+    found: dict[tuple[str, str], VerdictMetric] = {}
+    for task in graded:
+        kind, tensor = TASKS[task.sums.task], task.sums.logits or task.sums.output
+        is_pooled = bool(np.any(task.unseen.get("is_pooled", 0)))
+        for metric in (m for m in kind.metrics(task.unseen) if words_of(m.name).between_models):
+            score = metric.score(None if metric.spread is None else 0)
+            low, high = (x if x is None else score.reference + x for x in (score.low, score.high))
+            found[score.name, tensor] = VerdictMetric(
+                name=score.name,
+                tensor=tensor,
+                value=score.candidate,
+                low=low,
+                high=high,
+                pooled=is_pooled,
+            )
+        found |= {(m.name, tensor): m for m in kind.further_figures(tensor, task.unseen)}
+    for tensor, mean in sums.means.get("agreement", {}).items():
+        if mean.mean is not None:
+            low, high = mean.share_interval()
+            found["agreement", tensor] = VerdictMetric(
+                name="agreement", tensor=tensor, value=mean.mean, low=low, high=high
+            )
+    return [metric for metric in found.values() if not math.isnan(metric.value)]

@@ -1,0 +1,100 @@
+"""What rules out `good` though the headline allows it, so that a verdict never hides a ruin.
+
+Each objection is a clause that follows "but".
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from qanalyze.evaluate.tasks.columns import ENERGIES, Columns, energies_by_sample, select
+from qanalyze.evaluate.tasks.regression import Regression
+from qanalyze.evaluate.tasks.task import Task
+from qanalyze.evaluate.verdict_sums import TaskSums
+from qanalyze.metrics.figures import Array, qsnr_each, qsnr_of
+from qanalyze.metrics.parts import NOISE, VARYING, WHOLE, PartSums, signals, varies
+from qanalyze.results.metrics import Score, words_of
+from qanalyze.results.verdict import DEGRADED_DB
+
+MOST_LOSS = 0.02
+"""A loss against the labels that is clearly over two points rules out `good`."""
+_LEAST_GROUP, _LEAST_SHARE = 2, 0.05
+"""Fewer ruined samples, or a smaller share of them, are the tail that any noise has."""
+_GROUPS = {"branch": "that take one branch of an If", "folder": "of one class folder"}
+
+
+def objections(kind: type[Task], sums: TaskSums, columns: Columns) -> Iterator[str]:
+    """Those to one task. `columns` are of every sample, seen or not."""
+    if found := kind.objection(sums.output, columns):
+        yield found
+    for tensor, energies in sums.by_column.items():
+        yield from _ruined_column(tensor, energies)
+    if not len(columns.get(ENERGIES, ())):
+        return
+    by_sample = energies_by_sample(columns)
+    is_ruined = (qsnr := PartSums(by_sample.sum(0)).qsnr or 0.0) < DEGRADED_DB
+    if is_ruined and (sums.presumed or not _vouches(kind, sums, columns, "degraded")):
+        yield f"what varies in {sums.output!r} keeps only {qsnr:.1f} dB over all the samples"
+    for key, words in _GROUPS.items():
+        yield from _ruined_groups(kind, sums, columns, by_sample, key, words)
+    ruined = _ruined_samples(by_sample)
+    is_group = ruined.sum() >= max(_LEAST_GROUP, _LEAST_SHARE * len(ruined))
+    if is_group and not _vouches(kind, sums, columns, "good"):
+        first = columns["sample"][ruined][0]
+        yield (
+            f"{ruined.sum():,} of all {len(ruined):,} samples keep under {DEGRADED_DB:g} dB in "
+            f"{sums.output!r}, such as sample {first}"
+        )
+
+
+def lost_accuracy(loss: Score, max_drop: float | None) -> str | None:
+    """The objection to a loss against the labels. `max_drop` is the user's own limit for it."""
+    if loss.low is None or loss.high is None:
+        return None
+    least = -loss.high if loss.higher_is_better else loss.low
+    if max_drop is not None:
+        return f"the {loss.title} worsens by more than --max-drop" if least > max_drop else None
+    if words_of(loss.name).is_share and least > MOST_LOSS:
+        return f"the {loss.title} falls by clearly more than {100 * MOST_LOSS:g} points"
+    return None
+
+
+def _vouches(kind: type[Task], sums: TaskSums, columns: Columns, least: str) -> bool:
+    """Whether the task's own figure on these samples has at least that grade."""
+    if issubclass(kind, Regression):
+        return False
+    headline = kind.headline(sums.output, columns)
+    return headline is None or headline.band(headline.value) in ("good", least)
+
+
+def _ruined_column(tensor: str, sums: Array) -> Iterator[str]:
+    """A column that is mostly zero is a unit that seldom fires, and no quantity of its own."""
+    if not len(sums):
+        return
+    energies, nonzero, counts = sums[:, :3], sums[:, 3], sums[:, 4]
+    qsnrs = qsnr_each(signals(energies), energies[:, NOISE])
+    qsnrs[nonzero <= counts / 2] = np.inf
+    if qsnrs.min() < DEGRADED_DB:
+        yield f"column {qsnrs.argmin()} of {tensor!r} keeps only {qsnrs.min():.1f} dB"
+
+
+def _ruined_groups(
+    kind: type[Task], sums: TaskSums, columns: Columns, by_sample: Array, key: str, words: str
+) -> Iterator[str]:
+    groups = np.unique(columns.get(key, ()))
+    for group in groups if len(groups) > 1 else ():
+        members = columns[key] == group
+        # The mean of the other groups is no measure of this one, so its whole signal counts.
+        energies = by_sample[members].sum(0)
+        qsnr = min(qsnr_of(part[WHOLE], part[NOISE]) for part in energies.tolist())
+        is_enough = members.sum() >= _LEAST_GROUP or key == "branch"
+        is_ruined = is_enough and qsnr < DEGRADED_DB
+        if is_ruined and not _vouches(kind, sums, select(columns, members), "degraded"):
+            yield f"the samples {words} keep only {qsnr:.1f} dB in {sums.output!r}"
+
+
+def _ruined_samples(by_sample: Array) -> Array:
+    """A sample that lies near the mean has little signal, so a typical one's is the least."""
+    signal = np.where(varies(by_sample.sum(0)), by_sample[..., VARYING], by_sample[..., WHOLE])
+    signal = np.maximum(signal, np.quantile(signal, 0.75, axis=0))
+    return np.asarray((qsnr_each(signal, by_sample[..., NOISE]) < DEGRADED_DB).any(1))

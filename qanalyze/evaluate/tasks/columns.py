@@ -1,0 +1,81 @@
+"""The few numbers that a task keeps of each sample."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from qanalyze.metrics.figures import Array
+
+Columns = dict[str, Array]
+"""A vector has one entry for each sample, and "sample" says which samples those are. A table may
+have any number of rows for a sample, and each row starts with that sample."""
+
+ENERGIES = "energies"
+"""A table that the verdict adds: the sample, a part's number, and that part's three energies."""
+_MOST_PIECES = 256
+
+
+@dataclass(eq=False)
+class SampleColumns:
+    """Columns that grow batch by batch, in any order. Two of them merge."""
+
+    pieces: dict[str, list[Array]] = field(default_factory=dict)
+
+    def add(self, columns: Columns) -> None:
+        """Add some samples."""
+        for name, values in columns.items():
+            pieces = self.pieces.setdefault(name, [])
+            pieces += [values] if len(values) else []
+            if len(pieces) > _MOST_PIECES:  # each array costs more than the numbers in it
+                pieces[:] = [np.concatenate(pieces)]
+
+    def merge(self, other: Self) -> None:
+        """Add other samples."""
+        for name, pieces in other.pieces.items():
+            self.pieces.setdefault(name, []).extend(pieces)
+
+    def columns(self) -> Columns:
+        """All that was added, in the samples' order. A vector that some samples lack is left out.
+
+        A table without rows has one column, whatever its width would be.
+        """
+        joined = {
+            name: np.concatenate(pieces) if pieces else np.zeros((0, 1))
+            for name, pieces in self.pieces.items()
+        }
+        samples = joined.get("sample", np.zeros(0)).astype(np.int64)
+        order = np.argsort(samples)
+        found: Columns = {"sample": samples[order]}
+        for name, values in joined.items():
+            if values.ndim == 2:
+                found[name] = values[np.argsort(values[:, 0], kind="stable")]
+            elif len(values) == len(samples) and name != "sample":
+                found[name] = values[order]
+        return found
+
+
+def table(samples: Array, rows: Array) -> Array:
+    """`rows` as a table. `samples` has the sample of each row, or one for them all."""
+    return np.column_stack([np.broadcast_to(samples, len(rows)), rows]).astype(np.float64)
+
+
+def owners(columns: Columns, name: str) -> Array:
+    """For each row of a table, the place of its sample in the vectors."""
+    return np.searchsorted(columns["sample"], columns[name][:, 0])
+
+
+def select(columns: Columns, chosen: Array) -> Columns:
+    """The columns of the samples that `chosen` marks."""
+    return {
+        name: values[chosen if values.ndim == 1 else chosen[owners(columns, name)]]
+        for name, values in columns.items()
+    }
+
+
+def energies_by_sample(columns: Columns) -> Array:
+    """[samples, parts, 3]: the table `ENERGIES`, as `metrics/parts.py` orders them."""
+    parts = columns[ENERGIES][:, 1].astype(int)
+    found = np.zeros((len(columns["sample"]), parts.max() + 1, 3))
+    found[owners(columns, ENERGIES), parts] = columns[ENERGIES][:, 2:]
+    return found

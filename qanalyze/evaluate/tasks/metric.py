@@ -1,0 +1,154 @@
+"""A metric as a function of the samples, with its intervals."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from qanalyze.evaluate.tasks.columns import Columns
+from qanalyze.metrics.figures import Array
+from qanalyze.metrics.means import RunningMean
+from qanalyze.metrics.task import (
+    Z_BOUND,
+    Estimator,
+    Interval,
+    Z,
+    bootstrap,
+    effective_count,
+    resampled,
+    share_interval,
+    student_bound,
+)
+from qanalyze.results.metrics import Score
+
+SIDES = ("reference", "candidate")
+FEW_RESAMPLES = 200
+"""For a metric that is slow to compute, and for a variance alone."""
+
+
+@dataclass(frozen=True)
+class TaskMetric:
+    """One metric for both models, as functions of how often each sample counts."""
+
+    name: str
+    samples: int
+    reference: Estimator
+    candidate: Estimator
+    higher_is_better: bool = True
+    k: int | None = None
+    spread: Callable[[float], Interval | None] | None = None
+    """Gives the ends of the change so many standard errors away. Without it, it is resampled."""
+    resamples: int = 1000
+    is_binomial: bool = False
+    """Each sample is one hit or one miss, so the variance needs no estimate."""
+
+    def score(self, seed: int | None = None) -> Score:
+        """The figures on the samples as they are; with a `seed`, their 95% interval too."""
+        once = np.ones(self.samples, np.int64)
+        before, after = self.reference(once), self.candidate(once)
+        interval = None
+        if seed is not None and math.isfinite(after - before):
+            if self.spread is not None:
+                interval = self.spread(Z)
+            else:
+                interval = bootstrap(self._change, self.samples, self.resamples, seed)
+        low, high = interval or (None, None)
+        return Score(
+            name=self.name,
+            reference=before,
+            candidate=after,
+            change=after - before,
+            low=low,
+            high=high,
+            higher_is_better=self.higher_is_better,
+            k=self.k,
+        )
+
+    def bounds(self) -> Interval | None:
+        """Of a metric between the models: the two bounds that each hold with 95% confidence."""
+        if self.spread is None or self.samples < 2:
+            return None
+        ends = self.spread(Z_BOUND if self.is_binomial else student_bound(self.samples))
+        ideal = self.reference(np.ones(self.samples, np.int64))
+        return ends and (ideal + ends[0], ideal + ends[1])
+
+    def _change(self, weights: Array) -> float:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return self.candidate(weights) - self.reference(weights)
+        except (ValueError, ZeroDivisionError):  # a user's metric may refuse a draw of one class
+            return math.nan
+
+
+def ratio(totals: Array, counts: Array, power: float = 1) -> Estimator:
+    """The sum of the samples' totals over the sum of their counts, to a power."""
+    terms, sizes = totals.astype(np.float64), counts.astype(np.float64)
+
+    def statistic(weights: Array) -> float:
+        size = float(weights @ sizes)
+        with np.errstate(invalid="ignore"):
+            return (float(weights @ terms) / size) ** power if size else math.nan
+
+    return statistic
+
+
+def fixed(value: float) -> Estimator:
+    """The figure of a model against itself."""
+    return lambda weights: value
+
+
+def both_ratios(
+    columns: Columns, name: str, counts: Array, power: float = 1
+) -> tuple[Estimator, Estimator]:
+    """`ratio` of the columns reference_NAME and candidate_NAME."""
+    before, after = (ratio(columns[f"{side}_{name}"], counts, power) for side in SIDES)
+    return before, after
+
+
+def mean_metric(
+    name: str, totals: Array, counts: Array, span: Interval, ideal: float
+) -> TaskMetric:
+    """A mean that compares the two models. It lies within `span`, and is best at `ideal`."""
+
+    def spread(z: float) -> Interval | None:
+        ends = RunningMean.of(totals, counts).interval(z)
+        return ends and (max(ends[0], span[0]) - ideal, min(ends[1], span[1]) - ideal)
+
+    statistic = ratio(totals, counts)
+    return TaskMetric(name, len(totals), fixed(ideal), statistic, ideal == span[1], spread=spread)
+
+
+def share_metric(name: str, hits: Array, counts: Array, ideal: float = 1.0) -> TaskMetric:
+    """A share that compares the two models, such as that of the answers that are kept."""
+
+    def spread(z: float) -> Interval | None:
+        mean = RunningMean.of(hits, counts)
+        # A rate of errors can pass 1, as a transcript may gain more characters than it had.
+        ends = mean.share_interval(z) if (mean.mean or 0) <= 1 else mean.interval(z)
+        return ends and (max(ends[0], 0) - ideal, ends[1] - ideal)
+
+    return TaskMetric(
+        name,
+        len(hits),
+        fixed(ideal),
+        ratio(hits, counts),
+        higher_is_better=ideal == 1,
+        spread=spread,
+        is_binomial=bool((counts <= 1).all()),
+    )
+
+
+def resampled_share(name: str, samples: int, statistic: Estimator, elements: float) -> TaskMetric:
+    """A share of so many `elements` that is no plain ratio, so that its variance is resampled."""
+
+    def spread(z: float) -> Interval | None:
+        share = statistic(np.ones(samples, np.int64))
+        if (figures := resampled(statistic, samples, FEW_RESAMPLES, 0)) is None:
+            return None
+        count = effective_count(share, float(figures.var()), samples, elements)
+        low, high = share_interval(share * count, count, z)
+        return low - 1, high - 1
+
+    return TaskMetric(name, samples, fixed(1.0), statistic, spread=spread)

@@ -1,0 +1,150 @@
+"""Regression, and any output whose task is not known: each value counts for itself."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import numpy as np
+
+from qanalyze.data import Labels
+from qanalyze.evaluate.tasks.columns import ENERGIES, Columns, energies_by_sample
+from qanalyze.evaluate.tasks.evidence import Evidence, SeenTensor
+from qanalyze.evaluate.tasks.metric import (
+    SIDES,
+    TaskMetric,
+    both_ratios,
+    fixed,
+    mean_metric,
+    ratio,
+)
+from qanalyze.evaluate.tasks.samples import SampleBatch
+from qanalyze.evaluate.tasks.task import LEAST_RARE_F1, NO_SIGN, Limits, Sign, Task, has_nonfinite
+from qanalyze.metrics.figures import Array, qsnr_of
+from qanalyze.metrics.parts import NOISE, VARYING, WHOLE, PartSums, varies
+from qanalyze.metrics.task import row_cosines, student_bound
+from qanalyze.results.metrics import TaskName
+from qanalyze.results.verdict import DEGRADED_DB, GOOD_DB, Headline
+
+_RARE = 0.05
+"""Positives are rare if they are under this share of the values."""
+_CLEAR_MARGIN = {0.5: 0.1, 0.0: 0.4}
+"""By threshold: a value that changes by less has merely crossed it. A logit of 0.4 is 10 points."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Regression(Task):
+    """Graded by the QSNR of what varies between samples, in the output's worst part."""
+
+    name: ClassVar[TaskName] = "regression"
+    limits = Limits("qsnr", good=GOOD_DB, broken=DEGRADED_DB, ideal=math.inf)
+    counts_answers = False
+
+    threshold: float | None = None
+    """If the output may be probabilities or logits: the value above which one is a positive."""
+
+    @classmethod
+    def recognise(cls, output: SeenTensor, evidence: Evidence) -> Sign | None:
+        return NO_SIGN
+
+    @classmethod
+    def of(cls, output: SeenTensor, evidence: Evidence) -> Self:
+        if output.examples[0].dtype.kind not in "fiub":
+            raise cls.unfit(output, "numbers")
+        is_mostly_negative = output.values.size and np.median(output.values) < -2
+        threshold = 0.5 if output.is_unit_range else 0.0 if is_mostly_negative else None
+        return cls(output=output.name, threshold=threshold)
+
+    def with_labels(self, labels: Labels, classes: Sequence[str] | None) -> Self:
+        return self.labelled(labels, labels.as_targets(math.prod(labels.values.shape[1:])))
+
+    def unjudged_columns(self, batch: SampleBatch, tensor: str) -> tuple[int, int] | None:
+        axis = batch.channel_axis(tensor)
+        return None if axis is None else (axis, 0)
+
+    def observe(self, batch: SampleBatch, *, detailed: bool) -> Columns:
+        sides = batch.pair(self.output)
+        x, y, counted = (side.reshape(len(side), math.prod(side.shape[1:])) for side in sides)
+        found = {"elements": counted.sum(1), "nonfinite": has_nonfinite(x, y, counted)}
+        x, y = x.astype(np.float64), y.astype(np.float64)
+
+        def total(terms: Array) -> Array:
+            sums = terms.sum(1, where=counted)
+            return np.where(np.isnan(sums), np.inf, sums)
+
+        with np.errstate(invalid="ignore", over="ignore"):
+            found |= {"deviation": total((x - y) ** 2), "energy": total(x**2)}
+            if x.shape[1] != 1:
+                found["cosine"] = row_cosines(np.where(counted, x, 0), np.where(counted, y, 0))
+            if self.threshold is not None:
+                was, now = x > self.threshold, y > self.threshold
+                changed = (was != now) & ~(np.abs(x - y) <= _CLEAR_MARGIN[self.threshold])
+                found |= {"positives": total(was), "lost": total(was & changed)}
+                found["new"] = total(now & changed)
+            if (truth := self.truth_for(batch)) is not None:
+                self.check_count(truth, x.shape[1], "numbers")
+                found["target_energy"] = total(truth**2)
+                for side, values in zip(SIDES, (x, y), strict=True):
+                    found[f"{side}_rmse"] = total((values - truth) ** 2)
+                    found[f"{side}_mae"] = total(np.abs(values - truth))
+        if detailed:
+            found["distance"] = np.sqrt(found["deviation"] / np.maximum(found["elements"], 1))
+            if x.shape[1] == 1:
+                found |= {"reference": x[:, 0], "candidate": y[:, 0]}
+                found |= {} if truth is None else {"label": truth[:, 0]}
+        return found
+
+    @classmethod
+    def metrics(cls, columns: Columns) -> Iterator[TaskMetric]:
+        if "deviation" not in columns:  # rows in no fixed order are judged by what decides them
+            return
+        samples, elements = len(columns["sample"]), columns["elements"]
+        if "reference_rmse" in columns:
+            yield TaskMetric("rmse", samples, *both_ratios(columns, "rmse", elements, 0.5), False)
+            yield TaskMetric("mae", samples, *both_ratios(columns, "mae", elements), False)
+        deviation = ratio(columns["deviation"], elements, 0.5)
+        yield TaskMetric("deviation", samples, fixed(0.0), deviation, False)
+        if "cosine" in columns:
+            yield mean_metric("cosine", columns["cosine"], np.ones(samples), (-1, 1), ideal=1.0)
+
+    @classmethod
+    def headline(cls, output: str, columns: Columns) -> Headline | None:
+        if not len(columns.get(ENERGIES, ())):
+            return None
+        by_sample = energies_by_sample(columns)
+        sums = PartSums(by_sample.sum(0))
+        qsnr, bounds = qsnr_of(sums.signal, sums.noise), None
+        if varies(sums.energies).any() and len(by_sample) > 1:
+            worst = by_sample[:, sums.worst]
+            signal = worst[:, VARYING if varies(sums.energies[sums.worst]) else WHOLE]
+            elements = columns.get("elements", np.array(math.inf)).sum()
+            reach = _reach(signal, worst[:, NOISE], elements) if math.isfinite(qsnr) else 0.0
+            bounds = qsnr - reach, qsnr + reach
+        return cls.limits.headline(output, qsnr, bounds)
+
+    @classmethod
+    def objection(cls, output: str, columns: Columns) -> str | None:
+        """What the QSNR before a Sigmoid can hide: the output itself, and a heat map's peaks."""
+        if "deviation" not in columns:
+            return None
+        qsnr = qsnr_of(columns["energy"].sum(), columns["deviation"].sum())
+        if qsnr < DEGRADED_DB:
+            return f"{output!r} keeps only {qsnr:.1f} dB over all the samples"
+        if "positives" not in columns:
+            return None
+        positives, lost, new = (columns[key].sum() for key in ("positives", "lost", "new"))
+        kept = positives - lost
+        if not lost or positives > _RARE * columns["elements"].sum():
+            return None
+        if 2 * kept / (2 * kept + lost + new) >= LEAST_RARE_F1:
+            return None
+        return f"{output!r} loses {lost:,.0f} of its {positives:,.0f} rare positives"
+
+
+def _reach(signal: Array, noise: Array, elements: float) -> float:
+    """The dB from the QSNR of these samples' energies to each of its bounds."""
+    count = len(signal)
+    variance = np.sum((noise / noise.sum() - signal / signal.sum()) ** 2) * count / (count - 1)
+    # A few samples may agree by chance, but a sum of so many normal squares varies this much.
+    error = math.sqrt(max(variance, 2 / max(elements, 1)))
+    return 10 / math.log(10) * student_bound(count) * error

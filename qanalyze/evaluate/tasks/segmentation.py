@@ -1,0 +1,170 @@
+"""Segmentation: a class for each pixel."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import numpy as np
+
+from qanalyze.data import Labels
+from qanalyze.data.mask_labels import MaskFiles
+from qanalyze.evaluate.tasks.classification import (
+    Classification,
+    class_axis,
+    confusion,
+    scores_sign,
+)
+from qanalyze.evaluate.tasks.columns import Columns, owners
+from qanalyze.evaluate.tasks.evidence import Evidence, SeenTensor
+from qanalyze.evaluate.tasks.metric import FEW_RESAMPLES, SIDES, TaskMetric, resampled_share
+from qanalyze.evaluate.tasks.samples import SampleBatch
+from qanalyze.evaluate.tasks.task import LEAST_RARE_F1, Limits, Sign
+from qanalyze.metrics.figures import Array
+from qanalyze.metrics.task import Estimator
+from qanalyze.results.metrics import TaskName
+
+_MASK_NAMES = "logit|mask|seg"
+_LEAST_PRESENT = 0.001
+"""A class with under this share of the foreground's pixels is a few strays, and is not present."""
+_CLEAR = 0.2
+"""A probability within this of 0 or 1 is a clear answer. Most of a mask's are."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Segmentation(Classification):
+    """Graded by the IoU with the float model's masks, averaged over the classes present."""
+
+    name: ClassVar[TaskName] = "segmentation"
+    limits = Limits("iou", good=0.9, broken=0.6, ideal=1.0)
+    estimates_flips = False
+    nothing_to_judge = "the float model's masks hold only one class on this data"
+
+    overlapping: int = 0
+    """The number of channels, if each is a mask of its own behind a Sigmoid."""
+    masks: MaskFiles | None = None
+
+    @classmethod
+    def recognise(cls, output: SeenTensor, evidence: Evidence) -> Sign | None:
+        if not _has_pixels(output) or output.is_rounded:
+            return None
+        if not output.is_float:
+            is_mask = output.step == "ArgMax" or evidence.image_size is not None
+            return Sign("its class for each pixel") if is_mask else None
+        if _has_channels(output) and (sign := scores_sign(output)):
+            return sign
+        if output.is_unit_range:
+            clear = np.mean((output.values < _CLEAR) | (output.values > 1 - _CLEAR))
+            is_colour = _has_channels(output) and output.shape[class_axis(output)] == 3
+            is_mask = output.step == "Sigmoid" and not is_colour and bool(clear > 0.5)
+            has_both = 0 < np.mean(output.values > 0.5) < 1
+            if has_both and (is_mask or output.is_named(_MASK_NAMES)):
+                return Sign("its map of probabilities", presumed=True)
+        elif output.is_named(_MASK_NAMES) and len(output.shape) > 3:
+            return Sign(f"the name {output.name!r}", presumed=True)
+        return None
+
+    @classmethod
+    def of(cls, output: SeenTensor, evidence: Evidence) -> Self:
+        if sum(size > 1 for size in output.shape[1:]) < 2:
+            raise cls.unfit(output, "a class, or the classes' scores, for each pixel")
+        task = super().of(output, evidence)
+        if task.decided or (_has_channels(output) and not output.is_unit_range):
+            return task
+        if _has_channels(output) and task.probabilities:
+            return task
+        channels = task.width if _has_channels(output) else 0
+        return replace(
+            task, axis=None, width=1, probabilities=output.is_unit_range, overlapping=channels
+        )
+
+    def with_labels(self, labels: Labels, classes: Sequence[str] | None) -> Self:
+        if labels.masks is None:
+            return replace(super().with_labels(labels, classes), top_k=None)
+        task = self.labelled(labels, labels.values)
+        return replace(task, masks=labels.masks, classes=tuple(classes) if classes else None)
+
+    def answers_for(self, batch: SampleBatch) -> Array | None:
+        truth = self.truth_for(batch)
+        if self.masks is None or truth is None:
+            return truth
+        shape = list(batch.split(batch.expected[self.output]).shape)
+        if self.axis is not None:
+            del shape[self.axis]
+        height, width = [1, *(size for size in shape[1:] if size > 1)][-2:]
+        classes = None if self.decided else max(self.width, 2)
+        masks = [self.masks.read(sample, height, width, classes) for sample in batch.positions]
+        return np.stack(masks).reshape(len(masks), -1)
+
+    def observe_answers(self, batch: SampleBatch, answers: Sequence[Array], real: Array) -> Columns:
+        x, y = answers
+        if self.overlapping:  # each channel's foreground is a class, and they share the background
+            shape = batch.split(batch.expected[self.output]).shape
+            axis = 1 if shape[1] == self.overlapping else len(shape) - 1
+            channels = np.indices(shape[1:], sparse=True)[axis - 1] + 1
+            x, y = (np.maximum(s.reshape(shape), 0) * channels for s in answers)
+        x, y = x.reshape(real.shape), y.reshape(real.shape)
+        return {"pixels": confusion(x, y, real, batch.positions)}
+
+    @classmethod
+    def labelled_metrics(cls, columns: Columns) -> Iterator[TaskMetric]:
+        if len(columns.get("reference_confusion", ())):
+            before, after = (_mean_iou(columns, f"{side}_confusion", 0) for side in SIDES)
+            yield TaskMetric("miou", len(columns["sample"]), before, after, resamples=FEW_RESAMPLES)
+        yield from super().labelled_metrics(columns)
+
+    @classmethod
+    def metrics_between(cls, columns: Columns) -> Iterator[TaskMetric]:
+        kept, lost, new = _foreground(columns)
+        if kept + lost + new:
+            statistic = _mean_iou(columns, "pixels", _LEAST_PRESENT * (kept + lost))
+            yield resampled_share("iou", len(columns["sample"]), statistic, 2 * (kept + lost + new))
+        yield from super().metrics_between(columns)
+
+    @classmethod
+    def objection(cls, output: str, columns: Columns) -> str | None:
+        kept, lost, new = _foreground(columns)
+        if not lost + new or 2 * kept / (2 * kept + lost + new) >= LEAST_RARE_F1:
+            return None
+        return f"the foreground of {output!r} keeps an IoU of only {kept / (kept + lost + new):.2f}"
+
+
+def _has_pixels(output: SeenTensor) -> bool:
+    """Whether a sample has two axes of pixels, beside any of classes."""
+    sizes = [size for size in output.shape[1:] if size > 1]
+    return len(sizes) > 2 or (len(sizes) == 2 and (len(output.shape) > 3 or not output.is_float))
+
+
+def _has_channels(output: SeenTensor) -> bool:
+    return sum(size > 1 for size in output.shape[1:]) > 2
+
+
+def _foreground(columns: Columns) -> tuple[float, float, float]:
+    """The pixels outside the float model's commonest class that are kept, lost and new."""
+    if not len(columns["pixels"]):
+        return 0, 0, 0
+    before, after, counts = columns["pixels"][:, 1:].T
+    background = np.bincount(before.astype(int), counts).argmax()
+    was, now = before != background, after != background
+    return counts[was & now].sum(), counts[was & ~now].sum(), counts[~was & now].sum()
+
+
+def _mean_iou(columns: Columns, name: str, least_pixels: float) -> Estimator:
+    """Over the classes that either side of a confusion table gives to over `least_pixels`."""
+    truth, predicted, counts = columns[name][:, 1:].T.astype(np.int64)
+    owner, made = owners(columns, name), predicted >= 0
+    size = int(max(truth.max(), predicted.max())) + 1
+
+    def overlap(pixels: Array) -> tuple[Array, Array]:
+        common = np.bincount(truth, pixels * (truth == predicted), size)
+        either = np.bincount(truth, pixels, size) + np.bincount(predicted[made], pixels[made], size)
+        return common, either - common
+
+    present = overlap(counts)[1] > least_pixels
+
+    def statistic(weights: Array) -> float:
+        common, union = overlap(weights[owner] * counts)
+        used = present & (union > 0)
+        return float(np.mean(common[used] / union[used])) if used.any() else math.nan
+
+    return statistic

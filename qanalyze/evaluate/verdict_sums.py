@@ -1,0 +1,99 @@
+"""The running sums that a verdict follows from. A shard stores them, and they merge."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+from qanalyze.evaluate.drift import StepSums, add_steps
+from qanalyze.evaluate.exhibits import worst_of
+from qanalyze.evaluate.tasks.columns import SampleColumns
+from qanalyze.metrics.figures import Array
+from qanalyze.metrics.means import RunningMean
+from qanalyze.metrics.parts import PartSums
+from qanalyze.metrics.sums import ErrorSums
+from qanalyze.results.findings import WorstSample
+from qanalyze.results.metrics import TaskName
+
+
+@dataclass(eq=False)
+class TaskSums:
+    """One task's columns on every sample that ran, with all that grading them needs.
+
+    Beside the task's own columns, "unseen" marks the samples that calibration never saw, and
+    "branch" and "folder" number the groups that a sample belongs to.
+    """
+
+    task: TaskName
+    output: str
+    basis: str | None
+    presumed: bool
+    tensors: list[str]
+    """Those that decide the output."""
+    logits: str | None = None
+    samples: SampleColumns = field(default_factory=SampleColumns)
+    by_column: dict[str, Array] = field(default_factory=dict)
+    """By tensor: `variation.by_column`, for the columns that the headline does not vouch for."""
+    problem: str | None = None
+    """Why the output could not be compared."""
+
+    def add_columns(self, tensor: str, energies: Array) -> None:
+        """Add more samples' energies. Columns whose number changes are no columns."""
+        known = self.by_column.get(tensor, 0 * energies)
+        self.by_column[tensor] = known + energies if known.shape == energies.shape else known[:0]
+
+    def merge(self, other: Self) -> None:
+        """Add the sums of other samples."""
+        self.samples.merge(other.samples)
+        self.problem = self.problem or other.problem
+        for tensor, energies in other.by_column.items():
+            self.add_columns(tensor, energies)
+
+
+@dataclass(eq=False)
+class VerdictSums:
+    """Apart from `tasks` and `steps`, they cover only the unseen samples."""
+
+    samples: int = 0
+    tasks: list[TaskSums] = field(default_factory=list)
+    errors: dict[str, ErrorSums] = field(default_factory=dict)
+    """Of each deciding tensor."""
+    means: dict[str, dict[str, RunningMean]] = field(default_factory=dict)
+    """By metric, and then by tensor: the agreement of each output that is not float."""
+    unjudged: list[str] = field(default_factory=list)
+    """Those of them that follow from no task's answers, such as a length."""
+    failure: str | None = None
+    """Why the model does not load or run."""
+    void: str | None = None
+    """Why the figures say nothing."""
+    simulated: dict[str, ErrorSums] = field(default_factory=dict)
+    simulated_varying: dict[str, PartSums] = field(default_factory=dict)
+    """The verdict's QSNR on the CPU, by tensor, if the other sums are a vendor's runtime's."""
+    steps: StepSums = field(default_factory=dict)
+    streams: int = 0
+    worst: list[WorstSample] = field(default_factory=list)
+    untaken: list[str] = field(default_factory=list)
+    """The branches with layers that no sample reaches, in words."""
+    max_drop: float | None = None
+    """The user's own limit for the loss against the labels."""
+
+    def mean(self, metric: str, tensor: str) -> RunningMean:
+        """One metric's sums, which start empty."""
+        return self.means.setdefault(metric, {}).setdefault(tensor, RunningMean())
+
+    def merge(self, other: Self) -> None:
+        """Add the sums of other samples."""
+        self.samples += other.samples
+        self.failure, self.void = self.failure or other.failure, self.void or other.void
+        for task, more in zip(self.tasks, other.tasks, strict=True):
+            task.merge(more)
+        for name, errors in self.errors.items():
+            errors.merge(other.errors[name])
+        for name in self.simulated.keys() & other.simulated.keys():
+            self.simulated[name].merge(other.simulated[name])
+        for name in self.simulated_varying.keys() & other.simulated_varying.keys():
+            self.simulated_varying[name].merge(other.simulated_varying[name])
+        add_steps(self.steps, other.steps)
+        self.streams += other.streams
+        self.worst = worst_of([*self.worst, *other.worst])
+        for metric, tensors in other.means.items():
+            for tensor, mean in tensors.items():
+                self.mean(metric, tensor).merge(mean)
