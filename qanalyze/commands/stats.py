@@ -6,6 +6,7 @@ from typing import Any
 
 from qanalyze.commands.common.advice import advised
 from qanalyze.commands.common.recipe import choose_recipe, quant_settings, simulate
+from qanalyze.commands.common.ruin import simulation_tried
 from qanalyze.commands.options import StatsOptions
 from qanalyze.context.model import ModelContext
 from qanalyze.context.trial import checked_file
@@ -49,4 +50,9 @@ def _measure(
     model = (
         checked_file(context, simulation.model) if only is None and settings.part is None else None
     )
-    return advised(context, options, replace(result, recipe=recipe, _model=model), simulation.model)
+    result = replace(result, recipe=recipe, _model=model)
+    result = advised(context, options, result, simulation.model)
+    if model is None or result.verdict is None:
+        return result
+    verdict, untried = simulation_tried(context, result.verdict, settings.output, simulation)
+    return replace(result, verdict=verdict, notes=[*result.notes, *untried])

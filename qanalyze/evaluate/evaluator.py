@@ -277,10 +277,9 @@ class OutputObserver(Observer[Evaluation]):
         self._evaluator, context = evaluator, evaluator.context
         self.names = [name for name in evaluator.tensors if pairs is None or name in pairs]
         self.needs_padding = evaluator.task is not None
-        # onnxruntime keeps float16 in float32 within a session, so cuts would change the values.
         uncut = context.reference.has_float16
         self.graphs = {
-            UNCUT_FLOAT_MODEL: PairedGraph(context.flat, whole=True),
+            UNCUT_FLOAT_MODEL: PairedGraph(context.original, whole=True),
             _PLAIN: PairedGraph(model, whole=uncut or not is_large(model)),
         }
         values = [name if pairs is None else pairs[name] for name in self.names]
@@ -289,7 +288,7 @@ class OutputObserver(Observer[Evaluation]):
         shared = running if running and not uncut and running.keys() >= set(self.names) else {}
         self._keys: list[Key] = []
         for name, value in zip(self.names, values, strict=True):
-            self._keys += [(REFERENCE, name), (UNCUT_FLOAT_MODEL if uncut else REFERENCE, name)]
+            self._keys += [(REFERENCE, name), expected_key(context, name)]
             self._keys += [shared.get(name, (_PLAIN, value)), *((key, value) for key in fast)]
 
     @property
@@ -304,6 +303,16 @@ class OutputObserver(Observer[Evaluation]):
             each = len(values) // len(self.names)
             sides = (dict(zip(self.names, values[at::each], strict=True)) for at in range(1, each))
             self._evaluator.add(sums, frame, *sides)
+
+
+def expected_key(context: ModelContext, name: str) -> Key:
+    """Where a tensor's true values come from. `UNCUT_FLOAT_MODEL` is `context.original`, run whole.
+
+    The reference will not do if it was lowered for a target. Nor will it in float16, which
+    onnxruntime keeps in float32 within a session, so that cuts would change the values.
+    """
+    is_changed = context.reference.has_float16 or name in context.lowered_tensors
+    return UNCUT_FLOAT_MODEL if is_changed else REFERENCE, name
 
 
 def deployed_graph(
@@ -329,7 +338,7 @@ def decision_of(context: ModelContext, patterns: str | Sequence[str] | None = No
         if context.language is not None:  # one that takes no cache gives it for another that does
             caches = (v for v in outputs if v.shape is None or len(v.shape) > 3)
             carried.update(filter(is_named_as_cache, map(name_of, caches)))
-        return find_decision(reference.model, outputs, is_float, carried)
+        return find_decision(reference.model, outputs, is_float, carried, context.softened_tensors)
 
     return context.cache.get("decision", reference, find)
 

@@ -21,6 +21,7 @@ from qanalyze.evaluate.evaluator import (
     Evaluator,
     OutputObserver,
     deployed_graph,
+    expected_key,
     is_float_output,
 )
 from qanalyze.evaluate.exhibits import Exhibits
@@ -91,7 +92,7 @@ class Judge(Observer[VerdictSums]):
         self.graphs = {"judged unoptimised": PairedGraph(model)}
         if optimize and values:
             self.graphs = deployed_graph(context, model, values)
-        (judged,), expected = self.graphs, REFERENCE
+        (judged,) = self.graphs
         self._vendor = installed_vendor(context.runtime) if on_vendor and values else None
         sides = [judged]
         if self._vendor is not None:
@@ -99,14 +100,11 @@ class Judge(Observer[VerdictSums]):
                 vendor_graph(context, model, values),
                 [_ON_VENDOR, judged],
             )
-        if context.reference.has_float16:  # see OutputObserver
-            expected = UNCUT_FLOAT_MODEL
-            self.graphs[expected] = PairedGraph(context.flat, whole=True)
-        self._keys = [
-            key
-            for name, value in zip(self._names, values, strict=True)
-            for key in ((REFERENCE, name), (expected, name), *((side, value) for side in sides))
-        ]
+        self.graphs[UNCUT_FLOAT_MODEL] = PairedGraph(context.original, whole=True)
+        self._keys: list[Key] = []
+        for name, value in zip(self._names, values, strict=True):
+            self._keys += [(REFERENCE, name), expected_key(context, name)]
+            self._keys += [(side, value) for side in sides]
         self._conditions = _conditions(context) if values else []
         self._keys += [(REFERENCE, name) for name in self._conditions]
         self.known = Verdict(
@@ -267,7 +265,7 @@ class Judge(Observer[VerdictSums]):
         self._unseen[part.sample_positions] = True
         if only_unseen or not any(observed.needs_every_sample for observed in self._tasks):
             read = {graph for observer in observers for graph, _ in observer.keys}
-            runs_anyway = read >= self.graphs.keys() and part.has_whole_batches
+            runs_anyway = read >= {graph for graph, _ in self._keys} and part.has_whole_batches
             return [data if runs_anyway and part.steps is None else part.from_the_start()]
         if part.has_whole_batches or part.samples == data.samples:
             return [data]

@@ -73,8 +73,13 @@ def find_decision(
     outputs: Sequence[ir.Value],
     is_float: Callable[[str], bool],
     carried: Collection[str],
+    altered: Collection[str],
 ) -> Decision:
-    """From the graph and its names alone. The outputs in `carried` are known to be states."""
+    """From the graph and its names alone.
+
+    The outputs in `carried` are known to be states. The tensors in `altered` differ on purpose from
+    those of the user's model, so the outputs after them decide in their place.
+    """
     kept = (v for v in outputs if name_of(v) not in carried and not _is_fed_back(v, model.graph))
     answers = list(kept) or outputs
     walk = _Walk(model, is_float)
@@ -82,7 +87,8 @@ def find_decision(
     sources = {}
     for value in answers:
         tensors = list(walk.ahead_of(value))
-        if not tensors and is_float(name_of(value)):
+        is_altered = any(tensor.name in altered for tensor in tensors)
+        if (is_altered or not tensors) and is_float(name_of(value)):
             tensors = [Deciding(name_of(value))]
         sources[name_of(value)] = {tensor.name for tensor in tensors}
         for tensor in tensors:

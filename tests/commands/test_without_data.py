@@ -110,8 +110,9 @@ def test_quantize_does_not_write_what_its_trial_run_shows_ruined(scheme, run, tm
     outcome = run(*words)
     assert (outcome.exit_code, out.exists()) == (1, False)
     assert "on generated inputs" in " ".join(outcome.output.split())
-    with pytest.raises(RefusalError, match="--data"):
-        qanalyze.quantize(source, scheme=scheme).save(out)
+    for command in (qanalyze.quantize, qanalyze.stats):
+        with pytest.raises(RefusalError, match="--data"):
+            command(source, scheme=scheme).save(out)
     assert run(*words, "--force").exit_code == 0
     assert kit.output_qsnr(source, out, {"x": normal(32, 64)}) < 5
 
@@ -121,7 +122,7 @@ def test_compress_weights_fails_if_its_trial_run_shows_ruin(flags, run, tmp_path
     onnx.save(cancelling(), model := tmp_path / "model.onnx")
     words = "compress-weights", model, *flags, "-o", (out := tmp_path / "out.onnx")
     outcome = run(*words)
-    assert outcome.exit_code == 1
+    assert (outcome.exit_code, out.exists()) == (1, False)
     assert "on generated inputs" in " ".join(outcome.output.split())
     assert (run(*words, "--no-guard").exit_code, out.exists()) == (0, True)
 

@@ -74,7 +74,8 @@ def _trial_qsnr(
     if any(map(is_random, context.flat.graph)):
         raise ModelError("it draws random numbers, so no two runs agree.")
     large, label = is_large(context.flat), "Trying generated inputs"
-    evaluator = Evaluator(context, [], deciding=decision_of(context, output).tensors)
+    decision = decision_of(context, output)
+    evaluator = Evaluator(context, [], deciding=decision.tensors, ordered=decision.ordered)
     data = thinned(context.data, _BATCHES_IF_LARGE if large else _BATCHES)
     model = model_with(evaluator.tensors)
     qsnr = evaluator.measure(model, data, optimize=False, label=label).worst
