@@ -21,9 +21,21 @@ def cached(name: str, build: Callable[[Path], object]) -> Path:
     """The cached file or folder `name`. `build(path)` makes it the first time."""
     path = folder() / name
     if not path.exists():
+        path.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder()) as work:
-            build(Path(work) / name)
-            os.replace(Path(work) / name, path)
+            build(Path(work) / path.name)
+            os.replace(Path(work) / path.name, path)
+    return path
+
+
+def supplied(variable: str, name: str) -> Path:
+    """The file or folder `name`, inside the folder that an environment variable names."""
+    advice = "docs/benchmarks.md says where to get it."
+    if variable not in os.environ:
+        raise SystemExit(f"Set ${variable} to a folder that holds {name}. {advice}")
+    path = Path(os.environ[variable]) / name
+    if not path.exists():
+        raise SystemExit(f"${variable} names a folder without {name}. {advice}")
     return path
 
 

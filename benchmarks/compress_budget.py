@@ -1,7 +1,7 @@
 """`compress-weights --max-size` on MiniLM and ResNet-18, beside other tools' files.
 
 Calibrated on 64 samples. MiniLM is scored on 64 others, half of them another kind of text, and
-ResNet-18 on crops of other photographs. Run as `python -m benchmarks.compress_budget`; add
+ResNet-18 on 32 other images. Run as `python -m benchmarks.compress_budget`; add
 `--debugger` to time onnxruntime's debugger too, which takes 12 GB.
 """
 

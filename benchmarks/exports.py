@@ -6,18 +6,19 @@ interpreter that `benchmarks.cache.peer_python` names.
 
 import argparse
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks import inputs, measure, models
+from benchmarks import datasets, inputs, measure, models
 from benchmarks.cache import ROOT, cached, peer_python
 
 SAMPLES = 4
 
 
 def exported(name: str) -> tuple[Path, Path]:
-    """The model file of one of EXPORTS, and its folder of feeds, one .npz each."""
+    """The model file of an export, and its folder of feeds, one .npz each."""
 
     def make(folder: Path) -> None:
         folder.mkdir()
@@ -36,8 +37,10 @@ def _material(name: str, folder: Path) -> Path:
         return models.data("resnet18", "test", SAMPLES)
     path = folder / "material" / "inputs.npz"
     path.parent.mkdir()
-    texts = inputs.texts("test", SAMPLES, 12, 40)
-    np.savez(path, *(map(inputs.spoken, texts) if name == "whisper" else texts))
+    if name == "whisper":
+        np.savez(path, *datasets.speech("test")[:SAMPLES])
+    else:
+        np.savez(path, *inputs.texts("test", SAMPLES, 12, 40))
     return path
 
 
@@ -143,6 +146,40 @@ def _write_encoder(model, feeds, folder: Path) -> None:
     _write(module, feeds, ["last_hidden_state"], axes, folder)
 
 
+def _whisper_decoder(folder: Path, material: Path) -> None:
+    """Whisper's decoder without a cache, which gives the scores of the next token alone."""
+    import torch
+    from transformers import WhisperForConditionalGeneration
+
+    model = WhisperForConditionalGeneration.from_pretrained(
+        "openai/whisper-tiny", attn_implementation="eager"
+    )
+
+    def step(ids, sound):
+        out = model.model.decoder(ids, encoder_hidden_states=sound, use_cache=False)
+        return model.proj_out(out.last_hidden_state[:, -1])
+
+    feed = {"input_ids": torch.arange(4)[None], "encoded": torch.zeros(1, 1500, 384)}
+    _write(_module(model, step), [feed], ["logits"], {"input_ids": {1: "tokens"}}, folder)
+
+
+def _text_model(
+    folder: Path, material: Path, source: str, kind: str, names: tuple[str, ...]
+) -> None:
+    """A model from tokens to logits. `kind` names its class in transformers."""
+    import transformers
+
+    model = getattr(transformers, kind).from_pretrained(source, attn_implementation="eager")
+    model.config.use_cache = False
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    encoded = (tokenizer(str(text), return_tensors="pt") for text in np.load(material).values())
+    feeds = [{name: each[name] for name in names} for each in encoded]
+    axes = {name: {0: "batch", 1: "tokens"} for name in names}
+    axes["logits"] = axes["input_ids"] if kind == "AutoModelForCausalLM" else {0: "batch"}
+    module = _module(model, lambda *x: model(**dict(zip(names, x, strict=True))).logits)
+    _write(module, feeds, ["logits"], axes, folder)
+
+
 def _lstm(folder: Path, material: Path) -> None:
     """A two-layer bidirectional LSTM, trained here to read digits row by row."""
     import torch
@@ -186,17 +223,40 @@ EXPORTS = {
     "lstm": _lstm,
     "fp16": _fp16,
 }
+"""One of each kind of model."""
+_OTHER_EXPORTS = {
+    "whisper_decoder": _whisper_decoder,
+    "sentiment": partial(
+        _text_model,
+        source="distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        kind="AutoModelForSequenceClassification",
+        names=("input_ids", "attention_mask"),
+    ),
+    "reranker": partial(
+        _text_model,
+        source="cross-encoder/ms-marco-MiniLM-L6-v2",
+        kind="AutoModelForSequenceClassification",
+        names=("input_ids", "attention_mask", "token_type_ids"),
+    ),
+    "distilgpt2_uncached": partial(
+        _text_model,
+        source="distilbert/distilgpt2",
+        kind="AutoModelForCausalLM",
+        names=("input_ids", "attention_mask"),
+    ),
+}
 
 
 def main() -> None:
+    exporters = EXPORTS | _OTHER_EXPORTS
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", nargs="?", choices=EXPORTS, help="export one in this process")
+    parser.add_argument("name", nargs="?", choices=exporters, help="export one in this process")
     parser.add_argument("paths", nargs="*", type=Path, help="its folder and raw inputs")
     arguments = parser.parse_args()
     if arguments.name:
-        EXPORTS[arguments.name](*arguments.paths)
+        exporters[arguments.name](*arguments.paths)
         return
-    for name in EXPORTS:
+    for name in exporters:
         print(*exported(name), flush=True)
 
 

@@ -9,6 +9,9 @@ import numpy as np
 
 import qanalyze
 from benchmarks import measure, peers, suite
+from benchmarks.scores import FIGURES
+
+NAMES = ("minilm", "resnet18", "mobilenet", "fastestdet", "dinov2", "whisper")
 
 
 def _written(name: str, path: Path, *flags: object) -> measure.Cost:
@@ -16,17 +19,27 @@ def _written(name: str, path: Path, *flags: object) -> measure.Cost:
     return measure.qanalyze("quantize", suite.model(name), "--data", data, "-o", path, *flags)
 
 
-def _cell(name: str, path: Path, speedup: float) -> str:
-    megabytes = path.stat().st_size / 1e6
-    return f"{suite.unseen_qsnr(name, path):.1f} dB, {speedup:.2f}×, {megabytes:.1f} MB"
+def _cells(name: str, paths: list[Path], seconds: float = 4.0) -> list[str]:
+    """The float model's figure, and then each other's figure, dB, speed and size."""
+    figure, samples = FIGURES[name], suite.feeds(name, "unseen")
+    expected = suite.outputs(name, suite.model(name))
+    cells = [f"{figure.name} {figure.text(figure.of(expected))}"]
+    first = next(iter(expected[0]))
+    for path, speedup in zip(paths, suite.speedups(name, paths, seconds), strict=True):
+        found = suite.outputs(name, path)
+        qsnr = suite.qsnr(samples, (y[first] for y in expected), (y[first] for y in found))
+        size = path.stat().st_size / 1e6
+        cells.append(
+            f"{figure.text(figure.of(found))}, {qsnr:.1f} dB, {speedup:.2f}×, {size:.1f} MB"
+        )
+    return cells
 
 
 def against_peers(name: str, folder: Path) -> list[object]:
     ours, plain = folder / f"{name}.onnx", folder / "plain.onnx"
     seconds = _written(name, ours).seconds, _written(name, plain, "--plain", "--force").seconds
     paths = [ours, *(peers.advised(name, tool) for tool in ("onnxruntime", "nncf")), plain]
-    cells = map(_cell, [name] * len(paths), paths, suite.speedups(name, paths, 8))
-    return [name, *cells, "{:.0f} / {:.0f}".format(*seconds)]
+    return [name, *_cells(name, paths, 8), "{:.0f} / {:.0f}".format(*seconds)]
 
 
 def other_schemes(folder: Path) -> Iterator[list[object]]:
@@ -35,7 +48,7 @@ def other_schemes(folder: Path) -> Iterator[list[object]]:
         _written(name, ours, "--scheme", scheme, "--save-recipe", recipe)
         _written(name, plain, "--scheme", scheme, "--plain", "--force")
         measure.qanalyze("quantize", suite.model(name), "--recipe", recipe, "-o", again)
-        cells = map(_cell, [name] * 2, [ours, plain], suite.speedups(name, [ours, plain]))
+        cells = _cells(name, [ours, plain])
         same = "yes" if ours.read_bytes() == again.read_bytes() else "no"
         yield [f"{name}, `{scheme}`", *cells, recipe.stat().st_size / 1e6, same]
 
@@ -56,15 +69,16 @@ def bench(name: str, folder: Path) -> list[object]:
 
 
 def main() -> None:
-    names = sys.argv[1:] or suite.NAMES
+    names = sys.argv[1:] or NAMES
+    makers = "qanalyze", "onnxruntime", "NNCF", "`--plain`"
     with tempfile.TemporaryDirectory() as work:
         folder = Path(work)
         measure.print_table(
-            ["model", "qanalyze", "onnxruntime", "NNCF", "`--plain`", "seconds, default / plain"],
+            ["model", "float", *makers, "seconds, default / plain"],
             (against_peers(name, folder) for name in names),
         )
         measure.print_table(
-            ["model", "qanalyze", "`--plain`", "recipe MB", "same file from it"],
+            ["model", "float", "qanalyze", "`--plain`", "recipe MB", "same file from it"],
             other_schemes(folder),
         )
         measure.print_table(

@@ -11,7 +11,7 @@ import onnx
 import onnxruntime as ort
 from onnx import helper
 
-from benchmarks import inputs, measure, models
+from benchmarks import datasets, inputs, measure, models
 from benchmarks.cache import cached, peer_python
 
 WINDOW = 256
@@ -158,8 +158,8 @@ def _recordings(folder: Path) -> None:
     """Phrases between pauses, in Silero's frames: 64 values of context, and 512 new ones."""
     folder.mkdir()
     random = np.random.default_rng(0)
-    for number, phrase in enumerate(inputs.texts("calib", 8, 6, 12)):
-        wave = np.concatenate([np.zeros(8000), inputs.spoken(phrase), np.zeros(8000)])
+    for number, clip in enumerate(datasets.speech("calib")[:8]):
+        wave = np.concatenate([np.zeros(8000), clip[: 3 * datasets.SPEECH_RATE], np.zeros(8000)])
         wave = (wave * random.uniform(0.2, 1) + random.normal(0, 0.003, wave.size)).astype("f4")
         frames = np.lib.stride_tricks.sliding_window_view(wave, 576)[::512]
         np.savez(folder / f"{number}.npz", input=frames, sr=np.array(16000))

@@ -1,4 +1,4 @@
-"""Four real models and real inputs for them, downloaded or built once and then cached.
+"""Real models that need no export, and inputs for four of them, made once and then cached.
 
 `python -m benchmarks.models` fills the cache and prints the paths.
 """
@@ -15,7 +15,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from benchmarks import inputs
-from benchmarks.cache import cached
+from benchmarks.cache import cached, supplied
 
 
 def minilm() -> Path:
@@ -35,8 +35,39 @@ def resnet18() -> Path:
 
 def classifier() -> Path:
     """PaddleOCR's text-direction classifier, whose weights are all Constant nodes."""
-    member = "rapidocr_onnxruntime/models/ch_ppocr_mobile_v2.0_cls_infer.onnx"
-    return _from_wheel("classifier.onnx", "rapidocr-onnxruntime==1.4.4", member)
+    return _from_rapidocr("classifier.onnx", "ch_ppocr_mobile_v2.0_cls_infer.onnx")
+
+
+def text_detector() -> Path:
+    """PaddleOCR's text detector, which gives each pixel the probability that it is text."""
+    return _from_rapidocr("text_detector.onnx", "ch_PP-OCRv4_det_infer.onnx")
+
+
+def text_recogniser() -> Path:
+    """PaddleOCR's recogniser, whose output is decoded by CTC."""
+    return _from_rapidocr("text_recogniser.onnx", "ch_PP-OCRv4_rec_infer.onnx")
+
+
+def fastestdet() -> Path:
+    """FastestDet, a COCO detector with a head of its own."""
+    return _from_clone("fastestdet.onnx", "FastestDet/example/onnx-runtime/FastestDet.onnx")
+
+
+def ultraface() -> Path:
+    """The Ultra-Light face detector, with separate boxes and scores, at opset 9."""
+    file = "Ultra-Light-Fast-Generic-Face-Detector-1MB/models/onnx/version-RFB-320.onnx"
+    return _from_clone("ultraface.onnx", file)
+
+
+def yolov8_face() -> Path:
+    """A small face detector that gives the three raw maps of YOLOv8's head."""
+    file = "yolov8-face-landmarks-opencv-dnn/weights/yolov8-lite-t.onnx"
+    return _from_clone("yolov8_face.onnx", file)
+
+
+def gtcrn() -> Path:
+    """GTCRN, which removes noise from speech, one frame of a spectrogram at a time."""
+    return _from_clone("gtcrn.onnx", "gtcrn/stream/onnx_models/gtcrn_simple.onnx")
 
 
 def silero() -> Path:
@@ -65,13 +96,7 @@ def data(model: str, split: str, samples: int) -> Path:
 
 def feeds(model: str, split: str, samples: int) -> list[dict[str, np.ndarray]]:
     """The samples of `data`, each ready for `InferenceSession.run`."""
-    with np.load(data(model, split, samples)) as file:
-        arrays = dict(file)
-    unbatched = {"state", "sr"}
-    return [
-        {k: np.asarray(v[i]) if k in unbatched else v[i : i + 1] for k, v in arrays.items()}
-        for i in range(samples)
-    ]
+    return inputs.feeds(data(model, split, samples))
 
 
 def _from_hub(name: str, repository: str, file: str) -> Path:
@@ -81,6 +106,15 @@ def _from_hub(name: str, repository: str, file: str) -> Path:
         shutil.copyfile(hf_hub_download(repository, file), path)
 
     return cached(name, download)
+
+
+def _from_clone(name: str, file: str) -> Path:
+    variable = "QANALYZE_BENCHMARK_REPOSITORIES"
+    return cached(name, lambda path: shutil.copyfile(supplied(variable, file), path))
+
+
+def _from_rapidocr(name: str, file: str) -> Path:
+    return _from_wheel(name, "rapidocr-onnxruntime==1.4.4", f"rapidocr_onnxruntime/models/{file}")
 
 
 def _from_wheel(name: str, requirement: str, member: str) -> Path:

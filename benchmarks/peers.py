@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from benchmarks import measure, models, suite
+from benchmarks import inputs, measure, models, suite
 from benchmarks.cache import cached, peer_python
 
 CALIBRATION_SAMPLES = 32
@@ -42,7 +42,7 @@ def advised(name: str, tool: str) -> Path:
     """A model of the suite, quantized by "onnxruntime" or "nncf" as that tool's manual advises."""
 
     def make(path: Path) -> None:
-        job = f"{tool}_{'transformer' if name in suite.TRANSFORMERS else 'advised'}"
+        job = f"{tool}_{'transformer' if suite.WORKLOADS[name].transformer else 'advised'}"
         source, data = suite.model(name), suite.data(name, "calib")
         measure.run(peer_python(), "-m", "benchmarks.peers", job, source, data, path)
 
@@ -69,19 +69,13 @@ class _Reader:
     """A stacked .npz as an onnxruntime CalibrationDataReader."""
 
     def __init__(self, data: Path) -> None:
-        self._feeds = iter(_feeds(data))
+        self._feeds = iter(inputs.feeds(data))
 
     def get_next(self) -> dict[str, np.ndarray] | None:
         return next(self._feeds, None)
 
     def __iter__(self):
         return self._feeds
-
-
-def _feeds(data: Path) -> list[dict[str, np.ndarray]]:
-    arrays = dict(np.load(data))
-    count = len(next(iter(arrays.values())))
-    return [{name: array[i : i + 1] for name, array in arrays.items()} for i in range(count)]
 
 
 def _load(source: Path, opset: int = 0, least: int = 0) -> onnx.ModelProto:
@@ -136,7 +130,7 @@ def _nncf_static(source: Path, data: Path, target: Path) -> None:
     import nncf
 
     model = _load(source, 13, least=2)  # NNCF fails on a Cast of a scalar initializer
-    feeds = _feeds(data)
+    feeds = inputs.feeds(data)
     kind = nncf.ModelType.TRANSFORMER if "attention_mask" in feeds[0] else None
     result = nncf.quantize(model, nncf.Dataset(feeds), subset_size=len(feeds), model_type=kind)
     onnx.save(result, target)
@@ -175,7 +169,7 @@ def _advised(source: Path, data: Path, target: Path, transformer: bool = False) 
 def _nncf_advised(source: Path, data: Path, target: Path, transformer: bool = False) -> None:
     import nncf
 
-    feeds, kind = _feeds(data), nncf.ModelType.TRANSFORMER if transformer else None
+    feeds, kind = inputs.feeds(data), nncf.ModelType.TRANSFORMER if transformer else None
     model = _folded(source, target)
     onnx.save(
         nncf.quantize(model, nncf.Dataset(feeds), subset_size=len(feeds), model_type=kind), target
@@ -187,7 +181,7 @@ def _qnn(source: Path, data: Path, target: Path) -> None:
     from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
 
     model = _load(source, 13)
-    for given, array in zip(model.graph.input, _feeds(data)[0].values(), strict=True):
+    for given, array in zip(model.graph.input, inputs.feeds(data)[0].values(), strict=True):
         given.type.tensor_type.ClearField("shape")
         for size in array.shape:
             given.type.tensor_type.shape.dim.add(dim_value=size)

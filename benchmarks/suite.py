@@ -1,4 +1,4 @@
-"""Five real models for quantizers to compete on, with calibration and test data for each.
+"""Real models for quantizers to compete on, each with its task and its data.
 
 `python -m benchmarks.suite` fills the cache. Exporting needs torch, transformers and timm in the
 interpreter that `benchmarks.cache.peer_python` names.
@@ -8,52 +8,135 @@ import argparse
 import tempfile
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime as ort
 
-from benchmarks import exports, inputs, measure, models
+from benchmarks import datasets, decode, exports, inputs, measure, models
 from benchmarks.cache import cached, peer_python
+from benchmarks.inputs import Arrays
 
-NAMES = ("minilm", "resnet18", "mobilenet", "dinov2", "whisper")
-TRANSFORMERS = ("minilm", "dinov2", "whisper")
-SAMPLES = {"calib": 64, "test": 32}
-_LONG_SAMPLES = {"calib": 16, "test": 8}
-"""Of Whisper, which takes 30 seconds of sound at a time."""
-Runner = Callable[[dict[str, np.ndarray]], np.ndarray]
+TEST_SAMPLES = 32
+Runner = Callable[[Arrays], np.ndarray]
 Runtime = Callable[[Path], Runner]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A float model, what it is for, and its data."""
+
+    model: Callable[[], Path]
+    task: str
+    """As `--task` names it."""
+    inputs: Callable[[str, int], Arrays]
+    """From a split and a number of samples."""
+    unseen: int
+    """The number of samples that the task's figure is measured on."""
+    transformer: bool = False
+    """The peers advise other settings for transformers."""
+    decode: Callable[[Arrays], np.ndarray] | None = None
+    calibration: int = datasets.CALIBRATION_SAMPLES
+
+
+def _exported(name: str) -> Callable[[], Path]:
+    return lambda: exports.exported(name)[0]
+
+
+def _spectrograms(split: str, samples: int) -> Arrays:
+    with tempfile.TemporaryDirectory() as work:
+        path = Path(work) / "waves.npz"
+        np.savez(path, *datasets.speech(split)[:samples])
+        measure.run(peer_python(), "-m", "benchmarks.suite", path)
+        return dict(np.load(path))
+
+
+_pixel_values = partial(inputs.photographs, name="pixel_values")
+WORKLOADS = {
+    "minilm": Workload(models.minilm, "embedding", inputs.sentences, 800, transformer=True),
+    "resnet18": Workload(models.resnet18, "classification", inputs.photographs, 436),
+    "mobilenet": Workload(_exported("mobilenet"), "classification", _pixel_values, 436),
+    "fastestdet": Workload(
+        models.fastestdet, "detection", inputs.scenes, 128, decode=decode.fastestdet
+    ),
+    "dinov2": Workload(_exported("dinov2"), "embedding", _pixel_values, 128, transformer=True),
+    "whisper": Workload(
+        _exported("whisper"), "signal", _spectrograms, 8, transformer=True, calibration=12
+    ),
+    "classifier": Workload(models.classifier, "classification", inputs.text_lines, 32),
+    "sentiment": Workload(
+        _exported("sentiment"), "classification", inputs.reviews, 256, transformer=True
+    ),
+    "ultraface": Workload(
+        models.ultraface,
+        "detection",
+        partial(inputs.portraits, name="input", size=(320, 240), centred=True),
+        188,
+        calibration=32,
+    ),
+    "yolov8_face": Workload(
+        models.yolov8_face,
+        "detection",
+        partial(inputs.portraits, name="images", size=(640, 640), centred=False),
+        128,
+        decode=decode.yolov8_face,
+        calibration=16,
+    ),
+    "reranker": Workload(
+        _exported("reranker"), "ranking", inputs.sentence_pairs, 400, transformer=True
+    ),
+    "distilgpt2": Workload(
+        _exported("distilgpt2_uncached"), "language", inputs.openings, 200, transformer=True
+    ),
+    "text_recogniser": Workload(
+        models.text_recogniser, "transcription", inputs.printed_phrases, 200
+    ),
+    "text_detector": Workload(
+        models.text_detector, "segmentation", inputs.captioned_photographs, 200
+    ),
+    "gtcrn": Workload(
+        models.gtcrn, "signal", lambda *part: inputs.noisy_speech(models.gtcrn(), *part), 320
+    ),
+}
 
 
 def model(name: str) -> Path:
     """The float model."""
-    return models.MODELS[name]() if name in models.MODELS else exports.exported(name)[0]
+    return WORKLOADS[name].model()
 
 
 def data(name: str, split: str) -> Path:
-    """A stacked .npz of real inputs. "calib" and "test" share no source material."""
-    if name in models.MODELS:
-        return models.data(name, split, SAMPLES[split])
+    """A stacked .npz of real inputs.
 
-    def photographs(path: Path) -> None:
-        images = np.load(models.data("resnet18", split, SAMPLES[split]))["input"]
-        np.savez(path, pixel_values=images)
+    `split` is "calib", or "unseen", which shares no source material with it, or "test", which is
+    the first TEST_SAMPLES of "unseen".
+    """
+    workload = WORKLOADS[name]
+    source, samples = {
+        "calib": ("calib", workload.calibration),
+        "test": ("test", min(workload.unseen, TEST_SAMPLES)),
+        "unseen": ("test", workload.unseen),
+    }[split]
 
-    def speech(path: Path) -> None:
-        texts = inputs.texts(split, _LONG_SAMPLES[split], 12, 70)
-        np.savez(path, *map(inputs.spoken, texts))
-        measure.run(peer_python(), "-m", "benchmarks.suite", path)
+    def make(path: Path) -> None:
+        arrays = workload.inputs(source, samples)
+        if (found := len(next(iter(arrays.values())))) < samples:
+            raise SystemExit(
+                f"{name} needs {samples} samples for {split!r}, and the data sets give {found}. "
+                "docs/benchmarks.md says what they hold."
+            )
+        np.savez(path, **arrays)
 
-    return cached(f"{name}_{split}.npz", speech if name == "whisper" else photographs)
+    return cached(f"{name}_{split}.npz", make)
 
 
-def feeds(name: str, split: str) -> list[dict[str, np.ndarray]]:
+def feeds(name: str, split: str) -> list[Arrays]:
     """The samples of `data`, one at a time."""
-    arrays = dict(np.load(data(name, split)))
-    count = len(next(iter(arrays.values())))
-    return [{key: array[i : i + 1] for key, array in arrays.items()} for i in range(count)]
+    return inputs.feeds(data(name, split))
 
 
 def session(path: Path | bytes) -> ort.InferenceSession:
@@ -69,18 +152,30 @@ def in_onnxruntime(path: Path | bytes) -> Runner:
     return lambda feed: running.run(None, feed)[0]
 
 
+def outputs(name: str, path: Path) -> list[Arrays]:
+    """A model's outputs by name, for each unseen sample."""
+    running = session(path)
+    names = [output.name for output in running.get_outputs()]
+    results = (running.run(None, feed) for feed in feeds(name, "unseen"))
+    return [dict(zip(names, result, strict=True)) for result in results]
+
+
+def qsnr(
+    samples: list[Arrays], expected: Iterable[np.ndarray], found: Iterable[np.ndarray]
+) -> float:
+    """Of one output over the samples, without padding."""
+    signal = noise = 0.0
+    for feed, x, y in zip(samples, expected, found, strict=True):
+        kept = feed["attention_mask"] != 0 if "attention_mask" in feed else ...
+        signal += np.sum(x[kept].astype(np.float64) ** 2)
+        noise += np.sum((x[kept].astype(np.float64) - y[kept]) ** 2)
+    return float(10 * np.log10(signal / noise))
+
+
 def unseen_qsnr(name: str, other: Path | bytes, runtime: Runtime = in_onnxruntime) -> float:
     """Of the first output on the test data, without padding."""
-
-    def outputs(run: Runner) -> np.ndarray:
-        parts = ((run(feed), feed.get("attention_mask")) for feed in feeds(name, "test"))
-        return np.concatenate([y if mask is None else y[mask != 0] for y, mask in parts])
-
-    expected = cached(
-        f"{name}_expected.npy", lambda p: np.save(p, outputs(in_onnxruntime(model(name))))
-    )
-    x, y = np.load(expected).astype(np.float64), outputs(runtime(other))
-    return float(10 * np.log10(np.sum(x**2) / np.sum((x - y) ** 2)))
+    samples = feeds(name, "test")
+    return qsnr(samples, map(in_onnxruntime(model(name)), samples), map(runtime(other), samples))
 
 
 def speedups(
@@ -99,7 +194,7 @@ def speedups(
     return (least[0] / least[1:]).tolist()
 
 
-def median_seconds(path: Path, feed: dict[str, np.ndarray]) -> float:
+def median_seconds(path: Path, feed: Arrays) -> float:
     """Of a plain timing loop."""
     running = session(path)
     return float(np.median(timeit.repeat(lambda: running.run(None, feed), number=1, repeat=30)[5:]))
@@ -130,8 +225,8 @@ def main() -> None:
     if waves := parser.parse_args().waves:
         _to_spectrograms(waves)
         return
-    for name in NAMES:
-        print(model(name), data(name, "calib"), data(name, "test"), flush=True)
+    for name in WORKLOADS:
+        print(model(name), data(name, "calib"), data(name, "unseen"), flush=True)
 
 
 if __name__ == "__main__":

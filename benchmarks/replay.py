@@ -1,0 +1,55 @@
+"""Lets qanalyze judge many subsets of the same samples at the cost of running each sample once.
+
+Within `remembered_runs`, a session is opened once for each graph, weights and settings, and run
+once for each feed. A repeated run returns a copy of what onnxruntime returned the first time, so
+qanalyze's own code sees the same outputs as without this module.
+"""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+
+from qanalyze.execute.runtime import Runtime
+
+
+class _RememberingSession:
+    def __init__(self, session, weights: Mapping[str, object]) -> None:
+        self._session, self._results = session, {}
+        self._weights = weights  # the session reads them in place
+
+    def __getattr__(self, name: str):
+        return getattr(self._session, name)
+
+    def run(self, names: list[str], feed: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        key = tuple(names), _digest(feed)
+        if key not in self._results:
+            self._results[key] = [array.copy() for array in self._session.run(names, feed)]
+        return [array.copy() for array in self._results[key]]
+
+
+@contextmanager
+def remembered_runs() -> Iterator[None]:
+    """For models without random nodes. Every output is held in memory until the block ends."""
+    sessions, opened = {}, Runtime.session
+
+    def session(runtime: Runtime, model: bytes, weights: Mapping, **settings: bool):
+        arrays = {name: value.numpy() for name, value in weights.items()}
+        key = runtime, hashlib.sha256(model).digest(), _digest(arrays), tuple(settings.items())
+        if key not in sessions:
+            real = opened(runtime, model, weights, **settings)
+            sessions[key] = _RememberingSession(real, weights)
+        return sessions[key]
+
+    with mock.patch.object(Runtime, "session", session):
+        yield
+
+
+def _digest(arrays: Mapping[str, np.ndarray]) -> bytes:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(np.ascontiguousarray(array))
+    return digest.digest()
