@@ -156,7 +156,8 @@ def _whisper_decoder(folder: Path, material: Path) -> None:
     )
 
     def step(ids, sound):
-        out = model.model.decoder(ids, encoder_hidden_states=sound, use_cache=False)
+        mask = torch.ones_like(ids)  # without one, transformers runs an operator that ONNX lacks
+        out = model.model.decoder(ids, mask, encoder_hidden_states=sound, use_cache=False)
         return model.proj_out(out.last_hidden_state[:, -1])
 
     feed = {"input_ids": torch.arange(4)[None], "encoded": torch.zeros(1, 1500, 384)}

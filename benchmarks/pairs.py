@@ -18,7 +18,6 @@ OURS = {
     "plain": ("--plain",),
     "per-tensor": ("--plain", "--scheme", "int8-per-tensor"),
     "w8": ("--plain", "--scheme", "w8"),
-    "w4": ("--plain", "--scheme", "w4"),
     "w4a8": ("--plain", "--scheme", "w4a8"),
     "full-int8": ("--target", "full-int8"),
 }
@@ -29,11 +28,11 @@ FORMS = {
     "sentiment": ("onnxruntime", "per-tensor"),
     "fastestdet": ("default", "onnxruntime", "nncf", "w8", "full-int8", "w4a8"),
     "ultraface": ("default", "onnxruntime", "nncf", "w4a8"),
-    "yolov8_face": ("w8", "onnxruntime"),
-    "minilm": ("default", "published", "nncf", "w4", "w4a8"),
+    "yolov8_face": ("onnxruntime",),
+    "minilm": ("default", "published", "nncf", "w4a8"),
     "reranker": ("default", "onnxruntime", "w4a8"),
-    "distilgpt2": ("w8", "w4", "onnxruntime"),
-    "text_recogniser": ("default", "onnxruntime", "w8"),
+    "distilgpt2": ("w8", "onnxruntime"),
+    "text_recogniser": ("default", "onnxruntime", "w4a8"),
     "text_detector": ("default", "onnxruntime", "nncf", "w4a8"),
     "gtcrn": ("default", "w8", "plain", "w4a8"),
 }

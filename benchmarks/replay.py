@@ -9,10 +9,15 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from unittest import mock
+from weakref import WeakKeyDictionary
 
 import numpy as np
+import onnxruntime as ort
 
 from qanalyze.execute.runtime import Runtime
+
+_WEIGHT_DIGESTS: WeakKeyDictionary[ort.OrtValue, bytes] = WeakKeyDictionary()
+"""A large model gets its weights as inputs of every run, and they are hashed only once."""
 
 
 class _RememberingSession:
@@ -36,8 +41,7 @@ def remembered_runs() -> Iterator[None]:
     sessions, opened = {}, Runtime.session
 
     def session(runtime: Runtime, model: bytes, weights: Mapping, **settings: bool):
-        arrays = {name: value.numpy() for name, value in weights.items()}
-        key = runtime, hashlib.sha256(model).digest(), _digest(arrays), tuple(settings.items())
+        key = runtime, hashlib.sha256(model).digest(), _digest(weights), tuple(settings.items())
         if key not in sessions:
             real = opened(runtime, model, weights, **settings)
             sessions[key] = _RememberingSession(real, weights)
@@ -47,9 +51,15 @@ def remembered_runs() -> Iterator[None]:
         yield
 
 
-def _digest(arrays: Mapping[str, np.ndarray]) -> bytes:
-    digest = hashlib.sha256()
-    for name, array in sorted(arrays.items()):
-        digest.update(f"{name} {array.dtype} {array.shape}".encode())
-        digest.update(np.ascontiguousarray(array))
-    return digest.digest()
+def _digest(values: Mapping[str, np.ndarray | ort.OrtValue]) -> tuple[tuple[str, bytes], ...]:
+    return tuple((name, _value_digest(value)) for name, value in sorted(values.items()))
+
+
+def _value_digest(value: np.ndarray | ort.OrtValue) -> bytes:
+    if isinstance(value, np.ndarray):
+        digest = hashlib.sha256(f"{value.dtype} {value.shape}".encode())
+        digest.update(np.ascontiguousarray(value))
+        return digest.digest()
+    if value not in _WEIGHT_DIGESTS:
+        _WEIGHT_DIGESTS[value] = _value_digest(value.numpy())
+    return _WEIGHT_DIGESTS[value]

@@ -154,8 +154,10 @@ def _captions_found(outputs: Outputs) -> float:
     right, found = [], []
     labelled = inputs.captioned("test", len(outputs))
     for mask, (_, boxes) in zip(_first(outputs)[:, 0] > 0.3, labelled, strict=True):
-        regions, count = ndimage.label(mask)
-        centres = ndimage.center_of_mass(mask, regions, range(1, count + 1))
+        regions, _ = ndimage.label(mask)
+        areas = np.bincount(regions[mask])
+        large = np.flatnonzero(areas >= 40)  # PaddleOCR also drops specks
+        centres = [np.argwhere(regions == region).mean(0) for region in large]
         points = np.reshape(centres, (-1, 1, 2))[..., ::-1]
         inside = ((boxes[:, :2] <= points) & (points < boxes[:, 2:])).all(2)
         right.extend(inside.any(1))
