@@ -78,15 +78,17 @@ def _check_task(flag: str, name: object) -> object:
 class RunOptions(TypedDict, total=False):
     """Of every command that runs a model."""
 
-    samples: Annotated[Int, _run("Use at most this many samples.", "N", int)]
+    samples: Annotated[Int, _run("Draw at most this many from all over the data.", "N", int)]
     batch_size: Annotated[Int, _run("Samples in each run. Default: 1.", "N", int)]
-    seed: Annotated[int, _run("For random inputs. Default: 0.", "N", int, 0)]
+    seed: Annotated[int, _run("For --samples, and random inputs. Default: 0.", "N", int, 0)]
     shape: Annotated[
         Shapes, _run("Fix open dimensions: name:1x3x224x224.", "SPEC", repeatable=True)
     ]
     mask: Annotated[Text, _run("The padding input, or none. Default: attention_mask.", "INPUT")]
     resize: Annotated[Text, _run("Fit images by stretch, letterbox or crop.", "MODE")]
-    pixel_scale: Annotated[Float, _run("Divide pixels by this. Default: 255.", "X", float)]
+    pixel_scale: Annotated[
+        Float, _run("Divide pixels by this. Default: as the model shows.", "X", float)
+    ]
     mean: Annotated[Channels, _run("Then subtract this: one number, or r,g,b.", "X")]
     std: Annotated[Channels, _run("Then divide by this: one number, or r,g,b.", "X")]
     bgr: Annotated[bool, _run("Feed blue first.", default=False)]

@@ -92,6 +92,11 @@ def run(
     if 0 < verdict.samples < context.data.samples:
         seen = context.data.samples - verdict.samples
         notes.append(f"{seen:,} of the samples also set the ranges. The verdict leaves them out.")
+    elif verdict.headline is not None and verdict.headline.estimated:
+        notes.append(
+            "The samples are too few to grade by counting, so the verdict's figure is estimated "
+            "from the float model's margins. The table has the count."
+        )
     missed = None
     if max_drop is not None:
         missed = _missed(scores[0], max_drop, verdict) or disagreement(
@@ -196,10 +201,11 @@ def _changed(columns: Columns, data: Dataset) -> list[Changed]:
     flips = columns.get("flips", np.zeros(len(distances)))
     order = np.lexsort((-distances, -flips))[:_KEPT_SAMPLES]
     keys = [field.name for field in fields(Changed) if field.name in columns]
+    numbered = columns | {"sample": data.original_positions[columns["sample"]]}
     return [
         Changed(
             file=data.sample_name(int(columns["sample"][row])),
-            **{key: columns[key][row].item() for key in keys if not np.isnan(columns[key][row])},
+            **{key: numbered[key][row].item() for key in keys if not np.isnan(columns[key][row])},
         )
         for row in order
         if distances[row] > 0 or flips[row]

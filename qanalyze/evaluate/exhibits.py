@@ -55,9 +55,11 @@ class Exhibits:
             qsnr = _qsnr(one, other, tensor)
             if qsnr == np.inf or (len(worst) == MOST_SAMPLES and qsnr >= worst[-1].qsnr):
                 continue
-            sample = WorstSample(index=index, file=self._context.data.sample_name(index), qsnr=qsnr)
+            data = self._context.data
+            place = int(data.original_positions[index])
+            sample = WorstSample(index=place, file=data.sample_name(index), qsnr=qsnr)
             if self._with_content:
-                feed = self._context.data.part(batch, slice(row, row + 1)).feed
+                feed = data.part(batch, slice(row, row + 1)).feed
                 sample = replace(
                     sample,
                     input=self._input(feed, real),

@@ -40,10 +40,9 @@ def objections(kind: type[Task], sums: TaskSums, columns: Columns) -> Iterator[s
     ruined = _ruined_samples(by_sample)
     is_group = ruined.sum() >= max(_LEAST_GROUP, _LEAST_SHARE * len(ruined))
     if is_group and not _vouches(kind, sums, columns, "good"):
-        first = columns["sample"][ruined][0]
         yield (
             f"{ruined.sum():,} of all {len(ruined):,} samples keep under {DEGRADED_DB:g} dB in "
-            f"{sums.output!r}, such as sample {first}"
+            f"{sums.output!r}"
         )
 
 

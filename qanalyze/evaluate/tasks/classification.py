@@ -266,6 +266,9 @@ class Classification(Task):
         # What was counted overrules an estimate that it contradicts.
         kept = float(np.clip(1 - flips, counted.low or 0, counted.high or 1))
         bounds = metrics.share_interval(kept * count, count, metrics.Z_BOUND)
+        # Where every sample was counted and the bounds allow that count, it is the plainer figure.
+        if sizes[0] == sizes[1] and bounds[0] <= counted.value <= bounds[1]:
+            kept = counted.value
         return cls.limits.headline(counted.output, kept, bounds, estimated=kept != counted.value)
 
 
