@@ -112,6 +112,12 @@ def qsnr(x, y):
         return np.inf if np.array_equal(x, y) else 10 * np.log10((x @ x) / ((x - y) @ (x - y)))
 
 
+def varying_qsnr(x, y, every=None):
+    """Of what varies: without the mean of `every` float sample, by default that of `x`."""
+    mean = np.mean(np.asarray(x if every is None else every, np.float64), 0)
+    return qsnr(np.asarray(x) - mean, np.asarray(y) - mean)
+
+
 def output_qsnr(one, other, data, name="y", optimized=False):
     return qsnr(tensors(one, data, [name])[name], tensors(other, data, [name], optimized)[name])
 

@@ -51,3 +51,16 @@ def test_stored_shards_still_merge():
     whole = qanalyze.load_result(FOLDER / "stats_result_v1.json")
     assert merged.output_qsnr == pytest.approx(whole.output_qsnr, abs=1e-6)
     assert merged.nodes[0].overflow_acc == whole.nodes[0].overflow_acc > 0
+
+
+def test_shards_with_a_verdict_but_no_task_merge_without_a_grade():
+    merged = qanalyze.merge(sorted(FOLDER.glob("shard?_result_v1_verdict.json"))).verdict
+    whole = qanalyze.load_result(FOLDER / "stats_result_v1_verdict.json").verdict
+    assert (merged.grade, merged.qsnr) == ("unknown", pytest.approx(whole.qsnr))
+    assert merged.metrics[0] == whole.metrics[0]
+
+
+def test_a_stored_verdict_reads_as_it_did(run):
+    shown = run("show", FOLDER / "validate_result_v1_verdict.json").stdout
+    assert shown.startswith("Good: 100% of top-1 answers kept (")
+    assert run("show", FOLDER / "stats_result_v1_verdict.json", "--fail-below", 20).exit_code == 0

@@ -84,6 +84,7 @@ class Judge(Observer[VerdictSums]):
         self.exhibits: Exhibits | None = None
         """Set it to keep the worst samples."""
         self._unseen = np.ones(context.data.source_samples, bool)
+        self._in_unseen_stream = self._unseen.copy()
         self._integers = [name for name in reading.decision.integers if name in has]
         names = [*(tensor.name for tensor in self._tensors), *self._integers]
         names += [name for observed in self._tasks for name in observed.reads]
@@ -143,14 +144,13 @@ class Judge(Observer[VerdictSums]):
         expected, found, simulated = (
             dict(zip(self._names, values[at:end:each], strict=True)) for at in (1, 2, each - 1)
         )
-        step, is_unseen = frame.batch.step, bool(self._unseen[frame.batch.first])
+        is_unseen = bool(self._unseen[frame.batch.first])
         sums.samples += frame.batch.size * is_unseen
-        sums.streams += step is not None and not step.index and bool(self._context.options.states)
         if failure := next((x for x in found.values() if isinstance(x, QAnalyzeError)), None):
             sums.failure = sums.failure or str(failure)
             return
         found = dict(in_float_order(frame, self._reading.decision.ordered, expected, found))
-        if is_unseen or step is not None:
+        if self._in_unseen_stream[frame.batch.first]:
             self._add_errors(sums, frame, expected, found, is_unseen=is_unseen)
         if is_unseen:
             self._add_integers(sums, frame, expected, found)
@@ -241,6 +241,8 @@ class Judge(Observer[VerdictSums]):
             sums.merge(run(part, [self], "Judging")[self])
         is_whole = data.samples == context.data.samples
         sums.void = _RANDOM if data.random else _BLANK if is_whole and data.is_blank else None
+        if context.options.states and (steps := context.data.steps) is not None:
+            sums.streams = sum(not steps[at].index for at in np.flatnonzero(self._in_unseen_stream))
         sums.untaken = list(_untaken(context))
         is_shard = context.given.get("shard") is not None
         if not (only_unseen or is_shard) and (others := self._to_borrow(parts, sums)) is not None:
@@ -259,10 +261,11 @@ class Judge(Observer[VerdictSums]):
         if part is not None and self._vendor is not None and self._vendor.is_simulator:
             most = max(1, _MOST_SIMULATED * len(part) // part.samples)
             part = part.subset(range(min(most, len(part)))) if part.steps else thinned(part, most)
-        self._unseen[:] = False
+        self._unseen[:] = self._in_unseen_stream[:] = False
         if part is None:
             return [] if only_unseen else [data]
         self._unseen[part.sample_positions] = True
+        self._in_unseen_stream[part.from_the_start().sample_positions] = True
         if only_unseen or not any(observed.needs_every_sample for observed in self._tasks):
             read = {graph for observer in observers for graph, _ in observer.keys}
             runs_anyway = read >= {graph for graph, _ in self._keys} and part.has_whole_batches

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Self
 
+import numpy as np
+
 from qanalyze.evaluate.drift import StepSums, add_steps
 from qanalyze.evaluate.exhibits import worst_of
 from qanalyze.evaluate.tasks.columns import SampleColumns
@@ -37,7 +39,7 @@ class TaskSums:
 
     def add_columns(self, tensor: str, energies: Array) -> None:
         """Add more samples' energies. Columns whose number changes are no columns."""
-        known = self.by_column.get(tensor, 0 * energies)
+        known = self.by_column.get(tensor, np.zeros_like(energies))
         self.by_column[tensor] = known + energies if known.shape == energies.shape else known[:0]
 
     def merge(self, other: Self) -> None:

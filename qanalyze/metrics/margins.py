@@ -4,21 +4,30 @@ An answer flips when the noise on a rival's score is greater than the answer's m
 float model's margins are known on every sample, and the noise on the unseen ones. So the noise of
 each unseen sample is tried on the margins of every sample. Each close call then counts by its
 chance of flipping, and not as all or nothing.
+
+Close calls are still few. But margins near zero are about evenly spread, so twice the noise flips
+twice as many answers. The noise is therefore magnified until a fair number of samples take part,
+and the share is divided by the same factor. That stops where it would contradict the plain
+estimate, as when some classes are exact look-alikes.
 """
 
 import numpy as np
 
 from qanalyze.metrics.figures import Array
+from qanalyze.metrics.task import share_interval
 
 RIVALS = 24
 """The classes after the first whose margins are kept."""
 _GAIN_OVER_COUNTING = 3.4
 """For normal noise, chances vary this many times less than the flips that they stand for."""
-_LEAST_NOISE_ROWS = 8
 _MARGINS_PER_NOISE = 8
 """More margins than this for each unseen sample add no evidence."""
-_SAFE_HEADROOM = 4.0
-"""Beyond this ratio of the least margin to the greatest noise, less noise is further evidence."""
+_MAGNIFIED = (1.4, 2.0, 2.8, 4.0, 5.6)
+_MOST_FLIPS = 0.25
+"""Beyond this share, flips no longer grow in proportion to the noise."""
+_AGREEING = 1.3
+"""In standard errors: how far under the plain estimate a magnified one may lie."""
+_EXACT = 1e6
 
 
 def margins(x: Array, y: Array) -> Array:
@@ -46,26 +55,36 @@ def estimate_flips(
     """
     leads = np.split(every, 2, 1)[0]
     noise = _noise(*np.split(unseen, 2, 1))
+    count = _GAIN_OVER_COUNTING * min(samples, _MARGINS_PER_NOISE * unseen_samples)
+    best = share, evidence = _flips(leads, noise, count, unseen_samples)
+    least = share_interval(share * evidence, evidence, _AGREEING)[0]
+    for factor in _MAGNIFIED:
+        share, evidence = _flips(leads, factor * noise, count, unseen_samples)
+        if share > _MOST_FLIPS or share / factor < least:
+            return best
+        best = share / factor, evidence * factor
+    if share > 0:
+        return best
+    # Even the magnified noise flips nothing, so the evidence grows with the room that is left.
+    room = leads[:, 0].min() / np.abs(noise).max() if noise.any() else _EXACT
+    return 0.0, count * max(_MAGNIFIED[-1], float(room))
+
+
+def _flips(leads: Array, noise: Array, most: float, least: float) -> tuple[float, float]:
+    """The share that flips over every pair of a margin and a noise, and its effective count."""
     # Noise may as well have the other sign, unless it is what made an outsider win.
     mirrored = np.where(np.isinf(noise), noise, -noise)
     flips = np.mean([[(leads < -row).any(1) for row in rows] for rows in (noise, mirrored)], 0)
     share = float(flips.mean())
-    count = _GAIN_OVER_COUNTING * min(samples, _MARGINS_PER_NOISE * unseen_samples)
-    if share > 0:
-        variance = sum(np.var(flips.mean(axis)) / flips.shape[1 - axis] for axis in (0, 1))
-        return share, max(min(count, share * (1 - share) / (variance or 1e-300)), unseen_samples)
-    headroom = leads[:, 0].min() / np.abs(noise).max() if noise.any() else 1e6
-    return share, count * max(1.0, float(headroom) / _SAFE_HEADROOM)
+    variance = sum(np.var(flips.mean(axis)) / flips.shape[1 - axis] for axis in (0, 1))
+    return share, max(min(most, share * (1 - share) / variance), least) if variance else most
 
 
 def _noise(before: Array, after: Array) -> Array:
-    """How the leads move in the closer calls, as only those can flip, and in any that did flip."""
+    """How each lead moves."""
     # Logits that all shrink by one factor flip nothing, so that factor is no noise.
-    known = np.isfinite(before[:, 0]) & np.isfinite(after[:, 0])
-    lead, moved = before[known, 0], after[known, 0]
+    known = np.isfinite(before) & np.isfinite(after)
+    lead, moved = before[known], after[known]
     factor = max(float(lead @ moved / (lead @ lead)), 0.5) if lead.any() else 1.0
     with np.errstate(invalid="ignore"):
-        noise = np.where(np.isinf(before), 0, after / factor - before)
-    ranks = np.argsort(np.argsort(before[:, 0]))
-    close = ranks < max(len(ranks) // 2, _LEAST_NOISE_ROWS)
-    return np.asarray(noise[close | (after < 0).any(1)])
+        return np.where(np.isinf(before), 0, after / factor - before)

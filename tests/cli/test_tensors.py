@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import qanalyze
+from tests.test_formats import assert_holds
 
 FORMATS = Path(__file__).parent.parent / "formats"
 
@@ -50,5 +51,5 @@ def test_validate_with_a_gate(run, mlp, samples):
 def test_results_of_the_first_schema_still_load(kind):
     path = FORMATS / f"{kind}_result_v1.json"
     result, stored = qanalyze.load_result(path), json.loads(path.read_text())
-    assert {key: result.to_dict()[key] for key in stored} == stored
+    assert_holds(result.to_dict(), stored)
     assert "logits" in str(result)

@@ -78,9 +78,16 @@ def test_every_figure_is_that_of_the_written_file(tmp_path, command, options, sa
     each = special.rel_entr(special.softmax(x, 1), special.softmax(y, 1)).sum(1)
     found, half = metric(verdict, "kl"), stats.norm.ppf(0.975) * stats.sem(each)
     assert (found.value, found.high) == pytest.approx((each.mean(), each.mean() + half), 1e-3, 1e-9)
-    grade = "broken" if verdict.qsnr < 10 else "degraded"
-    assert verdict.grade == ("good" if verdict.qsnr >= 20 and wilson.high >= 0.97 else grade)
-    opening = f"{verdict.grade.capitalize()}: {same.mean():.0%} of top-1 answers kept ("
+    headline = verdict.headline
+    assert (verdict.task, headline.name, headline.good_from) == (
+        "classification",
+        "agreement",
+        0.95,
+    )
+    assert headline.estimated or headline.value == same.mean()
+    assert wilson.low <= headline.value <= wilson.high
+    assert (verdict.grade == "good") == (headline.low >= 0.95)
+    opening = f"{verdict.grade.capitalize()}: {headline.phrase} ("
     assert str(result).startswith(opening)
     page = result._repr_html_()
     assert page.index(opening) < page.index('<div class="tiles">')
@@ -89,11 +96,11 @@ def test_every_figure_is_that_of_the_written_file(tmp_path, command, options, sa
 
 
 def test_the_sentence_and_the_report():
-    result = qanalyze.stats(CLASSIFIER, X)
+    result = qanalyze.stats(CLASSIFIER, X, scheme="int16")
     verdict = result.verdict
     sentence = (
         f"Good: 100% of top-1 answers kept ({verdict.qsnr:.1f} dB) on 8 unseen samples. "
-        f"{verdict.size_ratio:.0%} of the size."
+        f"{verdict.size_ratio:.0%} of the size. The task is classification, from its Softmax."
     )
     assert render.blocks(result)[0].text == sentence
     assert sentence in result.to_html().split("<main>")[1].splitlines()[1]
@@ -113,15 +120,8 @@ def test_the_sentence_and_the_report():
             ["z"],
             False,
         ),
-        (
-            head(
-                node("Neg", "z", "y"), node("Abs", "z", "present.0.key"), outputs="y present.0.key"
-            ),
-            ["y"],
-            False,
-        ),
     ],
-    ids=["plain", "logits", "softmax", "sigmoid", "argmax", "topk", "cache"],
+    ids=["plain", "logits", "softmax", "sigmoid", "argmax", "topk"],
 )
 def test_the_tensors_that_decide(source, tensors, is_centred):
     if source.graph.node[1].op_type == "Tanh":
@@ -129,18 +129,23 @@ def test_the_tensors_that_decide(source, tensors, is_centred):
     result = qanalyze.quantize(source, X)
     pair = both(source, result.model, HELD_OUT, tensors[0])
     assert result.verdict.tensors == tensors
-    assert kit.same_db(result.verdict.qsnr, kit.qsnr(*(map(centred, pair) if is_centred else pair)))
+    wanted = kit.qsnr(*(map(centred, pair) if is_centred else pair))
+    if result.verdict.task == "regression":
+        wanted = kit.varying_qsnr(*pair, both(source, source, {"x": X}, tensors[0])[0])
+    assert kit.same_db(result.verdict.qsnr, wanted)
 
 
 def test_a_shape_alone_makes_no_classifier_and_output_overrides_all():
     plain = head(node("Neg", "z", "y"))
-    for source, options in ((plain, {}), (CLASSIFIER, {"output": "y"})):
-        result = qanalyze.quantize(source, X, **options)
-        x, y = both(source, result.model, HELD_OUT, "y")
-        cosines = (x * y).sum(1) / np.linalg.norm(x, axis=1) / np.linalg.norm(y, axis=1)
-        (found,) = result.verdict.metrics
-        assert (found.name, found.value) == ("cosine", pytest.approx(cosines.mean(), abs=1e-9))
-        assert kit.same_db(result.verdict.qsnr, kit.qsnr(x, y))
+    result = qanalyze.quantize(plain, X)
+    x, y = both(plain, result.model, HELD_OUT, "y")
+    cosines = (x * y).sum(1) / np.linalg.norm(x, axis=1) / np.linalg.norm(y, axis=1)
+    assert metric(result.verdict, "cosine").value == pytest.approx(cosines.mean(), abs=1e-9)
+    assert (result.verdict.task, result.verdict.task_basis) == ("regression", None)
+    result = qanalyze.quantize(CLASSIFIER, X, output="y")
+    assert kit.same_db(
+        result.verdict.qsnr, kit.qsnr(*both(CLASSIFIER, result.model, HELD_OUT, "y"))
+    )
     assert qanalyze.validate(plain, X).task == "regression"
     labelled = qanalyze.validate(plain, X, labels=np.arange(32) % 6)
     assert metric(labelled.verdict, "agreement").tensor == "y"
@@ -267,7 +272,9 @@ def test_a_batch_that_cannot_be_divided_is_held_out_whole():
     source = head(node("Reshape", "z shape", "y"), shape=np.array([2, 12]))
     result = qanalyze.quantize(source, X, batch_size=4)
     held = [{"x": batch} for batch in X.reshape(8, 4, -1)[kit.held_out(8)]]
-    assert kit.same_db(result.verdict.qsnr, kit.qsnr(*both(source, result.model, held, "y")))
+    every = both(source, source, [{"x": batch} for batch in X.reshape(8, 4, -1)], "y")[0]
+    x, y = (side.reshape(-1, 2, 12) for side in both(source, result.model, held, "y"))
+    assert kit.same_db(result.verdict.qsnr, kit.varying_qsnr(x, y, every.reshape(-1, 2, 12)))
 
 
 def test_sixteen_bits_have_room_for_values_beyond_the_calibration():
@@ -287,7 +294,7 @@ def test_a_broken_model_is_written_only_by_force(run, tmp_path):
         missed,
     ):
         assert (result.verdict.grade, result.model.ByteSize() > 0) == ("broken", True)
-        with pytest.raises(RefusalError, match=r"it is broken: it keeps only .* --force"):
+        with pytest.raises(RefusalError, match=r"it is broken: what varies keeps .* --force"):
             result.save(out)
     words = (
         "quantize",

@@ -21,7 +21,7 @@ def test_the_file_has_the_figures_under_default_options(at, tmp_path):
                 kit.session(source, optimized=True).run(None, feeds[0])
             continue
         result.save(written := tmp_path / "out.onnx", force=True)
-        assert result.verdict.reason is None, seed
+        assert result.verdict.fault is None, seed
         for row in result.outputs:
             plain, fast = (
                 kit.output_qsnr(source, written, feeds, row.name, on) for on in (False, True)

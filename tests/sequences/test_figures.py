@@ -68,7 +68,7 @@ def test_an_embeddings_cosine_is_that_of_its_mean_over_the_real_tokens():
     sides = (kit.tensors(m, data, ["last_hidden_state"], True) for m in (source, result.model))
     x, y = ((np.concatenate(s["last_hidden_state"]) * mask[..., None]).sum(1) for s in sides)
     cosines = (x * y).sum(1) / np.linalg.norm(x, axis=1) / np.linalg.norm(y, axis=1)
-    (found,) = result.verdict.metrics
+    found, _ = result.verdict.metrics
     assert (found.name, found.pooled, found.value) == (
         "cosine",
         True,

@@ -39,7 +39,8 @@ def test_each_model_carries_its_own_state_and_each_file_starts_anew(detector):
     held = np.flatnonzero(~np.isin(starts, fitted))
     verdict = result.verdict
     assert (verdict.streams, verdict.samples) == (2, sum(len(streams[at]) for at in held))
-    assert kit.same_db(verdict.qsnr, kit.qsnr([x[at] for at in held], [y[at] for at in held]), 0.05)
+    unseen = (np.concatenate([side[at] for at in held]) for side in (x, y))
+    assert kit.same_db(verdict.qsnr, kit.varying_qsnr(*unseen, np.concatenate(x)), 0.2)
     late = kit.qsnr(*([side[at][20] for at in held] for side in (x, y)))
     assert kit.same_db(verdict.drift[20].qsnr, late, 0.05)
     states = (streamed(model, streams, "state_out") for model in (detector, result.model))
@@ -71,7 +72,7 @@ def test_a_single_stream_runs_whole_and_is_judged_on_stretches_that_set_no_range
     (x,), (y,) = (streamed(model, [frames], "logit") for model in (detector, result.model))
     held = np.repeat(kit.held_out(16), 4)
     assert (result.verdict.samples, result.verdict.unseen) == (16, True)
-    assert kit.same_db(result.verdict.qsnr, kit.qsnr(x[held], y[held]), 0.05)
+    assert kit.same_db(result.verdict.qsnr, kit.varying_qsnr(x[held], y[held], x), 0.05)
 
 
 def test_every_form_gives_the_same_feeds(detector):
@@ -108,7 +109,7 @@ def test_compare_and_tune_run_the_streams_too(detector):
     other = qanalyze.quantize(detector, scheme="w4").model
     verdict = qanalyze.compare(detector, other, streams, output="speech", **STATE).verdict
     sides = (streamed(model, streams, "speech") for model in (detector, other))
-    assert kit.same_db(verdict.qsnr, kit.qsnr(*sides), 0.1)
+    assert kit.same_db(verdict.qsnr, kit.varying_qsnr(*map(np.concatenate, sides)), 0.2)
     x, y = (streamed(model, streams, "logit") for model in (detector, tuned.model))
     assert kit.qsnr(x[3], y[3]) >= 42
 

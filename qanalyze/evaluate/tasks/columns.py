@@ -26,7 +26,8 @@ class SampleColumns:
         """Add some samples."""
         for name, values in columns.items():
             pieces = self.pieces.setdefault(name, [])
-            pieces += [values] if len(values) else []
+            if len(values):  # a shard stores them as numbers
+                pieces.append(values.astype(np.int8) if values.dtype == bool else values)
             if len(pieces) > _MOST_PIECES:  # each array costs more than the numbers in it
                 pieces[:] = [np.concatenate(pieces)]
 

@@ -18,8 +18,9 @@ from qanalyze.metrics.figures import Array, qsnr_of
 from qanalyze.metrics.task import Estimator
 from qanalyze.results.metrics import TaskName
 
-_LEAST_SIDE, _LEAST_SOUND = 8, 2000
-"""In pixels, and in values of a waveform."""
+_LEAST_SIDE = 8
+_LEAST_FRAME, _LEAST_SOUND = 64, 2000
+"""The values in a stream's frame of sound, and in a waveform that can be told by its values."""
 _PEAKS = (1.0, 2.0, 255.0)
 """The usual ranges of pixels: 0 to 1, −1 to 1, and 0 to 255."""
 _OVERSHOOT = 1.5
@@ -44,8 +45,10 @@ class Signal(Regression):
         if _is_image(output):
             if evidence.image_size is not None or output.is_named("image|img|pixel|rgb"):
                 return Sign("its image")
-        elif output.is_named("audio|wav|speech|sound") or _is_waveform(output):
-            return Sign("its sound")
+        elif _is_waveform(output):
+            return Sign("its waveform")
+        elif output.is_named("audio|wav|sound") and output.shape[-1] >= _LEAST_FRAME:
+            return Sign(f"the name {output.name!r}")
         return None
 
     @classmethod

@@ -107,10 +107,12 @@ class TuningSearch:
 
     def _aim_for_good(self) -> None:
         tuning = self._tuning
-        lacking = self._finish(tuning.start).confirmed.lacking
+        confirmed = self._finish(tuning.start).confirmed
+        lacking, headline = confirmed.lacking, confirmed.verdict.headline
         aim = (tuning.start.quality.worst_qsnr or 0.0) + max(lacking, -_MOST_ROOM)
         if lacking > 0:  # far from good, the verdict's figure says little of the noise
-            aim = max(aim, DEGRADED_DB) if math.isfinite(aim) else GOOD_DB
+            least = GOOD_DB if headline is None or headline.name == "qsnr" else DEGRADED_DB
+            aim = max(aim, least) if math.isfinite(aim) else GOOD_DB
         tuning.target = replace(tuning.target, min_output_qsnr=min(aim, _HIGHEST_AIM))
 
     def _search(self) -> bool:

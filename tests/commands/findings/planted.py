@@ -112,7 +112,7 @@ def long_sum(sick):
     length = 70_000 if sick else 700
     w = np.ones((length, 2), np.float32)
     model = kit.model([node("MatMul", "x w", "y", "fc")], {"x": ["n", length]}, "y", {"w": w})
-    x = 1 - np.abs(normal(2, length, scale=0.01))
+    x = 1 - np.abs(normal(2, length, scale=0.01)) if sick else np.abs(normal(16, length))
     return model, {"x": x}, {"acc_bits": 32}
 
 

@@ -36,7 +36,7 @@ def test_the_harm_of_a_node_is_that_of_a_model_with_only_it_quantized():
     for name in names:
         others = [other for other in names if other != name]
         alone = qanalyze.quantize(model, recipe=result.recipe, exclude=others).model
-        brute[name] = kit.output_qsnr(model, alone, feed)
+        brute[name] = kit.varying_qsnr(*(kit.tensors(m, feed, ["y"])["y"] for m in (model, alone)))
     assert result.findings[0].nodes[0] == min(brute, key=brute.get) == "fc 5"
     for row in result.nodes:
         assert row.harm_qsnr == pytest.approx(brute[row.name], abs=0.5)

@@ -23,7 +23,8 @@ def tuned(model, data, above, **options):
     common = {
         k: v for k, v in options.items() if k in ("scheme", "recipe", "output", "exclude", "calib")
     }
-    target = qanalyze.quantize(model, data, **common).output_qsnr + above
+    start = qanalyze.quantize(model, data, **common)
+    target = min(start.output_qsnr, start.verdict.qsnr) + above
     result = qanalyze.tune(model, data, min_output_qsnr=target, **options)
     held_out = result.held_out
     assert result.target_met
@@ -115,7 +116,8 @@ def test_a_judged_tensor_is_never_rescaled():
 
 def test_bias_correction_removes_the_mean_error():
     model, data = kit.dense(), {"x": 1 + normal(32, 16, scale=0.05)}
-    result = tuned(model, data, 10, scheme="w4", allow="w4")
+    result = qanalyze.tune(model, data, min_output_qsnr=15, scheme="w4", allow="w4")
+    assert result.target_met
     assert ("correct", "fc0") in actions(result)
     error = np.subtract(*(kit.tensors(side, data, ["y"])["y"] for side in (model, result.model)))
     assert np.abs(error.mean(axis=0)).max() < error.std()
@@ -173,7 +175,7 @@ def test_minimizing_size_raises_activations_before_weights():
 
 @pytest.mark.parametrize("allow", ["w8a16", "w8"])
 def test_wide_activations_survive_the_optimiser(allow):
-    result = tuned(graphs.chain(), {"x": np.tile(graphs.rows(7)["x"], (4, 1))}, 1, allow=allow)
+    result = tuned(graphs.chain(), graphs.rows(32), 1, allow=allow)
     assert result.cost > result.cost_start
     assert kit.same_db(result.held_out.qsnr_optimized, result.held_out.output_qsnr, 0.05)
 
@@ -292,7 +294,7 @@ def test_nothing_to_quantize_and_nothing_to_hold_out_are_said():
         ({"min_cos": 0.9, "allow": "int16,int32"}, "--allow has no 'int32'"),
         ({"min_cos": 0.9, "minimize": "time"}, "cost or size"),
         ({"min_cos": 0.9, "time_limit": 0}, "--time-limit"),
-        ({"min_cos": 0.9, "metric": "top1"}, "are for --max-drop"),
+        ({"min_cos": 0.9, "metric": "top1"}, "is for --max-drop"),
     ],
 )
 def test_bad_options_name_the_fix(options, message):

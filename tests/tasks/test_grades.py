@@ -1,0 +1,301 @@
+"""The grade follows the evidence, and hides nothing that the result shows."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+import qanalyze
+from qanalyze.metrics.margins import estimate_flips, margins
+from tests import kit
+from tests.kit import node, normal
+
+X = normal(64, 16)
+W = normal(16, 8, seed=1)
+
+
+def linear(weight=W, *nodes, outputs="y", bias=0.0, **weights):
+    weights |= {"w": np.float32(weight), "b": np.full(weight.shape[1], bias, np.float32)}
+    first = node("Gemm", "x w b", "z" if nodes else outputs)
+    return kit.model([first, *nodes], {"x": ["n", 16]}, outputs, weights)
+
+
+def noisy(scale, weight=W):
+    return weight + normal(*weight.shape, seed=9, scale=scale)
+
+
+def judged(source, other, data=X, **options):
+    return qanalyze.validate(source, other, data, **options).verdict
+
+
+def classifier(weight):
+    return linear(weight, node("Softmax", "z", "y"))
+
+
+@pytest.mark.parametrize("noise", [0.01, 0.03, 0.1, 0.3])
+@pytest.mark.parametrize("classes", [2, 50])
+def test_margins_estimate_the_flips_more_tightly_than_counting_them(noise, classes):
+    x = normal(6400, classes)
+    y = x + normal(6400, classes, seed=1, scale=noise)
+    flipped = x.argmax(1) != y.argmax(1)
+    draws = margins(x, y).reshape(100, 64, -1)
+    estimates = np.array([estimate_flips(rows, rows[:16], 64, 16)[0] for rows in draws])
+    counts = flipped.reshape(100, 64)[:, :16].mean(1)
+    assert estimates.mean() == pytest.approx(flipped.mean(), rel=0.25, abs=0.002)
+    assert estimates.std() < 0.6 * counts.std()
+
+
+def test_less_evidence_never_makes_good_easier():
+    source, other, data = classifier(W), classifier(noisy(0.15)), normal(600, 16, seed=3)
+    whole = judged(source, other, data, batch_size=600)
+    assert (whole.grade, whole.headline.value < 0.92) == ("degraded", True)
+    for count in (1, 2, 8, 24):
+        draws = (data[at * count :][:count] for at in range(8))
+        assert "good" not in {judged(source, other, draw, batch_size=count).grade for draw in draws}
+
+
+def test_sixty_four_samples_show_a_good_model_and_few_say_how_many_would():
+    source = classifier(W)
+    for seed in range(3):
+        verdict = qanalyze.quantize(source, normal(64, 16, seed=seed)).verdict
+        assert (verdict.grade, verdict.samples) == ("good", 16)
+        assert verdict.headline.low >= 0.95
+    result = qanalyze.compare(source, classifier(noisy(0.05)), X[:4], fail_below=20)
+    assert (result.verdict.grade, result.verdict.samples_needed > 4) == ("unknown", True)
+    assert f"About {result.verdict.samples_needed} samples" in " ".join(str(result).split())
+    assert result.target_met  # a gate in dB is judged on its dB alone
+
+
+def test_calibration_samples_lend_their_margins_to_a_count():
+    source = linear(W[:, :2], node("Sigmoid", "z", "y"))
+    verdict = qanalyze.quantize(source, X, task="multilabel").verdict
+    assert (verdict.grade, verdict.samples) == ("good", 16)
+    alone = qanalyze.quantize(source, X[:16], calib=X[16:], task="multilabel").verdict
+    assert (alone.grade, alone.samples) == ("unknown", 16)
+
+
+def test_an_offset_is_no_signal():
+    source, other = linear(bias=1013), linear(noisy(0.5), bias=1013)
+    result = qanalyze.compare(source, other, X, fail_below=30)
+    x, y = (kit.tensors(model, {"x": X}, ["y"])["y"] for model in (source, other))
+    assert kit.same_db(result.verdict.qsnr, kit.varying_qsnr(x, y))
+    assert kit.same_db(result.output_qsnr, kit.qsnr(x, y))
+    assert (result.output_qsnr > 50, result.verdict.grade, result.target_met) == (
+        True,
+        "broken",
+        False,
+    )
+
+
+def test_without_variation_a_model_can_be_broken_but_not_good():
+    for data in (X[:1], np.repeat(X[:1], 8, 0)):
+        assert judged(linear(), linear(noisy(0.001)), data).grade == "unknown"
+        assert judged(linear(), linear(noisy(2)), data).grade == "broken"
+
+
+def test_a_constant_output_leaves_the_others_to_decide():
+    nodes = node("Neg", "z", "y"), node("Mul", "z zero", "anchors")
+    source, other = (
+        linear(w, *nodes, outputs="anchors y", zero=np.float32(0)) for w in (W, noisy(0.01))
+    )
+    assert judged(source, other).grade == "good"
+
+
+def joined(small):
+    nodes = [node("MatMul", "x v", "s"), node("Concat", "z s", "c", axis=1)]
+    nodes += [node("Reshape", "c shape", "r"), node("Transpose", "r", "y", perm=[0, 2, 1])]
+    return linear(500 * W, *nodes, v=np.float32(small), shape=np.array([-1, 3, 4]))
+
+
+def test_the_operands_of_a_final_concat_are_judged_apart():
+    small = W[:, :4]
+    verdict = judged(joined(small), joined(noisy(0.5, small)), batch_size=5)
+    assert verdict.grade == "broken"
+    assert kit.same_db(verdict.qsnr, kit.varying_qsnr(X @ small, X @ noisy(0.5, small)))
+
+
+def test_the_guard_and_tune_repair_a_part_that_the_whole_would_hide():
+    rows = np.float32(10 ** np.linspace(-1.5, 1.5, 16))
+    data, small = X * rows, normal(16, 400, seed=2) / rows[:, None]
+    nodes = [node("MatMul", "x v", "s"), node("Concat", "z s", "y", axis=1)]
+    source = linear(500 * normal(16, 400), *nodes, v=small)
+
+    def small_part(model):
+        found = np.concatenate(kit.tensors(model, {"x": data}, ["y"])["y"])
+        return kit.varying_qsnr(data @ small, found[:, 400:])
+
+    unguarded = qanalyze.compress_weights(source, data, min_qsnr=12, no_guard=True)
+    assert unguarded.output_qsnr > 10 > small_part(unguarded.model)
+    assert small_part(qanalyze.compress_weights(source, data, min_qsnr=12).model) > 20
+    tuned = qanalyze.tune(source, data, plain=True)
+    assert (tuned.target_met, tuned.verdict.grade) == (True, "good")
+    assert small_part(tuned.model) > 20
+
+
+def test_the_default_repairs_what_an_offset_would_hide():
+    source, data = linear(bias=0, weight=W - W.mean(0)), X + 1013
+    assert qanalyze.quantize(source, data, plain=True).verdict.grade == "broken"
+    nodes = [node("Gemm", "x w", "z"), node("Add", "z level", "y")]
+    weights = {"w": W - W.mean(0), "level": np.float32(1013)}
+    source = kit.model(nodes, {"x": ["n", 16]}, "y", weights)
+    result = qanalyze.quantize(source, data)
+    x, y = (
+        kit.tensors(m, {"x": normal(64, 16, seed=5) + 1013}, ["y"])["y"]
+        for m in (source, result.model)
+    )
+    assert (result.verdict.grade, kit.varying_qsnr(x, y) > 20) == ("good", True)
+
+
+def test_one_ruined_column_rules_out_good_but_does_not_break_the_model():
+    weight = W * np.float32([1000] * 7 + [1])
+    other = weight.copy()
+    other[:, 7] = noisy(1)[:, 7]
+    verdict = judged(linear(weight), linear(other))
+    assert (verdict.grade, verdict.qsnr > 40) == ("degraded", True)
+    assert "column 7 of 'y'" in verdict.reason
+
+
+def test_lost_rare_positives_rule_out_good():
+    def heat_map(limit):
+        return linear(W[:, :1], node("Min", "z limit", "y"), bias=-5, limit=np.float32(limit))
+
+    data = normal(2000, 16, seed=2)
+    logits = data @ W[:, 0] - 5
+    verdict = judged(heat_map(100), heat_map(-0.1), data[logits < 1.5], batch_size=500)
+    assert (verdict.grade, verdict.qsnr > 20) == ("degraded", True)
+    assert "rare positives" in verdict.reason
+
+
+def test_a_presumed_task_is_judged_both_ways():
+    cuts = np.float32([8, 4, 0, -4])
+    ordinal = [
+        linear(w, node("Add", "z cuts", "logits"), outputs="logits", cuts=cuts)
+        for w in (W[:, :1], noisy(1, W[:, :1]))
+    ]
+    verdict = judged(*ordinal)
+    assert (verdict.headline.value, verdict.grade) == (1, "degraded")
+    assert judged(*ordinal, task="classification").grade == "good"
+    alike = np.repeat(W[:, :1], 6, 1) + normal(16, 6, seed=3, scale=0.001)
+    models = [linear(w, outputs="logits") for w in (alike, noisy(0.01, alike))]
+    assert (judged(*models).grade, judged(*models, task="classification").grade) == (
+        "degraded",
+        "broken",
+    )
+
+
+def test_a_clear_loss_against_the_labels_rules_out_good():
+    source, other, data = classifier(W), classifier(noisy(0.05)), normal(4000, 16, seed=3)
+    labels, options = (data @ W).argmax(1), {"batch_size": 1000}
+    assert judged(source, other, data, **options).grade == "good"
+    verdict = judged(source, other, data, labels=labels, **options)
+    accuracy = np.mean((data @ noisy(0.05)).argmax(1) == labels)
+    assert (verdict.loss.reference, verdict.loss.candidate) == pytest.approx((1, accuracy))
+    assert (verdict.grade, accuracy < 0.97) == ("degraded", True)
+    assert judged(source, other, data, labels=labels, max_drop=0.1, **options).grade == "good"
+
+
+def branching(other_weight):
+    def body(name):
+        return kit.graph([node("MatMul", f"x {name}", f"{name}_y")], {}, f"{name}_y", name=name)
+
+    choice = helper.make_node(
+        "If", ["c"], ["y"], "choice", then_branch=body("a"), else_branch=body("b")
+    )
+    inputs = {"x": ["n", 16], "c": (bool, [])}
+    return kit.model([choice], inputs, "y", {"a": 100 * W, "b": np.float32(other_weight)})
+
+
+def test_a_ruined_branch_and_one_that_no_sample_takes():
+    source, other = branching(W), branching(noisy(1))
+    feeds = [{"x": x[None], "c": np.array(at != 5)} for at, x in enumerate(X)]
+    verdict = judged(source, other, feeds)
+    assert (verdict.grade, verdict.qsnr > 40) == ("degraded", True)
+    assert "one branch of an If" in verdict.reason
+    result = qanalyze.compare(source, other, feeds[6:], fail_below=30)
+    assert (result.verdict.grade, result.target_met) == ("good", True)
+    assert "the else branch of 'choice'" in result.verdict.reason
+
+
+def test_ruined_calibration_samples_rule_out_good():
+    def clipped(limit):
+        nodes = [node("Clip", "x low high", "c"), node("MatMul", "c w", "y")]
+        weights = {"w": W, "low": np.float32(-limit), "high": np.float32(limit)}
+        return kit.model(nodes, {"x": ["n", 16]}, "y", weights)
+
+    data = X.copy()
+    data[np.flatnonzero(~kit.held_out(64))[:5]] *= 30
+    recipe = qanalyze.quantize(clipped(1000), data, plain=True).recipe
+    narrow = qanalyze.quantize(clipped(1000), calib=X, plain=True).recipe
+    verdict = qanalyze.quantize(
+        clipped(1000), data, recipe=type(recipe)(**vars(narrow) | {"seen": recipe.seen})
+    ).verdict
+    assert (verdict.grade, verdict.samples, verdict.qsnr > 25) == ("degraded", 16, True)
+    assert "all the samples" in verdict.reason
+
+
+@pytest.mark.parametrize(
+    ("name", "state", "is_judged"),
+    [
+        ("face_present", None, True),
+        ("load_kva", "other", True),
+        ("present.0.key", "past_key_values.0.key", False),
+        ("state_out", "state", False),
+    ],
+)
+def test_an_output_is_left_out_only_if_an_input_takes_it_back(name, state, is_judged):
+    nodes = [node("MatMul", "x w", "y"), node("Add", f"y {state or 'y'}", name)]
+    inputs = {"x": ["n", 16]} | ({state: ["n", 8]} if state else {})
+    source = kit.model(nodes, inputs, {"y": ["n", 8], name: ["n", 8]}, {"w": W})
+    data = {"x": X} | ({state: normal(64, 8)} if state else {})
+    assert (name in judged(source, source, data).tensors) == is_judged
+
+
+def test_rows_that_a_topk_orders_are_matched():
+    def picking(keys):
+        nodes = [
+            node("MatMul", "x keys", "scores"),
+            node("TopK", "scores k", "best picks", axis=1),
+            node("Expand", "picks shape", "places"),
+            node("GatherElements", "x places", "rows", axis=1),
+            node("MatMul", "rows w", "y"),
+        ]
+        weights = {"keys": keys, "k": np.array([10]), "shape": np.array([1, 10, 16]), "w": W}
+        return kit.model(nodes, {"x": [1, 10, 16]}, "y", weights)
+
+    source, other = picking(W[:, :1]), picking(W[:, 1:2])
+    result = qanalyze.compare(source, other, normal(8, 10, 16), fail_below=60)
+    assert (result.output_qsnr < 5, result.verdict.selected) == (True, ["y"])
+    assert (result.verdict.grade, result.target_met) == ("good", True)
+
+
+def test_tune_aims_for_the_grade_and_not_for_decibels():
+    centres = 3 * normal(8, 16, seed=4) ** 3
+    data = np.tile(centres, (8, 1)) + X / 4
+    source = classifier(centres.T / np.linalg.norm(centres, axis=1))
+    result = qanalyze.tune(source, data, weight_bits=3, plain=True)
+    assert (result.target_met, result.verdict.grade, result.changes) == (True, "good", [])
+    assert result.verdict.qsnr < 20, result.verdict
+    close = qanalyze.tune(classifier(W), X, weight_bits=3, plain=True)
+    assert (close.target_met, close.verdict.grade, close.cost > close.cost_start) == (
+        True,
+        "good",
+        True,
+    )
+
+
+def test_saved_results_hold_samples_only_on_request(tmp_path):
+    source = linear()
+    for show in (False, True):
+        result = qanalyze.stats(source, X, show_samples=show)
+        worst = result.worst_samples[0]
+        start = ", ".join(f"{value:.4g}" for value in X[worst.index, :3])
+        assert (start in result.to_json(), start in result.to_html()) == (show, show)
+    onnx.save(source, path := tmp_path / "model.onnx")
+    drawn = qanalyze.stats(
+        path,
+        np.tile(X, (4, 1)) + np.float32(np.arange(256)[:, None]),
+        samples=16,
+        show_samples=True,
+    )
+    for worst in drawn.worst_samples:
+        assert float(worst.input.text.split(",")[0]) == pytest.approx(worst.index, abs=5)
