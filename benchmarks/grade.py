@@ -22,17 +22,6 @@ from qanalyze.results.verdict import Verdict
 DRAWS, DRAWN_SAMPLES, MUST_AGREE = 10, 64, 9
 CLOSE = 1.5
 """A pair is close to a limit if its error is within this factor of the error at the limit."""
-BROKEN_FROM = {
-    "classification": 0.8,
-    "detection": 0.6,
-    "segmentation": 0.6,
-    "embedding": 0.8,
-    "ranking": 0.8,
-    "language": 1.0,
-    "transcription": 0.2,
-    "signal": 10.0,
-}
-"""The headline at which each task's grade turns to `broken`, from docs/reference/verdict.md."""
 
 
 @lru_cache(maxsize=1)
@@ -41,18 +30,18 @@ def _unseen(name: str) -> list[suite.Arrays]:
 
 
 def grade_of(pair: Pair, sample_indices: Iterable[int]) -> Verdict:
-    """What `validate` says of a pair on these unseen samples, without labels."""
+    """What `validate` says of a pair on these unseen samples, without labels and without --task."""
     workload = suite.WORKLOADS[pair.name]
     samples = [_unseen(pair.name)[at] for at in sample_indices]
-    options = {"quick": True, "task": workload.task, "decode": workload.decode}
+    options = {"quick": True, "decode": workload.decode}
     return qanalyze.validate(suite.model(pair.name), pair.quantized(), samples, **options).verdict
 
 
-def _error(task: str, headline: float) -> float:
+def _error(name: str, headline: float) -> float:
     """A headline as a distance from the float model, which is 0 for the float model itself."""
-    if task == "signal":
+    if name == "qsnr":
         return 10 ** (-headline / 10)
-    return headline if task in ("language", "transcription") else 1 - headline
+    return headline if name in ("kl", "cer") else 1 - headline
 
 
 @dataclass(frozen=True)
@@ -70,11 +59,13 @@ class Graded:
     @property
     def close(self) -> bool:
         """Whether the headline from all the data lies close to one of its limits."""
-        task, headline = self.whole.task, self.whole.headline
-        if headline is None:
+        if (headline := self.whole.headline) is None:
             return False
-        limits = headline.good_from, BROKEN_FROM[task]
-        ratios = (_error(task, headline.value) / _error(task, limit) for limit in limits)
+        error, limits = (
+            _error(headline.name, headline.value),
+            (headline.good_from, headline.broken_beyond),
+        )
+        ratios = (error / _error(headline.name, limit) for limit in limits)
         return any(1 / CLOSE <= ratio <= CLOSE for ratio in ratios)
 
     @property
@@ -84,10 +75,11 @@ class Graded:
             before, after = self.pair.figures()
             if (after - before) / FIGURES[self.pair.name].clear_loss >= 1:
                 return True
-        task, headline = self.whole.task, self.whole.headline
-        if headline is None:
+        if (headline := self.whole.headline) is None:
             return self.whole.grade == "broken"
-        return _error(task, headline.value) > CLOSE * _error(task, headline.good_from)
+        return _error(headline.name, headline.value) > CLOSE * _error(
+            headline.name, headline.good_from
+        )
 
     @property
     def wrongly_good(self) -> bool:
@@ -106,6 +98,7 @@ class Graded:
         }
         return [
             f"{self.pair.name}, {self.pair.form}",
+            self.whole.task,
             labels,
             f"{headline.name} {headline.value:.3f}" if headline else "",
             self.whole.grade,
@@ -126,7 +119,7 @@ def graded(pair: Pair) -> Graded:
 def summary(results: list[Graded]) -> str:
     apart = [result for result in results if not result.close]
     degraded = [result for result in results if result.clearly_degraded]
-    tasks = {suite.WORKLOADS[result.pair.name].task for result in results}
+    tasks = {result.whole.task for result in results}
     return (
         f"There are {len(results)} pairs over {len(tasks)} tasks. Of the {len(apart)} that are not "
         f"close to a limit, {sum(result.agrees for result in apart)} get the grade of all the data "
@@ -148,7 +141,15 @@ def main() -> None:
                     results.append(graded(pair))
                     yield results[-1].row()
 
-    header = ["pair", "by the labels", "headline", "all the data", "draws of 64", "remarks"]
+    header = [
+        "pair",
+        "task found",
+        "by the labels",
+        "headline",
+        "all the data",
+        "draws of 64",
+        "remarks",
+    ]
     measure.print_table(header, rows())
     print(summary(results))
 

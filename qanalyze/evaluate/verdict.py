@@ -242,7 +242,9 @@ class Judge(Observer[VerdictSums]):
         is_whole = data.samples == context.data.samples
         sums.void = _RANDOM if data.random else _BLANK if is_whole and data.is_blank else None
         if context.options.states and (steps := context.data.steps) is not None:
-            sums.streams = sum(not steps[at].index for at in np.flatnonzero(self._in_unseen_stream))
+            sums.streams = sum(
+                not steps[int(at)].index for at in np.flatnonzero(self._in_unseen_stream)
+            )
         sums.untaken = list(_untaken(context))
         is_shard = context.given.get("shard") is not None
         if not (only_unseen or is_shard) and (others := self._to_borrow(parts, sums)) is not None:

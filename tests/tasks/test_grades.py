@@ -161,7 +161,7 @@ def test_lost_rare_positives_rule_out_good():
 
     data = normal(2000, 16, seed=2)
     logits = data @ W[:, 0] - 5
-    verdict = judged(heat_map(100), heat_map(-0.1), data[logits < 1.5], batch_size=500)
+    verdict = judged(heat_map(100), heat_map(-0.1), data[logits < 2], batch_size=500)
     assert (verdict.grade, verdict.qsnr > 20) == ("degraded", True)
     assert "rare positives" in verdict.reason
 

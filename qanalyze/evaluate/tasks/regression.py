@@ -22,14 +22,15 @@ from qanalyze.evaluate.tasks.samples import SampleBatch
 from qanalyze.evaluate.tasks.task import LEAST_RARE_F1, NO_SIGN, Limits, Sign, Task, has_nonfinite
 from qanalyze.metrics.figures import Array, qsnr_of
 from qanalyze.metrics.parts import NOISE, VARYING, WHOLE, PartSums, varies
-from qanalyze.metrics.task import row_cosines, student_bound
+from qanalyze.metrics.task import Z_BOUND, row_cosines, share_interval, student_bound
 from qanalyze.results.metrics import TaskName
 from qanalyze.results.verdict import DEGRADED_DB, GOOD_DB, Headline
 
-_RARE = 0.05
+_RARE = 0.1
 """Positives are rare if they are under this share of the values."""
-_CLEAR_MARGIN = {0.5: 0.1, 0.0: 0.4}
-"""By threshold: a value that changes by less has merely crossed it. A logit of 0.4 is 10 points."""
+_CLEAR_PROBABILITY, _CLEAR_SPREAD = 0.1, 0.25
+"""A value that passes the threshold by a smaller change has merely crossed it. For probabilities it
+is in points, and for logits a share of their standard deviation, well over the noise of `good`."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -42,6 +43,7 @@ class Regression(Task):
 
     threshold: float | None = None
     """If the output may be probabilities or logits: the value above which one is a positive."""
+    margin: float = _CLEAR_PROBABILITY
 
     @classmethod
     def recognise(cls, output: SeenTensor, evidence: Evidence) -> Sign | None:
@@ -51,9 +53,12 @@ class Regression(Task):
     def of(cls, output: SeenTensor, evidence: Evidence) -> Self:
         if output.examples[0].dtype.kind not in "fiub":
             raise cls.unfit(output, "numbers")
-        is_mostly_negative = output.values.size and np.median(output.values) < -2
-        threshold = 0.5 if output.is_unit_range else 0.0 if is_mostly_negative else None
-        return cls(output=output.name, threshold=threshold)
+        if output.is_unit_range:
+            return cls(output=output.name, threshold=0.5)
+        if output.values.size and np.median(output.values) < -2:
+            margin = _CLEAR_SPREAD * float(output.values.std(dtype=np.float64))
+            return cls(output=output.name, threshold=0.0, margin=margin)
+        return cls(output=output.name)
 
     def with_labels(self, labels: Labels, classes: Sequence[str] | None) -> Self:
         return self.labelled(labels, labels.as_targets(math.prod(labels.values.shape[1:])))
@@ -78,7 +83,7 @@ class Regression(Task):
                 found["cosine"] = row_cosines(np.where(counted, x, 0), np.where(counted, y, 0))
             if self.threshold is not None:
                 was, now = x > self.threshold, y > self.threshold
-                changed = (was != now) & ~(np.abs(x - y) <= _CLEAR_MARGIN[self.threshold])
+                changed = (was != now) & ~(np.abs(x - y) <= self.margin)
                 found |= {"positives": total(was), "lost": total(was & changed)}
                 found["new"] = total(now & changed)
             if (truth := self.truth_for(batch)) is not None:
@@ -136,7 +141,7 @@ class Regression(Task):
         kept = positives - lost
         if not lost or positives > _RARE * columns["elements"].sum():
             return None
-        if 2 * kept / (2 * kept + lost + new) >= LEAST_RARE_F1:
+        if share_interval(2 * kept, 2 * kept + lost + new, Z_BOUND)[1] >= LEAST_RARE_F1:
             return None
         return f"{output!r} loses {lost:,.0f} of its {positives:,.0f} rare positives"
 
