@@ -11,10 +11,11 @@ from qanalyze.data.dataset import Dataset
 from qanalyze.data.folders import inside, short_name
 from qanalyze.data.image_labels import ImageFit, match_names
 from qanalyze.data.table import read_lines
-from qanalyze.errors import DataError, listing, suggest
+from qanalyze.errors import DataError, listing
 from qanalyze.metrics.figures import Array
 
-_CLASS = 4
+LABEL = 4
+"""The column of the class in the rows of `BoxLabels`."""
 _MOST_SHARE = 1.5
 """A box may reach a little past its image. A greater coordinate is in pixels."""
 _CLASS_LISTS = ("classes.txt", "labels.txt")
@@ -31,50 +32,6 @@ class BoxLabels:
     categories: Mapping[int, str] | None = None
     """COCO's names by id. Its ids are not the model's class numbers, as YOLO's are."""
 
-    def numbered(
-        self, count: int | None, least: int, names: Sequence[str] | None, after_background: bool
-    ) -> tuple[Array, list[str]]:
-        """An array of each sample's rows, with the model's class numbers; and notes on those.
-
-        The model has `count` classes if that is known, and `least` at any rate. With
-        `after_background`, its own numbers start at 1, and ours do not.
-        """
-        numbers, notes = self._numbers(count or least, names, after_background)
-        truth = np.empty(len(self.images), object)
-        for at, rows in enumerate(self.images):
-            truth[at] = rows.copy()
-            truth[at][:, _CLASS] = [numbers.get(label, label) for label in rows[:, _CLASS].tolist()]
-        highest = max(rows[:, _CLASS].max(initial=0) for rows in truth)
-        if count is not None and highest >= count:
-            raise DataError(
-                f"{self.origin} holds the class {highest:g}, but the model's {count} classes are 0 "
-                f"to {count - 1}. Check the labels, or list the model's classes with --classes."
-            )
-        return truth, notes
-
-    def _numbers(
-        self, count: int, names: Sequence[str] | None, after_background: bool
-    ) -> tuple[dict[int, int], list[str]]:
-        if self.categories is None:
-            return {}, []
-        if names is not None:
-            for name in (name for name in self.categories.values() if name not in names):
-                raise DataError(
-                    f"{self.origin} holds the class {name!r}, which --classes does not list. "
-                    + suggest(name, names)
-                )
-            return {key: names.index(name) for key, name in self.categories.items()}, []
-        ids = sorted(self.categories)
-        if ids == list(range(len(ids))):
-            return {}, []
-        other = "If the model's order differs, give it with --classes."
-        if count > len(ids) or ids[0] == 0:
-            shift = int(after_background and ids[0] > 0)
-            note = f"The category ids in {self.origin} were taken as the model's classes. {other}"
-            return {key: key - shift for key in ids}, [note]
-        note = f"The categories in {self.origin} were numbered in order from 0. {other}"
-        return {key: number for number, key in enumerate(ids)}, [note]
-
 
 def read_yolo(
     folder: Path, files: Sequence[Path], data: Dataset, fit: ImageFit | None
@@ -83,14 +40,19 @@ def read_yolo(
     files = [file for file in files if file.name.lower() not in _CLASS_LISTS]
     origin = f"the folder {short_name(folder)}"
     places = match_names([inside(folder, file) for file in files], data, origin)
-    images = [np.zeros((0, 6)) if at is None else _yolo_rows(files[at]) for at in places]
+    lines = [[] if at is None else _yolo_lines(files[at]) for at in places]
+    has_points = _have_key_points([line for image in lines for line in image])
+    images = [
+        np.reshape([_yolo_row(line, has_points) for line in image], (-1, 6)) for image in lines
+    ]
     notes = []
     if absent := [data.sample_name(index) or "" for index, at in enumerate(places) if at is None]:
         notes.append(f"These images have no file in {origin}, and so no box: {listing(absent, 3)}.")
     return BoxLabels(_fitted(images, data, fit), origin, tuple(notes))
 
 
-def _yolo_rows(path: Path) -> Array:
+def _yolo_lines(path: Path) -> list[list[float]]:
+    """The numbers on each line, of which the first is the class."""
     rows = []
     for number, line in enumerate(read_lines(path), 1):
         if not line.strip():
@@ -109,13 +71,31 @@ def _yolo_rows(path: Path) -> Array:
                 f"line {number} of {path} has a box outside its image. Give each value as a share "
                 "of the image's width or height, from 0 to 1."
             )
-        if len(values) > 4 and len(values) % 2 == 0:  # an outline, as pairs of x and y
-            points = np.reshape(values, (-1, 2))
-            rows.append([*points.min(0), *points.max(0), label, 0])
-        else:  # key points or a confidence may follow the box
-            x, y, width, height = values[:4]
-            rows.append([x - width / 2, y - height / 2, x + width / 2, y + height / 2, label, 0])
-    return np.array(rows, np.float64).reshape(-1, 6)
+        rows.append([label, *values])
+    return rows
+
+
+def _have_key_points(lines: Sequence[Sequence[float]]) -> bool:
+    """Whether long lines hold a box and its key points, and not the points of an outline.
+
+    Every box has the same number of key points, and lies in its image. The first two points of
+    outlines do not make such boxes. Four points are the corners of a rotated box.
+    """
+    if len({len(line) for line in lines}) != 1:
+        return False
+    values = np.array(lines)[:, 1:]
+    has_visibility = values.max() == 2
+    is_inside = (np.abs(values[:, :2] - 0.5) + values[:, 2:4] / 2 < 0.51).all()
+    return bool(has_visibility or (is_inside and values.shape[1] != 8))
+
+
+def _yolo_row(line: Sequence[float], has_key_points: bool) -> list[float]:
+    label, *values = line
+    if len(values) > 4 and len(values) % 2 == 0 and not has_key_points:
+        points = np.reshape(values, (-1, 2))
+        return [*points.min(0), *points.max(0), label, 0]
+    x, y, width, height = values[:4]  # key points or a confidence may follow
+    return [x - width / 2, y - height / 2, x + width / 2, y + height / 2, label, 0]
 
 
 def read_coco(
@@ -123,19 +103,12 @@ def read_coco(
 ) -> BoxLabels:
     """A COCO file's `images`, `annotations` and `categories`."""
     try:
-        images, rows = record["images"], dict[Any, list[list[float]]]()
-        for item in record["annotations"]:
-            x, y, width, height = map(float, item["bbox"])
-            box = [x, y, x + width, y + height, int(item["category_id"]), bool(item.get("iscrowd"))]
-            rows.setdefault(item["image_id"], []).append(box)
         categories = {int(item["id"]): str(item.get("name")) for item in record["categories"]}
-        names = [str(image.get("file_name") or image["id"]) for image in images]
-        boxes = [
-            np.reshape(rows.get(image["id"], []), (-1, 6))
-            * [*[1 / image["width"], 1 / image["height"]] * 2, 1, 1]
-            for image in images
-        ]
-    except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        names = [str(image.get("file_name") or image["id"]) for image in record["images"]]
+        boxes = _coco_boxes(record, categories, path.name)
+    except DataError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise DataError(
             f"{path.name} is not in COCO's format ({error!r}). It needs images with id, file_name, "
             "width and height; annotations with image_id, category_id and bbox; and categories."
@@ -148,7 +121,33 @@ def read_coco(
                 "it out of the data."
             )
         chosen.append(boxes[place])
-    return BoxLabels(_fitted(chosen, data, fit), path.name, (), categories or None)
+    return BoxLabels(_fitted(chosen, data, fit), path.name, (), categories)
+
+
+def _coco_boxes(record: Mapping[str, Any], categories: Mapping[int, str], name: str) -> list[Array]:
+    """The rows of each image, in the file's order."""
+    rows: dict[str, list[list[float]]] = {str(image["id"]): [] for image in record["images"]}
+    if len(rows) != len(record["images"]):
+        raise DataError(f"{name} gives one id to several images. Give each image its own.")
+    for number, item in enumerate(record["annotations"], 1):
+        x, y, width, height = map(float, item["bbox"])
+        image, label = str(item["image_id"]), int(item["category_id"])
+        if image not in rows or label not in categories:
+            what = f"category {label}" if image in rows else f"image {image}"
+            raise DataError(f"annotation {number} of {name} is of the {what}, which is not listed.")
+        if not np.isfinite([x, y, width, height]).all() or min(width, height) < 0:
+            raise DataError(
+                f"annotation {number} of {name} has the bbox {item['bbox']}. Give the left, the "
+                "top, the width and the height in pixels."
+            )
+        rows[image].append([x, y, x + width, y + height, label, int(item.get("iscrowd") or 0) > 0])
+    found = []
+    for image in record["images"]:
+        width, height = float(image["width"]), float(image["height"])
+        if not (width > 0 and height > 0):
+            raise DataError(f"{name} gives the image {image['id']} no size. Give it in pixels.")
+        found.append(np.reshape(rows[str(image["id"])], (-1, 6)) / [*[width, height] * 2, 1, 1])
+    return found
 
 
 def _fitted(images: Sequence[Array], data: Dataset, fit: ImageFit | None) -> list[Array]:
@@ -157,8 +156,9 @@ def _fitted(images: Sequence[Array], data: Dataset, fit: ImageFit | None) -> lis
         return list(images)
     found = []
     for index, rows in enumerate(images):
-        scales = np.tile(fit.scales_of(data.sample_name(index) or ""), 2)
-        corners = np.clip(0.5 + (rows[:, :4] - 0.5) * scales, 0, 1)
+        start, size = fit.place_of(data.sample_name(index) or "")
+        corners = np.tile(start, 2) + rows[:, :4] * np.tile(size, 2)
+        corners = np.clip(corners, 0, 1) if fit.crops else corners
         is_inside = (corners[:, 2:] > corners[:, :2]).all(1)
-        found.append(np.hstack([corners, rows[:, 4:]])[is_inside])
+        found.append(np.hstack([corners, rows[:, 4:]])[is_inside | (not fit.crops)])
     return found

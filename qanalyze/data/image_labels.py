@@ -12,6 +12,7 @@ from qanalyze.data.folders import reading
 from qanalyze.data.inputs import channel_axis
 from qanalyze.errors import DataError, listing
 from qanalyze.graph.inputs import Feed
+from qanalyze.metrics.figures import Array
 
 _ORIENTATION, _SIDEWAYS = 274, (5, 6, 7, 8)
 """The EXIF tag, and those of its values that swap an image's width and height."""
@@ -38,20 +39,24 @@ class ImageFit:
     height: int
     width: int
 
-    def scales(self, height: int, width: int) -> tuple[float, float]:
-        """The width and the height of an image of this size, as shares of the input's."""
-        ratios = self.width / width, self.height / height
-        ratio = max(ratios) if self.crops else min(ratios)
-        return ratio / ratios[0], ratio / ratios[1]
+    def place(self, height: int, width: int) -> tuple[Array, Array]:
+        """Where an image of this size starts in the input, and its size: x and y, as shares."""
+        whole, own = np.array([self.width, self.height]), np.array([width, height])
+        if self.crops:
+            size = own * (whole / own).max()
+            return (whole - size) / 2 / whole, size / whole
+        size = np.maximum(np.rint(own * (whole / own).min()), 1)  # a letterbox takes whole pixels
+        return (whole - size) // 2 / whole, size / whole
 
-    def scales_of(self, name: str) -> tuple[float, float]:
-        """`scales` for one of the folder's files."""
+    def place_of(self, name: str) -> tuple[Array, Array]:
+        """`place` for one of the folder's files."""
         from PIL import Image
 
-        with reading(self.folder / name), Image.open(self.folder / name) as image:
+        path = self.folder / name if self.folder.is_dir() else self.folder
+        with reading(path), Image.open(path) as image:
             width, height = image.size
             is_sideways = image.getexif().get(_ORIENTATION) in _SIDEWAYS
-        return self.scales(width, height) if is_sideways else self.scales(height, width)
+        return self.place(width, height) if is_sideways else self.place(height, width)
 
 
 def match_names(names: Sequence[str], data: Dataset, origin: str) -> list[int | None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +17,8 @@ from qanalyze.metrics.figures import Array
 _WHITE = 255
 """The foreground of a mask in black and white. In any other, a pixel that does not count."""
 _UNLABELLED = -1
+_LEAST_SOFT = 8
+"""So many levels of grey, for a model of two classes, are the soft edges of a white shape."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,8 @@ class MaskFiles:
         """One mask at the size of the model's output. A pixel that does not count is negative."""
         path = self.files[sample]
         mask = _decode(path)
-        if classes in (2, None) and np.isin(mask, (0, _WHITE)).all():
-            mask //= _WHITE
+        if self._is_black_and_white(classes):
+            mask = (mask > _WHITE // 2).astype(np.int64)
         elif (classes or 0) <= _WHITE:
             mask[mask == _WHITE] = _UNLABELLED
         if classes is not None and mask.max() >= classes:
@@ -51,14 +54,41 @@ class MaskFiles:
                 f"{path} holds the value {mask.max()}, but the model's {classes} classes are 0 to "
                 f"{classes - 1}. Save each mask as a PNG whose pixels are class numbers."
             )
-        scales = (1.0, 1.0) if self.fit is None else self.fit.scales(*mask.shape)
-        rows, columns = (
-            np.floor((0.5 + ((np.arange(new) + 0.5) / new - 0.5) / scale) * old).astype(int)
-            for new, old, scale in zip((height, width), mask.shape, scales[::-1], strict=True)
+        starts, sizes = (
+            (np.zeros(2), np.ones(2)) if self.fit is None else self.fit.place(*mask.shape)
+        )
+        columns, rows = (
+            np.floor(((np.arange(new) + 0.5) / new - start) / size * old + 1e-9).astype(int)
+            for new, old, start, size in zip(
+                (width, height), mask.shape[::-1], starts, sizes, strict=True
+            )
         )
         # A letterbox's padding lies outside the mask.
         framed = np.pad(mask, 1, constant_values=_UNLABELLED)
         return np.asarray(framed.take(rows + 1, 0, mode="clip").take(columns + 1, 1, mode="clip"))
+
+    def _is_black_and_white(self, classes: int | None) -> bool:
+        """Whether white is the foreground. One mask cannot tell, as it may hold no object."""
+        greys = self._first_greys
+        if greys is None:
+            return False
+        if not len(greys) and classes not in (2, None):
+            raise DataError(
+                f"the masks in {short_name(self.files[0].parent)} are black and white, but the "
+                f"model has {classes} classes. Give each pixel its class's number."
+            )
+        return not len(greys) or (classes == 2 and len(greys) >= _LEAST_SOFT)
+
+    @cached_property
+    def _first_greys(self) -> Array | None:
+        """The levels between black and white of the first mask that has any. None without white."""
+        has_white = False
+        for path in self.files:
+            levels = np.unique(_decode(path))
+            has_white |= _WHITE in levels
+            if len(greys := np.setdiff1d(levels, (0, _WHITE))):
+                return greys if has_white else None
+        return np.zeros(0) if has_white else None
 
 
 def _decode(path: Path) -> Array:

@@ -51,21 +51,35 @@ def suppressed(boxes: Array) -> Array:
     return np.concatenate([boxes[:0], *kept])
 
 
-def kept_lost_new(expected: Array, found: Array) -> tuple[int, int, int]:
-    """How many detections both models make, only the first makes, and only the second makes."""
-    x, y = (by_score(side[side[:, SCORE] >= LEAST_COMPARED]) for side in (expected, found))
+def kept_lost_new(expected: Array, found: Array, cutoff: float = 0) -> tuple[int, int, int]:
+    """How many detections both models make, only the first makes, and only the second makes.
+
+    Boxes are paired so that the fewest are lost or new. A model may itself drop the boxes that
+    score under a `cutoff`, so that a box which merely crosses that has no partner. It is no error
+    if it lies as near to the cutoff as the scores of the paired boxes have moved.
+    """
+    from scipy.optimize import linear_sum_assignment
+
+    x, y = (
+        by_score(side[side[:, SCORE] > LEAST_COMPARED])[:_MOST_CANDIDATES]
+        for side in (expected, found)
+    )
     confident_x, confident_y = x[:, SCORE] >= CONFIDENT, y[:, SCORE] >= CONFIDENT
-    both = confident_x[:, None] & confident_y
-    crossing = np.abs(x[:, None, SCORE] - y[:, SCORE]) <= _CROSSING
-    crossing &= confident_x[:, None] | confident_y
-    ious = overlaps(x, y) * (x[:, None, CLASS] == y[:, CLASS])
-    rows, columns = np.nonzero((ious >= SAME_OBJECT) & (both | crossing))
-    free_x, free_y = np.ones(len(x), bool), np.ones(len(y), bool)
-    for at in np.lexsort((-ious[rows, columns], ~both[rows, columns])):
-        if free_x[rows[at]] and free_y[columns[at]]:
-            free_x[rows[at]] = free_y[columns[at]] = False
-    kept, lost = (int((confident_x & side).sum()) for side in (~free_x, free_x))
-    return kept, lost, int((confident_y & free_y).sum())
+    detections = confident_x[:, None].astype(int) + confident_y
+    changes, ious = np.abs(x[:, None, SCORE] - y[:, SCORE]), overlaps(x, y)
+    can_pair = (ious >= SAME_OBJECT) & (x[:, None, CLASS] == y[:, CLASS])
+    can_pair &= (detections == 2) | ((detections == 1) & (changes <= _CROSSING))
+    # The overlaps only break ties, so that a box is paired with its nearest.
+    gains = can_pair * (detections + ious / (len(x) + 1))
+    rows, columns = linear_sum_assignment(gains, maximize=True)
+    rows, columns = rows[can_pair[rows, columns]], columns[can_pair[rows, columns]]
+    moved = min(changes[rows, columns].max(initial=0), _CROSSING)
+    unpaired = np.delete(x[:, SCORE], rows), np.delete(y[:, SCORE], columns)
+    lost, new = (
+        int(((scores >= CONFIDENT) & (np.abs(scores - cutoff) >= moved)).sum())
+        for scores in unpaired
+    )
+    return int(confident_x.sum()) - lost, lost, new
 
 
 def match_truth(found: Array, truth: Array, crowds: Array) -> Array:
@@ -78,7 +92,10 @@ def match_truth(found: Array, truth: Array, crowds: Array) -> Array:
     for label in np.unique(found[:, CLASS]):
         boxes = by_score(found[found[:, CLASS] == label])[:_MOST_PER_CLASS]
         same = truth[:, CLASS] == label
-        ious, in_crowd = overlaps(boxes, truth[same], crowds[same]), crowds[same]
+        # Of true boxes that overlap it equally, a detection takes the last. An IoU that is just at
+        # a threshold in whole pixels must stay there in shares of the image.
+        true_boxes, in_crowd = truth[same][::-1], crowds[same][::-1]
+        ious = overlaps(boxes, true_boxes, in_crowd).round(12)
         outcomes = np.zeros((len(boxes), len(IOU_THRESHOLDS)))
         taken = np.zeros((len(IOU_THRESHOLDS), len(in_crowd)), bool)
         for at in np.flatnonzero((ious >= IOU_THRESHOLDS[0]).any(1)):

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
 from qanalyze.data import Labels
+from qanalyze.data.box_classes import ModelClasses, numbered
 from qanalyze.data.image_labels import image_size
 from qanalyze.errors import DataError, listing
 from qanalyze.evaluate.tasks.columns import Columns, owners, table
@@ -16,13 +17,11 @@ from qanalyze.evaluate.tasks.metric import FEW_RESAMPLES, SIDES, TaskMetric, sha
 from qanalyze.evaluate.tasks.samples import Outputs, SampleBatch
 from qanalyze.evaluate.tasks.task import Limits, Sign, Task
 from qanalyze.metrics import boxes as metrics
-from qanalyze.metrics.boxes import CLASS, AveragePrecision
+from qanalyze.metrics.boxes import CLASS, SCORE, AveragePrecision
 from qanalyze.metrics.figures import Array
 from qanalyze.results.metrics import TaskName
 from qanalyze.results.verdict import VerdictMetric
 
-_LEAST_RANKED = 0.001
-"""For mAP, boxes count from this score."""
 _COUNTS = ("kept", "lost", "new")
 
 
@@ -38,13 +37,14 @@ class Detection(Task):
     judged: Sequence[str]
     """The outputs that hold the boxes, or that follow from the tensors which do."""
     image_size: tuple[int, int] | None
-    known_classes: int
-    """How many classes the model has at least."""
+    examples: Array
+    """The float model's boxes on the surveyed samples."""
 
     @classmethod
     def recognise(cls, output: SeenTensor, evidence: Evidence) -> Sign | None:
         head = find_head(evidence, is_certain=False)
-        return Sign(head.basis) if head and output.name in _judged(head, evidence) else None
+        is_judged = head is not None and output.name in _judged(head, evidence)
+        return Sign(head.basis, head.presumed) if head and is_judged else None
 
     @classmethod
     def of(cls, output: SeenTensor, evidence: Evidence) -> Self:
@@ -55,13 +55,13 @@ class Detection(Task):
                 f"the task is detection, but no known head has the outputs {shapes}. Give a "
                 "function that turns them into boxes with --decode FILE.py:FUNCTION."
             )
-        judged = _judged(head, evidence)
+        judged = _judged(head, evidence) or [output.name]
         return cls(
             output=judged[0],
             head=head,
             judged=judged,
             image_size=evidence.image_size,
-            known_classes=head.classes or _classes_seen(head, evidence),
+            examples=head.examples(evidence),
         )
 
     def with_labels(self, labels: Labels, classes: Sequence[str] | None) -> Self:
@@ -75,11 +75,12 @@ class Detection(Task):
                 f"{self.output!r} gives boxes in pixels, but no input is an image whose size they "
                 "could be scaled by. Give boxes as shares of the image with --decode."
             )
-        count = len(classes) if classes else self.head.classes
-        truth, notes = labels.boxes.numbered(
-            count, self.known_classes, classes, self.head.has_first_background
-        )
-        return self.labelled(replace(labels, notes=(*labels.notes, *notes)), truth)
+        head = self.head.with_classes(len(classes)) if classes else self.head
+        seen = self.examples[:, CLASS], self.examples[:, SCORE] >= metrics.CONFIDENT
+        model = ModelClasses(head.classes, classes, head.has_first_background, *seen)
+        truth, notes = numbered(labels.boxes, model)
+        task = self.labelled(replace(labels, notes=(*labels.notes, *notes)), truth)
+        return replace(task, head=head)
 
     @property
     def outputs(self) -> Sequence[str]:
@@ -94,9 +95,16 @@ class Detection(Task):
 
     def observe(self, batch: SampleBatch, *, detailed: bool) -> Columns:
         truth = self.truth_for(batch)
-        least = metrics.LEAST_COMPARED if truth is None else _LEAST_RANKED
+        least = metrics.LEAST_COMPARED if truth is None else 0
         sides = [self._boxes(batch, side, least) for side in (batch.expected, batch.found)]
-        counts = np.array([metrics.kept_lost_new(x, y) for x, y in zip(*sides, strict=True)])
+        # Finished boxes have passed a threshold of the model's own, which the lowest score shows.
+        is_cut = self.head.classes is None and len(self.examples)
+        cutoff = self.examples[:, SCORE].min() if is_cut else 0
+        counts = np.array(
+            [metrics.kept_lost_new(*pair, cutoff) for pair in zip(*sides, strict=True)]
+        )
+        if not batch.is_divided:
+            counts = counts.sum(0, keepdims=True)
         found = dict(zip(_COUNTS, counts.T, strict=True))
         found["flips"] = found["lost"] + found["new"]
         if detailed:
@@ -112,15 +120,17 @@ class Detection(Task):
         return found
 
     def _boxes(self, batch: SampleBatch, outputs: Outputs, least: float) -> list[Array]:
-        """Each sample's."""
-        each: list[Outputs] = [outputs]
-        if len(batch.positions) > 1:
-            values = {name: batch.split(outputs[name]) for name in self.tensors}
-            each = [
-                {name: value[at : at + 1] for name, value in values.items()}
-                for at in range(len(batch.positions))
-            ]
+        """Those of each image in the batch."""
+        images = batch.frame.batch.size
         with np.errstate(all="ignore"):
+            if images == 1:
+                return [self.head.boxes(outputs, least)]
+            if (found := self.head.boxes_by_image(outputs, least, images)) is not None:
+                return found
+            if not batch.is_divided:
+                return [self.head.boxes(outputs, least)]
+            values = {name: batch.split(outputs[name]) for name in self.tensors}
+            each = ({name: x[at : at + 1] for name, x in values.items()} for at in range(images))
             return [self.head.boxes(sample, least) for sample in each]
 
     def _matches(self, batch: SampleBatch, found: Array, truth: Array) -> Array:
@@ -149,16 +159,6 @@ class Detection(Task):
 def _judged(head: Head, evidence: Evidence) -> list[str]:
     names = [output.name for output in evidence.outputs]
     return [name for name in names if name in head.tensors or name in evidence.selected]
-
-
-def _classes_seen(head: Head, evidence: Evidence) -> int:
-    """One more than the highest class that the float model gives on its first samples."""
-    read = [output for output in evidence.outputs if output.name in head.tensors]
-    highest = 0.0
-    for values in zip(*(output.examples for output in read), strict=False):
-        sample: dict[str, Any] = {o.name: x[:1] for o, x in zip(read, values, strict=True)}
-        highest = max(highest, head.boxes(sample, _LEAST_RANKED)[:, CLASS].max(initial=0))
-    return int(highest) + 1
 
 
 def _average_precision(columns: Columns, side: str, thresholds: slice) -> AveragePrecision:

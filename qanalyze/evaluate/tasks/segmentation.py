@@ -9,6 +9,7 @@ import numpy as np
 
 from qanalyze.data import Labels
 from qanalyze.data.mask_labels import MaskFiles
+from qanalyze.errors import DataError
 from qanalyze.evaluate.tasks.classification import (
     Classification,
     class_axis,
@@ -40,13 +41,13 @@ class Segmentation(Classification):
     estimates_flips = False
     nothing_to_judge = "the float model's masks hold only one class on this data"
 
-    overlapping: int = 0
-    """The number of channels, if each is a mask of its own behind a Sigmoid."""
+    overlapping: int | None = None
+    """The axis of the channels, from the end, if each is a mask of its own behind a Sigmoid."""
     masks: MaskFiles | None = None
 
     @classmethod
     def recognise(cls, output: SeenTensor, evidence: Evidence) -> Sign | None:
-        if not _has_pixels(output) or output.is_rounded:
+        if not _has_pixels(output, evidence) or output.is_rounded or output.step == "TopK":
             return None
         if not output.is_float:
             is_mask = output.step == "ArgMax" or evidence.image_size is not None
@@ -55,12 +56,12 @@ class Segmentation(Classification):
             return sign
         if output.is_unit_range:
             clear = np.mean((output.values < _CLEAR) | (output.values > 1 - _CLEAR))
-            is_colour = _has_channels(output) and output.shape[class_axis(output)] == 3
+            is_colour = _has_channels(output) and output.shape[_channel_axis(output, evidence)] == 3
             is_mask = output.step == "Sigmoid" and not is_colour and bool(clear > 0.5)
             has_both = 0 < np.mean(output.values > 0.5) < 1
             if has_both and (is_mask or output.is_named(_MASK_NAMES)):
                 return Sign("its map of probabilities", presumed=True)
-        elif output.is_named(_MASK_NAMES) and len(output.shape) > 3:
+        elif output.is_named(_MASK_NAMES):
             return Sign(f"the name {output.name!r}", presumed=True)
         return None
 
@@ -69,18 +70,23 @@ class Segmentation(Classification):
         if sum(size > 1 for size in output.shape[1:]) < 2:
             raise cls.unfit(output, "a class, or the classes' scores, for each pixel")
         task = super().of(output, evidence)
-        if task.decided or (_has_channels(output) and not output.is_unit_range):
+        if task.decided or (_has_channels(output) and task.probabilities):
             return task
-        if _has_channels(output) and task.probabilities:
-            return task
-        channels = task.width if _has_channels(output) else 0
-        return replace(
-            task, axis=None, width=1, probabilities=output.is_unit_range, overlapping=channels
-        )
+        if not _has_channels(output):
+            return replace(task, axis=None, width=1, probabilities=output.is_unit_range)
+        axis = _channel_axis(output, evidence)
+        if output.is_unit_range:
+            return replace(task, axis=None, width=1, probabilities=True, overlapping=axis)
+        return replace(task, axis=axis, width=output.shape[axis])
 
     def with_labels(self, labels: Labels, classes: Sequence[str] | None) -> Self:
         if labels.masks is None:
             return replace(super().with_labels(labels, classes), top_k=None)
+        if self.overlapping:
+            raise DataError(
+                f"each channel of {self.output!r} is a mask of its own, but {labels.origin} holds "
+                "one mask for each image. Give the labels as an array with the output's shape."
+            )
         task = self.labelled(labels, labels.values)
         return replace(task, masks=labels.masks, classes=tuple(classes) if classes else None)
 
@@ -100,8 +106,7 @@ class Segmentation(Classification):
         x, y = answers
         if self.overlapping:  # each channel's foreground is a class, and they share the background
             shape = batch.split(batch.expected[self.output]).shape
-            axis = 1 if shape[1] == self.overlapping else len(shape) - 1
-            channels = np.indices(shape[1:], sparse=True)[axis - 1] + 1
+            channels = np.indices(shape[1:], sparse=True)[self.overlapping] + 1
             x, y = (np.maximum(s.reshape(shape), 0) * channels for s in answers)
         x, y = x.reshape(real.shape), y.reshape(real.shape)
         return {"pixels": confusion(x, y, real, batch.positions)}
@@ -129,10 +134,22 @@ class Segmentation(Classification):
         return f"the foreground of {output!r} keeps an IoU of only {kept / (kept + lost + new):.2f}"
 
 
-def _has_pixels(output: SeenTensor) -> bool:
+def _has_pixels(output: SeenTensor, evidence: Evidence) -> bool:
     """Whether a sample has two axes of pixels, beside any of classes."""
-    sizes = [size for size in output.shape[1:] if size > 1]
-    return len(sizes) > 2 or (len(sizes) == 2 and (len(output.shape) > 3 or not output.is_float))
+    sizes = tuple(size for size in output.shape[1:] if size > 1)
+    is_map = len(output.shape) > 3 or not output.is_float or sizes == evidence.image_size
+    return len(sizes) > 2 or (len(sizes) == 2 and is_map)
+
+
+def _channel_axis(output: SeenTensor, evidence: Evidence) -> int:
+    """The first axis or the last: whichever leaves a map with the proportions of the image."""
+    if len(output.shape) == 4 and output.step not in ("Softmax", "LogSoftmax"):
+        height, width = evidence.image_size or (1, 1)
+        maps = {-3: output.shape[2:], -1: output.shape[1:3]}
+        axes = [axis for axis, (rows, columns) in maps.items() if rows * width == columns * height]
+        if len(axes) == 1:
+            return axes[0]
+    return class_axis(output)
 
 
 def _has_channels(output: SeenTensor) -> bool:
