@@ -45,7 +45,9 @@ class MaskFiles:
         """One mask at the size of the model's output. A pixel that does not count is negative."""
         path = self.files[sample]
         mask = _decode(path)
-        if self._is_black_and_white(classes):
+        # Masks that plainly hold class numbers need no look at the others.
+        is_plain = mask.max() < min(classes or _WHITE, _WHITE) and classes != 2
+        if not is_plain and self._is_black_and_white(classes):
             mask = (mask > _WHITE // 2).astype(np.int64)
         elif (classes or 0) <= _WHITE:
             mask[mask == _WHITE] = _UNLABELLED
@@ -69,26 +71,24 @@ class MaskFiles:
 
     def _is_black_and_white(self, classes: int | None) -> bool:
         """Whether white is the foreground. One mask cannot tell, as it may hold no object."""
-        greys = self._first_greys
-        if greys is None:
-            return False
-        if not len(greys) and classes not in (2, None):
+        levels = self._levels
+        greys = len(levels - {0, _WHITE})
+        if _WHITE in levels and not greys and classes not in (2, None):
             raise DataError(
                 f"the masks in {short_name(self.files[0].parent)} are black and white, but the "
                 f"model has {classes} classes. Give each pixel its class's number."
             )
-        return not len(greys) or (classes == 2 and len(greys) >= _LEAST_SOFT)
+        return _WHITE in levels and (not greys or (classes == 2 and greys >= _LEAST_SOFT))
 
     @cached_property
-    def _first_greys(self) -> Array | None:
-        """The levels between black and white of the first mask that has any. None without white."""
-        has_white = False
+    def _levels(self) -> set[int]:
+        """The values in the masks, up to the one that shows both white and a grey."""
+        levels: set[int] = set()
         for path in self.files:
-            levels = np.unique(_decode(path))
-            has_white |= _WHITE in levels
-            if len(greys := np.setdiff1d(levels, (0, _WHITE))):
-                return greys if has_white else None
-        return np.zeros(0) if has_white else None
+            levels.update(np.unique(_decode(path)).tolist())
+            if _WHITE in levels and levels - {0, _WHITE}:
+                break
+        return levels
 
 
 def _decode(path: Path) -> Array:

@@ -56,7 +56,7 @@ def kept_lost_new(expected: Array, found: Array, cutoff: float = 0) -> tuple[int
 
     Boxes are paired so that the fewest are lost or new. A model may itself drop the boxes that
     score under a `cutoff`, so that a box which merely crosses that has no partner. It is no error
-    if it lies as near to the cutoff as the scores of the paired boxes have moved.
+    if it lies as near to the cutoff as the scores of the paired boxes have moved, up to 0.05.
     """
     from scipy.optimize import linear_sum_assignment
 
@@ -73,7 +73,7 @@ def kept_lost_new(expected: Array, found: Array, cutoff: float = 0) -> tuple[int
     gains = can_pair * (detections + ious / (len(x) + 1))
     rows, columns = linear_sum_assignment(gains, maximize=True)
     rows, columns = rows[can_pair[rows, columns]], columns[can_pair[rows, columns]]
-    moved = min(changes[rows, columns].max(initial=0), _CROSSING)
+    moved = min(changes[rows, columns].max(initial=0), _CROSSING / 2)
     unpaired = np.delete(x[:, SCORE], rows), np.delete(y[:, SCORE], columns)
     lost, new = (
         int(((scores >= CONFIDENT) & (np.abs(scores - cutoff) >= moved)).sum())

@@ -146,8 +146,8 @@ def box_counts(verdict):
 
 def convolutional(widths, nodes, outputs, weights=None, biases=None):
     """Random layers that give a tensor [n, width, 16] for each name, and then the `nodes`."""
-    body = [node("Conv", "x w b", "c", strides=[8, 8]), node("Relu", "c", "r")]
-    stored = {"w": normal(16, 3, 8, 8, scale=0.1), "b": normal(16, seed=1, scale=0.1)}
+    body = [node("Conv", "x w bias", "c", strides=[8, 8]), node("Relu", "c", "r")]
+    stored = {"w": normal(16, 3, 8, 8, scale=0.1), "bias": normal(16, seed=1, scale=0.1)}
     for seed, (name, width) in enumerate(widths.items(), 2):
         stored[f"w_{name}"] = normal(width, 16, 1, 1, seed=seed, scale=0.3)
         stored[f"b_{name}"] = np.full(width, (biases or {}).get(name, 0), np.float32)

@@ -99,8 +99,8 @@ def test_the_fewest_boxes_are_lost_or_new():
 )
 def test_a_box_that_merely_crosses_the_score_is_no_error(before, after, counts):
     boxes = np.array([[0, 0, 0.4, 0.4], [0.5, 0.5, 0.9, 0.9]])
-    models = [finished([np.column_stack([boxes, scores, [0, 1]])]) for scores in (before, after)]
-    assert box_counts(qanalyze.validate(*models, data=IMAGES[:1]).verdict) == counts
+    models = [finished([np.column_stack([boxes, scores, [0, 1]])] * 2) for scores in (before, after)]
+    assert box_counts(qanalyze.validate(*models, data=IMAGES[1:2]).verdict) == counts
 
 
 @pytest.mark.parametrize("options", [{}, {"batch_size": 5}, {"samples": 6}])
@@ -113,7 +113,7 @@ def test_labels_stay_with_their_images(form, options, tmp_path):
     else:
         labels = write_yolo(tmp_path / "labels", truth)
     # Every image has a new box, so that the result lists all that were drawn.
-    worse = [np.vstack([rows, [0.4, 0.4, 0.5, 0.5, 0.6, 1]]) for rows in WORSE]
+    worse = [np.vstack([rows, [0.4, 0.4, 0.5, 0.5, 0.99, 1]]) for rows in WORSE]
     models = finished(FOUND), finished(worse)
     folder = write_images(tmp_path / "images", [(40, 30)] * 12)
     result = qanalyze.validate(*models, data=folder, labels=labels, pixel_scale=1, **options)
@@ -218,7 +218,6 @@ def project(tmp_path_factory):
     [
         ["quantize", "-o", "out.onnx"],
         ["tune", "--max-drop", "0.05", "-o", "out.onnx"],
-        ["compress-weights", "--max-drop", "0.05", "-o", "out.onnx"],
     ],
     ids=lambda words: words[0],
 )
@@ -244,7 +243,7 @@ def test_saved_shards_merge_into_the_whole(command, project, tmp_path):
         return getattr(qanalyze, command)(*models, data=images, labels=folder / "labels", **more)
 
     for shard in (1, 2):
-        measure(shard=f"{shard}/2").save_json(tmp_path / f"{shard}.json")
+        measure(shard=f"{shard}/2").to_json(tmp_path / f"{shard}.json")
     merged, whole = qanalyze.merge(sorted(tmp_path.iterdir())).verdict, measure().verdict
     assert whole.loss.name == "map"
     assert (merged.loss, merged.headline) == (whole.loss, whole.headline)

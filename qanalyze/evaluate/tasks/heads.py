@@ -415,7 +415,7 @@ def _joined(output: SeenTensor, axis: int, evidence: Evidence, is_certain: bool)
     is_spread = (abs(boxes[:, :2].mean(0) - 0.5) < 0.2) & (boxes[:, :2].std(0) > 0.15)
     is_marked = _are_pixels(boxes) or (is_spread.all() and np.median(rows[:, 4]) < 0.05)
     has_image, is_joined = evidence.image_size is not None, output.parts > 1
-    if not is_certain and is_marked + has_image + is_joined < 2:
+    if not is_certain and sum(map(bool, (is_marked, has_image, is_joined))) < 2:
         return None
     is_picked = output.name in evidence.selected
     has_objectness = not is_picked and _has_objectness(rows[:, 4:end], axis)
