@@ -103,7 +103,9 @@ def read_coco(
 ) -> BoxLabels:
     """A COCO file's `images`, `annotations` and `categories`."""
     try:
-        categories = {int(item["id"]): str(item.get("name")) for item in record["categories"]}
+        categories = {
+            int(item["id"]): str(item.get("name")).strip() for item in record["categories"]
+        }
         names = [str(image.get("file_name") or image["id"]) for image in record["images"]]
         boxes = _coco_boxes(record, categories, path.name)
     except DataError:
@@ -130,11 +132,17 @@ def _coco_boxes(record: Mapping[str, Any], categories: Mapping[int, str], name: 
     if len(rows) != len(record["images"]):
         raise DataError(f"{name} gives one id to several images. Give each image its own.")
     for number, item in enumerate(record["annotations"], 1):
-        x, y, width, height = map(float, item["bbox"])
+        try:
+            x, y, width, height = map(float, item["bbox"])
+        except (TypeError, ValueError):
+            x = y = width = height = np.nan
         image, label = str(item["image_id"]), int(item["category_id"])
         if image not in rows or label not in categories:
             what = f"category {label}" if image in rows else f"image {image}"
-            raise DataError(f"annotation {number} of {name} is of the {what}, which is not listed.")
+            raise DataError(
+                f"annotation {number} of {name} is of the {what}, which the file does not list. "
+                "Add that, or remove the annotation."
+            )
         if not np.isfinite([x, y, width, height]).all() or min(width, height) < 0:
             raise DataError(
                 f"annotation {number} of {name} has the bbox {item['bbox']}. Give the left, the "

@@ -99,7 +99,9 @@ def test_the_fewest_boxes_are_lost_or_new():
 )
 def test_a_box_that_merely_crosses_the_score_is_no_error(before, after, counts):
     boxes = np.array([[0, 0, 0.4, 0.4], [0.5, 0.5, 0.9, 0.9]])
-    models = [finished([np.column_stack([boxes, scores, [0, 1]])] * 2) for scores in (before, after)]
+    models = [
+        finished([np.column_stack([boxes, scores, [0, 1]])] * 2) for scores in (before, after)
+    ]
     assert box_counts(qanalyze.validate(*models, data=IMAGES[1:2]).verdict) == counts
 
 

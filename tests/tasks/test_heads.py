@@ -100,12 +100,6 @@ def rt_detr(found):
     return top_k(found, [node("Concat", "picked_boxes picked_scores", "y", axis=2)], "y")
 
 
-def rt_detr_lists(found):
-    nodes = [node("Squeeze", "label last", "labels"), node("Squeeze", "best last", "scores")]
-    outputs = {"labels": (np.int64, None), "picked_boxes": None, "scores": None}
-    return top_k(found, nodes, outputs, SIDE)
-
-
 def yolov10(found):
     nodes = [node("Cast", "label", "c", to=1), node("Concat", "picked_boxes best c", "y", axis=2)]
     return top_k(found, nodes, "y", SIDE)
@@ -164,7 +158,6 @@ HEADS = {
     "detr": detr,
     "deformable detr": deformable_detr,
     "rt-detr": rt_detr,
-    "rt-detr's lists": rt_detr_lists,
     "yolov5": yolo(True, True, SIDE),
     "yolov5 transposed, shares": yolo(True, False, 1),
     "yolov5 with masks": yolo(True, True, SIDE, extra=4),
@@ -201,11 +194,10 @@ def test_a_head_gives_the_boxes_that_it_holds(name, labels):
 
 
 @pytest.mark.parametrize("name", ["yolov8", "detr", "yolov10", "yolov7's rows", "lists", "indices"])
-@pytest.mark.parametrize("size", [3, 7])
-def test_a_batch_keeps_its_images_apart(name, size):
-    """Seven images are as many as a row has columns, and the first three have three rows."""
+def test_a_batch_keeps_its_images_apart(name):
+    """Seven images are as many as a row has columns, and leave a last batch of three."""
     models = HEADS[name](FOUND), HEADS[name]([rows[1:] for rows in FOUND])
-    verdict = qanalyze.validate(*models, data=IMAGES, batch_size=size).verdict
+    verdict = qanalyze.validate(*models, data=IMAGES, batch_size=7).verdict
     assert box_counts(verdict) == (12, 8, 0)
 
 

@@ -100,11 +100,15 @@ class Detection(Task):
         # Finished boxes have passed a threshold of the model's own, which the lowest score shows.
         is_cut = self.head.classes is None and len(self.examples)
         cutoff = self.examples[:, SCORE].min() if is_cut else 0
-        counts = np.array(
-            [metrics.kept_lost_new(*pair, cutoff) for pair in zip(*sides, strict=True)]
-        )
-        if not batch.is_divided:
-            counts = counts.sum(0, keepdims=True)
+        pairs = zip(*sides, strict=True)
+        counts = np.array([metrics.kept_lost_new(x, y, cutoff) for x, y in pairs])
+        if len(counts) != len(batch.positions):  # the first sample stands for the whole batch
+            if truth is not None:
+                raise DataError(
+                    f"{self.output!r} does not say which image of a batch each box is in, so the "
+                    "boxes cannot be matched to their labels. Leave out --batch-size."
+                )
+            counts = np.pad([counts.sum(0)], ((0, len(batch.positions) - 1), (0, 0)))
         found = dict(zip(_COUNTS, counts.T, strict=True))
         found["flips"] = found["lost"] + found["new"]
         if detailed:

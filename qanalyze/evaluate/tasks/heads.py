@@ -69,7 +69,10 @@ class Head(ABC):
         """The boxes of one sample that score over `least`."""
 
     def boxes_by_image(self, outputs: Outputs, least: float, images: int) -> list[Array] | None:
-        """Each image's boxes, if the outputs of a batch are one list and have no batch axis."""
+        """Each image's boxes, if the outputs of a batch are one list and have no batch axis.
+
+        If that list does not say which image a box is in, all its boxes are given as one image's.
+        """
         return None
 
     def examples(self, evidence: Evidence) -> Array:
@@ -213,7 +216,9 @@ class FinishedHead(Head):
         if len(shape) > 2 and shape[0] == images:
             return None
         rows = self._rows(outputs)
-        owners = np.zeros(len(rows)) if self.image is None else np.rint(rows[:, self.image])
+        if self.image is None:
+            return [self._from_rows(rows, least)]
+        owners = np.rint(rows[:, self.image])
         return [self._from_rows(rows[owners == image], least) for image in range(images)]
 
     def _rows(self, outputs: Outputs) -> Array:
@@ -257,7 +262,7 @@ def _row_heads(evidence: Evidence, is_certain: bool) -> Iterator[Head]:
             boxes, numbers = rows[:, box : box + 4], rows[:, [label, label if image is None else 0]]
             if not _are_scores(rows[:, score]) or (numbers % 1 != 0).any():
                 continue
-            if is_picked or (_are_corners(boxes) and len(np.unique(rows[:, score])) > 1):
+            if is_picked or _are_corners(boxes):
                 yield FinishedHead(
                     tensors=[output.name],
                     basis="its rows of a box, a score and a class",
