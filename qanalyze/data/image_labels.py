@@ -41,11 +41,13 @@ class ImageFit:
 
     def place(self, height: int, width: int) -> tuple[Array, Array]:
         """Where an image of this size starts in the input, and its size: x and y, as shares."""
-        whole, own = np.array([self.width, self.height]), np.array([width, height])
+        whole, image = np.array([self.width, self.height]), np.array([width, height])
         if self.crops:
-            size = own * (whole / own).max()
+            size = image * (whole / image).max()
             return (whole - size) / 2 / whole, size / whole
-        size = np.maximum(np.rint(own * (whole / own).min()), 1)  # a letterbox takes whole pixels
+        size = np.maximum(
+            np.rint(image * (whole / image).min()), 1
+        )  # a letterbox takes whole pixels
         return (whole - size) // 2 / whole, size / whole
 
     def place_of(self, name: str) -> tuple[Array, Array]:

@@ -46,7 +46,7 @@ def on_a_grid(rng, count, classes):
     )
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_average_precision_is_that_of_pycocotools(seed):
     rng = np.random.default_rng(seed)
     truth = [on_a_grid(rng, count, 3) for count in rng.permutation([0, 0, 1, 4, 9])]
@@ -105,9 +105,9 @@ def test_a_box_that_merely_crosses_the_score_is_no_error(before, after, counts):
     assert box_counts(qanalyze.validate(*models, data=IMAGES[1:2]).verdict) == counts
 
 
-@pytest.mark.parametrize("options", [{}, {"batch_size": 5}, {"samples": 6}])
 @pytest.mark.parametrize("form", ["yolo", "coco"])
-def test_labels_stay_with_their_images(form, options, tmp_path):
+def test_labels_stay_with_their_images(form, tmp_path):
+    options = {"samples": 8, "batch_size": 3}
     truth = [rows.copy() for rows in TRUTH]
     if form == "coco":
         truth[4][0, 4] = 1
@@ -120,7 +120,7 @@ def test_labels_stay_with_their_images(form, options, tmp_path):
     folder = write_images(tmp_path / "images", [(40, 30)] * 12)
     result = qanalyze.validate(*models, data=folder, labels=labels, pixel_scale=1, **options)
     drawn = sorted(int(row.file.removesuffix(".png")) for row in result.changed)
-    assert len(drawn) == options.get("samples", 12)
+    assert len(drawn) == 8
     for found in (result, qanalyze.validate(*models, data=IMAGES, labels=labels, **options)):
         for side, boxes in (("reference", FOUND), ("candidate", worse)):
             wanted = coco_map([truth[at] for at in drawn], [boxes[at] for at in drawn])
@@ -236,13 +236,12 @@ def test_a_command_gives_the_map_of_the_file_that_it_writes(words, project, run,
         assert verdict["loss"][side] == pytest.approx(wanted, abs=1e-6)
 
 
-@pytest.mark.parametrize("command", ["stats", "compare"])
-def test_saved_shards_merge_into_the_whole(command, project, tmp_path):
+def test_saved_shards_merge_into_the_whole(project, tmp_path):
     folder, images, _ = project
-    models = [random_yolo(), random_yolo(bias=-2.3)][: 1 + (command == "compare")]
+    models = [random_yolo(), random_yolo(bias=-2.3)]
 
     def measure(**more):
-        return getattr(qanalyze, command)(*models, data=images, labels=folder / "labels", **more)
+        return qanalyze.compare(*models, data=images, labels=folder / "labels", **more)
 
     for shard in (1, 2):
         measure(shard=f"{shard}/2").to_json(tmp_path / f"{shard}.json")

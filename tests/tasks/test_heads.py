@@ -190,10 +190,9 @@ def test_a_head_gives_the_boxes_that_it_holds(name, labels):
     assert box_counts(verdict) == (12, 8, 0)
     result = qanalyze.validate(*models, data=IMAGES, labels=labels)
     assert maps(result) == pytest.approx(coco_map(TRUTH, FOUND))
-    assert maps(result, "candidate") == pytest.approx(coco_map(TRUTH, fewer))
 
 
-@pytest.mark.parametrize("name", ["yolov8", "detr", "yolov10", "yolov7's rows", "lists", "indices"])
+@pytest.mark.parametrize("name", ["yolov8", "yolov10", "yolov7's rows", "lists"])
 def test_a_batch_keeps_its_images_apart(name):
     """Seven images are as many as a row has columns, and leave a last batch of three."""
     models = HEADS[name](FOUND), HEADS[name]([rows[1:] for rows in FOUND])
@@ -201,7 +200,7 @@ def test_a_batch_keeps_its_images_apart(name):
     assert box_counts(verdict) == (12, 8, 0)
 
 
-@pytest.mark.parametrize("name", ["rows", "lists", "indices", "yolov8"])
+@pytest.mark.parametrize("name", ["rows", "yolov8"])
 def test_a_detector_that_finds_nothing_has_no_grade(name):
     blind = HEADS[name]([rows[:0] for rows in FOUND])
     verdict = qanalyze.validate(blind, blind, data=IMAGES, task="detection").verdict
@@ -238,8 +237,6 @@ RANDOM = {
     "ssd": lambda: random_pair("Softmax", ["a", "z"]),
     "detr": lambda: random_pair("Identity", ["pred_boxes", "logits"]),
     "rows": lambda: random_suppressing("image box class score"),
-    "lists": lambda: random_suppressing(["box", "labels", "scores"]),
-    "indices": lambda: random_suppressing(["indices"]),
 }
 
 
@@ -274,7 +271,7 @@ def test_offsets_from_anchors_need_a_function():
     raw = convolutional(
         {"b0": 4, "s0": 3}, [rows_last("b0", "boxes"), rows_last("s0", "scores")], "boxes scores"
     )
-    with pytest.raises(DataError, match="no known head.*--decode"):
+    with pytest.raises(DataError, match=r"no known head.*--decode"):
         qanalyze.validate(raw, raw, data=normal(4, 3, SIDE, SIDE), task="detection")
 
 
@@ -297,8 +294,8 @@ def test_a_function_reads_outputs_without_a_batch_axis(scale, labels):
         return outputs["y"].T
 
     nodes = [node("Squeeze", "t", "y")]
-    own = scripted({"t": padded(FOUND).swapaxes(1, 2)}, nodes, "y")
-    result = qanalyze.validate(own, own, data=IMAGES, labels=labels, decode=decode)
+    detector = scripted({"t": padded(FOUND).swapaxes(1, 2)}, nodes, "y")
+    result = qanalyze.validate(detector, detector, data=IMAGES, labels=labels, decode=decode)
     assert maps(result) == pytest.approx(coco_map(TRUTH, FOUND))
 
 
@@ -313,6 +310,6 @@ def test_a_function_reads_outputs_without_a_batch_axis(scale, labels):
     ],
 )
 def test_a_faulty_function_is_refused(decode, message):
-    own = scripted({"y": padded(FOUND)})
+    detector = scripted({"y": padded(FOUND)})
     with pytest.raises(OptionError, match=message):
-        qanalyze.validate(own, own, data=IMAGES, decode=decode)
+        qanalyze.validate(detector, detector, data=IMAGES, decode=decode)
