@@ -71,8 +71,8 @@ SECTIONS = {
     ),
     "grade": (
         "The grade",
-        "`validate --quick`, without labels and without `--task`, on all the unseen samples of a pair and on 10 "
-        "seeded draws of 64 of them. The peers' models are made as for "
+        "`validate --quick`, without labels and without `--task`, on all the unseen samples of "
+        "a pair and on 10 seeded draws of 64 of them. The peers' models are made as for "
         "[the default model](#the-default-model). Ours are `default`, `full-int8`, or `--plain` "
         "with the scheme that is named. onnxruntime runs each sample once, and the draws get its "
         "remembered outputs; `python -m benchmarks.grade --rerun` runs the models for each draw."

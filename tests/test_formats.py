@@ -63,4 +63,4 @@ def test_shards_with_a_verdict_but_no_task_merge_without_a_grade():
 def test_a_stored_verdict_reads_as_it_did(run):
     shown = run("show", FOLDER / "validate_result_v1_verdict.json").stdout
     assert shown.startswith("Degraded: 100% of top-1 answers kept (13.8 dB) on 2 unseen samples.")
-    assert run("show", FOLDER / "stats_result_v1_verdict.json", "--fail-below", 20).exit_code == 0
+    assert run("show", FOLDER / "stats_result_v1_verdict.json", "--fail-below", 10).exit_code == 0

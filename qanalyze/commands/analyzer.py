@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack, cast
 from qanalyze.commands.declare import command, declared, resolve, with_keywords
 from qanalyze.commands.options import (
     QUANT_KEYS,
+    AnalyzerOptions,
     BenchOptions,
     CodecsOptions,
     CompareOptions,
@@ -62,12 +63,12 @@ class Analyzer:
 
     _watches_sources = True
 
-    @with_keywords(QuantOptions)
+    @with_keywords(AnalyzerOptions)
     def __init__(
-        self, model: ModelSource, data: DataSource = None, **options: Unpack[QuantOptions]
+        self, model: ModelSource, data: DataSource = None, **options: Unpack[AnalyzerOptions]
     ) -> None:
         """`model` is a path or an `onnx.ModelProto`. Nothing is read until a method needs it."""
-        resolve(QuantOptions, options)
+        resolve(AnalyzerOptions, options)
         self.model, self.data = model, data
         self.options: dict[str, Any] = dict(options)
 

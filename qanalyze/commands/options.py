@@ -187,6 +187,10 @@ class TaskOptions(OutputOptions, total=False):
     decode: Annotated["str | Decoder | None", _task(_DECODE, "FUNCTION", check=load_decoder)]
 
 
+class AnalyzerOptions(TaskOptions, QuantOptions, total=False):
+    """The defaults that an `Analyzer` can hold."""
+
+
 class GateOptions(TypedDict, total=False):
     """The quality gate."""
 

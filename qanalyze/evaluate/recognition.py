@@ -15,30 +15,25 @@ import numpy as np
 
 from qanalyze.context.model import ModelContext
 from qanalyze.data import Labels, read_labels
-from qanalyze.data.decoder import role_of, token_input
-from qanalyze.data.image_labels import ImageFit, image_size
-from qanalyze.data.inputs import resolve_inputs
+from qanalyze.data.image_labels import ImageFit
 from qanalyze.data.labels import read_classes
 from qanalyze.errors import DataError, FormatError, OptionError
 from qanalyze.evaluate.configured import configured_task
-from qanalyze.evaluate.evaluator import Evaluator, decision_of, is_float_output
+from qanalyze.evaluate.describing import gather_evidence
+from qanalyze.evaluate.evaluator import Evaluator, decision_of
 from qanalyze.evaluate.sets import picked_rows
 from qanalyze.evaluate.survey import SURVEYED_SAMPLES, Survey, survey
 from qanalyze.evaluate.tasks.classification import SCORE_NAMES, Classification, class_axis
 from qanalyze.evaluate.tasks.detection import Detection
 from qanalyze.evaluate.tasks.embedding import EMBEDDING_NAMES, Embedding
-from qanalyze.evaluate.tasks.evidence import Evidence, SeenTensor, Suppression
+from qanalyze.evaluate.tasks.evidence import Evidence, SeenTensor
 from qanalyze.evaluate.tasks.registry import TASKS
 from qanalyze.evaluate.tasks.regression import Regression
 from qanalyze.evaluate.tasks.samples import SampleBatch
 from qanalyze.evaluate.tasks.segmentation import Segmentation
 from qanalyze.evaluate.tasks.task import Sign, Task
 from qanalyze.evaluate.variation import Variation
-from qanalyze.graph.deciding import Decision, last_step
-from qanalyze.graph.operators import is_op
-from qanalyze.graph.parts import joined_parts
-from qanalyze.graph.traverse import name_of
-from qanalyze.rewrite.opset import opset_of
+from qanalyze.graph.deciding import Decision
 
 _CONFIG = "config.json"
 _OPTIONS = ("output", "task", "decode", "labels", "classes", "metric", "top_k", "neighbours")
@@ -100,7 +95,7 @@ def _read(context: ModelContext, options: Mapping[str, Any]) -> Reading:
     ordered = decision.ordered.items()
     sets = [n for n, picks in ordered if n in shapes and picked_rows(frame, shapes[n], picks)]
     decision = replace(decision, selected=list(dict.fromkeys([*decision.selected, *sets])))
-    evidence = replace(_evidence(context, decision, seen), decode=options.get("decode"))
+    evidence = replace(gather_evidence(context, decision, seen), decode=options.get("decode"))
     tasks = [_main_task(context, options, evidence, seen.first)]
     for output in evidence.outputs:
         if not _is_covered(output, tasks, decision):
@@ -121,56 +116,6 @@ def _survey(context: ModelContext, decision: Decision, options: Mapping[str, Any
     run = partial(survey, context, names, Evaluator(context, []).sentinels, samples)
     key = context.reference, context.data, context.padding, names, samples
     return context.cache.get("survey of --output" if options.get("output") else "survey", key, run)
-
-
-def _evidence(context: ModelContext, decision: Decision, seen: Survey) -> Evidence:
-    describe, feed = partial(_describe, context, decision, seen), seen.first.frame.batch.feed
-    specs = resolve_inputs(context.inputs, {})
-    tokens = token_input(specs)
-    kinds = (spec.name for spec in specs if role_of(spec) == "the token types")
-    suppression = None
-    for node in (node for node in context.flat.graph if is_op(node, "NonMaxSuppression")):
-        boxes, scores = map(name_of, node.inputs[:2])
-        if boxes in seen.examples and scores in seen.examples:
-            has_centres = bool(node.attributes.get_int("center_point_box", 0))
-            suppression = Suppression(describe(boxes), describe(scores), has_centres)
-    return Evidence(
-        outputs=sorted(map(describe, decision.sources), key=_importance),
-        tokens=tokens.name if tokens else None,
-        segments=next((name for name in kinds if tokens and np.any(feed.get(name))), None),
-        image_size=image_size(feed),
-        language=context.language,
-        suppression=suppression,
-        selected=decision.selected,
-    )
-
-
-def _importance(output: SeenTensor) -> tuple[bool, bool, bool]:
-    """Scores come first, then other floats, then classes, and then the scores that a TopK picks."""
-    is_picked = output.is_float and output.step == "TopK"
-    return is_picked, not output.is_float, not output.is_named(SCORE_NAMES)
-
-
-def _describe(context: ModelContext, decision: Decision, seen: Survey, name: str) -> SeenTensor:
-    tensor = SeenTensor(name, seen.examples[name], seen.centres[name], name in seen.with_tokens)
-    if (value := context.reference.values.get(name)) is None:
-        return tensor
-    node, moved = last_step(value, partial(is_float_output, context))
-    axis = None
-    if node is not None and not moved and is_op(node, "Softmax", "LogSoftmax", "TopK"):
-        is_old = opset_of(context.flat) < 13 and not is_op(node, "TopK")
-        rank = max(np.ndim(seen.first.expected[name]), 1)
-        axis = node.attributes.get_int("axis", 1 if is_old else -1) % rank - rank
-    sources = decision.sources.get(name, set())
-    scores = [t for t in decision.tensors if t.scores and sources == {t.name}]
-    return replace(
-        tensor,
-        step=node.op_type if node else None,
-        step_axis=axis,
-        is_ranked=any(is_op(n, "ArgMax", "Softmax", "LogSoftmax") for n in value.consumers()),
-        parts=len(joined_parts(value)),
-        logits=scores[0] if scores else None,
-    )
 
 
 def _is_covered(output: SeenTensor, tasks: Sequence[Task], decision: Decision) -> bool:

@@ -221,3 +221,10 @@ def test_each_output_has_its_task_and_the_worst_one_gives_the_grade():
 def test_a_task_that_does_not_fit_is_refused(options, message):
     with pytest.raises(qanalyze.QAnalyzeError, match=message):
         qanalyze.quantize(layer(node("Neg", "z", "y")), X, **options)
+
+
+def test_an_analyzer_holds_a_task_and_follows_a_change_of_it():
+    analyzer = qanalyze.Analyzer(layer(node("Neg", "z", "y")), X[:32], task="multilabel")
+    assert analyzer.quantize().verdict.task == "multilabel"
+    assert analyzer.stats(task="embedding").verdict.task == "embedding"
+    assert analyzer.quantize(task=None, labels=np.arange(32) % 12).verdict.loss.name == "top1"
