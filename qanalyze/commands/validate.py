@@ -59,7 +59,7 @@ def run(
         raise OptionError(f"--output matches {listing(found)}, but validate scores one. Name it.")
     reading = reading_of(context)
     chosen, decision = reading.main, reading.decision
-    check_metric(context, chosen, metric)
+    check_metric(context, chosen, metric, limits_a_search=False)
     candidate = candidate or _quantized_model(context, options)
     scored = [name for name in chosen.tensors if name in decision.sources]
     pairs = candidate.pairs(context) | {name: candidate.tensor(context, name) for name in scored}

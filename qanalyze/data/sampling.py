@@ -42,7 +42,7 @@ def draw_notes(count: int, available: int, origin: str, options: DataOptions) ->
     """What to tell the user if `--samples` left samples out."""
     if count >= available or options.keep_first:
         return []
-    return [f"--samples drew {count:,} from all over the {available:,} samples of {origin}."]
+    return [f"The {count:,} samples were drawn from all over the {available:,} in {origin}."]
 
 
 def select_samples(

@@ -250,7 +250,10 @@ def _is_guess(task: Task) -> bool:
 def _image_fit(context: ModelContext, evidence: Evidence) -> ImageFit | None:
     source = context.given.get("calib") if context.sources[1] is None else context.sources[1]
     resize = context.options.resize
-    if resize in (None, "stretch") or evidence.image_size is None:
+    # Where a side of the input is open, an image keeps its proportions and fills the input.
+    sides = (size for spec in context.data.inputs for size in (spec.shape or [None])[-3:])
+    is_fixed = all(isinstance(size, int) for size in sides)
+    if resize in (None, "stretch") or evidence.image_size is None or not is_fixed:
         return None
     if not isinstance(source, str | os.PathLike) or context.data.sample_name(0) is None:
         return None

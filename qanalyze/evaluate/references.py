@@ -23,6 +23,7 @@ from qanalyze.execute.padding import (
 )
 from qanalyze.execute.paired import collect
 from qanalyze.graph.inputs import Feed
+from qanalyze.results.metrics import words_of
 
 _KEPT_BYTES = 1 << 27
 _FIRST_BATCHES = 3
@@ -108,12 +109,23 @@ class ReferenceOutputs:
         return self.evaluator.compare(batch.frame, batch.expected, whole, by_batch=by_batch)
 
 
-def check_metric(context: ModelContext, task: Task, metric: str | Metric | None) -> str:
+def check_metric(
+    context: ModelContext, task: Task, metric: str | Metric | None, *, limits_a_search: bool = True
+) -> str:
     """The main metric's name. A few float samples show, before the work, whether it suits."""
     evaluator = Evaluator(context, [], task)
     evaluation = evaluator.start()
-    first = context.data.subset(range(min(_FIRST_BATCHES, len(context.data))))
-    for batch in ReferenceOutputs(evaluator, first, keep=False):
-        evaluator.add(evaluation, batch.frame, batch.expected, batch.expected)
     assert evaluation.task is not None
-    return evaluation.task.metrics(metric)[0].name
+    is_limited = limits_a_search and task.truth is not None
+    first = min(_FIRST_BATCHES, len(context.data))
+    for batches in (range(first), range(first, len(context.data))):
+        for batch in ReferenceOutputs(evaluator, context.data.subset(batches), keep=False):
+            evaluator.add(evaluation, batch.frame, batch.expected, batch.expected)
+        main = evaluation.task.metrics(metric)[0].score()
+        # Nothing can fall from a share of 0, so --max-drop would allow any model.
+        if not (is_limited and words_of(main.name).is_share and main.reference == 0):
+            return main.name
+    raise DataError(
+        f"the float model's {main.title} is 0, so the labels do not fit it, and --max-drop would "
+        "limit nothing. Check the numbers of the classes, and how the data is prepared."
+    )

@@ -39,7 +39,11 @@ def in_float_order(
         if x.shape == y.shape and picked_rows(frame, x.shape, picks):
             by_size.setdefault(x.shape[:2], []).append(name)
     moved = dict(found)
-    for (samples, _), names in by_size.items():
+    for (samples, rows), names in by_size.items():
+        # A score or a class for each row must stay with its row.
+        for name in ordered:
+            if all(getattr(s.get(name), "shape", ()) == (samples, rows) for s in (expected, found)):
+                names.append(name)
         floats = [name for name in names if expected[name].dtype.kind == "f"]
         if floats:
             pairs = ([(expected[n][at], found[n][at]) for n in floats] for at in range(samples))

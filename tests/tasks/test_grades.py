@@ -299,3 +299,11 @@ def test_saved_results_hold_samples_only_on_request(tmp_path):
     )
     for worst in drawn.worst_samples:
         assert float(worst.input.text.split(",")[0]) == pytest.approx(worst.index, abs=5)
+
+
+def test_max_drop_is_refused_if_the_float_model_gets_no_label_right():
+    wrong = (X @ W).argmin(1)
+    with pytest.raises(qanalyze.QAnalyzeError, match="the labels do not fit it"):
+        qanalyze.compress_weights(classifier(W), X, labels=wrong, max_drop=0.01)
+    wrong[-1] = (X @ W).argmax(1)[-1]
+    assert qanalyze.tune(classifier(W), X, labels=wrong, max_drop=0.1).target_met

@@ -100,6 +100,12 @@ def rt_detr(found):
     return top_k(found, [node("Concat", "picked_boxes picked_scores", "y", axis=2)], "y")
 
 
+def rt_detr_lists(found):
+    nodes = [node("Squeeze", "label last", "labels"), node("Squeeze", "best last", "scores")]
+    outputs = {"labels": (np.int64, None), "picked_boxes": None, "scores": None}
+    return top_k(found, nodes, outputs, SIDE)
+
+
 def yolov10(found):
     nodes = [node("Cast", "label", "c", to=1), node("Concat", "picked_boxes best c", "y", axis=2)]
     return top_k(found, nodes, "y", SIDE)
@@ -158,6 +164,7 @@ HEADS = {
     "detr": detr,
     "deformable detr": deformable_detr,
     "rt-detr": rt_detr,
+    "rt-detr's lists": rt_detr_lists,
     "yolov5": yolo(True, True, SIDE),
     "yolov5 transposed, shares": yolo(True, False, 1),
     "yolov5 with masks": yolo(True, True, SIDE, extra=4),

@@ -110,6 +110,12 @@ def test_masks_follow_the_resizing(resize, tmp_path):
     assert figure(result, "miou") == pytest.approx(mean_iou(truth, answers(values)))
 
 
+def test_a_sigmoid_that_rounds_past_one_still_gives_probabilities():
+    sides = [np.where(logits(1, noise) > 0, 1 + 1.2e-7, 1e-3) for noise in (0, 1)]
+    verdict = qanalyze.validate(*(segmenter(z, name="mask") for z in sides), data=IMAGES).verdict
+    assert verdict.headline.value == pytest.approx(mean_iou(*(z > 0.5 for z in sides)))
+
+
 def test_a_lost_rare_foreground_is_broken():
     values = np.full((COUNT, 1, 16, 16), -8.0)
     values[:, :, :2, :2] = 1

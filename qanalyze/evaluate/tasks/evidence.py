@@ -81,8 +81,8 @@ class SeenTensor:
 
     @property
     def is_unit_range(self) -> bool:
-        """Whether every value lies from 0 to 1."""
-        return bool(self.values.size and self.values.min() >= 0 and self.values.max() <= 1)
+        """Whether every value lies from 0 to 1. onnxruntime's Sigmoid can pass 1 by a little."""
+        return bool(self.values.size and np.abs(self.values - 0.5).max() <= 0.5 + 1e-6)
 
     @property
     def is_rounded(self) -> bool:
