@@ -25,7 +25,7 @@ from qanalyze.evaluate.references import check_metric
 from qanalyze.evaluate.tasks.accumulator import MetricAccumulator
 from qanalyze.evaluate.tasks.columns import Columns
 from qanalyze.evaluate.tasks.embedding import MOST_QUERIES
-from qanalyze.evaluate.tasks.task import Metric
+from qanalyze.evaluate.tasks.task import Metric, Task
 from qanalyze.evaluate.verdict import VOID_REASONS, Judge, sized
 from qanalyze.graph.deciding import Decision
 from qanalyze.graph.load import LoadedModel, ModelSource
@@ -99,8 +99,12 @@ def run(
         )
     missed = None
     if max_drop is not None:
-        missed = _missed(scores[0], max_drop, verdict) or disagreement(
-            verdict, evaluation.rows(), [*chosen.outputs, *decision.decided_with(chosen.output)]
+        missed = (
+            _missed(scores[0], max_drop, verdict)
+            or _other_broken(verdict, chosen)
+            or disagreement(
+                verdict, evaluation.rows(), [*chosen.outputs, *decision.decided_with(chosen.output)]
+            )
         )
     common = task_fields(
         context,
@@ -158,6 +162,14 @@ def _missed(main: Score, max_drop: float, verdict: Verdict) -> str | None:
             how = "" if main.candidate == main.candidate_unoptimized else how
             return f"{main.name} worsened by {score.drop:.4g}{how}, and --max-drop is {max_drop:g}."
     return None
+
+
+def _other_broken(verdict: Verdict, scored: Task) -> str | None:
+    """No limit on the main output's metric lets another output be ruined."""
+    headline = verdict.headline
+    if verdict.grade != "broken" or headline is None or headline.output in scored.outputs:
+        return None
+    return f"the output {headline.output!r} is broken: {headline.phrase}."
 
 
 def _quantized_model(context: ModelContext, options: Mapping[str, Any]) -> ValidatedModel:

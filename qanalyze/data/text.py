@@ -33,6 +33,7 @@ _NEVER_TEXT = re.compile(
     r"|meta|metadata",
     re.IGNORECASE,
 )
+_TOKENS = re.compile(r"(input|token)ids|tokens")
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _IDENTIFIER = re.compile(r"\w+://\S+|[\w.:/#-]*\d[\w.:/#-]*", re.ASCII)
 """A URL, or one word with a digit in it, such as `row17` or a UUID."""
@@ -124,6 +125,11 @@ def _text_keys(record: Mapping[str, Any], held: Mapping[str, Any], place: str) -
         keys = [spelling["text"]]
     else:
         keys = list(held)
+        if tokens := [key for key in record if _TOKENS.fullmatch(_plain(key))]:
+            raise DataError(
+                f"{place} is already split into {listing(tokens)}, and no key is named as text. "
+                f"{_FIX} Token ids go in an .npz file, under the names of the model's inputs."
+            )
     if chats := [key for key in keys if _is_chat(held[key])]:
         raise DataError(
             f"{place} holds a chat under {listing(chats)}, and chat templates are not applied. "

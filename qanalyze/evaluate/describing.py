@@ -54,6 +54,10 @@ def _describe(context: ModelContext, decision: Decision, seen: Survey, name: str
     if (value := context.reference.values.get(name)) is None:
         return tensor
     node, moved = last_step(value, partial(is_float_output, context))
+    source = node.inputs[0] if node is not None and is_op(node, "Cast") else None
+    is_cast = source is not None and tensor.is_float
+    if source is not None and is_cast:
+        node, moved = last_step(source, partial(is_float_output, context))
     axis = None
     if node is not None and not moved and is_op(node, "Softmax", "LogSoftmax", "TopK"):
         is_old = opset_of(context.flat) < 13 and not is_op(node, "TopK")
@@ -65,6 +69,7 @@ def _describe(context: ModelContext, decision: Decision, seen: Survey, name: str
         tensor,
         step=node.op_type if node else None,
         step_axis=axis,
+        is_cast=is_cast,
         is_ranked=any(is_op(n, "ArgMax", "Softmax", "LogSoftmax") for n in value.consumers()),
         parts=len(joined_parts(value)),
         logits=scores[0] if scores else None,

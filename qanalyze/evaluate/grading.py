@@ -23,7 +23,7 @@ from qanalyze.evaluate.tasks.registry import TASKS
 from qanalyze.evaluate.tasks.regression import Regression
 from qanalyze.evaluate.tasks.task import Task
 from qanalyze.evaluate.verdict_sums import TaskSums, VerdictSums
-from qanalyze.metrics.parts import NOISE
+from qanalyze.metrics.parts import NOISE, varies
 from qanalyze.results.metrics import Score, brief_figure, words_of
 from qanalyze.results.verdict import DEGRADED_DB, GOOD_DB, Grade, Headline, Verdict, VerdictMetric
 
@@ -31,6 +31,9 @@ _WORST_FIRST: tuple[Grade, ...] = ("broken", "degraded", "unknown", "good")
 _MOST_SCALED = 2.0
 """If the unseen samples' noise is over this many times the amplitude of that on all the samples,
 the calibration samples say too little of them."""
+_CHANGES_PER_NOISE, _LEAST_FOR_NOISE = 3.0, 16
+"""With evenly spread margins, the share of answers that change is about the noise's amplitude over
+the signal's. This many times that is taken as a bound, once so many samples have borne it out."""
 _MOST_NEEDED = 100_000
 _FOR_AN_OBJECTION = 3.0
 """In dB. A search that an objection stops tries next with half the noise."""
@@ -111,7 +114,9 @@ def _of_the_worst(
 ) -> Verdict:
     # An output that is constant, such as a table of anchors, leaves the others to decide.
     telling = [g for g in graded if g.can_be_decided or g.sums.task != Regression.name]
-    worst = min(telling or graded, key=lambda found: _WORST_FIRST.index(found.grade))
+    worst = min(
+        telling or graded, key=lambda g: (_WORST_FIRST.index(g.grade), g.sums.basis is None)
+    )
     grade, reasons = worst.grade, [worst.reason] if worst.reason else []
     loss = _loss(graded[0])
     further = [*_changed_integers(sums)]
@@ -122,9 +127,8 @@ def _of_the_worst(
         grade, reasons = "degraded", further
     elif uncompared:
         reasons.append(further[-1])
-    needed = _samples_needed(worst) if grade == "unknown" else None
-    if sums.untaken:
-        reasons.append(f"no sample reaches {' or '.join(sums.untaken[:2])}, so that is not covered")
+    needed = _samples_needed(worst.headline, sums.data_samples) if grade == "unknown" else None
+    reasons += sums.caveats
     return replace(
         verdict,
         grade=grade,
@@ -148,6 +152,8 @@ def _grade(sums: TaskSums) -> _Graded | None:
     kind, unseen = TASKS[sums.task], select(every, every["unseen"] == 1)
     varying = Regression.headline(sums.output, unseen)
     headline = _headline(kind, sums.output, unseen, every)
+    if headline is not None and varying is not None and kind.counts_answers:
+        headline = _bounded_by_noise(kind, headline, varying, len(every["sample"]))
     if headline is None and (sums.presumed or not kind.counts_answers):
         headline = varying
         if headline is None:
@@ -155,15 +161,21 @@ def _grade(sums: TaskSums) -> _Graded | None:
     grade: Grade = "unknown" if headline is None else headline.grade
     reason = None
     if sums.presumed and varying is not None and headline is not varying:
-        is_ruined = varying.value < DEGRADED_DB
-        if grade == "broken" and not is_ruined:
+        # If the answer never changes, keeping it shows nothing, and the guess is in more doubt.
+        needed = GOOD_DB if kind.gives_one_answer(every) else DEGRADED_DB
+        if grade == "broken" and varying.value >= DEGRADED_DB:
+            grade, reason = "degraded", f"the task is only presumed, and {varying.phrase}"
+        elif grade in ("good", "unknown") and varying.value < needed:
             grade = "degraded"
-            reason = f"what varies keeps {varying.value:.1f} dB, so the task may be another"
-        elif grade in ("good", "unknown") and is_ruined:
-            grade, reason = "degraded", f"what varies keeps only {varying.value:.1f} dB"
+            reason = (
+                f"the task is only presumed, so what varies must keep {needed:g} dB too, and it "
+                f"keeps {brief_figure(varying.name, varying.value)}"
+            )
     if grade in ("good", "unknown"):
         reason = next(objections(kind, sums, every), None)
         grade = grade if reason is None else "degraded"
+    if grade in ("good", "unknown") and headline is not None and _is_constant(every):
+        grade, headline = "unknown", replace(headline, low=None, high=None)
     if grade == "unknown":
         reason = (
             kind.nothing_to_judge if headline is None else _doubt(headline, len(every["sample"]))
@@ -192,6 +204,24 @@ def _headline(kind: type[Task], output: str, unseen: Columns, every: Columns) ->
     return kind.limits.headline(output, value, (low, high), estimated=is_estimate)
 
 
+def _bounded_by_noise(
+    kind: type[Task], headline: Headline, varying: Headline, samples: int
+) -> Headline:
+    """A count of a few answers has wide bounds, but very little noise can change only very few."""
+    if headline.grade != "unknown" or varying.low is None or samples < _LEAST_FOR_NOISE:
+        return headline
+    reach = _CHANGES_PER_NOISE * 10 ** (-max(varying.low, 0) / 20)
+    if kind.limits.ideal > kind.limits.good:
+        return replace(headline, low=max(headline.low or 0.0, headline.value - reach))
+    return replace(headline, high=min(headline.high or math.inf, headline.value + reach))
+
+
+def _is_constant(columns: Columns) -> bool:
+    """Copies of one sample are no more evidence than that one."""
+    has_energies = len(columns.get(ENERGIES, ())) > 0
+    return has_energies and not varies(energies_by_sample(columns).sum(0)).any()
+
+
 def _noise_ratio(unseen: Columns, every: Columns) -> float:
     """The noise's amplitude on the unseen samples over that on all of them, and at least 1."""
     if not len(unseen.get(ENERGIES, ())):
@@ -211,9 +241,8 @@ def _doubt(headline: Headline, samples: int) -> str:
     return f"the true figure may be anything from {low} to {high}, and good needs {limit}"
 
 
-def _samples_needed(graded: _Graded) -> int | None:
+def _samples_needed(headline: Headline | None, samples: int) -> int | None:
     """An interval narrows with the root of the number of samples."""
-    headline, samples = graded.headline, len(graded.every["sample"])
     if headline is None or headline.bounds is None:
         return None
     worst, best = headline.bounds

@@ -13,13 +13,14 @@ from qanalyze.evaluate.tasks.task import Task
 from qanalyze.evaluate.verdict_sums import TaskSums
 from qanalyze.metrics.figures import Array, qsnr_each, qsnr_of
 from qanalyze.metrics.parts import NOISE, VARYING, WHOLE, PartSums, signals, varies
-from qanalyze.results.metrics import Score, words_of
+from qanalyze.results.metrics import Score, brief_figure, words_of
 from qanalyze.results.verdict import DEGRADED_DB
 
 MOST_LOSS = 0.02
 """A loss against the labels that is clearly over two points rules out `good`."""
 _LEAST_GROUP, _LEAST_SHARE = 2, 0.05
 """Fewer ruined samples, or a smaller share of them, are the tail that any noise has."""
+_FEW_COLUMNS = 16
 _GROUPS = {"branch": "that take one branch of an If", "folder": "of one class folder"}
 
 
@@ -32,9 +33,11 @@ def objections(kind: type[Task], sums: TaskSums, columns: Columns) -> Iterator[s
     if not len(columns.get(ENERGIES, ())):
         return
     by_sample = energies_by_sample(columns)
+    if nonfinite := int(np.isinf(by_sample[..., NOISE]).any(1).sum()):
+        yield f"{sums.output!r} has new NaNs or infinities in {nonfinite:,} of all the samples"
     is_ruined = (qsnr := PartSums(by_sample.sum(0)).qsnr or 0.0) < DEGRADED_DB
     if is_ruined and (sums.presumed or not _vouches(kind, sums, columns, "degraded")):
-        yield f"what varies in {sums.output!r} keeps only {qsnr:.1f} dB over all the samples"
+        yield f"what varies in {sums.output!r} keeps only {_decibels(qsnr)} over all the samples"
     for key, words in _GROUPS.items():
         yield from _ruined_groups(kind, sums, columns, by_sample, key, words)
     ruined = _ruined_samples(by_sample)
@@ -58,6 +61,10 @@ def lost_accuracy(loss: Score, max_drop: float | None) -> str | None:
     return None
 
 
+def _decibels(qsnr: float) -> str:
+    return brief_figure("qsnr", qsnr)
+
+
 def _vouches(kind: type[Task], sums: TaskSums, columns: Columns, least: str) -> bool:
     """Whether the task's own figure on these samples has at least that grade."""
     if issubclass(kind, Regression):
@@ -67,14 +74,15 @@ def _vouches(kind: type[Task], sums: TaskSums, columns: Columns, least: str) -> 
 
 
 def _ruined_column(tensor: str, sums: Array) -> Iterator[str]:
-    """A column that is mostly zero is a unit that seldom fires, and no quantity of its own."""
+    """Among many, a column that is mostly zero is a unit that seldom fires, and no quantity."""
     if not len(sums):
         return
     energies, nonzero, counts = sums[:, :3], sums[:, 3], sums[:, 4]
     qsnrs = qsnr_each(signals(energies), energies[:, NOISE])
-    qsnrs[nonzero <= counts / 2] = np.inf
+    if len(sums) > _FEW_COLUMNS:
+        qsnrs[nonzero <= counts / 2] = np.inf
     if qsnrs.min() < DEGRADED_DB:
-        yield f"column {qsnrs.argmin()} of {tensor!r} keeps only {qsnrs.min():.1f} dB"
+        yield f"column {qsnrs.argmin()} of {tensor!r} keeps only {_decibels(qsnrs.min())}"
 
 
 def _ruined_groups(
@@ -89,7 +97,7 @@ def _ruined_groups(
         is_enough = members.sum() >= _LEAST_GROUP or key == "branch"
         is_ruined = is_enough and qsnr < DEGRADED_DB
         if is_ruined and not _vouches(kind, sums, select(columns, members), "degraded"):
-            yield f"the samples {words} keep only {qsnr:.1f} dB in {sums.output!r}"
+            yield f"the samples {words} keep only {_decibels(qsnr)} in {sums.output!r}"
 
 
 def _ruined_samples(by_sample: Array) -> Array:

@@ -230,7 +230,10 @@ def _fitting_labels(task: Task, labels: Labels, output: SeenTensor, evidence: Ev
     if task.name in ("detection", "ranking"):
         return task
     kind: type[Task] = Regression
-    if has_rows and is_binary and not is_named:
+    is_like_output = values[0].size == output.examples[0][0].size and width > 1
+    if is_like_output and not is_binary:
+        pass  # targets, even if they are whole numbers, as an image's pixels are
+    elif has_rows and is_binary and not is_named:
         is_one_hot = bool((values.sum(-1) == 1).all()) and task.name != "multilabel"
         kind = Classification if is_one_hot else TASKS["multilabel"]
     elif is_binary if width == 1 else (not has_rows if is_whole else values.ndim == 1):

@@ -245,7 +245,7 @@ class Judge(Observer[VerdictSums]):
             sums.streams = sum(
                 not steps[int(at)].index for at in np.flatnonzero(self._in_unseen_stream)
             )
-        sums.untaken = list(_untaken(context))
+        sums.caveats, sums.data_samples = list(_caveats(context)), context.data.samples
         is_shard = context.given.get("shard") is not None
         if not (only_unseen or is_shard) and (others := self._to_borrow(parts, sums)) is not None:
             sums.merge(run(others, [self], "Judging")[self])
@@ -318,6 +318,15 @@ def _conditions(context: ModelContext) -> list[str]:
     """Of the Ifs that take both branches on the data."""
     names = (name_of(node.inputs[0]) for node in context.flat.graph if is_op(node, "If"))
     return [name for name in dict.fromkeys(names) if name in context.reference.stage]
+
+
+def _caveats(context: ModelContext) -> Iterator[str]:
+    if untaken := list(_untaken(context)):
+        more = f" or {len(untaken) - 1} more" if untaken[1:] else ""
+        yield f"it does not cover {untaken[0]}{more}, which no sample reaches"
+    inferred = context.data.source.inferred
+    if inferred is not None and inferred.reason is None:
+        yield "that holds only if the model takes pixels from 0 to 1 (see --mean and --std)"
 
 
 def _untaken(context: ModelContext) -> Iterator[str]:

@@ -72,8 +72,10 @@ class VerdictSums:
     steps: StepSums = field(default_factory=dict)
     streams: int = 0
     worst: list[WorstSample] = field(default_factory=list)
-    untaken: list[str] = field(default_factory=list)
-    """The branches with layers that no sample reaches, in words."""
+    caveats: list[str] = field(default_factory=list)
+    """What the samples do not cover, each as a clause that follows "but"."""
+    data_samples: int = 0
+    """The size of the whole data, whichever part of it was judged."""
     max_drop: float | None = None
     """The user's own limit for the loss against the labels."""
 

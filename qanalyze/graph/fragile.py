@@ -1,11 +1,13 @@
 """Finding the weights that the graph alone shows to be fragile, for when there are no samples.
 
-Generated inputs are of order one, so a trial run on them misses two kinds of damage:
+Generated inputs are of order one, so a trial run on them misses three kinds of damage:
 
 - A small error in the argument of Sin, Exp, Log or a division can be a large one in the result.
   A timestep of 999 times a frequency that is 0.3% off is half a period off.
 - A layer that reads an income and an age has tiny weights for the one and large weights for the
   other. One scale for both rounds the income's weights to zero, or else the age itself.
+- A layer that reads a pressure near 1013 has a bias that cancels that offset. Any error in its
+  weights is multiplied by 1013, and the bias does not cancel that.
 """
 
 from collections.abc import Iterator
@@ -37,6 +39,10 @@ _MOST_SPREAD = 16.0
 models that take standardised inputs it is under 10."""
 DEAD_SHARE = 1e-10
 """A channel whose weights are under this share of the largest was switched off in training."""
+OFFSET = "a large bias"
+_MOST_OFFSET = 30.0
+"""A first layer's bias over the length of its weight vectors. That is about the inputs' offset in
+units of their spread, and this one would take 30 dB from the 45 or so that 8 bits give."""
 _MOST_NOISE_GAIN = 100.0
 """By how much uneven channels may raise a hidden layer's rounding noise. This is 20 dB."""
 
@@ -48,9 +54,11 @@ def sensitive_constants(graph: ir.Graph) -> dict[str, str]:
     of a layer from which that holds. A hidden layer does not count if it feeds an activation
     function, or an Exp as the head of a box detector does. Its results are small as a rule, and a
     trial run shows if they are not.
+
+    The weight of a first layer whose bias cancels a large offset is listed too, under `OFFSET`.
     """
     raw = _raw_inputs(graph)
-    found: dict[str, str] = {}
+    found = dict.fromkeys(_weights_against_offsets(graph, raw), OFFSET)
     seen: set[tuple[ir.Value, str, bool]] = set()
     for node in all_nodes(graph):
         argument = input_at(node, _SENSITIVE_INPUT.get(node.op_type))
@@ -72,6 +80,21 @@ def sensitive_constants(graph: ir.Graph) -> dict[str, str]:
             elif source is not None and _passes_errors_on(source):
                 pending += (operand for _, operand in data_inputs(source))
     return found
+
+
+def _weights_against_offsets(graph: ir.Graph, raw: set[ir.Value]) -> Iterator[str]:
+    for node in (node for node in all_nodes(graph) if multiplies(node) and node.inputs[0] in raw):
+        added = (
+            v for user in node.outputs[0].consumers() if is_op(user, "Add") for v in user.inputs
+        )
+        biases = (float_constant(value) for value in (input_at(node, 2), *added))
+        layout, bias = weight_layout(node), next((b for b in biases if b is not None), None)
+        if layout is None or bias is None or 0 in layout.shape:
+            continue
+        weight = np.asarray(float_constant(node.inputs[1]), np.float64)
+        length = np.sqrt(np.sum(weight**2) / layout.output_peaks(weight).size)
+        if np.median(np.abs(bias)) > _MOST_OFFSET * length:
+            yield name_of(node.inputs[1])
 
 
 def stored_source(value: ir.Value | None) -> ir.Value | None:

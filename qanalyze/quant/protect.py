@@ -39,7 +39,7 @@ def protected(model: ir.Model, recipe: Recipe) -> tuple[Recipe, list[str]]:
     notes = []
     if feeding:
         notes.append(
-            f"Without data, layers that feed {listing(sorted(set(feeding.values())))} stay in "
+            f"Without data, layers that feed {' or '.join(sorted(set(feeding.values())))} stay in "
             f"float, as a small error there can ruin the output: {listing(feeding, 3)}."
         )
     if adjustments:

@@ -280,7 +280,9 @@ def require_accepted(model: ir.Model, target: Target, only: str | None = None) -
     if broken := [v for v in violations(QdqGraph(model), target) if only in (None, v.rule)]:
         problems = "; ".join(f"{v.problem} ({listing(v.nodes, 3)})" for v in broken)
         advice = (
-            "Cut the model ahead of them with `qanalyze split`" if only else "Keep no node in float"
+            "Cut the model ahead of them with `qanalyze split`"
+            if only
+            else "Remove any --exclude or other flag that keeps them in float"
         )
         raise ModelError(
             f"the target {target.name} would not accept the model: {problems}. {advice}, or choose "

@@ -38,7 +38,7 @@ class MetricWords:
         return self.form.endswith("%}")
 
 
-_PERCENT, _FRACTION, _DECIBELS = "{:.2%}", "{:.3f}", "{:.1f} dB"
+_PERCENT, _FRACTION, _DECIBELS = "{:.2%}", "{:.3f}", "{:z.1f} dB"
 _METRICS = {
     "top1": MetricWords("top-1 accuracy", _PERCENT),
     "topk": MetricWords("top-{k} accuracy", _PERCENT),
@@ -98,7 +98,7 @@ def brief_figure(name: str, value: float) -> str:
     words = words_of(name)
     form = words.brief_form or words.form
     text = form.format(value)
-    if value < 1 and text == form.format(1.0) and name not in ("kl", "qsnr"):
+    if name not in ("kl", "qsnr") and value < 1 and text == form.format(1.0):
         decimals = int(form[3]) + (2 if form.endswith("%}") else 0)
         text = form.format(1 - 10.0**-decimals)
     return text.replace("inf", "∞").replace("100.0%", "100%")

@@ -219,7 +219,7 @@ def test_numbers_stay_a_table_unless_a_tokenizer_is_named(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"text"', "line 2 of a.jsonl is not JSON"),
         ("a.jsonl", b'{"q": "a", "r": "cat"}', "strings under 'q', 'r'"),
         ("a.jsonl", b'{"id": "a", "text": null}', "line 1 of a.jsonl has no text"),
-        ("a.jsonl", b'{"uid": "a", "input_ids": [4]}', "no text: its keys are 'uid', 'input_ids'"),
+        ("a.jsonl", b'{"uid": "a", "input_ids": [4]}', "already split into 'input_ids'"),
         (
             "a.jsonl",
             b'{"name": "a", "turns": [{"from": "me", "value": "a"}]}',

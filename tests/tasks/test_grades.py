@@ -67,10 +67,11 @@ def test_sixty_four_samples_show_a_good_model_and_few_say_how_many_would():
 
 
 def test_calibration_samples_lend_their_margins_to_a_count():
-    source = linear(W[:, :2], node("Sigmoid", "z", "y"))
-    verdict = qanalyze.quantize(source, X, task="multilabel").verdict
-    assert (verdict.grade, verdict.samples) == ("good", 16)
-    alone = qanalyze.quantize(source, X[:16], calib=X[16:], task="multilabel").verdict
+    source = linear(W[:, :4], node("Sigmoid", "z", "y"))
+    options = {"task": "multilabel", "weight_bits": 6, "plain": True}
+    result = qanalyze.quantize(source, X, **options)
+    assert (result.verdict.grade, result.verdict.samples) == ("good", 16)
+    alone = judged(source, result.model, X[kit.held_out(64)], task="multilabel")
     assert (alone.grade, alone.samples) == ("unknown", 16)
 
 
@@ -230,7 +231,7 @@ def test_ruined_calibration_samples_rule_out_good():
         clipped(1000), data, recipe=type(recipe)(**vars(narrow) | {"seen": recipe.seen})
     ).verdict
     assert (verdict.grade, verdict.samples, verdict.qsnr > 25) == ("degraded", 16, True)
-    assert "all the samples" in verdict.reason
+    assert "keeps only" in verdict.reason
 
 
 @pytest.mark.parametrize(
@@ -307,3 +308,88 @@ def test_max_drop_is_refused_if_the_float_model_gets_no_label_right():
         qanalyze.compress_weights(classifier(W), X, labels=wrong, max_drop=0.01)
     wrong[-1] = (X @ W).argmax(1)[-1]
     assert qanalyze.tune(classifier(W), X, labels=wrong, max_drop=0.1).target_met
+
+
+def test_a_regression_is_also_judged_after_its_sigmoid():
+    def risk(*rounding):
+        nodes = [node("Sigmoid", "z", "p" if rounding else "y"), *rounding]
+        return linear(W[:, :1] / 20, *nodes, bias=-5.3, step=np.float32(1 / 255))
+
+    rounding = node("QuantizeLinear", "p step", "q"), node("DequantizeLinear", "q step", "y")
+    verdict = judged(risk(), risk(*rounding))
+    assert (verdict.grade, "in 'y' itself" in verdict.reason) == ("degraded", True)
+
+
+@pytest.mark.parametrize("last", ["Softmax", "Greater"])
+def test_a_classifier_that_loses_its_rare_class_is_not_good(last):
+    def alarm(bias):
+        if last == "Greater":
+            nodes, outputs = [node("Greater", "z zero", "y")], {"y": (bool, None)}
+            return linear(W[:, :1], *nodes, outputs=outputs, bias=bias, zero=np.float32(0))
+        nodes = node("Add", "z shift", "s"), node("Softmax", "s", "y")
+        return linear(W[:, :1] * [0, 1], *nodes, shift=np.float32([0, bias]))
+
+    data, level = normal(1000, 16, seed=2), -2.1 * np.linalg.norm(W[:, 0])
+    verdict = judged(alarm(level), alarm(1.25 * level), data, batch_size=500)
+    assert (verdict.grade, verdict.headline.low > 0.95) == ("degraded", True)
+    assert "outside its commonest class" in verdict.reason
+
+
+def test_one_lost_label_among_many_rules_out_good():
+    weight = normal(16, 40, seed=1)
+    models = (linear(w, node("Sigmoid", "z", "y")) for w in (weight, weight * ([1] * 39 + [-1])))
+    verdict = judged(*models, task="multilabel")
+    assert (verdict.grade, "its label 39" in verdict.reason) == ("degraded", True)
+
+
+def test_presumed_scores_may_be_quantities_of_different_size():
+    sizes = np.float32([1000, 30, 1])
+    other = W[:, :3] * sizes
+    other[:, 2] = noisy(1)[:, 2]
+    models = (linear(w, outputs="scores", bias=[9000, 0, 0]) for w in (W[:, :3] * sizes, other))
+    verdict = judged(*models)
+    assert (verdict.headline.value, verdict.grade) == (1, "degraded")
+    assert "column 2" in verdict.reason
+
+
+def test_copies_of_one_sample_are_one_sample():
+    verdict = judged(classifier(W), classifier(noisy(0.3)), np.repeat(X[:1], 64, 0))
+    assert (verdict.headline.value, verdict.grade) == (1, "unknown")
+
+
+def test_very_little_noise_makes_few_labels_enough():
+    source = linear(W[:, :3], node("Sigmoid", "z", "y"), bias=-6)
+    assert (X @ W[:, :3] > 6).sum() < 20
+    assert qanalyze.quantize(source, X, scheme="fp16").verdict.grade == "good"
+
+
+def test_answers_that_are_cast_to_float_are_still_answers():
+    source = linear(W, node("ArgMax", "z", "a", axis=1), node("Cast", "a", "y", to=1))
+    verdict = qanalyze.quantize(source, X).verdict
+    assert (verdict.task, verdict.task_basis, verdict.grade) == (
+        "classification",
+        "its ArgMax",
+        "good",
+    )
+
+
+def test_new_nans_rule_out_good():
+    def rooted(shift):
+        nodes = node("Add", "z shift", "s"), node("Sqrt", "s", "r"), node("Softmax", "r", "y")
+        return linear(W, *nodes, shift=np.float32(shift))
+
+    data = normal(400, 16, seed=2)
+    least = -(data @ W).min()
+    verdict = judged(rooted(least + 0.01), rooted(least - 0.01), data, batch_size=100)
+    assert (verdict.grade, "NaNs" in verdict.reason) == ("degraded", True)
+
+
+@pytest.mark.parametrize("scheme", ["w8", "dynamic", "codebooks"])
+def test_without_data_a_bias_that_cancels_an_offset_is_not_upset(scheme):
+    weight = normal(16, 256, seed=1)
+    source, data = linear(weight, bias=-1013 * weight.sum(0)), {"x": X + 1013}
+    if scheme == "codebooks":
+        result = qanalyze.compress_weights(source)
+    else:
+        result = qanalyze.quantize(source, scheme=scheme)
+    assert kit.output_qsnr(source, result.model, data) > 30

@@ -14,6 +14,7 @@ from qanalyze.data import Labels
 from qanalyze.errors import DataError
 from qanalyze.evaluate.tasks.columns import Columns, owners, table
 from qanalyze.evaluate.tasks.evidence import Evidence, SeenTensor
+from qanalyze.evaluate.tasks.lost import ANSWERS, loses_positives, lost_class, positives
 from qanalyze.evaluate.tasks.metric import (
     SIDES,
     TaskMetric,
@@ -37,6 +38,9 @@ DEFAULT_TOP_K = 5
 _MARGINS_PER_SAMPLE = 8
 _MOST_ESTIMATED, _MOST_MARGINS = 256, 4096
 """From this many unseen samples on, a count is tight enough, and needs no model of the noise."""
+_MOST_CLASSES = 1 << 20
+_RARE = 0.2
+"""If all but the commonest class make up under this share of the answers, they are rare."""
 _LEAST_RIVAL = 0.05
 """A probability under this share of the highest is too coarsely rounded to show its noise."""
 
@@ -145,7 +149,14 @@ class Classification(Task):
 
     def observe_answers(self, batch: SampleBatch, answers: Sequence[Array], real: Array) -> Columns:
         """More columns, from each model's answers as [samples, positions]."""
-        return {}
+        if not self.estimates_flips or answers[0].dtype.kind not in "fiub":
+            return {}
+        # The answers may be any numbers, such as ids or lengths, and only small ones are classes.
+        is_class = np.logical_and(*(np.abs(side) < _MOST_CLASSES for side in answers))
+        return {ANSWERS: confusion(answers[0], answers[1], real & is_class, batch.positions)}
+
+    def unjudged_columns(self, batch: SampleBatch, tensor: str) -> tuple[int, int] | None:
+        return self.guessed_columns(batch, tensor)
 
     def answers_for(self, batch: SampleBatch) -> Array | None:
         """The true classes as [samples, positions]."""
@@ -253,6 +264,21 @@ class Classification(Task):
         yield share_metric("agreement", positions - columns["flips"], positions)
         if "kl" in columns:
             yield mean_metric("kl", columns["kl"], positions, (0, np.inf), ideal=0.0)
+
+    @classmethod
+    def gives_one_answer(cls, columns: Columns) -> bool:
+        return ANSWERS in columns and len(np.unique(columns[ANSWERS][:, 1:2])) == 1
+
+    @classmethod
+    def objection(cls, output: str, columns: Columns) -> str | None:
+        kept, lost, new = positives(columns)
+        if kept + lost < _RARE * columns["positions"].sum() and loses_positives(kept, lost, new):
+            return (
+                f"of the {kept + lost:,.0f} answers of {output!r} outside its commonest class, "
+                f"{lost:,.0f} are lost, and {new:,.0f} others are new"
+            )
+        label = lost_class(columns)
+        return None if label is None else f"{output!r} has all but lost its class {label}"
 
     @classmethod
     def estimate(cls, counted: Headline, unseen: Columns, every: Columns) -> Headline | None:

@@ -90,6 +90,9 @@ class Embedding(Task):
                 "nonfinite": has_nonfinite(x, y, counted),
                 "is_pooled": np.full(len(x), int(x.ndim > 2)),
             }
+        if x.ndim > 2 and x.size:
+            firsts = (by_position(side, self.axis)[:, 0] for side in (x, y))
+            found["first_cosine"] = row_cosines(*firsts)
         if detailed:
             found["distance"] = 1 - found["cosine"]
             found["neighbours"] = np.full(len(x), self.neighbours or 0)
@@ -108,6 +111,14 @@ class Embedding(Task):
             usual = min(DEFAULT_NEIGHBOURS, samples // 4) or 1
             k = min(int(columns["neighbours"][0]) or usual, samples - 1)
             yield TaskMetric("recall", samples, fixed(1.0), _recall(columns, k), k=k)
+
+    @classmethod
+    def objection(cls, output: str, columns: Columns) -> str | None:
+        """Many programs take the first token's vector in place of the mean."""
+        cosine = np.mean(columns.get("first_cosine", 1.0))
+        if cosine >= cls.limits.broken:
+            return None
+        return f"the first token of {output!r} keeps a cosine of only {cosine:.2f}"
 
 
 def _recall(columns: Columns, k: int) -> Estimator:

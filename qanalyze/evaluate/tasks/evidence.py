@@ -60,6 +60,8 @@ class SeenTensor:
     """The number of operands that a final Concat joins into it."""
     logits: Deciding | None = None
     """The scores that it follows from, if a Softmax, an ArgMax or a TopK makes it."""
+    is_cast: bool = False
+    """It holds integers or booleans, which were only cast to float. `step` is what made those."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -68,7 +70,8 @@ class SeenTensor:
 
     @property
     def is_float(self) -> bool:
-        return self.examples[0].dtype.kind == "f"
+        """Whether it holds quantities or scores, and not answers."""
+        return self.examples[0].dtype.kind == "f" and not self.is_cast
 
     @cached_property
     def values(self) -> Array:

@@ -8,8 +8,9 @@ import numpy as np
 
 from qanalyze.data import Labels
 from qanalyze.errors import DataError
-from qanalyze.evaluate.tasks.columns import Columns
+from qanalyze.evaluate.tasks.columns import Columns, table
 from qanalyze.evaluate.tasks.evidence import Evidence, SeenTensor
+from qanalyze.evaluate.tasks.lost import ANSWERS, lost_class
 from qanalyze.evaluate.tasks.metric import SIDES, TaskMetric, ratio, share_metric
 from qanalyze.evaluate.tasks.samples import SampleBatch
 from qanalyze.evaluate.tasks.task import Limits, Sign, Task, has_nonfinite
@@ -54,6 +55,11 @@ class MultiLabel(Task):
         given = [(side > self.threshold) & counted for side in (x, y)]
         found = _matches(*given) | {"nonfinite": has_nonfinite(x, y, counted)}
         found["flips"] = found["given"] - found["matched"]
+        rows, labels = np.nonzero(given[0])
+        kept = np.where(given[1][rows, labels], labels, -1)
+        found[ANSWERS] = table(
+            batch.positions[rows], np.column_stack([labels, kept, np.ones_like(rows)])
+        )
         if detailed:
             found["distance"] = found["flips"]
         if (truth := self.truth_for(batch)) is not None:
@@ -61,6 +67,19 @@ class MultiLabel(Task):
             for side, applies in zip(SIDES, given, strict=True):
                 found |= {f"{side}_{k}": v for k, v in _matches(truth & counted, applies).items()}
         return found
+
+    def unjudged_columns(self, batch: SampleBatch, tensor: str) -> tuple[int, int] | None:
+        return self.guessed_columns(batch, tensor)
+
+    @classmethod
+    def gives_one_answer(cls, columns: Columns) -> bool:
+        uses = np.unique(columns[ANSWERS][:, 1:2], return_counts=True)[1]
+        return bool((uses == len(columns["sample"])).all())
+
+    @classmethod
+    def objection(cls, output: str, columns: Columns) -> str | None:
+        label = lost_class(columns)
+        return None if label is None else f"{output!r} has all but lost its label {label}"
 
     @classmethod
     def metrics(cls, columns: Columns) -> Iterator[TaskMetric]:

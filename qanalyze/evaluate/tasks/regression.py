@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 import numpy as np
 
 from qanalyze.data import Labels
 from qanalyze.evaluate.tasks.columns import ENERGIES, Columns, energies_by_sample
-from qanalyze.evaluate.tasks.evidence import Evidence, SeenTensor
+from qanalyze.evaluate.tasks.evidence import Centre, Evidence, SeenTensor
+from qanalyze.evaluate.tasks.lost import loses_positives
 from qanalyze.evaluate.tasks.metric import (
     SIDES,
     TaskMetric,
@@ -19,11 +20,11 @@ from qanalyze.evaluate.tasks.metric import (
     ratio,
 )
 from qanalyze.evaluate.tasks.samples import SampleBatch
-from qanalyze.evaluate.tasks.task import LEAST_RARE_F1, NO_SIGN, Limits, Sign, Task, has_nonfinite
+from qanalyze.evaluate.tasks.task import NO_SIGN, Limits, Sign, Task, has_nonfinite
 from qanalyze.metrics.figures import Array, qsnr_of
 from qanalyze.metrics.parts import NOISE, VARYING, WHOLE, PartSums, varies
-from qanalyze.metrics.task import Z_BOUND, row_cosines, share_interval, student_bound
-from qanalyze.results.metrics import TaskName
+from qanalyze.metrics.task import row_cosines, student_bound
+from qanalyze.results.metrics import TaskName, brief_figure
 from qanalyze.results.verdict import DEGRADED_DB, GOOD_DB, Headline
 
 _RARE = 0.1
@@ -44,6 +45,8 @@ class Regression(Task):
     threshold: float | None = None
     """If the output may be probabilities or logits: the value above which one is a positive."""
     margin: float = _CLEAR_PROBABILITY
+    centre: Centre | None = None
+    """The output's mean, if the headline is of the logits before its Sigmoid or Softmax."""
 
     @classmethod
     def recognise(cls, output: SeenTensor, evidence: Evidence) -> Sign | None:
@@ -53,12 +56,14 @@ class Regression(Task):
     def of(cls, output: SeenTensor, evidence: Evidence) -> Self:
         if output.examples[0].dtype.kind not in "fiub":
             raise cls.unfit(output, "numbers")
+        is_squashed = output.step in ("Sigmoid", "Softmax", "LogSoftmax")
+        task = cls(output=output.name, centre=output.centre if is_squashed else None)
         if output.is_unit_range:
-            return cls(output=output.name, threshold=0.5)
+            return replace(task, threshold=0.5)
         if output.values.size and np.median(output.values) < -2:
             margin = _CLEAR_SPREAD * float(output.values.std(dtype=np.float64))
-            return cls(output=output.name, threshold=0.0, margin=margin)
-        return cls(output=output.name)
+            return replace(task, threshold=0.0, margin=margin)
+        return task
 
     def with_labels(self, labels: Labels, classes: Sequence[str] | None) -> Self:
         return self.labelled(labels, labels.as_targets(math.prod(labels.values.shape[1:])))
@@ -79,6 +84,10 @@ class Regression(Task):
 
         with np.errstate(invalid="ignore", over="ignore"):
             found |= {"deviation": total((x - y) ** 2), "energy": total(x**2)}
+            if self.centre is not None:
+                found["varying"] = total(
+                    np.square(sides[0] - self.centre.like(sides[0])).reshape(x.shape)
+                )
             if x.shape[1] != 1:
                 found["cosine"] = row_cosines(np.where(counted, x, 0), np.where(counted, y, 0))
             if self.threshold is not None:
@@ -132,16 +141,15 @@ class Regression(Task):
         """What the QSNR before a Sigmoid can hide: the output itself, and a heat map's peaks."""
         if "deviation" not in columns:
             return None
-        qsnr = qsnr_of(columns["energy"].sum(), columns["deviation"].sum())
-        if qsnr < DEGRADED_DB:
-            return f"{output!r} keeps only {qsnr:.1f} dB over all the samples"
+        if "varying" in columns:
+            energies = np.array([columns[key].sum() for key in ("varying", "energy", "deviation")])
+            if (qsnr := PartSums(energies[None]).qsnr or 0.0) < GOOD_DB:
+                return f"what varies in {output!r} itself keeps only {brief_figure('qsnr', qsnr)}"
         if "positives" not in columns:
             return None
         positives, lost, new = (columns[key].sum() for key in ("positives", "lost", "new"))
-        kept = positives - lost
-        if not lost or positives > _RARE * columns["elements"].sum():
-            return None
-        if share_interval(2 * kept, 2 * kept + lost + new, Z_BOUND)[1] >= LEAST_RARE_F1:
+        is_rare = positives <= _RARE * columns["elements"].sum()
+        if not (is_rare and lost and loses_positives(positives - lost, lost, new)):
             return None
         return f"{output!r} loses {lost:,.0f} of its {positives:,.0f} rare positives"
 

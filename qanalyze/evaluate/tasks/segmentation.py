@@ -18,6 +18,7 @@ from qanalyze.evaluate.tasks.classification import (
 )
 from qanalyze.evaluate.tasks.columns import Columns, owners
 from qanalyze.evaluate.tasks.evidence import Evidence, SeenTensor
+from qanalyze.evaluate.tasks.lost import ANSWERS, lost_class, positives
 from qanalyze.evaluate.tasks.metric import FEW_RESAMPLES, SIDES, TaskMetric, resampled_share
 from qanalyze.evaluate.tasks.samples import SampleBatch
 from qanalyze.evaluate.tasks.task import LEAST_RARE_F1, Limits, Sign
@@ -57,7 +58,9 @@ class Segmentation(Classification):
         if output.is_unit_range:
             clear = np.mean((output.values < _CLEAR) | (output.values > 1 - _CLEAR))
             is_colour = _has_channels(output) and output.shape[_channel_axis(output, evidence)] == 3
-            is_mask = output.step == "Sigmoid" and not is_colour and bool(clear > 0.5)
+            # A dark image or a map of depths has few values near 1, among those over a half.
+            is_sharp = np.sum(output.values > 1 - _CLEAR) > np.sum(output.values > 0.5) / 3
+            is_mask = output.step == "Sigmoid" and not is_colour and bool(clear > 0.5 and is_sharp)
             has_both = 0 < np.mean(output.values > 0.5) < 1
             if has_both and (is_mask or output.is_named(_MASK_NAMES)):
                 return Sign("its map of probabilities", presumed=True)
@@ -109,7 +112,7 @@ class Segmentation(Classification):
             channels = np.indices(shape[1:], sparse=True)[self.overlapping] + 1
             x, y = (np.maximum(s.reshape(shape), 0) * channels for s in answers)
         x, y = x.reshape(real.shape), y.reshape(real.shape)
-        return {"pixels": confusion(x, y, real, batch.positions)}
+        return {ANSWERS: confusion(x, y, real, batch.positions)}
 
     @classmethod
     def labelled_metrics(cls, columns: Columns) -> Iterator[TaskMetric]:
@@ -120,18 +123,20 @@ class Segmentation(Classification):
 
     @classmethod
     def metrics_between(cls, columns: Columns) -> Iterator[TaskMetric]:
-        kept, lost, new = _foreground(columns)
+        kept, lost, new = positives(columns)
         if kept + lost + new:
-            statistic = _mean_iou(columns, "pixels", _LEAST_PRESENT * (kept + lost))
+            statistic = _mean_iou(columns, ANSWERS, _LEAST_PRESENT * (kept + lost))
             yield resampled_share("iou", len(columns["sample"]), statistic, 2 * (kept + lost + new))
         yield from super().metrics_between(columns)
 
     @classmethod
     def objection(cls, output: str, columns: Columns) -> str | None:
-        kept, lost, new = _foreground(columns)
-        if not lost + new or 2 * kept / (2 * kept + lost + new) >= LEAST_RARE_F1:
-            return None
-        return f"the foreground of {output!r} keeps an IoU of only {kept / (kept + lost + new):.2f}"
+        kept, lost, new = positives(columns)
+        if lost + new and 2 * kept / (2 * kept + lost + new) < LEAST_RARE_F1:
+            iou = kept / (kept + lost + new)
+            return f"the foreground of {output!r} keeps an IoU of only {iou:.2f}"
+        label = lost_class(columns, _LEAST_PRESENT * (kept + lost))
+        return None if label is None else f"{output!r} has all but lost its class {label}"
 
 
 def _has_pixels(output: SeenTensor, evidence: Evidence) -> bool:
@@ -154,16 +159,6 @@ def _channel_axis(output: SeenTensor, evidence: Evidence) -> int:
 
 def _has_channels(output: SeenTensor) -> bool:
     return sum(size > 1 for size in output.shape[1:]) > 2
-
-
-def _foreground(columns: Columns) -> tuple[float, float, float]:
-    """The pixels outside the float model's commonest class that are kept, lost and new."""
-    if not len(columns["pixels"]):
-        return 0, 0, 0
-    before, after, counts = columns["pixels"][:, 1:].T
-    background = np.bincount(before.astype(int), counts).argmax()
-    was, now = before != background, after != background
-    return counts[was & now].sum(), counts[was & ~now].sum(), counts[~was & now].sum()
 
 
 def _mean_iou(columns: Columns, name: str, least_pixels: float) -> Estimator:

@@ -29,6 +29,7 @@ Metric = Callable[[Any, Any], float]
 
 LEAST_RARE_F1 = 0.92
 """Rare positives, such as a mask's foreground, must be kept as well as a good detector's boxes."""
+_MOST_QUANTITIES = 32
 
 
 class Sign(NamedTuple):
@@ -148,6 +149,12 @@ class Task(ABC):
         """The axis and the first of a tensor's columns that the headline does not vouch for."""
         return None
 
+    def guessed_columns(self, batch: SampleBatch, tensor: str) -> tuple[int, int] | None:
+        """`unjudged_columns` where a few presumed scores may each be a quantity of its own."""
+        shape = batch.split(batch.expected[tensor]).shape
+        is_few = len(shape) == 2 and shape[1] <= _MOST_QUANTITIES
+        return (-1, 0) if self.sign.presumed and is_few else None
+
     @classmethod
     def headline(cls, output: str, columns: Columns) -> Headline | None:
         """The figure that the grade rests on. None if these samples give none."""
@@ -170,6 +177,11 @@ class Task(ABC):
     def further_figures(cls, tensor: str, columns: Columns) -> Iterator[VerdictMetric]:
         """What a verdict gives beside the metrics between the models, such as the boxes lost."""
         yield from ()
+
+    @classmethod
+    def gives_one_answer(cls, columns: Columns) -> bool:
+        """Whether the float model always answers the same, which speaks against a guessed task."""
+        return False
 
     def truth_for(self, batch: SampleBatch) -> Array | None:
         """The labels of a batch's samples."""

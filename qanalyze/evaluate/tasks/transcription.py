@@ -39,8 +39,12 @@ class Transcription(Classification):
             return None
         is_certain = scores_sign(output) is not None
         has_scores = is_certain or output.is_named("logit|ctc")
-        has_alphabet = output.shape[class_axis(output)] >= _LEAST_ALPHABET
-        if has_scores and has_alphabet and _blank(output) is not None:
+        axis = _character_axis(output)
+        if (
+            has_scores
+            and output.shape[axis] >= _LEAST_ALPHABET
+            and _blank(output, axis) is not None
+        ):
             return Sign("its frames, of which many are blank", presumed=not is_certain)
         return Sign(f"the name {output.name!r}", presumed=True) if output.is_named("ctc") else None
 
@@ -48,7 +52,8 @@ class Transcription(Classification):
     def of(cls, output: SeenTensor, evidence: Evidence) -> Self:
         if not _has_frames(output):
             raise cls.unfit(output, "scores for each frame, as [batch, frames, characters]")
-        return replace(super().of(output, evidence), blank=_blank(output) or 0)
+        task, axis = super().of(output, evidence), _character_axis(output)
+        return replace(task, axis=axis, width=output.shape[axis], blank=_blank(output, axis) or 0)
 
     def observe_answers(self, batch: SampleBatch, answers: Sequence[Array], real: Array) -> Columns:
         edits, lengths = np.zeros((2, len(real)))
@@ -71,9 +76,17 @@ def _has_frames(output: SeenTensor) -> bool:
     return output.is_float and sum(size > 1 for size in output.shape[1:]) == 2
 
 
-def _blank(output: SeenTensor) -> int | None:
+def _character_axis(output: SeenTensor) -> int:
+    """The usual one, unless bare scores show a blank only as [batch, characters, frames]."""
+    axis = class_axis(output)
+    if len(output.shape) != 3 or scores_sign(output) or _blank(output, axis) is not None:
+        return axis
+    return axis if _blank(output, -2) is None else -2
+
+
+def _blank(output: SeenTensor, axis: int) -> int | None:
     """Whichever of the first and the last class the float model gives more often, if often."""
-    scores = output.rows(class_axis(output))
+    scores = output.rows(axis)
     answers = scores.argmax(1)
     shares = {end: np.mean(answers == end) for end in (0, scores.shape[1] - 1)}
     blank = max(shares, key=lambda end: shares[end])

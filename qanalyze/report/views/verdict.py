@@ -75,6 +75,8 @@ def change_phrase(score: Score) -> str:
 
 def _assumed(verdict: Verdict) -> str:
     if verdict.task_basis is None:
+        if verdict.headline is not None and len(verdict.tensors) > 1:
+            return f"No task was recognised for {verdict.headline.output!r}."
         return "No task was recognised; --task names one."
     if verdict.presumed:
         return f"The task is presumed to be {verdict.task}, from {verdict.task_basis}."

@@ -1,0 +1,45 @@
+"""Classes that are lost, which a figure over all the answers can hide when they are rare.
+
+Both checks read the table `ANSWERS`. A row has the sample, the float model's class, the other
+model's class, and how often those occur together.
+"""
+
+import numpy as np
+
+from qanalyze.evaluate.tasks.columns import Columns
+from qanalyze.evaluate.tasks.task import LEAST_RARE_F1
+from qanalyze.metrics.task import Z_BOUND, share_interval
+
+ANSWERS = "answers"
+_LEAST_SAMPLES, _MOST_KEPT = 3, 0.2
+"""A class is lost if it occurs in this many samples, and under this share of it is kept."""
+_LEAST_LOST = 2
+"""One answer that changes may be any close call."""
+
+
+def lost_class(columns: Columns, least_answers: float = 0) -> int | None:
+    """A class that the float model gives more than `least_answers` times, and the other hardly."""
+    if not len(columns.get(ANSWERS, ())):
+        return None
+    samples, before, after, counts = columns[ANSWERS].T.astype(np.int64)
+    given, kept = (np.bincount(before, weights) for weights in (counts, counts * (before == after)))
+    holding = np.bincount(np.unique(np.stack([before, samples]), axis=1)[0])
+    lost = (holding >= _LEAST_SAMPLES) & (given > least_answers) & (kept < _MOST_KEPT * given)
+    return int(lost.argmax()) if lost.any() else None
+
+
+def positives(columns: Columns) -> tuple[float, float, float]:
+    """The answers outside the float model's commonest class that are kept, lost and new."""
+    if not len(columns.get(ANSWERS, ())):
+        return 0, 0, 0
+    before, after, counts = columns[ANSWERS][:, 1:].T
+    background = np.bincount(before.astype(int), counts).argmax()
+    was, now = before != background, after != background
+    return counts[was & now].sum(), counts[was & ~now].sum(), counts[~was & now].sum()
+
+
+def loses_positives(kept: float, lost: float, new: float) -> bool:
+    """Whether the F1 of rare positives is clearly too low."""
+    if lost + new < _LEAST_LOST:
+        return False
+    return share_interval(2 * kept, 2 * kept + lost + new, Z_BOUND)[1] < LEAST_RARE_F1
