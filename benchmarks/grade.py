@@ -5,7 +5,7 @@
 
 import argparse
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,7 +15,7 @@ import numpy as np
 import qanalyze
 from benchmarks import measure, pairs, suite
 from benchmarks.pairs import Pair
-from benchmarks.replay import remembered_runs
+from benchmarks.replay import remembered_boxes, remembered_runs
 from benchmarks.scores import FIGURES
 from qanalyze.results.verdict import Verdict
 
@@ -29,11 +29,16 @@ def _unseen(name: str) -> list[suite.Arrays]:
     return suite.feeds(name, "unseen")
 
 
+@lru_cache(maxsize=1)
+def _decode(name: str) -> Callable | None:
+    decode = suite.WORKLOADS[name].decode
+    return decode and remembered_boxes(decode)
+
+
 def grade_of(pair: Pair, sample_indices: Iterable[int]) -> Verdict:
     """What `validate` says of a pair on these unseen samples, without labels and without --task."""
-    workload = suite.WORKLOADS[pair.name]
     samples = [_unseen(pair.name)[at] for at in sample_indices]
-    options = {"quick": True, "decode": workload.decode}
+    options = {"quick": True, "decode": _decode(pair.name)}
     return qanalyze.validate(suite.model(pair.name), pair.quantized(), samples, **options).verdict
 
 

@@ -30,19 +30,19 @@ _AGREEING = 1.3
 _EXACT = 1e6
 
 
-def margins(x: Array, y: Array) -> Array:
-    """[rows, 2 × RIVALS]: the float answer's lead over its nearest rivals, in `x` and then in `y`.
+def margins(x: Array, y: Array, rivals: int = RIVALS) -> Array:
+    """[rows, 2 × rivals]: the float answer's lead over its nearest rivals, in `x` and then in `y`.
 
     Both hold logits. If `y` gives an answer that is not among those rivals, every lead in it is −∞.
     The lead over a rival that does not exist is +∞.
     """
-    count = min(RIVALS + 1, x.shape[1])
+    count = min(rivals + 1, x.shape[1])
     best = np.argpartition(-x, count - 1, axis=1)[:, :count]
     best = np.take_along_axis(best, np.argsort(-np.take_along_axis(x, best, 1), axis=1), 1)
     x_best, y_best = (np.take_along_axis(side, best, 1).astype(np.float64) for side in (x, y))
     before, after = x_best[:, :1] - x_best[:, 1:], y_best[:, :1] - y_best[:, 1:]
     after[~(y.max(1) <= y_best.max(1))] = -np.inf
-    missing = (0, 0), (0, RIVALS + 1 - count)
+    missing = (0, 0), (0, rivals + 1 - count)
     return np.hstack([np.pad(side, missing, constant_values=np.inf) for side in (before, after)])
 
 
@@ -54,7 +54,8 @@ def estimate_flips(
     `every` and `unseen` are rows of `margins`, from that many samples.
     """
     leads = np.split(every, 2, 1)[0]
-    noise = _noise(*np.split(unseen, 2, 1))
+    rivals = max(int(np.isfinite(leads).any(0).sum()), 1)
+    leads, noise = leads[:, :rivals], _noise(*np.split(unseen, 2, 1))[:, :rivals]
     count = _GAIN_OVER_COUNTING * min(samples, _MARGINS_PER_NOISE * unseen_samples)
     best = share, evidence = _flips(leads, noise, count, unseen_samples)
     least = share_interval(share * evidence, evidence, _AGREEING)[0]

@@ -67,12 +67,24 @@ def test_sixty_four_samples_show_a_good_model_and_few_say_how_many_would():
 
 
 def test_calibration_samples_lend_their_margins_to_a_count():
-    source = linear(W[:, :4], node("Sigmoid", "z", "y"))
-    options = {"task": "multilabel", "weight_bits": 6, "plain": True}
+    source, options = (
+        linear(W[:, :1]),
+        {"task": "ranking", "weight_bits": 7, "activation_bits": 7, "plain": True},
+    )
     result = qanalyze.quantize(source, X, **options)
     assert (result.verdict.grade, result.verdict.samples) == ("good", 16)
-    alone = judged(source, result.model, X[kit.held_out(64)], task="multilabel")
+    alone = judged(source, result.model, X[kit.held_out(64)], task="ranking")
     assert (alone.grade, alone.samples) == ("unknown", 16)
+
+
+@pytest.mark.parametrize(("noise", "is_good"), [(0.008, True), (0.12, False)])
+def test_a_few_sparse_labels_are_graded_from_their_margins(noise, is_good):
+    models = [linear(w[:, :3] / 2, node("Sigmoid", "z", "y"), bias=-2) for w in (W, noisy(noise))]
+    draws = normal(3200, 16, seed=4)
+    truth = judged(*models, draws, batch_size=3200).headline.value
+    assert truth > 0.99 if is_good else truth < 0.93
+    grades = [judged(*models, draw, batch_size=64).grade for draw in np.split(draws[:640], 10)]
+    assert grades.count("good") == (10 if is_good else 0)
 
 
 def test_an_offset_is_no_signal():
@@ -317,7 +329,7 @@ def test_a_regression_is_also_judged_after_its_sigmoid():
 
     rounding = node("QuantizeLinear", "p step", "q"), node("DequantizeLinear", "q step", "y")
     verdict = judged(risk(), risk(*rounding))
-    assert (verdict.grade, "in 'y' itself" in verdict.reason) == ("degraded", True)
+    assert (verdict.grade, "'y' itself" in verdict.reason) == ("degraded", True)
 
 
 @pytest.mark.parametrize("last", ["Softmax", "Greater"])

@@ -23,7 +23,14 @@ from qanalyze.evaluate.tasks.metric import (
     share_metric,
 )
 from qanalyze.evaluate.tasks.samples import SampleBatch
-from qanalyze.evaluate.tasks.task import Limits, Sign, Task, by_position, has_nonfinite
+from qanalyze.evaluate.tasks.task import (
+    MOST_ESTIMATED,
+    Limits,
+    Sign,
+    Task,
+    by_position,
+    has_nonfinite,
+)
 from qanalyze.execute.layout import usual_channel
 from qanalyze.graph.deciding import Deciding
 from qanalyze.metrics import task as metrics
@@ -36,8 +43,7 @@ from qanalyze.results.verdict import Headline
 SCORE_NAMES = "logit|prob|score|class|softmax"
 DEFAULT_TOP_K = 5
 _MARGINS_PER_SAMPLE = 8
-_MOST_ESTIMATED, _MOST_MARGINS = 256, 4096
-"""From this many unseen samples on, a count is tight enough, and needs no model of the noise."""
+_MOST_MARGINS = 4096
 _MOST_CLASSES = 1 << 20
 _RARE = 0.2
 """If all but the commonest class make up under this share of the answers, they are rare."""
@@ -284,7 +290,7 @@ class Classification(Task):
     def estimate(cls, counted: Headline, unseen: Columns, every: Columns) -> Headline | None:
         if not len(unseen.get("margins", ())):
             return None
-        if len(unseen["sample"]) >= _MOST_ESTIMATED:
+        if len(unseen["sample"]) >= MOST_ESTIMATED:
             return counted
         rows = every["margins"][:: len(every["margins"]) // _MOST_MARGINS + 1, 1:]
         sizes = len(every["sample"]), len(unseen["sample"])
@@ -292,10 +298,7 @@ class Classification(Task):
         # What was counted overrules an estimate that it contradicts.
         kept = float(np.clip(1 - flips, counted.low or 0, counted.high or 1))
         bounds = metrics.share_interval(kept * count, count, metrics.Z_BOUND)
-        # Where every sample was counted and the bounds allow that count, it is the plainer figure.
-        if sizes[0] == sizes[1] and bounds[0] <= counted.value <= bounds[1]:
-            kept = counted.value
-        return cls.limits.headline(counted.output, kept, bounds, estimated=kept != counted.value)
+        return cls.limits.estimated(counted, kept, bounds, is_all_counted=sizes[0] == sizes[1])
 
 
 def class_axis(output: SeenTensor) -> int:

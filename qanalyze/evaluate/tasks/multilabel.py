@@ -13,9 +13,17 @@ from qanalyze.evaluate.tasks.evidence import Evidence, SeenTensor
 from qanalyze.evaluate.tasks.lost import ANSWERS, lost_class
 from qanalyze.evaluate.tasks.metric import SIDES, TaskMetric, ratio, share_metric
 from qanalyze.evaluate.tasks.samples import SampleBatch
-from qanalyze.evaluate.tasks.task import Limits, Sign, Task, has_nonfinite
+from qanalyze.evaluate.tasks.task import MOST_ESTIMATED, Limits, Sign, Task, has_nonfinite
 from qanalyze.metrics.figures import Array
+from qanalyze.metrics.margins import estimate_flips, margins
+from qanalyze.metrics.task import Z_BOUND, share_interval, two_classes
 from qanalyze.results.metrics import TaskName
+from qanalyze.results.verdict import Headline
+
+_CLOSE = 3.0
+"""A label whose logit is nearer to 0 may flip. Further out, a probability is too coarsely rounded
+to show its noise."""
+_LEAST_CALLS, _MOST_CALLS = 4, 512
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -60,6 +68,7 @@ class MultiLabel(Task):
         found[ANSWERS] = table(
             batch.positions[rows], np.column_stack([labels, kept, np.ones_like(rows)])
         )
+        found["margins"] = self._margins(batch.positions, x, y, counted)
         if detailed:
             found["distance"] = found["flips"]
         if (truth := self.truth_for(batch)) is not None:
@@ -67,6 +76,42 @@ class MultiLabel(Task):
             for side, applies in zip(SIDES, given, strict=True):
                 found |= {f"{side}_{k}": v for k, v in _matches(truth & counted, applies).items()}
         return found
+
+    def _margins(self, samples: Array, x: Array, y: Array, counted: Array) -> Array:
+        """A table of the close calls, each as a choice between two classes."""
+        logits = [side.astype(np.float64) for side in (x, y)]
+        if self.threshold:
+            with np.errstate(divide="ignore", invalid="ignore"):
+                logits = [np.log(side) - np.log1p(-np.minimum(side, 1)) for side in logits]
+        close = counted & (np.abs(logits[0]) < _CLOSE)
+        before, after = (
+            two_classes(np.clip(side[close], -2 * _CLOSE, 2 * _CLOSE)[:, None], probabilities=False)
+            for side in logits
+        )
+        rows = margins(before, after, rivals=1)
+        return table(samples[np.nonzero(close)[0]], rows)
+
+    @classmethod
+    def estimate(cls, counted: Headline, unseen: Columns, every: Columns) -> Headline | None:
+        sizes = len(every["sample"]), len(unseen["sample"])
+        if len(unseen["margins"]) < _LEAST_CALLS or sizes[1] >= MOST_ESTIMATED:
+            return None
+        calls, new_calls = (
+            part["margins"][:: len(part["margins"]) // _MOST_CALLS + 1, 1:]
+            for part in (every, unseen)
+        )
+        # The labels of one sample go together, so only a few of them count as evidence.
+        sides = zip((calls, new_calls), sizes, strict=True)
+        flips, count = estimate_flips(calls, new_calls, *(min(len(c), 4 * n) for c, n in sides))
+        per_label = len(every["margins"]) / every["given"].sum()
+        ends = share_interval(flips * count, count, Z_BOUND)
+        high, value, low = (max(1 - per_label * share, 0.0) for share in (ends[0], flips, ends[1]))
+        # What was counted overrules an estimate that it contradicts.
+        if not (counted.low or 0) <= value <= (counted.high or 1):
+            return None
+        return cls.limits.estimated(
+            counted, value, (low, high), is_all_counted=sizes[0] == sizes[1]
+        )
 
     def unjudged_columns(self, batch: SampleBatch, tensor: str) -> tuple[int, int] | None:
         return self.guessed_columns(batch, tensor)

@@ -144,7 +144,8 @@ class Regression(Task):
         if "varying" in columns:
             energies = np.array([columns[key].sum() for key in ("varying", "energy", "deviation")])
             if (qsnr := PartSums(energies[None]).qsnr or 0.0) < GOOD_DB:
-                return f"what varies in {output!r} itself keeps only {brief_figure('qsnr', qsnr)}"
+                figure = brief_figure("qsnr", qsnr)
+                return f"that is of its logits, and {output!r} itself keeps only {figure}"
         if "positives" not in columns:
             return None
         positives, lost, new = (columns[key].sum() for key in ("positives", "lost", "new"))

@@ -27,6 +27,8 @@ from qanalyze.results.verdict import Headline, VerdictMetric
 Metric = Callable[[Any, Any], float]
 """Takes the labels, then the outputs, of all samples."""
 
+MOST_ESTIMATED = 256
+"""From this many unseen samples on, a count is tight enough, and needs no model of the noise."""
 LEAST_RARE_F1 = 0.92
 """Rare positives, such as a mask's foreground, must be kept as well as a good detector's boxes."""
 _MOST_QUANTITIES = 32
@@ -73,6 +75,15 @@ class Limits:
             output=output,
             estimated=estimated,
         )
+
+    def estimated(
+        self, counted: Headline, value: float, bounds: Interval, *, is_all_counted: bool
+    ) -> Headline:
+        """An estimate in place of a count. If every sample was counted, and the estimate's bounds
+        allow that count, the count stays, as it is the plainer figure."""
+        if is_all_counted and bounds[0] <= counted.value <= bounds[1]:
+            value = counted.value
+        return self.headline(counted.output, value, bounds, estimated=value != counted.value)
 
     def lacking(self, value: float) -> float:
         """About how many dB the noise must fall for a figure to be good. Negative if it is."""
