@@ -326,7 +326,7 @@ def _caveats(context: ModelContext) -> Iterator[str]:
         yield f"it does not cover {untaken[0]}{more}, which no sample reaches"
     inferred = context.data.source.inferred
     if inferred is not None and inferred.reason is None:
-        yield "that holds only if the model takes pixels from 0 to 1 (see --mean and --std)"
+        yield "it assumes that the model takes pixels from 0 to 1 (see --mean and --std)"
 
 
 def _untaken(context: ModelContext) -> Iterator[str]:
