@@ -6,9 +6,10 @@
 import argparse
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -121,6 +122,12 @@ def graded(pair: Pair) -> Graded:
     return Graded(pair, whole, Counter(grade_of(pair, draw).grade for draw in draws))
 
 
+def graded_pairs(name: str, *, rerun: bool) -> list[Graded]:
+    """Those of one workload."""
+    with nullcontext() if rerun else remembered_runs():
+        return list(map(graded, pairs.pairs([name])))
+
+
 def summary(results: list[Graded]) -> str:
     apart = [result for result in results if not result.close]
     degraded = [result for result in results if result.clearly_degraded]
@@ -140,11 +147,12 @@ def main() -> None:
     arguments, results = parser.parse_args(), []
 
     def rows() -> Iterator[list[object]]:
-        for name in arguments.names or pairs.FORMS:
-            with nullcontext() if arguments.rerun else remembered_runs():
-                for pair in pairs.pairs([name]):
-                    results.append(graded(pair))
-                    yield results[-1].row()
+        # Nothing here is timed, so two workloads may run side by side.
+        with ProcessPoolExecutor(2, max_tasks_per_child=1) as pool:
+            grade = partial(graded_pairs, rerun=arguments.rerun)
+            for found in pool.map(grade, arguments.names or pairs.FORMS):
+                results.extend(found)
+                yield from (result.row() for result in found)
 
     header = [
         "pair",
