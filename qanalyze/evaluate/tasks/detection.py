@@ -12,7 +12,8 @@ from qanalyze.data.image_labels import image_size
 from qanalyze.errors import DataError, listing
 from qanalyze.evaluate.tasks.columns import Columns, owners, table
 from qanalyze.evaluate.tasks.evidence import Evidence, SeenTensor
-from qanalyze.evaluate.tasks.heads import Head, find_head
+from qanalyze.evaluate.tasks.head_signs import find_head
+from qanalyze.evaluate.tasks.heads import Head
 from qanalyze.evaluate.tasks.metric import FEW_RESAMPLES, SIDES, TaskMetric, share_metric
 from qanalyze.evaluate.tasks.samples import Outputs, SampleBatch
 from qanalyze.evaluate.tasks.task import Limits, Sign, Task

@@ -6,17 +6,15 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from qanalyze.report.plots import canvas, shapes
-from qanalyze.report.plots.canvas import BLUE, GREY_DASHES, Decibels, Plot
-from qanalyze.results.verdict import GOOD_DB
+from qanalyze.report.plots.canvas import BLUE, Decibels, Plot
 
 
 def _drift(ax: Axes, result: Any) -> None:
     points = result.verdict.drift
     figures = [point.qsnr for point in points]
-    scale = Decibels(ax, [*figures, GOOD_DB])
+    scale = Decibels(ax, figures)
     steps = np.array([point.step for point in points])
     shapes.trace(ax, scale, steps, figures, color=BLUE, label="what decides the answers")
-    ax.axhline(GOOD_DB, label="good", **GREY_DASHES)
     canvas.whole_ticks(ax.xaxis)
     subtitle = "Each model carries its own state. A falling line is drift."
     canvas.finish(ax, "Error against time", subtitle, x="step of the stream", y="QSNR (dB)")
