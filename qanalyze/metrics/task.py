@@ -130,6 +130,18 @@ def effective_count(share: float, variance: float, samples: float, elements: flo
     return min(max(share * (1 - share) / (variance or 1e-300), samples), elements)
 
 
+def variance_over_pairs(values: Array, samples: Array) -> float:
+    """The variance of a mean over pairs, where `samples` [2, pairs] names the samples of each.
+
+    Two pairs are related only if they share a sample (the dyadic estimate of Fafchamps and Gubert).
+    A bootstrap would count the chance in each single pair three times over.
+    """
+    errors, apart = values - values.mean(), samples[0] != samples[1]
+    by_sample = np.bincount(np.r_[samples[0], samples[1, apart]], np.r_[errors, errors[apart]])
+    counted_twice = errors[apart] @ errors[apart]
+    return max(float(by_sample @ by_sample - counted_twice), 0.0) / len(values) ** 2
+
+
 def share_interval(hits: float, count: float, z: float = Z) -> Interval:
     """Wilson's interval for a share."""
     centre = (hits + z**2 / 2) / (count + z**2)

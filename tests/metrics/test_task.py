@@ -12,6 +12,7 @@ from qanalyze.metrics.task import (
     paired_interval,
     predictions,
     share_interval,
+    variance_over_pairs,
 )
 
 
@@ -44,3 +45,20 @@ def test_bootstrap_of_a_mean_is_near_the_normal_interval():
     half = 1.96 * values.std() / 20
     interval = bootstrap(lambda weights: weights @ values / 400, 400, 1000, seed=0)
     assert interval == pytest.approx((values.mean() - half, values.mean() + half), abs=0.015)
+
+
+@pytest.mark.parametrize("lists", [False, True], ids=["across samples", "within samples"])
+def test_the_variance_over_pairs_is_that_between_draws_of_the_data(lists):
+    random = np.random.default_rng(0)
+    rows = np.array(np.triu_indices(64, 1))
+    if lists:
+        rows = rows[:, rows[0] // 4 == rows[1] // 4]
+    samples = rows // 4 if lists else rows
+    shares, variances = [], []
+    for _ in range(1000):
+        before = random.normal(size=64)
+        after = before + random.normal(0, 0.05, 64)
+        kept = 1.0 * ((before[rows[0]] > before[rows[1]]) == (after[rows[0]] > after[rows[1]]))
+        shares.append(kept.mean())
+        variances.append(variance_over_pairs(kept, samples))
+    assert np.mean(variances) == pytest.approx(np.var(shares), rel=0.2)

@@ -140,15 +140,23 @@ def share_metric(name: str, hits: Array, counts: Array, ideal: float = 1.0) -> T
     )
 
 
-def resampled_share(name: str, samples: int, statistic: Estimator, elements: float) -> TaskMetric:
-    """A share of so many `elements` that is no plain ratio, so that its variance is resampled."""
+def pooled_share(
+    name: str, samples: int, statistic: Estimator, elements: float, variance: float | None = None
+) -> TaskMetric:
+    """A share of so many `elements` that is no plain ratio. A variance not given is resampled."""
 
     def spread(z: float) -> Interval | None:
-        share = statistic(np.ones(samples, np.int64))
-        if (figures := resampled(statistic, samples, FEW_RESAMPLES, 0)) is None:
+        found = _resampled_variance(statistic, samples) if variance is None else variance
+        if found is None or samples < 2:
             return None
-        count = effective_count(share, float(figures.var()), samples, elements)
+        share = statistic(np.ones(samples, np.int64))
+        count = effective_count(share, found, samples, elements)
         low, high = share_interval(share * count, count, z)
         return low - 1, high - 1
 
     return TaskMetric(name, samples, fixed(1.0), statistic, spread=spread)
+
+
+def _resampled_variance(statistic: Estimator, samples: int) -> float | None:
+    figures = resampled(statistic, samples, FEW_RESAMPLES, 0)
+    return None if figures is None else float(figures.var())

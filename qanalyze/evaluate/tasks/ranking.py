@@ -11,12 +11,12 @@ import numpy as np
 from qanalyze.data import Labels
 from qanalyze.evaluate.tasks.columns import Columns, owners, table
 from qanalyze.evaluate.tasks.evidence import Evidence, SeenTensor
-from qanalyze.evaluate.tasks.metric import FEW_RESAMPLES, TaskMetric, resampled_share
+from qanalyze.evaluate.tasks.metric import FEW_RESAMPLES, TaskMetric, pooled_share
 from qanalyze.evaluate.tasks.regression import Regression
 from qanalyze.evaluate.tasks.samples import SampleBatch
 from qanalyze.evaluate.tasks.task import Limits, Sign, Task, has_nonfinite
 from qanalyze.metrics.figures import Array
-from qanalyze.metrics.task import Estimator
+from qanalyze.metrics.task import Estimator, variance_over_pairs
 from qanalyze.results.metrics import TaskName
 
 _QUERY, _BEFORE, _AFTER, _RELEVANCE = 1, 2, 3, 4
@@ -79,16 +79,21 @@ class Ranking(Task):
     @classmethod
     def metrics(cls, columns: Columns) -> Iterator[TaskMetric]:
         results, samples = columns["results"], len(columns["sample"])
+        owner = owners(columns, "results")
         if len(results) and results.shape[1] > _RELEVANCE:
             pairs = _pairs(results, _RELEVANCE, only_near=False)
             before, after = (
-                _same_order(columns, pairs, _RELEVANCE, at) for at in (_BEFORE, _AFTER)
+                _mean(_same_order(results, pairs, _RELEVANCE, at), owner[pairs])
+                for at in (_BEFORE, _AFTER)
             )
             yield TaskMetric("concordance", samples, before, after, resamples=FEW_RESAMPLES)
         if len(results):
             pairs = _pairs(results, _BEFORE, only_near=True)
-            statistic = _same_order(columns, pairs, _BEFORE, _AFTER)
-            yield resampled_share("pair_order", samples, statistic, pairs.shape[1])
+            kept = _same_order(results, pairs, _BEFORE, _AFTER)
+            variance = variance_over_pairs(kept, owner[pairs]) if len(kept) else None
+            yield pooled_share(
+                "pair_order", samples, _mean(kept, owner[pairs]), len(kept), variance
+            )
         if "deviation" in columns:
             yield from Regression.metrics(columns)
 
@@ -114,12 +119,15 @@ def _pairs(results: Array, order: int, *, only_near: bool) -> Array:
     return pairs[:, gaps <= np.median(gaps)] if only_near and not by_query and gaps.size else pairs
 
 
-def _same_order(columns: Columns, pairs: Array, order: int, scores: int) -> Estimator:
-    """The share of the pairs that the column `scores` puts in the order of the column `order`."""
-    results, samples = columns["results"], owners(columns, "results")[pairs]
+def _same_order(results: Array, pairs: Array, order: int, scores: int) -> Array:
+    """For each pair, 1 if the column `scores` puts it in the order of the column `order`."""
     with np.errstate(invalid="ignore"):
         wanted, given = (np.sign(np.subtract(*results[pairs, at])) for at in (order, scores))
-    kept = (wanted == given) + 0.5 * (given == 0)  # a tie falls either way
+    return np.asarray((wanted == given) + 0.5 * (given == 0))  # a tie falls either way
+
+
+def _mean(kept: Array, samples: Array) -> Estimator:
+    """The share of the pairs that are kept, where `samples` [2, pairs] names those of each."""
 
     def statistic(weights: Array) -> float:
         first, second = weights[samples]

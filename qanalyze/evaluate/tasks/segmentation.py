@@ -19,7 +19,7 @@ from qanalyze.evaluate.tasks.classification import (
 from qanalyze.evaluate.tasks.columns import Columns, owners
 from qanalyze.evaluate.tasks.evidence import Evidence, SeenTensor
 from qanalyze.evaluate.tasks.lost import ANSWERS, lost_class, positives
-from qanalyze.evaluate.tasks.metric import FEW_RESAMPLES, SIDES, TaskMetric, resampled_share
+from qanalyze.evaluate.tasks.metric import FEW_RESAMPLES, SIDES, TaskMetric, pooled_share
 from qanalyze.evaluate.tasks.samples import SampleBatch
 from qanalyze.evaluate.tasks.task import LEAST_RARE_F1, Limits, Sign
 from qanalyze.metrics.figures import Array
@@ -126,7 +126,7 @@ class Segmentation(Classification):
         kept, lost, new = positives(columns)
         if kept + lost + new:
             statistic = _mean_iou(columns, ANSWERS, _LEAST_PRESENT * (kept + lost))
-            yield resampled_share("iou", len(columns["sample"]), statistic, 2 * (kept + lost + new))
+            yield pooled_share("iou", len(columns["sample"]), statistic, 2 * (kept + lost + new))
         yield from super().metrics_between(columns)
 
     @classmethod
