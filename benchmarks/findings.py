@@ -8,7 +8,7 @@ from pathlib import Path
 import qanalyze
 from benchmarks import measure, suite
 
-BRUTE = {"classifier": 64, "mobilenet": 8, "minilm": 4, "whisper": 2}
+BRUTE = {"mobilenet": 8, "minilm": 4, "whisper": 2}
 """The samples on which every node is measured."""
 
 
