@@ -17,6 +17,7 @@ from qanalyze.graph.dependence import is_random
 from qanalyze.graph.weights import is_large
 from qanalyze.quant.simulate import Simulation
 from qanalyze.results.verdict import Verdict
+from qanalyze.search.compression.rules import TRIAL_BATCHES
 
 Outputs = str | Sequence[str] | None
 ModelWith = Callable[[list[str]], ir.Model]
@@ -26,7 +27,7 @@ _RUINED_DB = 10.0
 """With 8 bits, or under the default rule for codebooks, real models keep 14 dB or more."""
 _RUINED_DB_IF_COARSE = 5.0
 """With 4 bits, some models that are still of use keep only 5 to 10 dB."""
-_BATCHES, _BATCHES_IF_LARGE = 8, 1
+_BATCHES_IF_LARGE = 1
 
 
 def simulation_tried(
@@ -76,7 +77,7 @@ def _trial_qsnr(
     large, label = is_large(context.flat), "Trying generated inputs"
     decision = decision_of(context, output)
     evaluator = Evaluator(context, [], deciding=decision.tensors, ordered=decision.ordered)
-    data = thinned(context.data, _BATCHES_IF_LARGE if large else _BATCHES)
+    data = thinned(context.data, _BATCHES_IF_LARGE if large else TRIAL_BATCHES)
     model = model_with(evaluator.tensors)
     qsnr = evaluator.measure(model, data, optimize=False, label=label).worst
     if qsnr is None:

@@ -32,7 +32,9 @@ taken while the verdict is not good."""
 _GENERATED_AIMS = (17.0, 1.3), (12.0, math.inf)
 """A good model may score little on generated inputs, so they may not ask for many bytes, unless
 the model would otherwise be refused as ruined."""
-_GUARD_BATCHES, _GENERATED_BATCHES = 16, 2
+_GUARD_BATCHES = 16
+TRIAL_BATCHES = 8
+"""Of generated inputs. The guard sees the trial run's, so as to mend what that would refuse."""
 _MOST_OVERHEAD = 4096  # bytes of one tensor's decoder
 _FIT_BYTES = 6  # of scratch memory for each element: the sorted copy, the indices and the flags
 
@@ -109,7 +111,7 @@ def _guarded(
         return replace(plan, notes=["So large a model's output is guarded only with --data."])
     split = context.holdout.split(data, data.samples // 2) if context.has_data else None
     seen, held_out = (split.fit, split.held_out) if split else (data, None)
-    seen = thinned(seen, _GUARD_BATCHES if context.has_data else _GENERATED_BATCHES)
+    seen = thinned(seen, _GUARD_BATCHES if context.has_data else TRIAL_BATCHES)
     names = [weight.name for weight in weights]
     evaluator = WeightEvaluator(search_evaluator(context), source, names, seen)
 
