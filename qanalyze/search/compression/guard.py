@@ -23,6 +23,8 @@ _ROUNDS, _MOST_BITS, _BIT_DECIBELS = 4, 8, 6.0
 _MOST_RUNS, _EXACT = 192, 1e-30
 _MARGIN = 0.8
 """Of the noise that is allowed, as the tensors' noises add up only roughly."""
+_LEAST_EXPLAINED = 0.1
+"""Tensors are weighed on a few samples. If those show less of the noise than this, on all."""
 
 
 class Guard:
@@ -49,6 +51,8 @@ class Guard:
             if not coded or (noise := self._noise(coded)) <= allowed:
                 return
             self._weigh([weight for weight in coded if weight.name not in self._alone])
+            if sum(self._alone[weight.name] for weight in coded) < _LEAST_EXPLAINED * noise:
+                self._weigh(coded, effort=1)
             options = list(map(self._options, coded))
             allocator = Allocator(options)
             size, estimate = allocator.total([0] * len(coded))
@@ -68,12 +72,12 @@ class Guard:
         assert fit is not None
         return fit
 
-    def _weigh(self, weights: Sequence[Weight]) -> None:
+    def _weigh(self, weights: Sequence[Weight], effort: float = 0) -> None:
         size = math.ceil(len(weights) / _MOST_RUNS) or 1
         for start in track(range(0, len(weights), size), "Guarding"):
             group = weights[start : start + size]
             errors = {weight.name: noise_share(self._fit(weight)) or _EXACT for weight in group}
-            noise, total = self._noise(group, effort=0), sum(errors.values())
+            noise, total = self._noise(group, effort), sum(errors.values())
             self._alone |= {name: noise * (error / total) for name, error in errors.items()}
 
     def _noise(self, weights: Sequence[Weight], effort: float = 1) -> float:

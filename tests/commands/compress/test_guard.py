@@ -118,6 +118,18 @@ def test_generated_inputs_guard_it_without_data():
     assert after > before + 6
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_noise_that_few_generated_inputs_show_is_mended_and_not_refused(seed):
+    first = normal(64, 64, seed=1)
+    weights = {"a": first, "b": first + normal(64, 64, seed=2, scale=0.02)}
+    weights |= {"first": np.array([0]), "limit": np.float32(0.7), "small": np.float32(0.002)}
+    nodes = [node("MatMul", "x a", "p"), node("MatMul", "x b", "q"), node("Sub", "p q", "d")]
+    nodes += [node("Gather", "x first", "g", axis=1), node("Greater", "g limit", "rare")]
+    nodes += [node("Mul", "p small", "usual"), node("Where", "rare d usual", "y")]
+    source = kit.model(nodes, {"x": ["n", 64]}, "y", weights)
+    assert qanalyze.compress_weights(source, seed=seed).verdict.grade == "unknown"
+
+
 def test_a_bit_count_is_obeyed_and_a_broken_model_fails_the_command(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source, data = cancelling()
