@@ -4,24 +4,21 @@ A model that runs on one thread of the CPU is timed in CPU time, which leaves ou
 other programs take from it. With more threads or on another device, only the wall clock tells.
 """
 
-import json
 import math
-import pickle
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from qanalyze.errors import DataError
+from qanalyze.execute.child import Child, ChildError, CrashError
 from qanalyze.execute.runtime import CPU, Runtime, brief, runner
-from qanalyze.execute.trial import start_worker, stop_workers
 from qanalyze.execute.vendors import VendorSession, installed_vendor
 from qanalyze.graph.inputs import Feed
 from qanalyze.graph.save import write_scratch_model
@@ -84,13 +81,17 @@ def speedup_apart(
 
     Plain sessions hold a large model twice over, and the child hands all that back.
     """
-    worker = start_worker("timing_worker")
     try:
-        with _on_disk(pair[0]) as first, _on_disk(pair[1]) as second:
-            reply, _ = worker.communicate(pickle.dumps(((first, second), runtime, feeds, limits)))
-        return None if worker.returncode else cast(float | None, json.loads(reply.split()[-1]))
-    finally:
-        stop_workers([worker])
+        with _on_disk(pair[0]) as first, _on_disk(pair[1]) as second, Child() as child:
+            return child.call(_speedup_of_files, (first, second), runtime, feeds, *limits)
+    except (ChildError, CrashError):
+        return None
+
+
+def _speedup_of_files(
+    pair: Sequence[Path], runtime: Runtime, feeds: Sequence[Feed], seconds: float, most_rounds: int
+) -> float | None:
+    return steady_speedup([TimedModel(path, runtime, feeds) for path in pair], seconds, most_rounds)
 
 
 def can_be_timed(runtime: Runtime) -> bool:

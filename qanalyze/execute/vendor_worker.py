@@ -1,11 +1,5 @@
-"""The child process that holds one model in a vendor's runtime.
+"""A model in a vendor's runtime. These objects live in the child process of a `VendorSession`."""
 
-Each request on stdin is a pickled method name with its arguments. Each reply on stdout is whether
-it worked, its result or the message, and the seconds that it took.
-"""
-
-import os
-import pickle
 import sys
 import time
 from importlib import import_module
@@ -14,7 +8,9 @@ from typing import Any
 _PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "Subgraph")
 
 
-class _OpenVino:
+class OpenVinoModel:
+    """A model that OpenVINO has compiled for the CPU."""
+
     def __init__(self, path: str, threads: int | None) -> None:
         # Importing its converter would start its telemetry.
         sys.modules["openvino.tools.ovc"] = sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
@@ -38,7 +34,7 @@ class _OpenVino:
         ]
 
 
-class _Htp:
+class HtpModel:
     """Qualcomm's compiler, and on x86 its simulator. No node may fall back to the CPU."""
 
     def __init__(self, path: str, threads: int | None) -> None:
@@ -74,25 +70,8 @@ class _Htp:
         return list(self._session.run(outputs, {name: feed[name] for name in names}))
 
 
-def main() -> None:
-    """Answer requests until the parent closes the pipe."""
-    model: Any = None
-    with open(os.dup(1), "wb") as replies, open(0, "rb") as requests:
-        os.dup2(2, 1)  # what the runtime prints must not mix with the replies
-        while requests.peek(1):
-            method, *arguments = pickle.load(requests)
-            try:
-                began, result = time.perf_counter(), None
-                if model is None:
-                    model = {"openvino": _OpenVino, "qnn": _Htp}[method](*arguments)
-                else:
-                    result = getattr(model, method)(*arguments)
-                reply = True, result, time.perf_counter() - began
-            except Exception as error:
-                reply = False, str(error), 0.0
-            pickle.dump(reply, replies)
-            replies.flush()
-
-
-if __name__ == "__main__":
-    main()
+def seconds_of_run(model: OpenVinoModel | HtpModel, feed: dict[str, Any]) -> float:
+    """The time of one run, without that of sending its inputs and outputs between processes."""
+    began = time.perf_counter()
+    model.run(feed, [])
+    return time.perf_counter() - began

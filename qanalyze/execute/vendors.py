@@ -1,21 +1,21 @@
 """Running a model in its target's own runtime. Each runs in a child process, as it may crash."""
 
-import pickle
 import tempfile
-import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any
 
 import onnx_ir as ir
 
-from qanalyze.errors import DataError, ModelError
+from qanalyze.errors import DataError, ModelError, QAnalyzeError
+from qanalyze.execute.child import Child, ChildError, CrashError
 from qanalyze.execute.runtime import Runtime, brief
 from qanalyze.execute.segment import Segment
-from qanalyze.execute.trial import start_worker, stop_workers
+from qanalyze.execute.vendor_worker import HtpModel, OpenVinoModel, seconds_of_run
 from qanalyze.graph.save import write_scratch_model
 from qanalyze.graph.traverse import name_of
 
@@ -26,6 +26,7 @@ class Vendor:
 
     title: str
     package: str
+    model_class: type[OpenVinoModel | HtpModel]
     is_simulator: bool
     """It is slow, and its time is not the device's."""
 
@@ -36,8 +37,8 @@ class Vendor:
 
 
 VENDORS = {
-    "openvino": Vendor("OpenVINO", "openvino", is_simulator=False),
-    "qnn": Vendor("Qualcomm's HTP simulator", "onnxruntime-qnn", is_simulator=True),
+    "openvino": Vendor("OpenVINO", "openvino", OpenVinoModel, is_simulator=False),
+    "qnn": Vendor("Qualcomm's HTP simulator", "onnxruntime-qnn", HtpModel, is_simulator=True),
 }
 
 
@@ -51,42 +52,40 @@ class VendorSession(Segment):
     """A whole model, compiled by the target's runtime."""
 
     def __init__(self, model: ir.Model, runtime: Runtime) -> None:
-        self.nodes, self.random, self._lock = list(model.graph), False, threading.Lock()
+        self.nodes, self.random = list(model.graph), False
         self.inputs = [name_of(v) for v in model.graph.inputs if not v.is_initializer()]
         self.outputs = list(dict.fromkeys(map(name_of, model.graph.outputs)))
-        self._title = VENDORS[runtime.deployed_on].title
-        self._worker = start_worker("vendor_worker")
-        weakref.finalize(self, stop_workers, [self._worker])
+        self._vendor, self._child = VENDORS[runtime.deployed_on], Child()
         # Kept for as long as the session, as a runtime may map the weights' file.
         self._folder = tempfile.TemporaryDirectory(prefix="qanalyze-", ignore_cleanup_errors=True)
         weakref.finalize(self, self._folder.cleanup)
         path = write_scratch_model(model, Path(self._folder.name))
-        try:
-            self._ask(runtime.deployed_on, str(path), runtime.threads)
-        except DataError as error:
-            raise ModelError(str(error).replace("cannot run", "refuses", 1)) from error
+        with self._reporting(ModelError, "refuses"):
+            self._child.keep(self._vendor.model_class, str(path), runtime.threads)
 
     def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        results, _ = self._ask("run", {name: values[name] for name in self.inputs}, self.outputs)
+        feed = {name: values[name] for name in self.inputs}
+        with self._reporting():
+            results = self._child.call(self._vendor.model_class.run, feed, self.outputs)
         return dict(zip(self.outputs, results, strict=True))
 
     def seconds(self, feed: Mapping[str, Any]) -> float:
         """The time of one run, as the child measures it."""
-        return self._ask("run", dict(feed), [])[1]
+        with self._reporting():
+            return self._child.call(seconds_of_run, dict(feed))
 
     def integer_kernels(self) -> Sequence[str]:
-        """For each integer product of the compiled model, the names of its nodes."""
-        return cast(Sequence[str], self._ask("integer_kernels")[0])
+        """For each integer kernel that OpenVINO has compiled, the names of its nodes."""
+        with self._reporting():
+            return self._child.call(OpenVinoModel.integer_kernels)
 
-    def _ask(self, *request: Any) -> tuple[Any, float]:
-        requests, replies = (cast(IO[bytes], p) for p in (self._worker.stdin, self._worker.stdout))
+    @contextmanager
+    def _reporting(
+        self, kind: type[QAnalyzeError] = DataError, verb: str = "cannot run"
+    ) -> Iterator[None]:
+        """Turn a failure in the child into an error of this `kind` that names the runtime."""
         try:
-            with self._lock:
-                pickle.dump(request, requests)
-                requests.flush()
-                worked, result, seconds = pickle.load(replies)
-        except (EOFError, OSError, pickle.UnpicklingError):
-            worked, result, seconds = False, "it crashes", 0.0
-        if not worked:
-            raise DataError(f"{self._title} cannot run the model: {brief(Exception(result))}")
-        return result, seconds
+            yield
+        except (ChildError, CrashError) as error:
+            reason = f"it crashes ({error})." if isinstance(error, CrashError) else brief(error)
+            raise kind(f"{self._vendor.title} {verb} the model: {reason}") from error

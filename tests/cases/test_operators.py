@@ -1,7 +1,6 @@
 """Valid graphs that are unusual, and those that onnxruntime's optimiser gets wrong."""
 
-import subprocess
-import sys
+import os
 
 import ml_dtypes
 import numpy as np
@@ -181,12 +180,11 @@ def test_a_quantized_value_enters_a_branch():
 
 
 def test_a_crash_of_the_runtime_is_a_broken_verdict_and_no_more(monkeypatch):
-    def start_crashing(module):
-        words = [sys.executable, "-c", "import os; os.abort()"]
-        return subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    class Abort:
+        def __reduce__(self):  # the child aborts as it unpickles this
+            return os.abort, ()
 
-    monkeypatch.setattr("qanalyze.execute.trial.start_worker", start_crashing)
-    monkeypatch.setattr("qanalyze.execute.trial._idle_workers", lambda process: [])
+    monkeypatch.setattr("qanalyze.execute.trial.try_model", Abort())
     opened, start = [], ort.InferenceSession
 
     def record(model, options, *more, **keywords):

@@ -1,13 +1,11 @@
 """MatMulNBits and GatherBlockQuantized, against the grids that they should hold."""
 
-import json
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 import qanalyze
 from qanalyze.algorithms import rounding
+from qanalyze.execute.child import Child
 from qanalyze.recipes.recipe import load_recipe
 from tests import kit
 from tests.kit import node, normal
@@ -111,15 +109,15 @@ def test_a_layer_at_a_time_gives_the_same_rounding(monkeypatch, tmp_path):
 def test_a_large_model_is_timed_in_a_child(monkeypatch):
     monkeypatch.setattr("qanalyze.graph.weights._LARGE_MODEL_ELEMENTS", 1)
     monkeypatch.setattr("qanalyze.evaluate.latency.timer", None)
-    replies = []
+    replies, call = [], Child.call
 
-    def read(reply):
-        replies.append(json.loads(reply))
+    def record(child, *request):
+        replies.append(call(child, *request))
         return replies[-1]
 
-    monkeypatch.setattr("qanalyze.execute.timing.json", SimpleNamespace(loads=read))
+    monkeypatch.setattr(Child, "call", record)
     verdict = qanalyze.quantize(kit.dense(64), {"x": normal(2, 64)}, scheme="w8").verdict
-    assert replies == [verdict.speedup]  # which is None on a machine that is too busy
+    assert replies[-1] == verdict.speedup  # which is None on a machine that is too busy
 
 
 @pytest.mark.parametrize("outlier", [1, 1000])
