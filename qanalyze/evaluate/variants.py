@@ -8,7 +8,6 @@ other variant branches off at the first stage where it differs.
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from threading import Event
@@ -119,9 +118,6 @@ class VariantRunner:
                     batch, partial(executor.run, stages=self.stages(padding_check))
                 )
             feed = references.feed(batch)
-            if executor.random:  # the true outputs must come from the same draws
-                made = executor.run(feed)
-                batch = replace(batch, expected={name: made[name] for name in batch.expected})
             values, reached, found, size = executor.start(feed), 0, {}, 0
             for cut in sorted(branches):
                 values, reached = executor.resume(values, reached, cut, base_stages), cut

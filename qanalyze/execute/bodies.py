@@ -16,7 +16,7 @@ import onnx_ir as ir
 from qanalyze.errors import ModelError
 from qanalyze.execute.runtime import Runtime
 from qanalyze.execute.segment import Segment, is_portable
-from qanalyze.graph.dependence import constant_nodes, is_random
+from qanalyze.graph.dependence import constant_nodes
 from qanalyze.graph.operators import is_op
 from qanalyze.graph.traverse import (
     all_graphs,
@@ -62,7 +62,6 @@ class BodyRunner:
     """Stands in a schedule like a segment, and gives some tensors inside one node."""
 
     nodes: Sequence[ir.Node] = ()
-    random = False
 
     def __init__(
         self,
@@ -198,12 +197,12 @@ class Bodies:
     def __init__(
         self, model: ir.Model, nodes: Sequence[ir.Node], types: Mapping[str, str], runtime: Runtime
     ) -> None:
-        """Nodes whose bodies draw random numbers, or pass on what numpy lacks, stay closed."""
+        """Nodes whose bodies pass on what numpy lacks stay closed."""
         self._model = model
         self.types: dict[str, str] = {}
         self.holder: dict[str, ir.Node] = {}
         """For each tensor that can be had, the node of the main graph around it."""
-        for node in (n for n in nodes if is_op(n, "If", "Loop", "Scan") and not is_random(n)):
+        for node in (n for n in nodes if is_op(n, "If", "Loop", "Scan")):
             with suppress(ModelError, KeyError):
                 names = set(map(name_of, inner_values(node)))
                 runner = BodyRunner(model, node, names, types, runtime)

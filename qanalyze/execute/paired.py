@@ -88,7 +88,6 @@ class PairedExecutor:
                 else:
                     yield frame
 
-        self._schedule.rewind()
         done = in_parallel(
             lambda frame, worker: self._run(frame, visitor(worker)),
             pending(),
@@ -194,7 +193,6 @@ def collect(
         schedule.run(frame, lambda at, values, _: found.update({keys[at]: values[0]}))
         return found, frame
 
-    schedule.rewind()
     return in_parallel(
         fetch,
         linked_frames(batches, padding),

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from qanalyze.execute.bodies import Bodies
 from qanalyze.execute.layout import Layout
 from qanalyze.execute.runtime import Runtime
-from qanalyze.execute.segment import Segment, with_seeds
+from qanalyze.execute.segment import Segment
 from qanalyze.graph.defaults import defaults
 from qanalyze.graph.dependence import constant_nodes
 from qanalyze.graph.traverse import ancestors, name_of, reads, values_by_name, writes, written
@@ -28,7 +28,7 @@ class Program:
         self, model: ir.Model, runtime: Runtime, wanted: Iterable[str] | None = None
     ) -> None:
         """If only the values `wanted` will be asked for, the other nodes are never built."""
-        self.model = with_seeds(model)
+        self.model = model
         self.runtime = runtime
         self.values = values_by_name(self.model.graph)
         inputs = [value for value in self.model.graph.inputs if not value.is_initializer()]

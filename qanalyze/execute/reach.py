@@ -145,7 +145,6 @@ class _Probe:
                 value = float(np.abs(fill).sum(where=fill > SENTINEL, dtype=np.float64))
             found[name] = value
 
-        self._schedule.rewind()
         self._schedule.run(frame, visit)
         return frame, found
 

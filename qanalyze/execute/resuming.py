@@ -70,8 +70,7 @@ class NodeSession:
         return [name for name in self._segment.inputs if name not in self._weights]
 
     def run(self, values: Mapping[str, Any]) -> Values:
-        """Run it. Random nodes draw the same numbers each time."""
-        self._segment.rewind()
+        """Run it on the inputs found in `values`."""
         return self._segment.run(ChainMap(*cast(Any, (self._weights, values))))
 
 
@@ -90,8 +89,7 @@ class ResumingExecutor:
         drops: Sequence[Collection[str]],
     ) -> None:
         self.stages = [() if segment is None else (NodeSession(segment),) for segment in segments]
-        self.random = any(segment.random for segment in segments if segment is not None)
-        self.workers = 1 if self.random else runtime.workers
+        self.workers = runtime.workers
         self._constants, self._drops = constants, drops
 
     @classmethod

@@ -65,24 +65,13 @@ class Schedule:
             self._place_segments(name, graph)
         self._add_initializers(key for keys in groups for key in keys)
         self._place_drops()
-        self._random = [
-            s
-            for stage in self._stages
-            for _, s in stage.segments
-            if isinstance(s, Segment) and s.random
-        ]
-        self.workers = 1 if self._random else reference.runtime.workers
+        self.workers = reference.runtime.workers
         self._peak_bytes: int | None = None
 
     def room(self) -> int:
         """How many batches may run at once. It is one until a batch has shown its size."""
         room = self._reference.runtime.parallel_bytes
         return 1 if self._peak_bytes is None else room // max(self._peak_bytes, 1)
-
-    def rewind(self) -> None:
-        """Start the draws of random operators again, so that all graphs see the same ones."""
-        for segment in self._random:
-            segment.rewind()
 
     def due(self, position: int) -> int:
         """How many of `stages` it takes until a group is handed out."""

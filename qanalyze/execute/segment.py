@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,10 +10,9 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from qanalyze.errors import DataError
+from qanalyze.execute.draws import with_fixed_draws
 from qanalyze.execute.runtime import Runtime, as_inputs, brief
 from qanalyze.graph.defaults import defaults, overridable
-from qanalyze.graph.dependence import is_random
-from qanalyze.graph.operators import is_op
 from qanalyze.graph.traverse import all_graphs, all_nodes, name_of, reads, values_by_name, written
 from qanalyze.graph.types import parse_type
 from qanalyze.graph.weights import is_large
@@ -29,23 +27,6 @@ _LEAST_SHARED_BYTES = 4096
 def is_portable(kind: str) -> bool:
     """Whether numpy can hold a value of this type: not int4, float8, bfloat16 or a map."""
     return bool(_PORTABLE.fullmatch(kind))
-
-
-def with_seeds(model: ir.Model) -> ir.Model:
-    """`model`, or a copy whose random nodes are seeded by their order.
-
-    Two graphs then draw the same numbers, as long as they see the same batches in turn.
-    """
-    if not any(is_random(node) for node in model.graph):
-        return model
-    copy = model.clone()
-    drawing = [
-        n for n in all_nodes(copy.graph) if is_random(n) and not is_op(n, "If", "Loop", "Scan")
-    ]
-    for seed, node in enumerate(drawing, start=1):
-        attribute = ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32
-        node.attributes.setdefault("seed", attribute("seed", seed * 7919))
-    return copy
 
 
 def with_outputs(model: ir.Model, names: Iterable[str]) -> ir.Model:
@@ -73,7 +54,6 @@ class Segment:
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
         self.nodes, self._defaults = nodes, defaults or {}
-        self.random = any(is_random(node) for node in nodes)
         # Unless it has packed its weights ahead, MatMulNBits is slow and computes other values.
         prepack = prepack or any(node.op_type == "MatMulNBits" for node in all_nodes(nodes))
         # Opening a session copies its initializers for a moment, and inputs it never copies.
@@ -81,10 +61,7 @@ class Segment:
         self._bytes = sum(x.tensor_size_in_bytes() for x in weights.values()) if runtime.lean else 0
         weights = {name: value for name, value in weights.items() if name not in self._weights}
         content = proto.SerializeToString()
-        self._open = partial(
-            runtime.session, content, weights, optimized=optimized, prepack=prepack
-        )
-        self._session = self._open()
+        self._session = runtime.session(content, weights, optimized=optimized, prepack=prepack)
         self.inputs: list[str] = [
             v.name for v in self._session.get_inputs() if v.name not in self._weights
         ]
@@ -126,6 +103,7 @@ class Segment:
             ir.serde.serialize_node_into(graph.node.add(), node)
         for name in dict.fromkeys(outputs):
             graph.output.add(name=name)
+        proto = with_fixed_draws(proto, model.graph, nodes)
         return cls(proto, weights, runtime, nodes=nodes, prepack=prepack)
 
     @classmethod
@@ -142,7 +120,7 @@ class Segment:
 
         For a model that runs only `once`, packing the weights ahead is not worth its time.
         """
-        copy = with_outputs(with_seeds(model), outputs)
+        copy = with_outputs(model, outputs)
         weights: dict[str, Any] = {}
         large, optional = is_large(model), overridable(copy)
         for graph in all_graphs(copy.graph) if large else ():
@@ -153,7 +131,7 @@ class Segment:
             if value.const_value is not None and used and value not in optional:
                 value.const_value = _share(name, value.const_value, weights)
         return cls(
-            ir.serde.serialize_model(copy),
+            with_fixed_draws(ir.serde.serialize_model(copy), copy.graph, list(copy.graph)),
             weights,
             runtime,
             nodes=list(model.graph),
@@ -161,11 +139,6 @@ class Segment:
             prepack=not (large or once),
             defaults=defaults(model.graph),
         )
-
-    def rewind(self) -> None:
-        """Start the random draws again."""
-        if self.random:
-            self._session = self._open()
 
     def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Run on the inputs found in `values`. May be called from several threads at once."""

@@ -52,7 +52,7 @@ class VendorSession(Segment):
     """A whole model, compiled by the target's runtime."""
 
     def __init__(self, model: ir.Model, runtime: Runtime) -> None:
-        self.nodes, self.random = list(model.graph), False
+        self.nodes = list(model.graph)
         self.inputs = [name_of(v) for v in model.graph.inputs if not v.is_initializer()]
         self.outputs = list(dict.fromkeys(map(name_of, model.graph.outputs)))
         self._vendor, self._child = VENDORS[runtime.deployed_on], Child()

@@ -9,7 +9,6 @@ from qanalyze.evaluate.evaluator import Evaluator
 from qanalyze.evaluate.references import ReferenceOutputs
 from qanalyze.evaluate.screening import estimate_noises
 from qanalyze.evaluate.variants import VariantRunner
-from qanalyze.graph.dependence import is_random
 from qanalyze.progress import track
 from qanalyze.quant.adjust import restore_rescaled
 from qanalyze.quant.plan import NodeQuantConfig, QuantPlan
@@ -36,7 +35,6 @@ class UnitTrials:
             reference.has_float16
             or simulator.branches != context.branches
             or not simulator.rescaled.keys().isdisjoint(evaluator.tensors)
-            or any(map(is_random, reference.nodes))
         )
         nodes = {unit.name for unit in plan.units}
         self._runner = None if whole else VariantRunner(simulator, nodes, evaluator.tensors)

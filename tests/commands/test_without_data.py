@@ -143,8 +143,8 @@ def test_a_float16_model_is_judged_as_it_is_deployed():
     assert result.verdict.grade == "unknown"
 
 
-def test_a_model_that_draws_random_numbers_is_not_condemned():
+def test_a_model_that_draws_random_numbers_is_tried_on_the_same_draws():
     nodes = [node("RandomNormalLike", "x", "h")]
     result = qanalyze.quantize(with_head(nodes, {"x": ["n", 64]}), scheme="w8")
     assert result.verdict.grade == "unknown"
-    assert any("could not be tried" in note for note in result.notes)
+    assert not any("could not be tried" in note for note in result.notes)

@@ -13,7 +13,6 @@ from qanalyze.context.model import ModelContext
 from qanalyze.data.split import thinned
 from qanalyze.errors import DataError, ModelError
 from qanalyze.evaluate.evaluator import Evaluator, decision_of
-from qanalyze.graph.dependence import is_random
 from qanalyze.graph.weights import is_large
 from qanalyze.quant.simulate import Simulation
 from qanalyze.results.verdict import Verdict
@@ -72,8 +71,6 @@ def _trial_qsnr(
     context: ModelContext, output: Outputs, model_with: ModelWith, least: float
 ) -> float:
     """That of the worst deciding tensor. Under `least`, the deployed model has the last word."""
-    if any(map(is_random, context.flat.graph)):
-        raise ModelError("it draws random numbers, so no two runs agree.")
     large, label = is_large(context.flat), "Trying generated inputs"
     decision = decision_of(context, output)
     evaluator = Evaluator(context, [], deciding=decision.tensors, ordered=decision.ordered)

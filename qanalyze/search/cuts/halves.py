@@ -10,7 +10,6 @@ from qanalyze.errors import listing
 from qanalyze.evaluate.evaluator import Evaluator
 from qanalyze.execute.frame import Frame
 from qanalyze.execute.resuming import ResumingExecutor
-from qanalyze.graph.dependence import is_random
 from qanalyze.graph.save import ModelFile
 from qanalyze.graph.traverse import name_of
 from qanalyze.graph.types import parse_type
@@ -38,11 +37,7 @@ def make_halves(
     types = {name: parse_type(known[name]) for name in cut.crossing if name in known}
     ranks = {name: len(layout.shape) for name, layout in frame.layouts.items()}
     head, tail = halves(model, cut, types, ranks)
-    qsnr = None
-    if any(is_random(node) for node in model.graph):
-        notes.append("The model draws random numbers, so its halves were not checked against it.")
-    else:
-        qsnr = _check(context, model, head, tail)
+    qsnr = _check(context, model, head, tail)
     figures = Halves(name=cut.name, tensors=list(cut.crossing), qsnr=qsnr)
     feed = next(iter(context.data)).feed
     crossing = ResumingExecutor.uncut(head, context.runtime, once=True).run(feed)
