@@ -2,31 +2,45 @@
 
 Infinities are the strings "inf" and "-inf", and NaN is null. A field whose name starts with an
 underscore is not stored. A missing key takes its field's default, so a field that a later version
-adds needs one.
+adds needs one. pydantic does the checking, and is imported only when a record is read.
 """
 
 import dataclasses
 import inspect
 import json
 import math
+import operator
 import os
 import sys
 import types
 import typing
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from functools import cache, partial, reduce
 from pathlib import Path
-from typing import Any, Literal, TypeVar, cast
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 import numpy as np
 
 from qanalyze import limits
-from qanalyze.errors import FormatError, listing, suggest
+from qanalyze.errors import FormatError, suggest
 from qanalyze.files import PathLike
 
 T = TypeVar("T")
 _WORDS: dict[str | None, float] = {"inf": math.inf, "-inf": -math.inf, None: math.nan}
-_KINDS = {bool: "true or false", int: "a whole number", str: "text", float: "a number"}
+_WANTED = {
+    "bool_type": "true or false",
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "string_type": "text",
+    "list_type": "a list",
+    "tuple_type": "a list",
+    "dict_type": "an object",
+    "dataclass_type": "an object",
+}
+"""What each of pydantic's errors asks for, in the words of JSON."""
+_ALTERNATIVE = "|"
+"""The label of each member of a union. pydantic puts it in an error's path, and we take it out."""
 
 
 def stored_fields(record: Any) -> list[str]:
@@ -92,10 +106,91 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def from_plain(kind: type[T], data: Any, where: str, *, strict: bool = True) -> T:
     """Rebuild a `kind` from parsed JSON. With `strict`, an unknown key is an error."""
-    return cast(T, _Reader(where, strict).read(kind, data, ""))
+    from pydantic import ValidationError
+
+    try:
+        return cast(T, _validator(cast(Any, kind), strict)(data))
+    except ValidationError as error:
+        raise FormatError(f"{where}: {_explain(error.errors())}") from None
 
 
 @cache
+def _validator(kind: type, strict: bool) -> Callable[[Any], Any]:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(_as_stored(kind, strict)).validate_python
+
+
+def _as_stored(kind: Any, strict: bool) -> Any:
+    """The annotation that pydantic checks for a `kind`, with this module's conventions."""
+    from pydantic import AfterValidator, BeforeValidator, Strict, Tag, WrapValidator
+
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if kind is float:
+        return Annotated[float, Strict(), BeforeValidator(_word_as_number)]
+    if kind in (bool, int, str):
+        return Annotated[kind, Strict()]
+    if origin is np.ndarray:
+        rows = _as_stored(list[float] | list[list[float]], strict)
+        return Annotated[rows, AfterValidator(_as_array)]
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        hints = _hints(kind)
+        fields = [
+            (field.name, _as_stored(hints[field.name], strict), copy(field))
+            for field in dataclasses.fields(kind)
+            if field.name in hints
+        ]
+        stored = dataclasses.make_dataclass(kind.__name__, fields, kw_only=True)
+        return Annotated[stored, WrapValidator(partial(_build, kind, strict))]
+    if origin in (None, Literal):
+        return kind
+    members = [_as_stored(part, strict) for part in parts]
+    if origin in (types.UnionType, typing.Union):
+        labelled = [m if m is type(None) else Annotated[m, Tag(_ALTERNATIVE)] for m in members]
+        return reduce(operator.or_, labelled)
+    return origin[*members]
+
+
+def _word_as_number(data: Any) -> Any:
+    return _WORDS.get(data, data) if isinstance(data, str | None) else data
+
+
+def _as_array(rows: list[Any]) -> Any:
+    if len({len(row) for row in rows if isinstance(row, list)}) > 1:
+        raise ValueError("the rows must have one length.")
+    return np.array(rows, np.float64)
+
+
+def _build(kind: type, strict: bool, data: Any, validate: Callable[[Any], Any]) -> Any:
+    """Make a dataclass of `data`. Its `__post_init__` may raise a ValueError too."""
+    if isinstance(data, kind):
+        return data
+    if strict and isinstance(data, dict):
+        known = stored_fields(kind)
+        for key in data:
+            if key not in known:
+                raise ValueError(f"unknown key {key!r}. {suggest(str(key), known)}")
+    return kind(**vars(validate(data)))
+
+
+def _explain(errors: Sequence[Any]) -> str:
+    """Describe the deepest error. In a union, that is of the member that the data came nearest."""
+    paths = [[step for step in error["loc"] if step != _ALTERNATIVE] for error in errors]
+    deepest = max(paths, key=len)
+    there = [error for error, path in zip(errors, paths, strict=True) if path == deepest]
+    steps = (f".{step}" if str(step).isidentifier() else f"[{step!r}]" for step in deepest)
+    place, error = "".join(steps).removeprefix(".") or "the file", there[0]
+    if error["type"] == "missing":
+        return f"{place} is missing."
+    if error["type"] == "value_error":
+        return f"in {place}, {error['ctx']['error']}" if deepest else str(error["ctx"]["error"])
+    found = f"{json.dumps(error['input'], default=repr):.40}"
+    if error["type"] not in _WANTED:
+        return f"{place} is {found}. {error['msg']}."
+    wanted = dict.fromkeys(_WANTED[other["type"]] for other in there if other["type"] in _WANTED)
+    return f"{place} must be {' or '.join(wanted)}, not {found}."
+
+
 def _hints(kind: type) -> dict[str, Any]:
     """The annotations of the stored fields; the others may name what is not imported."""
     stored = stored_fields(kind)
@@ -105,90 +200,3 @@ def _hints(kind: type) -> dict[str, Any]:
         holder = types.SimpleNamespace(__annotations__=declared)
         hints.update(typing.get_type_hints(holder, vars(sys.modules[base.__module__])))
     return hints
-
-
-@dataclasses.dataclass(frozen=True)
-class _Reader:
-    where: str
-    strict: bool
-
-    def wrong(self, path: str, wanted: str, data: Any) -> FormatError:
-        found = json.dumps(data)[:40] if not isinstance(data, dict | list) else "a collection"
-        return FormatError(f"{self.where}: {path or 'the file'} must be {wanted}, not {found}.")
-
-    def read(self, kind: Any, data: Any, path: str) -> Any:
-        if kind is float:
-            if type(data) is float or (type(data) is int and abs(data) < 1e308):
-                return float(data)
-            if isinstance(data, str | None) and data in _WORDS:
-                return _WORDS[data]
-        if kind is Any or type(data) is kind:
-            return data
-        if kind in _KINDS:
-            raise self.wrong(path, _KINDS[kind], data)
-        if dataclasses.is_dataclass(kind):
-            return self.record(cast(type, kind), data, path)
-        origin, parts = typing.get_origin(kind), typing.get_args(kind)
-        if origin in (types.UnionType, typing.Union):
-            return self.either(parts, data, path)
-        if origin is Literal:
-            if any(data == part and type(data) is type(part) for part in parts):
-                return data
-            raise self.wrong(path, f"one of {listing(map(str, parts), 12)}", data)
-        if origin in (dict, Mapping):
-            if not isinstance(data, dict):
-                raise self.wrong(path, "an object", data)
-            return {k: self.read(parts[1], v, f"{path}[{k!r}]") for k, v in data.items()}
-        if not isinstance(data, list):
-            raise self.wrong(path, "a list", data)
-        if origin is np.ndarray:
-            return self.array(data, path)
-        if origin is tuple and parts[-1] is not ...:
-            if len(data) != len(parts):
-                raise self.wrong(path, f"a list of {len(parts)}", data)
-            return tuple(self.read(p, v, path) for p, v in zip(parts, data, strict=True))
-        items = [
-            item if type(item) is parts[0] else self.read(parts[0], item, f"{path}[{index}]")
-            for index, item in enumerate(data)
-        ]
-        return tuple(items) if origin is tuple else items
-
-    def either(self, parts: tuple[Any, ...], data: Any, path: str) -> Any:
-        if data is None and type(None) in parts:
-            return None
-        *first, last = (part for part in parts if part is not type(None))
-        for part in first:
-            try:
-                return self.read(part, data, path)
-            except FormatError:
-                continue
-        return self.read(last, data, path)
-
-    def array(self, data: list[Any], path: str) -> Any:
-        nested = bool(data) and isinstance(data[0], list)
-        rows = self.read(list[list[float]] if nested else list[float], data, path)
-        if nested and len({len(row) for row in rows}) > 1:
-            raise self.wrong(path, "rows of one length", data)
-        return np.array(rows, np.float64)
-
-    def record(self, kind: type, data: Any, path: str) -> Any:
-        if not isinstance(data, dict):
-            raise self.wrong(path, "an object", data)
-        hints = _hints(kind)
-        place = f" in {path}" if path else ""
-        for key in data if self.strict else ():
-            if key not in hints:
-                raise FormatError(
-                    f"{self.where}: unknown key {key!r}{place}. {suggest(key, hints)}"
-                )
-        values = {}
-        for field in dataclasses.fields(kind):
-            if field.name in data and field.name in hints and field.init:
-                inner = f"{path}.{field.name}" if path else field.name
-                values[field.name] = self.read(hints[field.name], data[field.name], inner)
-            elif field.default is field.default_factory is dataclasses.MISSING:
-                raise FormatError(f"{self.where}: the key {field.name!r} is missing{place}.")
-        try:
-            return kind(**values)
-        except ValueError as error:
-            raise FormatError(f"{self.where}: {path or 'the file'}: {error}") from error

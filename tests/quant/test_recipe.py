@@ -61,7 +61,7 @@ def test_flags_change_a_recipe():
     ("given", "message"),
     [
         (recipe(shceme="int8"), "unknown key 'shceme'. Did you mean 'scheme'"),
-        (recipe(node_overrides={"fc0": {"bits": 4}}), "unknown key 'bits' in node_overrides"),
+        (recipe(node_overrides={"fc0": {"bits": 4}}), "node_overrides.fc0, unknown key 'bits'"),
         (recipe(node_overrides={"fc_0": {}}), "'fc_0' matches no node. Did you mean 'fc0'"),
         (recipe(op_overrides={"Conv": {}}), "'Conv' matches no operator"),
         (recipe(ranges={"r9": {"low": 0, "high": 1}}), "the tensor 'r9'"),
