@@ -135,7 +135,7 @@ class CodebookEncoder:
         indices = view.tensor(done.indices, order).reshape(-1)
         positions = np.flatnonzero(view.tensor(done.outliers, order))
         apart = self._layer.values.reshape(-1)[positions]
-        if positions.size and self._feedback.shares is not None:
+        if positions.size and self._feedback.cholesky is not None:
             apart = apart - view.tensor(done.errors, order).reshape(-1)[positions]
         if suits_half(apart):
             apart = apart.astype(np.float16)

@@ -2,21 +2,25 @@
 
 1. Factor the Hessian Σxxᵀ of the layer's inputs by Cholesky, with a damped diagonal.
 2. Round the input channels one after another, the strongest first.
-3. Move each one's error to the channels not yet rounded, in the shares that the factor gives.
+3. Move each one's error to the channels not yet rounded, as the Cholesky factor says.
 
 The levels may be a codebook's, also along a trellis, or the equal steps of an integer grid.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from scipy.linalg.lapack import spotrf
 
 from qanalyze.algorithms.viterbi import follow_trellis
 from qanalyze.jit import vector_kernel
 from qanalyze.metrics.figures import Array
 
-_BLOCK = 32  # channels whose errors reach the later ones in one matrix product
+_BLOCK = 32
+"""Channels that one call of a kernel rounds. Between blocks, errors move by matrix products."""
+_NO_FACTOR = np.zeros((0, 0, 0), np.float32)
 _LEAST_POWER = 0.01  # of the mean: a channel that was silent in the samples may not stay so
 
 
@@ -28,8 +32,10 @@ class ErrorFeedback:
     """[groups, inputs]: the channels in the order of rounding."""
     importance: Array
     """[groups, inputs], in that order: what a unit of squared error costs after the feedback."""
-    shares: Array | None = None
-    """[groups, inputs, inputs]: how much of each earlier channel's error a channel takes over."""
+    cholesky: Array | None = None
+    """float32 [groups, inputs, inputs]: the lower triangular L of the damped Hessian, which is
+    Lᵀ·diag(importance)·L. Row i says how much of each earlier channel's error channel i takes over.
+    """
 
     @classmethod
     def none(cls, power: Array) -> Self:
@@ -45,19 +51,66 @@ class ErrorFeedback:
         """
         power = _floored(np.einsum("gii->gi", hessian))
         order = np.argsort(-power, axis=1, kind="stable")
-        groups, rising = np.arange(len(order))[:, None], order[:, ::-1]
-        matrix = hessian[groups[:, None], rising[:, :, None], rising[:, None, :]]
-        matrix, undamped = matrix.astype(np.float64), power[groups, rising]
-        typical = np.median(undamped, axis=1, keepdims=True)
-        np.einsum("gii->gi", matrix)[:] = undamped + damping * np.sqrt(undamped * typical)
-        try:
-            # Reversed, the factor is upper triangular: Hessian = U·Uᵀ in the order of rounding.
-            upper = np.linalg.cholesky(matrix)[:, ::-1, ::-1]
-        except np.linalg.LinAlgError:  # rounding in a huge channel outweighed the damping
-            return cls.none(power)
-        diagonal = np.einsum("gii->gi", upper).copy()
-        upper /= diagonal[:, None, :]
-        return cls(order, diagonal**2, np.ascontiguousarray(upper.transpose(0, 2, 1), np.float32))
+        diagonal = power + damping * np.sqrt(power * np.median(power, axis=1, keepdims=True))
+        cholesky, roots = np.empty(hessian.shape, np.float32), np.empty(order.shape, np.float32)
+        # LAPACK gives Rᵀ·R with R upper triangular, which is Lᵀ·L with the channels reversed.
+        for group, rising in enumerate(order[:, ::-1]):
+            matrix = hessian[group].take(rising, axis=0).take(rising, axis=1)
+            np.fill_diagonal(matrix, diagonal[group, rising])
+            transposed, failed = spotrf(matrix.T, lower=True, overwrite_a=True)
+            if failed:  # rounding in a huge channel outweighed the damping
+                return cls.none(power)
+            lower = transposed.T[::-1, ::-1]
+            roots[group] = lower.diagonal()
+            np.divide(lower, roots[group, :, None], out=cholesky[group])
+        return cls(order, np.square(roots, dtype=np.float64), cholesky)
+
+
+def _floored(power: Array) -> Array:
+    power = power.astype(np.float64)
+    return np.asarray(np.maximum(power, _LEAST_POWER * np.median(power) or power.mean() or 1.0))
+
+
+_Block = tuple[Array, Array, Array, Array, int, int]
+"""The original values, those after feedback, the errors, the Cholesky factor, and the first input
+of the block and the one after its last."""
+
+
+def _round_with_feedback(
+    values: Array, feedback: ErrorFeedback, round_block: Callable[[_Block], None]
+) -> tuple[Array, Array]:
+    """The GPTQ loop. It gives the values after feedback, and the original less the rounded ones.
+
+    It rounds the first half of the inputs, moves all their errors to the second half in one matrix
+    product, and then rounds that half. `round_block` rounds a few inputs, and writes their errors.
+    """
+    wanted, errors = values.copy(), np.empty(values.shape, np.float32)
+    cholesky = _NO_FACTOR if feedback.cholesky is None else feedback.cholesky
+    _round_halves((values, wanted, errors, cholesky, 0, values.shape[1]), round_block)
+    return wanted, errors
+
+
+def _round_halves(block: _Block, round_block: Callable[[_Block], None]) -> None:
+    values, wanted, errors, cholesky, start, stop = block
+    if stop - start <= _BLOCK or not cholesky.size:
+        round_block(block)
+        return
+    middle = (start + stop) // 2
+    _round_halves((values, wanted, errors, cholesky, start, middle), round_block)
+    wanted[:, middle:stop] += cholesky[:, middle:stop, start:middle] @ errors[:, start:middle]
+    _round_halves((values, wanted, errors, cholesky, middle, stop), round_block)
+
+
+@vector_kernel
+def _fed_back(block: _Block, group: int, row: int) -> Array:
+    """An input's values, once it has taken over the errors of the earlier inputs of its block."""
+    _, wanted, errors, cholesky, start, _ = block
+    want: Array = wanted[group, row]
+    for earlier in range(start, row if cholesky.size else start):
+        factor, error = cholesky[group, row, earlier], errors[group, earlier]
+        for i in range(want.size):
+            want[i] += factor * error[i]
+    return want
 
 
 @dataclass(frozen=True)
@@ -97,130 +150,40 @@ def round_to_grid(values: Array, feedback: ErrorFeedback, grid: CodebookGrid) ->
     wide = grid.levels.astype(np.float64)
     bounds = np.full((len(wide), 1 << (wide.shape[1] - 1).bit_length()), np.inf, np.float32)
     bounds[:, : wide.shape[1] - 1] = (wide[:, 1:] + wide[:, :-1]) / 2
-    done = Rounded(
-        np.empty(values.shape, np.uint8),
-        np.empty(values.shape, bool),
-        np.zeros(values.shape, np.float32),
-        np.empty(values.shape, np.float32),
+    indices, outliers = np.empty(values.shape, np.uint8), np.empty(values.shape, bool)
+    codebooks = grid.levels, bounds, grid.keeps_zeros, grid.trellis
+    by_input, by_output = (
+        (grid.in_scale, grid.in_table, grid.limit),
+        (grid.out_scale, grid.out_table),
     )
-    shares, inputs = feedback.shares, values.shape[1]
-    step = inputs if shares is None else _BLOCK
-    for start in range(0, inputs, step):
-        stop = min(start + step, inputs)
-        if shares is not None and start:
-            done.wanted[:, start:stop] = shares[:, start:stop, :start] @ done.errors[:, :start]
-        _round_block(
-            (values, _NO_SHARES if shares is None else shares, grid.levels, bounds),
-            (grid.in_scale, grid.in_table, grid.limit),
-            (grid.out_scale, grid.out_table),
-            (done.indices, done.outliers, done.wanted, done.errors),
-            start,
-            stop,
-            (grid.keeps_zeros, grid.trellis),
-        )
-    return done
 
+    def round_block(block: _Block) -> None:
+        _round_to_levels(block, codebooks, by_input, by_output, indices, outliers)
 
-@dataclass(frozen=True)
-class IntegerGrid:
-    """Equal steps for [groups, inputs, outputs] values. Inputs are in the order of rounding."""
-
-    scale: Array
-    zero_point: Array
-    """Both float32 [groups, blocks, outputs]."""
-    block: Array
-    """[groups, inputs]: the block of each input."""
-    limits: tuple[int, int]
-    partner: Array
-    """[groups, inputs]: the input with which each must sum to at most `pair_limit`, or −1."""
-    pair_limit: int
-
-
-def round_to_integers(values: Array, feedback: ErrorFeedback, grid: IntegerGrid) -> Array:
-    """The integers for float32 [groups, inputs, outputs] values, in the order of rounding."""
-    codes, wanted, errors = (np.zeros(values.shape, np.float32) for _ in range(3))
-    shares, inputs = feedback.shares, values.shape[1]
-    step = inputs if shares is None else _BLOCK
-    for start in range(0, inputs, step):
-        stop = min(start + step, inputs)
-        if shares is not None and start:
-            wanted[:, start:stop] = shares[:, start:stop, :start] @ errors[:, :start]
-        _round_integer_block(
-            (values, _NO_SHARES if shares is None else shares, grid.scale, grid.zero_point),
-            (grid.block, grid.partner),
-            (codes, wanted, errors),
-            (start, stop, *grid.limits, grid.pair_limit),
-        )
-    return codes
+    return Rounded(indices, outliers, *_round_with_feedback(values, feedback, round_block))
 
 
 @vector_kernel
-def _round_integer_block(
-    given: tuple[Array, Array, Array, Array],
-    by_input: tuple[Array, Array],
-    made: tuple[Array, Array, Array],
-    numbers: tuple[int, int, int, int, int],
-) -> None:
-    values, shares, scales, zero_points = given
-    codes, wanted, errors = made
-    start, stop, count = numbers[0], numbers[1], values.shape[2]
-    least, most, limit = np.float32(numbers[2]), np.float32(numbers[3]), np.float32(numbers[4])
-    for group in range(values.shape[0]):
-        for row in range(start, stop):
-            want, original, code = wanted[group, row], values[group, row], codes[group, row]
-            for earlier in range(start, row if shares.size else start):
-                share, error = shares[group, row, earlier], errors[group, earlier]
-                for i in range(count):
-                    want[i] += share * error[i]
-            block, partner = by_input[0][group, row], by_input[1][group, row]
-            scale, zero = scales[group, block], zero_points[group, block]
-            for i in range(count):
-                code[i] = min(
-                    max(np.rint((want[i] + original[i]) / scale[i]) + zero[i], least), most
-                )
-            if 0 <= partner < row:
-                other = codes[group, partner]
-                for i in range(count):
-                    code[i] = min(max(code[i], -limit - other[i]), limit - other[i])
-            for i in range(count):
-                errors[group, row, i] = original[i] - (code[i] - zero[i]) * scale[i]
-
-
-_NO_SHARES = np.zeros((0, 0, 0), np.float32)
-
-
-def _floored(power: Array) -> Array:
-    power = power.astype(np.float64)
-    return np.asarray(np.maximum(power, _LEAST_POWER * np.median(power) or power.mean() or 1.0))
-
-
-@vector_kernel
-def _round_block(
-    given: tuple[Array, Array, Array, Array],
+def _round_to_levels(
+    block: _Block,
+    codebooks: tuple[Array, Array, bool, bool],
     by_input: tuple[Array, Array, Array],
     by_output: tuple[Array, Array],
-    made: tuple[Array, Array, Array, Array],
-    start: int,
-    stop: int,
-    rules: tuple[bool, bool],
+    indices: Array,
+    outliers: Array,
 ) -> None:
-    keeps_zeros, trellis = rules
-    values, shares, levels, bounds = given
-    indices, outliers, wanted, errors = made
+    values, _, errors, _, start, stop = block
+    levels, bounds, keeps_zeros, trellis = codebooks
     count = values.shape[2]
     at = np.empty(count, np.uint32)
     flat = bounds.reshape(-1)
     for group in range(values.shape[0]):
         scales, tables = by_output[0][group], by_output[1][group]
         for row in range(start, stop):
-            want, original = wanted[group, row], values[group, row]
-            for earlier in range(start, row if shares.size else start):
-                share, error = shares[group, row, earlier], errors[group, earlier]
-                for i in range(count):
-                    want[i] += share * error[i]
+            want, original = _fed_back(block, group, row), values[group, row]
             scale, table = by_input[0][group, row], by_input[1][group, row]
             for i in range(count):
-                moved = (want[i] + original[i]) / (scale * scales[i])
+                moved = want[i] / (scale * scales[i])
                 want[i] = 0 if keeps_zeros and original[i] == 0 else moved
                 at[i] = (table + tables[i]) * bounds.shape[1]
             step = bounds.shape[1] // 2
@@ -241,3 +204,54 @@ def _round_block(
                 errors[group, row, i] = (
                     original[i] - (want[i] if apart else level) * scale * scales[i]
                 )
+
+
+@dataclass(frozen=True)
+class IntegerGrid:
+    """Equal steps for [groups, inputs, outputs] values. Inputs are in the order of rounding."""
+
+    scale: Array
+    zero_point: Array
+    """Both float32 [groups, blocks, outputs]."""
+    block: Array
+    """[groups, inputs]: the block of each input."""
+    limits: tuple[int, int]
+    partner: Array
+    """[groups, inputs]: the input with which each must sum to at most `pair_limit`, or −1."""
+    pair_limit: int
+
+
+def round_to_integers(values: Array, feedback: ErrorFeedback, grid: IntegerGrid) -> Array:
+    """The integers for float32 [groups, inputs, outputs] values, in the order of rounding."""
+    codes = np.empty(values.shape, np.float32)
+    arrays = grid.scale, grid.zero_point, grid.block, grid.partner
+    limits = np.array([*grid.limits, grid.pair_limit], np.float32)
+
+    def round_block(block: _Block) -> None:
+        _round_to_steps(block, arrays, limits, codes)
+
+    _round_with_feedback(values, feedback, round_block)
+    return codes
+
+
+@vector_kernel
+def _round_to_steps(
+    block: _Block, grid: tuple[Array, Array, Array, Array], limits: Array, codes: Array
+) -> None:
+    values, _, errors, _, start, stop = block
+    scales, zero_points, scale_of, partners = grid
+    least, most, pair_limit = limits
+    count = values.shape[2]
+    for group in range(values.shape[0]):
+        for row in range(start, stop):
+            want, code, at = _fed_back(block, group, row), codes[group, row], scale_of[group, row]
+            scale, zero = scales[group, at], zero_points[group, at]
+            for i in range(count):
+                code[i] = min(max(np.rint(want[i] / scale[i]) + zero[i], least), most)
+            if 0 <= partners[group, row] < row:
+                other = codes[group, partners[group, row]]
+                for i in range(count):
+                    code[i] = min(max(code[i], -pair_limit - other[i]), pair_limit - other[i])
+            original, error = values[group, row], errors[group, row]
+            for i in range(count):
+                error[i] = original[i] - (code[i] - zero[i]) * scale[i]
