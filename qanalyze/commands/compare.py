@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from qanalyze.commands.common.advice import advised
+from qanalyze.commands.common.fix_trials import Repaired
 from qanalyze.commands.options import CompareOptions
 from qanalyze.context.model import ModelContext
 from qanalyze.evaluate.nodes.measure import measure_nodes
@@ -29,4 +30,5 @@ def run(context: ModelContext, options: CompareOptions, other: ModelSource) -> S
         recipe=found.recipe,
         _inputs=(*result._inputs, *pairing.loaded.files),
     )
-    return advised(context, {**options, "recipe": found.recipe}, result, pairing.nested)
+    repaired = Repaired(found.recipe, [])
+    return advised(context, {**options, "recipe": found.recipe}, result, pairing.nested, repaired)

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from qanalyze.commands.common.advice import advised
-from qanalyze.commands.common.recipe import choose_recipe, quant_settings, simulate
+from qanalyze.commands.common.fix_trials import Repaired
+from qanalyze.commands.common.recipe import choose_recipe, quant_settings, repaired_recipe
 from qanalyze.commands.common.ruin import simulation_tried
 from qanalyze.commands.options import StatsOptions
 from qanalyze.context.model import ModelContext
@@ -21,8 +22,14 @@ from qanalyze.results.schemes import SchemesResult
 from qanalyze.results.stats import StatsResult
 
 
-def run(context: ModelContext, options: StatsOptions) -> StatsResult | SchemesResult:
-    """One result, or one for each of several schemes."""
+def run(
+    context: ModelContext, options: StatsOptions, tried: Repaired | None = None
+) -> StatsResult | SchemesResult:
+    """One result, or one for each of several schemes.
+
+    `tried` is the recipe that these options gave in the trial of a fix. Nothing is then calibrated
+    or repaired, not even to try further fixes.
+    """
     settings = MeasureSettings.of(options)
     prepare_trial()
     context.require_float()
@@ -34,24 +41,31 @@ def run(context: ModelContext, options: StatsOptions) -> StatsResult | SchemesRe
     reading_of(context)
     # Several schemes are there to be compared, so no fix is tried for them.
     shared = {**options, "quick": options["quick"] or len(schemes) > 1}
-    results = [_measure(context, shared | {"scheme": scheme}, settings) for scheme in schemes]
+    results = [
+        _measure(context, shared | {"scheme": scheme}, settings, tried) for scheme in schemes
+    ]
     if len(results) == 1:
         return results[0]
     return SchemesResult(**context.result_fields(scheme=schemes), results=results)
 
 
 def _measure(
-    context: ModelContext, options: Mapping[str, Any], settings: MeasureSettings
+    context: ModelContext,
+    options: Mapping[str, Any],
+    settings: MeasureSettings,
+    tried: Repaired | None,
 ) -> StatsResult:
     only = units_up_to(context.reference, settings.limit)
-    _, simulation = simulate(context, options, only)
+    repaired = tried or Repaired(*repaired_recipe(context, options))
+    simulation = repaired.simulate(context, only)
     candidate, recipe = simulated_candidate(context, simulation), simulation.recipe
     result = measure_nodes(context, candidate, settings, recipe, **quant_settings(recipe, options))
     model = (
         checked_file(context, simulation.model) if only is None and settings.part is None else None
     )
     result = replace(result, recipe=recipe, _model=model)
-    result = advised(context, options, result, simulation.model)
+    repaired = replace(repaired, recipe=recipe)
+    result = advised(context, options, result, simulation.model, repaired, may_start_over=not tried)
     if model is None or result.verdict is None:
         return result
     verdict, untried = simulation_tried(context, result.verdict, settings.output, simulation)

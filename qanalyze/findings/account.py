@@ -12,6 +12,7 @@ from qanalyze.findings.profile import (
     decibels,
     noise,
 )
+from qanalyze.results.findings import RecipeEdit
 
 SENSITIVE, SPREAD = "sensitive-nodes", "spread-error"
 _FEW, _MOST = 3, 0.5
@@ -75,7 +76,7 @@ def _model_wide(profile: ErrorProfile, share: float) -> list[Remedy]:
     is_integer = any(label.startswith("int") for label in weights)
     if share > 1 - _MAINLY and is_integer:
         if profile.is_ours and settings.get("plain") and settings.get("rounding") != "gptq":
-            remedies.append(Remedy("round the weights by GPTQ", ["--rounding", "gptq"]))
+            remedies.append(Remedy("round the weights by GPTQ", RecipeEdit(rounding="gptq")))
         if any(row.per == "tensor" for row in profile.result.weights) and not profile.is_ours:
             remedies.append(
                 Remedy(
@@ -85,11 +86,13 @@ def _model_wide(profile: ErrorProfile, share: float) -> list[Remedy]:
                 )
             )
         if profile.is_ours and is_free:
-            bits = "8" if narrow else "16"
-            remedies.append(Remedy(f"use {bits}-bit weights", ["--weight-bits", bits], first=False))
+            bits = 8 if narrow else 16
+            wider = RecipeEdit(weight_bits=bits)
+            remedies.append(Remedy(f"use {bits}-bit weights", wider, first=False))
     is_static = any(q.scale is not None and q.format != "int16" for q in profile.quantizers)
     if share < _MAINLY and is_static and is_free and any(f[-1].startswith("int") for f in formats):
         if profile.is_ours and settings.get("plain") and settings.get("calibrator") == "minmax":
-            remedies.append(Remedy("clip the rarest values", ["--calibrator", "mse"], first=False))
+            clipped = RecipeEdit(calibrator="mse")
+            remedies.append(Remedy("clip the rarest values", clipped, first=False))
         remedies.append(WIDE_ACTIVATIONS)
     return remedies

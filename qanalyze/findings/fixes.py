@@ -5,20 +5,16 @@ import re
 import shlex
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from itertools import compress
 from typing import Any
 
 from qanalyze.findings.profile import ErrorProfile, Remedy, Symptom
 from qanalyze.findings.ranges import is_mover, origin_of
 from qanalyze.recipes.schemes import DEFAULT_SCHEME, SCHEMES, resized
 from qanalyze.recipes.targets import CPU, Target, load_target
+from qanalyze.results.findings import NO_EDIT, RecipeEdit
+from qanalyze.results.stats import NodeRow
 
-FOR_NODES = {
-    "--float-activations": "quantize only the weights",
-    "--exclude": "keep in float",
-    "--widen": "give them more bits",
-}
-"""The flags that mend single nodes, each with its advice."""
+KEEP_IN_FLOAT = "keep in float"
 
 
 def write_fix(
@@ -31,40 +27,50 @@ def write_fix(
         remedies = [Remedy("let `qanalyze tune` widen what the target can", first=False)]
     worst = (row for row in profile.result.nodes if profile.rows[row.name] is row)
     rows = [row for row in worst if row.name in wanted]
-    flags = node_flags(profile, "--exclude", [row.name for row in rows])
-    best, rest = (
-        [_option(profile, r) for r in remedies if r.first is first] for first in (True, False)
-    )
-    if profile.is_ours:
-        keep = [(f"keep in float: {shlex.join(flags)}", flags)] * bool(rows)
-        options = [*best, *([] if any(words for _, words in best) else keep), *rest]
-        return {
-            "fix": joined(line for line, _ in options),
-            "flags": next((words for _, words in options if words), []),
-            "exclude": [row.name for row in rows],
-        }
-    # Another tool must also be told of the nodes that share a row.
+    in_float = RecipeEdit(exclude=patterns(profile, [row.name for row in rows]))
+    if not profile.is_ours:
+        return _for_other_tool(profile, remedies, rows, in_float)
+    best, rest = [r for r in remedies if r.first], [r for r in remedies if not r.first]
+    if rows and not any(remedy.edit for remedy in best):
+        best.append(Remedy(KEEP_IN_FLOAT, in_float))
+    edit = next((remedy.edit for remedy in (*best, *rest) if remedy.edit), NO_EDIT)
+    return {
+        "fix": joined(_line(r.advice, shlex.join(r.edit.flags)) for r in (*best, *rest)),
+        "flags": edit.flags,
+        "exclude": [row.name for row in rows],
+        "_edit": edit,
+    }
+
+
+def _for_other_tool(
+    profile: ErrorProfile, remedies: Sequence[Remedy], rows: Sequence[NodeRow], edit: RecipeEdit
+) -> dict[str, Any]:
+    """The same in the terms of onnxruntime's quantizer. `edit` keeps `rows` in float."""
+    # That tool must also be told of the nodes that share a row.
     exclude = [name for row in rows for name in (row.name, *row.fused)]
     # Its dynamic quantizer first turns each Gemm into a MatMul of another name.
     renamed = {row.name for row in rows if row.op == "Gemm" and profile.form == "dynamic"}
     seen = [f"{name}_MatMul" if name in renamed else name for name in exclude]
-    is_half = all((row.format or "").startswith(("fp16", "bf16")) for row in rows)
-    keyword = "node_block_list" if is_half else "nodes_to_exclude"
-    lines = [f"keep in float: {keyword}={json.dumps(seen, ensure_ascii=False)}"] * bool(rows)
-    typed = [remedy.first and bool(remedy.ort_option) for remedy in remedies]
-    texts = [_option(profile, remedy)[0] for remedy in remedies]
-    lines = [
-        *compress(texts, typed),
-        *lines,
-        *(text for text, first in zip(texts, typed, strict=True) if not first),
-    ]
-    first, *others = joined(lines).split("\n")
-    ours = [f"With `qanalyze quantize`: {shlex.join(flags)}"] * bool(rows)
-    after = ["After onnxruntime's converter, call remove_cascaded_cast_nodes()."] * (
-        bool(rows) and is_half
-    )
-    fix = "\n".join([first, *ours, *after, *others])
-    return {"fix": fix, "flags": flags, "exclude": exclude, "tool_exclude": seen}
+    best = [remedy for remedy in remedies if remedy.first and remedy.ort_option]
+    rest, asides = [remedy for remedy in remedies if remedy not in best], []
+    if rows:
+        keyword, asides = (
+            "nodes_to_exclude",
+            [f"With `qanalyze quantize`: {shlex.join(edit.flags)}"],
+        )
+        if all((row.format or "").startswith(("fp16", "bf16")) for row in rows):
+            keyword = "node_block_list"
+            asides.append("After onnxruntime's converter, call remove_cascaded_cast_nodes().")
+        listed = json.dumps(seen, ensure_ascii=False)
+        best.append(Remedy(KEEP_IN_FLOAT, ort_option=f"{keyword}={listed}"))
+    first, *others = joined(_line(r.advice, r.ort_option) for r in (*best, *rest)).split("\n")
+    return {
+        "fix": "\n".join([first, *asides, *others]),
+        "flags": edit.flags,
+        "exclude": exclude,
+        "tool_exclude": seen,
+        "_edit": edit,
+    }
 
 
 def joined(options: Iterable[str]) -> str:
@@ -78,7 +84,7 @@ def suitable(profile: ErrorProfile, remedies: Sequence[Remedy]) -> list[Remedy]:
     if not profile.is_ours:
         return [r for r in remedies if not r.ort_option or profile.form in r.forms]
     target = load_target(profile.settings.get("target"))
-    return [remedy for remedy in remedies if _suits(target, profile, remedy.flags)]
+    return [remedy for remedy in remedies if _suits(target, profile, remedy.edit)]
 
 
 def may_be_float(profile: ErrorProfile) -> bool:
@@ -108,35 +114,26 @@ def with_neighbours(
     return list(found)
 
 
-def node_flags(profile: ErrorProfile, flag: str, names: Sequence[str]) -> list[str]:
-    """A flag for each of the fewest patterns that name these nodes."""
-    return [word for pattern in _patterns(profile, names) for word in (flag, pattern)]
-
-
-def _suits(target: Target, profile: ErrorProfile, flags: Sequence[str]) -> bool:
-    """Whether the target would take these flags, in addition to those given."""
+def _suits(target: Target, profile: ErrorProfile, edit: RecipeEdit) -> bool:
+    """Whether the target would take the model with this edit."""
     if target == CPU:
         return True
-    given, settings = dict(zip(flags[::2], flags[1::2], strict=False)), profile.settings
-    scheme = SCHEMES.get(given.get("--scheme", settings["scheme"]), SCHEMES[DEFAULT_SCHEME])
+    scheme = SCHEMES.get(edit.scheme or profile.settings["scheme"], SCHEMES[DEFAULT_SCHEME])
     scheme = target.nearest(scheme) if scheme.name == DEFAULT_SCHEME else scheme
-    widths = (given.get(flag) for flag in ("--weight-bits", "--activation-bits"))
-    weights, activations = (None if bits is None else int(bits) for bits in widths)
-    return "--storage" not in given and target.runs(resized(scheme, weights, activations, None))
+    scheme = resized(scheme, edit.weight_bits, edit.activation_bits, None)
+    return edit.storage is None and target.runs(scheme)
 
 
-def _option(profile: ErrorProfile, remedy: Remedy) -> tuple[str, list[str]]:
-    flags = list(remedy.flags) if profile.is_ours else []
-    typed = shlex.join(flags) if profile.is_ours else remedy.ort_option
-    return f"{remedy.advice}: {typed}" if typed else remedy.advice, flags
+def _line(advice: str, typed: str) -> str:
+    return f"{advice}: {typed}" if typed else advice
 
 
-def _patterns(profile: ErrorProfile, names: Sequence[str]) -> list[str]:
+def patterns(profile: ErrorProfile, names: Sequence[str]) -> tuple[str, ...]:
     """The names, with a glob for those that differ only in a number, if it fits no other node."""
     known = {name for row in profile.result.nodes for name in (row.name, *row.fused)}
     known.update(row.name for row in profile.result.skipped)
     wanted, left = set(names), dict.fromkeys(names)
-    patterns = []
+    found = []
     for name in names:
         if name not in left:
             continue
@@ -149,7 +146,7 @@ def _patterns(profile: ErrorProfile, names: Sequence[str]) -> list[str]:
                 new = [other for other in fits if other in left]
                 if name in new and len(new) > len(covered) and wanted.issuperset(fits):
                     best, covered = glob, new
-        patterns.append(best)
+        found.append(best)
         for done in covered:
             del left[done]
-    return patterns
+    return tuple(found)

@@ -15,6 +15,7 @@ from qanalyze.findings.profile import (
 )
 from qanalyze.recipes.formats import FLOAT_TYPES
 from qanalyze.results.figures import WeightRow
+from qanalyze.results.findings import NO_EDIT, RecipeEdit
 from qanalyze.results.stats import NodeRow, QuantizerRow
 
 _GAP, _CHANCE = 3.0, 60.0
@@ -109,7 +110,7 @@ def kernel_saturation(profile: ErrorProfile) -> Iterator[Symptom]:
     if total < max(noise(_HARMLESS), _NOTICEABLE * output):
         return
     narrow = Remedy(
-        "use 7-bit weights", ["--weight-bits", "7"], "reduce_range=True", forms=INTEGER_FORMS
+        "use 7-bit weights", RecipeEdit(weight_bits=7), "reduce_range=True", forms=INTEGER_FORMS
     )
     for row in rows:
         evidence = (
@@ -129,7 +130,7 @@ def _unsigned(profile: ErrorProfile) -> Remedy:
     keywords = "weight_type=QuantType.QUInt8"
     keywords += "" if profile.form == "dynamic" else ", activation_type=QuantType.QUInt8"
     return Remedy(
-        "store unsigned integers", ["--storage", "unsigned"], keywords, forms=INTEGER_FORMS
+        "store unsigned integers", RecipeEdit(storage="unsigned"), keywords, forms=INTEGER_FORMS
     )
 
 
@@ -169,8 +170,8 @@ def _narrower_sums(profile: ErrorProfile, rows: list[NodeRow]) -> list[Remedy]:
     """A wider accumulator, and the operand widths that would fit this one."""
     needed = max(row.acc_bits_needed or 0 for row in rows)
     first, settings = len(rows) > _FEW, profile.settings
-    flags = ["--acc-bits", str(needed)] if needed <= _WIDEST else []
-    remedies = [Remedy(f"use {needed}-bit accumulators", flags, first=first)]
+    wider = RecipeEdit(acc_bits=needed) if needed <= _WIDEST else NO_EDIT
+    remedies = [Remedy(f"use {needed}-bit accumulators", wider, first=first)]
     if not profile.is_ours or settings.get("from_recipe") or settings.get("scheme") == "dynamic":
         return remedies
     # One bit to spare, as rounding moves the sums. A product of two activations needs half each.
@@ -181,15 +182,15 @@ def _narrower_sums(profile: ErrorProfile, rows: list[NodeRow]) -> list[Remedy]:
     weights = min(settings["weight_bits"], both - activations)
     if min(weights, activations) < _NARROWEST:
         return remedies
-    flags = ["--weight-bits", str(weights), "--activation-bits", str(activations)]
-    return [*remedies, Remedy("narrow the operands", flags, first=first)]
+    narrower = RecipeEdit(weight_bits=weights, activation_bits=activations)
+    return [*remedies, Remedy("narrow the operands", narrower, first=first)]
 
 
 def _wider_float(profile: ErrorProfile, format: str) -> list[Remedy]:
     wider = {"fp16": "bf16", "fp8-e4m3": "fp8-e5m2", "fp8-e5m2": "bf16"}.get(format)
     if wider is None or profile.settings.get("from_recipe"):
         return []
-    return [Remedy(f"use {wider}, which has more range", ["--scheme", wider], first=False)]
+    return [Remedy(f"use {wider}, which has more range", RecipeEdit(scheme=wider), first=False)]
 
 
 def _cpu_caveat(profile: ErrorProfile) -> str:

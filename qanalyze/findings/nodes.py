@@ -12,6 +12,7 @@ from qanalyze.findings.profile import (
     decibels,
     noise,
 )
+from qanalyze.results.findings import RecipeEdit
 
 _SPREAD = 3.0
 """The largest channel over the median one, from which a shared scale costs 1.5 bits."""
@@ -62,7 +63,8 @@ def mean_shift(profile: ErrorProfile) -> Iterator[Symptom]:
             )
             remedy = Remedy("let `qanalyze tune` correct the biases", first=False)
             if profile.is_ours and profile.settings.get("plain"):
-                remedy = Remedy("correct the biases", ["--repair", "bias-correction"], first=False)
+                corrected = RecipeEdit(repair=("bias-correction",))
+                remedy = Remedy("correct the biases", corrected, first=False)
             yield profile.symptom([row.name], added * share, evidence, [remedy])
 
 
@@ -97,8 +99,8 @@ def _sources(profile: ErrorProfile, name: str) -> list[str]:
 def _finer_weights(profile: ErrorProfile, q_format: str | None) -> list[Remedy]:
     scheme = profile.settings.get("scheme")
     if profile.is_ours and q_format is not None:
-        return [Remedy("use 16-bit weights", ["--weight-bits", "16"], first=False)]
+        return [Remedy("use 16-bit weights", RecipeEdit(weight_bits=16), first=False)]
     if profile.settings.get("from_recipe") and scheme != "int8-per-tensor":
         return []
     advice = "give each channel its own scale" + ("" if profile.is_ours else " (from opset 13)")
-    return [Remedy(advice, ["--scheme", "int8"], "per_channel=True", forms=INTEGER_FORMS)]
+    return [Remedy(advice, RecipeEdit(scheme="int8"), "per_channel=True", forms=INTEGER_FORMS)]

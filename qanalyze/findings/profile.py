@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from qanalyze.metrics.figures import qsnr_of
+from qanalyze.results.findings import NO_EDIT, RecipeEdit
 from qanalyze.results.stats import NodeRow, QuantizerRow, StatsResult
 
 POOR = 35.0
@@ -33,8 +34,8 @@ class Remedy:
 
     advice: str
     """An instruction, without its full stop."""
-    flags: Sequence[str] = ()
-    """Our flags that carry it out."""
+    edit: RecipeEdit = NO_EDIT
+    """The change to our own recipe that carries it out."""
     ort_option: str = ""
     """The same in onnxruntime's quantizer."""
     first: bool = True
@@ -46,7 +47,7 @@ class Remedy:
 INTEGER_FORMS = ("QDQ", "QOperator", "dynamic")
 WIDE_ACTIVATIONS = Remedy(
     "use 16-bit activations",
-    ["--activation-bits", "16"],
+    RecipeEdit(activation_bits=16),
     "activation_type=QuantType.QUInt16",
     first=False,
     forms=["QDQ"],

@@ -18,6 +18,7 @@ from qanalyze.findings.profile import (
 )
 from qanalyze.graph.operators import OPERATORS
 from qanalyze.quant.losses import CROWD
+from qanalyze.results.findings import NO_EDIT, RecipeEdit
 from qanalyze.results.stats import NodeRow, QuantizerRow
 
 _RUINED = 20.0
@@ -155,15 +156,18 @@ def _recalibration(profile: ErrorProfile) -> Remedy:
             "calibrate on samples like these, and keep their whole range",
             ort_option="calibrate_method=CalibrationMethod.MinMax",
         )
-    by_share = profile.settings.get("calibrator") == "percentile"
-    flags = ["--percentile", "100"] if by_share else ["--calibrator", "minmax"]
+    calibrator = profile.settings.get("calibrator")
+    whole = RecipeEdit(calibrator="minmax")
+    if calibrator == "percentile":
+        whole = RecipeEdit(percentile=100.0)
     if not profile.settings.get("calib"):
-        return Remedy("take the ranges from the whole of this data", flags)
-    flags = flags if profile.settings.get("calibrator") != "minmax" else []
-    advice, data = "calibrate on samples that cover this data", str(profile.settings.get("data"))
-    if data.startswith("the ") and data.endswith(" given"):  # it came from Python, with no name
-        return Remedy(f"{advice}, or leave out `calib`", flags)
-    return Remedy(advice, [*flags, "--calib", profile.data or data])
+        return Remedy("take the ranges from the whole of this data", whole)
+    advice, edit = "calibrate on samples that cover this data", whole
+    if calibrator == "minmax":
+        edit = NO_EDIT
+    if profile.data is None:
+        return Remedy(f"{advice}, or leave out `calib`", edit)
+    return Remedy(advice, replace(edit, calib=profile.data))
 
 
 def is_mover(row: NodeRow) -> bool:

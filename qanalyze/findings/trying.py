@@ -2,18 +2,17 @@
 
 import math
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
+from typing import Protocol
 
 from qanalyze.findings.account import SENSITIVE, SPREAD
 from qanalyze.findings.causes import HIDDEN, SLOW, Diagnosis, diagnose, untried
-from qanalyze.findings.fixes import FOR_NODES, joined, may_be_float, node_flags, suitable
+from qanalyze.findings.fixes import KEEP_IN_FLOAT, joined, may_be_float, patterns, suitable
 from qanalyze.findings.profile import ErrorProfile, Remedy
-from qanalyze.results.findings import CombinedFix, Finding, FixOption
-
-Attempt = Callable[[Sequence[str]], FixOption | None]
-"""Makes and judges the model with these flags added. None if that cannot be done."""
+from qanalyze.results.findings import NO_EDIT, CombinedFix, Finding, FixOption, RecipeEdit
 
 _TRIALS = (5, 2, 1)
 """For each of the leading findings."""
@@ -26,6 +25,16 @@ _ENOUGH = 30.0
 """More dB than this count for no more, or the float model would always be the best fix."""
 
 
+class Trials(Protocol):
+    """Makes and judges the models that edits give."""
+
+    def is_affordable(self, edit: RecipeEdit) -> bool:
+        """Whether an edit may be tried."""
+
+    def attempt(self, edit: RecipeEdit) -> FixOption | None:
+        """The figures of the edited model, or None if it cannot be made."""
+
+
 class FixSearch:
     """The findings of one result whose nodes have a measured harm."""
 
@@ -33,12 +42,12 @@ class FixSearch:
         self,
         profile: ErrorProfile,
         start: FixOption,
-        attempt: Attempt,
+        trials: Trials,
         work: Mapping[str, float],
         most: int,
     ) -> None:
         """`start` is the model as it is, and `work` each node's share. `most` limits the trials."""
-        self._profile, self._start, self._attempt, self._work = profile, start, attempt, work
+        self._profile, self._start, self._trials, self._work = profile, start, trials, work
         self._left = most
 
     @cached_property
@@ -63,9 +72,9 @@ class FixSearch:
         if not options:
             return None
         best = max(options, key=self._gain)
-        pairs = (pair for o in options for pair in zip(o.flags[::2], o.flags[1::2], strict=True))
-        flags = [word for pair in dict.fromkeys(pairs) for word in pair]
-        whole = self._attempt(flags) if len(flags) > len(best.flags) else None
+        together = reduce(or_, (option._edit for option in options))
+        is_more = together != best._edit
+        whole = self._trials.attempt(together) if is_more else None
         if whole is not None and self._gain(whole) >= self._gain(best) + _LEAST_GAIN:
             best = whole
         return CombinedFix(**vars(replace(best, advice=self._figures(best))))
@@ -73,10 +82,11 @@ class FixSearch:
     def _tried(self, diagnosis: Diagnosis, count: int) -> Finding:
         profile, names = self._profile, self._nodes(diagnosis)
         finding, options = untried(profile, diagnosis, names), []
-        remedies = self._candidates(diagnosis, names, finding)[:count]
+        candidates = self._candidates(diagnosis, names, finding)
+        remedies = [r for r in candidates if self._trials.is_affordable(r.edit)][:count]
         for remedy in remedies:
             self._left -= 1
-            option = self._attempt(remedy.flags)
+            option = self._trials.attempt(remedy.edit)
             if option is not None and self._helps(option, diagnosis):
                 options.append(replace(option, advice=remedy.advice))
         if not remedies:
@@ -94,12 +104,18 @@ class FixSearch:
                 tried=bool(options) or not diagnosis.fault,
             )
         lines = [f"{o.advice} ({self._figures(o)}): {shlex.join(o.flags)}" for o in options]
+        lines += [
+            f"{r.advice} (untried): {shlex.join(r.edit.flags)}"
+            for r in candidates
+            if not self._trials.is_affordable(r.edit)
+        ]
         if diagnosis.fault:  # a setting of the runtime, say
             lines += [
-                r.advice for r in suitable(profile, diagnosis.symptoms[0].remedies) if not r.flags
+                r.advice for r in suitable(profile, diagnosis.symptoms[0].remedies) if not r.edit
             ]
         fix = joined(lines) or "No fix that was tried helps. `qanalyze tune` searches further."
-        return replace(finding, fix=fix, flags=options[0].flags if options else [])
+        edit = options[0]._edit if options else NO_EDIT
+        return replace(finding, fix=fix, flags=edit.flags, _edit=edit)
 
     def _nodes(self, diagnosis: Diagnosis) -> list[str]:
         """The most harmful, and then those that do most harm for their work."""
@@ -122,44 +138,37 @@ class FixSearch:
     def _candidates(
         self, diagnosis: Diagnosis, names: Sequence[str], finding: Finding
     ) -> list[Remedy]:
-        """The likeliest first."""
+        """The fixes to try, the likeliest first."""
         profile = self._profile
         if not profile.is_ours:
-            return [Remedy(FOR_NODES["--exclude"], finding.flags)] * bool(finding.flags)
-        chosen = set(names)
-        rows = [row for row in profile.rows.values() if row.name in chosen]
+            return [Remedy(KEEP_IN_FLOAT, finding._edit)] if finding._edit else []
         weighted = {name for weight in profile.result.weights for name in weight.nodes}
-        is_integer = any((row.format or "").startswith("int") for row in rows)
-        is_rounded = any(row.quantizers and row.name in weighted for row in rows)
-        by_weights = (
-            profile.result.weights_share or 0
-        ) > 0.5 or diagnosis.cause == "weight-channel-spread"
-        wanted = {
-            "--float-activations": may_be_float(profile) and is_rounded and not by_weights,
-            "--widen": is_integer and not diagnosis.fault,
-            "--exclude": may_be_float(profile),
-        }
-        order = sorted(
-            wanted, key=lambda flag: flag != ("--widen" if by_weights else "--float-activations")
-        )
-        in_order = [
-            name
-            for name in dict.fromkeys(row.name for row in profile.result.nodes)
-            if name in chosen
-        ]
-        local = [
-            Remedy(FOR_NODES[flag], node_flags(profile, flag, in_order))
-            for flag in order
-            if wanted[flag] and rows
-        ]
-        remedies = [r for r in suitable(profile, diagnosis.symptoms[0].remedies) if r.flags]
-        if diagnosis.cause != SPREAD:  # more bits for every node are no fix for a few
-            remedies = [r for r in remedies if not (local and r.flags[0].endswith("-bits"))]
-        remedies = (
-            [] if diagnosis.cause == SENSITIVE and len(weighted) > 1 / _MOST_WORK else remedies
-        )
-        first, later = ([r for r in remedies if r.first is is_first] for is_first in (True, False))
+        local = self._overrides(diagnosis, set(names), weighted)
+        remedies = [r for r in suitable(profile, diagnosis.symptoms[0].remedies) if r.edit]
+        if local and diagnosis.cause != SPREAD:  # more bits for every node are no fix for a few
+            remedies = [r for r in remedies if not (r.edit.weight_bits or r.edit.activation_bits)]
+        if diagnosis.cause == SENSITIVE and len(weighted) > 1 / _MOST_WORK:
+            remedies = []
+        first, later = [r for r in remedies if r.first], [r for r in remedies if not r.first]
         return [*first, *local[:1], *later, *local[1:]]
+
+    def _overrides(self, diagnosis: Diagnosis, names: set[str], weighted: set[str]) -> list[Remedy]:
+        """The fixes that change only these nodes. Those in `weighted` have a weight."""
+        profile, remedies = self._profile, []
+        in_order = dict.fromkeys(row.name for row in profile.result.nodes if row.name in names)
+        rows, globs = [profile.rows[name] for name in in_order], patterns(profile, list(in_order))
+        weights_share = profile.result.weights_share or 0
+        by_weights = weights_share > 0.5 or diagnosis.cause == "weight-channel-spread"
+        is_rounded = any(row.quantizers and row.name in weighted for row in rows)
+        if may_be_float(profile) and is_rounded and not by_weights:
+            remedies.append(
+                Remedy("quantize only the weights", RecipeEdit(float_activations=globs))
+            )
+        if any((row.format or "").startswith("int") for row in rows) and not diagnosis.fault:
+            remedies.append(Remedy("give them more bits", RecipeEdit(widen=globs)))
+        if may_be_float(profile) and rows:
+            remedies.append(Remedy(KEEP_IN_FLOAT, RecipeEdit(exclude=globs)))
+        return remedies
 
     def _gain(self, option: FixOption) -> float:
         before, after = (-math.inf if x.qsnr is None else x.qsnr for x in (self._start, option))

@@ -1,37 +1,34 @@
-"""Running a command again with a fix's flags, and writing it down for a shell."""
+"""Applying a fix: as a new result of `stats`, or as a command for a shell."""
 
 import os
 import shlex
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from qanalyze.commands.declare import command, declared, flag_of, resolve
+from qanalyze.commands.common.fix_trials import Repaired, edited_options
+from qanalyze.commands.declare import command, declared, flag_of
 from qanalyze.commands.function_file import NamedFunction
-from qanalyze.commands.options import QuantizeOptions, StatsOptions
+from qanalyze.commands.options import QuantizeOptions
 from qanalyze.context.cache import is_one_shot
 from qanalyze.context.model import ModelContext
-from qanalyze.graph.names import as_list
+from qanalyze.results.findings import RecipeEdit
 
 _FILES = ("calib", "recipe", "tokenizer", "labels", "classes")
-
-
-def with_flags(options: Mapping[str, Any], flags: Sequence[str]) -> dict[str, Any]:
-    """The options of `stats`, as flags that each take a value change them."""
-    known = declared(StatsOptions)
-    changed = {key: value for key, value in options.items() if key in known}
-    for flag, text in zip(flags[::2], flags[1::2], strict=True):
-        key = flag.removeprefix("--").replace("-", "_")
-        adds = known[key].repeatable and key != "scheme"
-        changed[key] = [*as_list(changed.get(key)), text] if adds else known[key].parse(text)
-    return resolve(StatsOptions, changed)
 
 
 class StatsAgain:
     """What a finding applies itself with. It keeps no session alive, and is not pickled."""
 
-    def __init__(self, context: ModelContext, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        context: ModelContext,
+        options: Mapping[str, Any],
+        finished: Mapping[RecipeEdit, Repaired],
+    ) -> None:
+        """`finished` has the recipe of each edit that was tried."""
+        self._finished = finished
         model, data = context.sources
         self._model, self._data = (
             _absolute(model),
@@ -42,13 +39,15 @@ class StatsAgain:
             self._options["calib"] = context.calib
         self._folder, self._cache = Path.cwd(), weakref.ref(context.cache)
 
-    def __call__(self, flags: Sequence[str]) -> Any:
-        options = with_flags(self._options | {"shard": None}, flags)
-        if "--calib" in flags:
-            options["calib"] = self._folder / options["calib"]
-        return command("stats")(
-            ModelContext(self._model, self._data, options, self._cache()), options
-        )
+    def __call__(self, edit: RecipeEdit) -> Any:
+        options = edited_options(self._options | {"shard": None}, edit)
+        if edit.calib is not None:
+            options["calib"] = self._folder / edit.calib
+        context = ModelContext(self._model, self._data, options, self._cache())
+        tried = self._finished.get(edit)
+        if tried is not None and tried.recipe.model != context.fingerprint:
+            tried = None  # the model has changed since the trial
+        return command("stats")(context, options, tried)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()

@@ -1,0 +1,130 @@
+"""Making and judging the model that a fix would give.
+
+Every trial leaves its finished recipe behind, so that `apply()` can make the same model again
+without calibrating, rounding or searching.
+"""
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from qanalyze.commands.common.recipe import choose_recipe, is_default, repaired_recipe, sealed
+from qanalyze.commands.common.target import check_target
+from qanalyze.commands.declare import declared, resolve
+from qanalyze.commands.options import StatsOptions
+from qanalyze.context.model import ModelContext
+from qanalyze.errors import QAnalyzeError
+from qanalyze.evaluate.evaluator import decision_of
+from qanalyze.evaluate.grading import conclude
+from qanalyze.evaluate.latency import Stopwatch
+from qanalyze.evaluate.verdict import Judge
+from qanalyze.graph.save import saved_size
+from qanalyze.quant.simulate import Simulation, Simulator
+from qanalyze.recipes.formats import FLOAT
+from qanalyze.recipes.recipe import Recipe
+from qanalyze.results.findings import FixOption, RecipeEdit
+
+
+@dataclass(frozen=True)
+class Repaired:
+    """A recipe whose repairs are made, with the notes that they left for the user."""
+
+    recipe: Recipe
+    notes: list[str]
+
+    def simulate(self, context: ModelContext, only: Collection[str] | None = None) -> Simulation:
+        """The quantized model, or just its units in `only`."""
+        simulation = Simulator(context, self.recipe).simulate(self.recipe, only)
+        if only is None:
+            check_target(context, simulation.model)
+        recipe = sealed(simulation.recipe, simulation.model)
+        return replace(simulation, recipe=recipe, notes=[*self.notes, *simulation.notes])
+
+
+def edited_options(options: Mapping[str, Any], edit: RecipeEdit) -> dict[str, Any]:
+    """The options under which `stats` makes the edited model. Those of `compare` will do too."""
+    known = declared(StatsOptions)
+    return resolve(StatsOptions, {k: v for k, v in edit.applied_to(options).items() if k in known})
+
+
+class FixTrials:
+    """Tries edits of one model, each beside the float model on the verdict's samples."""
+
+    def __init__(
+        self,
+        context: ModelContext,
+        options: Mapping[str, Any],
+        start: Repaired,
+        *,
+        may_start_over: bool,
+    ) -> None:
+        """`start` is the finished recipe that `options` gave.
+
+        Without `may_start_over`, an edit that needs a new calibration or new repairs is not tried.
+        """
+        self._context, self._options, self._start = context, options, start
+        self._may_start_over = may_start_over
+        self.finished: dict[RecipeEdit, Repaired] = {}
+        """The recipe of each edit that was tried."""
+
+    def is_affordable(self, edit: RecipeEdit) -> bool:
+        """Whether an edit may be tried."""
+        return self._may_start_over or self._keeps_the_rest(edit)
+
+    def attempt(self, edit: RecipeEdit) -> FixOption | None:
+        """The figures of the edited model, or None if it cannot be made."""
+        options = edited_options(self._options, edit)
+        with suppress(QAnalyzeError):
+            context = self.fork(options)
+            if self._keeps_the_rest(edit):
+                repaired = self._overridden(context, options)
+            else:
+                repaired = Repaired(*repaired_recipe(context, options))
+            simulation = repaired.simulate(context)
+            tensors = decision_of(context, options["output"]).tensors
+            model = simulation.with_float_names([tensor.name for tensor in tensors])
+            judge = Judge(context, model, None, simulation.recipe)
+            sums = judge.run(context.data, only_unseen=True)[1]
+            qsnr, speedup = conclude(judge.known, sums).qsnr, None
+            if qsnr is not None:
+                speedup = self._stopwatch.speedup(simulation.model, tried=True)
+            self.finished[edit] = replace(repaired, recipe=simulation.recipe)
+            size = saved_size(simulation.model)
+            return FixOption(
+                flags=edit.flags, qsnr=qsnr, bytes_after=size, speedup=speedup, _edit=edit
+            )
+        return None
+
+    def fork(self, options: Mapping[str, Any]) -> ModelContext:
+        """A context that reads the cache of the call, but does not replace what is in it."""
+        return ModelContext(*self._context.sources, options, self._context.cache.fork())
+
+    @cached_property
+    def _stopwatch(self) -> Stopwatch:
+        return Stopwatch(self._context)
+
+    def _keeps_the_rest(self, edit: RecipeEdit) -> bool:
+        """Whether `quantize` with this edit would give the finished recipe and a few overrides.
+
+        The default pipeline does not look at the user's overrides. `--repair` and `--rounding` do
+        under `--plain`, and calibration alone gives a 16-bit activation a range with more headroom.
+        """
+        options, recipe = self._options, self._start.recipe
+        if not edit.is_for_nodes:
+            return False
+        if not is_default(options):
+            return not (options.get("repair") or options.get("rounding") or edit.widen)
+        is_repaired = bool(recipe.weight_scales or recipe.adjustments or recipe.bias_corrections)
+        return is_repaired or not (edit.widen and recipe.ranges)
+
+    def _overridden(self, context: ModelContext, options: Mapping[str, Any]) -> Repaired:
+        """The finished recipe with the overrides that `options` ask for."""
+        recipe = self._start.recipe
+        overrides = dict(recipe.node_overrides)
+        for name, override in choose_recipe(context, options).node_overrides.items():
+            # A node that the pipeline has moved to float must not go back to 16 bits.
+            if override.activations in (None, FLOAT) or name not in overrides:
+                overrides[name] = override
+        return replace(self._start, recipe=replace(recipe, node_overrides=overrides))
