@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
@@ -43,30 +43,20 @@ def remarking(remark: Callable[[], str]) -> Iterator[None]:
 
 def track(items: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
     """Yield `items`, reporting one step of the task `label` after each."""
-    listener = _listener.get(_notebook_bar if _kernel_shell() else None)
-    if listener is None:
-        yield from items
-        return
     if total is None and isinstance(items, Sized):
         total = len(items)
-    with listener(label + _remark.get()(), total) as advance:
+    with waiting(label, total) as advance:
         for item in items:
             yield item
             advance()
 
 
-def throttled(report: Callable[[int], None], seconds: float) -> Callable[[], None]:
-    """A function that counts steps, and reports the count at most once in `seconds`."""
-    done, last = 0, time.monotonic()
-
-    def advance() -> None:
-        nonlocal done, last
-        done += 1
-        if time.monotonic() - last >= seconds:
-            last = time.monotonic()
-            report(done)
-
-    return advance
+def waiting(label: str, total: int | None = None) -> AbstractContextManager[Callable[[], None]]:
+    """Report a block as the task `label`. It need not count steps, as when it is one long call."""
+    listener = _listener.get(_notebook_bar if _kernel_shell() else None)
+    if listener is None:
+        return nullcontext(lambda: None)
+    return listener(label + _remark.get()(), total)
 
 
 def _kernel_shell() -> Any:
@@ -106,14 +96,20 @@ def _notebook_bar(label: str, total: int | None) -> Iterator[Callable[[], None]]
         yield lambda: None
         return
 
-    def draw(done: int) -> None:
-        filled = f' value="{done}" max="{total}"' if total else ""
-        text = f"{label}: {done:,}" + (f" of {total:,}" if total else "")
-        cell.show(f"<progress{filled}></progress> {html.escape(text)}", text)
+    done, drawn_at = 0, time.monotonic()
+
+    def advance() -> None:
+        nonlocal done, drawn_at
+        done += 1
+        if time.monotonic() - drawn_at >= _REDRAW_SECONDS:
+            drawn_at = time.monotonic()
+            filled = f' value="{done}" max="{total}"' if total else ""
+            text = f"{label}: {done:,}" + (f" of {total:,}" if total else "")
+            cell.show(f"<progress{filled}></progress> {html.escape(text)}", text)
 
     cell.busy = True
     try:
-        yield throttled(draw, _REDRAW_SECONDS)
+        yield advance
     finally:
         cell.busy = False
         cell.show("", "")

@@ -3,16 +3,45 @@
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 import click
 
+from qanalyze.cli.status import Status
 from qanalyze.errors import OutputError
-from qanalyze.progress import Listener, listening, throttled
+from qanalyze.progress import listening
 
-_QUIET_SECONDS = 10.0
-"""Without a terminal, a task prints one line each time that this long has passed."""
+_TICK_SECONDS = 0.25
+_LOG_WIDTH = 80
+
+
+class _StatusLine:
+    """The last line of the terminal, which progress overwrites and all other output erases."""
+
+    def __init__(self) -> None:
+        self._lock, self._length = threading.Lock(), 0
+
+    def draw(self, text: str) -> None:
+        with self._lock:
+            self._overwrite(text)
+
+    @contextmanager
+    def erased(self) -> Iterator[None]:
+        """Nothing is drawn inside the block, even if a pager keeps it waiting."""
+        with self._lock:
+            self._overwrite("")
+            yield
+
+    def _overwrite(self, text: str) -> None:
+        if text or self._length:
+            with suppress(OSError):
+                click.echo(f"\r{text:<{self._length}}\r", err=True, nl=False)
+        self._length = len(text)
+
+
+_status_line = _StatusLine()
 
 
 def width() -> int:
@@ -24,8 +53,9 @@ def write(text: str) -> None:
     """Write to stdout, in whatever encoding it has. A closed pipe is no error."""
     encoding = sys.stdout.encoding or "utf-8"
     try:
-        sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
-        sys.stdout.flush()
+        with _status_line.erased():
+            sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            sys.stdout.flush()
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if not isinstance(error, BrokenPipeError):
@@ -51,35 +81,32 @@ def tell(message: str, colour: str | None = None) -> None:
     from qanalyze.report.terminal import printable, wrap
 
     text = "\n".join(wrap(message, width())) if sys.stderr.isatty() else printable(message)
-    with suppress(OSError):
+    with _status_line.erased(), suppress(OSError):
         click.secho(text, err=True, fg=None if "NO_COLOR" in os.environ else colour)
 
 
-def progress_bars() -> Listener:
-    """Bars on a terminal; elsewhere, a line now and then for work that takes long."""
-    return _bar if sys.stderr.isatty() else _log
-
-
 @contextmanager
-def _log(label: str, total: int | None) -> Iterator[Callable[[], None]]:
-    of_total = f" of {total}" if total else ""
-    yield throttled(lambda done: tell(f"{label}: {done}{of_total}"), _QUIET_SECONDS)
+def showing_progress() -> Iterator[None]:
+    """Report on stderr what the block is doing: in one line on a terminal, and else as a log.
 
+    A thread does that, so a single long call does not fall silent.
+    """
+    status, ended = Status(), threading.Event()
 
-@contextmanager
-def _bar(label: str, total: int | None) -> Iterator[Callable[[], None]]:
-    from rich import progress
-    from rich.console import Console
+    def report() -> None:
+        while not ended.wait(_TICK_SECONDS):
+            if sys.stderr.isatty():
+                _status_line.draw(status.line(width() - 1))
+            elif line := status.log_line(_LOG_WIDTH):
+                with _status_line.erased(), suppress(OSError):
+                    click.echo(line, err=True)
 
-    bar = progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeRemainingColumn(),
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-    )
-    with bar, listening(None):  # nested tasks draw no bars
-        task = bar.add_task(label, total=total)
-        yield lambda: bar.advance(task)
+    reporter = threading.Thread(target=report, daemon=True)
+    reporter.start()
+    try:
+        with listening(status.listen):
+            yield
+    finally:
+        ended.set()
+        reporter.join()
+        _status_line.draw("")

@@ -9,10 +9,9 @@ from typing import Any
 import click
 
 from qanalyze.cli import quantizing, saved, shrinking, tensors
-from qanalyze.cli.console import progress_bars, tell
+from qanalyze.cli.console import showing_progress, tell
 from qanalyze.cli.outputs import REPLACING
 from qanalyze.errors import QAnalyzeError, suggest
-from qanalyze.progress import listening
 from qanalyze.version import __version__
 
 COMMANDS = {
@@ -48,7 +47,7 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with listening(progress_bars()):
+            with showing_progress():
                 return super().invoke(ctx)
         except QAnalyzeError as error:
             tell(f"error: {error}", "red")

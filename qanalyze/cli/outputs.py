@@ -22,6 +22,7 @@ from qanalyze.files import (
     named_files,
     staging,
 )
+from qanalyze.progress import waiting
 from qanalyze.report.view import Display
 
 GATE_FAILED = 1
@@ -108,7 +109,7 @@ class Outputs:
         with staging([*self._read, *result._inputs]), warnings.catch_warnings(record=True) as told:
             warnings.simplefilter("always", UserWarning)
             try:
-                with staging():
+                with staging(), waiting("Checking and saving"):
                     for writer in filter(None, writers):
                         writer()
             except RefusalError as refusal:

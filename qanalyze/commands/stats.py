@@ -18,6 +18,7 @@ from qanalyze.evaluate.recognition import reading_of
 from qanalyze.execute.trial import prepare_trial
 from qanalyze.graph.names import as_list
 from qanalyze.matching.simulated import simulated_candidate
+from qanalyze.progress import waiting
 from qanalyze.results.schemes import SchemesResult
 from qanalyze.results.stats import StatsResult
 
@@ -32,7 +33,8 @@ def run(
     """
     settings = MeasureSettings.of(options)
     prepare_trial()
-    context.require_float()
+    with waiting("Loading the model"):
+        context.require_float()
     schemes: list[str | None] = [*as_list(options["scheme"])] or [None]
     for scheme in schemes:  # every mistake shows before the work starts
         choose_recipe(context, {**options, "scheme": scheme})

@@ -19,6 +19,7 @@ from qanalyze.execute.timing import (
 from qanalyze.execute.trial import trial_run
 from qanalyze.graph.inputs import Feed
 from qanalyze.graph.weights import tensor_bytes
+from qanalyze.progress import waiting
 from qanalyze.results.verdict import Verdict
 
 TIMED_BATCHES = 4
@@ -56,6 +57,11 @@ class Stopwatch:
         runtime, loaded = self._context.runtime, self._context.loaded
         if not can_be_timed(runtime) or tensor_bytes(loaded.model) > _MOST_BYTES:
             return None
+        with waiting("Timing the model"):
+            return self._speedup(model, tried=tried)
+
+    def _speedup(self, model: ir.Model, *, tried: bool) -> float | None:
+        runtime, loaded = self._context.runtime, self._context.loaded
         if not tried and trial_run(model, runtime, self._feeds[0]) is not None:
             return None
         if runtime.lean and runtime.deployed_on == "onnxruntime":
