@@ -3,8 +3,10 @@
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+
+import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -26,6 +28,17 @@ def cached(name: str, build: Callable[[Path], object]) -> Path:
             build(Path(work) / path.name)
             os.replace(Path(work) / path.name, path)
     return path
+
+
+def cached_feeds(name: str, make: Callable[[], Sequence[Mapping[str, np.ndarray]]]) -> Path:
+    """The cached folder `name`, with one .npz for each feed that `make()` returns."""
+
+    def save(path: Path) -> None:
+        path.mkdir()
+        for index, feed in enumerate(make()):
+            np.savez(path / f"{index:02}.npz", **feed)
+
+    return cached(name, save)
 
 
 def supplied(variable: str, name: str) -> Path:

@@ -5,6 +5,7 @@ interpreter that `benchmarks.cache.peer_python` names.
 """
 
 import argparse
+import os
 import shutil
 from functools import partial
 from pathlib import Path
@@ -31,13 +32,30 @@ def exported(name: str) -> tuple[Path, Path]:
     return folder / "model.onnx", folder / "feeds"
 
 
+def by_optimum(name: str, source: str, task: str) -> Path:
+    """The folder of Optimum's export, made by $QANALYZE_OPTIMUM_PYTHON or else by the peers'."""
+    python = os.environ.get("QANALYZE_OPTIMUM_PYTHON", peer_python())
+    command = python, "-m", "optimum.commands.optimum_cli", "export", "onnx"
+    return cached(name, lambda folder: measure.run(*command, "-m", source, "--task", task, folder))
+
+
+def to_float16(source: Path, path: Path) -> None:
+    """Write a model with float16 weights, activations, inputs and outputs."""
+    import onnx
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    model = OnnxModel(onnx.load(source))
+    model.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=False)
+    model.save_model_to_file(str(path))
+
+
 def _material(name: str, folder: Path) -> Path:
     """Raw inputs, made here so that the exporting interpreter needs no further packages."""
     if name in ("dinov2", "mobilenet"):
         return models.data("resnet18", "test", SAMPLES)
     path = folder / "material" / "inputs.npz"
     path.parent.mkdir()
-    if name == "whisper":
+    if name in ("whisper", "wav2vec2"):
         np.savez(path, *datasets.speech("test")[:SAMPLES])
     else:
         np.savez(path, *inputs.texts("test", SAMPLES, 12, 40))
@@ -118,6 +136,19 @@ def _whisper(folder: Path, material: Path) -> None:
         for wave in np.load(material).values()
     ]
     _write_encoder(encoder, feeds, folder)
+
+
+def _wav2vec2(folder: Path, material: Path) -> None:
+    """From a waveform of any length to the scores of letters."""
+    import torch
+    from transformers import Wav2Vec2ForCTC
+
+    source = "facebook/wav2vec2-base-960h"
+    model = Wav2Vec2ForCTC.from_pretrained(source, attn_implementation="eager")
+    waves = (torch.from_numpy(wave) for wave in np.load(material).values())
+    feeds = [{"input_values": ((wave - wave.mean()) / wave.std())[None]} for wave in waves]
+    axes = {"input_values": {0: "batch", 1: "length"}, "logits": {0: "batch", 1: "frames"}}
+    _write(_module(model, lambda x: model(x).logits), feeds, ["logits"], axes, folder)
 
 
 def _dinov2(folder: Path, material: Path) -> None:
@@ -203,13 +234,8 @@ def _lstm(folder: Path, material: Path) -> None:
 
 
 def _fp16(folder: Path, material: Path) -> None:
-    """The sample CNN with float16 weights, activations, inputs and outputs."""
-    import onnx
-    from onnxruntime.transformers.onnx_model import OnnxModel
-
-    model = OnnxModel(onnx.load(ROOT / "sample_models" / "digits_cnn.onnx"))
-    model.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=False)
-    model.save_model_to_file(str(folder / "model.onnx"))
+    """The sample CNN in float16."""
+    to_float16(ROOT / "sample_models" / "digits_cnn.onnx", folder / "model.onnx")
     (folder / "feeds").mkdir()
     images = np.load(ROOT / "sample_models" / "digits_cnn_test.npz")["image"].astype(np.float16)
     for index in range(SAMPLES):
@@ -227,6 +253,7 @@ EXPORTS = {
 """One of each kind of model."""
 _OTHER_EXPORTS = {
     "whisper_decoder": _whisper_decoder,
+    "wav2vec2": _wav2vec2,
     "sentiment": partial(
         _text_model,
         source="distilbert/distilbert-base-uncased-finetuned-sst-2-english",

@@ -211,6 +211,26 @@ def speech(model: Path, split: str, samples: int) -> Arrays:
     }
 
 
+def recordings(split: str, count: int) -> list[Arrays]:
+    """Phrases between pauses, in Silero's frames: 64 values of context, and 512 new ones."""
+    random, streams = _random(split), []
+    for clip in datasets.speech(split)[:count]:
+        wave = np.concatenate([np.zeros(8000), clip[: 3 * datasets.SPEECH_RATE], np.zeros(8000)])
+        wave = (wave * random.uniform(0.2, 1) + random.normal(0, 0.003, wave.size)).astype("f4")
+        frames = np.lib.stride_tricks.sliding_window_view(wave, 576)[::512]
+        streams.append({"input": frames, "sr": np.array(16000)})
+    return streams
+
+
+def waveforms(split: str, samples: int) -> list[Arrays]:
+    """wav2vec2's input: one to two seconds of speech, scaled to a mean of 0 and a variance of 1."""
+    speech, random, clips = np.concatenate(datasets.speech(split)), _random(split), []
+    for start in np.arange(samples) * 2 * datasets.SPEECH_RATE:
+        wave = speech[start : start + int(random.uniform(1, 2) * datasets.SPEECH_RATE)]
+        clips.append({"input_values": ((wave - wave.mean()) / wave.std())[None]})
+    return clips
+
+
 def spectra(split: str, samples: int) -> tuple[np.ndarray, np.ndarray]:
     """GTCRN's frames of speech, clean and with noise at 5 dB. A sample is the last of 8 frames."""
     from scipy.signal import get_window, lfilter

@@ -1,7 +1,6 @@
 """SmolLM2 at 4 bits beside onnxruntime's quantizer, a merged decoder, and a streaming detector."""
 
 import json
-import os
 import tempfile
 import time
 from pathlib import Path
@@ -11,8 +10,8 @@ import onnx
 import onnxruntime as ort
 from onnx import helper
 
-from benchmarks import datasets, inputs, measure, models
-from benchmarks.cache import cached, peer_python
+from benchmarks import exports, inputs, measure, models
+from benchmarks.cache import cached, cached_feeds, peer_python
 
 WINDOW = 256
 CHARACTERS = {"calib": 56_000, "test": 19_000}
@@ -20,14 +19,8 @@ SOURCES = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "distilbert
 
 
 def decoder(name: str) -> Path:
-    """As Optimum exports it, by the interpreter $QANALYZE_OPTIMUM_PYTHON or else the peers'."""
-
-    def export(folder: Path) -> None:
-        python = os.environ.get("QANALYZE_OPTIMUM_PYTHON", peer_python())
-        words = ["export", "onnx", "-m", SOURCES[name], "--task", "text-generation-with-past"]
-        measure.run(python, "-m", "optimum.commands.optimum_cli", *words, folder)
-
-    return cached(name, export) / "model.onnx"
+    """A decoder with a key-value cache, as Optimum exports it."""
+    return exports.by_optimum(name, SOURCES[name], "text-generation-with-past") / "model.onnx"
 
 
 def text(split: str) -> Path:
@@ -154,19 +147,9 @@ def _merged(path: Path) -> None:
     onnx.save(model, path)
 
 
-def _recordings(folder: Path) -> None:
-    """Phrases between pauses, in Silero's frames: 64 values of context, and 512 new ones."""
-    folder.mkdir()
-    random = np.random.default_rng(0)
-    for number, clip in enumerate(datasets.speech("calib")[:8]):
-        wave = np.concatenate([np.zeros(8000), clip[: 3 * datasets.SPEECH_RATE], np.zeros(8000)])
-        wave = (wave * random.uniform(0.2, 1) + random.normal(0, 0.003, wave.size)).astype("f4")
-        frames = np.lib.stride_tricks.sliding_window_view(wave, 576)[::512]
-        np.savez(folder / f"{number}.npz", input=frames, sr=np.array(16000))
-
-
 def _eight_bits(work: Path):
     words = ["--tokenizer", decoder("gpt2").with_name("tokenizer.json"), "--samples", 8]
+    streams = cached_feeds("silero_streams", lambda: inputs.recordings("calib", 8))
     jobs = {
         "distilgpt2, merged": [
             cached("gpt2_merged.onnx", _merged),
@@ -175,7 +158,7 @@ def _eight_bits(work: Path):
             *words,
         ],
         "Silero VAD, over streams": [
-            *(models.silero(), "--data", cached("silero_streams", _recordings)),
+            *(models.silero(), "--data", streams),
             *("--state", "state=stateN"),
         ],
     }
