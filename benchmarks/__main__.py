@@ -2,15 +2,13 @@
 
 import argparse
 import os
-import platform
 import re
+import subprocess
 import sys
-from importlib import metadata
-from pathlib import Path
 
 from benchmarks import measure
 from benchmarks.cache import ROOT
-from qanalyze.execute.runtime import Runtime
+from benchmarks.provenance import commit, machine
 
 PAGE = ROOT / "docs" / "benchmarks.md"
 INTRODUCTION = """# Benchmarks
@@ -18,9 +16,10 @@ INTRODUCTION = """# Benchmarks
 `python -m benchmarks` writes this page, and `python -m benchmarks NAME` one section of it. Run it
 on an idle machine, from the root of a clone, after `pip install -e ".[benchmarks]"`. Models are
 downloaded or exported once, into `~/.cache/qanalyze-benchmarks` or `$QANALYZE_BENCHMARK_CACHE`. The
-peers and the exports need `nncf`, `timm`, `torch` and `transformers`, in the interpreter that
-`$QANALYZE_PEER_PYTHON` names if not in this one. Times and peak memory are those of whole
-processes, unless a section says otherwise.
+peers and the exports need `nncf`, `piper-tts`, `timm`, `torch` and `transformers`, in the
+interpreter that `$QANALYZE_PEER_PYTHON` names if not in this one. Times and peak memory are those
+of whole processes, unless a section says otherwise. Each section ends with the commit and the
+machine that it was measured on.
 
 `$QANALYZE_BENCHMARK_DATA` names a folder with samples of these public data sets. Their labels are
 the work of each set's own authors and annotators.
@@ -55,8 +54,9 @@ Hugging Face and PyPI. Calibration and test samples share no source material.
 | gtcrn | GTCRN | 320 frames of LJ Speech with generated noise, each with the float model's state | SNR against the clean speech |
 | classifier | PaddleOCR's text-direction model | rendered lines of text | none |
 
-MiniLM has that data in the default model, targets, the grade, findings, tune and the guard. In the
-other sections it runs on passages of Python's reference, padded to 128 tokens.
+MiniLM has that data in the default model, its steps, the comparison with the release, the cost of
+every command, targets, the grade, findings, tune and the guard. In the other sections it runs on
+passages of Python's reference, padded to 128 tokens.
 """  # noqa: E501
 
 SECTIONS = {
@@ -68,6 +68,47 @@ SECTIONS = {
         "The peers get a constant-folded model and all the samples. onnxruntime's quantizer has "
         "scales per channel, `reduce_range` and uint8 activations, and is dynamic for "
         "transformers; NNCF has its transformer preset for those.",
+    ),
+    "steps": (
+        "What each step gains",
+        "`quantize` on the data of [the default model](#the-default-model). Each cell has the dB "
+        "that the step gained, as `QuantizeResult.steps` reports it, and its number of changes in "
+        "brackets. A dropped step is not in the model. The last column is measured in plain "
+        "onnxruntime, on the first 32 unseen samples.",
+    ),
+    "release": (
+        "Beside release c02c003",
+        "`quantize` from the command line with no flag but `--data`, on the data of "
+        "[the default model](#the-default-model). The release comes from `git archive`, and both "
+        "run in turn with the same libraries and with numba's kernels already compiled. CPU time "
+        "includes child processes. The dB are those of the raw output on all the unseen samples, "
+        "in plain onnxruntime. The goal is at most half the CPU time, losing at most 0.3 dB.",
+    ),
+    "cost": (
+        "The cost of every command",
+        "Each command runs with its defaults, on 16 real samples unless the table of models says "
+        "otherwise. `compress` is `compress-weights --min-qsnr 30`, and `budget` is "
+        "`compress-weights --min-output-qsnr 20`. `compare`, `validate` and `bench` also get the "
+        "model of `quantize --plain`. One `Analyzer` for each model gets the calls from left to "
+        "right, so a call reuses earlier work and its memory includes what is kept. t5 is "
+        "Optimum's export, made as under [Language and streams](#language-and-streams)."
+        "\n\n- **CPU time** includes child processes. Its unit is a float run: the float model "
+        "over the same data, in an open session of plain onnxruntime on one thread."
+        "\n- **Peak memory** is the sum of the resident memory of the process and its children, "
+        "sampled every 20 ms. Its unit is the model's file."
+        "\n- **Start-up** is what the same command takes on a tiny model: imports, child "
+        "processes and timing loops of a fixed length. Every cell includes it, which is why small "
+        "models have large multiples."
+        "\n- **A cell is marked** in bold if it is over five times its command's median. As "
+        "start-up could hide a slow model by raising that median, a cell that is more than twice "
+        "the start-up is also judged with the start-up taken from it and from the median."
+        "\n- **†** is a command that refused, missed its target or crashed, and **>** one that was "
+        "stopped, by default at 120 CPU seconds or 8,000 MB. A stopped command is always marked."
+        "\n\nThe measurements are kept in `benchmarks/cost/cells.csv`, and the reasons in "
+        "`benchmarks/cost/reasons.py`. `--models`, `--commands` and `--ways` refresh some cells, "
+        "as in `python -m benchmarks cost --models t5 piper --commands tune --ways cli`. "
+        "`--jobs 2` measures two models at a time, which is quicker and less exact, and `--stored` "
+        "writes the tables without measuring.",
     ),
     "grade": (
         "The grade",
@@ -185,37 +226,39 @@ SECTIONS = {
 """By module: the heading, and the method."""
 
 
-def machine() -> str:
-    """The CPU, and the versions that decide the figures."""
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-    flags = Runtime().describe()["cpu_flags"]
-    vnni = "with" if any("vnni" in flag for flag in flags) else "without"
-    return (
-        f"{os.cpu_count()} cores of {found[1] if found else platform.processor()} "
-        f"({', '.join(flags)}; {vnni} VNNI), Python {platform.python_version()}, "
-        f"onnxruntime {metadata.version('onnxruntime')}"
-    )
+def write(name: str, tables: str, origin: str) -> None:
+    """Replace one section of the page. The others keep their figures, commits and machines."""
+    title, method = SECTIONS[name]
+    page = PAGE.read_text("utf-8") if PAGE.exists() else ""
+    bodies = dict(part.split("\n", 1) for part in page.split("\n## ")[1:])
+    bodies[title] = f"\n{method}\n\n{tables}\n\n{origin}\n"
+    titles = (title for title, _ in SECTIONS.values() if title in bodies)
+    PAGE.write_text(INTRODUCTION + "".join(f"\n## {t}\n{bodies[t]}" for t in titles), "utf-8")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(SECTIONS))
-    names = parser.parse_args().names or list(SECTIONS)
+    given, flags = parser.parse_known_args()
+    names = given.names or list(SECTIONS)
     if unknown := set(names) - SECTIONS.keys():
         parser.error(f"there is no benchmark {unknown.pop()!r}. Choose from {', '.join(SECTIONS)}.")
+    if flags and names not in (["cost"], ["release"], ["steps"]):
+        parser.error(f"{flags[0]} must follow just one name: cost, release or steps.")
     for name in names:
         print(f"Running {name}", file=sys.stderr)
-        title, method = SECTIONS[name]
-        tables = measure.run(sys.executable, "-m", f"benchmarks.{name}").stdout
-        tables = re.sub(r"(?m)^ # .*\n", "", tables).strip()  # what a vendor's library prints
-        page = PAGE.read_text("utf-8") if PAGE.exists() else ""
-        bodies = dict(part.split("\n", 1) for part in page.split("\n## ")[1:])
-        bodies[title] = (
-            f"\n{method}\n\n{tables}\n\n`python -m benchmarks {name}`, on {machine()}.\n"
-        )
-        titles = (title for title, _ in SECTIONS.values() if title in bodies)
-        PAGE.write_text(INTRODUCTION + "".join(f"\n## {t}\n{bodies[t]}" for t in titles), "utf-8")
+        if name == "cost":  # its tables give the commit and the machine of each cell
+            origin = "`python -m benchmarks cost`."
+        else:
+            words = " ".join([name, *flags])
+            origin = f"`python -m benchmarks {words}`, at commit {commit()}, on {machine()}."
+        command = [sys.executable, "-m", f"benchmarks.{name}", *flags]
+        environment = os.environ | measure.FAIR
+        done = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True)
+        if done.returncode:
+            raise SystemExit(f"{name} failed, so its section is unchanged.")
+        tables = re.sub(r"(?m)^ # .*\n", "", done.stdout)  # what a vendor's library prints
+        write(name, tables.strip(), origin)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,10 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
 
 from benchmarks.cache import ROOT
 
@@ -19,8 +21,9 @@ with open(sys.argv[1], "w") as file:
     print(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss, file=file)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
-_FAIR = {"NNCF_CI": "1", "PYTHONDONTWRITEBYTECODE": ""}
+FAIR = {"NNCF_CI": "1", "PYTHONDONTWRITEBYTECODE": ""}
 """NNCF's telemetry is off, and bytecode is cached as in an ordinary install."""
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -33,15 +36,31 @@ class Cost:
     stdout: str
 
 
-def run(*command: object, repeats: int = 1, env: Mapping[str, str] | None = None) -> Cost:
-    """Run a command in the repository's root, and return the fastest of `repeats` runs."""
+def run(
+    *command: object, repeats: int = 1, env: Mapping[str, str] | None = None, cwd: Path = ROOT
+) -> Cost:
+    """Run a command in `cwd`, and return the fastest of `repeats` runs."""
     words = [str(word) for word in command]
-    return min((_once(words, env or {}) for _ in range(repeats)), key=lambda cost: cost.seconds)
+    costs = (_once(words, env or {}, cwd) for _ in range(repeats))
+    return min(costs, key=lambda cost: cost.seconds)
 
 
 def qanalyze(*arguments: object, repeats: int = 1) -> Cost:
     """The cost of one qanalyze command."""
     return run(sys.executable, "-m", "qanalyze", *arguments, repeats=repeats)
+
+
+def warmed(measurement: Callable[[], T], root: Path = ROOT) -> T:
+    """Make a measurement, and make it again if numba compiled for the package in `root` meanwhile.
+
+    A user pays for each kernel only once, as numba keeps it on disk.
+    """
+
+    def kernels() -> dict[Path, float]:
+        return {file: file.stat().st_mtime for file in (root / "qanalyze").rglob("*.nbi")}
+
+    before, result = kernels(), measurement()
+    return result if kernels() == before else measurement()
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -53,12 +72,12 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     print()
 
 
-def _once(command: list[str], env: Mapping[str, str]) -> Cost:
+def _once(command: list[str], env: Mapping[str, str], cwd: Path) -> Cost:
     with tempfile.NamedTemporaryFile("r") as figures:
         done = subprocess.run(
             [sys.executable, "-S", "-c", _LAUNCHER, figures.name, *command],
-            cwd=ROOT,
-            env={**os.environ, **_FAIR, **env},
+            cwd=cwd,
+            env={**os.environ, **FAIR, **env},
             capture_output=True,
             text=True,
         )

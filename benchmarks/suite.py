@@ -172,9 +172,11 @@ def qsnr(
     return float(10 * np.log10(signal / noise))
 
 
-def unseen_qsnr(name: str, other: Path | bytes, runtime: Runtime = in_onnxruntime) -> float:
-    """Of the first output on the test data, without padding."""
-    samples = feeds(name, "test")
+def unseen_qsnr(
+    name: str, other: Path | bytes, runtime: Runtime = in_onnxruntime, split: str = "test"
+) -> float:
+    """The QSNR of the first output on the split "test" or "unseen", without padding."""
+    samples = feeds(name, split)
     return qsnr(samples, map(in_onnxruntime(model(name)), samples), map(runtime(other), samples))
 
 
