@@ -63,6 +63,16 @@ class Holdout:
             return data
         return self.split(data, min(data.samples // _HELD_OUT_EVERY, _MOST_HELD_OUT)).fit
 
+    def for_fitting(self, data: Dataset, most_validated: int) -> tuple[Dataset, Dataset] | None:
+        """A training part, and a validation part of a quarter or `most_validated` samples.
+
+        None if the samples are too few, or are all near-duplicates of each other.
+        """
+        if data.samples < _HELD_OUT_EVERY:
+            return None
+        split = self.split(data, min(data.samples // _HELD_OUT_EVERY, most_validated))
+        return None if split.held_out is None else (split.fit, split.held_out)
+
     def seen(self, earlier: str, *datasets: Dataset) -> str:
         """A recipe's record of the samples that it has seen, with those of `datasets` added."""
         parts = [index.checksums[rows] for index, rows in map(self.index, datasets)]

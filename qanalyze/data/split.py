@@ -85,6 +85,13 @@ def evenly_spaced(count: int, wanted: int, seed: int = 0) -> list[int]:
     return list(map(int, edges[:-1] + places))
 
 
+def at_most(data: Dataset, samples: float) -> Dataset:
+    """`data` itself if it has no more than so many samples, and else about as many of them."""
+    if data.samples <= samples:
+        return data
+    return thinned(data, max(1, int(samples * len(data) / data.samples)))
+
+
 def thinned(data: Dataset, batches: int) -> Dataset:
     """At most this many batches, from all over the data."""
     return data.subset(evenly_spaced(len(data), batches))
