@@ -106,7 +106,11 @@ def remove_node(graph: ir.Graph, node: ir.Node) -> None:
 
 
 def drop_unused(graph: ir.Graph) -> None:
-    """Remove, at any depth, the nodes and initializers that no output depends on."""
+    """Remove, at any depth, the nodes and initializers that no output depends on.
+
+    onnx-ir's RemoveUnusedNodesPass also takes unused outputs from the nodes that stay, such as the
+    last state of a GRU. That would change the models that stored recipes give.
+    """
     for node in reversed(graph):
         if any(value.uses() or value.is_graph_output() for value in node.outputs):
             for inner in subgraphs(node):

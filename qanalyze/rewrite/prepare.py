@@ -3,7 +3,12 @@
 from collections.abc import Iterable
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, ShapeInferencePass
+from onnx_ir.passes.common import (
+    InlinePass,
+    LiftSubgraphInitializersToMainGraphPass,
+    RemoveInitializersFromInputsPass,
+    ShapeInferencePass,
+)
 
 from qanalyze.errors import ModelError
 from qanalyze.execute.resuming import compute
@@ -84,15 +89,15 @@ def inline_functions(model: ir.Model) -> None:
 
 
 def lift_constants(model: ir.Model) -> None:
-    """Make every constant, at any depth, an initializer of the main graph and not an input."""
+    """Make every constant, at any depth, an initializer of the main graph and not an input.
+
+    onnx-ir's pass for Constant nodes would share their tensors with the model that this one was
+    cloned from. Saving names those tensors, so that model would grow.
+    """
     main = model.graph
     model.ir_version = max(model.ir_version, 4)
-    for value in [value for value in main.inputs if value.is_initializer()]:
-        main.inputs.remove(value)
-    for graph in list(all_graphs(main)):
-        for value in list(graph.initializers.values()) if graph is not main else ():
-            if not (value.is_graph_output() or value.is_graph_input()):
-                main.register_initializer(graph.initializers.pop(name_of(value)))
+    RemoveInitializersFromInputsPass()(model)
+    LiftSubgraphInitializersToMainGraphPass()(model)
     for node in list(all_nodes(main)):
         output = node.outputs[0] if is_op(node, "Constant", "Identity") else None
         if output is None or output.is_graph_output() or node.graph is None:
