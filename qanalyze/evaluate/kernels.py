@@ -18,6 +18,7 @@ from qanalyze.graph.names import Names
 from qanalyze.graph.operators import is_op, operator
 from qanalyze.graph.traverse import all_nodes, ancestors, input_at, name_of, values_by_name
 from qanalyze.graph.weights import constant
+from qanalyze.quant.coding import QdqReader
 from qanalyze.results.bench import DECODED_AT_LOAD, FLOAT_ACTIVATIONS, NOT_QUANTIZED, FloatNode
 from qanalyze.rewrite.branches import find_branches, inline_branches
 from qanalyze.rewrite.prepare import inline_functions
@@ -26,6 +27,7 @@ _INTEGER_KERNEL = re.compile(r"^Q|Integer|^DynamicQuantize")
 _MARK = re.compile(r"product\d+mark")
 _INT8_LEVEL = 4
 """The accuracy level at which MatMulNBits multiplies in 8 bits."""
+_decoder = QdqReader().dequantizer
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,7 @@ def _reason(node: ir.Node, kernels: Sequence[ir.Node], folded: Collection[ir.Nod
         return "only its weight is quantized, and it is decoded in every run"
     sides = operands(node)[:2]
     stored = [value.is_initializer() or value.producer() in folded for value in sides]
-    types = [_integer_type(value) for value in sides]
+    types = [found.coding.dtype if found else None for found in map(_decoder, sides)]
     if not any(t for t, is_weight in zip(types, stored, strict=True) if not is_weight):
         weight = next((v for v, is_weight in zip(sides, stored, strict=True) if is_weight), None)
         return FLOAT_ACTIVATIONS if weight is None else _of_weight(weight)
@@ -148,13 +150,14 @@ def _why_unfused(node: ir.Node, kernels: Sequence[ir.Node]) -> str:
     decoders = [_decoder(value) for value in operands(node)]
     users = node.outputs[0].consumers()
     ends = [user for user in users if user.op_type == "QuantizeLinear"]
-    if any(decoder and decoder.attributes.get_int("block_size", 0) for decoder in decoders):
+    if any(decoder and decoder.coding.block for decoder in decoders):
         return "integer kernels take no scales by block"
     if is_op(node, "MatMul") and any("Gemm" in kernel.op_type for kernel in kernels):
         return "it was fused with the Add behind it into a float Gemm. A Sum there prevents that"
-    source = decoders[0].inputs[0] if decoders[0] else None
+    first = decoders[0]
+    source = first.node.inputs[0] if first else None
     readers = [u for d in (source.consumers() if source else ()) for u in d.outputs[0].consumers()]
-    if _integer_type(operands(node)[0]) == ir.DataType.INT8 and readers[1:]:
+    if first and first.coding.dtype == ir.DataType.INT8 and readers[1:]:
         return "its input is signed and has several readers. On x86 that needs uint8"
     if is_op(node, "Conv") and any(is_op(user, "Relu", "Clip") for user in users):
         return "the activation behind it is not absorbed by a quantizer that clamps at zero"
@@ -164,19 +167,3 @@ def _why_unfused(node: ir.Node, kernels: Sequence[ir.Node]) -> str:
     if is_op(node, "Gemm") and bias is not None and _decoder(bias) is None:
         return "its bias is float, and QGemm needs int32"
     return "its quantizers do not form a pattern that the runtime fuses"
-
-
-def _decoder(value: ir.Value) -> ir.Node | None:
-    """The DequantizeLinear that a value comes from, perhaps through nodes that only move it."""
-    node = value.producer()
-    while node is not None and operator(node).keeps_scale and (source := node.inputs[0]):
-        node = source.producer()
-    return node if node is not None and node.op_type == "DequantizeLinear" else None
-
-
-def _integer_type(value: ir.Value) -> ir.DataType | None:
-    if (decoder := _decoder(value)) is None:
-        return None
-    arrays = (constant(input_at(decoder, index)) for index in (0, 2))
-    known = (ir.DataType.from_numpy(array.dtype) for array in arrays if array is not None)
-    return next(known, ir.DataType.UINT8)

@@ -120,6 +120,11 @@ def is_op(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and node.domain in ("", "ai.onnx") and node.op_type in op_types
 
 
+def is_known(node: ir.Node | None, *op_types: str) -> bool:
+    """Whether `node` is one of these operators, from ONNX or from onnxruntime's own domain."""
+    return node is not None and node.domain in _KNOWN_DOMAINS and node.op_type in op_types
+
+
 def multiplies(node: ir.Node) -> bool:
     """Whether a node is a Conv, ConvTranspose, Gemm or MatMul."""
     return role(node) in (Role.CONVOLUTION, Role.PRODUCT)

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from qanalyze.graph.operators import Role, is_op, role
-from qanalyze.graph.traverse import input_at, name_of, writes
+from qanalyze.graph.operators import is_known, is_op
+from qanalyze.graph.traverse import input_at, writes
 from qanalyze.matching.constants import Constants
-from qanalyze.matching.forms import is_known
-from qanalyze.matching.steps import DYNAMIC, Coding
+from qanalyze.quant.coding import DYNAMIC, QDQ, Coding, QdqReader
 
 _ONE = np.ones((), np.float32)
 
@@ -26,22 +25,17 @@ class Conversion:
     """Whether the result is stored numbers or real ones. None when that does not change."""
 
 
-class Conversions:
+class Conversions(QdqReader):
     """Recognises conversions in one graph."""
 
     def __init__(self, constants: Constants, dtypes: Mapping[str, ir.DataType]) -> None:
-        self._constants, self._dtypes = constants, dtypes
+        super().__init__(constants.find, dtypes)
+        self._constants = constants
 
     def at(self, node: ir.Node) -> Conversion | None:
         """The conversion that starts at `node`, if one does."""
-        if is_known(node, "QuantizeLinear", "DequantizeLinear"):
-            encodes = node.op_type == "QuantizeLinear"
-            stored = node.outputs[0] if encodes else node.inputs[0]
-            axis, block = (
-                node.attributes.get_int(*key) for key in (("axis", 1), ("block_size", 0))
-            )
-            coding = self.coding(stored, input_at(node, 1), input_at(node, 2), axis, block)
-            return Conversion((node,), coding, encodes)
+        if is_known(node, *QDQ):
+            return Conversion((node,), self.coding_of(node), node.op_type == "QuantizeLinear")
         if is_op(node, "DynamicQuantizeLinear"):
             return Conversion((node,), DYNAMIC, True)
         if is_op(node, "Identity") or (is_op(node, "Dropout") and len(writes(node)) == 1):
@@ -59,32 +53,6 @@ class Conversions:
             return None
         alike = all(other and _same(first, other) for other in rest)
         return first.nodes[-1].outputs[0] if alike else None
-
-    def coding(
-        self,
-        stored: ir.Value | None,
-        scale: ir.Value | None,
-        zero_point: ir.Value | None,
-        axis: int = 1,
-        block: int = 0,
-    ) -> Coding:
-        """The coding that these parameters give to the numbers in `stored`."""
-        dtype = self.dtype(zero_point) or self.dtype(stored) or ir.DataType.UINT8
-        fixed = self._constants.find
-        return Coding(dtype, fixed(scale), fixed(zero_point), axis, block)
-
-    def dtype(self, value: ir.Value | None) -> ir.DataType | None:
-        """A value's element type, also where a run cannot return it."""
-        if value is None:
-            return None
-        if value.const_value is not None:
-            return value.const_value.dtype
-        node = value.producer()
-        if node and (to := node.attributes.get_int("to", node.attributes.get_int("output_dtype"))):
-            return ir.DataType(to)
-        if node and value in self._constants and role(node) in (Role.RESHAPE, Role.MOVE):
-            return self.dtype(node.inputs[0])
-        return self._dtypes.get(name_of(value))
 
     def _cast(self, node: ir.Node) -> Conversion | None:
         before, after = self.dtype(node.inputs[0]), self.dtype(node.outputs[0])
@@ -137,8 +105,8 @@ class Conversions:
         low, high = (self._constants.find(input_at(node, index)) for index in (1, 2))
         if low is None or high is None or not (after and is_known(after, "QuantizeLinear")):
             return None
-        coding = (self.at(after) or Conversion(())).coding
-        if coding is None or coding.scale is None or coding.scale.size != 1:
+        coding = self.coding_of(after)
+        if coding.scale is None or coding.scale.size != 1:
             return None
         zero = 0 if coding.zero_point is None else int(coding.zero_point.item())
         with np.errstate(all="ignore"):

@@ -9,9 +9,10 @@ from qanalyze.graph.names import Names
 from qanalyze.graph.operators import is_op
 from qanalyze.graph.traverse import name_of, values_by_name
 from qanalyze.graph.weights import FLOAT_TYPES, add_constant
-from qanalyze.matching.steps import Coding, Operand, Tensor
+from qanalyze.matching.steps import Operand, Tensor
 from qanalyze.matching.structure import Pair
 from qanalyze.matching.view import View
+from qanalyze.quant.coding import Coding
 from qanalyze.rewrite.local import LocalPath, add_local_path
 
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from qanalyze.graph.operators import is_known
+
 Slot = tuple[int, int | None, int | None]
 """Where a node keeps an operand, its scale and its zero point."""
 
@@ -65,15 +67,6 @@ _FORMS: dict[str, OperatorForm] = {
     "FusedConv": OperatorForm("Conv", _plain(0, 1, 2, 3)),
     "FusedGemm": OperatorForm("Gemm", _plain(0, 1, 2)),
 }
-
-
-def is_known(node: ir.Node | None, *op_types: str) -> bool:
-    """Whether `node` is one of these operators, from ONNX or from onnxruntime's own domain."""
-    return (
-        node is not None
-        and node.op_type in op_types
-        and node.domain in ("", "ai.onnx", "com.microsoft")
-    )
 
 
 def form_of(node: ir.Node) -> OperatorForm:

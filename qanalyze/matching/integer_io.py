@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from qanalyze.graph.operators import operator
+from qanalyze.graph.operators import is_known, operator
 from qanalyze.graph.traverse import input_at
-from qanalyze.matching.forms import form_of, is_known
+from qanalyze.matching.forms import form_of
 
 Parameters = list[ir.Value]
 """A constant scale, and the zero point if there is one."""

@@ -3,90 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from qanalyze.graph.operators import Role, is_op, role
-from qanalyze.metrics.figures import Array
+from qanalyze.quant.coding import Coding
 
 Shape = tuple[int, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Coding:
-    """How a file turns stored numbers into real ones: (stored − zero_point) × scale."""
-
-    dtype: ir.DataType
-    scale: Array | None
-    """None when the model works it out at run time."""
-    zero_point: Array | None = None
-    axis: int = 1
-    block: int = 0
-    levels: tuple[int, int] | None = None
-    """The lowest and highest integer in use, where a Clip narrows the type's range."""
-
-    def decode(self, stored: Array) -> Array:
-        """The real values, for one scale or one a channel."""
-        # Widen first: in int8, subtracting the zero point would wrap.
-        real: Array = stored.astype(np.float64 if stored.itemsize > 2 else np.float32)
-        if self.zero_point is not None:
-            real -= self._spread(self.zero_point, real)
-        if self.scale is not None:
-            real *= self._spread(self.scale, real)
-        return real.astype(np.float32, copy=False)
-
-    @property
-    def is_half(self) -> bool:
-        """Whether it is a 16-bit float type, which a whole model can compute in."""
-        return self.dtype.is_floating_point() and self.dtype.bitwidth == 16
-
-    @property
-    def ends(self) -> tuple[int, int]:
-        """The lowest and highest stored integer."""
-        return self.levels or (int(self.dtype.min), int(self.dtype.max))
-
-    def equals(self, other: Coding) -> bool:
-        """Whether both put values on the same grid, or both work theirs out at run time."""
-        if (self.dtype, self.levels) != (other.dtype, other.levels):
-            return False
-        if self.scale is None or other.scale is None:
-            return self.scale is other.scale
-        zero, other_zero = (0 if c.zero_point is None else c.zero_point for c in (self, other))
-        return self.scale.tobytes() == other.scale.tobytes() and bool(np.all(zero == other_zero))
-
-    def span(self) -> tuple[float, float] | None:
-        """The lowest and highest real value, for a fixed grid of integers."""
-        if self.scale is None or not self.dtype.is_integer():
-            return None
-        zero = 0 if self.zero_point is None else self.zero_point.astype(np.float64)
-        with np.errstate(invalid="ignore", over="ignore"):
-            low, high = ((end - zero) * self.scale for end in self.ends)
-        return float(np.min(low)), float(np.max(high))
-
-    def transposed(self, order: Sequence[int] = (1, 0)) -> Coding:
-        """The same coding for a tensor whose axes were put in this order."""
-        scale, zero_point = (
-            part.transpose(order) if part is not None and part.ndim == len(order) else part
-            for part in (self.scale, self.zero_point)
-        )
-        axis = list(order).index(self.axis % len(order))
-        return replace(self, scale=scale, zero_point=zero_point, axis=axis)
-
-    def _spread(self, parameter: Array, real: Array) -> Array:
-        values = parameter.astype(real.dtype)
-        if values.size == 1:
-            return values.reshape(())
-        if values.ndim > 1:
-            return values
-        return values.reshape(-1, *[1] * (real.ndim - 1 - self.axis % real.ndim))
-
-
-DYNAMIC = Coding(ir.DataType.UINT8, None)
-"""What DynamicQuantizeLinear does."""
 
 
 @dataclass(eq=False)

@@ -6,13 +6,14 @@ import numpy as np
 import onnx_ir as ir
 
 from qanalyze.execute.resuming import compute
-from qanalyze.graph.operators import Role, is_op, role
+from qanalyze.graph.operators import Role, is_known, is_op, role
 from qanalyze.graph.traverse import input_at, name_of
 from qanalyze.graph.weight_layout import WeightLayout, weight_axes
-from qanalyze.matching.forms import form_of, is_known
-from qanalyze.matching.steps import Coding, Operand, Step
+from qanalyze.matching.forms import form_of
+from qanalyze.matching.steps import Operand, Step
 from qanalyze.matching.view import View
 from qanalyze.metrics.figures import Array
+from qanalyze.quant.coding import Coding
 
 
 def real_constant(view: View, operand: Operand | None) -> Array | None:

@@ -12,8 +12,9 @@ from qanalyze.graph.weight_layout import weight_axes
 from qanalyze.matching.constants import Constants
 from qanalyze.matching.conversions import Conversions
 from qanalyze.matching.forms import OperatorForm, Slot, form_of
-from qanalyze.matching.steps import DYNAMIC, Coding, Operand, Step, Tensor
+from qanalyze.matching.steps import Operand, Step, Tensor
 from qanalyze.matching.trace import GraphTrace
+from qanalyze.quant.coding import DYNAMIC, Coding
 
 _BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 _PASS_INTEGERS = ("Relu", "Clip", "Where", "Max", "Min", "GatherElements", "GatherND")

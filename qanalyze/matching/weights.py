@@ -9,9 +9,10 @@ import numpy as np
 from qanalyze.graph.weight_layout import weight_axes
 from qanalyze.matching import stored
 from qanalyze.matching.nodes import family
-from qanalyze.matching.steps import Coding, Step
+from qanalyze.matching.steps import Step
 from qanalyze.matching.structure import Alignment
 from qanalyze.metrics.figures import Array
+from qanalyze.quant.coding import Coding
 
 
 @dataclass(frozen=True)

@@ -8,44 +8,40 @@ import onnx_ir as ir
 
 from qanalyze.graph.dependence import constant_nodes, sources_by_value
 from qanalyze.graph.operators import bias_index, is_op, multiplies, quantized_inputs
-from qanalyze.graph.traverse import all_nodes, input_at, writes
+from qanalyze.graph.traverse import all_nodes, input_at, values_by_name, writes
 from qanalyze.graph.weights import constant
 from qanalyze.metrics.figures import Array
+from qanalyze.quant.coding import QDQ, Coding, QdqReader
 from qanalyze.recipes.formats import FLOAT_TYPES
 from qanalyze.rewrite.lowering import drop_identities
 from qanalyze.rewrite.prepare import infer_shapes, inline_functions
 
-CODERS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
+CODERS = (*QDQ, "DynamicQuantizeLinear")
 _FLOAT_NAMES = {kind.dtype: name for name, kind in FLOAT_TYPES.items()}
 
 
-@dataclass(frozen=True, eq=False)
-class StoredGrid:
-    """What one QuantizeLinear or DequantizeLinear says."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StoredGrid(Coding):
+    """The coding of one QuantizeLinear or DequantizeLinear, with the weight that it stores."""
 
     node: ir.Node
     type: str
-    scale: Array | None
-    """None if it is computed at run time."""
-    zero_point: Array
+    """The name that a target has for its type."""
     codes: Array | None
-    """Those of a weight that is stored as integers."""
+    """The integers of a weight that is stored as such."""
     shape: tuple[int, ...] | None
-    """That of a weight. None for an activation."""
+    """The shape of a weight. None for an activation."""
 
     @property
-    def block_size(self) -> int:
-        return self.node.attributes.get_int("block_size", 0)
+    def offset(self) -> Array:
+        """The zero point as floats, and 0 where the node has none."""
+        return np.zeros(1) if self.zero_point is None else self.zero_point.astype(np.float64)
 
-    @property
-    def is_single(self) -> bool:
-        """Whether it has one scale."""
-        return self.scale is None or self.scale.size == 1
-
-    def equals(self, other: "StoredGrid") -> bool:
+    def is_close_to(self, other: "StoredGrid") -> bool:
+        """Whether both have one scale and one zero point, which agree but for float rounding."""
         if self.scale is None or other.scale is None or not (self.is_single and other.is_single):
             return False
-        same_zero = self.zero_point.ravel()[0] == other.zero_point.ravel()[0]
+        same_zero = self.offset.ravel()[0] == other.offset.ravel()[0]
         return bool(same_zero and np.allclose(self.scale, other.scale, rtol=1e-6, atol=0))
 
 
@@ -81,6 +77,8 @@ class QdqGraph:
         inline_functions(model)
         drop_identities(model.graph)
         infer_shapes(model)
+        dtypes = {name: v.dtype for name, v in values_by_name(model.graph).items() if v.dtype}
+        self._reader = QdqReader(dtypes=dtypes)
         self._fixed = constant_nodes(all_nodes(model.graph))
         sources = sources_by_value(model.graph)
         top = (node for node in model.graph if any(value in sources for value in node.outputs))
@@ -100,22 +98,20 @@ class QdqGraph:
             bias = {} if at is None or (value := input_at(node, at)) is None else {at: value}
             yield QdqOperator(
                 node,
-                {i: self._read(value) for i, value in quantized_inputs(node) if _is_float(value)},
+                {i: self._read(v) for i, v in quantized_inputs(node) if self._is_float(v)},
                 {i: self._read(value) for i, value in bias.items()},
                 [
                     grid
-                    for value in filter(_is_float, writes(last))
+                    for value in filter(self._is_float, writes(last))
                     for grid in self._written(value)
                 ],
             )
 
     def _read(self, value: ir.Value) -> StoredGrid | None:
-        node = value.producer()
-        while (
-            node in self._fixed and is_op(node, "Reshape", "Transpose") and node and node.inputs[0]
-        ):
-            node = node.inputs[0].producer()
-        return self._grid(node) if node and node.op_type == "DequantizeLinear" else None
+        decoder = self._reader.dequantizer(
+            value, lambda node: node in self._fixed and is_op(node, "Reshape", "Transpose")
+        )
+        return None if decoder is None else self._grid(decoder.node)
 
     def _written(self, value: ir.Value) -> list[StoredGrid | None]:
         users = [user for user in value.consumers() if not is_op(user, "Shape", "Size")]
@@ -123,27 +119,21 @@ class QdqGraph:
         return [*grids, *[None] * value.is_graph_output()]
 
     def _grid(self, node: ir.Node) -> StoredGrid:
-        decodes = node.op_type == "DequantizeLinear"
-        stored = node.inputs[0] if decodes else node.outputs[0]
-        maker = None if stored is None else stored.producer()
-        codes, zero_point = constant(stored), constant(input_at(node, 2))
+        coding = self._reader.coding_of(node)
+        stored = node.inputs[0] if node.op_type == "DequantizeLinear" else node.outputs[0]
+        maker, codes = None if stored is None else stored.producer(), constant(stored)
         unrounded = constant(maker.inputs[0]) if maker and maker.op_type in CODERS else None
-        known = (ir.DataType.from_numpy(a.dtype) for a in (codes, zero_point) if a is not None)
-        dtype = next(known, None) or (stored and stored.dtype) or ir.DataType.UINT8
-        weight = codes if codes is not None else unrounded
-        is_dynamic = is_op(maker, "DynamicQuantizeLinear")
+        weight = unrounded if codes is None else codes
+        name = _FLOAT_NAMES.get(coding.dtype, coding.dtype.name.lower())
         return StoredGrid(
-            node,
-            "dynamic" if is_dynamic else _FLOAT_NAMES.get(dtype, dtype.name.lower()),
-            constant(node.inputs[1]),
-            np.zeros(1) if zero_point is None else zero_point.astype(np.float64),
-            codes,
-            None if weight is None else weight.shape,
+            **vars(coding),
+            node=node,
+            type="dynamic" if is_op(maker, "DynamicQuantizeLinear") else name,
+            codes=codes,
+            shape=None if weight is None else weight.shape,
         )
 
-
-def _is_float(value: ir.Value) -> bool:
-    """Where inference has lost the type, as behind another domain's operator, it counts as one."""
-    array = constant(value)
-    dtype = value.dtype if array is None else ir.DataType.from_numpy(array.dtype)
-    return dtype is None or dtype.is_floating_point()
+    def _is_float(self, value: ir.Value) -> bool:
+        """A value counts as one where inference has lost its type, as after a custom operator."""
+        dtype = self._reader.dtype(value)
+        return dtype is None or dtype.is_floating_point()

@@ -19,13 +19,14 @@ from qanalyze.graph.traverse import name_of
 from qanalyze.graph.weight_layout import weight_axes
 from qanalyze.graph.weights import constant
 from qanalyze.metrics.figures import Array
+from qanalyze.quant.coding import QDQ
 from qanalyze.quant.qdq import QdqGraph, QdqOperator, StoredGrid
 from qanalyze.quant.saturation import PAIR_LIMIT, pair_peaks
 from qanalyze.recipes.targets import Target
 from qanalyze.results.check import Violation
 
 Faults = Iterator[tuple[ir.Node | str, str]]
-_NO_WORK = ("QuantizeLinear", "DequantizeLinear", "Identity", "Shape", "Size")
+_NO_WORK = (*QDQ, "Identity", "Shape", "Size")
 
 
 def _unknown_operators(graph: QdqGraph, target: Target) -> Faults:
@@ -92,22 +93,23 @@ def _mixed_types(graph: QdqGraph, target: Target) -> Faults:
 
 def _zero_points(graph: QdqGraph, target: Target) -> Faults:
     for op in graph.operators:
-        if target.symmetric_activations and any(g.zero_point.any() for g in op.activations):
+        if target.symmetric_activations and any(g.offset.any() for g in op.activations):
             yield op.node, "an activation's zero point is not 0"
         signed = (grid for grid in op.weights.values() if not grid.type.startswith("u"))
-        if target.symmetric_weights and any(grid.zero_point.any() for grid in signed):
+        if target.symmetric_weights and any(grid.offset.any() for grid in signed):
             yield op.node, "a weight's zero point is not 0"
 
 
 def _scales(graph: QdqGraph, target: Target) -> Faults:
     for op, grid in _grids(graph):
+        least_scale = target.least_range / 2**grid.dtype.bitwidth
         if grid.scale is None:
             if target.only_qdq and grid.type != "dynamic":
                 yield op.node, "a scale is not a constant"
         elif not ((scale := grid.scale.astype(np.float64)) > 0).all() or np.isinf(scale).any():
             if target.only_qdq or not (np.isfinite(scale) & (scale != 0)).all():
                 yield op.node, "a scale is not positive and finite"
-        elif "int" in grid.type and (scale * 2 ** _bits(grid) < 0.99 * target.least_range).any():
+        elif "int" in grid.type and (scale < 0.99 * least_scale).any():
             yield op.node, f"a range is narrower than {target.least_range:g}"
 
 
@@ -128,13 +130,13 @@ def _granularity(graph: QdqGraph, target: Target) -> Faults:
 
 def _of_scales(node: ir.Node, index: int, grid: StoredGrid, target: Target) -> str | None:
     shape = grid.shape or ()
-    axis = grid.node.attributes.get_int("axis", 1) % len(shape)
-    if grid.block_size:
+    axis = grid.axis % len(shape)
+    if grid.block:
         if target.block_sizes is None:
             return None
-        if grid.block_size not in target.block_sizes:
-            return f"a weight has blocks of {grid.block_size}"
-        return "a weight's last block is short" if shape[axis] % grid.block_size else None
+        if grid.block not in target.block_sizes:
+            return f"a weight has blocks of {grid.block}"
+        return "a weight's last block is short" if shape[axis] % grid.block else None
     if target.per_channel is not None and node.op_type not in target.per_channel:
         return f"the weight of a {node.op_type} has more than one scale"
     is_direct = grid.node.outputs[0] is node.inputs[index] and multiplies(node)
@@ -146,7 +148,7 @@ def _of_scales(node: ir.Node, index: int, grid: StoredGrid, target: Target) -> s
 def _weight_range(graph: QdqGraph, target: Target) -> Faults:
     for op in graph.operators if target.narrow_weights else ():
         for grid in (grid for grid in op.weights.values() if grid.type.startswith("int")):
-            lowest = -(2 ** (_bits(grid) - 1))
+            lowest = -(2 ** (grid.dtype.bitwidth - 1))
             if grid.codes is not None and (grid.codes.astype(np.int32) == lowest).any():
                 yield op.node, f"a weight holds {lowest}"
 
@@ -157,7 +159,7 @@ def _biases(graph: QdqGraph, target: Target) -> Faults:
         if target.bias == "float" and bias is not None:
             yield op.node, "a bias is quantized, and must be float"
         elif target.bias == "int32" and x and w and x.scale is not None and w.scale is not None:
-            if bias is None or bias.type != "int32" or bias.scale is None or bias.zero_point.any():
+            if bias is None or bias.type != "int32" or bias.scale is None or bias.offset.any():
                 yield op.node, "a bias is not int32 with the zero point 0"
             elif x.is_single and not _repeats(bias.scale, x.scale.item() * w.scale):
                 yield op.node, "a bias's scale is not the input's times the weight's"
@@ -171,7 +173,7 @@ def _repeats(scales: Array, wanted: Array) -> bool:
 def _shared_grids(graph: QdqGraph, target: Target) -> Faults:
     operators = _on_chip(graph, target) if target.placement == "everything" else graph.operators
     for op in (op for op in operators if op.node.op_type in target.shared_grid):
-        if not all(grid.equals(op.activations[0]) for grid in op.activations[1:]):
+        if not all(grid.is_close_to(op.activations[0]) for grid in op.activations[1:]):
             yield op.node, "its inputs and outputs differ in scale or zero point"
 
 
@@ -181,7 +183,7 @@ def _fixed_grids(graph: QdqGraph, target: Target) -> Faults:
             if wanted := target.fixed_grids.get(op.node.op_type, {}).get(grid.type):
                 scale, zero_point = wanted
                 same = grid.scale is not None and np.allclose(grid.scale, scale, 1e-4, 0)
-                if not (same and (grid.zero_point == zero_point).all()):
+                if not (same and (grid.offset == zero_point).all()):
                     needs = f"the scale 1/{1 / scale:g} and the zero point {zero_point}"
                     yield op.node, f"the output of a {op.node.op_type} needs {needs}"
 
@@ -192,7 +194,7 @@ def saturating(graph: QdqGraph, target: Target) -> Iterator[tuple[ir.Node, str]]
         op.node: grid.codes
         for op in graph.operators
         if (x := op.inputs.get(0)) and x.type in ("uint8", "int8", "dynamic") and x.shape is None
-        if multiplies(op.node) and (grid := op.weights.get(1)) and not grid.block_size
+        if multiplies(op.node) and (grid := op.weights.get(1)) and not grid.block
     }
     integer = (n for n in graph.nodes if role(n) is Role.QUANTIZED and n.op_type in MATRIX_WORK)
     weights |= {node: constant(operands(node)[1]) for node in integer}
@@ -222,10 +224,6 @@ def _grids(graph: QdqGraph) -> Iterator[tuple[QdqOperator, StoredGrid]]:
     return (
         (op, grid) for op in graph.operators for grid in (*op.weights.values(), *op.activations)
     )
-
-
-def _bits(grid: StoredGrid) -> int:
-    return int(grid.type.rpartition("int")[2])
 
 
 def _either(types: list[str]) -> str:

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from qanalyze.execute.runtime import Runtime
-from qanalyze.graph.operators import OPERATORS, Role, is_op, operator, role
+from qanalyze.graph.operators import OPERATORS, Role, is_known, is_op, role
 from qanalyze.graph.traverse import input_at
 from qanalyze.matching.constants import Constants
 from qanalyze.matching.conversions import Conversions
-from qanalyze.matching.forms import Slot, form_of, is_known
+from qanalyze.matching.forms import Slot, form_of
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.products import Product, Span
+from qanalyze.quant.coding import QDQ, Coding, only_moves
 
 _PRODUCTS = [op for op, row in OPERATORS.items() if row.role in (Role.CONVOLUTION, Role.PRODUCT)]
-_CODERS = ("QuantizeLinear", "DequantizeLinear")
 _BYTE: Span = (0, 255)
 
 
@@ -90,14 +90,10 @@ class ProductFinder:
         if bias is None:
             return self._with_added_bias(replace(found, bias_gain=1 / alpha), nodes)
         found = replace(found, bias=bias, bias_gain=node.attributes.get_float("beta", 1.0) / alpha)
-        source = _uncast(bias).producer()
-        if source and is_known(source, "DequantizeLinear") and self._is_wide(source):
-            return replace(found, bias=source.inputs[0], bias_scale=source.inputs[1])
+        decoder = self._conversions.dequantizer(bias, lambda node: is_op(node, "Cast"))
+        if decoder and decoder.coding.dtype == ir.DataType.INT32:  # which float32 cannot hold
+            return replace(found, bias=decoder.node.inputs[0], bias_scale=decoder.node.inputs[1])
         return found
-
-    def _is_wide(self, decoder: ir.Node) -> bool:
-        """Whether it reads int32, which has no zero point and which float32 cannot hold."""
-        return self._conversions.dtype(decoder.inputs[0]) == ir.DataType.INT32
 
     def _trace(self, value: ir.Value, others: Collection[ir.Value]) -> list[ir.Node]:
         """The product, then the nodes from there to `value`. Empty if there is none."""
@@ -107,7 +103,7 @@ class ProductFinder:
         if form_of(node).op in _PRODUCTS:
             return [node]
         passes = role(node) in (Role.ELEMENTWISE, Role.RESHAPE) or is_known(
-            node, *_CODERS, "BatchNormalization", "QLinearAdd", "QLinearMul"
+            node, *QDQ, "BatchNormalization", "QLinearAdd", "QLinearMul"
         )
         for source in node.inputs if passes else ():
             if source and source not in others and (nodes := self._trace(source, others)):
@@ -142,35 +138,27 @@ class ProductFinder:
 
     def _decoded(self, value: ir.Value) -> IntegerOperand | None:
         """A float operand that comes from a DequantizeLinear, by way of moves at most."""
-        moves, node = [], value.producer()
-        while node is not None and (operator(node).keeps_scale or is_op(node, "Cast")):
-            moves.append(node)
-            node = node.inputs[0].producer() if node.inputs[0] else None
-        if node is None or not is_known(node, "DequantizeLinear"):
+        decoder = self._conversions.dequantizer(value, lambda n: only_moves(n) or is_op(n, "Cast"))
+        if decoder is None or not decoder.coding.dtype.is_integer():
             return None
-        codes, scale, zero_point = (input_at(node, index) for index in range(3))
-        assert codes is not None
-        dtype = self._conversions.dtype(zero_point) or self._conversions.dtype(codes)
-        if dtype is not None and not dtype.is_integer():
-            return None
-        scales = self._constants.find(scale)
-        limits = self._limits(codes, dtype or ir.DataType.UINT8)
-        constant = value in self._constants
+        coding, constant = decoder.coding, value in self._constants
+        codes, scale, zero_point = (input_at(decoder.node, index) for index in range(3))
+        limits = self._narrowed(codes, coding).ends
         found = IntegerOperand(
-            value, scale, zero_point, limits, constant, True, dynamic=scales is None
+            value, scale, zero_point, limits, constant, True, dynamic=coding.scale is None
         )
-        if scales is None or scales.size == 1:
+        if coding.is_single:
             return found
-        if node.attributes.get_int("block_size", 0):
+        if coding.block:
             problem = "each block of its weights has a sum of its own"
-        elif (axis := self._moved_axis(node.attributes.get_int("axis", 1), moves)) is None:
+        elif (axis := self._moved_axis(coding.axis, decoder.moves)) is None:
             problem = "its scales for each channel are reshaped on the way to it"
         else:
             return replace(found, axis=axis)
         return replace(found, problem=problem) if constant else None
 
     def _moved_axis(self, axis: int, moves: list[ir.Node]) -> int | None:
-        for node in reversed(moves):
+        for node in moves:
             if is_op(node, "Transpose"):
                 order = list(node.attributes.get_ints("perm") or ())
                 axis = order.index(axis % len(order)) if order else -1 - axis
@@ -183,15 +171,13 @@ class ProductFinder:
         same = before is not None and after is not None and before.shape == after.shape
         return same and role(node) is Role.RESHAPE
 
-    def _limits(self, codes: ir.Value, dtype: ir.DataType) -> Span:
-        """The range of the type, or the narrower one that a Clip ahead of the quantizer sets."""
-        encoder = codes.producer()
+    def _narrowed(self, codes: ir.Value | None, coding: Coding) -> Coding:
+        """`coding`, or the one of fewer levels that a Clip before the quantizer gives."""
+        encoder = None if codes is None else codes.producer()
         source = None if encoder is None else input_at(encoder, 0)
         clip = None if source is None else source.producer()
         narrowed = self._conversions.at(clip) if clip and is_op(clip, "Clip") else None
-        if narrowed and narrowed.coding:
-            return narrowed.coding.ends
-        return int(dtype.min), int(dtype.max)
+        return narrowed.coding if narrowed and narrowed.coding else coding
 
 
 def _uncast(value: ir.Value) -> ir.Value:

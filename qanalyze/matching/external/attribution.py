@@ -10,9 +10,10 @@ from qanalyze.graph.operators import Role, operator
 from qanalyze.graph.traverse import subgraphs
 from qanalyze.matching import stored
 from qanalyze.matching.external.rows import MatchedRow
-from qanalyze.matching.steps import Coding, Operand, Step, Tensor
+from qanalyze.matching.steps import Operand, Step, Tensor
 from qanalyze.matching.structure import Alignment
 from qanalyze.metrics.figures import Array
+from qanalyze.quant.coding import Coding
 
 _ACTIVATIONS = ("Relu", "Clip")
 

@@ -21,8 +21,9 @@ from qanalyze.matching.external.recipe import RecipeWriter
 from qanalyze.matching.external.rows import MatchedRow, find_rows
 from qanalyze.matching.external.unreached import unreached_weights
 from qanalyze.matching.external.weights import CODEBOOK, Weights, compare_weights
-from qanalyze.matching.steps import Coding, Step
+from qanalyze.matching.steps import Step
 from qanalyze.matching.view import View
+from qanalyze.quant.coding import Coding
 from qanalyze.recipes.formats import FLOAT
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.results.stats import Coverage

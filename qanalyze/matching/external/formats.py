@@ -1,9 +1,11 @@
 """Another tool's scales and types, as qanalyze's own formats and grids."""
 
+from typing import Literal
+
 import numpy as np
 
-from qanalyze.matching.steps import Coding
 from qanalyze.metrics.figures import Array
+from qanalyze.quant.coding import Coding
 from qanalyze.quant.grid import Grid
 from qanalyze.recipes.formats import FLOAT_TYPES, LEAST_BITS, MOST_BITS, Format
 
@@ -37,15 +39,15 @@ def weight_grid(coding: Coding, rank: int) -> Grid | None:
 
 def format_of(coding: Coding) -> Format | None:
     """The format that a coding has, if qanalyze knows it."""
-    single = coding.scale is None or coding.scale.size == 1
+    per: Literal["tensor", "channel"] = "tensor" if coding.is_single else "channel"
     if coding.dtype in _FLOAT_NAMES:
-        return Format(_FLOAT_NAMES[coding.dtype], per="tensor" if single else "channel")  # type: ignore[arg-type]
+        return Format(_FLOAT_NAMES[coding.dtype], per=per)  # type: ignore[arg-type]
     if not coding.dtype.is_integer() or not LEAST_BITS <= _bits(coding) <= MOST_BITS:
         return None
     return Format(
         bits=_bits(coding),
         symmetric=not _signed_zero(coding).any(),
-        per="block" if coding.block else "tensor" if single else "channel",
+        per="block" if coding.block else per,
         block_size=coding.block or None,
         pow2=coding.scale is not None and _is_pow2(coding),
     )

@@ -16,10 +16,11 @@ from qanalyze.matching.external.attribution import MatchedQuantizers
 from qanalyze.matching.external.formats import activation_grid
 from qanalyze.matching.external.rows import MatchedRow
 from qanalyze.matching.external.weights import Stored, Weights
-from qanalyze.matching.steps import Coding, Step, Tensor
+from qanalyze.matching.steps import Step, Tensor
 from qanalyze.matching.view import View
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.adjust import apply_adjustments, folding_path, scalable_layout
+from qanalyze.quant.coding import Coding
 from qanalyze.quant.grid import Grid
 from qanalyze.quant.weights import weight_use
 from qanalyze.recipes.formats import FLOAT, Format
