@@ -6,7 +6,6 @@ import onnx_ir as ir
 from onnx_ir.passes.common import (
     InlinePass,
     LiftSubgraphInitializersToMainGraphPass,
-    RemoveInitializersFromInputsPass,
     ShapeInferencePass,
 )
 
@@ -96,7 +95,8 @@ def lift_constants(model: ir.Model) -> None:
     """
     main = model.graph
     model.ir_version = max(model.ir_version, 4)
-    RemoveInitializersFromInputsPass()(model)
+    for value in [value for value in main.inputs if value.is_initializer()]:
+        main.inputs.remove(value)
     LiftSubgraphInitializersToMainGraphPass()(model)
     for node in list(all_nodes(main)):
         output = node.outputs[0] if is_op(node, "Constant", "Identity") else None
