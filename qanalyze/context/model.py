@@ -13,18 +13,15 @@ import onnx_ir as ir
 from qanalyze.context.cache import Cache, is_one_shot
 from qanalyze.context.holdout import Holdout
 from qanalyze.context.language import LanguageModel, find_caches, find_language_model
-from qanalyze.context.normalisation import CONFIG_FILES, infer_normalisation
+from qanalyze.context.opening import DataOpener
 from qanalyze.context.shapes import fixed_shapes
-from qanalyze.data import DataOptions, Dataset, DataSource, open_data
-from qanalyze.data.hooks import ModelHooks
+from qanalyze.data import DataOptions, Dataset, DataSource
 from qanalyze.data.inputs import resolve_inputs
-from qanalyze.data.normalisation import Inferred, TrialImages
 from qanalyze.data.synthetic import is_cache
-from qanalyze.errors import DataError, ModelError, UnknownNameError, suggest
+from qanalyze.errors import ModelError, UnknownNameError, suggest
 from qanalyze.execute.frame import Padding, choose_mask
 from qanalyze.execute.program import Reference
 from qanalyze.execute.reach import find_padding
-from qanalyze.execute.resuming import ResumingExecutor, Values
 from qanalyze.execute.runtime import Runtime
 from qanalyze.files import named_files
 from qanalyze.graph.fingerprint import fingerprint
@@ -186,7 +183,7 @@ class ModelContext:
     def holdout(self) -> Holdout:
         """Splits the data."""
         fixed = self.target.static_shapes  # a batch then cannot be divided
-        return Holdout(self.cache, lambda feed: not fixed and self._refusal(feed) is None)
+        return Holdout(self.cache, lambda feed: not fixed and self.opener.refusal(feed) is None)
 
     @cached_property
     def fit(self) -> Dataset:
@@ -232,7 +229,7 @@ class ModelContext:
     @cached_property
     def language(self) -> LanguageModel | None:
         """Its tokens and logits, if it is a language model."""
-        find = partial(find_language_model, self.prepared, self.inputs, self._run)
+        find = partial(find_language_model, self.prepared, self.inputs, self.opener.run)
         return self.cache.get("language", (self.prepared, self.inputs), find)
 
     @cached_property
@@ -375,61 +372,25 @@ class ModelContext:
         }
 
     @cached_property
-    def _whole(self) -> ResumingExecutor:
-        return ResumingExecutor.uncut(self.prepared, self.runtime, once=True)
-
-    def _run(self, feed: Feed) -> Values:
-        return self._whole.run(feed)
-
-    def _refusal(self, feed: Feed) -> str | None:
-        try:
-            self._whole.run(feed)
-        except DataError as error:
-            return str(error)
-        return None
+    def opener(self) -> DataOpener:
+        """Opens the data, and finds the tokenizer and the other files beside the model."""
+        return DataOpener(
+            self.loaded,
+            self.runtime,
+            self.cache,
+            self.options.tokenizer,
+            lambda: self.prepared,
+            self._is_decoder,
+        )
 
     def _open(self, slot: str, source: DataSource, options: DataOptions | None = None) -> Dataset:
-        options = options or self.options
-
-        def normalisation(images: TrialImages) -> Inferred:
-            return decided or infer_normalisation(self.prepared, self.runtime, configs, images)
-
-        def read() -> Dataset:
-            self.cache.claim(source)
-            data = open_data(source, self.inputs, options, self._refusal, hooks)
-            if self.runtime.lean:
-                vars(self).pop("_whole", None)
-            return data
-
         _ = self.mask  # a wrong --mask is refused before any data is read
-        caches = {} if self._is_labelled else self.states  # labels are for whole samples
-        is_path = isinstance(source, str | os.PathLike)  # only a path can hold images
-        configs = [file for name in CONFIG_FILES if is_path and (file := self.beside_model(name))]
-        # The data and the calibration data are normalised alike.
-        decided = self.data.source.inferred if is_path and slot == "calib" else None
-        hooks = ModelHooks(self.tokenizer, self._is_decoder, caches, self._run, normalisation)
-        # Random inputs are fitted to the model itself.
-        origin = self.prepared if source is None else self.cache.stamp(source)
-        carried = caches and (caches, self.prepared)
-        tokenizer = self.tokenizer and self.cache.stamp(self.tokenizer)
-        evidence = is_path and (self.loaded, decided, configs)
-        key = origin, self.inputs, options, tokenizer, carried, evidence
-        return self.cache.get(slot, key, read, lambda data: configs)
-
-    @cached_property
-    def tokenizer(self) -> Path | None:
-        """The one given, or else the one beside the model."""
-        given = self.options.tokenizer
-        return self.beside_model("tokenizer.json") if given is None else Path(given)
-
-    def beside_model(self, name: str) -> Path | None:
-        """A file in the model's folder; or above it, as a hub has `onnx/model.onnx`."""
-        for file in self.loaded.files[:1]:
-            folder = file.absolute().parent
-            for near in (folder, *([folder.parent] if folder.name == "onnx" else ())):
-                if (near / name).is_file():
-                    return near / name
-        return None
+        states = {} if self._is_labelled else self.states  # labels are for whole samples
+        # Images in the data and in the calibration data are normalised alike.
+        follows_data = slot == "calib" and isinstance(source, str | os.PathLike)
+        inferred = self.data.source.inferred if follows_data else None
+        options = options or self.options
+        return self.opener.open(slot, source, self.inputs, options, states, inferred)
 
     def _is_decoder(self) -> bool:
         return self.language is not None or any(map(is_cache, resolve_inputs(self.inputs, {})))

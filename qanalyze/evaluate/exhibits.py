@@ -71,7 +71,7 @@ class Exhibits:
     @cached_property
     def _tokenizer(self) -> Tokenizer | None:
         with suppress(QAnalyzeError):
-            return None if (file := self._context.tokenizer) is None else Tokenizer(file)
+            return None if (file := self._context.opener.tokenizer) is None else Tokenizer(file)
         return None
 
     def _words(self, ids: Array) -> Exhibit:
