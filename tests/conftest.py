@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,10 +8,6 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 from qanalyze.cli.main import cli
-from qanalyze.commands import tune
-from qanalyze.commands.common import advice, recipe
-from qanalyze.evaluate.latency import Stopwatch
-from qanalyze.execute.vendors import Vendor
 
 gc.set_threshold(20_000)  # as the command line does
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
@@ -26,19 +23,11 @@ def pytest_collection_finish():
     gc.freeze()  # so that no collection walks the modules and the tests again
 
 
-@pytest.fixture(autouse=True)
-def _defaults(request):
-    """Unless a test is so marked, verdicts have no speed or vendor, and no fix is tried."""
-    with pytest.MonkeyPatch.context() as patch:
-        if not request.node.get_closest_marker("timed"):
-            patch.setattr(Stopwatch, "speedup", lambda *_, **__: None)
-        if not request.node.get_closest_marker("vendors"):
-            patch.setattr(Vendor, "is_installed", False)
-        if not request.node.get_closest_marker("trials"):
-            patch.setattr(advice, "is_quick", lambda options: True)
-        for module in (recipe, tune) if request.node.get_closest_marker("plain") else ():
-            patch.setattr(module, "is_default", lambda options: False)
-        yield
+@pytest.fixture
+def without_vendors(monkeypatch):
+    """Stand for a machine on which neither OpenVINO nor Qualcomm's runtime is installed."""
+    for package in ("openvino", "onnxruntime_qnn"):
+        monkeypatch.setitem(sys.modules, package, None)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """Tiny models, and oracles that use only plain onnxruntime and float64 numpy."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -10,6 +12,17 @@ from qanalyze.data.split import evenly_spaced
 from qanalyze.recipes.recipe import Recipe
 
 SAMPLE_NAMES = ("mlp", "cnn", "transformer")
+
+# For tests whose subject is neither speed nor fixes. The model is the default one all the same.
+quick_stats = partial(qanalyze.stats, quick=True)
+quick_quantize = partial(qanalyze.quantize, quick=True)
+quick_compare = partial(qanalyze.compare, quick=True)
+quick_validate = partial(qanalyze.validate, quick=True)
+quick_compress = partial(qanalyze.compress_weights, quick=True)
+
+# For tests whose oracle knows only textbook quantization.
+plain_stats = partial(qanalyze.stats, plain=True, quick=True)
+plain_quantize = partial(qanalyze.quantize, plain=True, quick=True)
 
 
 def normal(*shape, seed=0, scale=1.0):
@@ -148,7 +161,7 @@ def unscaled_tensors(source, result, data, floats):
     found = {name: values[names[name]] for name in floats}
     if scaled := [name for name in floats if names[name] != name]:
         recipe = Recipe(scheme="float", adjustments=result.recipe.adjustments)
-        exact = qanalyze.quantize(source, recipe=recipe).model
+        exact = quick_quantize(source, recipe=recipe).model
         divided = tensors(exact, data, [names[name] for name in scaled])
     for name in scaled:
         x, y = np.concatenate(floats[name]), np.concatenate(divided[names[name]])

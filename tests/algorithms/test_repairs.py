@@ -10,8 +10,6 @@ from tests import kit
 from tests.commands.sensitivity import graphs
 from tests.kit import node, normal
 
-pytestmark = pytest.mark.plain
-
 
 def uneven_layers():
     gains = np.geomspace(1, 100, graphs.WIDTH, dtype=np.float32)
@@ -36,12 +34,12 @@ PLANTED = {
 def test_a_repair_helps_on_unseen_data_and_its_recipe_repeats_it(name):
     model, offset, options = PLANTED[name]
     calib, unseen = rows(1, offset), rows(2, offset)
-    plain = qanalyze.quantize(model, calib=calib, **options)
+    plain = qanalyze.quantize(model, calib=calib, plain=True, **options)
     repaired = qanalyze.quantize(model, calib=calib, repair=name, **options)
     before, after = (kit.output_qsnr(model, r.model, unseen) for r in (plain, repaired))
     assert after > before + 2
     assert qanalyze.quantize(model, recipe=repaired.recipe).model == repaired.model
-    for command in (qanalyze.stats, qanalyze.sensitivity):
+    for command in (kit.quick_stats, qanalyze.sensitivity):
         assert kit.same_db(
             command(model, unseen, calib=calib, repair=name, **options).output_qsnr, after
         )
@@ -50,7 +48,7 @@ def test_a_repair_helps_on_unseen_data_and_its_recipe_repeats_it(name):
 def test_a_repair_that_does_not_help_changes_nothing_and_says_so():
     model, data = graphs.chain(1), rows(1)
     result = qanalyze.quantize(model, data, repair="equalization")
-    assert result.model == qanalyze.quantize(model, data).model
+    assert result.model == qanalyze.quantize(model, data, plain=True).model
     assert any("did not help" in note for note in result.notes)
 
 

@@ -11,6 +11,7 @@ import pytest
 import qanalyze
 from qanalyze.graph import save
 from tests import kit
+from tests.kit import quick_quantize, quick_stats
 
 DATA = {"x": kit.normal(4, 64)}
 
@@ -33,8 +34,8 @@ def point_at(path, **entries):
 
 def test_external_data_gives_the_same_result(tmp_path):
     path = external(tmp_path)
-    result = qanalyze.stats(path, DATA)
-    assert result.nodes == qanalyze.stats(kit.dense(64, 2), DATA).nodes
+    result = quick_stats(path, DATA)
+    assert result.nodes == quick_stats(kit.dense(64, 2), DATA).nodes
     assert result.bytes_before == sum(file.stat().st_size for file in tmp_path.iterdir())
     with pytest.raises(qanalyze.QAnalyzeError, match="is an input"):
         result.save(tmp_path / "model.data")
@@ -47,7 +48,7 @@ def test_links_into_a_folder_of_blobs(tmp_path, link):
     for name, blob in (("model.onnx", "0a"), ("model.data", "0b")):
         (tmp_path / "blobs" / name).rename(tmp_path / "blobs" / blob)
         link(tmp_path / "blobs" / blob, tmp_path / "snapshot" / name)
-    assert qanalyze.stats(tmp_path / "snapshot" / "model.onnx", DATA).output_qsnr > 30
+    assert quick_stats(tmp_path / "snapshot" / "model.onnx", DATA).output_qsnr > 30
 
 
 @pytest.mark.parametrize("way", ["relative", "absolute", "link"])
@@ -60,7 +61,7 @@ def test_data_outside_the_models_folder_is_refused(tmp_path, way):
         location={"relative": "../other.data", "absolute": tmp_path / "other.data"}.get(way, way),
     )
     with pytest.raises(qanalyze.QAnalyzeError, match="outside the model's folder"):
-        qanalyze.stats(path)
+        quick_stats(path)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +80,7 @@ def test_data_outside_the_models_folder_is_refused(tmp_path, way):
 def test_damaged_files_are_refused_at_load(tmp_path, damage, message):
     damage(path := external(tmp_path))
     with pytest.raises(qanalyze.QAnalyzeError, match=message):
-        qanalyze.stats(path)
+        quick_stats(path)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +90,7 @@ def test_a_tensor_that_lies_about_its_size(dims, message):
     source = kit.dense()
     source.graph.initializer[0].dims[:] = dims
     with pytest.raises(qanalyze.QAnalyzeError, match=message):
-        qanalyze.stats(source)
+        quick_stats(source)
 
 
 def test_nesting_has_a_limit():
@@ -104,11 +105,11 @@ def test_nesting_has_a_limit():
             else_branch=plain,
         )
     with pytest.raises(qanalyze.QAnalyzeError, match="deeper than 24"):
-        qanalyze.stats(kit.model([inner], {"x": [1], "c": (bool, [])}, "y26"))
+        quick_stats(kit.model([inner], {"x": [1], "c": (bool, [])}, "y26"))
 
 
 def test_a_model_too_large_for_one_file_is_saved_whole_and_afresh(tmp_path, monkeypatch):
-    made = [qanalyze.quantize(kit.dense(64, 2), DATA, scheme=name) for name in ("int16", "int8")]
+    made = [quick_quantize(kit.dense(64, 2), DATA, scheme=name) for name in ("int16", "int8")]
     inline = made[1].model
     monkeypatch.setattr(save, "MOST_INLINE_BYTES", 100)
     sizes = []
@@ -124,10 +125,10 @@ def test_a_model_too_large_for_one_file_is_saved_whole_and_afresh(tmp_path, monk
 
 def test_a_large_model_runs_in_short_steps_with_the_same_figures(monkeypatch):
     source = kit.dense(64, 12)
-    wanted = qanalyze.stats(source, DATA)
+    wanted = quick_stats(source, DATA)
     monkeypatch.setattr("qanalyze.graph.weights._LARGE_MODEL_ELEMENTS", 1)
     monkeypatch.setattr("qanalyze.execute.program._SEGMENT_WEIGHTS", 9000)
-    for function in (qanalyze.stats, qanalyze.quantize):
+    for function in (quick_stats, quick_quantize):
         result = function(source, DATA, recipe=wanted.recipe)
         assert result.output_qsnr == pytest.approx(wanted.output_qsnr, abs=0.01)
 
@@ -141,7 +142,7 @@ def test_a_thousand_tensor_files_need_few_descriptors(tmp_path):
 
 
 def test_the_sources_versions_are_kept():
-    written = qanalyze.quantize(kit.dense()).model
+    written = quick_quantize(kit.dense()).model
     assert (written.ir_version, [item.version for item in written.opset_import]) == (8, [17])
 
 
@@ -150,9 +151,9 @@ def test_a_model_newer_than_the_runtime_is_explained(opset, ir_version):
     source = kit.dense()
     source.opset_import[0].version, source.ir_version = opset, ir_version
     with pytest.raises(qanalyze.QAnalyzeError, match="newer than onnxruntime"):
-        qanalyze.stats(source)
+        quick_stats(source)
 
 
 def test_a_quantized_model_is_sent_to_compare():
     with pytest.raises(qanalyze.QAnalyzeError, match=r"already quantized.*qanalyze compare"):
-        qanalyze.stats(qanalyze.quantize(kit.dense()).model)
+        quick_stats(quick_quantize(kit.dense()).model)

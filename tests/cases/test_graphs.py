@@ -8,7 +8,15 @@ from onnx import TensorProto, helper, numpy_helper
 import qanalyze
 from qanalyze.graph.operators import OPERATORS
 from tests import kit
-from tests.kit import node
+from tests.kit import (
+    node,
+    plain_stats,
+    quick_compare,
+    quick_compress,
+    quick_quantize,
+    quick_stats,
+    quick_validate,
+)
 
 W = kit.normal(32, 32, seed=1, scale=0.2)
 DATA = {"x": kit.normal(6, 32)}
@@ -70,7 +78,7 @@ def test_unnamed_repeated_and_colliding_names(check):
         node("MatMul", "x_QuantizeLinear_output w", "y", "MatMul_0"),
     ]
     source = kit.model(nodes, X, "y", {"w": W, "top": np.float32(1)})
-    result = qanalyze.stats(source, DATA)
+    result = quick_stats(source, DATA)
     assert [(row.name, row.fused) for row in result.nodes] == [
         ("MatMul_0_1", ["twin"]),
         ("twin_1", []),
@@ -99,24 +107,22 @@ def test_an_if_that_all_samples_take_alike_gets_rows(check, tmp_path):
     assert {"n_else_h", "n_else_y"} <= {row.name for row in result.skipped}
     zeros = {"x": np.zeros((1, 32), np.float32)}
     assert kit.output_qsnr(source, result.model, zeros) == np.inf
-    assert qanalyze.quantize(source, recipe=result.recipe).model == result.model
-    inner = qanalyze.stats(source, DATA, output="then_h")
+    assert quick_quantize(source, recipe=result.recipe).model == result.model
+    inner = quick_stats(source, DATA, output="then_h")
     assert inner.output_qsnr == pytest.approx(result["n_then_h"].qsnr)
 
 
-@pytest.mark.plain
 def test_an_if_that_varies_is_one_row_and_says_so():
     source = branching(
         [node("ReduceSum", "x", "sum", keepdims=0), node("Greater", "sum limit", "c")]
     )
-    result = qanalyze.stats(source, DATA)
+    result = plain_stats(source, DATA)
     assert [row.op for row in result.nodes] == ["ReduceSum", "If"]
     assert sum("inside the If" in row.reason for row in result.skipped) == 4
     assert "stay in float: 'n_else_h', 'n_then_h'" in result.notes[-1]
-    assert qanalyze.compress_weights(source, DATA, bits=4).bytes_after < 4000
+    assert quick_compress(source, DATA, bits=4).bytes_after < 4000
 
 
-@pytest.mark.plain
 def test_a_loop_body_is_listed_and_reads_quantized_values(check):
     body = kit.graph(
         [
@@ -129,7 +135,7 @@ def test_a_loop_body_is_listed_and_reads_quantized_values(check):
     )
     nodes = [node("MatMul", "x w", "h"), node("Loop", ["trips", "", "h"], ["y"], body=body)]
     source = kit.model(nodes, X, "y", {"w": W, "trips": np.array(3)})
-    result = qanalyze.stats(source, DATA)
+    result = plain_stats(source, DATA)
     kit.check_rows(source, result, DATA)
     assert "inside the Loop" in {row.name: row.reason for row in result.skipped}["n_step"]
 
@@ -182,10 +188,10 @@ def test_shapes_that_differ_between_the_paths_are_not_comparable():
         node("Compress", "l keep", "y"),
     ]
     source = kit.model(nodes, X, "y", {"w": W, "zero": np.float32(0), "line": np.array([-1])})
-    result = qanalyze.stats(source, DATA, weight_bits=2)
+    result = quick_stats(source, DATA, weight_bits=2)
     assert "shapes differ" in result["y"].not_comparable
     assert result.output_qsnr is None
-    assert qanalyze.stats(source, DATA, weight_bits=2, output="h").output_qsnr == result["h"].qsnr
+    assert quick_stats(source, DATA, weight_bits=2, output="h").output_qsnr == result["h"].qsnr
 
 
 def test_shapes_that_differ_between_samples(check):
@@ -198,20 +204,20 @@ def test_shapes_that_differ_between_samples(check):
 def test_both_paths_see_the_same_random_draws(op):
     nodes = [node(op, "x", "noise"), node("Add", "x noise", "h"), node("MatMul", "h w", "y")]
     source = kit.model(nodes, X, "y", {"w": W})
-    result = qanalyze.stats(source, DATA)
+    result = quick_stats(source, DATA)
     assert result["noise"].qsnr == np.inf
     assert min(result.output_qsnr, result.outputs[0].qsnr_optimized, result["y"].local_qsnr) > 35
     assert not next(n for n in result.model.graph.node if n.op_type == op).attribute
-    assert qanalyze.compare(source, result.model, DATA).output_qsnr > 35
+    assert quick_compare(source, result.model, DATA).output_qsnr > 35
 
 
 @pytest.mark.parametrize("batch", [-1, "?", "batch", None, 3])
 def test_ways_to_write_a_dimension_and_a_scalar_input(batch):
     nodes = [node("Mul", "x gain", "h"), node("MatMul", "h w", "y")]
     source = kit.model(nodes, {"x": [batch, 32], "gain": []}, "y", {"w": W})
-    result = qanalyze.stats(source, {**DATA, "gain": np.float32(2)})
+    result = quick_stats(source, {**DATA, "gain": np.float32(2)})
     assert (result.samples, result["y"].elements) == (6, 6 * 32)
-    assert qanalyze.stats(source).output_qsnr > 30
+    assert quick_stats(source).output_qsnr > 30
 
 
 @pytest.mark.parametrize(
@@ -230,7 +236,7 @@ def test_an_old_opset_is_converted_upward(old, scheme, opset):
     nodes = [node("Conv", "x w", "c"), resize[old], node("Softmax", "big", "y", axis=1)]
     source = kit.model(nodes, {"x": [1, 4, 6, 6]}, "y", weights, old, 4)
     data = {"x": kit.normal(3, 4, 6, 6)}
-    result = qanalyze.stats(source, data, scheme=scheme, ops="default,Softmax")
+    result = quick_stats(source, data, scheme=scheme, ops="default,Softmax")
     kit.check_rows(source, result, data)
     assert result["big"].qsnr > 15
     assert (result["y"].name, result["y"].op) == ("n_y", "Softmax")
@@ -249,7 +255,7 @@ def test_a_conversion_that_changes_the_model_is_refused(monkeypatch):
     nodes = [node("Conv", "x w", "c"), node("Resize", "c scales", "y", mode="linear")]
     weights = {"w": kit.normal(4, 4, 1, 1), "scales": np.float32([1, 1, 2, 2])}
     with pytest.raises(qanalyze.QAnalyzeError, match="changes its output 'y'"):
-        qanalyze.stats(kit.model(nodes, {"x": [1, 4, 6, 6]}, "y", weights, 10, 5))
+        quick_stats(kit.model(nodes, {"x": [1, 4, 6, 6]}, "y", weights, 10, 5))
 
 
 def test_contrib_operators(check):
@@ -270,20 +276,19 @@ def test_half_and_double_models(check, dtype, scheme):
     source = kit.model(nodes, {"x": (dtype, ["n", 32])}, {"y": (dtype, None)}, weights)
     data = {"x": DATA["x"].astype(dtype)}
     if (dtype, scheme) == (np.float16, "fp16"):
-        assert qanalyze.stats(source, data, scheme=scheme).output_qsnr > 60
+        assert quick_stats(source, data, scheme=scheme).output_qsnr > 60
     else:
         # Tapping a float16 tensor makes onnxruntime round it, and so changes the output.
         kit.check_rows(source, check(source, data, scheme=scheme), data, outputs=False)
 
 
-@pytest.mark.plain
 def test_recurrent_weights_are_mentioned_and_can_be_asked_for(check):
     weights = {"w": kit.normal(1, 64, 32, scale=0.2), "r": kit.normal(1, 64, 16, scale=0.2)}
     source = kit.model(
         [node("LSTM", "x w r", "y", hidden_size=16)], {"x": [1, 3, 32]}, "y", weights
     )
-    assert "--ops default,LSTM" in qanalyze.stats(source).notes[-1]
-    result = check(source, {"x": kit.normal(4, 3, 32)}, ops="default,LSTM")
+    assert "--ops default,LSTM" in plain_stats(source).notes[-1]
+    result = check(source, {"x": kit.normal(4, 3, 32)}, ops="default,LSTM", plain=True)
     assert [row.name for row in result.weights] == ["w", "r"]
 
 
@@ -293,36 +298,35 @@ def test_a_classifier_that_ends_in_a_map():
     score = helper.make_tensor_type_proto(TensorProto.FLOAT, None)
     kind = helper.make_sequence_type_proto(helper.make_map_type_proto(TensorProto.INT64, score))
     source.graph.output.add(name="scores", type=kind)
-    for function in (qanalyze.stats, qanalyze.compress_weights):
+    for function in (quick_stats, quick_compress):
         result = function(source, DATA)
         assert list(result.model.graph.output) == list(source.graph.output)
         assert not [entry for entry in result.model.metadata_props if "type" in entry.key]
         assert kit.same_db(result.outputs[0].qsnr, kit.output_qsnr(source, result.model, DATA))
-    assert qanalyze.validate(source, DATA).samples == 6
+    assert quick_validate(source, DATA).samples == 6
 
 
 def test_an_old_dropouts_mask_has_no_row():
     source = kit.model(
         [node("MatMul", "x w", "h"), node("Dropout", "h", "y m")], X, "y", {"w": W}, 9
     )
-    assert [row.tensor for row in qanalyze.stats(source).nodes] == ["h", "y"]
+    assert [row.tensor for row in quick_stats(source).nodes] == ["h", "y"]
 
 
 def test_a_time_first_feed_is_one_sample():
     weights = {"w": kit.normal(1, 16, 32), "r": kit.normal(1, 16, 4)}
     last = node("LSTM", ["x", "w", "r"], ["", "y"], "lstm", hidden_size=4)
     source = kit.model([last], {"x": ["T", 1, 32]}, "y", weights)
-    assert qanalyze.validate(source, [{"x": kit.normal(n, 1, 32)} for n in (3, 5)]).samples == 2
+    assert quick_validate(source, [{"x": kit.normal(n, 1, 32)} for n in (3, 5)]).samples == 2
 
 
-@pytest.mark.plain
 def test_an_optional_input_may_be_left_out(check):
     nodes = [node("OptionalHasElement", "o", "has"), node("Where", "has x one", "h")]
     source = kit.model([*nodes, node("MatMul", "h w", "y")], X, "y", {"w": W, "one": DATA["x"][:1]})
     source.graph.input.add(name="o", type=helper.make_optional_type_proto(kit.info("o", [2]).type))
-    assert check(source, DATA).quantizers[0].max == DATA["x"][0].max()
+    assert check(source, DATA, plain=True).quantizers[0].max == DATA["x"][0].max()
     feeds = [{"x": DATA["x"]}, {"x": DATA["x"], "o": None}, {"x": DATA["x"], "o": np.ones(2, "f")}]
-    assert qanalyze.stats(source, feeds).quantizers[0].max == DATA["x"].max()
+    assert plain_stats(source, feeds).quantizers[0].max == DATA["x"].max()
 
 
 @pytest.mark.parametrize("op", ["LayerNormalization", "SimplifiedLayerNormalization"])
@@ -333,13 +337,13 @@ def test_onnxruntimes_own_operators_in_the_standard_domain_survive_conversion(ch
 
 def test_inputs_and_constants_as_outputs():
     source = kit.model([node("MatMul", "x w", "y"), node("Neg", "w", "c")], X, "y x w c", {"w": W})
-    result = qanalyze.stats(source, DATA)
+    result = quick_stats(source, DATA)
     assert [row.qsnr for row in result.outputs[1:]] == [np.inf] * 3
     kit.check_rows(source, result, DATA)
 
 
 def test_nothing_to_quantize_is_a_result():
-    result = qanalyze.stats(kit.model([node("Neg", "x", "y")], X, "y"))
+    result = quick_stats(kit.model([node("Neg", "x", "y")], X, "y"))
     assert result.output_qsnr == np.inf
     assert "nothing to quantize" in " ".join(str(result).split())
 

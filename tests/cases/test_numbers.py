@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-import qanalyze
 from tests import kit
-from tests.kit import node
+from tests.kit import node, plain_stats, quick_stats
 
 LOWEST = np.finfo(np.float32).min
 
@@ -42,11 +41,11 @@ def test_a_mask_stays_in_float_and_out_of_the_sums(check, sentinel, as_input):
 def test_a_large_offset_is_no_mask():
     nodes = [node("MatMul", "x w", "h"), node("Add", "h b", "y")]
     weights = {"w": kit.normal(4, 4), "b": np.full(4, -20000, np.float32)}
-    assert qanalyze.stats(kit.model(nodes, {"x": [1, 4]}, "y", weights))["y"].sentinels == 0
+    assert quick_stats(kit.model(nodes, {"x": [1, 4]}, "y", weights))["y"].sentinels == 0
 
 
 def test_large_ordinary_values_are_not_sentinels():
-    result = qanalyze.stats(kit.dense(), kit.normal(5, 16, scale=1e5))
+    result = quick_stats(kit.dense(), kit.normal(5, 16, scale=1e5))
     assert (result["y"].sentinels, result["y"].elements) == (0, 80)
 
 
@@ -62,7 +61,7 @@ def test_an_empty_channel_gets_the_scale_1(check, small):
 
 
 def test_data_of_zeros():
-    result = qanalyze.stats(kit.dense(depth=2), np.zeros((2, 16), np.float32))
+    result = quick_stats(kit.dense(depth=2), np.zeros((2, 16), np.float32))
     assert (result.quantizers, result.verdict.grade) == ([], "unknown")
     assert "all zeros" in result.verdict.reason
     assert not any(row.nonfinite for row in result.nodes)
@@ -71,7 +70,7 @@ def test_data_of_zeros():
 @pytest.mark.parametrize("scheme", ["int8", "int8-per-tensor", "pow2-8"])
 def test_a_bias_past_int32_widens_the_weight_scale(scheme):
     weights = {"w": kit.normal(16, 16, scale=1e-9), "b": kit.normal(16, scale=5)}
-    result = qanalyze.stats(
+    result = quick_stats(
         kit.model([node("Gemm", "x w b", "y")], {"x": [1, 16]}, "y", weights), scheme=scheme
     )
     assert min(result.output_qsnr, result.outputs[0].qsnr_optimized) > 100
@@ -88,7 +87,7 @@ def test_scores_joined_with_boxes_collapse_in_their_channels():
     ]
     source = kit.model(nodes, {"x": [1, 4]}, "y", {"w": kit.normal(4, 4, scale=300)})
     data = kit.normal(30, 4)
-    result = qanalyze.stats(source, data, calib=data, ops="default,Concat")
+    result = quick_stats(source, data, calib=data, ops="default,Concat")
     assert result.output_qsnr > 30
     assert result["y"].chan_qsnr[4:] == [0] * 4
     assert "mixed-ranges" in [finding.cause for finding in result.findings]
@@ -97,12 +96,12 @@ def test_scores_joined_with_boxes_collapse_in_their_channels():
 def test_nan_in_the_data_or_a_weight_is_shown():
     data = kit.normal(4, 16)
     data[1, 2] = np.nan
-    result = qanalyze.stats(kit.dense(), data)
+    result = quick_stats(kit.dense(), data)
     assert result["y"].nonfinite == 16
     assert result["y"].qsnr > 30
     assert "NaN" in result.notes[0]
     broken = kit.model([node("MatMul", "x w", "y")], {"x": [1, 4]}, "y", {"w": data})
-    assert "'w'" in qanalyze.stats(broken).notes[-1]
+    assert "'w'" in quick_stats(broken).notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -116,7 +115,6 @@ def test_nan_in_the_data_or_a_weight_is_shown():
         ("MatMul first", (6, 4), {}, 0),
     ],
 )
-@pytest.mark.plain
 def test_scales_follow_the_output_channels(op, shape, attributes, axis):
     sizes = np.geomspace(1e-4, 1, 6, dtype=np.float32).reshape(
         [-1 if a == axis else 1 for a in range(len(shape))]
@@ -124,9 +122,7 @@ def test_scales_follow_the_output_channels(op, shape, attributes, axis):
     first = op.endswith("first")
     product = node(op.split()[0], "w x" if first else "x w", "y", **attributes)
     fed = [1, 4, 9] if first or len(shape) == 3 else [1, 4]
-    result = qanalyze.stats(
-        kit.model([product], {"x": fed}, "y", {"w": kit.normal(*shape) * sizes})
-    )
+    result = plain_stats(kit.model([product], {"x": fed}, "y", {"w": kit.normal(*shape) * sizes}))
     assert len(result["y"].chan_qsnr) == 6
     assert min(result["y"].chan_qsnr) > 30
 
@@ -169,7 +165,7 @@ def test_default_optimisations_keep_the_quality(flags):
     }
     source = kit.model(nodes, {"x": [1, 16, 4, 4]}, "y", weights, 21, 10)
     data = {"x": np.abs(kit.normal(8, 16, 4, 4))}
-    result = qanalyze.stats(source, data, **flags)
+    result = quick_stats(source, data, **flags)
     optimized = kit.output_qsnr(source, result.model, data, optimized=True)
     assert kit.same_db(result.outputs[0].qsnr_optimized, optimized)
     assert 14 < result.output_qsnr < 95

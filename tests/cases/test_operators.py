@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 import qanalyze
 from qanalyze.rewrite import opset
 from tests import kit
-from tests.kit import node, normal
+from tests.kit import node, normal, quick_compress, quick_quantize, quick_stats
 
 PRODUCT, W = node("MatMul", "x w", "a"), {"w": normal(8, 8)}
 IMAGE = [{"x": normal(1, 4, 10, 8)}]
@@ -20,7 +20,7 @@ IMAGE = [{"x": normal(1, 4, 10, 8)}]
 
 def check(source, feeds, least=25, **options):
     """The figures are plain onnxruntime's, with and without its optimiser."""
-    result = qanalyze.stats(source, feeds, **options)
+    result = quick_stats(source, feeds, **options)
     row = result.outputs[0]
     for figure, optimized in ((row.qsnr, False), (row.qsnr_optimized, True)):
         assert kit.same_db(
@@ -59,10 +59,8 @@ def test_a_sparse_constant():
 def test_bfloat16_goes_in_and_comes_out(tmp_path):
     half, x = ml_dtypes.bfloat16, normal(4, 8)
     nodes = [node("Cast", "h", "x", to=1), PRODUCT, node("Cast", "a", "y", to=16)]
-    result = qanalyze.stats(kit.model(nodes, {"h": (half, ["n", 8])}, {"y": (half, None)}, W), x)
-    plain = qanalyze.stats(
-        kit.model([PRODUCT], {"x": ["n", 8]}, "a", W), np.float32(x.astype(half))
-    )
+    result = quick_stats(kit.model(nodes, {"h": (half, ["n", 8])}, {"y": (half, None)}, W), x)
+    plain = quick_stats(kit.model([PRODUCT], {"x": ["n", 8]}, "a", W), np.float32(x.astype(half)))
     assert result.output_qsnr == pytest.approx(plain.output_qsnr)
     result.save(tmp_path / "out.onnx")
 
@@ -82,7 +80,7 @@ def test_an_input_keeps_its_default_and_can_be_fed(scheme, given):
     wanted = np.abs(x["x"] @ W["w"]).max() * given.get("gain", [2])[0]
     found = qanalyze.ranges(source, [x | given])["y"]
     assert max(-found.min, found.max) == pytest.approx(wanted)
-    small = qanalyze.compress_weights(source, [x | given], bits=4, force=True)
+    small = quick_compress(source, [x | given], bits=4, force=True)
     assert kit.same_db(small.output_qsnr, kit.output_qsnr(source, small.model, [x | given]))
 
 
@@ -104,7 +102,7 @@ def test_a_conversion_that_changes_an_integer_output_is_refused(monkeypatch):
     weights = W | {"scales": np.float32([1, 1, 0.6, 0.6])}
     source = kit.model(nodes, {"x": [1, 4, 10, 8]}, {"y": (np.int64, None)}, weights, 10)
     with pytest.raises(qanalyze.QAnalyzeError, match="changes its output 'y'"):
-        qanalyze.quantize(source, IMAGE)
+        quick_quantize(source, IMAGE)
 
 
 def test_a_group_normalization_keeps_its_meaning_at_a_later_opset():
@@ -192,6 +190,6 @@ def test_a_crash_of_the_runtime_is_a_broken_verdict_and_no_more(monkeypatch):
         return start(model, options, *more, **keywords)
 
     monkeypatch.setattr(ort, "InferenceSession", record)
-    result = qanalyze.stats(*branching())
+    result = quick_stats(*branching())
     assert (result.verdict.grade, "crashes" in result.verdict.reason) == ("broken", True)
     assert set(opened) == {ort.GraphOptimizationLevel.ORT_DISABLE_ALL}

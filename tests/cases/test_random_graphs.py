@@ -5,9 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, numpy_helper
 
-import qanalyze
 from tests import kit
-from tests.kit import node
+from tests.kit import node, quick_compare, quick_compress, quick_stats
 
 WIDTH = 12
 DATA = {"x": kit.normal(3, 5, WIDTH)}
@@ -130,7 +129,7 @@ def check_nodes(rows, source, result):
 @settings(max_examples=40)
 @given(models(), st.sampled_from(["int8", "int8", "w4", "w8a16", "dynamic", "fp16"]), st.booleans())
 def test_stats_and_compare(source, scheme, plain):
-    result = qanalyze.stats(source, DATA, scheme=scheme, plain=plain)
+    result = quick_stats(source, DATA, scheme=scheme, plain=plain)
     written = result.model
     check_outputs(result.outputs, source, written)
     check_nodes(result.nodes, source, result)
@@ -140,7 +139,7 @@ def test_stats_and_compare(source, scheme, plain):
     assert {
         item.name for item in source.graph.node if item.op_type in ("MatMul", "Conv", "Loop")
     } <= listed
-    compared = qanalyze.compare(source, written, DATA)
+    compared = quick_compare(source, written, DATA)
     check_outputs(compared.outputs, source, written)
     products = [
         row
@@ -153,6 +152,6 @@ def test_stats_and_compare(source, scheme, plain):
 
 @given(models())
 def test_compress_weights(source):
-    result = qanalyze.compress_weights(source, DATA, bits=4, force=True)
+    result = quick_compress(source, DATA, bits=4, force=True)
     check_outputs(result.outputs, source, result.model)
     assert result.bytes_after == len(result.model.SerializeToString())

@@ -21,7 +21,14 @@ def written(request, run, tmp_path, monkeypatch):
     if request.param:
         monkeypatch.setattr(save, "MOST_INLINE_BYTES", 100)
     onnx.save(kit.dense(64), tmp_path / "model.onnx")
-    words = ["quantize", tmp_path / "model.onnx", "-o", tmp_path / "out.onnx", "--scheme"]
+    words = [
+        "quantize",
+        tmp_path / "model.onnx",
+        "-o",
+        tmp_path / "out.onnx",
+        "--quick",
+        "--scheme",
+    ]
     assert run(*words, "w8").exit_code == 0
     earlier = onnx.load(tmp_path / "out.onnx")
     return [*words, "fp16"], lambda: onnx.load(tmp_path / "out.onnx") == earlier

@@ -17,8 +17,18 @@ from qanalyze.graph import save
 from qanalyze.graph.load import load_model
 from tests import kit
 
-QUANTIZE = "quantize", "m.onnx", "--data", "x.npy", "-o"
-TUNE = "tune", "m.onnx", "--data", "x.npy", "-o", "t.onnx", "--min-output-qsnr"
+QUANTIZE = "quantize", "m.onnx", "--quick", "--data", "x.npy", "-o"
+TUNE = (
+    "tune",
+    "m.onnx",
+    "--data",
+    "x.npy",
+    "--minimize",
+    "size",
+    "-o",
+    "t.onnx",
+    "--min-output-qsnr",
+)
 
 
 @pytest.fixture(autouse=True)

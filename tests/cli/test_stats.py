@@ -89,11 +89,12 @@ def test_quantize_and_a_recipe_write_the_same_file(run, folder):
 def test_shards_from_the_command_line(run, folder):
     for index in (1, 2):
         run("stats", "--data", "data.npy", "--shard", f"{index}/2", "--json", f"{index}.json")
-    assert run("merge", "1.json", "2.json").stdout == run("stats", "--data", "data.npy").stdout
+    whole = run("stats", "--data", "data.npy", "--quick")  # as a shard is never timed
+    assert run("merge", "1.json", "2.json").stdout == whole.stdout
 
 
 def test_the_gate(run, folder):
-    stats = "stats", "--data", "data.npy"
+    stats = "stats", "--data", "data.npy", "--quick"
     saved = json.loads(run(*stats, "--json", "-").stdout)
     figure = min(
         saved["output_qsnr"], saved["outputs"][0]["qsnr_optimized"], saved["verdict"]["qsnr"]

@@ -39,9 +39,8 @@ def test_dump_then_diff_with_a_gate(run, mlp, tmp_path):
     assert (failed.exit_code, "'logits'" in failed.stderr) == (1, True)
 
 
-@pytest.mark.plain
 def test_validate_with_a_gate(run, mlp, samples):
-    labelled = (*mlp, "--labels", samples / "digits_test_labels.npy", "--max-drop", 0.03)
+    labelled = (*mlp, "--labels", samples / "digits_test_labels.npy", "--max-drop", 0.03, "--plain")
     assert fits(run("validate", *labelled))
     failed = run("validate", *labelled, "--activation-bits", 2, "--weight-bits", 2, "--json", "-")
     assert (failed.exit_code, json.loads(failed.stdout)["target_met"]) == (1, False)

@@ -7,6 +7,7 @@ import qanalyze
 from qanalyze.codecs import decode, encode
 from qanalyze.context.model import ModelContext
 from tests import kit, padded
+from tests.kit import quick_compare, quick_compress, quick_quantize, quick_stats, quick_validate
 
 MODEL, DATA = padded.attention(), padded.text()
 
@@ -32,15 +33,15 @@ def split_of(*sizes):
 
 
 def test_all_commands_give_one_quantized_model_one_figure():
-    stats = qanalyze.stats(MODEL, DATA)
+    stats = quick_stats(MODEL, DATA)
     recipe, wanted = stats.recipe, truth(stats.model)
-    shards = [qanalyze.stats(MODEL, DATA, recipe=recipe, shard=(i, 2)) for i in (1, 2)]
-    deviation = qanalyze.validate(MODEL, DATA, recipe=recipe, task="regression")["deviation"]
+    shards = [quick_stats(MODEL, DATA, recipe=recipe, shard=(i, 2)) for i in (1, 2)]
+    deviation = quick_validate(MODEL, DATA, recipe=recipe, task="regression")["deviation"]
     figures = {
         "stats": stats.output_qsnr,
         "its row": stats["scores"].qsnr,
-        "quantize": qanalyze.quantize(MODEL, DATA).output_qsnr,
-        "compare": qanalyze.compare(MODEL, stats.model, DATA).output_qsnr,
+        "quantize": quick_quantize(MODEL, DATA).output_qsnr,
+        "compare": quick_compare(MODEL, stats.model, DATA).output_qsnr,
         "merge": qanalyze.merge(shards).output_qsnr,
         "sensitivity": qanalyze.sensitivity(MODEL, DATA).output_qsnr,
         "inspect": qanalyze.inspect(MODEL, DATA, "scores").qsnr,
@@ -55,14 +56,14 @@ def test_all_commands_give_one_quantized_model_one_figure():
     assert [tuned.search.output_qsnr, tuned.trials[0].output_qsnr] == [searched, searched]
     # Counting either would show: the test is not passed by accident.
     assert kit.output_qsnr(MODEL, stats.model, DATA, "scores") > stats.output_qsnr + 40
-    assert qanalyze.quantize(MODEL, DATA, recipe=recipe, mask="none").output_qsnr != wanted
+    assert quick_quantize(MODEL, DATA, recipe=recipe, mask="none").output_qsnr != wanted
 
 
 def test_compression_agrees_with_them():
-    by_rule = qanalyze.compress_weights(MODEL, DATA, bits=4, force=True)
+    by_rule = quick_compress(MODEL, DATA, bits=4, force=True)
     assert by_rule.output_qsnr == truth(by_rule.model)
-    assert qanalyze.compare(MODEL, by_rule.model, DATA).output_qsnr == truth(by_rule.model)
-    budget = qanalyze.compress_weights(MODEL, DATA, min_output_qsnr=20, include="table")
+    assert quick_compare(MODEL, by_rule.model, DATA).output_qsnr == truth(by_rule.model)
+    budget = quick_compress(MODEL, DATA, min_output_qsnr=20, include="table")
     split = split_of(2, 3)
     assert budget.output_qsnr == truth(budget.model, samples_of(split.held_out))
     alone = kit.qsnr(*(counted(m, samples_of(split.validation)) for m in (MODEL, budget.model)))

@@ -18,11 +18,19 @@ from qanalyze.context import model as context
 from qanalyze.errors import DataError, OptionError
 from qanalyze.execute.paired import PairedExecutor
 from tests import kit, padded
-from tests.kit import normal
+from tests.kit import normal, quick_compare, quick_quantize, quick_stats
 
 
 def same(found, wanted):
-    return found.to_dict() == wanted.to_dict()
+    return untimed(found) == untimed(wanted)
+
+
+def untimed(result):
+    """The result's fields, without the speeds: those differ between runs, and tune has them."""
+    fields = result.to_dict()
+    fields.pop("curve", None)
+    (fields.get("verdict") or {}).pop("speedup", None)
+    return fields
 
 
 def scaled(model, factor):
@@ -52,7 +60,7 @@ CALLS = [
     ("sensitivity", {}),
     ("validate", {}),
     ("ranges", {}),
-    ("tune", {"min_output_qsnr": 36}),
+    ("tune", {"min_output_qsnr": 36, "minimize": "size"}),
     ("compress_weights", {"bits": 4}),
 ]
 _FRESH = {}
@@ -65,20 +73,21 @@ def test_any_sequence_of_calls_gives_what_fresh_ones_give(order):
     analyzer = qanalyze.Analyzer(model, data)
     for index in order:
         name, options = CALLS[index]
+        if name == "stats":  # which fixes are tried depends on the speeds
+            options = options | {"quick": True}
         if index not in _FRESH:
             _FRESH[index] = getattr(qanalyze, name)(model, data, **options)
         assert same(getattr(analyzer, name)(**options), _FRESH[index])
 
 
-@pytest.mark.plain
 def test_later_calls_neither_load_nor_calibrate_again(monkeypatch):
     loads, passes, read, run = [], [], context.read_model, PairedExecutor.run
     monkeypatch.setattr(context, "read_model", lambda source: loads.append(1) or read(source))
     monkeypatch.setattr(PairedExecutor, "run", lambda s, b: passes.append(1) or run(s, b))
-    analyzer = qanalyze.Analyzer(kit.dense(depth=3), normal(8, 16))
-    first = analyzer.stats()
+    analyzer = qanalyze.Analyzer(kit.dense(depth=3), normal(8, 16), plain=True)
+    first = analyzer.stats(quick=True)
     assert (len(loads), len(passes)) == (1, 2)  # to calibrate, and to measure and judge
-    analyzer.stats(exclude=first.nodes[-1].name)
+    analyzer.stats(exclude=first.nodes[-1].name, quick=True)
     analyzer.inspect(first.nodes[0].name)
     assert (len(loads), len(passes)) == (1, 3)
 
@@ -87,7 +96,9 @@ def test_a_return_to_an_earlier_scheme_makes_no_new_default(monkeypatch):
     made, make = [], default.make_default
     monkeypatch.setattr(default, "make_default", lambda *given: made.append(1) or make(*given))
     analyzer = qanalyze.Analyzer(kit.dense(depth=3), normal(16, 16))
-    first, other, again = (analyzer.stats(scheme=name) for name in ("int8", "w4a8", "int8"))
+    first, other, again = (
+        analyzer.stats(scheme=name, quick=True) for name in ("int8", "w4a8", "int8")
+    )
     assert len(made) == 2
     assert same(again, first)
     assert other.output_qsnr < first.output_qsnr
@@ -103,7 +114,7 @@ def test_a_file_that_changes_is_read_again(tmp_path, change):
     np.save(folder / "0.npy", normal(8, 16))
     recipe.write_text(json.dumps({"version": 1, "scheme": "int8"}))
     analyzer = qanalyze.Analyzer(model, data, recipe=recipe)
-    before = analyzer.stats()
+    before = analyzer.stats(quick=True)
     if change == "model":
         onnx.save(scaled(kit.dense(), 9), model)
     elif change == "recipe":
@@ -113,9 +124,9 @@ def test_a_file_that_changes_is_read_again(tmp_path, change):
         normal(size, seed=5).tofile(tmp_path / "m.data")
     else:
         np.save(folder / ("1.npy" if change == "folder" else "0.npy"), normal(8, 16, seed=1))
-    after = analyzer.stats()
+    after = analyzer.stats(quick=True)
     assert after.output_qsnr != before.output_qsnr
-    assert same(after, qanalyze.stats(model, data, recipe=recipe))
+    assert same(after, quick_stats(model, data, recipe=recipe))
 
 
 @pytest.mark.parametrize("change", ["model", "one value", "feeds", "new model", "new data"])
@@ -123,7 +134,7 @@ def test_what_changes_in_memory_is_noticed(change):
     model, array = kit.dense(), normal(600, 16)
     analyzer = qanalyze.Analyzer(model, [{"x": array}] if change == "feeds" else array)
     analyzer.options["batch_size"] = None if change == "feeds" else 100
-    before = analyzer.stats()
+    before = analyzer.stats(quick=True)
     if change == "model":
         scaled(model, 9)
     elif change == "new model":
@@ -132,34 +143,39 @@ def test_what_changes_in_memory_is_noticed(change):
         analyzer.data = normal(8, 16, seed=1)
     else:
         array[333, 7] = 50
-    after = analyzer.stats()
+    after = analyzer.stats(quick=True)
     assert after.output_qsnr != before.output_qsnr
-    assert same(after, qanalyze.stats(analyzer.model, analyzer.data, **analyzer.options))
+    assert same(after, quick_stats(analyzer.model, analyzer.data, **analyzer.options))
 
 
 def test_an_earlier_call_on_random_inputs_leaves_no_trace():
     analyzer = qanalyze.Analyzer(kit.dense())
-    recipe = analyzer.stats().recipe
-    assert same(analyzer.quantize(recipe=recipe), qanalyze.quantize(kit.dense(), recipe=recipe))
+    recipe = analyzer.stats(quick=True).recipe
+    assert same(
+        analyzer.quantize(recipe=recipe, quick=True), quick_quantize(kit.dense(), recipe=recipe)
+    )
 
 
 def test_an_iterator_is_read_once():
     analyzer = qanalyze.Analyzer(kit.dense(), iter(kit.feeds({"x": normal(8, 16)})), samples=4)
-    assert analyzer.stats().samples == analyzer.stats(scheme="w8").samples == 4
+    assert (
+        analyzer.stats(quick=True).samples == analyzer.stats(scheme="w8", quick=True).samples == 4
+    )
     with pytest.raises(DataError, match="cannot be read again"):
-        analyzer.stats(samples=2)
+        analyzer.stats(samples=2, quick=True)
 
 
 def test_its_keywords_are_defaults_for_the_methods_that_take_them():
     model, data = kit.dense(), normal(8, 16)
     analyzer = qanalyze.Analyzer(model, data, scheme="w4", samples=5)
-    stats = analyzer.stats()
-    assert same(stats, qanalyze.stats(model, data, scheme="w4", samples=5))
-    assert analyzer.stats(scheme="int8").settings["scheme"] == "int8"
+    stats = analyzer.stats(quick=True)
+    assert same(stats, quick_stats(model, data, scheme="w4", samples=5))
+    assert analyzer.stats(scheme="int8", quick=True).settings["scheme"] == "int8"
     assert same(
-        analyzer.compare(stats.model), qanalyze.compare(model, stats.model, data, samples=5)
+        analyzer.compare(stats.model, quick=True),
+        quick_compare(model, stats.model, data, samples=5),
     )
-    assert analyzer.validate(stats.model).samples == 5
+    assert analyzer.validate(stats.model, quick=True).samples == 5
     with pytest.raises(OptionError, match="Did you mean 'scheme'"):
         qanalyze.Analyzer(model, data, sceme="w4")
 
@@ -170,7 +186,7 @@ def test_memory_does_not_grow_with_the_calls():
     def held_after(seeds):
         for seed in seeds:
             analyzer.data = normal(4, 256, seed=seed)
-            analyzer.stats(block_size=8 + seed)
+            analyzer.stats(block_size=8 + seed, quick=True)
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 

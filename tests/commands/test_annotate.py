@@ -5,6 +5,7 @@ from onnx import helper
 
 import qanalyze
 from tests import kit
+from tests.kit import quick_quantize
 
 
 def notes(holder):
@@ -35,7 +36,7 @@ def test_a_second_run_replaces_the_figures_and_keeps_the_users_own(run, tmp_path
     helper.set_metadata_props(model.graph.node[0], {"owner": "me"})
     source, first, second, other = (tmp_path / f"{name}.onnx" for name in "abcd")
     onnx.save(model, source)
-    qanalyze.quantize(model, scheme="w4").save(other)
+    quick_quantize(model, scheme="w4").save(other)
     assert run("stats", source, "--annotate", first).exit_code == 0
     assert run("compare", first, other, "--annotate", second).exit_code == 0
     written = onnx.load(second)

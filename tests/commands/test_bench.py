@@ -21,7 +21,6 @@ from tests.algorithms.test_default import block, fused_ops, tokens
 from tests.kit import node, normal
 from tests.matching import tools
 
-pytestmark = pytest.mark.timed
 FLOAT_KERNELS = ("Conv", "FusedConv", "Gemm", "FusedGemm", "MatMul", "FusedMatMul")
 
 

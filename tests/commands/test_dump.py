@@ -5,7 +5,7 @@ import pytest
 
 import qanalyze
 from tests.commands.validate.models import parsed, scaled
-from tests.kit import normal, session
+from tests.kit import normal, quick_quantize, quick_stats, session
 
 
 def test_batches_are_joined_by_their_shapes(tmp_path):
@@ -33,11 +33,11 @@ def test_a_quantized_dump_is_the_written_model_and_diff_equals_stats(samples, tm
     data = {"image": np.load(samples / "digits_cnn_test.npz")["image"][:8]}
     qanalyze.dump(model, data, tmp_path / "float.npz")
     qanalyze.dump(model, data, tmp_path / "int8.npz", scheme="int8")
-    written = qanalyze.quantize(model, data).model
+    written = quick_quantize(model, data).model
     logits = np.load(tmp_path / "int8.npz")["logits"]
     np.testing.assert_allclose(logits, session(written).run(None, data)[0], atol=1e-5)
     differences = qanalyze.diff(tmp_path / "float.npz", tmp_path / "int8.npz")
-    for row in qanalyze.stats(model, data).nodes:
+    for row in quick_stats(model, data).nodes:
         assert differences[row.tensor].qsnr == pytest.approx(row.qsnr, abs=0.01)
 
 
@@ -47,7 +47,7 @@ def test_samples_saves_the_first_ones_from_the_model_that_quantize_writes(tmp_pa
     qanalyze.dump(model, x, tmp_path / "float.npz", samples=8)
     np.testing.assert_array_equal(np.load(tmp_path / "float.npz")["x"], x[:8])
     qanalyze.dump(model, x, tmp_path / "int8.npz", samples=8, scheme="int8")
-    written = session(qanalyze.quantize(model, x, samples=8).model)
+    written = session(quick_quantize(model, x, samples=8).model)
     expected = written.run(None, {"x": x[:8]})[0]
     np.testing.assert_allclose(np.load(tmp_path / "int8.npz")["y"], expected, atol=1e-5)
 

@@ -6,12 +6,13 @@ import pytest
 import qanalyze
 from qanalyze.commands import inspect as inspecting
 from tests import kit
+from tests.kit import quick_stats
 
 
 @pytest.fixture(scope="module")
 def cnn(samples):
     model, data = kit.sample(samples, "cnn", 3)
-    return model, data, qanalyze.stats(model, data)
+    return model, data, quick_stats(model, data)
 
 
 def test_the_arrays_are_those_of_plain_onnxruntime(cnn):
@@ -72,7 +73,7 @@ def test_padding_and_sentinels_stay_out_of_the_figures(samples):
     model, data = kit.sample(samples, "transformer", 2)
     result = qanalyze.inspect(model, data, "/block1/Add")
     assert result.reference.min() < -9000 < result["/block1/Add"].min
-    assert result.qsnr == pytest.approx(qanalyze.stats(model, data)["/block1/Add"].qsnr)
+    assert result.qsnr == pytest.approx(quick_stats(model, data)["/block1/Add"].qsnr)
 
 
 def test_batches_of_different_shapes_stay_apart():

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import qanalyze
 from tests import kit
+from tests.kit import quick_quantize, quick_stats
 from tests.mutation import mutated
 
 
@@ -26,25 +27,23 @@ def assert_close(found, wanted):
 @pytest.mark.parametrize(("name", "first"), [("cnn", 0), ("transformer", 1)])
 def test_merged_shards_equal_one_run(samples, tmp_path, name, first):
     source, data = kit.sample(samples, name, 10)
-    flags = {"recipe": qanalyze.quantize(source, data, samples=2).recipe, "acc_bits": 14}
+    flags = {"recipe": quick_quantize(source, data, samples=2).recipe, "acc_bits": 14}
     files = [tmp_path / f"{index}.json" for index in range(first, first + 3)]
     for file in files:
-        qanalyze.stats(source, data, shard=f"{file.stem}/3", **flags).to_json(file)
-    assert_close(qanalyze.merge(*files).to_dict(), qanalyze.stats(source, data, **flags).to_dict())
+        quick_stats(source, data, shard=f"{file.stem}/3", **flags).to_json(file)
+    assert_close(qanalyze.merge(*files).to_dict(), quick_stats(source, data, **flags).to_dict())
 
 
 @pytest.fixture(scope="module")
 def shard():
     def measure(part, model=None, seed=0, **flags):
-        return qanalyze.stats(
-            model or kit.dense(2), kit.normal(4, 2, seed=seed), shard=part, **flags
-        )
+        return quick_stats(model or kit.dense(2), kit.normal(4, 2, seed=seed), shard=part, **flags)
 
     return measure
 
 
 def test_results_travel_between_processes(shard):
-    deep = qanalyze.quantize(kit.dense(2, depth=300), scheme="w8")
+    deep = quick_quantize(kit.dense(2, depth=300), scheme="w8")
     assert pickle.loads(pickle.dumps(deep)).model == deep.model
     parts = [pickle.loads(pickle.dumps(shard(f"{index}/2"))) for index in (1, 2)]
     assert qanalyze.merge(parts).output_qsnr == pytest.approx(shard(None).output_qsnr)

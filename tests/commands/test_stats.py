@@ -7,7 +7,7 @@ import pytest
 
 import qanalyze
 from tests import kit, padded
-from tests.kit import node
+from tests.kit import node, plain_stats, quick_quantize, quick_stats
 
 
 @pytest.mark.parametrize("name", kit.SAMPLE_NAMES)
@@ -18,13 +18,13 @@ def test_every_row_equals_a_direct_calculation(samples, name):
         if name == "transformer"
         else data
     )
-    kit.check_rows(source, qanalyze.stats(source, full), full)
+    kit.check_rows(source, quick_stats(source, full), full)
 
 
 @pytest.mark.parametrize("batch_size", [1, 3])
 def test_each_field_of_a_convolution(samples, batch_size):
     source, data = kit.sample(samples, "cnn")
-    result = qanalyze.stats(source, data, batch_size=batch_size)
+    result = quick_stats(source, data, batch_size=batch_size)
     row = result["/depthwise/conv/Conv"]
     x, y = (
         np.concatenate(kit.tensors(m, data, [row.tensor])[row.tensor]).astype(float)
@@ -73,10 +73,9 @@ def by_hand(source, x):
     return floats[1:], local
 
 
-@pytest.mark.plain
 def test_local_error_and_weights_equal_numpy():
     source, x = kit.dense(depth=3), kit.normal(200, 16)
-    result = qanalyze.stats(source, x, batch_size=50)
+    result = plain_stats(source, x, batch_size=50)
     wanted = [kit.qsnr(*pair) for pair in zip(*by_hand(source, x), strict=True)]
     assert [row.local_qsnr for row in result.nodes] == pytest.approx(wanted, abs=0.01)
     assert result.nodes[2].qsnr < result.nodes[2].local_qsnr - 1
@@ -84,20 +83,19 @@ def test_local_error_and_weights_equal_numpy():
     assert result.weights[1].qsnr == pytest.approx(kit.qsnr(kit.stored(source)["w1"], decoded))
 
 
-@pytest.mark.plain
 def test_quant_compare_leaves_out_the_outputs_own_rounding():
     source, x = kit.dense(depth=3), kit.normal(200, 16)
     floats, local = by_hand(source, x)
-    result = qanalyze.stats(source, x, batch_size=50, quant_compare=True)
+    result = plain_stats(source, x, batch_size=50, quant_compare=True)
     rounded = fake(floats[0], 0, floats[0].max(), 255)
     assert result.nodes[0].qsnr == pytest.approx(kit.qsnr(rounded, local[0]), abs=0.02)
-    assert result.nodes[2].qsnr == qanalyze.stats(source, x, batch_size=50).nodes[2].qsnr
+    assert result.nodes[2].qsnr == plain_stats(source, x, batch_size=50).nodes[2].qsnr
 
 
 @pytest.mark.parametrize("batch_size", [1, 4])
 def test_padding_leaves_figures_and_ranges(samples, batch_size):
     source, data = kit.sample(samples, "transformer")
-    result = qanalyze.stats(source, data, batch_size=batch_size)
+    result = quick_stats(source, data, batch_size=batch_size)
     real = data["attention_mask"] == 1
     assert not real.all()
     rows = [result["/block1/up/MatMul"], result["/block2/Softmax"]]
@@ -112,55 +110,53 @@ def test_padding_leaves_figures_and_ranges(samples, batch_size):
         assert row.elements == keep.sum()
         assert row.qsnr == pytest.approx(kit.qsnr(x[keep], y[keep]), abs=0.01)
     noisy = {**data, "input_ids": np.where(real, data["input_ids"], 5)}
-    assert (
-        qanalyze.stats(source, noisy, batch_size=batch_size).recipe.ranges == result.recipe.ranges
-    )
-    assert not any(row.masked for row in qanalyze.stats(source, data, mask="none").nodes)
+    assert quick_stats(source, noisy, batch_size=batch_size).recipe.ranges == result.recipe.ranges
+    assert not any(row.masked for row in quick_stats(source, data, mask="none").nodes)
 
 
 def test_limit_stops_after_a_step(samples):
     source, data = kit.sample(samples, "cnn", 2)
-    whole, part = (qanalyze.stats(source, data, limit=limit) for limit in (None, 3))
+    whole, part = (quick_stats(source, data, limit=limit) for limit in (None, 3))
     assert part.nodes == whole.nodes[:4]
     assert part.output_qsnr is None
     assert "/fc/Gemm" in [row.name for row in part.skipped]
-    assert qanalyze.stats(source, data, limit=999).nodes == whole.nodes
+    assert quick_stats(source, data, limit=999).nodes == whole.nodes
 
 
 def test_no_local_changes_only_the_local_figures(samples):
     source, data = kit.sample(samples, "mlp")
-    with_it, without = qanalyze.stats(source, data), qanalyze.stats(source, data, no_local=True)
+    with_it, without = quick_stats(source, data), quick_stats(source, data, no_local=True)
     assert [row.local_qsnr for row in without.nodes] == [None] * 3
     assert [row.qsnr for row in without.nodes] == [row.qsnr for row in with_it.nodes]
 
 
 def test_output_picks_inner_tensors_and_the_worst_stands_for_the_model():
-    result = qanalyze.stats(kit.dense(depth=3), output="r*")
+    result = quick_stats(kit.dense(depth=3), output="r*")
     assert [row.name for row in result.outputs] == ["r0", "r1"]
     assert result.output_qsnr == result["fc1"].qsnr < result["fc0"].qsnr
 
 
 def test_calib_sets_the_ranges_and_data_is_measured():
     calib = kit.normal(20, 16)
-    result = qanalyze.stats(kit.dense(), calib * 3, calib=calib)
+    result = quick_stats(kit.dense(), calib * 3, calib=calib)
     assert result.recipe.ranges["x"].high == calib.max()
     assert result.quantizers[0].max == (calib * 3).max()
 
 
 def test_threads_do_not_change_the_figures(samples):
     source, data = kit.sample(samples, "cnn", 9)
-    one, many = qanalyze.stats(source, data, threads=1), qanalyze.stats(source, data)
+    one, many = quick_stats(source, data, threads=1), quick_stats(source, data)
     assert [r.qsnr for r in one.nodes] == pytest.approx([r.qsnr for r in many.nodes], abs=1e-9)
 
 
 def test_the_gate_and_numpy_numbers_as_options():
     for bits, passes in zip(np.array([3, 8]), (False, True), strict=True):
-        for function in (qanalyze.stats, qanalyze.quantize):
+        for function in (quick_stats, quick_quantize):
             result = function(
                 kit.dense(), kit.normal(4, 16), weight_bits=bits, fail_below=np.float32(30)
             )
             assert result.target_met is passes
-    assert qanalyze.stats(kit.dense(), limit=np.int64(0), threads=np.int64(1)).target_met is None
+    assert quick_stats(kit.dense(), limit=np.int64(0), threads=np.int64(1)).target_met is None
 
 
 def test_threads_and_the_provider_reach_onnxruntime(monkeypatch):
@@ -171,13 +167,13 @@ def test_threads_and_the_provider_reach_onnxruntime(monkeypatch):
         return start(model, options, providers, **more)
 
     monkeypatch.setattr(ort, "InferenceSession", record)
-    qanalyze.stats(kit.dense(), threads=3, provider="cpu")
+    quick_stats(kit.dense(), threads=3, provider="cpu")
     assert len(made) > 2
     assert all(entry == (3, ["CPUExecutionProvider"]) for entry in made)
 
 
 def test_random_inputs_are_seeded_and_announced():
-    first, again, other = (qanalyze.stats(kit.dense(), seed=seed) for seed in (1, 1, 2))
+    first, again, other = (quick_stats(kit.dense(), seed=seed) for seed in (1, 1, 2))
     assert first.samples == 8
     assert first.nodes == again.nodes != other.nodes
     assert "random" in str(first)
@@ -188,14 +184,14 @@ def test_the_model_and_data_given_are_not_changed(samples):
     source, data = kit.sample(samples, "cnn", 2)
     proto = onnx.load(source)
     before = proto.SerializeToString(), data["image"].copy()
-    qanalyze.stats(proto, data)
+    quick_stats(proto, data)
     assert proto.SerializeToString() == before[0]
     assert np.array_equal(data["image"], before[1])
 
 
 def test_json_is_strict_and_its_keys_are_attributes(tmp_path):
     nodes = [node("Neg", "x", "a"), node("MatMul", "a w", "y")]
-    result = qanalyze.stats(kit.model(nodes, {"x": [1, 4]}, "y", {"w": kit.normal(4, 4)}))
+    result = quick_stats(kit.model(nodes, {"x": [1, 4]}, "y", {"w": kit.normal(4, 4)}))
     saved = json.loads(result.to_json(tmp_path / "r.json"), parse_constant=pytest.fail)
     assert saved["nodes"][0]["qsnr"] == "inf"
     assert saved["nodes"][0]["overflow_dot"] is None
@@ -230,25 +226,25 @@ def test_json_is_strict_and_its_keys_are_attributes(tmp_path):
 )
 def test_nonsense_is_refused(flags, message):
     with pytest.raises(qanalyze.QAnalyzeError, match=message):
-        qanalyze.stats(kit.dense(), **flags)
+        quick_stats(kit.dense(), **flags)
 
 
 def test_an_analyzer_lets_go_of_an_array_that_a_copy_replaced():
     x = kit.normal(6, 16)
     analyzer = qanalyze.Analyzer(kit.dense(), x)
-    first = analyzer.stats()
+    first = analyzer.stats(quick=True)
     analyzer.data = x.copy()
     x *= 9
-    assert analyzer.stats().output_qsnr == first.output_qsnr
+    assert analyzer.stats(quick=True).output_qsnr == first.output_qsnr
 
 
 def test_a_sample_without_tokens_keeps_its_padding(monkeypatch):
     tail = [kit.node("Gather", "hidden zero", "pooled", axis=1)]
     source, data = padded.attention(tail, "pooled"), padded.text(8)
     data["attention_mask"][-1] = 0
-    found = qanalyze.stats(source, data, batch_size=2)
+    found = quick_stats(source, data, batch_size=2)
     monkeypatch.setattr("qanalyze.execute.paired.trimmed_length", lambda frame: None)
-    assert kit.same_db(found.output_qsnr, qanalyze.stats(source, data, batch_size=2).output_qsnr)
+    assert kit.same_db(found.output_qsnr, quick_stats(source, data, batch_size=2).output_qsnr)
 
 
 @pytest.mark.skipif(

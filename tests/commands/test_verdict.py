@@ -11,7 +11,15 @@ import qanalyze
 from qanalyze.errors import RefusalError
 from qanalyze.report import render
 from tests import kit, padded
-from tests.kit import node, normal
+from tests.kit import (
+    node,
+    normal,
+    plain_quantize,
+    quick_compare,
+    quick_quantize,
+    quick_stats,
+    quick_validate,
+)
 
 X = normal(32, 16)
 HELD_OUT = {"x": X[kit.held_out(len(X))]}
@@ -45,24 +53,23 @@ def metric(verdict, name):
 @pytest.mark.parametrize(
     ("command", "options", "samples"),
     [
-        ("stats", {"weight_bits": 4}, kit.held_out(32)),
-        ("quantize", {"weight_bits": 4}, kit.held_out(32)),
-        ("quantize", {"weight_bits": 4, "batch_size": 5}, kit.held_out(32)),
-        ("quantize", {"scheme": "w4"}, slice(None)),
-        ("quantize", {"calib": normal(9, 16, seed=7)}, slice(None)),
-        ("tune", {"min_output_qsnr": 8, "weight_bits": 4}, kit.held_out(32)),
+        ("stats", {"plain": True, "weight_bits": 4}, kit.held_out(32)),
+        ("quantize", {"plain": True, "weight_bits": 4}, kit.held_out(32)),
+        ("quantize", {"plain": True, "weight_bits": 4, "batch_size": 5}, kit.held_out(32)),
+        ("quantize", {"plain": True, "scheme": "w4"}, slice(None)),
+        ("quantize", {"plain": True, "calib": normal(9, 16, seed=7)}, slice(None)),
+        ("tune", {"plain": True, "min_output_qsnr": 8, "weight_bits": 4}, kit.held_out(32)),
         ("compress_weights", {"bits": 3, "force": True}, slice(None)),
         ("compress_weights", {"max_size": "200%"}, kit.held_out(32, every=8)),
         ("compare", {}, slice(None)),
         ("validate", {}, slice(None)),
     ],
 )
-@pytest.mark.plain
 def test_every_figure_is_that_of_the_written_file(tmp_path, command, options, samples):
     source, written = tmp_path / "float.onnx", tmp_path / "out.onnx"
     onnx.save(CLASSIFIER, source)
     if command in ("compare", "validate"):
-        qanalyze.quantize(source, scheme="w4").save(written)
+        plain_quantize(source, scheme="w4").save(written)
         result = getattr(qanalyze, command)(source, written, X)
     else:
         result = getattr(qanalyze, command)(source, X, **options)
@@ -96,7 +103,7 @@ def test_every_figure_is_that_of_the_written_file(tmp_path, command, options, sa
 
 
 def test_the_sentence_and_the_report():
-    result = qanalyze.stats(CLASSIFIER, X, scheme="int16")
+    result = quick_stats(CLASSIFIER, X, scheme="int16")
     verdict = result.verdict
     sentence = (
         f"Good: 100% of top-1 answers kept ({verdict.qsnr:.1f} dB) on 8 unseen samples. "
@@ -104,7 +111,7 @@ def test_the_sentence_and_the_report():
     )
     assert render.blocks(result)[0].text == sentence
     assert sentence in result.to_html().split("<main>")[1].splitlines()[1]
-    assert str(qanalyze.stats(CLASSIFIER, X, scheme=["w8", "w4"])).startswith("w8 is good: ")
+    assert str(quick_stats(CLASSIFIER, X, scheme=["w8", "w4"])).startswith("w8 is good: ")
 
 
 @pytest.mark.parametrize(
@@ -126,7 +133,7 @@ def test_the_sentence_and_the_report():
 def test_the_tensors_that_decide(source, tensors, is_centred):
     if source.graph.node[1].op_type == "Tanh":
         source.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(0 * W["b"], "b"))
-    result = qanalyze.quantize(source, X)
+    result = quick_quantize(source, X)
     pair = both(source, result.model, HELD_OUT, tensors[0])
     assert result.verdict.tensors == tensors
     wanted = kit.qsnr(*(map(centred, pair) if is_centred else pair))
@@ -137,17 +144,17 @@ def test_the_tensors_that_decide(source, tensors, is_centred):
 
 def test_a_shape_alone_makes_no_classifier_and_output_overrides_all():
     plain = head(node("Neg", "z", "y"))
-    result = qanalyze.quantize(plain, X)
+    result = quick_quantize(plain, X)
     x, y = both(plain, result.model, HELD_OUT, "y")
     cosines = (x * y).sum(1) / np.linalg.norm(x, axis=1) / np.linalg.norm(y, axis=1)
     assert metric(result.verdict, "cosine").value == pytest.approx(cosines.mean(), abs=1e-9)
     assert (result.verdict.task, result.verdict.task_basis) == ("regression", None)
-    result = qanalyze.quantize(CLASSIFIER, X, output="y")
+    result = quick_quantize(CLASSIFIER, X, output="y")
     assert kit.same_db(
         result.verdict.qsnr, kit.qsnr(*both(CLASSIFIER, result.model, HELD_OUT, "y"))
     )
-    assert qanalyze.validate(plain, X).task == "regression"
-    labelled = qanalyze.validate(plain, X, labels=np.arange(32) % 6)
+    assert quick_validate(plain, X).task == "regression"
+    labelled = quick_validate(plain, X, labels=np.arange(32) % 6)
     assert metric(labelled.verdict, "agreement").tensor == "y"
 
 
@@ -157,7 +164,7 @@ def test_a_router_is_no_answer():
         node("Gemm", "x w", "expert"),
         node("Mul", "expert gate", "y"),
     ]
-    assert qanalyze.quantize(head(*nodes, k=np.array([1])), X).verdict.tensors == ["y"]
+    assert quick_quantize(head(*nodes, k=np.array([1])), X).verdict.tensors == ["y"]
 
 
 def test_a_detector_is_judged_ahead_of_its_suppression():
@@ -177,7 +184,7 @@ def test_a_detector_is_judged_ahead_of_its_suppression():
     weights |= {"overlap": np.float32([0.5]), "least": np.float32([1])}
     source = kit.model(nodes, {"x": [1, 60, 16]}, {"y": None, "kept": INTEGERS}, weights)
     data = {"x": normal(16, 60, 16)}
-    result = qanalyze.stats(source, data, weight_bits=5)
+    result = quick_stats(source, data, weight_bits=5)
     held = {"x": data["x"][kit.held_out(len(data["x"]))]}
     wanted = min(kit.qsnr(*both(source, result.model, held, name)) for name in ("boxes", "scores"))
     assert (result.output_qsnr, sorted(result.verdict.tensors)) == (None, ["boxes", "scores"])
@@ -186,14 +193,13 @@ def test_a_detector_is_judged_ahead_of_its_suppression():
     rows = [[set(map(tuple, side)) for side in pair] for pair in zip(*kept, strict=True)]
     share = sum(len(a & b) for a, b in rows) / sum(max(len(a), len(b)) for a, b in rows)
     assert metric(result.verdict, "agreement").value == pytest.approx(share)
-    assert qanalyze.quantize(source, data, scheme="int16", fail_below=30).target_met
+    assert quick_quantize(source, data, scheme="int16", fail_below=30).target_met
     assert qanalyze.tune(source, data, min_output_qsnr=45).verdict.qsnr >= 45
 
 
-@pytest.mark.plain
 def test_padding_and_sentinels_stay_out_of_the_centring_and_the_answers():
     source, data = padded.attention([node("Softmax", "scores", "y")], "y"), padded.text()
-    result = qanalyze.quantize(source, data, scheme="w4")
+    result = plain_quantize(source, data, scheme="w4")
     real, legal = data["attention_mask"] == 1, np.arange(padded.WIDTH) % 4 > 0
     x, y = (side[real][:, legal] for side in both(source, result.model, data, "scores"))
     assert kit.same_db(result.verdict.qsnr, kit.qsnr(centred(x), centred(y)), 0.05)
@@ -208,10 +214,10 @@ def test_an_integer_output_counts_in_every_gate():
     ]
     near = normal(16, 1, seed=4) + normal(16, 6, seed=5, scale=0.002)
     source = head(*nodes, outputs={"y": None, "label": INTEGERS}, near=near)
-    result = qanalyze.quantize(source, X, fail_below=-50)
+    result = quick_quantize(source, X, fail_below=-50)
     assert result.output_qsnr > 40
     assert (result.outputs[1].agreement < 0.8, result.target_met) == (True, False)
-    assert "'label'" in qanalyze.validate(source, X, max_drop=1).missed
+    assert "'label'" in quick_validate(source, X, max_drop=1).missed
     tuned = qanalyze.tune(source, X, min_output_qsnr=5)
     assert tuned.target_met
     assert np.mean(np.equal(*both(source, tuned.model, {"x": X}, "label"))) > 0.9
@@ -224,17 +230,17 @@ def test_a_gate_holds_for_the_model_as_deployed():
     source.graph.initializer[0].CopyFrom(
         onnx.numpy_helper.from_array(normal(64, 8) * (np.arange(64) > 0)[:, None], "w")
     )
-    written = qanalyze.quantize(source, scheme="w8").model
+    written = quick_quantize(source, scheme="w8").model
     plain, fast = (kit.output_qsnr(source, written, {"x": x}, optimized=on) for on in (False, True))
     if fast > plain - 6:
         pytest.skip("this runtime does not fuse the product")
     between = (plain + fast) / 2
-    result = qanalyze.compare(source, written, x, fail_below=between)
+    result = quick_compare(source, written, x, fail_below=between)
     assert (result.output_qsnr > between, result.target_met) == (True, False)
     assert kit.same_db(result.verdict.qsnr, fast)
-    scored = qanalyze.validate(source, written, x)["deviation"]
+    scored = quick_validate(source, written, x)["deviation"]
     middle = (scored.candidate + scored.candidate_optimized) / 2
-    assert "as deployed" in qanalyze.validate(source, written, x, max_drop=middle).missed
+    assert "as deployed" in quick_validate(source, written, x, max_drop=middle).missed
 
 
 @pytest.mark.parametrize(
@@ -243,19 +249,19 @@ def test_a_gate_holds_for_the_model_as_deployed():
     ids=["too few", "only calib", "the same samples"],
 )
 def test_calibration_samples_are_never_called_unseen(data, options, samples):
-    result = qanalyze.quantize(CLASSIFIER, data, **options)
+    result = quick_quantize(CLASSIFIER, data, **options)
     assert (result.verdict.unseen, result.verdict.samples) == (False, samples)
     assert f"on {samples} calibration samples" in str(result).replace("\n", " ")
 
 
 def test_a_recipe_remembers_its_samples_and_shards_give_the_whole_verdict():
-    whole = qanalyze.stats(CLASSIFIER, X)
-    assert whole.model == qanalyze.quantize(CLASSIFIER, calib=X[~kit.held_out(len(X))]).model
+    whole = quick_stats(CLASSIFIER, X)
+    assert whole.model == quick_quantize(CLASSIFIER, calib=X[~kit.held_out(len(X))]).model
     recipe = json.loads(whole.to_json())["recipe"]
-    assert qanalyze.stats(CLASSIFIER, X[:16], recipe=recipe, batch_size=3).verdict.samples == 4
+    assert quick_stats(CLASSIFIER, X[:16], recipe=recipe, batch_size=3).verdict.samples == 4
     for options in ({}, {"recipe": recipe}):
         shards = [
-            qanalyze.stats(CLASSIFIER, X, shard=(i, 11), fail_below=5, **options) for i in range(11)
+            quick_stats(CLASSIFIER, X, shard=(i, 11), fail_below=5, **options) for i in range(11)
         ]
         assert (min(s.verdict.samples for s in shards), all(s.target_met for s in shards)) == (
             0,
@@ -270,7 +276,7 @@ def test_a_recipe_remembers_its_samples_and_shards_give_the_whole_verdict():
 
 def test_a_batch_that_cannot_be_divided_is_held_out_whole():
     source = head(node("Reshape", "z shape", "y"), shape=np.array([2, 12]))
-    result = qanalyze.quantize(source, X, batch_size=4)
+    result = quick_quantize(source, X, batch_size=4)
     held = [{"x": batch} for batch in X.reshape(8, 4, -1)[kit.held_out(8)]]
     every = both(source, source, [{"x": batch} for batch in X.reshape(8, 4, -1)], "y")[0]
     x, y = (side.reshape(-1, 2, 12) for side in both(source, result.model, held, "y"))
@@ -279,7 +285,7 @@ def test_a_batch_that_cannot_be_divided_is_held_out_whole():
 
 def test_sixteen_bits_have_room_for_values_beyond_the_calibration():
     source = kit.dense(depth=2)
-    result = qanalyze.quantize(source, calib=X, scheme="int16")
+    result = quick_quantize(source, calib=X, scheme="int16")
     assert kit.output_qsnr(source, result.model, {"x": 1.5 * X}) > 70
 
 
@@ -289,8 +295,8 @@ def test_a_broken_model_is_written_only_by_force(run, tmp_path):
     out, flags = tmp_path / "out.onnx", {"weight_bits": 2, "activation_bits": 2}
     missed = qanalyze.tune(source, X, min_output_qsnr=1, **flags)
     for result in (
-        qanalyze.stats(source, X, **flags),
-        qanalyze.quantize(source, X, **flags),
+        quick_stats(source, X, **flags),
+        quick_quantize(source, X, **flags),
         missed,
     ):
         assert (result.verdict.grade, result.model.ByteSize() > 0) == ("broken", True)
@@ -315,22 +321,22 @@ def test_a_broken_model_is_written_only_by_force(run, tmp_path):
 
 
 def test_random_inputs_grade_nothing_and_their_ranges_are_not_written(tmp_path):
-    out, noisy = tmp_path / "out.onnx", qanalyze.stats(CLASSIFIER)
+    out, noisy = tmp_path / "out.onnx", quick_stats(CLASSIFIER)
     assert (noisy.verdict.grade, noisy.verdict.qsnr) == ("unknown", None)
     assert str(noisy).startswith("Unknown: random inputs grade nothing.")
     for result in (
         noisy,
-        qanalyze.quantize(CLASSIFIER),
-        qanalyze.quantize(CLASSIFIER, X, recipe=noisy.recipe),
+        quick_quantize(CLASSIFIER),
+        quick_quantize(CLASSIFIER, X, recipe=noisy.recipe),
     ):
         with pytest.raises(RefusalError, match="set on random inputs"):
             result.save(out)
     with pytest.raises(qanalyze.QAnalyzeError, match="needs real samples"):
         qanalyze.tune(CLASSIFIER, min_output_qsnr=20)
-    real = qanalyze.quantize(CLASSIFIER, calib=X, recipe=noisy.recipe).recipe
+    real = quick_quantize(CLASSIFIER, calib=X, recipe=noisy.recipe).recipe
     for options in ({"recipe": real}, {"scheme": "w8"}, {"scheme": "dynamic"}):
-        qanalyze.quantize(CLASSIFIER, **options).save(out)
-    qanalyze.stats(CLASSIFIER, scheme="w4").save(out)
+        quick_quantize(CLASSIFIER, **options).save(out)
+    quick_stats(CLASSIFIER, scheme="w4").save(out)
 
 
 def test_a_state_that_is_always_zero_sets_no_range():
@@ -342,9 +348,9 @@ def test_a_state_that_is_always_zero_sets_no_range():
     nodes.append(node("MatMul", "new_state wx", "y"))
     weights = {"wx": normal(16, 16, scale=0.25), "wh": normal(16, 16, seed=1, scale=0.25)}
     source = kit.model(nodes, {"x": ["n", 16], "state": ["n", 16]}, "y new_state", weights)
-    result = qanalyze.stats(source, {"x": X, "state": np.zeros((1, 16), np.float32)})
+    result = quick_stats(source, {"x": X, "state": np.zeros((1, 16), np.float32)})
     assert {row.tensor for row in result.quantizers} <= {"x", "a"}
     assert (result.verdict.zero_inputs, result.verdict.tensors) == (["state"], ["y"])
     assert "'state' was zero in every sample" in render.blocks(result)[0].text
     assert kit.output_qsnr(source, result.model, {"x": X, "state": 5 * X[::-1]}) > 30
-    assert qanalyze.quantize(source, recipe=result.recipe).model == result.model
+    assert quick_quantize(source, recipe=result.recipe).model == result.model

@@ -4,21 +4,20 @@ import numpy as np
 import onnx
 import pytest
 
-import qanalyze
 from qanalyze.errors import RefusalError
 from tests import kit
-from tests.kit import node, normal
+from tests.kit import node, normal, quick_compress, quick_quantize, quick_stats
 
 UNITS = np.geomspace(1e-2, 1e4, 64).astype(np.float32)
 WAYS = {
-    "w8": (qanalyze.quantize, {"scheme": "w8"}),
-    "dynamic": (qanalyze.quantize, {"scheme": "dynamic"}),
-    "w4": (qanalyze.quantize, {"scheme": "w4"}),
-    "stats": (qanalyze.stats, {"scheme": "w8"}),
-    "rule": (qanalyze.compress_weights, {}),
-    "auto": (qanalyze.compress_weights, {"auto": True}),
-    "bits": (qanalyze.compress_weights, {"bits": 5}),
-    "budget": (qanalyze.compress_weights, {"max_size": "45%"}),
+    "w8": (quick_quantize, {"scheme": "w8"}),
+    "dynamic": (quick_quantize, {"scheme": "dynamic"}),
+    "w4": (quick_quantize, {"scheme": "w4"}),
+    "stats": (quick_stats, {"scheme": "w8"}),
+    "rule": (quick_compress, {}),
+    "auto": (quick_compress, {"auto": True}),
+    "bits": (quick_compress, {"bits": 5}),
+    "budget": (quick_compress, {"max_size": "45%"}),
 }
 
 
@@ -74,30 +73,30 @@ def test_a_fragile_weight_is_protected_and_the_rest_shrinks(make, way, tmp_path)
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_the_recipe_makes_the_protected_model_again(dtype):
     source, x = mixed_units(dtype)
-    result = qanalyze.quantize(source, scheme="w8")
+    result = quick_quantize(source, scheme="w8")
     assert kit.output_qsnr(source, result.model, {"x": x}) > 30
-    assert qanalyze.quantize(source, recipe=result.recipe).model == result.model
+    assert quick_quantize(source, recipe=result.recipe).model == result.model
 
 
 def test_a_vector_that_standardises_mixed_units_stays_in_float():
     nodes = [node("Mul", "x scale", "y")]
     units = np.geomspace(1e-3, 1e4, 1024).astype(np.float32)
     source = kit.model(nodes, {"x": ["n", 1024]}, "y", {"scale": 1 / units})
-    small = qanalyze.compress_weights(source).model
+    small = quick_compress(source).model
     assert kit.output_qsnr(source, small, {"x": normal(8, 1024) * units}) > 30
 
 
 def test_the_user_can_still_have_a_fragile_weight_changed():
     source, _ = fourier_features()
-    assert qanalyze.compress_weights(source)["w"].skipped == "feeds Cos"
+    assert quick_compress(source)["w"].skipped == "feeds Cos"
     for options in ({"no_guard": True}, {"include": "w"}, {"bits": 6, "force": True}):
-        assert qanalyze.compress_weights(source, **options)["w"].skipped is None
-    assert "n_p" in qanalyze.quantize(source, scheme="w8", plain=True).quantized
+        assert quick_compress(source, **options)["w"].skipped is None
+    assert "n_p" in quick_quantize(source, scheme="w8", plain=True).quantized
 
 
 @pytest.mark.parametrize("name", ["digits_mlp", "digits_cnn", "digits_transformer"])
 def test_an_ordinary_model_is_left_alone(samples, name, tmp_path):
-    result = qanalyze.quantize(samples / f"{name}.onnx", scheme="w4")
+    result = quick_quantize(samples / f"{name}.onnx", scheme="w4")
     assert (result.recipe.node_overrides, result.recipe.adjustments) == ({}, [])
     result.save(tmp_path / "out.onnx")
     assert result.verdict.grade == "unknown"
@@ -110,7 +109,7 @@ def test_quantize_does_not_write_what_its_trial_run_shows_ruined(scheme, run, tm
     outcome = run(*words)
     assert (outcome.exit_code, out.exists()) == (1, False)
     assert "on generated inputs" in " ".join(outcome.output.split())
-    for command in (qanalyze.quantize, qanalyze.stats):
+    for command in (quick_quantize, quick_stats):
         with pytest.raises(RefusalError, match="--data"):
             command(source, scheme=scheme).save(out)
     assert run(*words, "--force").exit_code == 0
@@ -128,7 +127,7 @@ def test_compress_weights_fails_if_its_trial_run_shows_ruin(flags, run, tmp_path
 
 
 def test_the_default_rule_spends_what_it_takes_to_avoid_ruin(tmp_path):
-    result = qanalyze.compress_weights(source := cancelling())
+    result = quick_compress(source := cancelling())
     result.save(path := tmp_path / "out.onnx")
     assert kit.output_qsnr(source, path, {"x": normal(32, 64)}) > 20
     assert (result.missed, result["head"].skipped) == (None, None)
@@ -138,13 +137,13 @@ def test_a_float16_model_is_judged_as_it_is_deployed():
     nodes = [node("Mul", "x s", "m"), node("MatMul", "m w", "p"), node("Relu", "p", "h")]
     weights = {"s": 1 + normal(64, scale=0.1), "w": normal(64, 64, scale=0.1)}
     source = with_head(nodes, {"x": (np.float16, ["n", 64])}, np.float16, **weights)
-    result, data = qanalyze.quantize(source, scheme="w8"), {"x": normal(8, 64).astype(np.float16)}
+    result, data = quick_quantize(source, scheme="w8"), {"x": normal(8, 64).astype(np.float16)}
     assert kit.output_qsnr(source, result.model, data, optimized=True) > 30
     assert result.verdict.grade == "unknown"
 
 
 def test_a_model_that_draws_random_numbers_is_tried_on_the_same_draws():
     nodes = [node("RandomNormalLike", "x", "h")]
-    result = qanalyze.quantize(with_head(nodes, {"x": ["n", 64]}), scheme="w8")
+    result = quick_quantize(with_head(nodes, {"x": ["n", 64]}), scheme="w8")
     assert result.verdict.grade == "unknown"
     assert not any("could not be tried" in note for note in result.notes)

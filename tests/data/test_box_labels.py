@@ -6,8 +6,8 @@ import re
 import numpy as np
 import pytest
 
-import qanalyze
 from qanalyze.errors import DataError
+from tests.kit import quick_validate
 from tests.tasks.detectors import coco_record, maps, numbered_images, padded, scripted
 
 BOX = np.array([[0.25, 0.5, 0.75, 1.0, 0.9, 1]])
@@ -15,7 +15,7 @@ DETECTOR = scripted({"y": padded([BOX, BOX])})
 
 
 def validate(labels):
-    return qanalyze.validate(DETECTOR, DETECTOR, data=numbered_images(2), labels=labels)
+    return quick_validate(DETECTOR, DETECTOR, data=numbered_images(2), labels=labels)
 
 
 def yolo_folder(folder, text, encoding="utf-8"):

@@ -7,12 +7,11 @@ import onnx
 import pytest
 from PIL import Image
 
-import qanalyze
 from qanalyze.context.model import ModelContext
 from qanalyze.errors import DataError
 from tests import kit
 from tests.data.helpers import joined
-from tests.kit import node, normal
+from tests.kit import node, normal, quick_quantize
 
 SCALES = {
     "0 to 1": lambda p: p / 255,
@@ -75,10 +74,10 @@ def test_batch_normalization_picks_the_scale(folder, scale):
 
 def test_the_flags_in_the_note_give_the_same_model(folder):
     model = trained("ImageNet")
-    result = qanalyze.quantize(model, folder)
+    result = quick_quantize(model, folder)
     flags = {"mean": "0.485,0.456,0.406", "std": "0.229,0.224,0.225"}
     assert "--mean {mean} --std {std}".format(**flags) in " ".join(result.notes)
-    assert result.model == qanalyze.quantize(model, folder, **flags).model
+    assert result.model == quick_quantize(model, folder, **flags).model
     assert kit.output_qsnr(model, result.model, {"x": fed("ImageNet", TRAINING)}) > 25
 
 
@@ -102,7 +101,7 @@ def test_calibration_images_follow_the_data(folder, tmp_path):
 
 def test_a_scale_that_is_none_of_the_usual_is_refused(folder):
     with pytest.raises(DataError, match=r"on any usual scale.*--mean and --std"):
-        qanalyze.quantize(trained(lambda pixels: pixels / 10 - 30), folder)
+        quick_quantize(trained(lambda pixels: pixels / 10 - 30), folder)
 
 
 @pytest.mark.parametrize("spread", [0, 0.4])
@@ -127,7 +126,7 @@ def test_folded_weights_rule_out_only_the_wrong_magnitude(folder):
     check_fed(trained("0 to 1", folded=True), folder, "0 to 1", "with --mean and --std")
     for scale in ("0 to 255", "Caffe"):
         with pytest.raises(DataError, match="on a scale of 255"):
-            qanalyze.quantize(trained(scale, folded=True), folder)
+            quick_quantize(trained(scale, folded=True), folder)
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,10 @@ import onnx
 import pytest
 from scipy.special import log_softmax
 
-import qanalyze
 from qanalyze.context.model import ModelContext
 from qanalyze.errors import DataError, OptionError
 from tests import kit
-from tests.kit import node, normal
+from tests.kit import node, normal, quick_quantize, quick_stats
 
 SENTENCE = "the cat dog sat ran on a mat café quickly and then slept"
 WORDS = ["<pad>", "<s>", "?", *SENTENCE.split()]
@@ -155,7 +154,7 @@ def test_lines_are_padded_and_cut_to_a_shape(tmp_path):
     (feed,) = feeds(model, LINES, **options)
     assert feed["input_ids"][:2].tolist() == [ids("the cat sat on"), [*ids("a dog ran"), 0]]
     assert feed["attention_mask"].sum(axis=1).tolist() == [4, 3, 4]
-    result = qanalyze.quantize(model, LINES, **options)
+    result = quick_quantize(model, LINES, **options)
     assert any("2 of the texts were cut to 4 tokens" in note for note in result.notes)
     assert result.settings["tokenizer"] == "tokenizer.json"
     assert "Perplexity" not in str(result)
@@ -173,7 +172,7 @@ def test_a_decoder_gets_windows_and_its_other_inputs(tmp_path, cache):
         assert found[0]["position_ids"].tolist() == [list(range(252))]
         assert found[0]["past_key_values.0.key"].shape == (1, 0, 32)
         assert found[0]["use_cache_branch"].tolist() == [False]
-        notes = qanalyze.stats(model, LINES * 30).notes
+        notes = quick_stats(model, LINES * 30).notes
         assert any("the mask, the positions, the branch flag, empty caches" in n for n in notes)
 
 
@@ -183,7 +182,7 @@ def test_perplexity_is_that_of_a_plain_loop_on_the_written_model(tmp_path, cache
     tokenizer(tmp_path)
     calib, text = ([" ".join(rng.choice(WORDS[3:], 203))] for _ in range(2))
     options = {"shape": "input_ids:1x20", "scheme": "w4", "mask": "attention_mask"}
-    result = qanalyze.quantize(model, text, calib=calib, **options)
+    result = quick_quantize(model, text, calib=calib, **options)
     metrics = {metric.name: metric for metric in result.verdict.metrics}
     for name, source in (("perplexity_float", model), ("perplexity", result.model)):
         session, losses = kit.session(source), []

@@ -8,9 +8,7 @@ from qanalyze.execute import embeddings, paired
 from qanalyze.graph.load import load_model
 from qanalyze.graph.save import to_proto
 from tests import kit, padded
-from tests.kit import node, normal
-
-pytestmark = pytest.mark.plain
+from tests.kit import node, normal, plain_quantize, plain_stats
 
 
 def assert_close(found, wanted, path=""):
@@ -39,10 +37,10 @@ def batches_trimmed(monkeypatch, command, model, **options):
 @pytest.mark.parametrize(
     ("command", "options", "count"),
     [
-        (qanalyze.stats, {}, 11 + 15),
-        (qanalyze.stats, {"calibrator": "mse", "ops": "default,Add,Softmax"}, 11 + 15),
-        (qanalyze.stats, {"threads": 1, "scheme": "w4"}, 15),
-        (qanalyze.quantize, {}, 11 + 15),
+        (plain_stats, {}, 11 + 15),
+        (plain_stats, {"calibrator": "mse", "ops": "default,Add,Softmax"}, 11 + 15),
+        (plain_stats, {"threads": 1, "scheme": "w4"}, 15),
+        (plain_quantize, {}, 11 + 15),
         (qanalyze.ranges, {}, 15),
     ],
 )
@@ -54,7 +52,7 @@ def test_every_short_sample_is_trimmed_and_no_figure_changes(monkeypatch, comman
 def test_a_batch_keeps_the_length_of_its_longest_sample(monkeypatch):
     assert (
         batches_trimmed(
-            monkeypatch, qanalyze.stats, padded.attention(), batch_size=4, calib=padded.text()
+            monkeypatch, plain_stats, padded.attention(), batch_size=4, calib=padded.text()
         )
         == 3 * 2
     )
@@ -79,11 +77,11 @@ def test_a_model_that_reads_its_padding_runs_whole(monkeypatch, tail):
     weights = {"last": np.array(-1), "filters": normal(4, 16, 5), "fixed": np.array([1, 40, 16])}
     model = padded.attention(tail, "y", **weights)
     trimmed_in_calibration = 15  # which stops ahead of the tail, where it can
-    assert batches_trimmed(monkeypatch, qanalyze.stats, model) <= trimmed_in_calibration + 1
+    assert batches_trimmed(monkeypatch, plain_stats, model) <= trimmed_in_calibration + 1
 
 
 def test_dynamic_ranges_include_the_padding(monkeypatch):
-    assert batches_trimmed(monkeypatch, qanalyze.stats, padded.attention(), scheme="dynamic") <= 15
+    assert batches_trimmed(monkeypatch, plain_stats, padded.attention(), scheme="dynamic") <= 15
 
 
 @pytest.mark.parametrize("options", [{}, {"storage": "signed"}, {"scheme": "int16"}])
@@ -91,11 +89,11 @@ def test_dynamic_ranges_include_the_padding(monkeypatch):
 def test_rows_gathered_first_are_the_same_bits(monkeypatch, options, optimized):
     monkeypatch.setattr(embeddings, "_LEAST_ELEMENTS", 1)
     data = padded.text()
-    result = qanalyze.stats(padded.attention(), data, **options)
+    result = plain_stats(padded.attention(), data, **options)
     changed = to_proto(embeddings.gather_first(load_model(result.model).model, ()))
     tables = kit.op_types(result.model).count("DequantizeLinear") - 2
     assert kit.op_types(changed).count("DequantizeLinear") == tables
     found, wanted = (kit.tensors(m, data, ["scores"], optimized) for m in (changed, result.model))
     np.testing.assert_array_equal(found["scores"], wanted["scores"])
     monkeypatch.undo()
-    assert_close(result.to_dict(), qanalyze.stats(padded.attention(), data, **options).to_dict())
+    assert_close(result.to_dict(), plain_stats(padded.attention(), data, **options).to_dict())

@@ -9,7 +9,6 @@ from onnx import TensorProto, helper
 from tests import kit
 
 OPSETS = (9, 10, 11, 12, 13, 14, 17, 17, 18, 19, 20, 21, 21, 22, 23)
-SAMPLES = 4
 
 
 class RandomGraph:
@@ -22,7 +21,7 @@ class RandomGraph:
         self.shapes = {"x": self.pick([1, 4, 6, 8], [1, 4, 6, 8], [1, 6, 32], [1, 6, 8], [2, 32])}
         self.visible = ["x"]
 
-    def build(self):
+    def build(self, samples=4):
         """The model, and some feeds."""
         x = "x"
         for _ in range(self.random.randint(2, 4)):
@@ -33,7 +32,7 @@ class RandomGraph:
             {"x": self.normal(*self.shapes["x"]), "ids": self.rng.integers(0, 9, (1, 6))}
             | {"go": np.array(at % period == 0)}
             for period in [self.pick(1, 2)]
-            for at in range(SAMPLES)
+            for at in range(samples)
         ]
         return kit.model(self.nodes, inputs, outputs, self.weights, self.opset, 10), feeds
 

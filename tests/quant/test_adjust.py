@@ -4,15 +4,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-import qanalyze
 from qanalyze.errors import FormatError, QAnalyzeError
 from qanalyze.recipes.recipe import Adjustment, BiasCorrection, Recipe
 from qanalyze.recipes.schemes import SCHEMES
 from tests import kit
-from tests.kit import node, normal
+from tests.kit import node, normal, plain_quantize, plain_stats, quick_quantize, quick_stats
 from tests.mutation import mutated
-
-pytestmark = pytest.mark.plain
 
 C = 4
 SCALES = [0.25, 3.0, 1.0, 7.5]
@@ -76,7 +73,7 @@ def build(name, last):
 @pytest.mark.parametrize(("name", "last"), PAIRS, ids=NAMES)
 def test_an_adjustment_divides_the_input_and_keeps_the_output(name, last):
     model, data, adjustments = build(name, last)
-    made = qanalyze.quantize(model, recipe=Recipe(scheme="float", adjustments=adjustments)).model
+    made = quick_quantize(model, recipe=Recipe(scheme="float", adjustments=adjustments)).model
     fed = next(other for other in made.graph.node if other.name == "last").input[0]
     before = kit.tensors(model, data, ["r"])["r"][0]
     after = kit.tensors(made, data, [fed])[fed][0]
@@ -89,11 +86,11 @@ def test_an_adjustment_divides_the_input_and_keeps_the_output(name, last):
 def test_stats_stays_right_under_an_adjustment(name):
     model, data, adjustments = build(name, LASTS[FIRSTS[name][0]][0])
     recipe = Recipe(adjustments=adjustments)
-    result = qanalyze.stats(model, data, recipe=recipe)
+    result = quick_stats(model, data, recipe=recipe)
     kit.check_rows(model, result, data)
-    assert [row.name for row in result.nodes] == [r.name for r in qanalyze.stats(model, data).nodes]
+    assert [row.name for row in result.nodes] == [r.name for r in plain_stats(model, data).nodes]
     others = [other.name for other in model.graph.node if other.name != "last"]
-    alone = qanalyze.quantize(model, data, recipe=recipe, exclude=others).model
+    alone = quick_quantize(model, data, recipe=recipe, exclude=others).model
     assert kit.same_db(result["last"].local_qsnr, kit.output_qsnr(model, alone, data), 0.1)
 
 
@@ -106,7 +103,7 @@ def test_a_correction_shifts_each_channel_only_in_its_formats(last):
     )
 
     def output(**options):
-        return kit.tensors(qanalyze.quantize(model, data, **options).model, data, ["y"])["y"][0]
+        return kit.tensors(plain_quantize(model, data, **options).model, data, ["y"])["y"][0]
 
     moved = np.moveaxis(output(recipe=recipe) - output(), 1, -1)
     np.testing.assert_allclose(moved, np.broadcast_to(shift, moved.shape), atol=1e-3)
@@ -131,7 +128,7 @@ def test_a_correction_shifts_each_channel_only_in_its_formats(last):
 def test_a_recipe_that_does_not_fit_is_refused(changes, message):
     model, data, _ = build("rows", LASTS[2][0])
     with pytest.raises(FormatError, match=message):
-        qanalyze.quantize(model, data, recipe=Recipe(**changes))
+        quick_quantize(model, data, recipe=Recipe(**changes))
 
 
 STORED = {
@@ -150,7 +147,7 @@ STORED = {
 def test_a_damaged_recipe_is_refused_or_gives_a_finite_model(damaged):
     model, data, _ = build("gemm", LASTS[2][0])
     try:
-        result = qanalyze.quantize(model, data, recipe={"version": 1, **damaged})
+        result = quick_quantize(model, data, recipe={"version": 1, **damaged})
     except QAnalyzeError:
         return
     assert result.outputs[0].nonfinite == 0
@@ -160,7 +157,7 @@ def test_a_tuned_recipe_of_version_1_gives_the_same_model_still(samples):
     saved = samples.parent / "tests/formats/tune_result_v1.json"
     recipe, held_out = (json.loads(saved.read_text())[key] for key in ("recipe", "held_out"))
     model, data = kit.sample(samples, "mlp", 128)
-    result = qanalyze.quantize(model, {"pixels": data["pixels"][3::4]}, recipe=recipe)
+    result = quick_quantize(model, {"pixels": data["pixels"][3::4]}, recipe=recipe)
     assert recipe["adjustments"]
     assert recipe["bias_corrections"]
     assert result.output_qsnr == pytest.approx(held_out["output_qsnr"], abs=0.5)

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-import qanalyze
 from qanalyze.metrics.histogram import Histogram
 from qanalyze.quant.calibrators import choose_range
 from qanalyze.quant.grid import Grid
 from qanalyze.recipes.formats import Format
 from qanalyze.recipes.recipe import CALIBRATORS
 from tests import kit
+from tests.kit import quick_stats
 
 HEAVY = np.random.default_rng(0).standard_t(4, 400_000).astype(np.float32)
 
@@ -60,7 +60,7 @@ def test_degenerate_tensors_keep_their_values(calibrator, values, format):
 @pytest.mark.parametrize("calibrator", ["percentile", "mse", "entropy"])
 def test_stats_reports_what_the_calibrator_clips(calibrator):
     data = HEAVY[:64_000].reshape(-1, 16)
-    result = qanalyze.stats(
+    result = quick_stats(
         kit.dense(), data, calibrator=calibrator, activation_bits=5, batch_size=500
     )
     (quantizer,) = result.quantizers

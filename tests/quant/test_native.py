@@ -8,7 +8,7 @@ from qanalyze.algorithms import rounding
 from qanalyze.execute.child import Child
 from qanalyze.recipes.recipe import load_recipe
 from tests import kit
-from tests.kit import node, normal
+from tests.kit import node, normal, quick_compare, quick_quantize
 
 
 def on_blocks(weight, bits, size, symmetric):
@@ -49,7 +49,7 @@ def test_the_operator_reads_the_grids_weights(form, options, length, bits, size)
         weights = {"w": weight, "b": bias} if form == "Gemm" else {"w": weight.T.copy()}
         source = kit.model([step], {"x": ["n", length]}, "y", weights, opset=13)
         feed = {"x": np.eye(length, dtype=np.float32)}
-    result = qanalyze.quantize(source, **options)
+    result = quick_quantize(source, **options)
     assert {"MatMulNBits", "GatherBlockQuantized"} & set(kit.op_types(result.model))
     assert result.model.opset_import[0] == source.opset_import[0]
     is_odd_table = form == "Gather" and -(-length // size) % 2
@@ -60,13 +60,13 @@ def test_the_operator_reads_the_grids_weights(form, options, length, bits, size)
         assert kit.qsnr(wanted, found) > 90
     assert kit.same_db(result.weights[0].qsnr, kit.qsnr(weight, wanted))
     if "Slice" not in kit.op_types(result.model):
-        (row,) = qanalyze.compare(source, result.model, [feed]).weights
+        (row,) = quick_compare(source, result.model, [feed]).weights
         assert kit.same_db(row.qsnr, result.weights[0].qsnr)
 
 
 @pytest.mark.parametrize("options", [{"plain": True}, {"target": "openvino"}, {"block_size": 24}])
-def test_the_standard_form_stays_for_all_else(options):
-    made = qanalyze.quantize(kit.dense(96), scheme="w4", **options).model
+def test_the_standard_form_stays_for_all_else(options, without_vendors):
+    made = quick_quantize(kit.dense(96), scheme="w4", **options).model
     assert {item.domain for item in made.graph.node} == {""}
 
 
@@ -81,9 +81,7 @@ def stack(loud):
 
 
 def test_the_layer_that_needs_more_bits_gets_them():
-    result = qanalyze.quantize(
-        stack(17), {"x0": normal(12, 8, 32)}, scheme="w4", rounding="nearest"
-    )
+    result = quick_quantize(stack(17), {"x0": normal(12, 8, 32)}, scheme="w4", rounding="nearest")
     assert [row.name for row in result.weights if row.format == "int8"] == ["w17"]
 
 
@@ -91,21 +89,20 @@ def test_a_layer_at_a_time_gives_the_same_rounding(monkeypatch, tmp_path):
     source = kit.dense(384, depth=3)
     data = {"x": normal(64, 24) @ normal(24, 384, seed=1)}
     options = {"scheme": "w4", "weight_bits": 4, "batch_size": 8}
-    whole = qanalyze.quantize(source, data, **options)
+    whole = quick_quantize(source, data, **options)
     assert (
         whole.verdict.qsnr
-        > qanalyze.quantize(source, data, rounding="nearest", **options).verdict.qsnr + 1
+        > quick_quantize(source, data, rounding="nearest", **options).verdict.qsnr + 1
     )
     monkeypatch.setattr(rounding, "HESSIAN_BYTES", 1)
     monkeypatch.setattr("qanalyze.graph.weights._LARGE_MODEL_ELEMENTS", 1)
-    qanalyze.quantize(source, data, **options).recipe.save(tmp_path / "recipe.json")
+    quick_quantize(source, data, **options).recipe.save(tmp_path / "recipe.json")
     recipe = load_recipe(tmp_path / "recipe.json")
     assert isinstance(recipe.weight_scales["fc0"].scale, str)
-    again = qanalyze.quantize(source, recipe=recipe).model
+    again = quick_quantize(source, recipe=recipe).model
     assert kit.output_qsnr(whole.model, again, data) > 35
 
 
-@pytest.mark.timed
 def test_a_large_model_is_timed_in_a_child(monkeypatch):
     monkeypatch.setattr("qanalyze.graph.weights._LARGE_MODEL_ELEMENTS", 1)
     monkeypatch.setattr("qanalyze.evaluate.latency.timer", None)
@@ -125,7 +122,7 @@ def test_the_kernels_are_left_if_their_rounding_of_the_inputs_is_the_error(outli
     weight, x = normal(64, 64, seed=1), normal(32, 64)
     weight[::8], x[:, ::8] = 0, x[:, ::8] * outlier
     source = kit.model([kit.node("MatMul", "x w", "y", "fc")], {"x": ["n", 64]}, "y", {"w": weight})
-    written = qanalyze.quantize(source, {"x": x}, scheme="w8", rounding="nearest").model
+    written = quick_quantize(source, {"x": x}, scheme="w8", rounding="nearest").model
     assert ("MatMulNBits" in kit.op_types(written)) == (outlier == 1)
     assert kit.output_qsnr(source, written, {"x": x}, optimized=True) > 35
 
@@ -138,7 +135,7 @@ def test_a_tied_table_and_its_scales_are_stored_once_in_standard_blocks():
     ]
     inputs = {"ids": (np.int64, ["n", 3])}
     source = kit.model(nodes, inputs, "y", {"table": normal(512, 48)})
-    written = qanalyze.quantize(source, scheme="w8", block_size=12).model
+    written = quick_quantize(source, scheme="w8", block_size=12).model
     assert "MatMulNBits" not in kit.op_types(written)
     assert written.ByteSize() < 512 * (48 + 4 * 4) + 4000
     data = {"ids": np.arange(12).reshape(4, 3)}

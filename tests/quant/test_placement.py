@@ -5,9 +5,7 @@ import pytest
 
 import qanalyze
 from tests import kit
-from tests.kit import node
-
-pytestmark = pytest.mark.plain
+from tests.kit import node, plain_quantize, plain_stats
 
 
 def formats(result):
@@ -15,7 +13,7 @@ def formats(result):
 
 
 def test_a_convolutional_trunk_runs_in_integers(samples, tmp_path):
-    result = qanalyze.quantize(*kit.sample(samples, "cnn"))
+    result = plain_quantize(*kit.sample(samples, "cnn"))
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.optimized_model_filepath = str(tmp_path / "fused.onnx")
@@ -26,7 +24,7 @@ def test_a_convolutional_trunk_runs_in_integers(samples, tmp_path):
 
 
 def test_a_transformer_keeps_norms_softmax_and_gelu_in_float(samples):
-    result = qanalyze.stats(*kit.sample(samples, "transformer", 2))
+    result = plain_stats(*kit.sample(samples, "transformer", 2))
     assert {row.op for row in result.nodes if row.format} == {"Gather", "MatMul", "Gemm"}
     assert all(row.local_qsnr == np.inf for row in result.nodes if not row.format)
 
@@ -43,14 +41,14 @@ def test_a_formula_between_convolutions_stays_in_float():
         node("Conv", "residual w", "y"),
     ]
     weights = {"w": kit.normal(4, 4, 1, 1), "b": kit.normal(4), "shape": np.array([4, 1, 1])}
-    result = qanalyze.stats(kit.model(nodes, {"x": [1, 4, 5, 5]}, "y", weights))
+    result = plain_stats(kit.model(nodes, {"x": [1, 4, 5, 5]}, "y", weights))
     assert set(formats(result)) == {"n_a", "n_c", "n_residual", "n_y"}
     assert [row.tensor for row in result.quantizers] == ["x", "a", "biased", "c", "residual"]
 
 
 def test_an_excluded_node_sees_float_values():
     source, data = kit.dense(depth=3), {"x": kit.normal(6, 16)}
-    result = qanalyze.stats(source, data, exclude="relu1")
+    result = plain_stats(source, data, exclude="relu1")
     assert set(formats(result)) == {"fc0", "fc2"}
     assert "r0" not in [row.tensor for row in result.quantizers]
     assert np.array_equal(kit.stored(result.model)["w1"], kit.stored(source)["w1"])
@@ -58,7 +56,7 @@ def test_an_excluded_node_sees_float_values():
 
 
 def test_excluding_everything_changes_nothing(samples):
-    result = qanalyze.stats(*kit.sample(samples, "cnn", 2), exclude="*")
+    result = plain_stats(*kit.sample(samples, "cnn", 2), exclude="*")
     assert result.output_qsnr == np.inf
     assert "nothing to quantize" in result.notes[0]
 
@@ -69,9 +67,9 @@ def test_ops_narrows_and_widens_the_list(samples):
         ("Gemm,Conv", {"Gemm"}),
         (["default", "Softmax"], {"Gather", "MatMul", "Gemm", "Softmax"}),
     ]:
-        result = qanalyze.stats(source, data, ops=ops)
+        result = plain_stats(source, data, ops=ops)
         assert {row.op for row in result.nodes if row.format} == wanted
     with pytest.raises(qanalyze.QAnalyzeError, match="Did you mean 'MatMul'"):
-        qanalyze.stats(source, data, ops="Gemm,Matmul")
+        plain_stats(source, data, ops="Gemm,Matmul")
     with pytest.raises(qanalyze.QAnalyzeError, match="'Conv' matches no node"):
-        qanalyze.stats(source, data, ops="Conv")
+        plain_stats(source, data, ops="Conv")

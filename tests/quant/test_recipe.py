@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 import qanalyze
 from qanalyze.recipes.recipe import Range
 from tests import kit
+from tests.kit import plain_quantize, plain_stats, quick_quantize, quick_stats
 from tests.mutation import mutated
-
-pytestmark = pytest.mark.plain
 
 VERSION_1 = Path(__file__).parent.parent / "formats" / "recipe_v1.json"
 DATA = {"x": kit.normal(6, 16)}
@@ -31,10 +30,10 @@ def recipe(**keys):
 )
 def test_a_recipe_reproduces_the_model_without_data(samples, tmp_path, flags):
     source, data = kit.sample(samples, "cnn")
-    measured = qanalyze.stats(source, data, **flags)
+    measured = plain_stats(source, data, **flags)
     measured.recipe.save(tmp_path / "recipe.json")
-    again = qanalyze.quantize(source, recipe=tmp_path / "recipe.json")
-    assert again.model == measured.model == qanalyze.quantize(source, data, **flags).model
+    again = quick_quantize(source, recipe=tmp_path / "recipe.json")
+    assert again.model == measured.model == plain_quantize(source, data, **flags).model
     assert again.samples == 0
     assert not again.settings["random_inputs"]
 
@@ -44,17 +43,17 @@ def test_overrides_resolve_by_name_then_operator_then_default():
     given = recipe(
         scheme="fp16", op_overrides={"Gemm": {"scheme": "int16"}}, node_overrides=overrides
     )
-    result = qanalyze.stats(kit.dense(depth=3), DATA, recipe=given)
+    result = quick_stats(kit.dense(depth=3), DATA, recipe=given)
     assert [row.format for row in result.nodes] == [None, "int4/int8", "int16"]
 
 
 def test_flags_change_a_recipe():
     source = kit.dense(depth=2)
-    first = qanalyze.stats(source, DATA, calibrator="percentile", percentile=90).recipe
-    wider = qanalyze.stats(source, DATA, recipe=first, scheme="int16")
+    first = plain_stats(source, DATA, calibrator="percentile", percentile=90).recipe
+    wider = quick_stats(source, DATA, recipe=first, scheme="int16")
     assert wider.nodes[0].clipped == 0
-    assert qanalyze.stats(source, DATA, recipe=first).nodes[0].clipped > 0.1
-    assert qanalyze.stats(source, DATA, recipe=first, calibrator="minmax").nodes[0].clipped == 0
+    assert quick_stats(source, DATA, recipe=first).nodes[0].clipped > 0.1
+    assert quick_stats(source, DATA, recipe=first, calibrator="minmax").nodes[0].clipped == 0
 
 
 @pytest.mark.parametrize(
@@ -75,15 +74,15 @@ def test_flags_change_a_recipe():
 )
 def test_a_wrong_recipe_is_explained(given, message):
     with pytest.raises(qanalyze.QAnalyzeError, match=message):
-        qanalyze.quantize(kit.dense(depth=2), recipe=given)
+        quick_quantize(kit.dense(depth=2), recipe=given)
 
 
 def test_other_weights_make_another_model():
     source = kit.dense()
-    made = qanalyze.quantize(source, DATA).recipe
+    made = plain_quantize(source, DATA).recipe
     source.graph.initializer[0].raw_data = kit.normal(16, 16, seed=7).tobytes()
     with pytest.raises(qanalyze.QAnalyzeError, match="for another model"):
-        qanalyze.quantize(source, recipe=made)
+        quick_quantize(source, recipe=made)
 
 
 def test_a_conflict_on_a_shared_weight_is_refused():
@@ -91,11 +90,11 @@ def test_a_conflict_on_a_shared_weight_is_refused():
     source = kit.model(nodes, {"x": [1, 16]}, "y", {"w": kit.normal(16, 16)})
     overrides = {"a": {"scheme": "w4"}, "b": {"scheme": "w8"}}
     with pytest.raises(qanalyze.QAnalyzeError, match="'a' and 'b' share the weight 'w'"):
-        qanalyze.quantize(source, recipe=recipe(node_overrides=overrides))
+        quick_quantize(source, recipe=recipe(node_overrides=overrides))
 
 
 def test_version_1_still_gives_its_model():
-    stored = kit.stored(qanalyze.quantize(kit.dense(depth=3), recipe=VERSION_1).model)
+    stored = kit.stored(quick_quantize(kit.dense(depth=3), recipe=VERSION_1).model)
     assert stored["x_scale"] == pytest.approx((3.0047159671783445 + 3.74344482421875) / 63)
     assert stored["r1_scale"] == pytest.approx(2.5141794681549072 / 65535)
     assert stored["w0_scale"].tolist() == pytest.approx([0.008] * 16)
@@ -107,13 +106,17 @@ def test_version_1_still_gives_its_model():
 def test_any_damage_gives_a_model_or_our_own_error(data):
     damaged = data.draw(mutated(json.loads(VERSION_1.read_text())))
     with suppress(qanalyze.QAnalyzeError):
-        made = qanalyze.quantize(kit.dense(depth=3), recipe=damaged)
+        made = quick_quantize(kit.dense(depth=3), recipe=damaged)
         assert kit.session(made.model).run(None, DATA)[0].shape == (6, 16)
 
 
 def test_an_analyzer_notices_a_recipe_that_was_edited_in_place():
-    analyzer = qanalyze.Analyzer(kit.dense(), DATA)
-    first = analyzer.stats()
+    analyzer = qanalyze.Analyzer(kit.dense(), DATA, plain=True)
+    first = analyzer.stats(quick=True)
     first.recipe.ranges["x"] = Range(-100.0, 100.0)
-    fresh = qanalyze.stats(kit.dense(), DATA, recipe=first.recipe)
-    assert analyzer.stats(recipe=first.recipe).output_qsnr == fresh.output_qsnr < first.output_qsnr
+    fresh = quick_stats(kit.dense(), DATA, recipe=first.recipe)
+    assert (
+        analyzer.stats(recipe=first.recipe, quick=True).output_qsnr
+        == fresh.output_qsnr
+        < first.output_qsnr
+    )

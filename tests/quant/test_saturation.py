@@ -5,11 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import qanalyze
 from qanalyze.quant.saturation import bound_pairs
 from qanalyze.recipes.recipe import WeightScales
 from tests import kit
-from tests.kit import node, normal
+from tests.kit import node, normal, quick_quantize
 
 
 def stored_weight(model):
@@ -60,24 +59,24 @@ def layer(name):
 )
 def test_the_default_weights_cannot_saturate_where_plain_ones_do(name, options):
     model, x = layer(name)
-    written = qanalyze.quantize(model, x, ops="default", **options).model
+    written = quick_quantize(model, x, ops="default", **options).model
     assert "QuantizeLinear" in kit.op_types(written)
     assert not saturates(stored_weight(written))
-    assert saturates(stored_weight(qanalyze.quantize(model, x, plain=True, storage="signed").model))
+    assert saturates(stored_weight(quick_quantize(model, x, plain=True, storage="signed").model))
     assert kit.output_qsnr(model, written, {"x": x}, optimized=True) > 20
 
 
 def test_dynamic_weights_cannot_saturate_and_weights_alone_keep_their_whole_range():
     model, x = layer("matmul")
-    assert not saturates(stored_weight(qanalyze.quantize(model, scheme="dynamic").model))
-    assert saturates(stored_weight(qanalyze.quantize(model, x, scheme="w8").model))
+    assert not saturates(stored_weight(quick_quantize(model, scheme="dynamic").model))
+    assert saturates(stored_weight(quick_quantize(model, x, scheme="w8").model))
 
 
 def test_a_recipe_with_other_scales_is_bounded_too():
     model, x = layer("matmul")
-    recipe = qanalyze.quantize(model, x, ops="default").recipe
+    recipe = quick_quantize(model, x, ops="default").recipe
     recipe.weight_scales["n_y"] = WeightScales(8, [0.01] * 8, [0] * 8)
-    codes = stored_weight(qanalyze.quantize(model, recipe=recipe).model)
+    codes = stored_weight(quick_quantize(model, recipe=recipe).model)
     assert codes.max() == 127
     assert not saturates(codes)
 

@@ -5,13 +5,14 @@ import pytest
 import qanalyze
 from qanalyze.recipes.schemes import SCHEMES
 from tests import kit
+from tests.kit import plain_quantize, quick_stats
 
 NAMES = [name for name in SCHEMES if name != "float"]
 
 
 def check_promise(source, data, name="y", **flags):
     """The written model scores what `stats` said, and holds up under default optimisations."""
-    result = qanalyze.stats(source, data, local=False, **flags)
+    result = quick_stats(source, data, local=False, **flags)
     (output,) = result.outputs
     written = result.model
     assert output.qsnr < np.inf
@@ -81,11 +82,12 @@ def test_unusual_weights(op, inputs, shape, weights, attributes, scheme):
 
 
 @pytest.mark.parametrize("bits", [2, 3, 5, 7, 9, 12, 15])
-@pytest.mark.plain
 def test_any_width_uses_just_that_many_levels(bits):
     source, data = kit.dense(depth=2), {"x": kit.normal(40, 16)}
     wide = {"x": data["x"] * 3}
-    result = check_promise(source, wide, calib=data, weight_bits=bits, activation_bits=bits)
+    result = check_promise(
+        source, wide, calib=data, weight_bits=bits, activation_bits=bits, plain=True
+    )
     codes = kit.tensors(
         result.model,
         wide,
@@ -96,11 +98,10 @@ def test_any_width_uses_just_that_many_levels(bits):
     assert np.ptp(weight) == 2**bits - 2
 
 
-@pytest.mark.plain
 def test_signed_storage_holds_the_same_values(samples):
     source, data = kit.sample(samples, "cnn")
     signed, unsigned = (
-        qanalyze.quantize(source, data, storage=kind) for kind in ("signed", "unsigned")
+        plain_quantize(source, data, storage=kind) for kind in ("signed", "unsigned")
     )
     assert signed.output_qsnr == unsigned.output_qsnr
     kinds = [
@@ -111,7 +112,7 @@ def test_signed_storage_holds_the_same_values(samples):
 
 
 def test_power_of_two_scales_show_as_q_formats():
-    result = qanalyze.stats(kit.dense(depth=2), kit.normal(9, 16), scheme="pow2-16")
+    result = quick_stats(kit.dense(depth=2), kit.normal(9, 16), scheme="pow2-16")
     for name, scale in kit.stored(result.model).items():
         assert "scale" not in name or np.log2(scale) == round(np.log2(scale).item())
     for row in result.quantizers:
@@ -123,18 +124,18 @@ def test_power_of_two_scales_show_as_q_formats():
 def test_float_formats_count_overflow_and_flushes():
     data = kit.normal(4, 16)
     data[0, :3], data[1, :5] = 1e5, 1e-9
-    result = qanalyze.stats(kit.dense(), data, scheme="fp16")
+    result = quick_stats(kit.dense(), data, scheme="fp16")
     assert (result.quantizers[0].overflowed, result.quantizers[0].flushed) == (3, 5)
     assert result["fc0"].nonfinite == 16
     assert result.output_qsnr == -np.inf
-    assert qanalyze.stats(kit.dense(), data, scheme="bf16")["fc0"].overflowed == 0
+    assert quick_stats(kit.dense(), data, scheme="bf16")["fc0"].overflowed == 0
 
 
 def test_schemes_side_by_side_equal_each_alone(samples, tmp_path):
     source, data = kit.sample(samples, "mlp")
-    result = qanalyze.stats(source, data, scheme=["int8", "w4"])
+    result = quick_stats(source, data, scheme=["int8", "w4"])
     assert result.kind == "schemes"
-    assert result["w4"].nodes == qanalyze.stats(source, data, scheme="w4").nodes
-    assert result["int8"].nodes == qanalyze.stats(source, data).nodes
+    assert result["w4"].nodes == quick_stats(source, data, scheme="w4").nodes
+    assert result["int8"].nodes == quick_stats(source, data).nodes
     result.to_json(tmp_path / "r.json")
     assert str(qanalyze.load_result(tmp_path / "r.json")) == str(result)

@@ -6,7 +6,7 @@ import pytest
 
 import qanalyze
 from tests import kit
-from tests.kit import node, normal
+from tests.kit import node, normal, quick_quantize, quick_stats
 
 STEPS, WIDTH = 5, 32
 WEIGHTS = {"w": normal(WIDTH, WIDTH, scale=0.25), "v": normal(WIDTH, WIDTH, seed=1, scale=0.25)}
@@ -47,7 +47,7 @@ def stored_weight(model):
 
 @pytest.mark.parametrize(("make", "order"), [(loop, 1), (scan, -1)])
 def test_ranges_and_figures_cover_every_iteration(make, order):
-    result = qanalyze.stats(make(), FEEDS, calib=FEEDS)
+    result = quick_stats(make(), FEEDS, calib=FEEDS)
     (grid,), rounded = result.quantizers, stored_weight(result.model)
     states, exact, local, total, ends = [], [], [], [], []
     for feed in FEEDS:
@@ -70,11 +70,11 @@ def test_ranges_and_figures_cover_every_iteration(make, order):
 def test_every_search_reaches_into_a_loop():
     source, feeds = loop(), FEEDS + [{n: -x for n, x in feed.items()} for feed in FEEDS]
     (row,) = qanalyze.sensitivity(source, feeds).nodes
-    assert kit.same_db(row.output_qsnr, qanalyze.quantize(source, feeds).output_qsnr)
+    assert kit.same_db(row.output_qsnr, quick_quantize(source, feeds).output_qsnr)
     for minimize in ("latency", "size"):
         tuned = qanalyze.tune(source, feeds, min_output_qsnr=row.output_qsnr + 3, minimize=minimize)
         assert row.output_qsnr + 2 < kit.output_qsnr(source, tuned.model, feeds) < np.inf
-    assert qanalyze.quantize(source, feeds, exclude="repeat").output_qsnr == np.inf
+    assert quick_quantize(source, feeds, exclude="repeat").output_qsnr == np.inf
 
 
 def choice(*, shared):
@@ -98,7 +98,7 @@ def flagged(flags):
 
 def test_each_branch_has_figures_from_the_samples_that_took_it():
     feeds = flagged([True, False, True, False, True, True])
-    result = qanalyze.stats(choice(shared=False), feeds, calib=feeds)
+    result = quick_stats(choice(shared=False), feeds, calib=feeds)
     for name, flag in (("yes", True), ("no", False)):
         taken = [feed for feed in feeds if feed["flag"] == flag]
         assert kit.same_db(
@@ -110,7 +110,7 @@ def test_each_branch_has_figures_from_the_samples_that_took_it():
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_branch_that_no_sample_reached_has_integer_weights_and_is_named(shared, later):
     source = choice(shared=shared)
-    result = qanalyze.quantize(source, flagged(later), calib=flagged([True] * 8))
+    result = quick_quantize(source, flagged(later), calib=flagged([True] * 8))
     assert "No sample reached 'if/else_branch'" in " ".join(result.notes)
     assert sorted(result.quantized) == ["no", "yes"]
     assert [item.op_type for item in kit.every_node(result.model.graph)].count(
@@ -118,10 +118,10 @@ def test_a_branch_that_no_sample_reached_has_integer_weights_and_is_named(shared
     ) == 1
     assert result.bytes_after < 0.55 * result.bytes_before
     assert 35 < kit.output_qsnr(source, result.model, flagged([False] * 3), optimized=True) < 60
-    again = qanalyze.quantize(source, recipe=result.recipe).model
+    again = quick_quantize(source, recipe=result.recipe).model
     assert again.SerializeToString() == result.model.SerializeToString()
 
 
 def test_plain_leaves_a_loop_in_float():
-    result = qanalyze.quantize(loop(), FEEDS, plain=True)
+    result = quick_quantize(loop(), FEEDS, plain=True)
     assert (result.quantized, [row.name for row in result.skipped]) == ([], ["mix"])

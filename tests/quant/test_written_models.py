@@ -2,9 +2,9 @@
 
 import pytest
 
-import qanalyze
 from qanalyze.recipes.schemes import SCHEMES
 from tests import kit
+from tests.kit import quick_quantize
 from tests.quant.random_graphs import RandomGraph
 
 CHOICES = [{"scheme": name} for name in SCHEMES] + [{"storage": "signed"}, {"activation_bits": 6}]
@@ -15,7 +15,7 @@ def test_the_file_has_the_figures_under_default_options(at, tmp_path):
     for seed in range(8 * at, 8 * at + 6):
         source, feeds = RandomGraph(seed).build()
         every = sorted(set(kit.op_types(source)) - {"If", "Loop"}) if seed % 4 == 0 else []
-        result = qanalyze.quantize(source, feeds, ops=["default", *every], **CHOICES[at])
+        result = quick_quantize(source, feeds, ops=["default", *every], **CHOICES[at])
         if "GemmTransposeFusion" in (result.verdict.reason or ""):
             with pytest.raises(Exception, match="GemmTransposeFusion"):  # as onnxruntime 1.24 does
                 kit.session(source, optimized=True).run(None, feeds[0])

@@ -14,6 +14,7 @@ from qanalyze.report.terminal import printable
 from qanalyze.results.findings import Finding
 from qanalyze.results.load import KINDS
 from tests import kit
+from tests.kit import quick_stats
 
 
 class Parsed(HTMLParser):
@@ -93,10 +94,10 @@ def test_a_model_with_nan_and_one_with_nothing_to_quantize():
     nodes = [kit.node("MatMul", "x w", "h"), kit.node("Sqrt", "h", "y")]
     weights = {"w": kit.normal(4, 4, scale=1e5)}
     data = {"x": kit.normal(3, 4)}
-    broken = qanalyze.stats(kit.model(nodes, {"x": ["n", 4]}, "y", weights), data, scheme="fp16")
+    broken = quick_stats(kit.model(nodes, {"x": ["n", 4]}, "y", weights), data, scheme="fp16")
     assert broken.output_qsnr == -np.inf
     assert "−∞" in Parsed(broken.to_html()).texts
-    idle = qanalyze.stats(kit.model([kit.node("Neg", "x", "y")], {"x": ["n", 4]}, "y"), data)
+    idle = quick_stats(kit.model([kit.node("Neg", "x", "y")], {"x": ["n", 4]}, "y"), data)
     assert "There is nothing to quantize" in idle.to_html()
 
 

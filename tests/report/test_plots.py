@@ -18,6 +18,7 @@ import qanalyze
 from qanalyze.report.plots import canvas, figures, shapes
 from qanalyze.results.load import KINDS
 from tests import kit
+from tests.kit import quick_stats
 
 AXES = Figure().add_subplot()
 
@@ -132,7 +133,7 @@ def test_long_names_stay_apart_and_leave_room_for_the_bars(odd):
 
 
 def test_random_inputs_are_named_in_the_title():
-    assert drawn(qanalyze.stats(kit.dense())).get_title("left").endswith("(random inputs)")
+    assert drawn(quick_stats(kit.dense())).get_title("left").endswith("(random inputs)")
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from qanalyze.context.model import ModelContext
 from qanalyze.errors import DataError
 from sample_models.sequences import WIDTH, WORDS, sentences
 from tests import kit
+from tests.kit import quick_quantize, quick_stats
 
 CACHES = [f"past_key_values.0.{part}" for part in ("key", "value")]
 TEST = sentences(np.random.default_rng(1), 32)
@@ -46,7 +47,7 @@ def merged(decoder):
 @pytest.mark.parametrize("form", ["decoder", "merged"])
 def test_the_verdict_is_that_of_a_loop_through_the_written_models_cache(form, request, tmp_path):
     source = request.getfixturevalue(form)
-    result = qanalyze.quantize(source, TEST, calib=decoder_text(source), scheme="w4")
+    result = quick_quantize(source, TEST, calib=decoder_text(source), scheme="w4")
     result.save(tmp_path / "w4.onnx", force=True)  # so small a model barely bears 4 bits
     tokens = ids(TEST)
     p, q = (generate(model, tokens, len(tokens) - 4) for model in (source, tmp_path / "w4.onnx"))
@@ -70,7 +71,7 @@ def decoder_text(source):
 
 
 def test_the_head_has_eight_bits_and_is_stored_once_with_its_table(decoder):
-    made = qanalyze.quantize(decoder, scheme="w4").model
+    made = quick_quantize(decoder, scheme="w4").model
     nodes = {item.name: item for item in made.graph.node}
     bits = {
         n: next(a.i for a in nodes[n].attribute if a.name == "bits")
@@ -82,16 +83,16 @@ def test_the_head_has_eight_bits_and_is_stored_once_with_its_table(decoder):
         "MatMulNBits",
     )
     assert [a.size for a in kit.stored(made).values()].count(len(WORDS) * WIDTH) == 1
-    narrow = qanalyze.quantize(decoder, scheme="w4", weight_bits=4)
+    narrow = quick_quantize(decoder, scheme="w4", weight_bits=4)
     assert {row.format for row in narrow.weights} == {"int4"}
 
 
 def test_a_merged_decoder_has_figures_in_both_branches_and_stores_each_weight_once(merged, decoder):
-    result = qanalyze.stats(merged, decoder_text(merged), samples=8)
+    result = quick_stats(merged, decoder_text(merged), samples=8)
     for branch in ("prompt", "step"):
         assert 20 < result[f"{branch}/up"].local_qsnr < 60
-    assert result.bytes_after < 1.25 * qanalyze.quantize(decoder, scheme="w8").bytes_after
-    again = qanalyze.quantize(merged, recipe=result.recipe).model
+    assert result.bytes_after < 1.25 * quick_quantize(decoder, scheme="w8").bytes_after
+    again = quick_quantize(merged, recipe=result.recipe).model
     assert again.SerializeToString() == result.model.SerializeToString()
 
 
@@ -108,7 +109,7 @@ def test_token_ids_get_the_other_inputs_as_text_does(decoder):
         (1, 1, len(tokens) - 1, WIDTH),
     ]
     with pytest.raises(DataError, match="has caches, but no data for the input 'attention_mask'"):
-        qanalyze.stats(decoder, [{"input_ids": tokens[None], CACHES[0]: last[CACHES[0]]}])
+        quick_stats(decoder, [{"input_ids": tokens[None], CACHES[0]: last[CACHES[0]]}])
 
 
 def test_positions_skip_padding_on_the_left(decoder):
@@ -120,7 +121,7 @@ def test_positions_skip_padding_on_the_left(decoder):
 
 @pytest.mark.parametrize("plain", [False, True])
 def test_the_caches_are_as_good_under_the_optimiser(decoder, plain):
-    for row in qanalyze.quantize(decoder, decoder_text(decoder), samples=4, plain=plain).outputs:
+    for row in quick_quantize(decoder, decoder_text(decoder), samples=4, plain=plain).outputs:
         assert row.qsnr_optimized > row.qsnr - 0.5
 
 

@@ -8,10 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import qanalyze
 from qanalyze.metrics.transcripts import edit_distance
 from tests import kit
-from tests.kit import node, normal
+from tests.kit import node, normal, quick_quantize
 
 
 @cache
@@ -37,7 +36,7 @@ def speller(blank, name="logits"):
 @pytest.mark.parametrize("blank", [0, 11])
 def test_the_character_error_rate_is_that_of_the_greedy_decodings(blank):
     source, data = speller(blank), {"x": normal(6, 30, 32)}
-    result = qanalyze.quantize(source, data, scheme="w4", plain=True)
+    result = quick_quantize(source, data, scheme="w4", plain=True)
     texts = [
         [
             tuple(c for c, _ in groupby(x[0].argmax(1).tolist()) if c != blank)
@@ -53,7 +52,7 @@ def test_the_character_error_rate_is_that_of_the_greedy_decodings(blank):
 
 
 def test_scores_without_a_blank_are_no_transcript():
-    verdict = qanalyze.quantize(speller(None), {"x": normal(6, 30, 32)}, scheme="w4").verdict
+    verdict = quick_quantize(speller(None), {"x": normal(6, 30, 32)}, scheme="w4").verdict
     assert {metric.name for metric in verdict.metrics} == {"agreement", "kl"}
 
 
@@ -64,7 +63,7 @@ def test_an_embeddings_cosine_is_that_of_its_mean_over_the_real_tokens():
     source = kit.model(nodes, inputs, "last_hidden_state", weights)
     mask = (np.arange(9) < np.arange(4, 9)[:, None]).astype(int)
     data = {"input_ids": np.random.default_rng(0).integers(50, size=(5, 9)), "attention_mask": mask}
-    result = qanalyze.quantize(source, data, scheme="w4", plain=True, mask="attention_mask")
+    result = quick_quantize(source, data, scheme="w4", plain=True, mask="attention_mask")
     sides = (kit.tensors(m, data, ["last_hidden_state"], True) for m in (source, result.model))
     x, y = ((np.concatenate(s["last_hidden_state"]) * mask[..., None]).sum(1) for s in sides)
     cosines = (x * y).sum(1) / np.linalg.norm(x, axis=1) / np.linalg.norm(y, axis=1)

@@ -9,7 +9,7 @@ from qanalyze.context.model import ModelContext
 from qanalyze.errors import QAnalyzeError
 from sample_models.sequences import WIDTH
 from tests import kit
-from tests.kit import node, normal
+from tests.kit import node, normal, quick_compare, quick_quantize, quick_stats
 
 STATE = {"state": "state=state_out"}
 
@@ -32,7 +32,7 @@ def streamed(source, streams, name):
 
 def test_each_model_carries_its_own_state_and_each_file_starts_anew(detector):
     streams = recordings(detector)
-    result = qanalyze.stats(detector, detector.with_name("streams"), scheme="w4a8", **STATE)
+    result = quick_stats(detector, detector.with_name("streams"), scheme="w4a8", **STATE)
     x, y = (streamed(model, streams, "logit") for model in (detector, result.model))
     fitted = ModelContext(detector, streams, STATE).fit.sample_positions
     starts = np.cumsum([0, *map(len, streams[:-1])])
@@ -61,14 +61,14 @@ def test_an_error_that_only_builds_up_is_seen():
         "scheme": {"weights": {"bits": 4, "symmetric": True}, "activations": {"type": "float"}},
     }
     frames = normal(200, 4) + 1
-    verdict = qanalyze.quantize(source, frames, recipe=recipe, state={"s": "next"}).verdict
+    verdict = quick_quantize(source, frames, recipe=recipe, state={"s": "next"}).verdict
     assert verdict.drift[0].qsnr > 25 > 5 > verdict.drift[-1].qsnr
     assert verdict.grade == "broken"
 
 
 def test_a_single_stream_runs_whole_and_is_judged_on_stretches_that_set_no_range(detector):
     frames = np.concatenate(recordings(detector)[:3])[:64]
-    result = qanalyze.quantize(detector, frames, **STATE)
+    result = quick_quantize(detector, frames, **STATE)
     (x,), (y,) = (streamed(model, [frames], "logit") for model in (detector, result.model))
     held = np.repeat(kit.held_out(16), 4)
     assert (result.verdict.samples, result.verdict.unseen) == (16, True)
@@ -96,8 +96,8 @@ def test_the_data_may_give_the_first_state(detector):
 
 def test_shards_merge_into_the_whole_verdict(detector):
     analyzer = qanalyze.Analyzer(detector, recordings(detector), plain=True, **STATE)
-    whole = analyzer.stats().verdict
-    parts = qanalyze.merge([analyzer.stats(shard=(at, 3)) for at in (1, 2, 3)]).verdict
+    whole = analyzer.stats(quick=True).verdict
+    parts = qanalyze.merge([analyzer.stats(shard=(at, 3), quick=True) for at in (1, 2, 3)]).verdict
     assert (parts.qsnr, parts.streams) == (pytest.approx(whole.qsnr), whole.streams)
     assert [p.qsnr for p in parts.drift] == pytest.approx([p.qsnr for p in whole.drift])
 
@@ -106,8 +106,8 @@ def test_compare_and_tune_run_the_streams_too(detector):
     streams = recordings(detector)[:4]
     tuned = qanalyze.tune(detector, streams, min_output_qsnr=42, minimize="size", **STATE)
     assert tuned.target_met
-    other = qanalyze.quantize(detector, scheme="w4").model
-    verdict = qanalyze.compare(detector, other, streams, output="speech", **STATE).verdict
+    other = quick_quantize(detector, scheme="w4").model
+    verdict = quick_compare(detector, other, streams, output="speech", **STATE).verdict
     sides = (streamed(model, streams, "speech") for model in (detector, other))
     assert kit.same_db(verdict.qsnr, kit.varying_qsnr(*map(np.concatenate, sides)), 0.2)
     x, y = (streamed(model, streams, "logit") for model in (detector, tuned.model))
@@ -125,4 +125,4 @@ def test_compare_and_tune_run_the_streams_too(detector):
 )
 def test_a_wrong_state_is_named(detector, state, message):
     with pytest.raises(QAnalyzeError, match=message):
-        qanalyze.stats(detector, recordings(detector), state=state)
+        quick_stats(detector, recordings(detector), state=state)

@@ -11,7 +11,7 @@ import qanalyze
 from qanalyze.recipes.targets import TARGETS
 from qanalyze.rewrite.unjoining import bypass_joins
 from tests import kit
-from tests.kit import node, normal
+from tests.kit import node, normal, quick_quantize
 from tests.targets.graphs import Qdq
 
 DATA = {"x": normal(12, 3, 8, 8)}
@@ -76,13 +76,13 @@ def worst_part(model, quantized):
 @pytest.mark.parametrize("plain", [False, True])
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("head", [nested_head, split_head])
-def test_boxes_and_scores_both_survive(head, target, plain, tmp_path):
+def test_boxes_and_scores_both_survive(head, target, plain, tmp_path, without_vendors):
     result = qanalyze.quantize(head(), DATA, target=target, plain=plain, quick=True)
     assert worst_part(head(), result.model) > 25
     onnx.checker.check_model(result.model, full_check=True)
     assert plain or qanalyze.check(result.model, target=target).violations == []
     result.recipe.save(tmp_path / "recipe.json")
-    assert qanalyze.quantize(head(), recipe=tmp_path / "recipe.json").model == result.model
+    assert quick_quantize(head(), recipe=tmp_path / "recipe.json").model == result.model
 
 
 def test_asking_for_every_concat_spares_such_a_one():

@@ -14,8 +14,6 @@ from tests.kit import node, normal
 from tests.targets.graphs import DATA, network
 from tests.targets.test_joins import nested_head, split_head
 
-pytestmark = [pytest.mark.vendors, pytest.mark.timed]
-
 
 @pytest.fixture(autouse=True)
 def _any_spread(monkeypatch):
@@ -111,8 +109,7 @@ def test_bench_times_in_openvino_and_reads_its_kernels():
 
 
 @pytest.mark.parametrize(("target", "package"), [("openvino",) * 2, ("qnn", "onnxruntime-qnn")])
-def test_without_the_runtime_it_says_so_and_how_to_install_it(monkeypatch, target, package):
-    monkeypatch.setattr(vendors.Vendor, "is_installed", False)
+def test_without_the_runtime_it_says_so_and_how_to_install_it(without_vendors, target, package):
     result = qanalyze.stats(network(), TEST, target=target)
     assert (result.verdict.device.runtime, result.verdict.speedup) == (None, None)
     assert f"Simulated on the CPU: `pip install {package}`" in " ".join(str(result).split())
@@ -130,7 +127,7 @@ def test_a_large_gap_is_traced_to_the_first_node(monkeypatch):
     monkeypatch.setattr(vendors.Vendor, "is_installed", True)
     monkeypatch.setattr(vendors.VendorSession, "__init__", faulty)
     monkeypatch.setattr(vendors.VendorSession, "run", vendors.Segment.run)
-    result = qanalyze.stats(network(), TEST, target="qnn", fail_below=20)
+    result = qanalyze.stats(network(), TEST, target="qnn", fail_below=20, quick=True)
     assert (result.verdict.device.parts_at, result.target_met) == ("n_bent", False)
     assert result.verdict.device.simulated_qsnr > 20 > result.verdict.qsnr
     assert np.isfinite(result.verdict.qsnr)

@@ -12,8 +12,10 @@ from qanalyze.errors import DataError, FormatError, ModelError, OptionError
 from qanalyze.recipes.targets import TARGETS
 from tests import kit
 from tests.algorithms.test_default import block, tokens
-from tests.kit import node, normal
+from tests.kit import node, normal, quick_quantize, quick_stats
 from tests.targets.graphs import DATA, Qdq, network
+
+pytestmark = pytest.mark.usefixtures("without_vendors")  # test_vendors.py runs them
 
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 CHANNEL_AXIS = {"Conv": 0, "ConvTranspose": 1, "Gemm": 0, "MatMul": 1}
@@ -21,7 +23,7 @@ CHANNEL_AXIS = {"Conv": 0, "ConvTranspose": 1, "Gemm": 0, "MatMul": 1}
 
 @cache
 def written(target, scheme=None):
-    return qanalyze.quantize(network(), DATA, target=target, scheme=scheme)
+    return quick_quantize(network(), DATA, target=target, scheme=scheme)
 
 
 def axis_of(coder):
@@ -63,7 +65,7 @@ def test_every_target_passes_its_check_and_its_recipe_repeats_it(target, tmp_pat
     assert kit.output_qsnr(network(), result.model, {"x": normal(8, 3, 8, 8, seed=3)}) > 25
     result.recipe.save(tmp_path / "recipe.json")
     assert json.loads((tmp_path / "recipe.json").read_text())["target"] == target
-    assert qanalyze.quantize(network(), recipe=tmp_path / "recipe.json").model == result.model
+    assert quick_quantize(network(), recipe=tmp_path / "recipe.json").model == result.model
 
 
 def test_full_int8_follows_the_rules_of_tflite():
@@ -89,7 +91,7 @@ def test_full_int8_has_the_other_fixed_grids_and_joins_constants(op, grid):
     nodes = [node("Max", "x floor", "m"), node("MatMul", "m w", "h"), node(op, "h", "y")]
     weights = {"w": normal(16, 16) / 4, "floor": np.float32([-9, 0] * 8)}
     model, data = kit.model(nodes, {"x": ["n", 16]}, "y", weights), {"x": normal(8, 16)}
-    file = Qdq(qanalyze.quantize(model, data, target="full-int8").model)
+    file = Qdq(quick_quantize(model, data, target="full-int8").model)
     assert file.grid(file.encoder(*file.of(op))) == grid
     (bound,) = file.of("Max")
     assert len({str(file.grid(file.decoder(name))) for name in bound.input}) == 1
@@ -120,7 +122,7 @@ def test_tensorrt_takes_four_bits_only_in_blocks_that_divide():
     weights = {"a": normal(128, 48), "b": normal(48, 8)}
     nodes = [node("MatMul", "x a", "h"), node("MatMul", "h b", "y")]
     model = kit.model(nodes, {"x": ["n", 128]}, "y", weights)
-    file = Qdq(qanalyze.quantize(model, target="tensorrt", scheme="w4").model)
+    file = Qdq(quick_quantize(model, target="tensorrt", scheme="w4").model)
     found = [file.grid(file.decoder(item.input[1])) for item in file.operators]
     assert [(s.shape, z.dtype.name) for s, z in found] == [((2, 48), "int4"), ((8,), "int8")]
 
@@ -145,7 +147,7 @@ def test_qnn_wraps_everything_in_fixed_shapes(scheme, dtype):
 
 def test_a_transformer_for_qnn_keeps_its_mask_and_loses_its_formulas(samples):
     model, data = kit.sample(samples, "transformer", 8)
-    result = qanalyze.stats(model, data, target="qnn", scheme="w8a16", plain=True)
+    result = quick_stats(model, data, target="qnn", scheme="w8a16", plain=True)
     ops = kit.op_types(result.model)
     assert (ops.count("Gelu"), {"Erf", "Shape", "Constant"} & set(ops)) == (2, set())
     assert kit.output_qsnr(model, result.model, data, "logits") > 35
@@ -169,7 +171,7 @@ def test_a_spelt_out_layer_norm_and_a_last_index_are_lowered():
     ]
     model = kit.model(nodes, {"x": ["n", "t", 16]}, "y", weights | {"last": np.array(-1)}, opset=13)
     data = {"x": normal(8, 5, 16)}
-    file = Qdq(qanalyze.quantize(model, data, target="qnn").model)
+    file = Qdq(quick_quantize(model, data, target="qnn").model)
     assert [item.op_type for item in file.operators] == ["LayerNormalization", "Gather"]
     assert file.arrays[file.operators[1].input[1]] == 4
     assert kit.output_qsnr(model, file.model, data) > 25
@@ -180,15 +182,15 @@ def test_shapes_come_from_the_data_or_the_user():
         return [size.dim_value for size in model.graph.input[0].type.tensor_type.shape.dim]
 
     model = block(("n", "t", 48))
-    assert shape(qanalyze.quantize(model, tokens(8), target="qnn", batch_size=2).model) == [
+    assert shape(quick_quantize(model, tokens(8), target="qnn", batch_size=2).model) == [
         2,
         8,
         48,
     ]
-    assert shape(qanalyze.quantize(model, target="qnn", shape="x:1x5x48").model) == [1, 5, 48]
+    assert shape(quick_quantize(model, target="qnn", shape="x:1x5x48").model) == [1, 5, 48]
     for data in (None, [{"x": normal(1, length, 48)} for length in (3, 4)]):
         with pytest.raises(DataError, match="needs fixed shapes"):
-            qanalyze.quantize(model, data, target="qnn")
+            quick_quantize(model, data, target="qnn")
 
 
 def test_openvino_bounds_the_pairs_that_its_kernels_add():
@@ -213,18 +215,18 @@ def test_openvino_bounds_the_pairs_that_its_kernels_add():
 )
 def test_a_scheme_that_it_cannot_run_is_refused_with_the_nearest(target, scheme, nearest):
     with pytest.raises(OptionError, match=rf"cannot run {scheme}\..* --scheme {nearest}\.$"):
-        qanalyze.stats(network(), DATA, target=target, scheme=scheme)
-    assert qanalyze.quantize(kit.dense(), normal(2, 16), target=target, scheme=nearest).quantized
+        quick_stats(network(), DATA, target=target, scheme=scheme)
+    assert quick_quantize(kit.dense(), normal(2, 16), target=target, scheme=nearest).quantized
 
 
 def test_what_it_cannot_run_is_named():
     model = kit.model([node("Erf", "x", "e"), node("Neg", "e", "y")], {"x": [1, 4]}, "y")
     with pytest.raises(ModelError, match=r"no Erf \('n_e'\); it has no Neg \('n_y'\)"):
-        qanalyze.stats(model, normal(4, 4), target="full-int8")
+        quick_stats(model, normal(4, 4), target="full-int8")
     with pytest.raises(OptionError, match="nothing in float"):
-        qanalyze.quantize(network(), DATA, target="qnn", exclude="n_c0")
+        quick_quantize(network(), DATA, target="qnn", exclude="n_c0")
     with pytest.raises(ModelError, match="uint8, not int8"):
-        qanalyze.quantize(network(), DATA, target="full-int8", storage="unsigned")
+        quick_quantize(network(), DATA, target="full-int8", storage="unsigned")
 
 
 @pytest.mark.parametrize(
@@ -233,7 +235,7 @@ def test_what_it_cannot_run_is_named():
 )
 def test_tune_offers_only_what_the_target_has(target, formats):
     model, data = kit.dense(32, 3), normal(32, 32)
-    wanted = qanalyze.quantize(model, data, target=target).verdict.qsnr + 3
+    wanted = quick_quantize(model, data, target=target).verdict.qsnr + 3
     result = qanalyze.tune(model, data, target=target, min_output_qsnr=wanted)
     assert result.target_met == (target != "full-int8")
     assert {name for row in result.mix for name in row.formats.split(" x ")} == formats
@@ -248,7 +250,7 @@ def test_qnn_widens_what_eight_bits_would_ruin():
     weights = {"w0": np.eye(48, dtype=np.float32), "w1": normal(48, 48)}
     nodes = [node("MatMul", "x w0", "h"), node("Tanh", "h", "t"), node("MatMul", "t w1", "y")]
     model = kit.model(nodes, {"x": ["n", 48]}, "y", weights)
-    plain, made = (qanalyze.stats(model, x, target="qnn", plain=plain) for plain in (True, False))
+    plain, made = (quick_stats(model, x, target="qnn", plain=plain) for plain in (True, False))
     assert (plain.verdict.grade, made.verdict.grade) == ("broken", "good")
     assert (made["h"].format, made["y"].format) == ("int8/int16", "int8")
     assert plain.findings
@@ -258,15 +260,15 @@ def test_qnn_widens_what_eight_bits_would_ruin():
 
 def test_the_other_commands_take_a_target():
     analyzer = qanalyze.Analyzer(network(), DATA, target="full-int8")
-    stats = analyzer.stats()
+    stats = analyzer.stats(quick=True)
     assert stats.model == written("full-int8").model
     assert kit.same_db(stats.output_qsnr, kit.output_qsnr(network(), stats.model, DATA))
     assert kit.same_db(analyzer.sensitivity().output_qsnr, stats.output_qsnr)
-    assert analyzer.validate().verdict.device.target == "full-int8"
+    assert analyzer.validate(quick=True).verdict.device.target == "full-int8"
     floats, integers = analyzer.bench(stats.model).models
     assert (floats.integer_share, integers.integer_share, integers.ms) == (0, 1, None)
     assert not analyzer.check().passed
-    assert analyzer.stats(target="cpu").model == written("cpu").model
+    assert analyzer.stats(target="cpu", quick=True).model == written("cpu").model
 
 
 def test_a_users_own_record(tmp_path, run):
@@ -278,7 +280,7 @@ def test_a_users_own_record(tmp_path, run):
     }
     path = tmp_path / "chip.json"
     path.write_text(json.dumps(record))
-    result = qanalyze.quantize(network(), DATA, target=path)
+    result = quick_quantize(network(), DATA, target=path)
     file = Qdq(result.model)
     assert_wrapped(file, np.uint8)
     assert file.grid(file.encoder(*file.of("Tanh"))) == (np.float32(0.01), 100)
@@ -289,7 +291,7 @@ def test_a_users_own_record(tmp_path, run):
         "every rule of my <chip>" in run("check", tmp_path / "model.onnx", "--target", path).stdout
     )
     path.unlink()
-    assert qanalyze.quantize(network(), recipe=tmp_path / "recipe.json").model == result.model
+    assert quick_quantize(network(), recipe=tmp_path / "recipe.json").model == result.model
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 
 import qanalyze
 from qanalyze.metrics.boxes import AveragePrecision, kept_lost_new, match_truth
-from tests.kit import normal, tensors
+from tests.kit import held_out, normal, quick_compare, quick_validate, tensors
 from tests.tasks.detectors import (
     SIDE,
     box_counts,
@@ -102,7 +102,7 @@ def test_a_box_that_merely_crosses_the_score_is_no_error(before, after, counts):
     models = [
         finished([np.column_stack([boxes, scores, [0, 1]])] * 2) for scores in (before, after)
     ]
-    assert box_counts(qanalyze.validate(*models, data=IMAGES[1:2]).verdict) == counts
+    assert box_counts(quick_validate(*models, data=IMAGES[1:2]).verdict) == counts
 
 
 @pytest.mark.parametrize("form", ["yolo", "coco"])
@@ -118,10 +118,10 @@ def test_labels_stay_with_their_images(form, tmp_path):
     worse = [np.vstack([rows, [0.4, 0.4, 0.5, 0.5, 0.99, 1]]) for rows in WORSE]
     models = finished(FOUND), finished(worse)
     folder = write_images(tmp_path / "images", [(40, 30)] * 12)
-    result = qanalyze.validate(*models, data=folder, labels=labels, pixel_scale=1, **options)
+    result = quick_validate(*models, data=folder, labels=labels, pixel_scale=1, **options)
     drawn = sorted(int(row.file.removesuffix(".png")) for row in result.changed)
     assert len(drawn) == 8
-    for found in (result, qanalyze.validate(*models, data=IMAGES, labels=labels, **options)):
+    for found in (result, quick_validate(*models, data=IMAGES, labels=labels, **options)):
         for side, boxes in (("reference", FOUND), ("candidate", worse)):
             wanted = coco_map([truth[at] for at in drawn], [boxes[at] for at in drawn])
             assert maps(found, side) == pytest.approx(wanted)
@@ -139,7 +139,7 @@ def test_labels_follow_the_resizing(resize, start, size, tmp_path):
     found = detections(fitted, blur=0.005)
     folder = write_images(tmp_path / "images", [(48, 32)] * 12)
     options = {"labels": write_yolo(tmp_path / "labels", TRUTH), "resize": resize, "pixel_scale": 1}
-    result = qanalyze.validate(finished(found), finished(found), data=folder, **options)
+    result = quick_validate(finished(found), finished(found), data=folder, **options)
     assert maps(result) == pytest.approx(coco_map(fitted, found))
 
 
@@ -175,7 +175,7 @@ def test_the_labels_classes_are_numbered_as_the_models(ids, labelled, given, cla
         write_coco(tmp_path / "a.json", truth, ids) if ids else write_yolo(tmp_path / "a", truth)
     )
     detector = with_scores(found, classes) if classes else finished(found)
-    result = qanalyze.validate(detector, detector, data=IMAGES, labels=labels)
+    result = quick_validate(detector, detector, data=IMAGES, labels=labels)
     assert maps(result) == pytest.approx(coco_map(TRUTH, FOUND))
     assert any("--classes" in note for note in result.notes)
 
@@ -183,12 +183,10 @@ def test_the_labels_classes_are_numbered_as_the_models(ids, labelled, given, cla
 def test_classes_names_the_models_order(tmp_path):
     detector = with_scores(with_classes(FOUND, [2, 0, 1]), 3)
     options = {"data": IMAGES, "labels": write_coco(tmp_path / "a.json", TRUTH, [1, 2, 3])}
-    result = qanalyze.validate(
-        detector, detector, classes=["class1", "class2", "class0"], **options
-    )
+    result = quick_validate(detector, detector, classes=["class1", "class2", "class0"], **options)
     assert maps(result) == pytest.approx(coco_map(TRUTH, FOUND))
     with pytest.raises(qanalyze.errors.DataError, match="'class0', which --classes does not list"):
-        qanalyze.validate(detector, detector, classes=["class1", "class2", "other"], **options)
+        quick_validate(detector, detector, classes=["class1", "class2", "other"], **options)
 
 
 def decode(outputs):
@@ -231,6 +229,9 @@ def test_a_command_gives_the_map_of_the_file_that_it_writes(words, project, run,
     assert outcome.exit_code == 0, outcome.output
     verdict = json.loads((folder / "out.json").read_text())["verdict"]
     assert (verdict["task"], verdict["loss"]["name"]) == ("detection", "map")
+    if verdict["labelled_samples"] < len(images):  # tune may score only the held-out ones
+        scored = np.flatnonzero(held_out(len(images)))
+        images, truth = images[scored], [truth[at] for at in scored]
     for side, file in (("reference", "model.onnx"), ("candidate", "out.onnx")):
         wanted = coco_map(truth, decoded(file, images))[0]
         assert verdict["loss"][side] == pytest.approx(wanted, abs=1e-6)
@@ -241,7 +242,7 @@ def test_saved_shards_merge_into_the_whole(project, tmp_path):
     models = [random_yolo(), random_yolo(bias=-2.3)]
 
     def measure(**more):
-        return qanalyze.compare(*models, data=images, labels=folder / "labels", **more)
+        return quick_compare(*models, data=images, labels=folder / "labels", **more)
 
     for shard in (1, 2):
         measure(shard=f"{shard}/2").to_json(tmp_path / f"{shard}.json")

@@ -8,7 +8,15 @@ from onnx import helper
 import qanalyze
 from qanalyze.metrics.margins import estimate_flips, margins
 from tests import kit
-from tests.kit import node, normal
+from tests.kit import (
+    node,
+    normal,
+    quick_compare,
+    quick_compress,
+    quick_quantize,
+    quick_stats,
+    quick_validate,
+)
 
 X = normal(64, 16)
 W = normal(16, 8, seed=1)
@@ -25,7 +33,7 @@ def noisy(scale, weight=W):
 
 
 def judged(source, other, data=X, **options):
-    return qanalyze.validate(source, other, data, **options).verdict
+    return quick_validate(source, other, data, **options).verdict
 
 
 def classifier(weight):
@@ -57,10 +65,10 @@ def test_less_evidence_never_makes_good_easier():
 def test_sixty_four_samples_show_a_good_model_and_few_say_how_many_would():
     source = classifier(W)
     for seed in range(3):
-        verdict = qanalyze.quantize(source, normal(64, 16, seed=seed)).verdict
+        verdict = quick_quantize(source, normal(64, 16, seed=seed)).verdict
         assert (verdict.grade, verdict.samples) == ("good", 16)
         assert verdict.headline.low >= 0.95
-    result = qanalyze.compare(source, classifier(noisy(0.05)), X[:4], fail_below=20)
+    result = quick_compare(source, classifier(noisy(0.05)), X[:4], fail_below=20)
     assert (result.verdict.grade, result.verdict.samples_needed > 4) == ("unknown", True)
     assert f"About {result.verdict.samples_needed} samples" in " ".join(str(result).split())
     assert result.target_met  # a gate in dB is judged on its dB alone
@@ -71,7 +79,7 @@ def test_calibration_samples_lend_their_margins_to_a_count():
         linear(W[:, :1]),
         {"task": "ranking", "weight_bits": 7, "activation_bits": 7, "plain": True},
     )
-    result = qanalyze.quantize(source, X, **options)
+    result = quick_quantize(source, X, **options)
     assert (result.verdict.grade, result.verdict.samples) == ("good", 16)
     alone = judged(source, result.model, X[kit.held_out(64)], task="ranking")
     assert (alone.grade, alone.samples) == ("unknown", 16)
@@ -89,7 +97,7 @@ def test_a_few_sparse_labels_are_graded_from_their_margins(noise, is_good):
 
 def test_an_offset_is_no_signal():
     source, other = linear(bias=1013), linear(noisy(0.5), bias=1013)
-    result = qanalyze.compare(source, other, X, fail_below=30)
+    result = quick_compare(source, other, X, fail_below=30)
     x, y = (kit.tensors(model, {"x": X}, ["y"])["y"] for model in (source, other))
     assert kit.same_db(result.verdict.qsnr, kit.varying_qsnr(x, y))
     assert kit.same_db(result.output_qsnr, kit.qsnr(x, y))
@@ -137,9 +145,9 @@ def test_the_guard_and_tune_repair_a_part_that_the_whole_would_hide():
         found = np.concatenate(kit.tensors(model, {"x": data}, ["y"])["y"])
         return kit.varying_qsnr(data @ small, found[:, 400:])
 
-    unguarded = qanalyze.compress_weights(source, data, min_qsnr=12, no_guard=True)
+    unguarded = quick_compress(source, data, min_qsnr=12, no_guard=True)
     assert unguarded.output_qsnr > 10 > small_part(unguarded.model)
-    assert small_part(qanalyze.compress_weights(source, data, min_qsnr=12).model) > 20
+    assert small_part(quick_compress(source, data, min_qsnr=12).model) > 20
     tuned = qanalyze.tune(source, data, plain=True)
     assert (tuned.target_met, tuned.verdict.grade) == (True, "good")
     assert small_part(tuned.model) > 20
@@ -147,11 +155,11 @@ def test_the_guard_and_tune_repair_a_part_that_the_whole_would_hide():
 
 def test_the_default_repairs_what_an_offset_would_hide():
     source, data = linear(bias=0, weight=W - W.mean(0)), X + 1013
-    assert qanalyze.quantize(source, data, plain=True).verdict.grade == "broken"
+    assert quick_quantize(source, data, plain=True).verdict.grade == "broken"
     nodes = [node("Gemm", "x w", "z"), node("Add", "z level", "y")]
     weights = {"w": W - W.mean(0), "level": np.float32(1013)}
     source = kit.model(nodes, {"x": ["n", 16]}, "y", weights)
-    result = qanalyze.quantize(source, data)
+    result = quick_quantize(source, data)
     x, y = (
         kit.tensors(m, {"x": normal(64, 16, seed=5) + 1013}, ["y"])["y"]
         for m in (source, result.model)
@@ -224,7 +232,7 @@ def test_a_ruined_branch_and_one_that_no_sample_takes():
     verdict = judged(source, other, feeds)
     assert (verdict.grade, verdict.qsnr > 40) == ("degraded", True)
     assert "one branch of an If" in verdict.reason
-    result = qanalyze.compare(source, other, feeds[6:], fail_below=30)
+    result = quick_compare(source, other, feeds[6:], fail_below=30)
     assert (result.verdict.grade, result.target_met) == ("good", True)
     assert "the else branch of 'choice'" in result.verdict.reason
 
@@ -237,9 +245,9 @@ def test_ruined_calibration_samples_rule_out_good():
 
     data = X.copy()
     data[np.flatnonzero(~kit.held_out(64))[:5]] *= 30
-    recipe = qanalyze.quantize(clipped(1000), data, plain=True).recipe
-    narrow = qanalyze.quantize(clipped(1000), calib=X, plain=True).recipe
-    verdict = qanalyze.quantize(
+    recipe = quick_quantize(clipped(1000), data, plain=True).recipe
+    narrow = quick_quantize(clipped(1000), calib=X, plain=True).recipe
+    verdict = quick_quantize(
         clipped(1000), data, recipe=type(recipe)(**vars(narrow) | {"seen": recipe.seen})
     ).verdict
     assert (verdict.grade, verdict.samples, verdict.qsnr > 25) == ("degraded", 16, True)
@@ -276,7 +284,7 @@ def test_rows_that_a_topk_orders_are_matched():
         return kit.model(nodes, {"x": [1, 10, 16]}, "y", weights)
 
     source, other = picking(W[:, :1]), picking(W[:, 1:2])
-    result = qanalyze.compare(source, other, normal(8, 10, 16), fail_below=60)
+    result = quick_compare(source, other, normal(8, 10, 16), fail_below=60)
     assert (result.output_qsnr < 5, result.verdict.selected) == (True, ["y"])
     assert (result.verdict.grade, result.target_met) == ("good", True)
 
@@ -299,12 +307,12 @@ def test_tune_aims_for_the_grade_and_not_for_decibels():
 def test_saved_results_hold_samples_only_on_request(tmp_path):
     source = linear()
     for show in (False, True):
-        result = qanalyze.stats(source, X, show_samples=show)
+        result = quick_stats(source, X, show_samples=show)
         worst = result.worst_samples[0]
         start = ", ".join(f"{value:.4g}" for value in X[worst.index, :3])
         assert (start in result.to_json(), start in result.to_html()) == (show, show)
     onnx.save(source, path := tmp_path / "model.onnx")
-    drawn = qanalyze.stats(
+    drawn = quick_stats(
         path,
         np.tile(X, (4, 1)) + np.float32(np.arange(256)[:, None]),
         samples=16,
@@ -317,7 +325,7 @@ def test_saved_results_hold_samples_only_on_request(tmp_path):
 def test_max_drop_is_refused_if_the_float_model_gets_no_label_right():
     wrong = (X @ W).argmin(1)
     with pytest.raises(qanalyze.QAnalyzeError, match="the labels do not fit it"):
-        qanalyze.compress_weights(classifier(W), X, labels=wrong, max_drop=0.01)
+        quick_compress(classifier(W), X, labels=wrong, max_drop=0.01)
     wrong[-1] = (X @ W).argmax(1)[-1]
     assert qanalyze.tune(classifier(W), X, labels=wrong, max_drop=0.1).target_met
 
@@ -372,12 +380,12 @@ def test_copies_of_one_sample_are_one_sample():
 def test_very_little_noise_makes_few_labels_enough():
     source = linear(W[:, :3], node("Sigmoid", "z", "y"), bias=-6)
     assert (X @ W[:, :3] > 6).sum() < 20
-    assert qanalyze.quantize(source, X, scheme="fp16").verdict.grade == "good"
+    assert quick_quantize(source, X, scheme="fp16").verdict.grade == "good"
 
 
 def test_answers_that_are_cast_to_float_are_still_answers():
     source = linear(W, node("ArgMax", "z", "a", axis=1), node("Cast", "a", "y", to=1))
-    verdict = qanalyze.quantize(source, X).verdict
+    verdict = quick_quantize(source, X).verdict
     assert (verdict.task, verdict.task_basis, verdict.grade) == (
         "classification",
         "its ArgMax",
@@ -401,7 +409,7 @@ def test_without_data_a_bias_that_cancels_an_offset_is_not_upset(scheme):
     weight = normal(16, 256, seed=1)
     source, data = linear(weight, bias=-1013 * weight.sum(0)), {"x": X + 1013}
     if scheme == "codebooks":
-        result = qanalyze.compress_weights(source)
+        result = quick_compress(source)
     else:
-        result = qanalyze.quantize(source, scheme=scheme)
+        result = quick_quantize(source, scheme=scheme)
     assert kit.output_qsnr(source, result.model, data) > 30

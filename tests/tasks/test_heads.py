@@ -5,7 +5,7 @@ import pytest
 
 import qanalyze
 from qanalyze.errors import DataError, OptionError
-from tests.kit import node, normal
+from tests.kit import node, normal, quick_validate
 from tests.tasks.detectors import (
     SIDE,
     box_counts,
@@ -198,10 +198,10 @@ def test_a_head_gives_the_boxes_that_it_holds(name, labels):
     """The first image has no box. The other model misses the first box of every image."""
     fewer = [rows[1:] for rows in FOUND]
     models = HEADS[name](FOUND), HEADS[name](fewer)
-    verdict = qanalyze.validate(*models, data=IMAGES).verdict
+    verdict = quick_validate(*models, data=IMAGES).verdict
     assert (verdict.task, verdict.presumed) == ("detection", False)
     assert box_counts(verdict) == (12, 8, 0)
-    result = qanalyze.validate(*models, data=IMAGES, labels=labels)
+    result = quick_validate(*models, data=IMAGES, labels=labels)
     assert maps(result) == pytest.approx(coco_map(TRUTH, FOUND))
 
 
@@ -209,17 +209,17 @@ def test_a_head_gives_the_boxes_that_it_holds(name, labels):
 def test_a_batch_keeps_its_images_apart(name):
     """Seven images are as many as a row has columns, and leave a last batch of three."""
     models = HEADS[name](FOUND), HEADS[name]([rows[1:] for rows in FOUND])
-    verdict = qanalyze.validate(*models, data=IMAGES, batch_size=7).verdict
+    verdict = quick_validate(*models, data=IMAGES, batch_size=7).verdict
     assert box_counts(verdict) == (12, 8, 0)
 
 
 @pytest.mark.parametrize("name", ["rows", "yolov8"])
 def test_a_detector_that_finds_nothing_has_no_grade(name):
     blind = HEADS[name]([rows[:0] for rows in FOUND])
-    verdict = qanalyze.validate(blind, blind, data=IMAGES, task="detection").verdict
+    verdict = quick_validate(blind, blind, data=IMAGES, task="detection").verdict
     assert verdict.grade == "unknown"
     assert "finds no box" in verdict.reason
-    assert qanalyze.validate(HEADS[name](FOUND), blind, data=IMAGES).verdict.grade == "broken"
+    assert quick_validate(HEADS[name](FOUND), blind, data=IMAGES).verdict.grade == "broken"
 
 
 def rows_last(name, new):
@@ -277,7 +277,7 @@ def test_another_model_is_no_detector(name):
     nodes, width = OTHERS[name]
     other = convolutional({"a": width}, nodes, "y")
     images = normal(8, 3, SIDE, SIDE) * (5 if "features" in name else 1)
-    assert qanalyze.validate(other, other, data=images).task != "detection"
+    assert quick_validate(other, other, data=images).task != "detection"
 
 
 def test_offsets_from_anchors_need_a_function():
@@ -285,7 +285,7 @@ def test_offsets_from_anchors_need_a_function():
         {"b0": 4, "s0": 3}, [rows_last("b0", "boxes"), rows_last("s0", "scores")], "boxes scores"
     )
     with pytest.raises(DataError, match=r"no known head.*--decode"):
-        qanalyze.validate(raw, raw, data=normal(4, 3, SIDE, SIDE), task="detection")
+        quick_validate(raw, raw, data=normal(4, 3, SIDE, SIDE), task="detection")
 
 
 def test_the_number_of_classes_settles_a_doubtful_head(labels):
@@ -293,10 +293,10 @@ def test_the_number_of_classes_settles_a_doubtful_head(labels):
     boxes, scores = dense(FOUND)
     rows = np.concatenate([centres(boxes), scores, boxes], -1)
     pose = scripted({"y": rows.swapaxes(1, 2)})
-    result = qanalyze.validate(pose, pose, data=IMAGES, labels=labels, classes=["a", "b", "c"])
+    result = quick_validate(pose, pose, data=IMAGES, labels=labels, classes=["a", "b", "c"])
     assert maps(result) == pytest.approx(coco_map(TRUTH, FOUND))
     with pytest.raises(DataError, match="2 names, but the model has 3 classes"):
-        qanalyze.validate(ssd(FOUND), ssd(FOUND), data=IMAGES, labels=labels, classes=["a", "b"])
+        quick_validate(ssd(FOUND), ssd(FOUND), data=IMAGES, labels=labels, classes=["a", "b"])
 
 
 @pytest.mark.parametrize("scale", [1, SIDE])
@@ -308,7 +308,7 @@ def test_a_function_reads_outputs_without_a_batch_axis(scale, labels):
 
     nodes = [node("Squeeze", "t", "y")]
     detector = scripted({"t": padded(FOUND).swapaxes(1, 2)}, nodes, "y")
-    result = qanalyze.validate(detector, detector, data=IMAGES, labels=labels, decode=decode)
+    result = quick_validate(detector, detector, data=IMAGES, labels=labels, decode=decode)
     assert maps(result) == pytest.approx(coco_map(TRUTH, FOUND))
 
 
@@ -325,4 +325,4 @@ def test_a_function_reads_outputs_without_a_batch_axis(scale, labels):
 def test_a_faulty_function_is_refused(decode, message):
     detector = scripted({"y": padded(FOUND)})
     with pytest.raises(OptionError, match=message):
-        qanalyze.validate(detector, detector, data=IMAGES, decode=decode)
+        quick_validate(detector, detector, data=IMAGES, decode=decode)

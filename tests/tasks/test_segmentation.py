@@ -5,9 +5,8 @@ import pytest
 from PIL import Image
 from sklearn.metrics import jaccard_score
 
-import qanalyze
 from qanalyze.errors import DataError
-from tests.kit import node, normal
+from tests.kit import node, normal, quick_validate
 from tests.tasks.detectors import SIDE, numbered_images, scripted, write_images
 
 COUNT = 6
@@ -69,14 +68,14 @@ def test_a_head_gives_the_iou_of_its_masks(name, tmp_path):
     classes, build = HEADS[name]
     sides = [logits(classes, noise, SIDE) for noise in (0, 1)]
     models, (before, after) = list(map(build, sides)), map(answers, sides)
-    verdict = qanalyze.validate(*models, data=IMAGES).verdict
+    verdict = quick_validate(*models, data=IMAGES).verdict
     assert verdict.task == "segmentation"
     assert verdict.headline.value == pytest.approx(mean_iou(before, after))
     truth = np.roll(before, 1, -1)
     truth[:, :3] = 255
     truth[0][truth[0] > 0] = 255  # this mask alone could pass for black and white
     labels = write_masks(tmp_path / "masks", truth, "P" if classes > 1 else "L")
-    result = qanalyze.validate(*models, data=IMAGES, labels=labels, batch_size=4)
+    result = quick_validate(*models, data=IMAGES, labels=labels, batch_size=4)
     assert figure(result, "miou", "reference") == pytest.approx(mean_iou(truth, before))
     assert figure(result, "miou") == pytest.approx(mean_iou(truth, after))
 
@@ -90,7 +89,7 @@ def test_white_is_the_foreground_of_a_larger_mask(mode, tmp_path):
         masks = np.abs(masks - np.random.default_rng(0).integers(0, 30, masks.shape))
     labels = write_masks(tmp_path / "masks", masks, mode.replace("soft", "L"))
     found = HEADS["sigmoid"][1](logits(1))
-    result = qanalyze.validate(found, found, data=IMAGES, labels=labels)
+    result = quick_validate(found, found, data=IMAGES, labels=labels)
     assert figure(result, "miou") == pytest.approx(mean_iou(truth, answers(logits(1))))
 
 
@@ -106,13 +105,13 @@ def test_masks_follow_the_resizing(resize, tmp_path):
         truth = masks[..., 8:40]
     folder = write_images(tmp_path / "images", [masks.shape[:0:-1]] * COUNT)
     options = {"labels": write_masks(tmp_path / "masks", masks), "resize": resize, "pixel_scale": 1}
-    result = qanalyze.validate(segmenter(values), segmenter(values), data=folder, **options)
+    result = quick_validate(segmenter(values), segmenter(values), data=folder, **options)
     assert figure(result, "miou") == pytest.approx(mean_iou(truth, answers(values)))
 
 
 def test_a_sigmoid_that_rounds_past_one_still_gives_probabilities():
     sides = [np.where(logits(1, noise) > 0, 1 + 1.2e-7, 1e-3) for noise in (0, 1)]
-    verdict = qanalyze.validate(*(segmenter(z, name="mask") for z in sides), data=IMAGES).verdict
+    verdict = quick_validate(*(segmenter(z, name="mask") for z in sides), data=IMAGES).verdict
     assert verdict.headline.value == pytest.approx(mean_iou(*(z > 0.5 for z in sides)))
 
 
@@ -120,7 +119,7 @@ def test_a_lost_rare_foreground_is_broken():
     values = np.full((COUNT, 1, 16, 16), -8.0)
     values[:, :, :2, :2] = 1
     models = [HEADS["sigmoid"][1](side) for side in (values, np.minimum(values, -1))]
-    verdict = qanalyze.validate(*models, data=IMAGES, task="segmentation").verdict
+    verdict = quick_validate(*models, data=IMAGES, task="segmentation").verdict
     assert verdict.grade == "broken"
 
 
@@ -136,4 +135,4 @@ def test_a_lost_rare_foreground_is_broken():
 def test_masks_that_do_not_fit_are_refused(masks, message, tmp_path):
     labels = write_masks(tmp_path / "masks", masks, "RGB")
     with pytest.raises(DataError, match=message):
-        qanalyze.validate(segmenter(logits(3)), segmenter(logits(3)), data=IMAGES, labels=labels)
+        quick_validate(segmenter(logits(3)), segmenter(logits(3)), data=IMAGES, labels=labels)

@@ -11,7 +11,7 @@ from sklearn import metrics
 
 import qanalyze
 from tests import kit
-from tests.kit import node, normal
+from tests.kit import node, normal, quick_compare, quick_compress, quick_quantize, quick_validate
 
 X = normal(96, 16)
 W = normal(16, 12, seed=1)
@@ -49,9 +49,9 @@ def outputs(models, name="y", data=None):
 def test_every_command_finds_the_same_task(nodes, output, task, presumed):
     source, other = pair(*nodes, outputs=output)
     results = [
-        qanalyze.validate(source, other, X[:16]),
-        qanalyze.compare(source, other, X[:16]),
-        qanalyze.compress_weights(source, X[:16], bits=6, force=True),
+        quick_validate(source, other, X[:16]),
+        quick_compare(source, other, X[:16]),
+        quick_compress(source, X[:16], bits=6, force=True),
     ]
     assert {(r.verdict.task, r.verdict.presumed) for r in results} == {(task, presumed)}
     assert results[0].task == task
@@ -74,22 +74,22 @@ def test_a_configuration_beside_the_model_gives_the_task(tmp_path, config, outpu
     (tmp_path / "config.json").write_text(json.dumps(config))
     source, other = pair(node("Identity", "z", output), outputs=output)
     onnx.save(source, path := tmp_path / "model.onnx")
-    verdict = qanalyze.validate(path, other, X[:16]).verdict
+    verdict = quick_validate(path, other, X[:16]).verdict
     assert verdict.task == task
     assert (verdict.task_basis == "config.json") == (task != "embedding")
-    assert qanalyze.validate(path, other, X[:16], task="signal").verdict.task == "signal"
+    assert quick_validate(path, other, X[:16], task="signal").verdict.task == "signal"
 
 
 def test_a_configuration_that_cannot_be_read_is_named(tmp_path):
     (tmp_path / "config.json").write_text("{")
     onnx.save(layer(node("Neg", "z", "y")), path := tmp_path / "model.onnx")
-    assert any("config.json" in note for note in qanalyze.quantize(path, X[:16]).notes)
+    assert any("config.json" in note for note in quick_quantize(path, X[:16]).notes)
 
 
 def test_multilabel():
     models = pair(node("Sigmoid", "z", "y"), noise=0.2)
     truth = (X @ (W + normal(16, 12, seed=4)) > 0).astype(int)
-    result = qanalyze.validate(*models, X, labels=truth)
+    result = quick_validate(*models, X, labels=truth)
     x, y = (side > 0.5 for side in outputs(models))
     headline = result.verdict.headline
     assert (result.task, headline.name, result.verdict.presumed) == (
@@ -106,7 +106,7 @@ def test_multilabel():
 def test_the_common_mean_of_embeddings_hides_no_error():
     nodes = [node("Add", "z mean", "sentence_embedding")]
     models = pair(*nodes, outputs="sentence_embedding", noise=0.3, mean=np.full(12, 200, "f4"))
-    result = qanalyze.validate(*models, X[:64])
+    result = quick_validate(*models, X[:64])
     x, y = outputs(models, "sentence_embedding", {"x": X[:64]})
     cosines = np.diag(metrics.pairwise.cosine_similarity(x - x.mean(0), y - x.mean(0)))
     assert result["cosine"].candidate > 0.9999
@@ -120,7 +120,7 @@ def in_order(x, y, pairs):
 
 def test_ranking_without_queries_compares_near_scores():
     models = pair(node("Identity", "z", "y"), weight=W[:, :1])
-    verdict = qanalyze.validate(*models, X, task="ranking").verdict
+    verdict = quick_validate(*models, X, task="ranking").verdict
     x, y = (side[:, 0] for side in outputs(models))
     pairs = sorted(combinations(range(len(x)), 2), key=lambda p: abs(x[p[0]] - x[p[1]]))
     assert verdict.headline.name == "pair_order"
@@ -145,7 +145,7 @@ def test_a_reranker_is_judged_within_each_query():
     data = {"input_ids": ids, "token_type_ids": np.tile([0, 0, 0, 1, 1, 1], (40, 1))}
     models = [reranker(normal(50, 16) + normal(50, 16, seed=3, scale=s)) for s in (0, 0.3)]
     relevance = normal(40, seed=5)
-    result = qanalyze.validate(*models, data, labels=relevance, batch_size=7)
+    result = quick_validate(*models, data, labels=relevance, batch_size=7)
     x, y = (side[:, 0] for side in outputs(models, "logits", data))
     pairs = [(a, b) for a, b in combinations(range(40), 2) if a // 5 == b // 5]
     assert (result.task, result.metrics[0].name) == ("ranking", "concordance")
@@ -162,7 +162,7 @@ def test_a_language_model_is_graded_by_its_divergence():
 
     data = {"input_ids": np.random.default_rng(0).integers(40, size=(12, 10))}
     models = decoder(0), decoder(0.02)
-    result = qanalyze.validate(*models, data)
+    result = quick_validate(*models, data)
     p, q = (special.softmax(side, -1) for side in outputs(models, "logits", data))
     verdict = result.verdict
     assert verdict.headline.value == pytest.approx(special.rel_entr(p, q).sum(-1).mean(), 1e-4)
@@ -183,7 +183,7 @@ def test_an_image_has_a_psnr_and_a_sound_an_snr():
     sounds = np.float32(np.sin(np.arange(4000) * np.linspace(0.05, 0.1, 6)[:, None]))
     for data, name, signal in ((images, "psnr", 1.0), (sounds, "snr", np.mean(sounds**2.0))):
         models = [filtering(data.shape[1:], gain) for gain in (1, 0.99)]
-        result = qanalyze.validate(*models, data)
+        result = quick_validate(*models, data)
         wanted = 10 * np.log10(signal / np.mean((0.01 * data.astype(float)) ** 2))
         assert (result.task, result[name].candidate) == ("signal", pytest.approx(wanted, abs=0.01))
         assert kit.same_db(result.verdict.qsnr, kit.varying_qsnr(data, 0.99 * data))
@@ -196,7 +196,7 @@ def test_each_output_has_its_task_and_the_worst_one_gives_the_grade():
         layer(*nodes, outputs="probabilities age", v=W[:, :1] + normal(16, 1, seed=5, scale=scale))
         for scale in (0, 0.2)
     ]
-    result = qanalyze.validate(*models, X)
+    result = quick_validate(*models, X)
     verdict = result.verdict
     assert (result.task, result["agreement"].candidate) == ("classification", 1)
     assert (verdict.grade, verdict.task, verdict.headline.output) == (
@@ -220,11 +220,14 @@ def test_each_output_has_its_task_and_the_worst_one_gives_the_grade():
 )
 def test_a_task_that_does_not_fit_is_refused(options, message):
     with pytest.raises(qanalyze.QAnalyzeError, match=message):
-        qanalyze.quantize(layer(node("Neg", "z", "y")), X, **options)
+        quick_quantize(layer(node("Neg", "z", "y")), X, **options)
 
 
 def test_an_analyzer_holds_a_task_and_follows_a_change_of_it():
     analyzer = qanalyze.Analyzer(layer(node("Neg", "z", "y")), X[:32], task="multilabel")
-    assert analyzer.quantize().verdict.task == "multilabel"
-    assert analyzer.stats(task="embedding").verdict.task == "embedding"
-    assert analyzer.quantize(task=None, labels=np.arange(32) % 12).verdict.loss.name == "top1"
+    assert analyzer.quantize(quick=True).verdict.task == "multilabel"
+    assert analyzer.stats(task="embedding", quick=True).verdict.task == "embedding"
+    assert (
+        analyzer.quantize(task=None, labels=np.arange(32) % 12, quick=True).verdict.loss.name
+        == "top1"
+    )

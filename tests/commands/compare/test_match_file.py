@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import qanalyze
 from qanalyze.errors import FormatError, OptionError, OutputError, UnknownNameError
-from tests.kit import qsnr
+from tests.kit import qsnr, quick_compare
 from tests.matching.tools import parse
 
 A, B, C = np.random.default_rng(0).normal(size=(3, 8, 8))
@@ -21,7 +20,7 @@ def compared(match, source="x"):
     text = "(float[4, 8] X) => (float[4, 8] y) { Q = MatMul(X, a) K = MatMul(X, b) y = Sub(Q, K) }"
     model = parse(text.translate({ord("X"): "x", ord("Q"): "q", ord("K"): "k"}), a=A, b=B)
     other = parse(text.translate({ord("X"): source, ord("Q"): "s", ord("K"): "t"}), a=C, b=C)
-    return qanalyze.compare(model, other, [{"x": X}], match=match)
+    return quick_compare(model, other, [{"x": X}], match=match)
 
 
 def test_without_it_rivals_are_listed_and_not_guessed():
@@ -73,4 +72,4 @@ def test_a_bad_file_is_explained(text, error, message, tmp_path):
 def test_tensors_of_different_shapes_are_refused():
     model = parse("(float[4, 8] x) => (float[8, 4] y) { h = Neg(x)  y = Transpose(h) }")
     with pytest.raises(OptionError, match=r"\[4, 8\] and \[8, 4\]"):
-        qanalyze.compare(model, model, match={"h": "y"})
+        quick_compare(model, model, match={"h": "y"})

@@ -5,9 +5,8 @@ import onnx
 import pytest
 from onnxruntime.quantization import QuantType
 
-import qanalyze
 from benchmarks.compare import direct_qsnr, largest_gap
-from tests.kit import qsnr
+from tests.kit import qsnr, quick_compare
 from tests.kit import stored as initializers
 from tests.matching import tools
 from tests.matching.tools import peer, run, sample, sample_feeds
@@ -34,7 +33,7 @@ CASES = [
 
 
 def compared(name, form, **options):
-    return qanalyze.compare(sample(name), peer(name, form), sample_feeds(name), **options)
+    return quick_compare(sample(name), peer(name, form), sample_feeds(name), **options)
 
 
 def producer(model, name):
@@ -44,7 +43,7 @@ def producer(model, name):
 @pytest.mark.parametrize(("name", "form", "found"), CASES)
 def test_rows_equal_a_direct_run_whatever_the_names(name, form, found):
     model, other, feeds = sample(name), peer(name, form), sample_feeds(name, 2)
-    result = qanalyze.compare(model, other, feeds, mask="none")
+    result = quick_compare(model, other, feeds, mask="none")
     coverage = result.coverage
     assert (result.kind, coverage.form) == ("compare", found)
     assert coverage.nodes_matched == coverage.nodes
@@ -53,7 +52,7 @@ def test_rows_equal_a_direct_run_whatever_the_names(name, form, found):
     wanted = direct_qsnr(model, other, [row.tensor for row in result.nodes], feeds)
     assert largest_gap([row.qsnr for row in result.nodes], wanted) < 0.01
 
-    nameless = qanalyze.compare(model, tools.scrambled(other), feeds, mask="none")
+    nameless = quick_compare(model, tools.scrambled(other), feeds, mask="none")
     for key in ("nodes", "weights", "quantizers", "outputs", "skipped", "recipe"):
         assert nameless.to_dict()[key] == result.to_dict()[key]
 
@@ -89,7 +88,7 @@ def test_the_local_error_feeds_the_quantized_node_from_the_reference():
 def test_integer_operators_give_the_figures_of_their_qdq_form():
     model, feeds = tools.optimized(sample("cnn"), None), sample_feeds("cnn")
     integer, qdq = (
-        qanalyze.compare(sample("cnn"), make(model, feeds, **tools.UNSIGNED), feeds)
+        quick_compare(sample("cnn"), make(model, feeds, **tools.UNSIGNED), feeds)
         for make in (tools.qoperator, tools.static)
     )
     assert integer.nodes[0].qsnr == pytest.approx(qdq.nodes[0].qsnr, abs=0.01)
@@ -136,7 +135,7 @@ def test_weights_are_decoded_on_the_axis_in_the_file_without_wrapping(axis):
     head = "(float[1, 8] x) => (float[1, 8] y)"
     model = tools.parse(head + "{ y = MatMul(x, w) }", w=weight)
     body = f"{{ d = DequantizeLinear<axis={axis}>(q, s, z)  y = MatMul(x, d) }}"
-    (row,) = qanalyze.compare(model, tools.parse(head + body, q=codes, s=scale, z=zero)).weights
+    (row,) = quick_compare(model, tools.parse(head + body, q=codes, s=scale, z=zero)).weights
     assert (row.name, row.format, row.per) == ("w", "int8", "channel")
     assert row.qsnr == pytest.approx(qsnr(weight, decoded), abs=0.01)
 
@@ -150,7 +149,7 @@ def test_packed_weights_are_read_as_the_operator_reads_them(symmetric):
         [{"x": np.eye(40, dtype="f")}],
     )
     assert other.graph.node[0].op_type == "MatMulNBits"
-    (row,) = qanalyze.compare(model, other, feeds).weights
+    (row,) = quick_compare(model, other, feeds).weights
     assert (row.format, row.per) == ("int4", "block")
     assert row.qsnr == pytest.approx(qsnr(weight.ravel(), run(other, feeds, ["y"])[0]), abs=0.01)
 
@@ -160,7 +159,7 @@ def test_a_bias_that_hit_the_end_of_int32_is_counted():
     model = tools.parse(head + "{ y = Gemm(x, w, b) }", w=np.eye(2) * 1e-9, b=[5.0, 0.0])
     body = "{ v = DequantizeLinear(q, s)  c = DequantizeLinear(r, t)  y = Gemm(x, v, c) }"
     codes = {"q": np.eye(2, dtype=np.int8), "r": np.array([2**31 - 1, 0], np.int32)}
-    (row,) = qanalyze.compare(model, tools.parse(head + body, s=1e-9, t=1e-9, **codes)).weights
+    (row,) = quick_compare(model, tools.parse(head + body, s=1e-9, t=1e-9, **codes)).weights
     assert row.bias_saturated == 1
     assert row.bias_qsnr == pytest.approx(qsnr([5], [2.147483647]), abs=0.01)
 
@@ -190,7 +189,7 @@ def test_a_grid_ahead_of_a_relu_does_not_count_negative_values_as_clipped():
     body = """(float[8, 8] x) => (float[8, 8] y) { h = MatMul(x, w)  %s }"""
     rounded = "q = QuantizeLinear(h, s)  d = DequantizeLinear(q, s)  y = Relu(d)"
     model = tools.parse(body % "y = Relu(h)", w=np.eye(8))
-    result = qanalyze.compare(model, tools.parse(body % rounded, w=np.eye(8), s=0.02))
+    result = quick_compare(model, tools.parse(body % rounded, w=np.eye(8), s=0.02))
     assert [(row.tensor, row.clipped) for row in result.quantizers] == [("y", 0)]
 
 
@@ -201,7 +200,7 @@ def test_quantized_recurrent_weights_get_rows(per_channel):
     model = tools.parse("(float[5, 1, 4] x) => (float[5, 2, 1, 4] y)" + body, w=w, r=r)
     other = tools.dynamic(model, None, per_channel=per_channel, weight_type=QuantType.QUInt8)
     assert other.graph.node[0].op_type == "DynamicQuantizeLSTM"
-    result = qanalyze.compare(model, other)
+    result = quick_compare(model, other)
     assert {row.name: 40 < row.qsnr < 60 for row in result.weights} == {"w": True, "r": True}
     assert result.nodes[0].local_qsnr == pytest.approx(result.output_qsnr)
 

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 from onnxruntime.quantization import QuantFormat
 
-import qanalyze
 from tests import kit
-from tests.kit import node, normal
+from tests.kit import node, normal, quick_compare, quick_stats, quick_validate
 from tests.matching import tools
 
 GAINS = np.linspace(0.2, 2, 16, dtype=np.float32)
@@ -24,14 +23,14 @@ def rounded(weight, axis):
 
 
 def check(source, other, feeds, wanted):
-    result = qanalyze.compare(source, other, feeds)
+    result = quick_compare(source, other, feeds)
     assert [(row.format, row.qsnr) for row in result.weights] == [("int8", pytest.approx(wanted))]
     assert (result.coverage.form, result.quantizers) == ("weight-only", [])
     # onnxruntime 1.24 cannot optimise a Transpose behind a signed DequantizeLinear.
     if result.verdict.reason is None:
         assert result.notes == result.findings == []
     assert result.skipped == []
-    again = qanalyze.stats(source, feeds, recipe=result.recipe).output_qsnr
+    again = quick_stats(source, feeds, recipe=result.recipe).output_qsnr
     assert kit.same_db(again, result.output_qsnr) != bool(result.coverage.recipe_gaps)
 
 
@@ -89,7 +88,7 @@ def test_the_bias_of_a_qgemm_is_scaled_by_alpha():
     feeds = [{"x": normal(4, 16, seed=3)}]
     other = tools.static(source, feeds, quant_format=QuantFormat.QOperator)
     zeros = [{"x": np.zeros((4, 16), np.float32)}]  # which leaves the bias alone
-    result = qanalyze.compare(source, other, feeds)
+    result = quick_compare(source, other, feeds)
     wanted = kit.output_qsnr(source, other, zeros)
     assert result.weights[0].bias_qsnr == pytest.approx(wanted, abs=1 if wanted < 20 else 60)
     assert bool(result.coverage.recipe_gaps) == (wanted < 20)
@@ -107,7 +106,7 @@ def test_scales_for_scattered_groups_are_a_gap_in_the_recipe():
         ({"x": ["n", 64]}, "y"),
     )
     source = kit.model([node("MatMul", "x w", "y")], *ends, {"w": weight})
-    result = qanalyze.compare(source, kit.model([packed], *ends, weights), normal(4, 64))
+    result = quick_compare(source, kit.model([packed], *ends, weights), normal(4, 64))
     assert kit.same_db(result.weights[0].qsnr, kit.qsnr(weight.T, codes * scales[:, groups]))
     assert result.coverage.recipe_gaps == ["n_y"]
 
@@ -125,7 +124,7 @@ def test_products_inside_a_fused_attention_are_named_and_their_weights_compared(
     other = kit.model(
         [node(DQ, "c s", "w"), fused, nodes[-1]], *ends, stored | {"b": np.zeros(48, "f4")}
     )
-    result = qanalyze.compare(kit.model(nodes, *ends, weights), other, normal(4, 6, 16))
+    result = quick_compare(kit.model(nodes, *ends, weights), other, normal(4, 6, 16))
     found = dict(zip(weights, np.split(stored["c"] * stored["s"], 3, 1), strict=True))
     wanted = {name: kit.qsnr(weights[name], found[name]) for name in weights}
     assert {row.name: row.qsnr for row in result.weights} == pytest.approx(wanted)
@@ -151,8 +150,8 @@ def test_a_model_that_takes_and_gives_integers(dtype):
     other = kit.model(nodes, {"x": (dtype, [1, 16])}, {"y": (dtype, [1, 8])}, stored)
     codes = kit.tensors(other, [{"x": dtype(np.rint(one * 255) + low)} for one in x], ["y"])["y"]
     wanted = (x @ weight).ravel(), (kit.flat(codes) - (low + 128)) * 0.1
-    assert kit.same_db(qanalyze.compare(source, other, x[:, 0]).output_qsnr, kit.qsnr(*wanted))
-    scored = qanalyze.validate(source, other, x[:, 0], task="regression", metric="deviation")
+    assert kit.same_db(quick_compare(source, other, x[:, 0]).output_qsnr, kit.qsnr(*wanted))
+    scored = quick_validate(source, other, x[:, 0], task="regression", metric="deviation")
     assert scored.metrics[0].candidate < 0.05
 
 
@@ -179,7 +178,7 @@ def test_a_product_that_reads_a_tables_integers(scales, per_channel):
     else:
         source.graph.output.pop()
     outputs = " ".join(value.name for value in source.graph.output)
-    result = qanalyze.compare(source, kit.model(nodes, inputs, outputs, stored), data)
+    result = quick_compare(source, kit.model(nodes, inputs, outputs, stored), data)
     found = {row.name: row.qsnr for row in result.weights}
     assert found["w"] == pytest.approx(weight_qsnr, abs=0.1)
     if scales != "folded":
@@ -202,12 +201,12 @@ def test_a_quantizer_between_transposes_is_read_as_without_them(named):
     between = [node("Transpose", first, "t", perm=[0, 2, 3, 1]), *coders("t")]
     between.append(node("Transpose", "d", last, perm=[0, 3, 1, 2]))
     source = model("c", [], "c", {})
-    straight = qanalyze.compare(source, model("c", coders("c"), "d", grid), data)
-    result = qanalyze.compare(source, model(first, between, last, grid), data)
+    straight = quick_compare(source, model("c", coders("c"), "d", grid), data)
+    result = quick_compare(source, model(first, between, last, grid), data)
     assert [finding.cause for finding in result.findings] == ["clipping"]
     (found,), (wanted,) = result.quantizers, straight.quantizers
     assert replace(found, nodes=wanted.nodes) == wanted
     assert result.notes == straight.notes
     assert result.coverage.by == {"structure": 2}
-    again = qanalyze.stats(source, data, recipe=result.recipe)
+    again = quick_stats(source, data, recipe=result.recipe)
     assert kit.same_db(again.output_qsnr, result.output_qsnr)

@@ -14,15 +14,15 @@ from qanalyze.search.compression import hessians
 from qanalyze.search.compression.allocate import Allocator
 from qanalyze.search.compression.weights import find_weights, site_of
 from tests import kit
-from tests.kit import node, normal
+from tests.kit import node, normal, quick_compress
 
 
 @pytest.mark.parametrize("suffix", ["onnx", "qnz"])
 def test_a_budget_beats_one_width_at_its_size(samples, tmp_path, suffix):
     path, data = kit.sample(samples, "cnn", 64)
     other, archive = kit.sample(samples, "cnn", 32, "test")[1], suffix == "qnz"
-    even = qanalyze.compress_weights(path, bits=4, archive=archive)
-    result = qanalyze.compress_weights(path, data, max_size=even.bytes_after, archive=archive)
+    even = quick_compress(path, bits=4, archive=archive)
+    result = quick_compress(path, data, max_size=even.bytes_after, archive=archive)
     result.save(tmp_path / f"small.{suffix}")
     assert result.bytes_after == (tmp_path / f"small.{suffix}").stat().st_size
     assert 0.97 * even.bytes_after < result.bytes_after <= even.bytes_after
@@ -40,7 +40,7 @@ def test_a_budget_beats_one_width_at_its_size(samples, tmp_path, suffix):
 
 def test_a_quality_target_is_met_with_little_to_spare(samples):
     path, data = kit.sample(samples, "mlp", 64)
-    low, high = (qanalyze.compress_weights(path, data, min_output_qsnr=db) for db in (20, 32))
+    low, high = (quick_compress(path, data, min_output_qsnr=db) for db in (20, 32))
     assert low.missed is high.missed is None
     assert 20 <= low.output_qsnr < 26
     assert 32 <= high.output_qsnr < 38
@@ -56,9 +56,9 @@ def test_bits_go_where_the_output_needs_them():
     nodes += [node("Mul", "b gain", "c"), node("Add", "a c", "y")]
     weights = {"loud": normal(96, 96), "quiet": normal(96, 96, seed=1), "gain": np.float32(1 / 16)}
     source = kit.model(nodes, {"x": ["n", 96]}, "y", weights)
-    result = qanalyze.compress_weights(source, normal(16, 96), max_size=13_000)
+    result = quick_compress(source, normal(16, 96), max_size=13_000)
     assert result["loud"].qsnr - result["quiet"].qsnr > 15
-    blind = qanalyze.compress_weights(source, max_size=13_000)
+    blind = quick_compress(source, max_size=13_000)
     assert abs(blind["loud"].qsnr - blind["quiet"].qsnr) < 7
     assert (blind.curve_of, blind.outputs) == ("weights", [])
     assert any("Without --data" in note for note in blind.notes)
@@ -70,7 +70,7 @@ def test_rows_that_the_data_never_looks_up_are_as_good(archive):
     weights = {"table": normal(4200, 16), "w": normal(16, 32, seed=1)}
     source = kit.model(nodes, {"ids": (np.int64, ["n", 12])}, "y", weights)
     ids = np.random.default_rng(0).integers(300, size=(16, 12))
-    result = qanalyze.compress_weights(source, ids, max_size="16%", archive=archive)
+    result = quick_compress(source, ids, max_size="16%", archive=archive)
     table = kit.stored(qanalyze.decompress(result.model).model)["table"]
     seen = np.isin(np.arange(4200), ids)
     figures = [kit.qsnr(weights["table"][rows], table[rows]) for rows in (seen, ~seen)]
@@ -111,7 +111,7 @@ def test_a_pruned_tensor_keeps_its_zeros_and_goes_sparse():
     source = kit.dense(128)
     w = kit.stored(source)["w0"] * (normal(128, 128, seed=9) > 1.2)
     source.graph.initializer[0].raw_data = w.tobytes()
-    result = qanalyze.compress_weights(source, normal(16, 128), max_size=6500)
+    result = quick_compress(source, normal(16, 128), max_size=6500)
     assert result["w0"].sparse
     assert not kit.stored(qanalyze.decompress(result.model).model)["w0"][w == 0].any()
 
@@ -121,17 +121,17 @@ def test_a_pruned_tensor_keeps_its_zeros_and_goes_sparse():
 )
 def test_few_or_degenerate_samples_still_give_a_sound_model(x):
     source = kit.dense(64, 2)
-    result = qanalyze.compress_weights(source, x, max_size=9000)
+    result = quick_compress(source, x, max_size=9000)
     assert result.bytes_after <= 9000
     assert result.notes
     assert kit.output_qsnr(source, result.model, {"x": normal(8, 64, seed=7)}) > 12
 
 
 def test_an_unreachable_target_gives_the_nearest_result():
-    small = qanalyze.compress_weights(kit.dense(64), normal(16, 64), max_size=500)
+    small = quick_compress(kit.dense(64), normal(16, 64), max_size=500)
     assert f"{small.bytes_after:,} bytes" in small.missed
     assert small["w0"].bits == 1
-    exact = qanalyze.compress_weights(kit.dense(64), normal(16, 64), min_output_qsnr=90)
+    exact = quick_compress(kit.dense(64), normal(16, 64), min_output_qsnr=90)
     assert "no smaller file" in exact.missed
 
 
@@ -139,17 +139,17 @@ def test_a_model_without_float_outputs_is_judged_ahead_of_them():
     source = kit.dense(64)
     source.graph.node.append(node("ArgMax", "y", "label", axis=1))
     source.graph.output[0].CopyFrom(kit.info("label", (np.int64, None)))
-    result = qanalyze.compress_weights(source, normal(16, 64), min_output_qsnr=15)
+    result = quick_compress(source, normal(16, 64), min_output_qsnr=15)
     assert (result.verdict.tensors, result.missed) == (["y"], None)
     assert result.verdict.qsnr >= 15
-    result = qanalyze.compress_weights(source, normal(16, 64), min_output_qsnr=15, output="y")
+    result = quick_compress(source, normal(16, 64), min_output_qsnr=15, output="y")
     assert result.outputs[0].name == "y"
     assert result.output_qsnr >= 15
 
 
 def test_holding_one_hessian_at_a_time_changes_nothing(monkeypatch):
     def compress():
-        return qanalyze.compress_weights(kit.dense(48, 3), normal(24, 48), max_size="30%")
+        return quick_compress(kit.dense(48, 3), normal(24, 48), max_size="30%")
 
     together, held = compress(), []
     gather = hessians.HessianCollector._gather
@@ -214,14 +214,14 @@ def test_a_tensor_that_the_data_never_reaches_gets_the_usual_bits():
     nodes = [node("If", "flag", "y", then_branch=then, else_branch=other)]
     weights = {"taken": normal(96, 96), "spare": normal(96, 96, seed=1), "flag": np.array(True)}
     source = kit.model(nodes, {"x": ["n", 96]}, "y", weights)
-    result = qanalyze.compress_weights(source, normal(16, 96), max_size=13_000)
+    result = quick_compress(source, normal(16, 96), max_size=13_000)
     assert abs(result["taken"].bits - result["spare"].bits) <= 1
     assert result["spare"].output_qsnr is None
     assert "'spare'" in result.notes[0]
 
 
 def test_a_budget_for_an_archive_is_not_saved_as_onnx(tmp_path):
-    result = qanalyze.compress_weights(kit.dense(64), max_size="20%", archive=True)
+    result = quick_compress(kit.dense(64), max_size="20%", archive=True)
     with pytest.raises(qanalyze.QAnalyzeError, match="budgeted for an archive"):
         result.save(tmp_path / "small.onnx")
 
@@ -229,5 +229,5 @@ def test_a_budget_for_an_archive_is_not_saved_as_onnx(tmp_path):
 @pytest.mark.parametrize("width", [8, 12, 16])
 def test_a_quality_target_never_makes_a_file_larger(width):
     data = kit.normal(16, width)
-    result = qanalyze.compress_weights(kit.dense(width), data, min_output_qsnr=20)
+    result = quick_compress(kit.dense(width), data, min_output_qsnr=20)
     assert result.bytes_after <= result.bytes_before

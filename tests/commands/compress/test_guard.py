@@ -8,7 +8,7 @@ import qanalyze
 from qanalyze.search.compression import guard
 from qanalyze.search.compression.weight_noise import WeightEvaluator
 from tests import kit
-from tests.kit import node, normal
+from tests.kit import node, normal, quick_compress
 
 UNITS = np.geomspace(1e-2, 1e3, 64).astype(np.float32)
 
@@ -36,10 +36,10 @@ def cancelling():
 @pytest.mark.parametrize("suffix", ["onnx", "qnz"])
 def test_small_channels_survive_without_data(dtype, transposed, suffix, tmp_path):
     source, data = tabular(dtype, transposed)
-    released = qanalyze.compress_weights(source, no_guard=True)
+    released = quick_compress(source, no_guard=True)
     assert released["w"].qsnr >= 30
     assert kit.output_qsnr(source, released.model, data) < 10
-    result = qanalyze.compress_weights(source, archive=suffix == "qnz")
+    result = quick_compress(source, archive=suffix == "qnz")
     result.save(path := tmp_path / f"small.{suffix}")
     plain = qanalyze.decompress(path).model
     assert kit.output_qsnr(source, plain, data) > 25
@@ -52,7 +52,7 @@ def test_the_features_of_a_recurrent_layer_survive_without_data(suffix, tmp_path
     weights = {"w": normal(1, 256, 64, seed=1) / 8 / UNITS, "r": normal(1, 256, 64, seed=2) / 8}
     step = node("LSTM", "x w r", "y", hidden_size=64)
     source = kit.model([step], {"x": ["steps", 8, 64]}, "y", weights)
-    result = qanalyze.compress_weights(source, archive=suffix == "qnz")
+    result = quick_compress(source, archive=suffix == "qnz")
     result.save(path := tmp_path / f"small.{suffix}")
     data = {"x": normal(16, 8, 64) * UNITS}
     assert kit.output_qsnr(source, qanalyze.decompress(path).model, data) > 25
@@ -63,16 +63,16 @@ def test_a_grouped_transposed_convolution_meets_a_budget():
     step = node("ConvTranspose", "x w", "y", group=2)
     source = kit.model([step], {"x": ["n", 64, 4, 4]}, "y", {"w": weight})
     data, unseen = ({"x": normal(32, 64, 4, 4, seed=s) * UNITS[:, None, None]} for s in (2, 3))
-    result = qanalyze.compress_weights(source, data, max_size="17%")
+    result = quick_compress(source, data, max_size="17%")
     assert (result.missed, result.bytes_after <= 0.17 * result.bytes_before) == (None, True)
     assert kit.output_qsnr(source, result.model, unseen) > 18
 
 
 def test_bits_go_where_the_output_needs_them_and_the_verdict_is_unseen():
     source, data = cancelling()
-    released = qanalyze.compress_weights(source, data, no_guard=True)
+    released = quick_compress(source, data, no_guard=True)
     assert (released.verdict.grade, released.missed) == ("broken", None)
-    result = qanalyze.compress_weights(source, data)
+    result = quick_compress(source, data)
     assert (result.verdict.grade, result.verdict.unseen) == ("good", True)
     assert result.samples + result.search_samples == 32
     assert kit.output_qsnr(source, result.model, {"x": normal(64, 64, seed=9)}) > 20
@@ -87,8 +87,7 @@ def test_a_map_of_probabilities_is_guarded_though_its_logits_are_good():
     source = kit.model(nodes, {"x": ["n", 64]}, "y", weights)
     data, unseen = ({"x": normal(512, 64, seed=seed)} for seed in (3, 4))
     released, result = (
-        qanalyze.compress_weights(source, data, no_guard=off, batch_size=16)
-        for off in (True, False)
+        quick_compress(source, data, no_guard=off, batch_size=16) for off in (True, False)
     )
     assert released.verdict.grade == result.verdict.grade == "good"
     before, after = (kit.output_qsnr(source, r.model, unseen) for r in (released, result))
@@ -105,7 +104,7 @@ def test_many_tensors_are_weighed_in_groups(monkeypatch):
 
     monkeypatch.setattr(WeightEvaluator, "measure", spy)
     monkeypatch.setattr(guard, "_MOST_RUNS", 2)
-    result = qanalyze.compress_weights(source, data)
+    result = quick_compress(source, data)
     assert [names for names, effort in measured if not effort][:2] == [["a", "b"], ["c"]]
     assert kit.output_qsnr(source, result.model, {"x": normal(64, 64, seed=9)}) > 20
     assert min(result[name].bytes_after for name in "ab") > result["c"].bytes_after
@@ -113,7 +112,7 @@ def test_many_tensors_are_weighed_in_groups(monkeypatch):
 
 def test_generated_inputs_guard_it_without_data():
     source, data = cancelling()
-    models = (qanalyze.compress_weights(source, no_guard=off).model for off in (True, False))
+    models = (quick_compress(source, no_guard=off).model for off in (True, False))
     before, after = (kit.output_qsnr(source, model, data) for model in models)
     assert after > before + 6
 
@@ -127,7 +126,7 @@ def test_noise_that_few_generated_inputs_show_is_mended_and_not_refused(seed):
     nodes += [node("Gather", "x first", "g", axis=1), node("Greater", "g limit", "rare")]
     nodes += [node("Mul", "p small", "usual"), node("Where", "rare d usual", "y")]
     source = kit.model(nodes, {"x": ["n", 64]}, "y", weights)
-    assert qanalyze.compress_weights(source, seed=seed).verdict.grade == "unknown"
+    assert quick_compress(source, seed=seed).verdict.grade == "unknown"
 
 
 def test_a_bit_count_is_obeyed_and_a_broken_model_fails_the_command(run, tmp_path, monkeypatch):
@@ -148,7 +147,7 @@ def test_a_drop_in_accuracy_is_a_budget(samples):
     source, data = samples / "digits_mlp.onnx", samples / "digits_mlp_test.npz"
     labels = np.load(samples / "digits_test_labels.npy")
     options = {"labels": labels, "batch_size": 24}
-    tight, loose = (qanalyze.compress_weights(source, data, max_drop=x, **options) for x in (0, 1))
+    tight, loose = (quick_compress(source, data, max_drop=x, **options) for x in (0, 1))
     feed = dict(np.load(data))
     before, after = (kit.session(m).run(None, feed)[0].argmax(1) for m in (source, tight.model))
     assert np.mean(after == labels) >= np.mean(before == labels)
@@ -167,6 +166,6 @@ def test_a_metric_of_ones_own_is_a_budget():
     for share in (0.1, 0.03):
         limit = share * float(np.abs(truth).mean())
         options = {"labels": truth, "metric": closeness, "max_drop": limit, "batch_size": 16}
-        result = qanalyze.compress_weights(source, data, **options)
+        result = quick_compress(source, data, **options)
         (found,) = kit.session(result.model).run(None, data)
         assert limit / 2 < -closeness(found, truth) < limit * 1.05

@@ -7,7 +7,7 @@ import pytest
 import qanalyze
 from qanalyze.errors import ModelError, OptionError, UnknownNameError
 from tests import kit
-from tests.kit import node, normal
+from tests.kit import node, normal, quick_compress, quick_quantize
 
 
 def product(w, opset=17, **more):
@@ -27,7 +27,7 @@ def pruned():
 @pytest.mark.parametrize("name", kit.SAMPLE_NAMES)
 def test_every_figure_is_that_of_the_written_file(samples, tmp_path, name):
     path, data = kit.sample(samples, name)
-    result = qanalyze.compress_weights(path, data, mask="none")
+    result = quick_compress(path, data, mask="none")
     result.save(tmp_path / "small.onnx")
     onnx.checker.check_model(tmp_path / "small.onnx", full_check=True)
     assert result.bytes_before == path.stat().st_size
@@ -51,7 +51,7 @@ def test_every_figure_is_that_of_the_written_file(samples, tmp_path, name):
 
 @pytest.mark.parametrize("bits", range(1, 9))
 def test_bits_cost_what_they_say(bits):
-    row = qanalyze.compress_weights(product(normal(128, 128)), bits=bits)["w"]
+    row = quick_compress(product(normal(128, 128)), bits=bits)["w"]
     assert (row.bits, row.levels, row.sparse) == (bits, 2**bits, False)
     assert 0 < row.bytes_after - 128 * 128 * bits / 8 - 4 * 2**bits < 700
 
@@ -59,21 +59,21 @@ def test_bits_cost_what_they_say(bits):
 @pytest.mark.parametrize("count", [2, 4, 5, 16, 64, 256])
 def test_auto_finds_planted_levels(count):
     w = np.random.default_rng(0).choice(np.linspace(-1, 1, count, dtype=np.float32), (160, 160))
-    result = qanalyze.compress_weights(product(w), auto=True)
+    result = quick_compress(product(w), auto=True)
     assert result["w"].levels == result["w"].search.clusters == count
     np.testing.assert_array_equal(decoded(result), w)
 
 
 @pytest.mark.parametrize("sparse", ["auto", "never"])
 def test_a_pruned_tensor_keeps_every_zero(sparse):
-    result = qanalyze.compress_weights(product(pruned()), sparse=sparse)
+    result = quick_compress(product(pruned()), sparse=sparse)
     assert result["w"].sparse == (sparse == "auto")
     assert not decoded(result)[pruned() == 0].any()
 
 
 def test_the_threshold_counts_as_error():
     w = normal(100, 100)
-    result = qanalyze.compress_weights(product(w), bits=6, threshold=1.0, table_bits=8)
+    result = quick_compress(product(w), bits=6, threshold=1.0, table_bits=8)
     assert not decoded(result)[np.abs(w) < 1].any()
     assert result["w"].qsnr == pytest.approx(kit.qsnr(w, decoded(result)))
 
@@ -88,18 +88,18 @@ def test_the_threshold_counts_as_error():
     ],
 )
 def test_a_tensor_that_is_kept_says_why_and_force_overrules(w, flags, reason):
-    result = qanalyze.compress_weights(product(w), **flags)
+    result = quick_compress(product(w), **flags)
     assert reason in result["w"].skipped
     assert "nothing to compress" in result.notes[0]
     assert result.model.graph == product(w).graph
     if "bits" in flags:
-        assert qanalyze.compress_weights(product(w), force=True, **flags)["w"].bits == flags["bits"]
+        assert quick_compress(product(w), force=True, **flags)["w"].bits == flags["bits"]
 
 
 def test_a_model_without_weights_says_so():
     source = kit.model([node("Relu", "x", "y")], {"x": [1, 4]}, "y")
     for flags in ({}, {"max_size": "1MB"}, {"archive": True}):
-        result = qanalyze.compress_weights(source, normal(20, 4), **flags)
+        result = quick_compress(source, normal(20, 4), **flags)
         assert (result.tensors, result.output_qsnr, result.missed) == ([], np.inf, None)
         assert "no float weights" in result.notes[0]
 
@@ -108,22 +108,20 @@ def test_a_model_without_weights_says_so():
 def test_a_mask_is_never_clustered(fill):
     mask = np.triu(np.full((64, 64), fill, np.float32), 1)
     source = kit.model([node("Add", "x m", "y")], {"x": [64, 64]}, "y", {"m": mask})
-    assert qanalyze.compress_weights(source, bits=4, force=True)["m"].skipped == "a mask"
+    assert quick_compress(source, bits=4, force=True)["m"].skipped == "a mask"
 
 
 def test_nan_and_parameters_are_kept_even_with_force():
     nodes = [node("MatMul", "x w", "h"), node("Resize", ["h", "", "s"], "y")]
     weights = {"w": np.where(np.eye(40), np.nan, normal(40, 40)), "s": np.float32([1, 2.5])}
-    result = qanalyze.compress_weights(
-        kit.model(nodes, {"x": [1, 40]}, "y", weights), bits=1, force=True
-    )
+    result = quick_compress(kit.model(nodes, {"x": [1, 40]}, "y", weights), bits=1, force=True)
     assert "NaN" in result["w"].skipped
     assert result["s"].skipped == "a parameter of Resize"
 
 
 def test_selectors_take_weights_or_nodes():
     def compressed(**flags):
-        rows = qanalyze.compress_weights(kit.dense(64, 3), **flags).tensors
+        rows = quick_compress(kit.dense(64, 3), **flags).tensors
         return [row.name for row in rows if row.skipped is None]
 
     assert compressed(include="w[01]", exclude=["fc1"]) == ["w0"]
@@ -136,7 +134,7 @@ def test_selectors_take_weights_or_nodes():
 @pytest.mark.parametrize("flags", [{"bits": 5}, {"max_size": 6000}])
 def test_other_float_types_stay_as_they_are(dtype, flags):
     source, x = product(normal(80, 80).astype(dtype)), normal(16, 80).astype(dtype)
-    result = qanalyze.compress_weights(source, x, **flags)
+    result = quick_compress(source, x, **flags)
     assert decoded(result).dtype == dtype
     assert kit.output_qsnr(source, result.model, {"x": x}, optimized=True) > 18
 
@@ -145,7 +143,7 @@ def test_other_float_types_stay_as_they_are(dtype, flags):
 def test_an_old_opset_is_raised_only_for_a_decoder_that_needs_it(w, opset):
     source = product(w, 9, ir_version=3)
     source.graph.input.append(kit.info("w", list(w.shape)))
-    result = qanalyze.compress_weights(source)
+    result = quick_compress(source)
     onnx.checker.check_model(result.model)
     assert result.model.opset_import[0].version == opset
     assert any("opset 9 to 11" in note for note in result.notes) == (opset == 11)
@@ -191,7 +189,7 @@ def nested():
 @pytest.mark.parametrize("flags", [{}, {"max_size": "35%"}])
 def test_weights_at_any_depth_are_compressed_once(tmp_path, suffix, flags):
     data, path = {"x": normal(16, 48)}, tmp_path / f"small.{suffix}"
-    result = qanalyze.compress_weights(nested(), data, archive=suffix == "qnz", **flags)
+    result = quick_compress(nested(), data, archive=suffix == "qnz", **flags)
     done = sorted(row.name for row in result.tensors if row.skipped is None)
     assert done == ["R", "W", "c", "inner", "looped", "tied"]
     assert min(row.qsnr for row in result.tensors) > 15
@@ -207,7 +205,7 @@ def test_weights_that_are_returned():
     branch = kit.graph([], {}, "inner", {"inner": normal(50, 50)})
     nodes = [node("If", "flag", "y", then_branch=branch, else_branch=branch)]
     source = kit.model(nodes, {"flag": (np.bool_, [])}, "y w", {"w": normal(50, 50, seed=1)})
-    packed = qanalyze.compress_weights(source).model
+    packed = quick_compress(source).model
     for written in (packed, qanalyze.decompress(packed).model):
         y, w = kit.session(written, optimized=True).run(["y", "w"], {"flag": np.array(True)})
         assert 30 <= kit.qsnr(normal(50, 50), y) < 40
@@ -216,9 +214,9 @@ def test_weights_that_are_returned():
 
 def test_compressed_and_quantized_models_are_refused():
     with pytest.raises(ModelError, match="already compressed"):
-        qanalyze.compress_weights(qanalyze.compress_weights(kit.dense(64)).model)
-    quantized = qanalyze.quantize(kit.dense()).model
-    for command in (qanalyze.compress_weights, qanalyze.decompress):
+        quick_compress(quick_compress(kit.dense(64)).model)
+    quantized = quick_quantize(kit.dense()).model
+    for command in (quick_compress, qanalyze.decompress):
         with pytest.raises(ModelError, match="quantized"):
             command(quantized)
 
@@ -244,4 +242,4 @@ def test_compressed_and_quantized_models_are_refused():
 )
 def test_nonsense_is_refused(flags):
     with pytest.raises(OptionError):
-        qanalyze.compress_weights(kit.dense(), **flags)
+        quick_compress(kit.dense(), **flags)

@@ -16,9 +16,8 @@ import qanalyze
 from qanalyze.findings.causes import CAUSES, find_causes
 from tests import kit
 from tests.commands.findings import planted
+from tests.kit import plain_stats, quick_compare, quick_stats
 from tests.matching import tools
-
-pytestmark = pytest.mark.plain
 
 OURS = [
     ("activation-outliers", planted.outlier_channel, "fc"),
@@ -51,7 +50,16 @@ def save(folder, model, data, options):
     """The command that measures a planted model, with its files in the current folder."""
     onnx.save(model, folder / "model.onnx")
     np.savez(folder / "my data.npz", **data)
-    words = ["stats", "model.onnx", "--data", "my data.npz", "--json", "out.json"]
+    words = [
+        "stats",
+        "model.onnx",
+        "--data",
+        "my data.npz",
+        "--plain",
+        "--quick",
+        "--json",
+        "out.json",
+    ]
     for key, value in options.items():
         if key == "calib":
             np.savez(folder / (value := "calib.npz"), **options[key])
@@ -106,13 +114,13 @@ def test_stats_finds_it_and_each_typed_fix_helps(cause, plant, node, run, tmp_pa
 def test_compare_finds_it_and_excluding_its_names_helps(cause, plant, node):
     model, data, options = plant(sick=True)
     bits = options.get("acc_bits")
-    before = qanalyze.compare(model, their_model(model, data, options), data, acc_bits=bits)
+    before = quick_compare(model, their_model(model, data, options), data, acc_bits=bits)
     finding = before.findings[0]
     assert (finding.cause, node in finding.nodes) == (cause, True)
     keyword, names = re.search(r"in float: (\w+)=(\[.*\])", finding.fix).groups()
     assert ast.literal_eval(names) == finding.exclude
     other = their_model(model, data, options, **{keyword: finding.exclude})
-    after = qanalyze.compare(model, other, data, acc_bits=bits)
+    after = quick_compare(model, other, data, acc_bits=bits)
     assert cause not in [finding.cause for finding in after.findings]
     assert quality(after)[1] > quality(before)[1]
 
@@ -120,40 +128,40 @@ def test_compare_finds_it_and_excluding_its_names_helps(cause, plant, node):
 @pytest.mark.parametrize("plant", dict.fromkeys(case[1] for case in OURS + THEIRS), ids=label)
 def test_the_twin_is_silent(plant):
     model, data, options = plant(sick=False)
-    found = qanalyze.stats(model, data, **options).findings
+    found = plain_stats(model, data, **options).findings
     assert not {finding.cause for finding in found} & {cause.name for cause in CAUSES}
     other = their_model(model, data, options)
-    assert qanalyze.compare(model, other, data, acc_bits=options.get("acc_bits")).findings == []
+    assert quick_compare(model, other, data, acc_bits=options.get("acc_bits")).findings == []
 
 
 @pytest.mark.parametrize("name", kit.SAMPLE_NAMES)
 @pytest.mark.parametrize("scheme", ["int8", "dynamic", "w8", "fp16", "int16"])
 def test_the_samples_are_silent(name, scheme, samples):
     model, data = kit.sample(samples, name, 16)
-    assert qanalyze.stats(model, data, scheme=scheme).findings == []
+    assert plain_stats(model, data, scheme=scheme).findings == []
 
 
 @pytest.mark.parametrize("name", kit.SAMPLE_NAMES)
 def test_the_samples_are_silent_on_random_inputs(name, samples):
-    assert qanalyze.stats(samples / f"digits_{name}.onnx").findings == []
+    assert plain_stats(samples / f"digits_{name}.onnx").findings == []
 
 
 def test_classes_that_never_win_are_no_mixed_range():
     bias = np.where(np.arange(planted.WIDTH) < 8, 9, 0).astype(np.float32)
     nodes = [kit.node("Gemm", "x w b", "h"), kit.node("Softmax", "h", "y")]
     model = kit.model(nodes, {"x": ["n", planted.WIDTH]}, "y", {"w": planted.weight(), "b": bias})
-    assert qanalyze.stats(model, planted.inputs(), ops="Softmax").findings == []
+    assert plain_stats(model, planted.inputs(), ops="Softmax").findings == []
 
 
 def test_stats_spares_a_mask_unless_a_recipe_asks_for_it():
     model, data, _ = planted.attention(sick=True)
-    assert qanalyze.stats(model, data, ops="MatMul,Add,Softmax").findings == []
-    recipe = qanalyze.compare(model, their_model(model, data, {}), data).recipe
-    before = qanalyze.stats(model, data, recipe=recipe)
+    assert plain_stats(model, data, ops="MatMul,Add,Softmax").findings == []
+    recipe = quick_compare(model, their_model(model, data, {}), data).recipe
+    before = quick_stats(model, data, recipe=recipe)
     finding = before.findings[0]
     assert finding.cause == "quantized-mask"
     assert finding.fix.endswith("keep in float: --exclude 'add mask' --exclude softmax")
-    after = qanalyze.stats(model, data, recipe=recipe, exclude=finding.exclude)
+    after = quick_stats(model, data, recipe=recipe, exclude=finding.exclude)
     assert after.output_qsnr > before.output_qsnr + 20
 
 
@@ -162,12 +170,12 @@ def test_the_other_tool_takes_the_keywords_as_typed(plant):
     model, data, _ = plant(sick=True)
     # A quantizer on the product's output would lose its small channels all the same.
     extra = {"OpTypesToExcludeOutputQuantization": ["MatMul"]} if plant is planted.spread else None
-    before = qanalyze.compare(model, their_model(model, data, {}, extra=extra), data)
+    before = quick_compare(model, their_model(model, data, {}, extra=extra), data)
     typed = before.findings[0].fix.splitlines()[0].split(": ", 1)[1]
     call = ast.parse(f"f({typed})", mode="eval").body
     keywords = {word.arg: ast.literal_eval(word.value) for word in call.keywords}
     keywords["extra"] = keywords.pop("extra_options", extra)
-    after = qanalyze.compare(model, their_model(model, data, {}, **keywords), data)
+    after = quick_compare(model, their_model(model, data, {}, **keywords), data)
     assert after.findings == []
     assert after.output_qsnr > before.output_qsnr + 20
 
@@ -179,13 +187,13 @@ def test_a_mask_is_found_on_data_without_padding():
     model.graph.initializer.remove(mask)
     model.graph.input.append(kit.info("mask", ["n", 4, 4]))
     other = their_model(model, {**data, "mask": padded}, {})
-    result = qanalyze.compare(model, other, {**data, "mask": padded * 0})
+    result = quick_compare(model, other, {**data, "mask": padded * 0})
     assert [finding.cause for finding in result.findings] == ["quantized-mask"]
 
 
 def test_the_session_setting_closes_the_gap():
     model, data, options = planted.fused_weights(sick=True)
-    result = qanalyze.stats(model, data, **options)
+    result = plain_stats(model, data, **options)
     settings = ort.SessionOptions()
     call = re.search(r"add_session_config_entry(\(.*\))", result.findings[0].fix)
     settings.add_session_config_entry(*ast.literal_eval(call.group(1)))
@@ -199,7 +207,7 @@ def test_the_session_setting_closes_the_gap():
 )
 def test_saturating_kernels_call_for_unsigned_storage(cpu, cause):
     """Only some CPUs saturate, so the CPU and the optimised figure are set by hand."""
-    result = qanalyze.stats(kit.dense(), kit.normal(8, 16), storage="signed")
+    result = plain_stats(kit.dense(), kit.normal(8, 16), storage="signed")
     outputs = [replace(result.outputs[0], qsnr_optimized=1.1)]
     environment = {**result.environment, "cpu_flags": cpu}
     finding = find_causes(replace(result, outputs=outputs, environment=environment))[0]
@@ -209,19 +217,19 @@ def test_saturating_kernels_call_for_unsigned_storage(cpu, cause):
 @pytest.mark.parametrize("plant", [planted.outlier_channel, planted.cancellation], ids=label)
 def test_it_needs_no_local_path(plant):
     model, data, _ = plant(sick=True)
-    usual, fast = (qanalyze.stats(model, data, local=local).findings for local in (True, False))
+    usual, fast = (plain_stats(model, data, local=local).findings for local in (True, False))
     assert [(f.cause, f.flags) for f in fast] == [(f.cause, f.flags) for f in usual] != []
 
 
 def test_random_inputs_are_no_proof_of_clipping():
     model, data, options = planted.narrow_calibration(sick=True)
-    result = qanalyze.compare(model, their_model(model, data, options))
+    result = quick_compare(model, their_model(model, data, options))
     assert "clipping" not in [finding.cause for finding in result.findings]
 
 
 def test_clipping_that_pays_is_no_finding():
     model, data, _ = planted.keen_calibrator(sick=False)
-    result = qanalyze.stats(model, data, activation_bits=3, calibrator="mse")
+    result = plain_stats(model, data, activation_bits=3, calibrator="mse")
     assert result["fc"].clipped
     assert "clipping" not in [finding.cause for finding in result.findings]
 
@@ -240,27 +248,27 @@ def branches():
 
 def test_one_cause_is_one_finding_and_the_worst_comes_first():
     model, data, calib = branches()
-    (clipping,) = qanalyze.stats(model, data, calib=calib).findings
+    (clipping,) = plain_stats(model, data, calib=calib).findings
     assert sorted(clipping.nodes) == ["layer.0", "layer.1", "layer.2"]
     assert clipping.flags == ["--exclude", "layer.[012]"]
     for size, first in ((0.3, "clipping"), (0.7, "activation-outliers")):
         data["x4"][0, 0] = 100
         calib = {key: x * (size if key == "x0" else 1) for key, x in data.items()}
-        findings = qanalyze.stats(model, data, calib=calib).findings
+        findings = plain_stats(model, data, calib=calib).findings
         assert (findings[0].cause, len(findings)) == (first, 2)
 
 
 def test_merged_shards_have_the_same_findings():
     model, data, calib = branches()
-    parts = [qanalyze.stats(model, data, calib=calib, shard=(i, 2)) for i in (1, 2)]
-    assert qanalyze.merge(parts).findings == qanalyze.stats(model, data, calib=calib).findings
+    parts = [plain_stats(model, data, calib=calib, shard=(i, 2)) for i in (1, 2)]
+    assert qanalyze.merge(parts).findings == plain_stats(model, data, calib=calib).findings
 
 
 def test_long_flags_are_shown_so_that_a_shell_takes_them():
     model, data, _ = planted.cancellation(sick=True)
     for node in model.graph.node:
         node.name = f"/the model's/very/long/scope/{node.name}"
-    result = qanalyze.stats(model, data)
+    result = plain_stats(model, data)
     shown = str(result).split("Keep in float:")[1].split("\n\n")[0]
     assert shown.count("\\\n") == 1
     assert shlex.split(shown.replace("\\\n", "")) == result.findings[0].flags

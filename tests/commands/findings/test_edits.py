@@ -17,7 +17,6 @@ from tests import kit
 from tests.commands.findings import planted
 from tests.commands.findings.test_trials import chain
 
-pytestmark = pytest.mark.trials
 MODES = {
     "default": {"scheme": "w4a8"},
     "plain": {"scheme": "w4a8", "plain": True},

@@ -8,10 +8,10 @@ import onnx
 import pytest
 from onnxruntime.quantization import QuantFormat, QuantType
 
-import qanalyze
 from qanalyze.findings.causes import find_causes
 from qanalyze.results.bench import FloatNode
 from tests import kit
+from tests.kit import quick_compare, quick_quantize, quick_stats
 from tests.matching import tools
 
 SIGNED = {"activation_type": QuantType.QUInt8, "weight_type": QuantType.QInt8}
@@ -47,21 +47,21 @@ def large_pairs():
 @pytest.mark.parametrize("form", FORMS)
 def test_saturation_is_found_on_any_cpu_with_the_harm_of_16_bit_pairs(form):
     model, data, weight = large_pairs()
-    result = qanalyze.compare(model, FORMS[form](model, [data]), data)
+    result = quick_compare(model, FORMS[form](model, [data]), data)
     x, w = np.rint(data["x"] / data["x"].max() * 255), np.rint(weight / weight.max() * 127)
     pairs = (x[:, :, None] * w).reshape(8, 8, 2, 8).sum(axis=2)
     wanted = kit.qsnr(x @ w, pairs.clip(-32768, 32767).sum(axis=1))
     assert result["fc"].saturation_qsnr == pytest.approx(wanted, abs=0.5)
     finding = finding_of(result, "kernel-saturation")
     assert finding.nodes == ["fc"]
-    mended = qanalyze.compare(model, FORMS[form](model, [data], **keywords(finding)), data)
+    mended = quick_compare(model, FORMS[form](model, [data], **keywords(finding)), data)
     assert finding_of(mended, "kernel-saturation") is None
     assert mended.verdict.qsnr > wanted + 10
 
 
 def test_our_own_weights_do_not_saturate():
     model, data, _ = large_pairs()
-    assert qanalyze.compare(model, qanalyze.quantize(model, data).model, data).findings == []
+    assert quick_compare(model, quick_quantize(model, data).model, data).findings == []
 
 
 def test_a_relu_that_was_dropped_into_a_symmetric_quantizer():
@@ -69,12 +69,12 @@ def test_a_relu_that_was_dropped_into_a_symmetric_quantizer():
     model = kit.model(nodes, {"x": ["n", 16]}, "y", {"w": kit.normal(16, 16, seed=1)})
     data = {"x": kit.normal(32, 16)}
     other = tools.static(model, [data], **tools.UNSIGNED)
-    assert finding_of(qanalyze.compare(model, other, data), "lost-activation") is None
+    assert finding_of(quick_compare(model, other, data), "lost-activation") is None
     last = [node for node in other.graph.node if node.op_type == "QuantizeLinear"][-1]
     (zero,) = [tensor for tensor in other.graph.initializer if tensor.name == last.input[2]]
     zero.CopyFrom(onnx.numpy_helper.from_array(np.array(128, np.uint8), zero.name))
     assert np.min(kit.tensors(other, data, ["y"])["y"]) < 0
-    finding = qanalyze.compare(model, other, data).findings[0]
+    finding = quick_compare(model, other, data).findings[0]
     assert (finding.cause, "relu" in finding.evidence) == ("lost-activation", True)
 
 
@@ -82,17 +82,17 @@ def test_weights_in_constant_nodes_are_named():
     weight = onnx.numpy_helper.from_array(kit.normal(64, 64, seed=1))
     nodes = [kit.node("Constant", "", "w", value=weight), kit.node("MatMul", "x w", "y", "fc")]
     model, data = kit.model(nodes, {"x": ["n", 64]}, "y"), {"x": kit.normal(8, 64)}
-    result = qanalyze.compare(model, tools.dynamic(model, [data]), data)
+    result = quick_compare(model, tools.dynamic(model, [data]), data)
     finding = finding_of(result, "float-weights")
     assert (finding.nodes, "Constant nodes" in finding.evidence) == (["fc"], True)
-    ours = qanalyze.compare(model, qanalyze.quantize(model, data).model, data)
+    ours = quick_compare(model, quick_quantize(model, data).model, data)
     assert finding_of(ours, "float-weights") is None
 
 
 def test_a_slow_model_names_what_failed_to_fuse():
-    """Tests time nothing, so the speed is set by hand."""
+    """The speed differs between machines, so it is set by hand."""
     data = kit.normal(8, 16)
-    result = qanalyze.stats(kit.dense(16, 2), data, calib=data)
+    result = quick_stats(kit.dense(16, 2), data, calib=data)
     assert result.findings == []
     node = FloatNode(name="fc1", op="Gemm", share=0.5, reason="its bias is in float")
     slow = replace(result, verdict=replace(result.verdict, speedup=0.5), unfused=[node])

@@ -2,6 +2,7 @@
 
 import pickle
 import shlex
+from functools import partial
 
 import numpy as np
 import onnx
@@ -12,8 +13,9 @@ from qanalyze.errors import OptionError
 from tests import kit
 from tests.commands.findings import planted
 
-pytestmark = [pytest.mark.plain, pytest.mark.trials]
 DEPTH, WIDTH = 8, 32
+# The default would repair the planted faults, and leave no fix to try.
+plain_stats_with_trials = partial(qanalyze.stats, plain=True)
 
 
 def chain(heavy=None):
@@ -30,12 +32,12 @@ def chain(heavy=None):
 def test_the_harm_of_a_node_is_that_of_a_model_with_only_it_quantized():
     model, data = chain(heavy=5)
     feed = {"x": data["x"][:16]}
-    result = qanalyze.stats(model, feed, scheme="w4a8")
+    result = plain_stats_with_trials(model, feed, scheme="w4a8")
     names = [row.name for row in result.nodes]
     brute = {}
     for name in names:
         others = [other for other in names if other != name]
-        alone = qanalyze.quantize(model, recipe=result.recipe, exclude=others).model
+        alone = kit.quick_quantize(model, recipe=result.recipe, exclude=others).model
         brute[name] = kit.varying_qsnr(*(kit.tensors(m, feed, ["y"])["y"] for m in (model, alone)))
     assert result.findings[0].nodes[0] == min(brute, key=brute.get) == "fc 5"
     for row in result.nodes:
@@ -44,7 +46,7 @@ def test_the_harm_of_a_node_is_that_of_a_model_with_only_it_quantized():
 
 def test_each_option_applies_itself_and_has_the_figures_that_it_states():
     model, data = chain(heavy=5)
-    result = qanalyze.stats(model, data, scheme="w4a8", samples=16)
+    result = plain_stats_with_trials(model, data, scheme="w4a8", samples=16)
     finding = result.findings[0]
     assert finding.tried
     assert len(finding.options) >= 2
@@ -66,7 +68,8 @@ def test_the_printed_command_writes_the_model_that_it_promises(run, tmp_path, mo
     model, data, _ = planted.outlier_channel(sick=True)
     onnx.save(model, "my model.onnx")
     np.savez("it's.npz", **data)
-    shown = run("stats", "my model.onnx", "--data", "it's.npz", "--json", "before.json").stdout
+    words = "stats", "my model.onnx", "--data", "it's.npz", "--plain"
+    shown = run(*words, "--json", "before.json").stdout
     before = qanalyze.load_result("before.json")
     typed = shown[shown.index("qanalyze quantize") :].split("\n\n")[0].replace("\\\n", "")
     assert shlex.split(typed) == shlex.split(before.best_fix.command)
@@ -77,7 +80,7 @@ def test_the_printed_command_writes_the_model_that_it_promises(run, tmp_path, mo
 
 def test_error_that_is_spread_gets_an_account_and_a_fix_for_the_whole_model():
     model, data = chain()
-    result = qanalyze.stats(model, data, scheme="w4a8", samples=16)
+    result = plain_stats_with_trials(model, data, scheme="w4a8", samples=16)
     finding = result.findings[0]
     assert finding.cause == "spread-error"
     assert "from the weights" in finding.evidence
@@ -87,7 +90,7 @@ def test_error_that_is_spread_gets_an_account_and_a_fix_for_the_whole_model():
 
 @pytest.mark.parametrize("option", [{"quick": True}, {"shard": "1/1"}], ids=str)
 def test_quick_advice_is_marked_as_untried(option):
-    result = qanalyze.stats(*chain(heavy=5), scheme="w4a8", samples=16, **option)
+    result = plain_stats_with_trials(*chain(heavy=5), scheme="w4a8", samples=16, **option)
     assert result.best_fix is None
     assert [(f.tried, f.options) for f in result.findings] == [(False, [])]
     assert "untried" in str(result)
@@ -95,7 +98,9 @@ def test_quick_advice_is_marked_as_untried(option):
 
 def test_sensitivity_measures_the_worst_rows_and_marks_the_rest():
     model, data = kit.dense(8, 60), kit.normal(8, 8)
-    quick, exact = (qanalyze.sensitivity(model, data, exact=x).nodes for x in (False, True))
+    quick, exact = (
+        qanalyze.sensitivity(model, data, plain=True, exact=x).nodes for x in (False, True)
+    )
     truth = {row.name: row for row in exact}
     assert not any(row.estimated for row in exact)
     assert not any(row.estimated for row in quick[:20])

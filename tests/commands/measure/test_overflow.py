@@ -5,9 +5,8 @@ import pytest
 
 import qanalyze
 from tests import kit
+from tests.kit import plain_quantize, plain_stats, quick_compare, quick_stats
 from tests.matching import tools
-
-pytestmark = pytest.mark.plain
 
 CASES = {
     "conv": ("Conv", (4, 6, 5), (6, 4, 3, 3), 6, {}),
@@ -111,7 +110,7 @@ def single(case):
 def test_counts_equal_a_brute_force(case, options):
     op, _, _, channels, attributes = CASES[case]
     model, data, bias = single(case)
-    written = qanalyze.quantize(model, data, **options).model
+    written = plain_quantize(model, data, **options).model
     node = next(node for node in written.graph.node if node.name == "product")
     dots, accs = [], []
     for feed in kit.feeds(data):
@@ -123,7 +122,7 @@ def test_counts_equal_a_brute_force(case, options):
             added = np.rint(bias.astype(np.float64) * attributes.get("beta", 1) / unit)
         accs.append(dots[-1] + added.astype(np.int64).reshape(-1, *[1] * (dots[-1].ndim - 2)))
     bits = max(needed(dots) - 2, 8)
-    row = qanalyze.stats(model, data, acc_bits=bits, **options)["product"]
+    row = plain_stats(model, data, acc_bits=bits, **options)["product"]
     assert row.overflow_dot
     assert [row.overflow_dot, row.overflow_acc] == counts(bits, dots, accs)
     assert row.acc_bits_needed == needed(dots, accs) <= row.acc_bits_worst
@@ -135,7 +134,7 @@ def test_the_last_unit_counts_where_float32_would_round_it_away():
     x = np.array([[32767, 32767, 32767, 1]], np.float32)
     model = kit.model([kit.node("MatMul", "x w", "y")], {"x": ["n", 4]}, "y", {"w": w})
     recipe = {"version": 1, "scheme": "pow2-16", "ranges": {"x": {"low": 0, "high": 32767}}}
-    (row,) = qanalyze.stats(model, x, recipe=recipe, acc_bits=32).nodes
+    (row,) = quick_stats(model, x, recipe=recipe, acc_bits=32).nodes
     assert (row.overflow_dot, row.overflow_acc, row.acc_bits_needed) == (1, 1, 33)
 
 
@@ -145,8 +144,8 @@ def test_the_worst_input_needs_the_worst_case(bits):
     model = kit.model([kit.node("MatMul", "x w", "y")], {"x": ["n", 300]}, "y", {"w": w})
     worst = np.concatenate([w.T > 0, w.T < 0]).astype(np.float32)
     options = {"acc_bits": 32, "activation_bits": bits, "calib": worst}
-    (usual,) = qanalyze.stats(model, np.abs(kit.normal(2, 300, scale=0.2)), **options).nodes
-    (hard,) = qanalyze.stats(model, worst, **options).nodes
+    (usual,) = plain_stats(model, np.abs(kit.normal(2, 300, scale=0.2)), **options).nodes
+    (hard,) = plain_stats(model, worst, **options).nodes
     assert usual.acc_bits_needed < usual.acc_bits_worst == hard.acc_bits_needed
 
 
@@ -154,7 +153,7 @@ def test_a_weight_may_come_first():
     weights = {"w": kit.normal(7, 24, seed=1)}
     model = kit.model([kit.node("MatMul", "w x", "y")], {"x": ["n", 24, 5]}, "y", weights)
     feed = {"x": kit.normal(1, 24, 5)}
-    result = qanalyze.stats(model, feed, acc_bits=14)
+    result = plain_stats(model, feed, acc_bits=14)
     node = next(node for node in result.model.graph.node if node.op_type == "MatMul")
     w, x = (operand(result.model, name, feed)[0] for name in node.input)
     assert [result.nodes[0].overflow_dot] == counts(14, [w @ x]) != [0]
@@ -168,9 +167,7 @@ def test_two_activations_multiply_and_padding_is_left_out():
     ]
     inputs = {"x": ["n", 6, 9], "attention_mask": (np.int64, ["n", 6])}
     feed = {"x": kit.normal(1, 6, 9), "attention_mask": np.array([[1, 1, 1, 1, 0, 0]])}
-    result = qanalyze.stats(
-        kit.model(nodes, inputs, "y m"), feed, acc_bits=12, mask="attention_mask"
-    )
+    result = plain_stats(kit.model(nodes, inputs, "y m"), feed, acc_bits=12, mask="attention_mask")
     node = next(node for node in result.model.graph.node if node.op_type == "MatMul")
     x, t = (operand(result.model, name, feed)[0] for name in node.input)
     row = result["scores"]
@@ -181,7 +178,7 @@ def test_two_activations_multiply_and_padding_is_left_out():
 def test_a_kernel_may_be_an_activation():
     model = kit.model([kit.node("Conv", "x k", "y")], {"x": [1, 2, 9], "k": [1, 2, 3]}, "y")
     feed = {"x": kit.normal(1, 2, 9), "k": kit.normal(1, 2, 3, seed=1)}
-    result = qanalyze.stats(model, [feed], acc_bits=13)
+    result = plain_stats(model, [feed], acc_bits=13)
     node = next(node for node in result.model.graph.node if node.op_type == "Conv")
     x, k = (operand(result.model, name, feed)[0] for name in node.input)
     assert [result.nodes[0].overflow_dot] == counts(13, [brute_force("Conv", x, k, {})]) != [0]
@@ -207,7 +204,7 @@ def test_a_depthwise_input_may_have_a_scale_for_each_channel():
     integers = operand(other, "rounded", {"x": x})[0]
     dots = brute_force("Conv", integers, w.astype(np.int64), {"group": 2})
     accs = dots + np.rint(bias / np.repeat(scales, 2).astype(np.float64))[:, None]
-    row = qanalyze.compare(model, other, x, acc_bits=12)["product"]
+    row = quick_compare(model, other, x, acc_bits=12)["product"]
     assert [row.overflow_dot, row.overflow_acc] == counts(12, [dots], [accs]) != [0, 0]
 
 
@@ -220,8 +217,8 @@ def test_shards_merge_from_files(samples, tmp_path):
     model, data = kit.sample(samples, "cnn", 6)
     paths = [tmp_path / f"{index}.json" for index in (1, 2)]
     for index, path in enumerate(paths, start=1):
-        qanalyze.stats(model, data, acc_bits=16, shard=(index, 2)).to_json(path)
-    whole, merged = qanalyze.stats(model, data, acc_bits=16), qanalyze.merge(paths)
+        plain_stats(model, data, acc_bits=16, shard=(index, 2)).to_json(path)
+    whole, merged = plain_stats(model, data, acc_bits=16), qanalyze.merge(paths)
     assert figures(merged) == figures(whole)
     assert merged.findings == whole.findings != []
 
@@ -238,21 +235,22 @@ def test_shards_merge_from_files(samples, tmp_path):
     ],
 )
 def test_it_says_where_it_cannot_apply(options, reason):
-    result = qanalyze.stats(kit.dense(), kit.normal(2, 16), acc_bits=16, **options)
+    result = plain_stats(kit.dense(), kit.normal(2, 16), acc_bits=16, **options)
     assert figures(result) == {"fc0": [None, None, None, None, reason]}
     assert "--acc-bits does not apply" in str(result)
     assert reason in str(result)
 
 
 def test_without_the_flag_nothing_is_counted():
-    result = qanalyze.stats(kit.dense(), kit.normal(2, 16))
+    result = plain_stats(kit.dense(), kit.normal(2, 16))
     assert figures(result) == {"fc0": [None] * 5}
     assert "accumulator" not in str(result)
 
 
 def test_the_view_gives_the_verdict(run, samples):
     data = samples / "digits_mlp_test.npz"
-    words = ["stats", samples / "digits_mlp.onnx", "--data", data, "--samples", 4, "--acc-bits"]
+    words = ["stats", samples / "digits_mlp.onnx", "--data", data, "--samples", 4]
+    words += ["--plain", "--quick", "--acc-bits"]
     assert "With 32-bit accumulators, none of" in run(*words, 32).stdout
     assert "accumulator-overflow" in run(*words, 12).stdout
 
@@ -270,7 +268,7 @@ def test_other_tools_forms_of_one_product(case):
         dots.append(brute_force(op, x, w, attributes))
         accs.append(dots[-1] + np.reshape(bias or 0, (-1, *[1] * (dots[-1].ndim - 2))))
     for other in (qdq, tools.qoperator(model, feeds)):
-        row = qanalyze.compare(model, other, data, acc_bits=14)["product"]
+        row = quick_compare(model, other, data, acc_bits=14)["product"]
         assert [row.overflow_dot, row.overflow_acc] == counts(14, dots, accs) != [0, 0]
 
 
@@ -286,5 +284,5 @@ def test_a_dynamic_model_counts_its_own_int32_sums(case):
     bias = np.reshape(0.0 if bias is None else bias, (-1, *[1] * (dots[0].ndim - 2)))
     accs = [d + np.rint(bias / np.float64(s)) for d, s in zip(dots, seen[unit], strict=True)]
     for form in (other, tools.optimized(other, None, "EXTENDED")):
-        row = qanalyze.compare(model, form, data, acc_bits=14)["product"]
+        row = quick_compare(model, form, data, acc_bits=14)["product"]
         assert [row.overflow_dot, row.overflow_acc] == counts(14, dots, accs) != [0, 0]

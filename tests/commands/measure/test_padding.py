@@ -5,7 +5,7 @@ import pytest
 
 import qanalyze
 from tests import kit
-from tests.kit import node, normal
+from tests.kit import node, normal, quick_compare, quick_quantize, quick_stats
 
 MASK = (np.arange(16) < 4)[None].repeat(4, 0).astype(np.int64)
 TEXT = {
@@ -38,7 +38,7 @@ def test_an_image_beside_the_text_keeps_all_its_rows():
     nodes = [*ZEROED, node("MatMul", "pixels w", "image")]
     source = kit.model(nodes, TOKENS | {"pixels": ["n", 3, 8, 8]}, "t image", WEIGHTS)
     data = TEXT | {"pixels": normal(4, 3, 8, 8) * np.arange(8, dtype="f4")[:, None]}
-    result = qanalyze.quantize(source, data)
+    result = quick_quantize(source, data)
     text, image = result.outputs
     assert (text.masked, text.elements, image.masked) == (True, 4 * 4 * 8, False)
     assert kit.same_db(image.qsnr, kit.output_qsnr(source, result.model, data, "image"))
@@ -57,7 +57,7 @@ def test_an_image_beside_the_text_keeps_all_its_rows():
 )
 def test_positions_that_reach_an_output_are_not_padding(nodes, masked, mask):
     source = kit.model(nodes, TOKENS, "y", WEIGHTS)
-    result = qanalyze.stats(source, TEXT, mask=mask)
+    result = quick_stats(source, TEXT, mask=mask)
     assert (result["t"].masked, result["t"].elements) == (masked, 4 * 8 * (4 if masked else 16))
     assert any("Every position counts" in note for note in result.notes) != masked
     assert kit.output_qsnr(source, result.model, TEXT) > 30
@@ -67,7 +67,7 @@ def test_an_equal_length_ties_nothing_but_a_shared_name_does():
     for tokens, masked in ((16, False), ("tokens", True)):
         inputs = dict.fromkeys(TEXT, (np.int64, ["n", tokens]))
         source = kit.model([EMBEDDED[0], node("MatMul", "e w", "y")], inputs, "y", WEIGHTS)
-        assert qanalyze.stats(source, TEXT).outputs[0].masked == masked
+        assert quick_stats(source, TEXT).outputs[0].masked == masked
 
 
 def filled(fill, bias=0.0):
@@ -81,7 +81,7 @@ CHOICES = {"x": normal(6, 8), "legal": normal(6, 8, seed=5) > 0}
 
 def test_real_values_count_however_low_they_are():
     one, other = filled(-9999, -10500), filled(-9999, -9500)
-    row = qanalyze.compare(one, other, CHOICES).outputs[0]
+    row = quick_compare(one, other, CHOICES).outputs[0]
     x, y = (
         kit.flat(kit.tensors(m, CHOICES, ["y"])["y"])[CHOICES["legal"].ravel()]
         for m in (one, other)
@@ -92,8 +92,8 @@ def test_real_values_count_however_low_they_are():
 
 @pytest.mark.parametrize("sentinel", [-1e4, -1e9, -np.inf])
 def test_a_mask_may_change_its_sentinel_but_not_lose_it(sentinel):
-    assert qanalyze.compare(filled(sentinel), filled(-65504), CHOICES).output_qsnr == np.inf
-    assert qanalyze.compare(filled(sentinel), filled(0), CHOICES).output_qsnr < 0.01
+    assert quick_compare(filled(sentinel), filled(-65504), CHOICES).output_qsnr == np.inf
+    assert quick_compare(filled(sentinel), filled(0), CHOICES).output_qsnr < 0.01
 
 
 def test_diff_counts_a_lost_mask():

@@ -7,6 +7,7 @@ from qanalyze.evaluate import references
 from qanalyze.execute.segment import Segment
 from tests import kit
 from tests.commands.sensitivity import graphs
+from tests.kit import plain_quantize, quick_compare, quick_quantize
 from tests.matching import tools
 
 
@@ -17,7 +18,7 @@ def check_against_brute_force(model, data, most=None, **options):
     every = [name for row in result.nodes for name in row.members or [row.name]]
 
     def excluding(names):
-        return qanalyze.quantize(model, data, exclude=names, **options).output_qsnr
+        return quick_quantize(model, data, exclude=names, **options).output_qsnr
 
     whole = excluding([])
     assert result.nodes
@@ -49,31 +50,32 @@ def test_equals_brute_force_on_other_kinds_of_model(kind):
 
 
 @pytest.mark.parametrize("output", ["r0", "h1", "x"])
-@pytest.mark.plain
 def test_judges_inner_tensors(output):
-    result = check_against_brute_force(kit.dense(depth=3), graphs.rows(4), output=[output, "r1"])
+    result = check_against_brute_force(
+        kit.dense(depth=3), graphs.rows(4), output=[output, "r1"], plain=True
+    )
     assert (result["fc2"].output_qsnr, result["fc2"].blame) == (np.inf, None)
 
 
 def test_starts_from_a_recipe_that_compare_exported(samples):
     model, data = kit.sample(samples, "mlp", 4)
-    recipe = qanalyze.compare(model, tools.peer("mlp", "qdq"), data).recipe
+    recipe = quick_compare(model, tools.peer("mlp", "qdq"), data).recipe
     check_against_brute_force(model, data, recipe=recipe)
 
 
-@pytest.mark.plain
 def test_figures_equal_plain_onnxruntime_on_the_written_model():
     model, data = graphs.chain(), graphs.rows(6)
-    row = qanalyze.sensitivity(model, data)["fc1"]
+    row = qanalyze.sensitivity(model, data, plain=True)["fc1"]
     for scheme, found in (("int8", row.output_qsnr), ("w8", row.weights_qsnr)):
-        alone = qanalyze.quantize(model, data, scheme=scheme, exclude=["fc0", "fc2"]).model
+        alone = plain_quantize(model, data, scheme=scheme, exclude=["fc0", "fc2"]).model
         assert kit.same_db(found, kit.output_qsnr(model, alone, data))
 
 
 @pytest.mark.parametrize("where", [0, 1, 2])
-@pytest.mark.plain
 def test_ranks_an_outlier_channel_first_and_blames_the_activations(where):
-    worst = qanalyze.sensitivity(graphs.outlier_channel(where, 60), graphs.rows(8)).nodes[0]
+    worst = qanalyze.sensitivity(
+        graphs.outlier_channel(where, 60), graphs.rows(8), plain=True
+    ).nodes[0]
     assert (worst.name, worst.blame) == (f"fc{where}", "activations")
     assert worst.gain > 10
 
@@ -94,9 +96,10 @@ def test_ranks_an_outlier_weight_first_and_blames_the_weights():
         (["/block1", "/block2*"], {"/embed/Gather", "/block1", "/block2", "/fc/Gemm"}),
     ],
 )
-@pytest.mark.plain
 def test_groups_are_measured_as_wholes(samples, group, names):
-    result = check_against_brute_force(*kit.sample(samples, "transformer", 2), 1, group=group)
+    result = check_against_brute_force(
+        *kit.sample(samples, "transformer", 2), 1, group=group, plain=True
+    )
     assert {row.name for row in result.nodes} == names
     assert sum(len(row.members) for row in result.nodes) == 18
 

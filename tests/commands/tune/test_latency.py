@@ -14,7 +14,7 @@ from qanalyze.search.precision import estimates
 from qanalyze.search.precision.levels import START
 from tests import kit
 from tests.algorithms.test_default import block, tokens
-from tests.kit import node, normal
+from tests.kit import node, normal, quick_quantize
 
 DATA = {"x": normal(48, 8, 32)}
 
@@ -46,13 +46,13 @@ def test_it_raises_the_node_that_costs_least_time(monkeypatch, slow):
 
     monkeypatch.setattr(estimates, "node_times", times)
     speed(monkeypatch, 2.0)
-    target = qanalyze.quantize(twins(), DATA).verdict.qsnr + 1
+    target = quick_quantize(twins(), DATA).verdict.qsnr + 1
     result = qanalyze.tune(twins(), DATA, min_output_qsnr=target)
     assert result.target_met
     assert {c.name for c in result.changes if c.action == "raise"} == {"n_p", "n_q"} - {slow}
     other = {"x": normal(48, 8, 32, seed=5)}
     assert kit.output_qsnr(twins(), result.model, other, optimized=True) > target - 1
-    assert qanalyze.quantize(twins(), recipe=result.recipe).model == result.model
+    assert quick_quantize(twins(), recipe=result.recipe).model == result.model
     assert (result.verdict.speedup, result.float_is_fastest) == (2.0, False)
     assert [point.bytes for point in result.curve if point.chosen] == [result.bytes_after]
     assert not all(point.met for point in result.curve)
@@ -61,6 +61,7 @@ def test_it_raises_the_node_that_costs_least_time(monkeypatch, slow):
 
 
 def test_every_level_is_timed_in_the_runtime(monkeypatch):
+    speed(monkeypatch, 2.0)
     found, measure = {}, estimates.node_times
     monkeypatch.setattr(estimates, "node_times", lambda *a: found.update(measure(*a)) or found)
     assert qanalyze.tune(twins(), DATA, min_output_qsnr=50).target_met
@@ -77,6 +78,7 @@ def test_a_dynamic_range_is_chosen_where_samples_differ_in_size(monkeypatch):
         return {(n, x): 1 if x == START or x.activations.dynamic else 9 for n, x in forms}
 
     monkeypatch.setattr(estimates, "node_times", times)
+    speed(monkeypatch, 2.0)
     nodes = [node("MatMul", "x w", "h"), node("LpNormalization", "h", "y")]
     model = kit.model(nodes, {"x": ["n", 8, 32]}, "y", {"w": normal(32, 32)})
     data = {"x": DATA["x"] * np.resize(np.float32([1, 1, 8]), (48, 1, 1))}
@@ -99,14 +101,15 @@ def test_where_integers_gain_no_time_only_the_weights_are_quantized(monkeypatch,
 
 def test_without_a_target_it_aims_for_a_good_verdict():
     options = {"weight_bits": 3}
-    assert qanalyze.quantize(twins(), DATA, **options).verdict.grade == "degraded"
+    assert quick_quantize(twins(), DATA, **options).verdict.grade == "degraded"
     result = qanalyze.tune(twins(), DATA, **options)
     assert (result.target_met, result.verdict.grade, result.verdict.unseen) == (True, "good", True)
     assert "a good verdict" in " ".join(str(result).split())
 
 
-def test_a_default_that_meets_the_target_is_what_quantize_writes():
-    assert qanalyze.tune(block(), tokens(32)).model == qanalyze.quantize(block(), tokens(32)).model
+def test_a_default_that_meets_the_target_is_what_quantize_writes(monkeypatch):
+    speed(monkeypatch, 2.0)
+    assert qanalyze.tune(block(), tokens(32)).model == quick_quantize(block(), tokens(32)).model
 
 
 @pytest.mark.parametrize("minimize", ["cost", "size"])
@@ -117,6 +120,7 @@ def test_the_other_objectives_start_from_the_repairs_too(minimize):
 
 
 def test_an_interrupt_or_the_limit_gives_the_best_so_far(monkeypatch):
+    speed(monkeypatch, 2.0)
     late = qanalyze.tune(block(), tokens(32), min_output_qsnr=60, time_limit=1e-6)
 
     def interrupt(self):
@@ -128,10 +132,11 @@ def test_an_interrupt_or_the_limit_gives_the_best_so_far(monkeypatch):
     early, smoothed = (kit.output_qsnr(block(), r.model, tokens(8, 1)) for r in (late, result))
     assert smoothed > early + 5
     with pytest.raises(KeyboardInterrupt):
-        qanalyze.quantize(block(), tokens(32))
+        quick_quantize(block(), tokens(32))
 
 
-def test_progress_tells_the_best_so_far():
+def test_progress_tells_the_best_so_far(monkeypatch):
+    speed(monkeypatch, 2.0)
     labels = []
     with listening(lambda label, total: labels.append(label) or nullcontext(lambda: None)):
         qanalyze.tune(twins(), DATA, min_output_qsnr=50)

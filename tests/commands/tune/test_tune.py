@@ -1,5 +1,6 @@
 import itertools
 import json
+from functools import partial
 
 import numpy as np
 import onnx
@@ -12,10 +13,11 @@ from qanalyze.recipes.formats import Format
 from qanalyze.recipes.recipe import Override, Recipe
 from tests import kit
 from tests.commands.sensitivity import graphs
-from tests.kit import node, normal
+from tests.kit import node, normal, plain_quantize, quick_compare, quick_quantize, quick_stats
 from tests.matching import tools
 
-pytestmark = pytest.mark.plain
+# The search must find each repair itself, so it starts from a model that has none.
+plain_tune = partial(qanalyze.tune, plain=True)
 
 
 def tuned(model, data, above, **options):
@@ -23,14 +25,14 @@ def tuned(model, data, above, **options):
     common = {
         k: v for k, v in options.items() if k in ("scheme", "recipe", "output", "exclude", "calib")
     }
-    start = qanalyze.quantize(model, data, **common)
+    start = plain_quantize(model, data, **common)
     target = min(start.output_qsnr, start.verdict.qsnr) + above
-    result = qanalyze.tune(model, data, min_output_qsnr=target, **options)
+    result = plain_tune(model, data, min_output_qsnr=target, **options)
     held_out = result.held_out
     assert result.target_met
     assert result.search.qsnr_optimized >= target
     assert min(result.search.output_qsnr, held_out.output_qsnr, held_out.qsnr_optimized) >= target
-    again = qanalyze.quantize(model, recipe=json.loads(result.to_json())["recipe"])
+    again = quick_quantize(model, recipe=json.loads(result.to_json())["recipe"])
     assert again.model.SerializeToString() == result.model.SerializeToString()
     assert result.bytes_after == result.model.ByteSize()
     assert result.cost_start <= result.cost < result.cost_float
@@ -62,7 +64,7 @@ def test_meets_a_target_on_the_samples(samples, name):
         kept[-1].output_qsnr - kept[0].output_qsnr
     )
     if name != "transformer":
-        kit.check_rows(model, qanalyze.stats(model, held_out, recipe=result.recipe), held_out)
+        kit.check_rows(model, quick_stats(model, held_out, recipe=result.recipe), held_out)
 
 
 @pytest.mark.parametrize("kind", graphs.KINDS)
@@ -80,7 +82,7 @@ def test_starts_from_any_scheme(scheme):
 def test_starts_from_its_own_recipe_and_from_one_that_compare_exported(samples):
     model, data = kit.sample(samples, "mlp", 16)
     first = tuned(
-        model, data, 4, recipe=qanalyze.compare(model, tools.peer("mlp", "qdq"), data).recipe
+        model, data, 4, recipe=quick_compare(model, tools.peer("mlp", "qdq"), data).recipe
     )
     assert tuned(model, data, 6, recipe=first.recipe).cost >= first.cost
 
@@ -116,7 +118,7 @@ def test_a_judged_tensor_is_never_rescaled():
 
 def test_bias_correction_removes_the_mean_error():
     model, data = kit.dense(), {"x": 1 + normal(32, 16, scale=0.05)}
-    result = qanalyze.tune(model, data, min_output_qsnr=15, scheme="w4", allow="w4")
+    result = plain_tune(model, data, min_output_qsnr=15, scheme="w4", allow="w4")
     assert result.target_met
     assert ("correct", "fc0") in actions(result)
     error = np.subtract(*(kit.tensors(side, data, ["y"])["y"] for side in (model, result.model)))
@@ -152,7 +154,7 @@ def test_raising_finds_the_cheapest_mix_that_brute_force_finds():
             for i, (w, a) in enumerate(mix)
         }
         recipe = Recipe(node_overrides=overrides)
-        costs.append(qanalyze.quantize(model, calib=data, recipe=recipe).output_qsnr)
+        costs.append(quick_quantize(model, calib=data, recipe=recipe).output_qsnr)
     assert result.cost in mixes.values()
     assert max(costs, default=0) < target + 0.3
 
@@ -183,7 +185,7 @@ def test_wide_activations_survive_the_optimiser(allow):
 def test_clipping_that_only_held_out_samples_show_is_cured_where_it_happens():
     data = graphs.rows(32)
     data["x"][3, 0] = 1.8 * data["x"].max()
-    result = qanalyze.tune(graphs.chain(6), data, min_output_qsnr=30)
+    result = plain_tune(graphs.chain(6), data, min_output_qsnr=30)
     assert result.trials[0].met
     assert result.target_met
     assert ("raise", "fc0") in actions(result)
@@ -200,7 +202,7 @@ def test_clipping_that_only_held_out_samples_show_is_cured_where_it_happens():
     ],
 )
 def test_starts_from_the_cheapest_scheme_allowed_and_says_so(options, start):
-    result = qanalyze.tune(unequal_layers(), graphs.rows(), min_output_qsnr=0, **options)
+    result = plain_tune(unequal_layers(), graphs.rows(), min_output_qsnr=0, **options)
     assert result.recipe.scheme == result.settings["scheme"] == start
     assert any("--allow" in note for note in result.notes)
 
@@ -208,7 +210,7 @@ def test_starts_from_the_cheapest_scheme_allowed_and_says_so(options, start):
 def test_float_activations_are_the_last_resort_against_clipping():
     data = graphs.rows(4)
     data["x"][3] *= 10
-    result = qanalyze.tune(graphs.chain(1), data, min_output_qsnr=50)
+    result = plain_tune(graphs.chain(1), data, min_output_qsnr=50)
     assert result.target_met
     assert [row.formats for row in result.mix] == ["int16 x float"]
 
@@ -225,7 +227,7 @@ def test_a_start_that_meets_the_target_is_left_alone():
 
 def test_a_cosine_is_a_target():
     model, data = graphs.chain(), graphs.rows()
-    result = qanalyze.tune(model, data, min_cos=0.99999)
+    result = plain_tune(model, data, min_cos=0.99999)
     x, y = (kit.flat(kit.tensors(side, data, ["y"])["y"]) for side in (model, result.model))
     assert result.target_met
     assert (
@@ -238,7 +240,7 @@ def test_a_cosine_is_a_target():
 def test_a_drop_in_accuracy_is_a_target(samples):
     model, data = kit.sample(samples, "mlp", 40, "test")
     labels = np.load(samples / "digits_test_labels.npy")[:40]
-    result = qanalyze.tune(model, data, max_drop=0, labels=labels, activation_bits=2, weight_bits=2)
+    result = plain_tune(model, data, max_drop=0, labels=labels, activation_bits=2, weight_bits=2)
     right = [
         np.sum(np.concatenate(kit.tensors(side, data, ["logits"])["logits"]).argmax(1) == labels)
         for side in (model, result.model)
@@ -250,14 +252,14 @@ def test_a_drop_in_accuracy_is_a_target(samples):
 
 @pytest.mark.parametrize("allow", ["int8", "int16", None])
 def test_an_unreachable_target_gives_the_best_quantized_model(allow):
-    result = qanalyze.tune(graphs.chain(), graphs.rows(), min_output_qsnr=300, allow=allow)
+    result = plain_tune(graphs.chain(), graphs.rows(), min_output_qsnr=300, allow=allow)
     assert not result.target_met
     assert kit.same_db(result.search.output_qsnr, max(t.output_qsnr for t in result.trials))
     assert "DequantizeLinear" in kit.op_types(result.model)
 
 
 def test_a_time_limit_keeps_the_best_so_far():
-    result = qanalyze.tune(graphs.chain(), graphs.rows(), min_output_qsnr=60, time_limit=1e-9)
+    result = plain_tune(graphs.chain(), graphs.rows(), min_output_qsnr=60, time_limit=1e-9)
     assert (result.stopped, result.target_met, result.changes) == ("time limit", False, [])
 
 
@@ -272,14 +274,14 @@ def test_an_interrupt_keeps_the_best_so_far(monkeypatch, after):
     monkeypatch.setattr(
         RecipeTrials, "check", lambda self: hasattr(self, "spare_trials") and check(self)
     )
-    result = qanalyze.tune(model, graphs.rows(), min_output_qsnr=300)
+    result = plain_tune(model, graphs.rows(), min_output_qsnr=300)
     assert result.stopped == "interrupted"
     assert kit.same_db(result.search.output_qsnr, max(t.output_qsnr for t in result.trials))
-    assert qanalyze.quantize(model, recipe=result.recipe).model == result.model
+    assert quick_quantize(model, recipe=result.recipe).model == result.model
 
 
 def test_nothing_to_quantize_and_nothing_to_hold_out_are_said():
-    result = qanalyze.tune(graphs.nothing(), graphs.rows(1), min_output_qsnr=30)
+    result = plain_tune(graphs.nothing(), graphs.rows(1), min_output_qsnr=30)
     assert (result.target_met, result.held_out, result.cost) == (True, None, 0)
     assert "nothing to quantize" in str(result)
     assert any("nothing was held out" in note for note in result.notes)
@@ -299,7 +301,7 @@ def test_nothing_to_quantize_and_nothing_to_hold_out_are_said():
 )
 def test_bad_options_name_the_fix(options, message):
     with pytest.raises(OptionError, match=message):
-        qanalyze.tune(graphs.chain(), graphs.rows(), **options)
+        plain_tune(graphs.chain(), graphs.rows(), **options)
 
 
 @pytest.mark.parametrize(("target", "code"), [(45, 0), (300, 1)])
@@ -309,6 +311,7 @@ def test_the_command_writes_a_model_and_its_recipe(run, tmp_path, monkeypatch, t
     np.savez("data.npz", **graphs.rows())
     done = run(
         "tune",
+        "--plain",
         "--data",
         "data.npz",
         "--min-output-qsnr",

@@ -12,7 +12,7 @@ from qanalyze.evaluate.evaluator import Evaluator
 from qanalyze.evaluate.recognition import reading_of
 from qanalyze.graph.load import load_model
 from tests.commands.validate.models import parsed, scaled
-from tests.kit import normal, session
+from tests.kit import normal, plain_quantize, quick_validate, session
 
 TILT = np.linspace(0.3, 2, 8)
 
@@ -22,13 +22,12 @@ def both(result, name):
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn", "transformer"])
-@pytest.mark.plain
 def test_metrics_equal_scikit_learn_on_the_samples(samples, name):
     model, data = samples / f"digits_{name}.onnx", samples / f"digits_{name}_test.npz"
     labels = np.load(samples / "digits_test_labels.npy")
     flags = {"calib": samples / f"digits_{name}_calib.npz", "weight_bits": 3, "batch_size": 64}
-    result = qanalyze.validate(model, data, labels=labels, top_k=2, **flags)
-    written = qanalyze.quantize(model, **flags).model
+    result = quick_validate(model, data, labels=labels, top_k=2, plain=True, **flags)
+    written = plain_quantize(model, **flags).model
     logits = [session(each).run(None, dict(np.load(data)))[0] for each in (model, written)]
     before, after = classes = [each.argmax(1) for each in logits]
     assert both(result, "top1") == [metrics.accuracy_score(labels, each) for each in classes]
@@ -46,7 +45,7 @@ def test_metrics_equal_scikit_learn_on_the_samples(samples, name):
 
 def test_regression():
     x, targets = normal(50, 8), normal(50, 8, seed=1)
-    result = qanalyze.validate(scaled("n, 8"), scaled("n, 8", TILT), x, labels=targets)
+    result = quick_validate(scaled("n, 8"), scaled("n, 8", TILT), x, labels=targets)
     outputs = [x.astype("f8"), (x * TILT.astype("f4")).astype("f8")]
     assert (result.task, result.metrics[0].name) == ("regression", "rmse")
     assert both(result, "rmse") == [metrics.mean_squared_error(targets, y) ** 0.5 for y in outputs]
@@ -60,7 +59,7 @@ def test_one_score_with_labels_of_0_and_1_is_a_binary_classifier(last):
     text = f"(float[n, 1] x) => (float[n, 1] y) {{ s = Add(x, b) \n y = {last}(s) }}"
     x, labels = normal(40, 1), normal(40, seed=1) > 0
     models = [parsed(text, b=np.float32(shift)) for shift in (0, 0.5)]
-    result = qanalyze.validate(*models, x, labels=labels)
+    result = quick_validate(*models, x, labels=labels)
     assert both(result, "top1") == [metrics.accuracy_score(labels, x > t) for t in (0, -0.5)]
     p, q = (np.hstack([expit(-z), expit(z)]) for z in (x, x + 0.5))
     assert result["kl"].candidate == pytest.approx(entropy(p, q, axis=1).mean(), rel=1e-4)
@@ -70,7 +69,7 @@ def test_an_output_of_classes():
     text = "(float[n, 8] x) => (int64[n] y) { s = Mul(x, w) \n y = ArgMax<axis=1, keepdims=0>(s) }"
     x, labels = normal(30, 8), np.arange(30) % 8
     models = [parsed(text, w=np.float32(w)) for w in (1, TILT)]
-    result = qanalyze.validate(*models, x, labels=labels)
+    result = quick_validate(*models, x, labels=labels)
     assert both(result, "top1") == [((x * w).argmax(1) == labels).mean() for w in (1, TILT)]
 
 
@@ -87,7 +86,7 @@ def tokens():
 
 
 def test_embeddings_are_pooled_over_real_tokens(tokens):
-    result = qanalyze.validate(with_mask("y", 1), with_mask("y", TILT), tokens, neighbours=4)
+    result = quick_validate(with_mask("y", 1), with_mask("y", TILT), tokens, neighbours=4)
     pooled = (tokens["x"] * tokens["attention_mask"][..., None]).sum(1)
     sides = [pooled, pooled * TILT]
     cosines = np.diag(metrics.pairwise.cosine_similarity(*sides))
@@ -103,7 +102,7 @@ def test_a_label_for_each_token(tokens):
     labels = normal(40, 6, 8, seed=1).argmax(2)
     labels[:, 1] = -100
     models = with_mask("logits", 1), with_mask("logits", TILT)
-    result = qanalyze.validate(*models, tokens, labels=labels, batch_size=7)
+    result = quick_validate(*models, tokens, labels=labels, batch_size=7)
     keep = (tokens["attention_mask"] == 1) & (labels >= 0)
     classes = [(tokens["x"] * w).argmax(2)[keep] for w in (1, TILT)]
     assert both(result, "top1") == [metrics.accuracy_score(labels[keep], c) for c in classes]
@@ -120,7 +119,7 @@ def test_class_folders_label_their_images(tmp_path):
         "(float[n, 3, 4, 4] x) => (float[n, 3, 1, 1] y) { s = Mul(x, w) \n y = GlobalMaxPool(s) }"
     )
     models = [parsed(text, w=np.float32(w).reshape(3, 1, 1)) for w in ([1, 1, 1], [1, -1, 1])]
-    result = qanalyze.validate(*models, tmp_path)
+    result = quick_validate(*models, tmp_path)
     assert both(result, "top1") == [1, 2 / 3]
     assert (result.changed[0].file, result.classes[1]) == ("b green/1.png", "b green")
 
@@ -131,7 +130,7 @@ def test_a_callable_metric_comes_first():
     def margin(truth, outputs):
         return outputs[np.arange(len(truth)), truth].mean(dtype="f8")
 
-    result = qanalyze.validate(scaled("n, 8"), scaled("n, 8", 2), x, labels=labels, metric=margin)
+    result = quick_validate(scaled("n, 8"), scaled("n, 8", 2), x, labels=labels, metric=margin)
     main = result.metrics[0]
     assert both(result, "margin") == [margin(labels, x), margin(labels, 2 * x)]
     assert (main.name, main.low < main.change < main.high) == ("margin", True)
@@ -140,7 +139,7 @@ def test_a_callable_metric_comes_first():
 def test_nan_is_never_right(tmp_path):
     x = normal(10, 8)
     models = scaled("n, 8"), scaled("n, 8", np.nan)
-    result = qanalyze.validate(*models, x, labels=x.argmax(1), max_drop=0.5)
+    result = quick_validate(*models, x, labels=x.argmax(1), max_drop=0.5)
     assert [result[name].candidate for name in ("top1", "topk", "kl")] == [0, 0, np.inf]
     assert (result.nonfinite, result.target_met) == (10, False)
     result.to_json(tmp_path / "result.json")
@@ -163,7 +162,7 @@ def test_nan_is_never_right(tmp_path):
 )
 def test_refusals(flags, message):
     with pytest.raises(qanalyze.QAnalyzeError, match=message):
-        qanalyze.validate(scaled("n, 8"), scaled("n, 8", 2), normal(10, 8), **flags)
+        quick_validate(scaled("n, 8"), scaled("n, 8", 2), normal(10, 8), **flags)
 
 
 def test_the_evaluator_scores_part_of_the_data():
@@ -186,12 +185,12 @@ def test_an_output_whose_length_varies():
     }"""
     fixed = {"zero": np.float32(0), "line": [-1], "one": [1]}
     x = np.array([[1, 2, -1, 3], [-1, -1, -1, -1], [4, -1, -1, -1]], np.float32)
-    result = qanalyze.validate(*(parsed(text, w=np.float32(w), **fixed) for w in (1, 2)), x)
+    result = quick_validate(*(parsed(text, w=np.float32(w), **fixed) for w in (1, 2)), x)
     assert result["deviation"].candidate == pytest.approx(np.sqrt(np.mean(x[x > 0] ** 2)))
 
 
 def test_a_label_for_each_pixel():
     x, labels = normal(5, 8, 6, 6), normal(5, 8, 6, 6, seed=1).argmax(1)
     tilt = TILT.reshape(8, 1, 1)
-    result = qanalyze.validate(scaled("n, 8, 6, 6"), scaled("n, 8, 6, 6", tilt), x, labels=labels)
+    result = quick_validate(scaled("n, 8, 6, 6"), scaled("n, 8, 6, 6", tilt), x, labels=labels)
     assert both(result, "top1") == [((x * w).argmax(1) == labels).mean() for w in (1, tilt)]

@@ -14,6 +14,7 @@ from qanalyze.graph.save import to_proto
 from qanalyze.rewrite.packed import staging
 from qanalyze.rewrite.packed.model import pack_weights, packed_tables, unpack_weights
 from tests import kit
+from tests.kit import quick_compress
 from tests.rewrite.packed.coded_tensors import coded_tensors
 
 
@@ -63,7 +64,7 @@ def test_onnxruntime_never_holds_the_float_table(tmp_path):
     with pytest.raises(Exception, match="out of data bounds"):
         kit.session(result.model).run(None, {"ids": np.full((2, 3), 4096)})
     with pytest.raises(ModelError, match="already compressed"):
-        qanalyze.compress_weights(result.model)
+        quick_compress(result.model)
 
 
 def test_decoded_rows_declare_the_shape_that_fusions_need():
