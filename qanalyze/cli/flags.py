@@ -1,5 +1,6 @@
 """Turning declared options into click's flags. Defaults are left to the Python functions."""
 
+import gc
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -7,9 +8,12 @@ from typing import Any
 
 import click
 
+from qanalyze.commands import declare
 from qanalyze.commands.declare import Option, declared, flag_of
 from qanalyze.errors import ModelError, listing
 
+OWN_PROCESS = "own process"
+"""Click's `obj` where the command is all that the process does."""
 _LAST_SECTIONS = ("Quantization", "Data and runtime", "Output")
 _DATA = Option(
     "Samples: .npy, .npz, .csv, text, or a folder. Default: random.",
@@ -41,6 +45,10 @@ class SectionedCommand(click.Command):
         for name in ("model", "file"):
             if ctx.params.get(name, "") is None:
                 ctx.params[name] = _only_model()
+        if ctx.obj is OWN_PROCESS and "data" in ctx.params:  # a command that runs a model
+            # The libraries' objects never die, and would be most of each garbage collection.
+            declare.command(str(self.name).replace("-", "_"))
+            gc.freeze()
         return super().invoke(ctx)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

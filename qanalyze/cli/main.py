@@ -10,6 +10,7 @@ import click
 
 from qanalyze.cli import quantizing, saved, shrinking, tensors
 from qanalyze.cli.console import showing_progress, tell
+from qanalyze.cli.flags import OWN_PROCESS
 from qanalyze.cli.outputs import REPLACING
 from qanalyze.errors import QAnalyzeError, suggest
 from qanalyze.version import __version__
@@ -77,6 +78,6 @@ def main() -> None:
     """Run the command line."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
-        cli(prog_name="qanalyze")
+        cli(prog_name="qanalyze", obj=OWN_PROCESS)
     finally:
         gc.freeze()  # the process is ending, so there is no need to take its graphs apart
