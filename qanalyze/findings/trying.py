@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, reduce
 from operator import or_
@@ -12,6 +12,7 @@ from qanalyze.findings.account import SENSITIVE, SPREAD
 from qanalyze.findings.causes import HIDDEN, SLOW, Diagnosis, diagnose, untried
 from qanalyze.findings.fixes import KEEP_IN_FLOAT, joined, may_be_float, patterns, suitable
 from qanalyze.findings.profile import ErrorProfile, Remedy
+from qanalyze.greedy import Upgrade, best_upgrades
 from qanalyze.results.findings import NO_EDIT, CombinedFix, Finding, FixOption, RecipeEdit
 
 _TRIALS = (5, 2, 1)
@@ -19,6 +20,8 @@ _TRIALS = (5, 2, 1)
 _LEAST_GAIN, _LEAST_SPEEDUP, _SAME_SPEED = 0.3, 1.1, 0.02
 _FIXED_SHARE, _MOST_WORK, _LEAST_HARM = 0.9, 0.24, 0.005
 """A fix takes nodes until it has that share of the harm, or would pass that of the matrix work."""
+_OVERHEAD = 0.005
+"""What mending any node costs besides its own work, as a share of the matrix work."""
 _FREE = 0.1
 """Options rank by their dB over this, plus the shares that they add to the size and the time."""
 _ENOUGH = 30.0
@@ -118,21 +121,22 @@ class FixSearch:
         return replace(finding, fix=fix, flags=edit.flags, _edit=edit)
 
     def _nodes(self, diagnosis: Diagnosis) -> list[str]:
-        """The most harmful, and then those that do most harm for their work."""
-        harm, work, ranked = (
-            self._profile.harm,
-            self._work,
-            self._profile.by_harm(diagnosis.sources),
-        )
+        """The nodes to mend: the most harmful, and then those that do most harm for their work."""
+        harm, ranked = self._profile.harm, self._profile.by_harm(diagnosis.sources)
         if diagnosis.fault or not ranked:
             return ranked
         chosen, total = ranked[:1], sum(map(harm, ranked))
-        fixed, spent = harm(chosen[0]), work.get(chosen[0], 0)
-        for name in sorted(ranked[1:], key=lambda n: -harm(n) / (work.get(n, 0) + _LEAST_HARM)):
-            fits = spent + work.get(name, 0) <= _MOST_WORK or len(ranked) < 1 / _MOST_WORK
-            if fits and fixed < _FIXED_SHARE * total and harm(name) > _LEAST_HARM * total:
-                chosen.append(name)
-                fixed, spent = fixed + harm(name), spent + work.get(name, 0)
+        most_work = math.inf if len(ranked) < 1 / _MOST_WORK else _MOST_WORK
+
+        def offers(name: str) -> Iterator[Upgrade[str]]:
+            fits = sum(self._work.get(node, 0) for node in (*chosen, name)) <= most_work
+            if fits and name not in chosen and harm(name) > _LEAST_HARM * total:
+                yield Upgrade(name, harm(name), self._work.get(name, 0) + _OVERHEAD)
+
+        for upgrade in best_upgrades(ranked, offers):
+            if sum(map(harm, chosen)) >= _FIXED_SHARE * total:
+                break
+            chosen.append(upgrade.choice)
         return chosen
 
     def _candidates(
