@@ -15,8 +15,8 @@ from tests.targets.graphs import DATA, network
 from tests.targets.test_joins import nested_head, split_head
 
 
-@pytest.fixture(autouse=True)
-def _any_spread(monkeypatch):
+@pytest.fixture
+def any_spread(monkeypatch):
     """A busy machine must not leave the speed out."""
     monkeypatch.setattr("qanalyze.execute.timing._MOST_SPREAD", float("inf"))
 
@@ -52,7 +52,9 @@ def needs(target):
     ("target", "scheme", "runtime"),
     [("openvino", "int8", in_openvino), ("qnn", "int8", on_htp), ("qnn", "w8a16", on_htp)],
 )
-def test_the_verdict_is_that_of_the_written_file_on_the_runtime(target, scheme, runtime, tmp_path):
+def test_the_verdict_is_that_of_the_written_file_on_the_runtime(
+    target, scheme, runtime, tmp_path, any_spread
+):
     needs(target)
     result = qanalyze.quantize(
         network(), TEST, calib=DATA, target=target, scheme=scheme, output="y"

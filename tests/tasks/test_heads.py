@@ -182,12 +182,6 @@ HEADS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _few_resamples(monkeypatch):
-    """No test here reads the interval of a mAP, which takes half of their time."""
-    monkeypatch.setattr("qanalyze.evaluate.tasks.detection.FEW_RESAMPLES", 4)
-
-
 @pytest.fixture(scope="module")
 def labels(tmp_path_factory):
     return write_yolo(tmp_path_factory.mktemp("boxes") / "labels", TRUTH)
