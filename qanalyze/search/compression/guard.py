@@ -1,8 +1,9 @@
 """Spending more bits where the model's output needs them.
 
 1. Measure the noise at the output with every tensor coded. If it is low enough, stop.
-2. Measure it with each tensor alone coded. Of very many, neighbours are measured together and share
-   the noise by their own errors, so that the time grows only linearly with the depth.
+2. On the batches that show most of it, measure the noise with each tensor alone coded. The runs are
+   limited, so of many tensors, neighbours are measured together and share the noise. The runs that
+   are left then go to the tensors of the noisiest groups.
 3. Give a bit to the tensors that remove most noise for their bytes, as one bit quarters a tensor's
    noise. One that has 8 stays in float. Code those again, and repeat.
 """
@@ -11,6 +12,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from qanalyze.codecs.fitting import Fit
+from qanalyze.metrics.figures import Array
 from qanalyze.progress import track
 from qanalyze.search.compression.allocate import Allocator
 from qanalyze.search.compression.choice import TensorChoice
@@ -20,11 +22,13 @@ from qanalyze.search.compression.weights import Weight
 
 NEEDED = "the output needs it in float"
 _ROUNDS, _MOST_BITS, _BIT_DECIBELS = 4, 8, 6.0
-_MOST_RUNS, _EXACT = 192, 1e-30
+_FIRST_RUNS, _LATER_RUNS = 64, 8
+"""For weighing the tensors in the first round, and for correcting that in each later one."""
+_WEIGHED_BATCHES = 4
+_EXACT = 1e-30
+"""Stands for a noise of zero, so that shares of it are defined."""
 _MARGIN = 0.8
 """Of the noise that is allowed, as the tensors' noises add up only roughly."""
-_LEAST_EXPLAINED = 0.1
-"""Tensors are weighed on a few samples. If those show less of the noise than this, on all."""
 
 
 class Guard:
@@ -41,23 +45,30 @@ class Guard:
         self._evaluator, self._weights, self._refit = evaluator, weights, refit
         self.choices = dict(choices)
         self.raised: set[str] = set()
-        self._alone: dict[str, float] = {}
+        self._alone = {name: noise_share(c.fit) or _EXACT for name, c in choices.items() if c.fit}
+        """The output noise that each tensor causes. Until it is weighed, its own noise."""
+        self._runs = _FIRST_RUNS
 
     def reach(self, target: float, most_growth: float = math.inf) -> None:
         """Aim for an output of `target` dB, with at most that many times the coded bytes."""
         allowed, room = 10 ** (-target / 10), None
         for _ in range(_ROUNDS):
             coded = [weight for weight in self._weights if self.choices[weight.name].fit]
-            if not coded or (noise := self._noise(coded)) <= allowed:
+            if not coded:
                 return
-            self._weigh([weight for weight in coded if weight.name not in self._alone])
-            if sum(self._alone[weight.name] for weight in coded) < _LEAST_EXPLAINED * noise:
-                self._weigh(coded, effort=1)
+            noise, noisiest = self._evaluator.worst_noise(self._decoded(coded))
+            if noise <= allowed:
+                return
+            batches = noisiest[:_WEIGHED_BATCHES]
+            together, _ = self._evaluator.worst_noise(self._decoded(coded), batches)
+            self._weigh(coded, batches)
+            self._runs = _LATER_RUNS
             options = list(map(self._options, coded))
             allocator = Allocator(options)
             size, estimate = allocator.total([0] * len(coded))
             room = size * (most_growth - 1) if room is None else room
-            picks = allocator.reaching(_MARGIN * allowed * min(estimate / noise, 1))
+            # The weighed batches must lose the same share of their noise as all the batches.
+            picks = allocator.reaching(_MARGIN * allowed / noise * min(estimate, together))
             if allocator.total(picks)[0] > size + room:
                 picks = allocator.within(size + room)
             if not any(picks):
@@ -72,17 +83,29 @@ class Guard:
         assert fit is not None
         return fit
 
-    def _weigh(self, weights: Sequence[Weight], effort: float = 0) -> None:
-        size = math.ceil(len(weights) / _MOST_RUNS) or 1
-        for start in track(range(0, len(weights), size), "Guarding"):
-            group = weights[start : start + size]
-            errors = {weight.name: noise_share(self._fit(weight)) or _EXACT for weight in group}
-            noise, total = self._noise(group, effort), sum(errors.values())
-            self._alone |= {name: noise * (error / total) for name, error in errors.items()}
+    def _decoded(self, weights: Sequence[Weight]) -> dict[str, Array]:
+        return {weight.name: self._fit(weight).coded.decode() for weight in weights}
 
-    def _noise(self, weights: Sequence[Weight], effort: float = 1) -> float:
-        decoded = {weight.name: self._fit(weight).coded.decode() for weight in weights}
-        return max(self._evaluator.measure(decoded, effort).noises)
+    def _weigh(self, weights: Sequence[Weight], batches: Sequence[int]) -> None:
+        """Correct `_alone` in at most `_runs` runs over these batches."""
+
+        def total(group: Sequence[Weight]) -> float:
+            return sum(self._alone[weight.name] for weight in group)
+
+        groups, runs = [weights], self._runs
+        while runs > 1 and groups:
+            groups.sort(key=total)
+            group = groups.pop()
+            count = len(group) if len(group) <= runs else max(runs // 2, 2)
+            for at in track(range(count), "Guarding"):
+                part = group[at * len(group) // count : (at + 1) * len(group) // count]
+                noise = self._evaluator.worst_noise(self._decoded(part), batches)[0] or _EXACT
+                factor = noise / total(part)
+                for weight in part:
+                    self._alone[weight.name] *= factor
+                if len(part) > 1:
+                    groups.append(part)
+            runs -= count
 
     def _options(self, weight: Weight) -> list[tuple[float, float]]:
         """The bytes and the noise as it is, with each further bit, and in float."""
@@ -99,4 +122,5 @@ class Guard:
             choice if choice and choice.fit else TensorChoice(skipped=NEEDED)
         )
         self.raised.add(weight.name)
-        del self._alone[weight.name]
+        if choice and choice.fit:
+            self._alone[weight.name] *= noise_share(choice.fit) / noise_share(fit) or _EXACT

@@ -1,14 +1,15 @@
 """What changed weights cost at the model's outputs, measured by running it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import onnx_ir as ir
 
 from qanalyze.data import Dataset
 from qanalyze.errors import DataError, ModelError, listing
-from qanalyze.evaluate.evaluation import Evaluation
+from qanalyze.evaluate.evaluation import RUINED, Evaluation
 from qanalyze.evaluate.evaluator import Evaluator
 from qanalyze.evaluate.references import ReferenceOutputs
 from qanalyze.evaluate.tasks.samples import Outputs
@@ -54,9 +55,33 @@ class WeightEvaluator:
         self, changed: Mapping[str, Array], effort: float = 1.0, least: int = _LEAST_BATCHES
     ) -> Evaluation:
         """The model with these weights in place of the originals, on that share of the samples."""
+        count = max(round(effort * len(self._batches)), least)
+        return self._evaluate(changed, range(len(self._batches))[:count])
+
+    def worst_noise(
+        self, changed: Mapping[str, Array], batches: Sequence[int] | None = None
+    ) -> tuple[float, list[int]]:
+        """The noise of the worst tensor on some batches or all, and those batches, noisiest first.
+
+        A tensor whose shape changes with the weights has no noise, and is left out.
+        """
+        batches = range(len(self._batches)) if batches is None else batches
+        total = self._evaluate(changed, batches)
+        energies, noises = total.energies or [], total.noises
+        if len(energies) < len(batches):  # the model failed on the next batch
+            return RUINED, [batches[len(energies)]]
+        comparable = [at for at, sums in enumerate(total.errors) if not sums.problem]
+        if not comparable:
+            problem = total.errors[0].problem
+            raise ModelError(f"its shape changes with the weights, so it has no QSNR ({problem}).")
+        worst = max(comparable, key=noises.__getitem__)
+        by_batch = np.nan_to_num([pairs[worst, 1] for pairs in energies], nan=np.inf)
+        return noises[worst], [batches[at] for at in np.argsort(-by_batch, kind="stable")]
+
+    def _evaluate(self, changed: Mapping[str, Array], batches: Sequence[int]) -> Evaluation:
         references = self._references
         total = references.evaluator.start(by_batch=True)
-        for batch in self._batches[: max(round(effort * len(self._batches)), least)]:
+        for batch in (self._batches[at] for at in batches):
             try:
                 made = self._run(changed, references.feed(batch))
             except DataError as error:  # the noise has changed a shape or an index
