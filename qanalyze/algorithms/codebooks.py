@@ -23,7 +23,7 @@ from qanalyze.codecs.coded import Codebook, Coded, index_bits, suits_half
 from qanalyze.codecs.entropy import symbol_bits
 from qanalyze.codecs.kmeans import Bins, KMeans, nearest_level
 from qanalyze.codecs.trellis import SUBSETS, halved
-from qanalyze.graph.weight_layout import MatrixView
+from qanalyze.graph.weight_layout import WeightLayout
 from qanalyze.metrics.figures import Array
 
 _BINS = 1024
@@ -80,7 +80,7 @@ class WeightMatrix:
     """One weight, with the Hessian of its inputs."""
 
     values: Array
-    view: MatrixView
+    view: WeightLayout
     hessian: InputHessian
     table_bits: int
     keeps_zeros: bool

@@ -51,22 +51,33 @@ def _einsum_axes(node: ir.Node, index: int, rank: int) -> tuple[int | None, int 
 
 @dataclass(frozen=True)
 class WeightLayout:
-    """The channels of the weight of a Conv, ConvTranspose, Gemm or MatMul."""
+    """The channels of a weight, and its view as one matrix for each group."""
 
     shape: tuple[int, ...]
     output_axis: int
     input_axis: int
-    groups: int
-    convolves: bool
+    groups: int = 1
+    convolves: bool = False
+    """The axes after the second are positions in a kernel."""
 
     @classmethod
-    def of(cls, node: ir.Node, shape: tuple[int, ...]) -> Self | None:
-        """For a node's second input. None for a vector, and for other operators."""
-        output_axis, input_axis = weight_axes(node, 1, len(shape))
-        if not multiplies(node) or output_axis is None or input_axis is None:
+    def of_input(cls, node: ir.Node, index: int, shape: tuple[int, ...]) -> Self | None:
+        """For a weight at input `index`. None if it has no input and output channels there."""
+        output_axis, input_axis = weight_axes(node, index, len(shape))
+        if output_axis is None or input_axis is None:
             return None
         groups = node.attributes.get_int("group", 1)
         return cls(shape, output_axis, input_axis, groups, role(node) is Role.CONVOLUTION)
+
+    @classmethod
+    def of(cls, node: ir.Node, shape: tuple[int, ...]) -> Self | None:
+        """For the second input of a Conv, ConvTranspose, Gemm or MatMul, unless it is a vector."""
+        return cls.of_input(node, 1, shape) if multiplies(node) else None
+
+    @property
+    def channel_axes(self) -> range:
+        """The axes along which a weight's scale may vary: all but the positions in a kernel."""
+        return range(len(self.shape))[: 2 if self.convolves else None]
 
     @property
     def activation_axis(self) -> int:
@@ -99,6 +110,44 @@ class WeightLayout:
         """The largest magnitude in each output channel."""
         return self._peaks(weight, self.output_axis)
 
+    @property
+    def outputs_first(self) -> bool:
+        """Whether the output channels come before the input channels, as in Conv."""
+        return self.output_axis < self.input_axis
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """The shape of `matrices`. Each position in a kernel counts as a channel of its own."""
+        rows, columns = math.prod(self.shape[: self._split]), math.prod(self.shape[self._split :])
+        if self.outputs_first:
+            return self.groups, columns, rows // self.groups
+        return 1, rows, columns
+
+    def matrices(self, tensor: Array) -> Array:
+        """`tensor` as [groups, inputs, outputs], without a copy."""
+        groups, inputs, outputs = self.sizes
+        if self.outputs_first:
+            return tensor.reshape(groups, outputs, inputs).transpose(0, 2, 1)
+        return tensor.reshape(groups, inputs, outputs)
+
+    def tensor(self, matrices: Array, order: Array) -> Array:
+        """The tensor, from matrices whose inputs are in `order`."""
+        tensor = np.empty(self.shape, matrices.dtype)
+        self.matrices(tensor)[np.arange(self.groups)[:, None], order] = matrices
+        return tensor
+
+    def broadcast(self, vector: Array, of_outputs: bool) -> Array:
+        """One number for each input or output of `matrices`, shaped to broadcast to the tensor."""
+        leads = of_outputs == self.outputs_first
+        return vector.reshape(
+            [size if (axis < self._split) == leads else 1 for axis, size in enumerate(self.shape)]
+        )
+
+    @property
+    def _split(self) -> int:
+        """The axes before this one make up one side of a matrix, and the others the other side."""
+        return max(self.output_axis, self.input_axis)
+
     def _channels(self, axis: int) -> int:
         # Axis 0 holds the channels of all groups, and axis 1 those of one group.
         return self.shape[axis] * (self.groups if axis else 1)
@@ -124,57 +173,23 @@ def weight_layout(node: ir.Node) -> WeightLayout | None:
     return None if weight is None else WeightLayout.of(node, weight.shape)
 
 
-@dataclass(frozen=True)
-class MatrixView:
-    """A tensor as [groups, inputs, outputs]."""
-
-    shape: tuple[int, ...]
-    outputs_first: bool
-    """The leading axes are the output channels, as in Conv. Otherwise they are the inputs."""
-    leading: int = 1
-    """How many axes are the leading ones."""
-    groups: int = 1
-    """Runs of output channels that each have their own inputs. Only with `outputs_first`."""
-
-    @property
-    def sizes(self) -> tuple[int, int, int]:
-        rows, columns = math.prod(self.shape[: self.leading]), math.prod(self.shape[self.leading :])
-        if self.outputs_first:
-            return self.groups, columns, rows // self.groups
-        return 1, rows, columns
-
-    def matrices(self, tensor: Array) -> Array:
-        """`tensor` as [groups, inputs, outputs], without a copy."""
-        groups, inputs, outputs = self.sizes
-        if self.outputs_first:
-            return tensor.reshape(groups, outputs, inputs).transpose(0, 2, 1)
-        return tensor.reshape(groups, inputs, outputs)
-
-    def tensor(self, matrices: Array, order: Array) -> Array:
-        """The tensor, from matrices whose inputs are in `order`."""
-        tensor = np.empty(self.shape, matrices.dtype)
-        self.matrices(tensor)[np.arange(self.groups)[:, None], order] = matrices
-        return tensor
-
-    def broadcast(self, vector: Array, of_outputs: bool) -> Array:
-        """One number for each input or output channel, shaped to broadcast against the tensor."""
-        leads = of_outputs == self.outputs_first
-        return vector.reshape(
-            [size if (axis < self.leading) == leads else 1 for axis, size in enumerate(self.shape)]
-        )
-
-
 def matrix_view(
     node: ir.Node, index: int, shape: tuple[int, ...], transposed: bool
-) -> MatrixView | None:
-    """The weight at input `index` as matrices. `transposed`: it passes a Transpose on its way."""
-    groups = node.attributes.get_int("group", 1)
-    if is_op(node, "Conv") and index == 1:
-        return MatrixView(shape, True, groups=groups)
-    if is_op(node, "ConvTranspose") and index == 1 and groups == 1:
-        return MatrixView(shape, False)
-    if role(node) in (Role.PRODUCT, Role.LOOKUP) and index < 2 and len(shape) == 2:
-        return MatrixView(shape, weight_axes(node, index, 2)[0] == transposed)
-    if role(node) is Role.RECURRENT and index == 1:
-        return MatrixView(shape, True, leading=2)
-    return None
+) -> WeightLayout | None:
+    """The layout of the weight at input `index`, if the node uses it as `matrices` gives it.
+
+    `transposed` says that the weight passes a Transpose on its way to the node.
+    """
+    layout = WeightLayout.of_input(node, index, shape)
+    if layout is None:
+        return None
+    if layout.convolves:
+        return layout if layout.outputs_first or layout.groups == 1 else None
+    if role(node) is Role.RECURRENT:
+        return layout if index == 1 else None
+    if len(shape) != 2 or index > 1 or is_op(node, "Einsum"):
+        return None
+    return WeightLayout(shape, layout.input_axis, layout.output_axis) if transposed else layout
+
+
+MatrixView = WeightLayout

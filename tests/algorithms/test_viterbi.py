@@ -9,14 +9,14 @@ from qanalyze.algorithms.viterbi import trellis_error
 from qanalyze.calibration.hessians import InputHessian
 from qanalyze.codecs.entropy import encode_coded
 from qanalyze.graph.save import to_proto
-from qanalyze.graph.weight_layout import MatrixView
+from qanalyze.graph.weight_layout import WeightLayout
 from qanalyze.rewrite.packed.model import pack_weights
 from tests import kit
 from tests.rewrite.packed.coded_tensors import returning, subsets_along
 
 
 def encoded(values, levels, view=None, **config):
-    view = view or MatrixView(values.shape, False)
+    view = view or WeightLayout(values.shape, 1, 0)
     layer = WeightMatrix(values, view, InputHessian(np.ones(view.sizes[:2])), 32, False)
     encoder = CodebookEncoder(layer, CodebookConfig(**config), layer.feedback(None))
     return encoder.encode(levels, values.dtype)
@@ -51,10 +51,10 @@ def test_equal_steps_along_a_trellis_come_near_the_rate_distortion_bound():
 @pytest.mark.parametrize(
     "view",
     [
-        MatrixView((20, 70), False),
-        MatrixView((70, 5, 3, 3), True),
-        MatrixView((72, 5, 3), True, groups=2),
-        MatrixView((2, 36, 9), True, leading=2),
+        WeightLayout((20, 70), 1, 0),
+        WeightLayout((70, 5, 3, 3), 0, 1),
+        WeightLayout((72, 5, 3), 0, 1, groups=2),
+        WeightLayout((2, 36, 9), 1, 2),
     ],
     ids=str,
 )

@@ -4,7 +4,7 @@ import pytest
 from qanalyze.algorithms.codebooks import CodebookConfig, CodebookEncoder, WeightMatrix
 from qanalyze.algorithms.gptq import CodebookGrid, ErrorFeedback, round_to_grid
 from qanalyze.calibration.hessians import InputHessian
-from qanalyze.graph.weight_layout import MatrixView
+from qanalyze.graph.weight_layout import WeightLayout
 from tests.kit import normal, qsnr
 
 FLOAT = np.dtype(np.float32)
@@ -22,7 +22,7 @@ def moments_of(x):
 
 
 def styled(w, x, style, keeps_zeros=False):
-    layer = WeightMatrix(w, MatrixView(w.shape, False), moments_of(x), 32, keeps_zeros)
+    layer = WeightMatrix(w, WeightLayout(w.shape, 1, 0), moments_of(x), 32, keeps_zeros)
     return CodebookEncoder(layer, style, layer.feedback(style.damping))
 
 

@@ -55,7 +55,7 @@ def keeps_small_values(weight: Weight, fit: Fit, floor: float) -> bool:
     """Whether the tensor stays near `floor` when all its channels count alike, on any axis."""
     values = np.asarray(weight.array, np.float64)
     error = values - fit.coded.decode()
-    for axis in range(min(values.ndim, 2) if weight.is_kernel else values.ndim):
+    for axis in weight.layout.channel_axes:
         signal, noise = _power(values, axis), _power(error, axis)
         live = signal > _DEAD_POWER * signal.max()
         if live.any() and np.mean(noise[live] / signal[live]) > 10 ** ((_MOST_LOSS - floor) / 10):
@@ -75,9 +75,9 @@ def _worst_channel(weight: Weight, fit: Fit) -> float:
 
 
 def _channel_axes(weight: Weight) -> list[int]:
-    array = weight.array
-    sizes = array.shape[:2] if weight.is_kernel else array.shape
-    return [axis for axis, size in enumerate(sizes) if 1 < size <= array.size / _LEAST_LENGTH]
+    """The axes that have several channels, each with enough elements for a scale of its own."""
+    shape, most = weight.array.shape, weight.array.size / _LEAST_LENGTH
+    return [axis for axis in weight.layout.channel_axes if 1 < shape[axis] <= most]
 
 
 def _power(values: Array, axis: int) -> Array:

@@ -175,7 +175,9 @@ class TensorEncoder:
             for family in (config, replace(config, in_scales=True, out_scales=True))
         )
         view = self._site.view
-        if view.leading > 1 or not self._allows_groups(config, int(levels)):
+        if min(view.output_axis, view.input_axis) > 0 or not self._allows_groups(
+            config, int(levels)
+        ):
             return [plain, scaled, replace(scaled, in_scales=False)]
         # Groups stand in for the scales along axis 0.
         sides = view.outputs_first, not view.outputs_first

@@ -12,7 +12,7 @@ from qanalyze.graph.fragile import sensitive_constants, uneven_layers
 from qanalyze.graph.names import as_list, select
 from qanalyze.graph.operators import Role, is_op, multiplies, operator, role
 from qanalyze.graph.traverse import name_of, values_by_name
-from qanalyze.graph.weight_layout import MatrixView, matrix_view
+from qanalyze.graph.weight_layout import WeightLayout, matrix_view
 from qanalyze.graph.weights import constant, float_constant, is_mask
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.sentinels import SENTINEL
@@ -32,6 +32,13 @@ class Use(NamedTuple):
     position: int
     transposed: bool
 
+    @property
+    def looks_up(self) -> bool:
+        return role(self.node) is Role.LOOKUP
+
+    def view(self, shape: tuple[int, ...]) -> WeightLayout | None:
+        return matrix_view(self.node, self.position, shape, self.transposed)
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -48,9 +55,16 @@ class Weight:
     """Its small input channels matter as much as its large ones, so a fit must keep them."""
 
     @property
-    def is_kernel(self) -> bool:
-        """Of a convolution: its axes after the second are positions, not channels."""
-        return any(role(use.node) is Role.CONVOLUTION for use in self.uses)
+    def layout(self) -> WeightLayout:
+        """As a look-up sees it, or else its first layer. Failing that, the inputs are last."""
+        shape = self.array.shape
+        for use in sorted(self.uses, key=lambda use: not use.looks_up):
+            if view := use.view(shape):
+                return view
+        if any(role(use.node) is Role.CONVOLUTION for use in self.uses):
+            return WeightLayout(shape, 0, 1, convolves=True)
+        last = max(len(shape) - 1, 1)
+        return WeightLayout(shape, last - 1, last)
 
 
 def find_weights(
@@ -181,7 +195,7 @@ class WeightSite:
     """A weight's place in the model."""
 
     weight: Weight
-    view: MatrixView
+    view: WeightLayout
     uses: tuple[Use, ...] = ()
     """The products whose inputs can be observed. They all see the weight through `view`."""
     is_table: bool = False
@@ -189,20 +203,12 @@ class WeightSite:
 
 
 def site_of(weight: Weight, observable: Collection[str]) -> WeightSite:
-    """Work out a weight's view. `observable` names the tensors that a run can hand out."""
-    shape = weight.array.shape
-    views = [matrix_view(use.node, use.position, shape, use.transposed) for use in weight.uses]
-    pairs = list(zip(weight.uses, views, strict=True))
-    table = next((view for use, view in pairs if view and role(use.node) is Role.LOOKUP), None)
-    view = table or next(filter(None, views), None)
-    if view is None:
-        leading = 1 if weight.is_kernel else max(len(shape) - 1, 1)
-        return WeightSite(weight, MatrixView(shape, True, leading=leading))
-    products = [use for use in weight.uses if role(use.node) is not Role.LOOKUP]
-    if any(other != view for other in views):
-        products = []
-    observed = tuple(use for use in products if input_name(use) in observable)
-    return WeightSite(weight, view, observed, is_table=table is not None)
+    """`observable` names the tensors that a run can hand out."""
+    view = weight.layout
+    alike = [use for use in weight.uses if use.view(view.shape) == view]
+    layers = [use for use in alike if not use.looks_up] if len(alike) == len(weight.uses) else []
+    observed = tuple(use for use in layers if input_name(use) in observable)
+    return WeightSite(weight, view, observed, is_table=any(use.looks_up for use in alike))
 
 
 def input_name(use: Use) -> str:
