@@ -38,6 +38,13 @@ def check_decibels(
     raise OptionError(f"{flag} is {value!r}. Give {wanted}, such as 30.")
 
 
+def check_drop(flag: str, value: object) -> float:
+    """`value` as the amount by which a metric may worsen."""
+    if isinstance(value, bool) or not (isinstance(value, int | float) and value >= 0):
+        raise OptionError(f"{flag} is {value!r}. Give 0 or more: 0.01 is one point.")
+    return value
+
+
 def meets(qsnr: float | None, fail_below: object) -> bool | None:
     """Whether a figure passes the gate. A missing figure fails, and no gate gives None."""
     if fail_below is None:

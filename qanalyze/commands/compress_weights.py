@@ -27,7 +27,6 @@ from qanalyze.search.compression.model import CompressedModel
 from qanalyze.search.compression.request import CompressionRequest
 from qanalyze.search.compression.rules import plan_by_rule
 from qanalyze.search.compression.weights import Weight, find_weights, fragile_notes, protect_fragile
-from qanalyze.search.precision.target import QualityTarget
 
 _RECORDED = (
     *("bits", "auto", "min_output_qsnr", "force", "no_guard"),
@@ -43,7 +42,7 @@ def run(context: ModelContext, options: CompressOptions) -> CompressResult:
     flag = next((f for f, x in (needs | {"--output": output or None}).items() if x is not None), "")
     if flag and not context.has_data:
         raise OptionError(f"{flag} measures the model's output, so it needs samples. Pass --data.")
-    max_drop, metric = QualityTarget(max_drop=request.max_drop).max_drop, options["metric"]
+    max_drop, metric = request.max_drop, options["metric"]
     refuse_unused_metric(options)
     source = _source(context)
     weights = find_weights(source, options["include"], options["exclude"], request.force)

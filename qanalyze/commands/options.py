@@ -9,7 +9,7 @@ from qanalyze.commands.function_file import load_decoder, load_function
 from qanalyze.errors import OptionError, listing
 from qanalyze.files import PathLike
 from qanalyze.results.metrics import TaskName
-from qanalyze.units import check_decibels
+from qanalyze.units import check_decibels, check_drop
 
 if TYPE_CHECKING:
     from qanalyze.data import DataSource
@@ -249,7 +249,9 @@ class MetricOptions(TaskOptions, total=False):
     """Of `validate`, `tune` and `compress-weights`."""
 
     metric: Annotated["str | Metric | None", _target(_METRICS, "NAME", check=load_function)]
-    max_drop: Annotated[Float, _target("How far it may worsen: 0.01 is one point.", "X", float)]
+    max_drop: Annotated[
+        Float, _target("How far it may worsen: 0.01 is one point.", "X", float, check=check_drop)
+    ]
 
 
 class ValidateOptions(MetricOptions, SpeedOptions, QuantOptions, total=False):

@@ -47,8 +47,6 @@ def run(
 ) -> ValidateResult:
     """Score `other`, or else what `quantize` would write."""
     max_drop, metric = options["max_drop"], options["metric"]
-    if max_drop is not None and not (isinstance(max_drop, int | float) and max_drop >= 0):
-        raise OptionError(f"--max-drop is {max_drop!r}. Give 0 or more: 0.01 is one point.")
     candidate = None
     if other is None:
         context.require_float()

@@ -35,10 +35,6 @@ class QualityTarget:
                 )
         if not -1 <= (self.min_cos or 0) < 1:
             raise OptionError(f"--min-cos is below 1, such as 0.999, not {self.min_cos!r}.")
-        if (self.max_drop or 0) < 0:
-            raise OptionError(
-                f"--max-drop is 0 or more (0.01 is one point), not {self.max_drop!r}."
-            )
 
     def met(self, quality: Quality) -> bool:
         """Whether these figures meet it. One that is missing does not."""

@@ -292,7 +292,7 @@ def test_nothing_to_quantize_and_nothing_to_hold_out_are_said():
     [
         ({"min_output_qsnr": float("inf")}, "finite QSNR"),
         ({"min_cos": 99}, "--min-cos is below 1"),
-        ({"max_drop": -1}, "--max-drop is 0 or more"),
+        ({"max_drop": -1}, "--max-drop is -1"),
         ({"min_cos": 0.9, "allow": "int16,int32"}, "--allow has no 'int32'"),
         ({"min_cos": 0.9, "minimize": "time"}, "cost or size"),
         ({"min_cos": 0.9, "time_limit": 0}, "--time-limit"),
