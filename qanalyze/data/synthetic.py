@@ -21,6 +21,9 @@ Accepts = Callable[[Feed], str | None]
 """Runs the model on a feed, and gives its refusal or None."""
 
 DEFAULT_SAMPLES = 8
+TRIAL_BATCHES = 8
+"""How many generated batches try a model without data. The compression guard sees the same ones,
+so that it can mend what the trial would refuse."""
 _MAX_GUESSED_ELEMENTS = 1 << 25
 _MAX_INDEX = 2**63 - 1
 _SEQUENCE_ITEMS = 2

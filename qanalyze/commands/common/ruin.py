@@ -11,12 +11,12 @@ import onnx_ir as ir
 
 from qanalyze.context.model import ModelContext
 from qanalyze.data.split import thinned
+from qanalyze.data.synthetic import TRIAL_BATCHES
 from qanalyze.errors import DataError, ModelError
 from qanalyze.evaluate.evaluator import Evaluator, decision_of
 from qanalyze.graph.weights import is_large
 from qanalyze.quant.simulate import Simulation
 from qanalyze.results.verdict import Verdict
-from qanalyze.search.compression.rules import TRIAL_BATCHES
 
 Outputs = str | Sequence[str] | None
 ModelWith = Callable[[list[str]], ir.Model]

@@ -11,6 +11,7 @@ from qanalyze.codecs.fitting import Fitter
 from qanalyze.context.model import ModelContext
 from qanalyze.data import Dataset
 from qanalyze.data.split import thinned
+from qanalyze.data.synthetic import TRIAL_BATCHES
 from qanalyze.errors import DataError, ModelError, listing
 from qanalyze.evaluate.objectives import search_evaluator
 from qanalyze.graph.external import release
@@ -33,8 +34,6 @@ _GENERATED_AIMS = (17.0, 1.3), (12.0, math.inf)
 """A good model may score little on generated inputs, so they may not ask for many bytes, unless
 the model would otherwise be refused as ruined."""
 _GUARD_BATCHES = 16
-TRIAL_BATCHES = 8
-"""Of generated inputs. The guard sees the trial run's, so as to mend what that would refuse."""
 _MOST_OVERHEAD = 4096  # bytes of one tensor's decoder
 _FIT_BYTES = 6  # of scratch memory for each element: the sorted copy, the indices and the flags
 
