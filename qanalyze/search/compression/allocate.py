@@ -1,24 +1,19 @@
 """Choosing one option for each tensor, so that the noise is least within a number of bytes.
 
-Every tensor starts at its smallest option. Steps along the lower convex hulls of the tensors'
-(bytes, noise) points are then taken while they fit, those that remove most noise for a byte first.
+Every tensor starts at its smallest option. Those upgrades that remove most noise for a byte are
+then made first, for as long as any fits.
 """
 
 import math
-from collections.abc import Sequence
-from itertools import pairwise
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from qanalyze.greedy import Upgrade, best_upgrades
 
 RateDistortionPoints = Sequence[tuple[float, float]]
 """A tensor's options, each as its bytes and its noise. Noises add up across tensors."""
-
-
-class _Step(NamedTuple):
-    slope: float
-    """The change in noise for each byte, below zero."""
-    tensor: int
-    source: int
-    target: int
+_Step = tuple[int, int]
+"""A tensor and the option that it moves to."""
 
 
 class Allocator:
@@ -26,13 +21,7 @@ class Allocator:
 
     def __init__(self, tensors: Sequence[RateDistortionPoints]) -> None:
         self._tensors = tensors
-        hulls = [_hull(points) for points in tensors]
-        self.smallest = [hull[0] for hull in hulls]
-        self._steps = sorted(
-            _Step(_slope(tensors[tensor], source, target), tensor, source, target)
-            for tensor, hull in enumerate(hulls)
-            for source, target in pairwise(hull)
-        )
+        self.smallest = [points.index(min(points)) for points in tensors]
 
     def total(self, picks: Sequence[int]) -> tuple[float, float]:
         """The bytes and the noise of one option of each tensor."""
@@ -41,17 +30,15 @@ class Allocator:
 
     def within(self, budget: float) -> list[int]:
         """The best picks that fit, or the smallest if none do."""
-        picks, blocked = self._fill(list(self.smallest), budget)
-        if blocked is None:
+        picks, forced = list(self.smallest), list(self.smallest)
+        if (blocked := self._fill(picks, budget)) is None:
             return picks
         # One large step can be worth more than all the small ones that took its place.
-        forced = list(self.smallest)
-        forced[blocked.tensor] = blocked.target
+        tensor, forced[tensor] = blocked
         if self.total(forced)[0] > budget:
             return picks
-        return min(
-            picks, self._fill(forced, budget)[0], key=lambda candidate: self.total(candidate)[1]
-        )
+        self._fill(forced, budget)
+        return min(picks, forced, key=lambda candidate: self.total(candidate)[1])
 
     def reaching(self, noise: float) -> list[int]:
         """The smallest picks with no more than this noise, or the best if none have."""
@@ -65,39 +52,34 @@ class Allocator:
             low, high = (low, middle) if enough else (middle, high)
         return self.within(high + 0.5)
 
-    def _fill(self, picks: list[int], budget: float) -> tuple[list[int], _Step | None]:
-        """Take every step that fits. Also gives the first one that did not."""
-        left, blocked = budget - self.total(picks)[0], None
-        for step in self._steps:
-            points = self._tensors[step.tensor]
-            if picks[step.tensor] != step.source:
-                continue
-            cost = points[step.target][0] - points[step.source][0]
-            if cost <= left:
-                picks[step.tensor], left = step.target, left - cost
-            elif blocked is None:
-                blocked = step
-        # An option above the hull may still be the best use of what is left.
-        for tensor, points in enumerate(self._tensors):
-            room = points[picks[tensor]][0] + max(left, 0)
-            fitting = (at for at, (size, _) in enumerate(points) if size <= room)
-            best = min(fitting, key=lambda at: points[at][::-1])
-            left -= points[best][0] - points[picks[tensor]][0]
-            picks[tensor] = best
-        return picks, blocked
+    def _fill(self, picks: list[int], budget: float) -> _Step | None:
+        """Upgrade `picks` as far as the budget allows. It gives the first step that did not fit."""
+        left = budget - self.total(picks)[0]
+        for tensor, option in self._steps:
+            price = self._tensors[tensor][option][0] - self._tensors[tensor][picks[tensor]][0]
+            if price > max(left, 0):
+                self._upgrade(picks, budget)
+                return tensor, option
+            if price > 0:
+                picks[tensor], left = option, left - price
+        return None
 
+    @cached_property
+    def _steps(self) -> list[_Step]:
+        """The upgrades without a budget. They are found once, as every budget starts with them."""
+        return self._upgrade(list(self.smallest), math.inf)
 
-def _slope(points: RateDistortionPoints, source: int, target: int) -> float:
-    return (points[target][1] - points[source][1]) / (points[target][0] - points[source][0])
+    def _upgrade(self, picks: list[int], budget: float) -> list[_Step]:
+        """Change `picks` by the best upgrades that fit, and list those."""
 
+        def offers(tensor: int) -> Iterator[Upgrade[_Step]]:
+            size, noise = self._tensors[tensor][picks[tensor]]
+            for option, (larger, less) in enumerate(self._tensors[tensor]):
+                if less < noise:
+                    yield Upgrade((tensor, option), noise - less, larger - size)
 
-def _hull(points: RateDistortionPoints) -> list[int]:
-    """The options that are best at some price of a byte, by rising size."""
-    hull: list[int] = []
-    for at in sorted(range(len(points)), key=points.__getitem__):
-        if hull and points[at][1] >= points[hull[-1]][1]:
-            continue
-        while len(hull) > 1 and _slope(points, *hull[-2:]) >= _slope(points, hull[-1], at):
-            hull.pop()
-        hull.append(at)
-    return hull
+        steps = []
+        for step in best_upgrades(range(len(picks)), offers, budget - self.total(picks)[0]):
+            tensor, picks[tensor] = step.choice
+            steps.append(step.choice)
+        return steps
