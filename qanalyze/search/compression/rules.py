@@ -29,7 +29,7 @@ from qanalyze.search.compression.workers import each
 
 _AIMS = (23.0, math.inf), (28.0, math.inf), (34.0, math.inf)
 """The dB at the output, and the factor by which the coded bytes may grow for that. The next aim is
-taken while the verdict is not good."""
+taken while the model falls short."""
 _GENERATED_AIMS = (17.0, 1.3), (12.0, math.inf)
 """A good model may score little on generated inputs, so they may not ask for many bytes, unless
 the model would otherwise be refused as ruined."""
@@ -108,8 +108,9 @@ def _guarded(
     source, data = plan.compressed.source, context.data
     if not context.has_data and is_large(source):
         return replace(plan, notes=["So large a model's output is guarded only with --data."])
-    split = context.holdout.split(data, data.samples // 2) if context.has_data else None
-    seen, held_out = (split.fit, split.held_out) if split else (data, None)
+    # Nothing is fitted to samples, so the guard needs only the validation part. The rest judges.
+    parts = context.holdout.for_fitting(data, data.samples) if context.has_data else None
+    held_out, seen = parts or (None, data)
     seen = thinned(seen, _GUARD_BATCHES if context.has_data else TRIAL_BATCHES)
     names = [weight.name for weight in weights]
     evaluator = WeightEvaluator(search_evaluator(context), source, names, seen)
@@ -135,7 +136,7 @@ def _guarded(
         guard.reach(aim, growth)
         if any(before[name] is not choice for name, choice in guard.choices.items()):
             plan = raised_plan()
-        if plan.verdict.looks_good:
+        if not _falls_short(plan):
             break
     return plan
 

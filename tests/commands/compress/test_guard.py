@@ -5,7 +5,6 @@ import onnx
 import pytest
 
 import qanalyze
-from qanalyze.search.compression import guard
 from qanalyze.search.compression.weight_noise import WeightEvaluator
 from tests import kit
 from tests.kit import node, normal, quick_compress
@@ -94,20 +93,46 @@ def test_a_map_of_probabilities_is_guarded_though_its_logits_are_good():
     assert before < 20 < after
 
 
-def test_many_tensors_are_weighed_in_groups(monkeypatch):
-    source, data = cancelling()
-    measure, measured = WeightEvaluator.measure, []
-
-    def spy(self, weights, effort=1):
-        measured.append((sorted(weights), effort))
-        return measure(self, weights, effort)
-
-    monkeypatch.setattr(WeightEvaluator, "measure", spy)
-    monkeypatch.setattr(guard, "_MOST_RUNS", 2)
+def test_of_many_tensors_the_noisy_ones_are_found_in_a_bounded_number_of_runs(monkeypatch):
+    first = normal(64, 64, seed=1)
+    weights = {f"w{i}": normal(64, 64, seed=10 + i, scale=0.001) for i in range(200)}
+    weights |= {"w70": first, "w141": normal(64, 64, seed=2, scale=0.05) - first}
+    nodes = [node("MatMul", f"x {name}", f"p_{name}") for name in weights]
+    nodes.append(node("Sum", [f"p_{name}" for name in weights], "y"))
+    source, data = kit.model(nodes, {"x": ["n", 64]}, "y", weights), {"x": normal(32, 64, seed=3)}
+    measure, runs = WeightEvaluator.worst_noise, []
+    monkeypatch.setattr(WeightEvaluator, "worst_noise", lambda *a: runs.append(1) or measure(*a))
     result = quick_compress(source, data)
-    assert [names for names, effort in measured if not effort][:2] == [["a", "b"], ["c"]]
+    assert 0 < len(runs) < 100
     assert kit.output_qsnr(source, result.model, {"x": normal(64, 64, seed=9)}) > 20
-    assert min(result[name].bytes_after for name in "ab") > result["c"].bytes_after
+    assert {row.name for row in result.tensors if row.qsnr is None or row.qsnr > 37} == {
+        "w70",
+        "w141",
+    }
+
+
+def with_predicted_length(outputs):
+    """`sound` has as many elements as the weights predict, like the speech of a voice."""
+    source, data = cancelling()
+    nodes = [node("Abs", "y", "sizes"), node("ReduceSum", "sizes", "total", keepdims=0)]
+    nodes += [node("Range", "zero total one", "times"), node("Sin", "times", "sound")]
+    weights = kit.stored(source) | {"zero": np.float32(0), "one": np.float32(1)}
+    return kit.model([*source.graph.node, *nodes], {"x": [1, 64]}, outputs, weights), data
+
+
+def test_an_output_whose_length_follows_from_the_weights_asks_for_no_bits():
+    source, data = with_predicted_length("sound")
+    unguarded, result = (quick_compress(source, data, no_guard=off) for off in (True, False))
+    assert result.bytes_after == unguarded.bytes_after
+    assert any("its shape changes with the weights" in note for note in result.notes)
+
+
+def test_the_outputs_beside_one_of_changing_length_are_guarded():
+    source, data = with_predicted_length("y sound")
+    result = quick_compress(source, data)
+    before, after = (kit.tensors(model, data, ["y"])["y"] for model in (source, result.model))
+    assert kit.qsnr(before, after) > 20
+    assert result["c"].bits is not None
 
 
 def test_generated_inputs_guard_it_without_data():
