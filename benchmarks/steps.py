@@ -16,16 +16,19 @@ JOBS = [
 """A model, and the keywords of `quantize`."""
 
 
-def cell(records: Sequence) -> str:
-    """Describe a step on one model. It has a record for each time that it ran."""
-    words = []
-    for record in records:
-        if not record.changes:
-            words.append("no change")
-            continue
-        gain = "not measured" if record.gain is None else f"{record.gain:+.2f}"
-        words.append(f"{gain} ({record.changes})" + ("" if record.kept else ", dropped"))
-    return "; ".join(words) or "–"
+def describe(record) -> str:
+    """Describe one run of a step. The model before the first step has a QSNR but no gain."""
+    if record.gain is None and record.output_qsnr is not None:
+        return f"{record.output_qsnr:.2f} dB"
+    if not record.changes:
+        return "no change"
+    gain = "not measured" if record.gain is None else f"{record.gain:+.2f}"
+    return f"{gain} ({record.changes})" + ("" if record.kept else ", dropped")
+
+
+def cell(records: Sequence, step: str) -> str:
+    """Describe every run of a step on one model."""
+    return "; ".join(describe(record) for record in records if record.name == step) or "–"
 
 
 def main() -> None:
@@ -41,7 +44,7 @@ def main() -> None:
     by_length = sorted(steps.values(), key=len, reverse=True)  # the longest list sets the order
     columns = list(dict.fromkeys(record.name for records in by_length for record in records))
     rows = [
-        [label, *(cell([r for r in records if r.name == step]) for step in columns), unseen[label]]
+        [label, *(cell(records, step) for step in columns), unseen[label]]
         for label, records in steps.items()
     ]
     gains = [
