@@ -51,6 +51,8 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1, help="models to measure at a time")
     parser.add_argument("--stored", action="store_true", help="measure nothing")
     given = parser.parse_args()
+    if given.stored and not cells.load():
+        parser.error(f"{cells.FILE} holds no measurement yet. Run without --stored first.")
     if not given.stored:
         limits = Limits(given.cpu_limit, given.memory_limit)
         run = partial(
