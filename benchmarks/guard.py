@@ -11,7 +11,7 @@ def _cell(name: str, *flags: object) -> str:
         path = Path(folder) / "small.onnx"
         cost = measure.qanalyze("compress-weights", suite.model(name), "-o", path, *flags)
         size, qsnr = path.stat().st_size / 1e6, suite.unseen_qsnr(name, path)
-    return f"{qsnr:.1f} dB, {size:.2f} MB, {cost.seconds:.0f} s"
+    return f"{qsnr:.1f} dB, {size:.2f} MB, {cost.cpu_seconds:.0f} s"
 
 
 def main() -> None:

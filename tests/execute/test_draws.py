@@ -29,7 +29,8 @@ def test_draws_have_the_distribution_and_type_of_their_operator(opset, dtype, op
         node("RandomNormal", "", "a", shape=[ROWS, 4], mean=2.0, scale=3.0),
         node("RandomUniform", "", "b", shape=[ROWS, 4], low=-1.0, high=5.0),
         node("RandomNormalLike", "x", "c"),
-        node("RandomNormalLike", "x", "d"),
+        node("Add", "x x", "untyped"),
+        node("RandomNormalLike", "untyped", "d"),
         node("RandomUniformLike", "x", "e", dtype=1),
     ]
     outputs = {"a": None, "b": None, "c": (dtype, None), "d": (dtype, None), "e": None}
