@@ -52,7 +52,8 @@ def advised(
     data = context.sources[1]
     path = os.fspath(data) if isinstance(data, str | os.PathLike) else None
     finished = {}
-    if is_quick(options) or result.verdict is None or not result.verdict.is_measured:
+    is_quick = options["quick"] or options["shard"] is not None
+    if is_quick or result.verdict is None or not result.verdict.is_measured:
         result = with_findings(result, path)
     else:
         result = replace(result, histograms=_histograms(context, result))
@@ -69,11 +70,6 @@ def advised(
         findings=[replace(finding, _rerun=again) for finding in result.findings],
         best_fix=result.best_fix and replace(result.best_fix, _rerun=again),
     )
-
-
-def is_quick(options: Mapping[str, Any]) -> bool:
-    """Whether no fix is tried."""
-    return bool(options["quick"]) or options["shard"] is not None
 
 
 def _with_trials(

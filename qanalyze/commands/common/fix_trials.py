@@ -127,4 +127,9 @@ class FixTrials:
             # A node that the pipeline has moved to float must not go back to 16 bits.
             if override.activations in (None, FLOAT) or name not in overrides:
                 overrides[name] = override
-        return replace(self._start, recipe=replace(recipe, node_overrides=overrides))
+        recipe = replace(recipe, node_overrides=overrides)
+        quantizers = Simulator(context, recipe).plan(recipe).quantizers
+        is_ranged = any(quantizer.format.needs_range for quantizer in quantizers)
+        if options.get("plain") and options.get("recipe") is None and not is_ranged:
+            recipe = replace(recipe, ranges={}, seen="")  # no sample has shaped this model
+        return replace(self._start, recipe=recipe)

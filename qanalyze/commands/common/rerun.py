@@ -67,7 +67,7 @@ def quantize_command(context: ModelContext, options: Mapping[str, Any]) -> str |
         if value is None or value is option.default or key in ("quick", "fail_below"):
             continue
         if option.metavar is None:
-            words += [flag_of(key)] * bool(value)
+            words += [flag_of(key)] if value else []
         elif key in ("mean", "std") and isinstance(value, list | tuple):
             words += [flag_of(key), ",".join(map(str, value))]
         elif isinstance(value, Mapping) and option.repeatable:

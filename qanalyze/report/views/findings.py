@@ -19,7 +19,7 @@ def finding_blocks(findings: Sequence[Finding]) -> list[Block]:
     blocks: list[Block] = []
     for rank, finding in enumerate(findings, start=1):
         first, *rest = (line for option in finding.fix.split("\n") for line in _typeable(option))
-        at = [("at", listing(finding.nodes, 3))] * bool(finding.nodes)
+        at = [("at", listing(finding.nodes, 3))] if finding.nodes else []
         lines = [("seen", finding.evidence), *at, ("fix", first)]
         lines += [("", line) for line in rest]
         untried = "" if finding.tried else " (untried)"

@@ -101,11 +101,12 @@ def test_the_flags_of_each_option_write_the_very_model_that_was_tried(case, run,
     words = ["quantize", model, "--data", data]
     for key, value in options.items():
         words += [f"--{key.replace('_', '-')}", *([] if value is True else [value])]
-    finding = result.findings[0]
+    finding, saved = result.findings[0], tmp_path / "out.json"
     written = [([*words, *o.flags], finding.apply(at)) for at, o in enumerate(finding.options)]
     written.append((shlex.split(result.best_fix.command)[1:-2], result.best_fix.apply()))
     for typed, applied in written:
-        assert run(*typed, "-o", out, "--force", "--quick").exit_code == 0
+        assert run(*typed, "-o", out, "--force", "--json", saved).exit_code == 0
+        assert qanalyze.load_result(saved).verdict.qsnr == pytest.approx(applied.verdict.qsnr)
         assert onnx.load(out).graph == applied.model.graph
 
 
