@@ -1,7 +1,7 @@
 """Find, explain and repair quantization error in ONNX models, and compress their weights.
 
-Only the names in `__all__`, and `qanalyze.codecs`, are public. numpy, onnx and onnxruntime are
-imported on first use.
+Only the names in `__all__`, `qanalyze.codecs` and `qanalyze.steps` are public. numpy, onnx and
+onnxruntime are imported on first use.
 """
 
 from importlib import import_module
@@ -58,10 +58,10 @@ __all__ = [
 if not TYPE_CHECKING:  # a type checker should still notice a misspelt name
 
     def __getattr__(name):
-        if name != "codecs":
+        if name not in ("codecs", "steps"):
             raise AttributeError(f"module 'qanalyze' has no attribute {name!r}")
-        return import_module("qanalyze.codecs")
+        return import_module(f"qanalyze.{name}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "codecs"]
+    return [*__all__, "codecs", "steps"]

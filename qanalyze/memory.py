@@ -32,13 +32,14 @@ def note_read(size: int) -> None:
             content.madvise(mmap.MADV_DONTNEED)
 
 
-def release_memory() -> None:
+def release_memory(*, collect: bool = True) -> None:
     """Between the phases of work on a large model.
 
-    Graphs refer to themselves, so only the collector frees them. And glibc keeps what one thread
-    has freed from all the others.
+    Graphs refer to themselves, so only the slow `collect` frees them. And glibc keeps what one
+    thread has freed from all the others.
     """
-    gc.collect()
+    if collect:
+        gc.collect()
     note_read(_MOST_RESIDENT + 1)
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

@@ -1,115 +1,70 @@
 """Bias correction (Nagel et al., 2019): adding back each output channel's mean error.
 
-1. Run each quantized node on the float model's inputs, and average its error in each channel.
-2. Keep the corrections that remove enough of the node's error, and that lower the output's noise.
+1. Average the layer's error in each output channel, over example inputs of the training samples.
+2. Keep that shift if it removes enough of the error on the examples of the validation samples.
 
-A correction joins the node's bias, or becomes one Add behind a MatMul.
+A correction joins the node's bias, or becomes one Add after a MatMul.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
-from qanalyze.algorithms.trials import Proposal, RecipeTrials
-from qanalyze.calibration.calibration import UniqueStatistic
-from qanalyze.calibration.ranges import ChannelSums
-from qanalyze.data.split import thinned
-from qanalyze.execute.frame import Frame
-from qanalyze.execute.observer import REFERENCE, Key
-from qanalyze.execute.resuming import NodeSession
-from qanalyze.graph.traverse import name_of
-from qanalyze.graph.weight_layout import weight_layout
-from qanalyze.metrics.region import Region
-from qanalyze.quant.plan import NodeQuantConfig, QuantPlan
-from qanalyze.recipes.recipe import BiasCorrection, Recipe
-from qanalyze.results.tune import Change
-from qanalyze.rewrite.fusion import foldable_norm
-
-_LEAST_OFFSET = 0.05
-_MOST_BATCHES = 256
-_DIGITS = 5
+from qanalyze.algorithms.layers import WIDEST_REPAIRED, Layer
+from qanalyze.algorithms.step import LayerStep
+from qanalyze.algorithms.sweep import InputNeeds, LayerInputs, LayerResult
+from qanalyze.graph.operators import is_op, operator
+from qanalyze.metrics.figures import Array
+from qanalyze.recipes.recipe import Recipe
+from qanalyze.results.steps import Action
 
 
-@dataclass(frozen=True, eq=False)
-class ChannelErrors(UniqueStatistic[ChannelSums]):
-    """Sums for one quantized node: the row count, the squared error, and each channel's error."""
+@dataclass(frozen=True, kw_only=True)
+class BiasCorrection(LayerStep):
+    """Shifts the output channels of each layer."""
 
-    session: NodeSession
-    axis: int
+    name: ClassVar[str] = "bias-correction"
+    action: ClassVar[Action] = "correct"
+    detail: ClassVar[str] = "bias"
 
-    @property
-    def keys(self) -> Sequence[Key]:
-        return [(REFERENCE, name) for name in (self.tensor, *self.session.inputs)]
+    min_saving: float = 0.05
+    """The share of a layer's squared error that its correction must remove."""
+    adds_nodes: bool = False
+    """Also correct the layers that have no bias, each for the time of one Add."""
+    upstream: bool = False
+    """Also correct the mean error that arrives from earlier layers. A correction is then wrong if
+    one of those gets another format later, or if its layer is measured alone."""
 
-    def start(self) -> ChannelSums:
-        return ChannelSums(np.add)
+    def needs(self, layer: Layer) -> InputNeeds | None:
+        has_place = self.adds_nodes or operator(layer.node).bias is not None
+        is_wanted = has_place and layer.bits <= WIDEST_REPAIRED
+        return InputNeeds(quantized=self.upstream) if is_wanted else None
 
-    def update(
-        self, sums: ChannelSums, values: Sequence[Any], region: Region, frame: Frame
-    ) -> None:
-        expected, *inputs = values
-        if expected.size:
-            found = self.session.run(dict(zip(self.session.inputs, inputs, strict=True)))
-            with np.errstate(invalid="ignore", over="ignore"):
-                rows = region.rows(expected - found[self.tensor], self.axis)
-                squared = np.square(rows, dtype=np.float64).sum()
-                sums.add(np.append([len(rows), squared], rows.sum(axis=0, dtype=np.float64)))
+    def refine(self, layer: Layer, inputs: LayerInputs, recipe: Recipe) -> Iterator[LayerResult]:
+        exact, arriving = inputs.exact, inputs.quantized or inputs.exact
+        weight, rounded = map(layer.matrices, (layer.weight, layer.quantized_weight(recipe)))
 
+        def errors(wanted: Array | None, given: Array | None) -> Array | None:
+            if wanted is None or given is None:
+                return None
+            return np.asarray(wanted @ weight - layer.rounded_input(given, recipe) @ rounded)
 
-def propose_corrections(
-    trials: RecipeTrials, recipe: Recipe, plan: QuantPlan
-) -> Iterator[Proposal]:
-    """The corrections that lower their nodes' noise at the output."""
-    threshold, units = trials.noise_threshold(recipe, plan), trials.reaching_units(plan)
-    before = trials.each_alone(units, recipe, "Quantizing each node alone")
-    units = [unit for unit in units if unit.weights and before[unit.name] > 2 * threshold.least]
-    shares = {u.name: max(_LEAST_OFFSET, 2 * threshold.least / before[u.name]) for u in units}
-    found = measure_corrections(trials, units, recipe, shares)
-    units = [unit for unit in units if unit.name in found]
-    corrected = replace(recipe, bias_corrections=found)
-    for name, noise in trials.each_alone(units, corrected, "Trying bias corrections").items():
-        if (gain := threshold.gain(before[name], noise)) is not None:
-            change = Change(name=name, action="correct", detail="bias", gain=gain)
-            yield Proposal(change, partial(_apply, name, found[name]))
+        train = errors(exact.training_examples, arriving.training_examples)
+        validation = errors(exact.examples, arriving.examples)
+        if train is None or validation is None:
+            return
+        shift = train.mean(axis=1, keepdims=True)
+        left = np.square(validation - shift).sum()
+        if left < (1 - self.min_saving) * np.square(validation).sum():
+            yield layer.correction(_by_output_channel(layer, shift))
 
 
-def measure_corrections(
-    trials: RecipeTrials,
-    units: Sequence[NodeQuantConfig],
-    recipe: Recipe,
-    least: Mapping[str, float],
-) -> dict[str, BiasCorrection]:
-    """For each unit that can take one, the correction for the formats that it has.
-
-    `least` gives the share of the node's squared error that a correction must remove to be kept.
-    """
-    bare, sessions = replace(recipe, bias_corrections={}), trials.runner.sessions
-    statistics, batches = {}, thinned(trials.calib, _MOST_BATCHES).firsts
-    for unit in units:
-        trials.check()
-        head = trials.units[unit.name].head
-        if (layout := weight_layout(head)) is None or 1 not in unit.weights:
-            continue
-        summed = name_of((foldable_norm(head) or head).outputs[0])
-        product = replace(unit, tensor=summed, outputs=[])
-        part = sessions.extract([product], [summed])
-        session = sessions.quantize(part, [product], bare, trials.simulator.weights)
-        statistics[unit.name] = ChannelErrors(
-            summed, session, layout.activation_axis, batches=batches
-        )
-    gathered = trials.gather(statistics.values(), "Measuring biases")
-    formats, found = {unit.name: unit.formats for unit in units}, {}
-    for name, statistic in statistics.items():
-        if (sums := gathered[statistic].finite) is not None and sums[0]:
-            count, squared, means = sums[0], sums[1], sums[2:] / sums[0]
-            if count * (means @ means) >= least.get(name, 0) * squared:
-                shift = [float(f"{mean:.{_DIGITS}g}") for mean in means]
-                found[name] = BiasCorrection(*formats[name], shift)
-    return found
-
-
-def _apply(name: str, correction: BiasCorrection, recipe: Recipe) -> Recipe:
-    return replace(recipe, bias_corrections=recipe.bias_corrections | {name: correction})
+def _by_output_channel(layer: Layer, shift: Array) -> Array:
+    """From the mean error in each column of the layer's matrices."""
+    if not is_op(layer.node, "ConvTranspose"):
+        return shift * layer.node.attributes.get_float("alpha", 1.0)
+    # Each tap of the kernel has a column, and a stride spreads the taps over as many outputs.
+    spread = np.prod(layer.node.attributes.get_ints("strides") or 1)
+    return np.asarray(shift.reshape(layer.layout.outputs, -1).sum(axis=1) / spread)

@@ -1,76 +1,68 @@
 """Clipping: giving up a tensor's rarest values for finer steps in the rest.
 
-1. From each tensor's histogram, take the range that each calibrator would choose.
-2. Try those that differ enough on the nodes that read the tensor, and keep the best.
+1. From each tensor's histogram on the training samples, take the range of least squared error.
+2. Propose it if it also lowers the squared error of the validation samples.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
-from qanalyze.algorithms.trials import Proposal, RecipeTrials
-from qanalyze.calibration.ranges import TensorHistogram, TensorRange
-from qanalyze.quant.calibrators import calibrated_range
-from qanalyze.quant.plan import NodeQuantConfig, QuantPlan
+from qanalyze.algorithms.layers import WIDEST_REPAIRED
+from qanalyze.algorithms.state import ModelState
+from qanalyze.algorithms.step import Proposal, Step
+from qanalyze.calibration.calibration import Statistic
+from qanalyze.calibration.ranges import TensorHistogram
+from qanalyze.quant.calibrators import choose_range, squared_errors
+from qanalyze.quant.plan import QuantPlan
 from qanalyze.recipes.formats import Format
-from qanalyze.recipes.recipe import CALIBRATORS, Range, Recipe
-from qanalyze.results.tune import Change
+from qanalyze.recipes.recipe import Range
+from qanalyze.results.steps import Action
 
-_MINOR = 4
-"""A tensor whose nodes have less than this many times the negligible noise is left alone."""
-_ALIKE = 0.08
-"""Ranges whose ends differ by less than this share of the width need no separate trial."""
+_FAR_OUTSIDE = 4
+"""Outliers make a range at least this many times as wide."""
 
 
-def propose_clipping(trials: RecipeTrials, recipe: Recipe, plan: QuantPlan) -> Iterator[Proposal]:
-    """The ranges that lower their tensors' noise at the output."""
-    threshold, units = trials.noise_threshold(recipe, plan), trials.reaching_units(plan)
-    alone = trials.each_alone(units, recipe, "Quantizing each node alone")
-    users: dict[str, list[NodeQuantConfig]] = {}
-    for unit in units:
-        for source in dict.fromkeys(q.source for q in unit.quantizers if q.format.needs_range):
-            users.setdefault(source, []).append(unit)
-    before = {source: sum(alone[unit.name] for unit in users[source]) for source in users}
-    users = {source: users[source] for source in users if before[source] > _MINOR * threshold.least}
-    sums = trials.gather([*map(TensorHistogram, users), *map(TensorRange, users)], "Calibrating")
-    tried = {source: [recipe.ranges[source]] for source in users}
-    harmful: dict[str, list[Range]] = {source: [] for source in users}
-    best: dict[str, tuple[float, str, Range]] = {}
-    for calibrator in CALIBRATORS:
-        ranges: dict[tuple[str, str], tuple[NodeQuantConfig, Recipe]] = {}
-        for source, readers in users.items():
-            histogram, format = sums[TensorHistogram(source)], _narrowest(readers, source)
-            chosen = calibrated_range(histogram, format, calibrator, recipe.percentile)
-            hopeless = any(_within(chosen, other) for other in harmful[source])
-            if not hopeless and not any(_alike(chosen, other) for other in tried[source]):
-                tried[source].append(chosen)
-                ranges |= {(source, u.name): (u, _apply(source, chosen, recipe)) for u in readers}
-        noises = trials.alone(ranges, f"Trying {calibrator} ranges")
-        for source in dict.fromkeys(source for source, _ in ranges):
-            noise = sum(noises[source, unit.name] for unit in users[source])
-            if noise > before[source] and _within(tried[source][-1], recipe.ranges[source]):
-                harmful[source].append(tried[source][-1])  # clipping more would be worse still
-            if source not in best or noise < best[source][0]:
-                best[source] = noise, calibrator, tried[source][-1]
-    for source, (noise, calibrator, chosen) in best.items():
-        if (gain := threshold.gain(before[source], noise)) is not None:
-            change = Change(name=source, action="calibrate", detail=calibrator, gain=gain)
-            yield Proposal(change, partial(_apply, source, chosen))
+@dataclass(frozen=True, kw_only=True)
+class Clipping(Step):
+    """Narrows the ranges of activations."""
+
+    name: ClassVar[str] = "clipping"
+    action: ClassVar[Action] = "calibrate"
+
+    min_gain: float = 0.7
+    """Other data may exceed a narrow range, so a small gain is not worth the risk."""
+    min_saving: float = 0.1
+    """The share of a tensor's squared error that a new range must remove."""
+    outliers: bool = False
+    """Instead, cut off rare values that lie far outside all the others. That raises the tensor's
+    own error, and helps only if the model ignores them, as after a Tanh."""
+
+    def statistics(self, state: ModelState) -> Iterable[Statistic[Any]]:
+        return map(TensorHistogram, _clippable(state.plan))
+
+    def propose(self, state: ModelState) -> Proposal:
+        recipe, parts, ranges = state.recipe, state.gather(self.statistics(state)), {}
+        calibrator = "percentile" if self.outliers else "mse"
+        for name, format in _clippable(state.plan).items():
+            train, validation = (part[TensorHistogram(name)] for part in parts)
+            if train.total == train.zeros or validation.total == validation.zeros:
+                continue
+            old = recipe.ranges[name]
+            low, high = old.bounds(format)
+            new = choose_range(train, format, calibrator)
+            before, after = squared_errors(validation, format, [(low, high), new])
+            is_far = high - low > _FAR_OUTSIDE * (new[1] - new[0])
+            if is_far if self.outliers else after < (1 - self.min_saving) * before:
+                ranges[name] = Range(*new, format.bits, old.seen or (old.low, old.high))
+        return Proposal(replace(recipe, ranges=recipe.ranges | ranges), list(ranges), calibrator)
 
 
-def _narrowest(units: Sequence[NodeQuantConfig], source: str) -> Format:
-    formats = (q.format for unit in units for q in unit.quantizers if q.source == source)
-    return min((format for format in formats if format.needs_range), key=lambda format: format.bits)
-
-
-def _within(one: Range, other: Range) -> bool:
-    return other.low <= one.low and one.high <= other.high
-
-
-def _alike(one: Range, other: Range) -> bool:
-    apart = abs(one.low - other.low) + abs(one.high - other.high)
-    return apart <= _ALIKE * (other.high - other.low)
-
-
-def _apply(source: str, bounds: Range, recipe: Recipe) -> Recipe:
-    return replace(recipe, ranges=recipe.ranges | {source: bounds})
+def _clippable(plan: QuantPlan) -> dict[str, Format]:
+    """Each range, with the narrowest of the formats that use it."""
+    quantizers = sorted(plan.quantizers, key=lambda quantizer: -quantizer.format.bits)
+    return {
+        q.source: q.format
+        for q in quantizers
+        if q.format.is_static_int and q.format.bits <= WIDEST_REPAIRED and not q.fixed
+    }

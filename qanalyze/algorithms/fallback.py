@@ -1,176 +1,262 @@
-"""Leaving integers out where they cost much accuracy and gain little time.
+"""Leaving 8-bit activations out where they cost much accuracy and gain little time.
 
 A node that falls back keeps its integer weight, which is decoded at load, and computes in float.
 On a target without floats, it gets 16-bit activations.
 
-1. Measure the noise that each node's activation quantizers cause at the output.
-2. Estimate the time that integers save: most of the multiplying, less the cost of entering and
-   leaving them. Convolutions that hand integers to each other are weighed together too.
-3. Take out what gains no time. Then take out what gains least for its noise: while the price stays
-   small, or for as long as the model would be broken.
+The times come from the target's `speed`. Convolutions that hand integers to each other are weighed
+together too.
 
-The times come from a rule, never from a clock, so every machine gives the same model.
+- `FreeFallback` takes out the nodes whose integers gain no time.
+- `Fallback` measures at the model's output the noise that each other node's activation quantizers
+  cause. It takes out what gains least time for its noise: while the price stays small, or for as
+  long as the model would be broken.
+- `FullFallback` takes out every node of a model that is still broken.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
-from qanalyze.algorithms.trials import RecipeTrials
-from qanalyze.graph.operators import operator
-from qanalyze.graph.traverse import name_of
-from qanalyze.quant.plan import NodeQuantConfig, QuantPlan
-from qanalyze.recipes.recipe import Recipe
+from qanalyze.algorithms.rescaling import without_rescaling
+from qanalyze.algorithms.state import ModelState
+from qanalyze.algorithms.step import Proposal, Step
+from qanalyze.algorithms.trials import QUICK_SCREEN_WORK, RecipeTrials
+from qanalyze.data.split import at_most
+from qanalyze.errors import listing
+from qanalyze.greedy import Upgrade, best_upgrades
+from qanalyze.quant.plan import NodeQuantConfig
+from qanalyze.recipes.formats import FLOAT, Format
+from qanalyze.recipes.recipe import Override
+from qanalyze.results.steps import Action
 
-GOOD_ENOUGH = 25.0
-"""In dB. From here on, nothing falls back."""
-_RESCUED = 13.0
-_SAVED, _SAVED_IN_DEPTHWISE = 0.65, 0.0
-"""The share of a product's time."""
-_CROSSING = {"Conv": 40, "other": 6}
-"""To quantize or dequantize a value, in multiply-accumulates. A convolution changes layout too."""
-_READING = 10
-"""What a weight's value saves by being a byte. It counts where each is used only once."""
-_MOST_SLOWDOWN, _DECIBELS_FOR_TIME = 0.02, 50
-_LEAST_RESCUE = 0.02
+BROKEN_DB = 13.0
+"""Under this QSNR a model is barely usable, and is rescued whatever that costs in time."""
+_GOOD_ENOUGH_DB = 25.0
+_MOST_SINGLES, _MOST_SAMPLES = 20, 8
+
+
+_Prices = dict[frozenset[str], float]
+"""For some sets of nodes, the time that falling back adds."""
 
 
 @dataclass(frozen=True)
 class _Option:
+    """Some nodes that may fall back together."""
+
     nodes: frozenset[str]
     removes: frozenset[str]
-    """Whose noise goes."""
+    """The nodes or the tensors whose noise goes."""
     times: Mapping[Hashable, float]
-    """What falling back adds, by the parts that several options may share."""
+    """The time that falling back adds, by the parts that several options may share."""
 
 
-def choose_fallback(
-    trials: RecipeTrials, recipe: Recipe, plan: QuantPlan, noise: float
-) -> set[str]:
-    """The nodes that should fall back. `noise` is the whole model's."""
-    recipe = replace(recipe, bias_corrections={})
-    if recipe.placement != "fused":
-        return _by_tensor(trials, recipe, plan, noise)
-    units = [unit for unit in plan.units if unit.quantizers]
-    gains = {frozenset(u.name for u in r): _gain(trials, r, -1) for r in _regions(trials, units)}
-    chosen = {name for nodes, gain in gains.items() if gain <= 0 for name in nodes}
-    options = [_Option(nodes, nodes, {nodes: gain}) for nodes, gain in gains.items() if gain > 0]
-    for unit in (u for u in units if u.weights and u.name not in chosen):
-        if (alone := frozenset([unit.name])) not in gains:
-            options.append(_Option(alone, alone, {alone: _gain(trials, [unit], 1)}))
-    if options:
-        bare = [replace(u, weights={}) for u in trials.reaching_units(plan) if u.quantizers]
-        noises = _within(trials.each_alone(bare, recipe, "Weighing each node"), noise)
-        noise -= sum(noises.pop(name, 0) for name in chosen)
-        chosen |= _worth_it(options, noises, noise, trials.work - sum(gains.values()))
-    return chosen
+@dataclass(frozen=True, kw_only=True)
+class FreeFallback(Step):
+    """Gives float activations to the nodes that are no faster in integers."""
+
+    name: ClassVar[str] = "free-fallback"
+    action: ClassVar[Action] = "raise"
+
+    min_gain: float = 0.2
+    below: float = _GOOD_ENOUGH_DB
+    """The step runs for a model with fewer dB than this."""
+
+    def propose(self, state: ModelState) -> Proposal | None:
+        if state.recipe.placement != "fused" or not state.is_below(self.below):
+            return None
+        slower = (nodes for nodes, saved in _region_savings(state).items() if saved <= 0)
+        return _falling_back(state, {name for nodes in slower for name in nodes})
 
 
-def _by_tensor(trials: RecipeTrials, recipe: Recipe, plan: QuantPlan, noise: float) -> set[str]:
-    """For a device. A grid's noise goes only if all the nodes that have it fall back."""
-    holders: dict[str, list[NodeQuantConfig]] = defaultdict(list)
-    for unit in (unit for unit in plan.units if trials.runner.reaches(unit.name)):
-        for source in dict.fromkeys(quantizer.source for quantizer in unit.quantizers):
-            holders[source].append(unit)
+@dataclass(frozen=True, kw_only=True)
+class Fallback(Step):
+    """Gives some nodes float or 16-bit activations."""
 
-    def only(unit: NodeQuantConfig, source: str) -> NodeQuantConfig:
-        inputs = {index: q for index, q in unit.inputs.items() if q.source == source}
-        outputs = [quantizer for quantizer in unit.outputs if quantizer.source == source]
-        return replace(unit, inputs=inputs, outputs=outputs, weights={}, operands={})
+    name: ClassVar[str] = "fallback"
+    action: ClassVar[Action] = "raise"
 
-    alone = {source: (only(units[0], source), recipe) for source, units in holders.items()}
-    noises, costs = _within(trials.alone(alone, "Weighing each tensor"), noise), trials.costs
-    times = {
-        u.name: costs.macs[u.name] + _CROSSING["other"] * costs.elements[u.name] + 1
-        for u in plan.units
-    }
-    options = [
-        _Option(
-            frozenset(unit.name for unit in units),
-            frozenset([source]),
-            {unit.name: times[unit.name] for unit in units},
-        )
-        for source, units in holders.items()
-    ]
-    return _worth_it(options, noises, noise, sum(times.values()))
+    min_gain: float = 0.2
+    below: float = _GOOD_ENOUGH_DB
+    """The step runs for a model with fewer dB than this."""
+    enough: float = _GOOD_ENOUGH_DB
+    """No more nodes fall back once the model is expected to have these dB."""
+    max_slowdown: float = 0.02
+    """The share of its time that a model may lose, unless it is broken."""
+    decibels_for_time: float = 50.0
+    """The dB that doubling the time would have to gain. A hundredth of it must gain 0.5 dB."""
+    min_rescue: float = 0.02
+    """The share of a broken model's noise that a node must cause to be worth any price."""
+
+    def propose(self, state: ModelState) -> Proposal | None:
+        if not state.is_below(self.below):
+            return None
+        is_fused = state.recipe.placement == "fused"
+        return _falling_back(state, self._by_node(state) if is_fused else self._by_tensor(state))
+
+    def _by_node(self, state: ModelState) -> set[str]:
+        costs, savings = state.costs, _region_savings(state)
+        prices = {nodes: max(saved, 1) for nodes, saved in savings.items()}
+        for unit in (unit for unit in state.plan.units if unit.quantizers and unit.weights):
+            # A node that leaves the middle of a region adds conversions around itself.
+            alone = costs.integer_saving(unit) + costs.conversion_time([unit])
+            prices.setdefault(frozenset([unit.name]), alone)
+        time = costs.work - sum(savings.values())
+        if not state.is_below(BROKEN_DB):
+            prices = {n: price for n, price in prices.items() if price <= self.max_slowdown * time}
+        if not (names := {name for nodes in prices for name in nodes}):
+            return set()
+        trials, recipe = _trials(state, len(names)), replace(state.recipe, bias_corrections={})
+        units = (u for u in trials.reaching_units(state.plan) if u.name in names and u.quantizers)
+        bare = [replace(unit, weights={}) for unit in units]
+        if len(bare) > _MOST_SINGLES and not state.is_below(BROKEN_DB):
+            # Neighbours are first measured together. Most stretches hold no node that would pay.
+            size = math.isqrt(len(bare))
+            stretches = [bare[at : at + size] for at in range(0, len(bare), size)]
+            variants = dict(enumerate(trials.runner.variant(part, recipe) for part in stretches))
+            found = trials.screen(variants, "Weighing stretches of nodes")
+            bare = []
+            for at, stretch in enumerate(stretches):
+                members = {unit.name for unit in stretch}
+                price = min(price for nodes, price in prices.items() if nodes & members)
+                if self._pays(found[at] / (sum(found.values()) or 1), price / time):
+                    bare += stretch
+        noises = _within(trials.each_alone(bare, recipe, "Weighing each node"), state)
+        options = [_Option(nodes, nodes, {nodes: price}) for nodes, price in prices.items()]
+        return self._worth_it(options, noises, state.evaluation.noise, time)
+
+    def _pays(self, noise: float, time: float) -> bool:
+        """Whether removing this share of the noise is worth this share of the time."""
+        return -10 * math.log10(max(1 - noise, 0.01)) >= self.decibels_for_time * time
+
+    def _by_tensor(self, state: ModelState) -> set[str]:
+        """For a device. A quantizer's noise goes only if all the nodes that have it fall back."""
+        trials = _trials(state, len(state.plan.units))
+        holders: dict[str, list[NodeQuantConfig]] = defaultdict(list)
+        for unit in (unit for unit in state.plan.units if trials.runner.reaches(unit.name)):
+            for source in dict.fromkeys(quantizer.source for quantizer in unit.quantizers):
+                holders[source].append(unit)
+
+        def only(unit: NodeQuantConfig, source: str) -> NodeQuantConfig:
+            inputs = {index: q for index, q in unit.inputs.items() if q.source == source}
+            outputs = [quantizer for quantizer in unit.outputs if quantizer.source == source]
+            return replace(unit, inputs=inputs, outputs=outputs, weights={}, operands={})
+
+        recipe = replace(state.recipe, bias_corrections={})
+        alone = {source: (only(units[0], source), recipe) for source, units in holders.items()}
+        noises = _within(trials.alone(alone, "Weighing each tensor"), state)
+        times = {unit.name: state.costs.time(unit.name) + 1 for unit in state.plan.units}
+        options = [
+            _Option(
+                frozenset(unit.name for unit in units),
+                frozenset([source]),
+                {unit.name: times[unit.name] for unit in units},
+            )
+            for source, units in holders.items()
+        ]
+        return self._worth_it(options, noises, state.evaluation.noise, sum(times.values()))
+
+    def _worth_it(
+        self, options: Sequence[_Option], noises: dict[str, float], noise: float, time: float
+    ) -> set[str]:
+        """`noises` has each cause's part of `noise`, and `time` is the whole model's."""
+        chosen: set[str] = set()
+        paid: set[Hashable] = set()
+        room = self.max_slowdown * time
+
+        def is_rescue(saved: float) -> bool:
+            return noise > 10 ** (-BROKEN_DB / 10) and saved >= self.min_rescue * noise
+
+        def offers(option: _Option) -> Iterator[Upgrade[_Option]]:
+            saved = sum(noises.get(name, 0) for name in option.removes)
+            added = sum(price for part, price in option.times.items() if part not in paid) or 1.0
+            if is_rescue(saved) or added <= room:
+                yield Upgrade(option, saved, added)
+
+        for upgrade in best_upgrades(options, offers):
+            if noise <= 10 ** (-self.enough / 10):
+                break
+            if not (
+                self._pays(upgrade.gain / noise, upgrade.price / time) or is_rescue(upgrade.gain)
+            ):
+                break
+            noise, room = max(noise - upgrade.gain, 0.01 * noise), room - upgrade.price
+            noises = {name: x for name, x in noises.items() if name not in upgrade.choice.removes}
+            chosen |= upgrade.choice.nodes
+            paid |= upgrade.choice.times.keys()
+        return chosen
 
 
-def _within(noises: dict[str, float], total: float) -> dict[str, float]:
+@dataclass(frozen=True, kw_only=True)
+class FullFallback(Step):
+    """The last resort for a broken model: every node gets float or 16-bit activations."""
+
+    name: ClassVar[str] = "full-fallback"
+    action: ClassVar[Action] = "raise"
+
+    min_gain: float = 0.2
+
+    def propose(self, state: ModelState) -> Proposal | None:
+        every = {unit.name for unit in state.plan.units}
+        return _falling_back(state, every) if state.is_below(BROKEN_DB) else None
+
+
+def _falling_back(state: ModelState, chosen: set[str]) -> Proposal:
+    recipe, wide = state.recipe, _wide_format(state)
+    narrow = (u for u in state.plan.units if any(q.format != wide for q in u.quantizers))
+    # Between float layers, the fused placement leaves the other nodes in float unasked.
+    named = (unit.name for unit in narrow if unit.weights or recipe.placement != "fused")
+    names = [name for name in named if name in chosen]
+    if wide == FLOAT and not (recipe.weight_scales or recipe.bias_corrections):
+        recipe = without_rescaling(state.context.nested, recipe, names)
+    overrides = dict.fromkeys(names, Override(activations=wide)) | recipe.node_overrides
+    raised = [name for name, override in overrides.items() if override.activations == wide]
+    note = (
+        "Where 8-bit activations would cost much accuracy and gain little time, they are "
+        f"{wide.label}: {listing(raised, 2)}. --plain makes no such exception."
+    )
+    changed = replace(recipe, node_overrides=overrides)
+    return Proposal(changed, names, f"{wide.label} activations", note)
+
+
+def _wide_format(state: ModelState) -> Format:
+    recipe = state.recipe
+    is_float = recipe.rules.fallback == "float"
+    return FLOAT if is_float else replace(recipe.default.activations, bits=16)
+
+
+def _trials(state: ModelState, nodes: int) -> RecipeTrials:
+    """On as many of the validation samples as can be afforded for so many nodes."""
+    affordable = math.ceil(2 * QUICK_SCREEN_WORK / (state.costs.work * nodes + 1))
+    most = min(affordable, _MOST_SAMPLES if nodes < 24 else 2)
+    return state.trials(at_most(state.samples.validation, most))
+
+
+def _within(noises: dict[str, float], state: ModelState) -> dict[str, float]:
     """Scaled so that they add up to no more than the whole model's."""
-    scale = min(total / (sum(noises.values()) or 1), 1)
+    scale = min(state.evaluation.noise / (sum(noises.values()) or 1), 1)
     return {name: scale * noise for name, noise in noises.items()}
 
 
-def _worth_it(
-    options: Sequence[_Option], noises: dict[str, float], noise: float, time: float
-) -> set[str]:
-    chosen: set[str] = set()
-    paid: set[Hashable] = set()
-    room = _MOST_SLOWDOWN * time
-
-    def saved(option: _Option) -> float:
-        return sum(noises.get(name, 0) for name in option.removes)
-
-    def added(option: _Option) -> float:
-        return sum(price for part, price in option.times.items() if part not in paid) or 1.0
-
-    while noise > 10 ** (-GOOD_ENOUGH / 10):
-        broken = noise > 10 ** (-_RESCUED / 10)
-        least = _LEAST_RESCUE * noise
-        open_options = [
-            o
-            for o in options
-            if (broken and saved(o) >= least) or (saved(o) > 0 and added(o) <= room)
-        ]
-        if not open_options:
-            break
-        best = max(open_options, key=lambda option: saved(option) / added(option))
-        share = min(saved(best) / noise, 0.99)
-        pays = -10 * math.log10(1 - share) >= _DECIBELS_FOR_TIME * added(best) / time
-        if not (pays or (broken and share >= _LEAST_RESCUE)):
-            break
-        noise, room = noise * (1 - share), room - added(best)
-        noises = {name: kept for name, kept in noises.items() if name not in best.removes}
-        chosen |= best.nodes
-        paid |= best.times.keys()
-    return chosen
+def _region_savings(state: ModelState) -> _Prices:
+    """The time that integers save in each region, after the conversions at its edge."""
+    costs = state.costs
+    return {
+        frozenset(unit.name for unit in region): sum(map(costs.integer_saving, region))
+        - costs.conversion_time(region)
+        for region in _regions([unit for unit in state.plan.units if unit.quantizers])
+    }
 
 
-def _regions(
-    trials: RecipeTrials, units: Sequence[NodeQuantConfig]
-) -> Iterator[list[NodeQuantConfig]]:
+def _regions(units: Sequence[NodeQuantConfig]) -> Iterator[list[NodeQuantConfig]]:
     """The sets of nodes that pass integers to each other."""
     found: dict[str, list[NodeQuantConfig]] = {}
     giver: dict[str, str] = {}
     for unit in units:
-        ahead = {
-            id(found[giver[q.source]]): found[giver[q.source]]
-            for q in unit.inputs.values()
-            if q.source in giver
-        }
-        region = [*(member for part in ahead.values() for member in part), unit]
+        sources = (found[giver[q.source]] for q in unit.inputs.values() if q.source in giver)
+        upstream = {id(region): region for region in sources}
+        region = [*(member for part in upstream.values() for member in part), unit]
         found |= dict.fromkeys((member.name for member in region), region)
         giver |= dict.fromkeys((quantizer.source for quantizer in unit.outputs), unit.name)
     yield from {id(region): region for region in found.values()}.values()
-
-
-def _gain(trials: RecipeTrials, region: Sequence[NodeQuantConfig], crossings: int) -> float:
-    """The time that integers save in these nodes, plus `crossings` times that of their edge."""
-    costs, names = trials.costs, {unit.name for unit in region}
-    made = {quantizer.source for unit in region for quantizer in unit.outputs}
-    gain, edge = 0.0, {}
-    for unit in region:
-        head = trials.units[unit.name].head
-        depthwise = head.attributes.get_int("group", 1) > 1 and unit.op == "Conv"
-        gain += costs.macs[unit.name] * (_SAVED_IN_DEPTHWISE if depthwise else _SAVED)
-        gain += _READING * sum(costs.weight_values(unit.name, index) for index in unit.weights)
-        price = _CROSSING["other" if unit.op in ("MatMul", "Gemm") else "Conv"]
-        for index, quantizer in unit.inputs.items():
-            if quantizer.source not in made:
-                edge[quantizer.source] = price * costs.input_elements[unit.name, index]
-        for value in trials.units[unit.name].outputs if unit.outputs else ():
-            readers = (n for n in value.consumers() if not operator(n).keeps_scale)
-            if value.is_graph_output() or not names.issuperset(map(name_of, readers)):
-                edge[name_of(value)] = price * costs.elements[unit.name]
-    return gain + crossings * sum(edge.values())

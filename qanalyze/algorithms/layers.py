@@ -1,15 +1,11 @@
-"""The quantized products of a model, and the two parts of the data that choices are made on."""
+"""The layers of a model: its MatMul, Gemm, Conv and ConvTranspose nodes with integer weights."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from qanalyze.calibration.calibration import Calibration, Statistic
-from qanalyze.calibration.ranges import TensorRange
-from qanalyze.data import Dataset
 from qanalyze.graph.traverse import all_nodes, name_of
 from qanalyze.graph.weight_layout import WeightLayout
 from qanalyze.graph.weights import float_constant
@@ -17,16 +13,19 @@ from qanalyze.memory import note_read
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.adjust import scalable_layout
 from qanalyze.quant.plan import NodeQuantConfig, QuantPlan
+from qanalyze.quant.rewrite import activation_grid
 from qanalyze.quant.simulate import Simulator
-from qanalyze.rewrite.fusion import fold_norms
+from qanalyze.quant.weights import WeightUse, weight_codes, weight_grid, weight_use
+from qanalyze.recipes.recipe import BiasShift, Recipe
 
 WIDEST_REPAIRED = 12
-"""Wider integers have no error worth the time."""
+"""Integers of more bits than this have no error that is worth a step's time."""
+_DIGITS = 5
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """A Conv, ConvTranspose, Gemm or MatMul with an integer weight."""
+    """One layer, with the formats that it is quantized in."""
 
     config: NodeQuantConfig
     node: ir.Node
@@ -47,56 +46,58 @@ class Layer:
         """The tensor that it multiplies."""
         return name_of(self.node.inputs[0])
 
+    @property
+    def bits(self) -> int:
+        """The width of the narrower of its weight and its input."""
+        return min(format.bits for format in self.config.formats)
 
-def find_layers(simulator: Simulator, plan: QuantPlan) -> list[Layer]:
-    """Those of a plan."""
-    folded = simulator.model.clone()
-    fold_norms(folded, {unit.name for unit in plan.units if unit.weights})
-    weights = {name_of(node): node for node in all_nodes(folded.graph)}
+    @property
+    def use(self) -> WeightUse:
+        """The layout of its weight's scales."""
+        format = self.config.weights[1]
+        return weight_use(self.node, 1, self.weight.shape, format, paired=self.config.paired)
+
+    def matrices(self, weight: Array) -> Array:
+        """An array of its weight's size as [groups, inputs, outputs], without a copy."""
+        return self.layout.matrices(weight.reshape(self.weight.shape))
+
+    def quantized_weight(self, recipe: Recipe) -> Array:
+        """The values that its weight has under `recipe`."""
+        given, use = self.config.scales_in(recipe), self.use
+        grid = weight_grid(self.weight, use, given)
+        return grid.decode(weight_codes(self.weight, use, grid, given)).reshape(self.weight.shape)
+
+    def rounded_input(self, values: Array, recipe: Recipe) -> Array:
+        """Values of its input, as its own quantizer hands them on if that has a fixed range."""
+        quantizer = self.config.inputs.get(0)
+        if quantizer is None or not quantizer.format.needs_range:
+            return values
+        return activation_grid(quantizer, recipe).round_trip(values)
+
+    def correction(self, shift: Array) -> BiasShift:
+        """What a recipe needs to add `shift` to its output channels."""
+        return BiasShift(*self.config.formats, few_digits(shift))
+
+
+def few_digits(values: Array) -> list[float]:
+    """Numbers for a recipe, which is stored as text."""
+    return [float(f"{value:.{_DIGITS}g}") for value in values.ravel().tolist()]
+
+
+def find_layers(simulator: Simulator, plan: QuantPlan) -> Iterable[Layer]:
+    """Those of a plan, apart from the nodes that share a weight but not its format."""
     heads = {unit.name: unit.head for unit in simulator.placement.units}
-    sharing, layers = simulator.placement.sharing, []
-    configs = {u.name: u for u in (*plan.units, *plan.unmeasured) if u.weights}
+    configs = {unit.name: unit for unit in (*plan.units, *plan.unmeasured) if unit.weights}
+    folded = {name_of(node): node for node in all_nodes(simulator.folded(plan).graph)}
     for config in (unit for unit in plan.units if 1 in unit.weights):
-        others = [
-            configs[n] for n in sharing.group(config.name) if n in configs and n != config.name
-        ]
+        group = simulator.placement.sharing.group(config.name)
+        others = [configs[name] for name in group if name in configs and name != config.name]
         layout = scalable_layout(heads[config.name])
         is_alone = all(o.twin == config.name and o.weights == config.weights for o in others)
-        if layout is not None and config.weights[1].type == "int" and is_alone:
-            weight = np.asarray(float_constant(weights[config.name].inputs[1]), np.float32)
-            note_read(weight.nbytes)
-            twins = [heads[other.name] for other in others if other.name in heads]
-            if np.isfinite([weight.min(), weight.max()]).all():
-                layers.append(
-                    Layer(config, heads[config.name], layout, weight, twins, bool(others))
-                )
-    return layers
-
-
-@dataclass(frozen=True)
-class Samples:
-    """The calibration data: choices are made on one part, and kept if they help on the other."""
-
-    train: Dataset
-    validation: Dataset
-    is_whole: bool
-    """The two are all the samples that set ranges."""
-    check: Callable[[], None]
-    """May raise, to stop a pass."""
-
-    def gather(
-        self,
-        simulator: Simulator,
-        statistics: Iterable[Statistic[Any]],
-        label: str,
-        ranged: Iterable[str] = (),
-    ) -> list[dict[Statistic[Any], Any]]:
-        """The statistics of each part. The same pass gives the simulator the `ranged` tensors."""
-        ranges = [TensorRange(name) for name in ranged if self.is_whole]
-        wanted, padding = [*statistics, *ranges], simulator.padding
-        parts = [
-            Calibration(simulator.reference, d, padding) for d in (self.train, self.validation)
-        ]
-        found = [part.gather(wanted, label, self.check) for part in parts]
-        simulator.calibration.join(parts, ranges)
-        return found
+        if layout is None or config.weights[1].type != "int" or not is_alone:
+            continue
+        weight = np.asarray(float_constant(folded[config.name].inputs[1]), np.float32)
+        note_read(weight.nbytes)
+        twins = [heads[other.name] for other in others if other.name in heads]
+        if np.isfinite([weight.min(), weight.max()]).all():
+            yield Layer(config, heads[config.name], layout, weight, twins, bool(others))

@@ -1,60 +1,196 @@
-"""The table of repairs, and applying some of them to a recipe."""
+"""The runner of steps: it gathers their statistics, takes their proposals, and keeps what helps.
 
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, replace
+1. Set some calibration samples aside. They judge each proposal, and no step learns from them.
+2. Run the float model once, for the ranges and for the statistics of all the steps.
+3. Ask each step in turn for its proposal, and measure the whole model with it.
 
-from qanalyze.algorithms.bias_correction import propose_corrections
-from qanalyze.algorithms.clipping import propose_clipping
-from qanalyze.algorithms.equalization import propose_equalization
-from qanalyze.algorithms.smoothquant import propose_smoothing
-from qanalyze.algorithms.trials import Proposal, RecipeTrials, combinations, improves
-from qanalyze.data.split import thinned
-from qanalyze.errors import listing
-from qanalyze.evaluate.evaluator import Evaluator
-from qanalyze.quant.plan import QuantPlan
+Nothing depends on a clock, unless there is a deadline.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from threadpoolctl import threadpool_limits
+
+from qanalyze.algorithms.state import ModelState
+from qanalyze.algorithms.step import LayerStep, Proposal, Step
+from qanalyze.algorithms.sweep import Samples
+from qanalyze.algorithms.trials import Deadline, OutOfTimeError
+from qanalyze.calibration.ranges import Runs, TensorRange
+from qanalyze.data import Dataset
+from qanalyze.errors import OptionError
+from qanalyze.evaluate.cost import costs_of
+from qanalyze.evaluate.evaluation import gain
+from qanalyze.evaluate.objectives import Objective
+from qanalyze.memory import release_memory
+from qanalyze.progress import remarking
+from qanalyze.quant.plan import NodeQuantConfig
 from qanalyze.recipes.recipe import Recipe
-from qanalyze.results.tune import Action
+from qanalyze.results.steps import Change, StepRow
+from qanalyze.results.tune import Stop
 
-_MOST_SAMPLES = 512
-
-
-@dataclass(frozen=True)
-class Repair:
-    """An algorithm that changes a recipe at next to no cost in speed or size."""
-
-    action: Action
-    """What a result calls its changes."""
-    propose: Callable[[RecipeTrials, Recipe, QuantPlan], Iterable[Proposal]]
+_VALIDATION_WORK = 4e10
+"""Measuring one proposal should take about this many multiply-accumulates."""
+_LEAST_VALIDATED, _MOST_VALIDATED = 2, 16
+_LEAST_VALIDATED_SHARE = 1 / 8
 
 
-REPAIRS = {
-    "equalization": Repair("equalize", propose_equalization),
-    "smoothquant": Repair("smooth", propose_smoothing),
-    "clipping": Repair("calibrate", propose_clipping),
-    "bias-correction": Repair("correct", propose_corrections),
-}
-"""By the name that `--repair` takes, in the order in which they apply, and `tune` tries them."""
+class Pipeline:
+    """Improves one recipe. After an interruption, it holds the best recipe so far."""
+
+    def __init__(
+        self, objective: Objective, recipe: Recipe, calib: Dataset, deadline: Deadline | None = None
+    ) -> None:
+        self._objective, self._context = objective, objective.context
+        self._start, self._calib, self._deadline = recipe, calib, deadline or Deadline()
+        self._state: ModelState | None = None
+        self._refining: list[LayerStep] = []
+        self.rows: list[StepRow] = []
+        self.changes: list[Change] = []
+        self._notes: dict[str, str] = {}
+        """By the kind of change. A later step's note takes the place of an earlier one's."""
+        self.stopped: Stop | None = None
+
+    @property
+    def recipe(self) -> Recipe:
+        """The best recipe so far."""
+        return self._start if self._state is None else self._state.recipe
+
+    @property
+    def notes(self) -> list[str]:
+        """What to tell the user."""
+        return list(self._notes.values())
+
+    @property
+    def trained_on(self) -> Dataset | None:
+        """The samples that the steps have learned from, if any ran."""
+        return None if self._state is None else self._state.samples.train
+
+    def run(self, steps: Sequence[Step]) -> None:
+        """Take the steps in order."""
+        # With one thread for each product, the integers do not depend on the number of cores.
+        with threadpool_limits(1):
+            if self._state is None and steps:
+                steps = self._calibrate(steps)
+            for step in steps:
+                assert self._state is not None
+                with remarking(lambda: f" ({self.rows[-1].output_qsnr or 0:.1f} dB so far)"):
+                    self._take(step, self._state)
+
+    def run_until_stopped(self, steps: Sequence[Step]) -> None:
+        """`run`, but once the start is measured, the deadline or Ctrl-C only ends it early."""
+        try:
+            self.run(steps)
+        except OutOfTimeError:
+            self.stopped = "time limit"
+        except KeyboardInterrupt:
+            if self._state is None:
+                raise
+            self.stopped = "interrupted"
+
+    def refitted(self, recipe: Recipe, units: Iterable[NodeQuantConfig]) -> Recipe:
+        """`recipe` with the rounding and the biases worked out again for units in new formats."""
+        listed = list(units)
+        names = {unit.name for unit in listed}
+        ours = names - self._start.weight_scales.keys()
+        recipe = replace(
+            recipe,
+            weight_scales={n: s for n, s in recipe.weight_scales.items() if n not in ours},
+            bias_corrections={n: c for n, c in recipe.bias_corrections.items() if n not in names},
+        )
+        with threadpool_limits(1):
+            for step in self._refining if listed else ():
+                assert self._state is not None
+                recipe = step.refined(self._state, recipe, listed)[0]
+        return recipe
+
+    def _calibrate(self, steps: Sequence[Step]) -> Sequence[Step]:
+        """Make the first state, and give the steps for which there are enough samples."""
+        context, calib, recipe = self._context, self._calib, self._start
+        affordable = _VALIDATION_WORK / (costs_of(context, calib).work or 1)
+        wanted = max(affordable, _LEAST_VALIDATED_SHARE * calib.samples, _LEAST_VALIDATED)
+        parts = context.holdout.for_fitting(calib, round(min(wanted, _MOST_VALIDATED)))
+        if parts is None and (judged := [step for step in steps if step.min_gain > -math.inf]):
+            steps = [step for step in steps if step not in judged]
+            self._notes["samples"] = (
+                "There are too few samples to judge a repair on, so none was made. Pass 8 or more."
+            )
+        if not steps:
+            return steps
+        samples = Samples(calib, *(parts or (calib, calib)), Deadline())
+        state = ModelState.first(self._objective, recipe, samples)
+        needed = (q.tensor for q in state.plan.quantizers if q.format.needs_range)
+        ranges = [TensorRange(name) for name in needed if name not in recipe.ranges]
+        if statistics := [*ranges, *(s for step in steps for s in step.statistics(state))]:
+            # The same run gives the float outputs, which the objective and the verdict need later.
+            computed = state.simulator.reference.stage
+            outputs = [name for name in self._objective.tensors if name in computed]
+            context.reference.memo.watch(outputs, context.data)
+            state.gather([*statistics, *map(Runs, outputs)])
+        state = state.following(replace(recipe, seen=context.holdout.seen(recipe.seen, calib)))
+        self.rows.append(_row(state, None, None, 0, kept=True))
+        self._state = state
+        samples.deadline.at = self._deadline.at  # only now, as the start is always measured in full
+        return steps
+
+    def _take(self, step: Step, state: ModelState) -> None:
+        self._deadline.check()
+        proposal = step.propose(state)
+        if proposal is not None and not isinstance(proposal, Proposal):
+            raise OptionError(f"the step {step.name!r} must give a Proposal or None.")
+        if proposal is None or not proposal.changed:
+            self.rows.append(_row(state, state, step, 0, kept=False))
+            return
+        tried = state.following(proposal.recipe)
+        if self._refining and (moved := in_new_formats(state.plan.units, tried.plan.units)):
+            tried = tried.following(self.refitted(tried.recipe, moved))
+        self._deadline.check()
+        is_forced = step.min_gain == -math.inf
+        allowed = state.evaluation.noise / 10 ** (step.min_gain / 10) if not is_forced else math.inf
+        kept = tried.evaluation.noise < allowed
+        self.rows.append(_row(tried, state, step, len(proposal.changed), kept=kept))
+        if kept:
+            self._keep(step, proposal, tried)
+        if self._context.is_sizeable:
+            release_memory(collect=self._context.runtime.lean)
+
+    def _keep(self, step: Step, proposal: Proposal, state: ModelState) -> None:
+        self._state = state
+        adjusted = {name for adjustment in state.recipe.adjustments for name in adjustment.nodes}
+        self.changes = [
+            change
+            for change in self.changes
+            if change.action not in ("smooth", "equalize") or change.name in adjusted
+        ]
+        self.changes += [
+            Change(name=name, action=step.action, detail=proposal.detail)
+            for name in proposal.changed
+        ]
+        if proposal.note is not None:
+            self._notes[proposal.detail or step.name] = proposal.note
+        if isinstance(step, LayerStep):
+            self._refining.append(step)
 
 
-def apply_repairs(
-    evaluator: Evaluator, recipe: Recipe, names: Collection[str]
-) -> tuple[Recipe, list[str]]:
-    """`recipe` with each repair that improves the model on the calibration data, and notes."""
-    context, calib = evaluator.context, evaluator.context.fit
-    batches = max(1, _MOST_SAMPLES * len(calib) // calib.samples)
-    data = calib if batches >= len(calib) else thinned(calib, batches)
-    recipe = replace(recipe, seen=context.holdout.seen(recipe.seen, calib))
-    trials = RecipeTrials(evaluator, recipe, data, calib)
-    recipe, plan, best = trials.first_recipe, trials.first_plan, trials.first_evaluation
-    notes = []
-    for name in (name for name in REPAIRS if name in names):
-        note = f"--repair {name} did not help on the calibration data, so it changed nothing."
-        for changed, changes in combinations(REPAIRS[name].propose(trials, recipe, plan), recipe):
-            changed, changed_plan = trials.complete(changed)
-            if improves(best, evaluation := trials.measure(changed, changed_plan)):
-                note = f"--repair {name} changed {listing((change.name for change in changes), 2)}."
-                recipe, plan, best = changed, changed_plan, evaluation
-                break
-        trials.use(recipe)
-        notes.append(note)
-    return recipe, notes
+def in_new_formats(
+    before: Iterable[NodeQuantConfig], after: Iterable[NodeQuantConfig]
+) -> list[NodeQuantConfig]:
+    """The units of `after` whose weights or inputs are stored otherwise than they were."""
+    earlier = {unit.name: (unit.formats, unit.paired) for unit in before}
+    return [unit for unit in after if earlier.get(unit.name) != (unit.formats, unit.paired)]
+
+
+def _row(
+    state: ModelState, before: ModelState | None, step: Step | None, changes: int, *, kept: bool
+) -> StepRow:
+    evaluation, costs = state.evaluation, state.costs
+    return StepRow(
+        name="start" if step is None else step.name,
+        action="start" if step is None else step.action,
+        changes=changes,
+        kept=kept,
+        output_qsnr=evaluation.worst if evaluation.qsnr is None else evaluation.qsnr,
+        gain=gain(before.evaluation.worst, evaluation.worst) if before and changes else None,
+        cost=costs.share(costs.cost(state.plan)),
+    )

@@ -1,252 +1,259 @@
-"""Moving scale from a node's input channels into its weight: where it can be, and what helps.
+"""SmoothQuant (Xiao et al., 2023) and cross-layer equalization (Nagel et al., 2019).
 
-SmoothQuant and cross-layer equalization differ in the nodes that they serve and in their scales.
+Both divide each input channel of a layer by a scale, and multiply its weights by the same. That
+moves an activation's outliers into the weight. In equalization, the layer before does the dividing
+for free. In SmoothQuant a Mul does, or a normalisation if that feeds nothing else.
+
+1. Take each channel's largest activation a and its largest weight w from the training samples.
+2. Try scales a^α / w^β for a few pairs of powers, and those that make two weights' ranges equal.
+3. Work out the layer's error under each, from example vectors of the validation samples: the
+   activations' rounding error in each channel times the energy of the weights that it meets, plus
+   the weights' step² / 12 times the variance of the channels.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import onnx_ir as ir
 
-from qanalyze.algorithms.trials import Proposal, RecipeTrials, sharing_groups
-from qanalyze.calibration.ranges import ChannelMaxima
-from qanalyze.evaluate.variants import Variant
-from qanalyze.graph.operators import multiplies
+from qanalyze.algorithms.layers import WIDEST_REPAIRED, Layer, few_digits
+from qanalyze.algorithms.state import ModelState
+from qanalyze.algorithms.step import Proposal, Step
+from qanalyze.calibration.calibration import Statistic
+from qanalyze.calibration.ranges import ChannelSample
 from qanalyze.graph.traverse import all_nodes, name_of, values_by_name
-from qanalyze.graph.weight_layout import WeightLayout, weight_layout
-from qanalyze.graph.weights import float_constant
 from qanalyze.metrics.figures import Array
+from qanalyze.parallel import in_parallel
 from qanalyze.quant import adjust
-from qanalyze.quant.plan import NodeQuantConfig, QuantPlan
-from qanalyze.recipes.recipe import Adjustment, Range, Recipe
-from qanalyze.results.tune import Change
-from qanalyze.rewrite.fusion import fold_norms
+from qanalyze.quant.grid import Grid
+from qanalyze.recipes.recipe import Adjustment, Recipe
 
-_MINOR = 8
-"""A node with less than this many times the negligible noise gets only the first try."""
-_MAJOR = 20
-"""A node with more than this many may yet be raised, and then do better unsmoothed."""
-_WEIGHT_FLOOR, ACTIVATION_FLOOR = 0.01, 1.0
+_WEIGHT_FLOOR, _ACTIVATION_FLOOR = 0.01, 1.0
 """A channel counts as at least this share of the median one. A small activation channel is never
 scaled up, as it may be larger on other data."""
-_DIGITS = 5
-
-
-@dataclass(frozen=True)
-class ChannelPeaks:
-    """The largest magnitude in each of a node's input channels."""
-
-    activations: Array
-    weights: Array
-    ahead: Array | None
-    """In the weight of the layer that computes the channel, if that is quantized."""
-
-
-@dataclass(frozen=True)
-class Scaling:
-    """One way to choose the channels' scales."""
-
-    name: str
-    scales: Callable[[ChannelPeaks], Array | None]
-    uses_weights: bool = True
-    when: Literal["always", "noisy", "weights matter"] = "noisy"
-    """The nodes on which it is worth a trial. The first scaling is tried on all."""
+_PAIRED_STEP = 1.3
+"""How much wider a weight's step is where its pairs are bounded."""
 
 
 @dataclass(frozen=True)
 class _Site:
-    """A node that can be rescaled."""
+    """The layers that read one tensor, and so share its scales."""
 
-    node: ir.Node
-    path: Sequence[ir.Node]
-    """The nodes whose outputs would be divided."""
-    units: Sequence[NodeQuantConfig]
-    """The quantized ones among them, and last the node's own."""
-
-    @property
-    def sources(self) -> list[str]:
-        """The tensors whose ranges change."""
-        divided = {name_of(self.node.inputs[0]), *(name_of(n.outputs[0]) for n in self.path)}
-        sources = (q.source for unit in self.units for q in unit.quantizers if q.tensor in divided)
-        return list(dict.fromkeys([name_of(self.node.inputs[0]), *sources]))
+    layers: Sequence[Layer]
+    path: Sequence[str]
+    """The tensors that are divided with it, if a node upstream can do that for free."""
+    upstream: Layer | None
+    """That node, if its weight is quantized too."""
 
 
-def propose_rescaling(
-    trials: RecipeTrials, recipe: Recipe, plan: QuantPlan, kind: str, scalings: Sequence[Scaling]
-) -> Iterator[Proposal]:
-    """For each node that takes an adjustment of this kind, the scaling that helps it most."""
-    sites = {name_of(site.node): site for site in _sites(trials, recipe, plan, kind)}
-    sites = {n: s for n, s in sites.items() if n not in trials.simulator.placement.holder}
-    if not sites:
-        return
-    threshold = trials.noise_threshold(recipe, plan)
-    least, label = threshold.least, f"Trying to {kind}"
-    before = trials.screen({name: _variant(trials, s, recipe) for name, s in sites.items()}, label)
-    sites = {name: site for name, site in sites.items() if before[name] > 2 * least}
-    # Scales are judged on samples that did not set them, since only those can be clipped.
-    parts = _extremes(trials, sites.values())
-    sites = {n: s for n, s in sites.items() if all(part.keys() >= {*s.sources} for part in parts)}
-    peaks = {name: _peaks(trials, site, parts[0]) for name, site in sites.items()}
-    best: dict[str, tuple[float, Scaling]] = {}
+@dataclass(frozen=True, kw_only=True)
+class _Rescaling(Step):
+    action: ClassVar[Literal["smooth", "equalize"]]
 
-    def is_promising(name: str, scaling: Scaling) -> bool:
-        if name not in best or scaling.when == "always":
-            return True
-        noise, leader = best[name]
-        if scaling.when == "weights matter":
-            matter = leader.uses_weights or noise > before[name]
-            return matter and min(noise, before[name]) > _MINOR * least
-        return before[name] > _MINOR * least
+    min_gain: float = 0.7
+    """Other data may exceed a channel's new range, so a small gain is not worth the risk."""
+    powers: tuple[tuple[float, float], ...] = (
+        *((0.3, 0), (0.5, 0), (0.7, 0), (0.85, 0), (1, 0)),
+        *((0.5, 0.5), (0.65, 0.35), (0.8, 0.2)),
+    )
+    """The pairs α and β to try."""
+    headroom: float = 2.0
+    """A quiet channel may grow by this factor on other data before it is clipped."""
+    min_layer_gain: float = 0.3
+    """The dB that free scales must gain at their layer."""
+    min_layer_gain_with_mul: float = 1.0
+    """The same for scales that cost a Mul."""
+    quiet: float = 40.0
+    """A layer that has more dB than this is not worth a Mul."""
+    weight_noise: float = 0.5
+    """The share of the weights' noise that later steps will leave. It is 1 without GPTQ."""
 
-    for scaling in scalings:
-        variants = {
-            name: _variant(trials, site, recipe, adjustment, parts[0])
-            for name, site in sites.items()
-            if is_promising(name, scaling)
-            and (adjustment := _adjustment(site, scaling, peaks[name]))
+    def statistics(self, state: ModelState) -> Iterable[Statistic[Any]]:
+        quantized = {quantizer.tensor for quantizer in state.plan.quantizers}
+        for site in self._sites(state):
+            first = site.layers[0]
+            for name in dict.fromkeys([first.source, *filter(quantized.__contains__, site.path)]):
+                yield _channel_sample(state, first, name)
+
+    def propose(self, state: ModelState) -> Proposal | None:
+        train, validation = state.gather(self.statistics(state))
+
+        def choose(site: _Site, worker: int) -> Adjustment | None:
+            statistic = _channel_sample(state, site.layers[0], site.layers[0].source)
+            return self._best_scales(site, train[statistic].extremes, validation[statistic].rows)
+
+        sites = list(self._sites(state))
+        chosen = zip(sites, in_parallel(choose, sites, state.context.weight_workers), strict=True)
+        found = [(site, adjustment) for site, adjustment in chosen if adjustment is not None]
+        layers = (x for site, _ in found for x in (*site.layers, site.upstream) if x is not None)
+        recipe = _without_refinements(state.recipe, {layer.name for layer in layers})
+        gone = {name for site, _ in found for name in site.path}
+        recipe = replace(
+            recipe,
+            adjustments=[*recipe.adjustments, *(adjustment for _, adjustment in found)],
+            ranges={name: bounds for name, bounds in recipe.ranges.items() if name not in gone},
+        )
+        return Proposal(recipe, [adjustment.node for _, adjustment in found], "by its own error")
+
+    def _sites(self, state: ModelState) -> Iterator[_Site]:
+        placement, plan = state.simulator.placement, state.plan
+        nodes = {name_of(node): node for node in all_nodes(state.simulator.model.graph)}
+        layers = {
+            layer.name: layer
+            for layer in state.layers
+            # Rescaling a shared weight would store it twice.
+            if layer.bits <= WIDEST_REPAIRED
+            and not (layer.is_shared or layer.name in placement.holder)
         }
-        for name, noise in trials.screen(variants, f"{label}, {scaling.name}").items():
-            if name not in best or (noise, scaling.name) < (best[name][0], best[name][1].name):
-                best[name] = noise, scaling
-    if kind == "smooth":
-        major = (s.units[-1] for n, s in sites.items() if n in best and before[n] > _MAJOR * least)
-        bare = [replace(unit, inputs={}, outputs=[]) for unit in major if unit.inputs]
-        trials.unsmoothed = trials.each_alone(bare, recipe, "Quantizing each weight alone")
-    for name, (noise, scaling) in best.items():
-        if (gain := threshold.gain(before[name], noise)) is not None:
-            site = sites[name]
-            extremes = {n: np.max([part[n] for part in parts], axis=0) for n in site.sources}
-            if adjustment := _adjustment(site, scaling, _peaks(trials, site, extremes)):
-                change = Change(name=name, action=adjustment.kind, detail=scaling.name, gain=gain)
-                yield Proposal(change, partial(_apply, site, adjustment))
+        unit_of = {name_of(node): unit.name for unit in placement.units for node in unit.nodes}
+        unscalable = {unit.name for unit in plan.units if unit.weights} - layers.keys()
+        rounded = {quantizer.tensor for unit in plan.units for quantizer in unit.outputs}
+        judged = set(state.objective.tensors)
+        taken = {name for adjustment in state.recipe.adjustments for name in adjustment.nodes}
+        readers: dict[Any, list[Layer]] = defaultdict(list)
+        for layer in (layer for layer in layers.values() if layer.name not in taken):
+            if (quantizer := layer.config.inputs.get(0)) and quantizer.format.type == "int":
+                key = layer.source, layer.layout.activation_axis, nodes[layer.name].graph
+                readers[key].append(layer)
+        for group in readers.values():
+            first, *others = (nodes[layer.name] for layer in group)
+            path, quantizer = adjust.folding_path(first, others), group[0].config.inputs[0]
+            owner = unit_of.get(name_of(path[0]), "") if path else ""
+            divided = [name_of(node.outputs[0]) for node in path]
+            # A Mul after a quantizer would only have the same values rounded twice.
+            is_rounded = quantizer.source != quantizer.tensor or quantizer.tensor in rounded
+            is_barred = owner in unscalable or not judged.isdisjoint(divided)
+            if adjust.kind_of(path) == self.action and not is_barred and (path or not is_rounded):
+                yield _Site(group, divided, layers.get(owner))
+
+    def _best_scales(
+        self, site: _Site, extremes: Array | None, rows: Array | None
+    ) -> Adjustment | None:
+        if extremes is None or rows is None or not np.isfinite(rows).all():
+            return None
+        noise = _NoiseModel(site, extremes, rows, self.weight_noise)
+        before = noise(np.ones(rows.shape[1]))
+        if not site.path and before <= 10 ** (-self.quiet / 10):
+            return None
+        activations = _floored(extremes.max(axis=0), _ACTIVATION_FLOOR)
+        weights = _floored(noise.input_peaks)
+        options = [activations**alpha / weights**beta for alpha, beta in self.powers]
+        if noise.upstream_peaks is not None:
+            options.append(np.sqrt(noise.upstream_peaks / weights))
+        best = min((self._with_headroom(scales, activations) for scales in options), key=noise)
+        least = self.min_layer_gain if site.path else self.min_layer_gain_with_mul
+        if not noise(best) < before * 10 ** (-least / 10):
+            return None
+        first, *others = (layer.name for layer in site.layers)
+        return Adjustment(self.action, first, few_digits(best), others)
+
+    def _with_headroom(self, scales: Array, peaks: Array) -> Array:
+        """No channel is stretched so far that other data would clip it.
+
+        A quiet channel had room to spare. Fitted to its own peak, it would clip as soon as the
+        inputs differ a little from the samples, and so would every other.
+        """
+        needed = np.minimum(self.headroom * peaks, peaks.max())
+        scales = np.maximum(scales, needed / (peaks / scales)[needed == peaks.max()].max())
+        return np.asarray(np.clip(scales / np.median(scales), 1e-4, 1e4))  # safe in float16
 
 
-def _sites(trials: RecipeTrials, recipe: Recipe, plan: QuantPlan, kind: str) -> Iterator[_Site]:
-    nodes = {name_of(node): node for node in all_nodes(trials.simulator.model.graph)}
-    unit_of = {name_of(node): name for name, unit in trials.units.items() for node in unit.nodes}
-    placed = {unit.name: unit for unit in plan.units}
-    rounded = {quantizer.tensor for unit in plan.units for quantizer in unit.outputs}
-    # Rescaling a shared weight would store it twice.
-    shared = {u.name for group in sharing_groups(trials, plan.units) if group[1:] for u in group}
-    taken = shared | {name for adjustment in recipe.adjustments for name in adjustment.nodes}
-    for unit in trials.reaching_units(plan):
-        node = nodes.get(unit.name)
-        if node is None or unit.name in taken or 1 not in unit.weights:
-            continue
-        if adjust.scalable_layout(node) is None:
-            continue
-        path = adjust.folding_path(node)
-        owners = list(dict.fromkeys(unit_of.get(name_of(step), "") for step in path))
-        ahead = [placed[owner] for owner in owners if owner in placed]
-        shares_range = 0 in unit.inputs and unit.inputs[0].source != unit.inputs[0].tensor
-        on_grid = shares_range or name_of(node.inputs[0]) in rounded
-        judged = any(step.outputs[0].name in trials.outputs for step in path)
-        if adjust.kind_of(path) != kind or judged or not shared.isdisjoint(owners):
-            continue
-        # Values that are on a grid already would only be rounded twice.
-        if ahead[0].name == owners[0] if ahead else not on_grid:
-            yield _Site(node, path, [*ahead, unit])
+@dataclass(frozen=True, kw_only=True)
+class SmoothQuant(_Rescaling):
+    """Moves scale from a layer's input into its weight, with a Mul or in a normalisation."""
+
+    name: ClassVar[str] = "smoothquant"
+    action: ClassVar[Literal["smooth", "equalize"]] = "smooth"
 
 
-def _extremes(trials: RecipeTrials, sites: Collection[_Site]) -> list[dict[str, Array]]:
-    """For each part of the calibration data, the `ChannelMaxima` of the tensors that are finite."""
-    layouts = [(site.sources, adjust.scalable_layout(site.node)) for site in sites]
-    axes = {name: layout.activation_axis for names, layout in layouts if layout for name in names}
-    parts = [
-        [ChannelMaxima(name, axis, batches=firsts) for name, axis in axes.items()]
-        for firsts in (part.firsts for part in trials.calib_parts)
-    ]
-    sums = trials.gather((statistic for part in parts for statistic in part), "Measuring channels")
-    return [
-        {s.tensor: ends for s in part if (ends := sums[s].finite) is not None} for part in parts
-    ]
+@dataclass(frozen=True, kw_only=True)
+class Equalization(_Rescaling):
+    """Moves scale between two layers that only Relu, pooling and the like lie between."""
+
+    name: ClassVar[str] = "equalization"
+    action: ClassVar[Literal["smooth", "equalize"]] = "equalize"
 
 
-def _peaks(trials: RecipeTrials, site: _Site, extremes: Mapping[str, Array]) -> ChannelPeaks | None:
-    layout, weight = _folded_weight(trials, site.units[-1])
-    weights = floored(layout.input_peaks(weight))
-    activations = floored(extremes[site.sources[0]].max(axis=0), ACTIVATION_FLOOR)
-    if activations.shape != weights.shape or not np.isfinite(weights).all():
-        return None
-    first, ahead = site.units[0], None
-    if site.units[1:] and 1 in first.weights and weight_layout(trials.units[first.name].head):
-        layout, weight = _folded_weight(trials, first)
-        if layout.outputs == len(weights) and np.isfinite(weight).all():
-            ahead = floored(layout.output_peaks(weight))
-    return ChannelPeaks(activations, weights, ahead)
+def _channel_sample(state: ModelState, layer: Layer, tensor: str) -> ChannelSample:
+    """The statistic of a tensor that has the channels of a layer's input."""
+    return ChannelSample(tensor, layer.layout.activation_axis, len(state.samples.validation))
 
 
-def _adjustment(site: _Site, scaling: Scaling, peaks: ChannelPeaks | None) -> Adjustment | None:
-    if peaks is None or (scales := scaling.scales(peaks)) is None:
-        return None
-    return Adjustment(adjust.kind_of(site.path), name_of(site.node), tidy(scales))
+class _NoiseModel:
+    """Gives a site's noise, as a share of its signal, under any scales."""
+
+    def __init__(self, site: _Site, extremes: Array, rows: Array, weight_noise: float) -> None:
+        self._weight_noise = weight_noise
+        self._upstream, self._extremes, self._rows = site.upstream, extremes, rows
+        self._variance = rows.var(axis=0, dtype=np.float64)
+        self._format = site.layers[0].config.inputs[0].format
+        self._layers = []
+        for layer in site.layers:
+            layout = layer.layout
+            grouped = layer.weight.reshape(layout.groups, -1, *layer.weight.shape[1:])
+            taps = np.moveaxis(grouped, (layout.output_axis + 1, layout.input_axis + 1), (1, 2))
+            taps = taps.reshape(*taps.shape[:3], -1)  # groups, outputs, inputs, kernel
+            energy = np.einsum("goik,goik->gi", taps, taps).reshape(-1).astype(np.float64)
+            signal = float(energy @ self._variance) or 1.0
+            peaks = np.abs(taps[..., 0])
+            for tap in range(1, taps.shape[3]):  # numpy is slow to reduce a short last axis
+                np.maximum(peaks, np.abs(taps[..., tap]), out=peaks)
+            self._layers.append((layer, peaks, taps.shape[3], energy, signal))
+        self.input_peaks = np.max([x[1].max(axis=1).reshape(-1) for x in self._layers], axis=0)
+        """The largest weight that each channel meets."""
+        self.upstream_peaks: Array | None = None
+        """The largest weight that computes each channel."""
+        if (upstream := site.upstream) and upstream.layout.outputs == len(self.input_peaks):
+            self.upstream_peaks = _floored(upstream.layout.output_peaks(upstream.weight))
+
+    def __call__(self, scales: Array) -> float:
+        narrow = scales.astype(np.float32)
+        low, high = (self._extremes / scales).max(axis=1)
+        divided = self._rows / narrow
+        error = Grid.fit(self._format, -low, high).round_trip(divided) - divided
+        errors = np.einsum("rc,rc->c", error, error) / len(error) * scales**2
+        errors, total = errors + self._from_upstream(scales), 0.0
+        for layer, peaks, taps, energy, signal in self._layers:
+            groups, format = len(peaks), layer.config.weights[1]
+            largest = (peaks * narrow.reshape(groups, 1, -1)).max(axis=2).astype(np.float64)
+            largest = np.full_like(largest, largest.max()) if format.per == "tensor" else largest
+            step = largest / format.limits[1] * (_PAIRED_STEP if layer.config.paired else 1)
+            inputs = (self._variance / scales**2).reshape(groups, -1).sum(axis=1) * taps
+            of_weights = self._weight_noise * float((step**2).sum(axis=1) @ inputs) / 12
+            total += (float(errors @ energy) + of_weights) / signal
+        return total / len(self._layers)
+
+    def _from_upstream(self, scales: Array) -> Array | float:
+        """Each channel's error from the weight that computes it, if one scale serves them all."""
+        upstream, peaks = self._upstream, self.upstream_peaks
+        if upstream is None or peaks is None or upstream.config.weights[1].per != "tensor":
+            return 0.0
+        step = (peaks / scales).max() / upstream.config.weights[1].limits[1]
+        usual = peaks / scales / 3  # a channel's usual weight, from its largest
+        return np.asarray(self._variance * self._weight_noise * (step / usual) ** 2 / 12)
 
 
-def _folded_weight(trials: RecipeTrials, unit: NodeQuantConfig) -> tuple[WeightLayout, Array]:
-    part = trials.runner.sessions.extract([unit], [unit.tensor])
-    fold_norms(part)
-    node = next(filter(multiplies, part.graph))
-    layout, weight = weight_layout(node), float_constant(node.inputs[1])
-    assert layout is not None
-    assert weight is not None
-    return layout, weight
-
-
-def floored(sizes: Array, floor: float = _WEIGHT_FLOOR) -> Array:
+def _floored(sizes: Array, floor: float = _WEIGHT_FLOOR) -> Array:
     """Sizes of channels, none under a share of the median one."""
     live = sizes[sizes > 0].astype(np.float64)
     return np.maximum(sizes, floor * np.median(live)) if live.size else np.ones(sizes.shape)
 
 
-def tidy(scales: Array) -> list[float]:
-    """Scales around 1, which keeps float16 in range, in few digits."""
-    centred = np.clip(scales / np.median(scales), 1e-4, 1e4)
-    return [float(f"{scale:.{_DIGITS}g}") for scale in centred.tolist()]
-
-
-def _variant(
-    trials: RecipeTrials,
-    site: _Site,
-    recipe: Recipe,
-    adjustment: Adjustment | None = None,
-    extremes: Mapping[str, Array] | None = None,
-) -> Variant:
-    """Just the site quantized. Its divided tensors keep their names here, with new ranges."""
-    trials.check()
-    runner, (first, *others) = trials.runner, site.units
-    if adjustment is None and not others:
-        return runner.variant([first], recipe)
-    part = runner.sessions.extract(site.units, [site.units[-1].tensor], site.path if others else ())
-    if adjustment is not None and extremes is not None:
-        applied = adjustment if others else replace(adjustment, kind="smooth")
-        adjusted = adjust.apply_adjustments(part, [applied])
-        part, values = adjusted.model, values_by_name(adjusted.model.graph)
-        for name, rescaled in adjusted.rescaled.items():
-            values[rescaled.name].name = name
-        ends = {name: (extremes[name] / adjustment.scales).max(axis=1) for name in site.sources}
-        ranges = {name: Range(-low, high) for name, (low, high) in ends.items()}
-        recipe = forget_weights([unit.name for unit in site.units], recipe)
-        recipe = replace(recipe, ranges=recipe.ranges | ranges)
-    session = runner.sessions.quantize(part, site.units, recipe)
-    if not others:
-        return {first.name: (session,)}
-    return {first.name: (*runner.in_float(first.name), session), others[-1].name: ()}
-
-
-def forget_weights(names: Collection[str], recipe: Recipe) -> Recipe:
-    """`recipe` without the weight scales and bias corrections of these nodes."""
-    scales = {node: kept for node, kept in recipe.weight_scales.items() if node not in names}
-    biases = {node: kept for node, kept in recipe.bias_corrections.items() if node not in names}
+def _without_refinements(recipe: Recipe, nodes: Collection[str]) -> Recipe:
+    """`recipe` without the weight scales and bias corrections of nodes whose weights change."""
+    scales = {node: kept for node, kept in recipe.weight_scales.items() if node not in nodes}
+    biases = {node: kept for node, kept in recipe.bias_corrections.items() if node not in nodes}
     return replace(recipe, weight_scales=scales, bias_corrections=biases)
 
 
-def _apply(site: _Site, adjustment: Adjustment, recipe: Recipe) -> Recipe:
-    gone = {name_of(step.outputs[0]) for step in site.path}
-    return replace(
-        forget_weights([unit.name for unit in site.units], recipe),
-        ranges={name: bounds for name, bounds in recipe.ranges.items() if name not in gone},
-        adjustments=[*recipe.adjustments, adjustment],
-    )
+def without_rescaling(model: ir.Model, recipe: Recipe, nodes: Collection[str]) -> Recipe:
+    """A recipe for `model`, less the rescaling of these nodes and the ranges that it needed."""
+    adjustments = [kept for kept in recipe.adjustments if not set(kept.nodes) <= set(nodes)]
+    if len(adjustments) == len(recipe.adjustments):
+        return recipe
+    known = values_by_name(adjust.apply_adjustments(model, adjustments).model.graph)
+    ranges = {name: bounds for name, bounds in recipe.ranges.items() if name in known}
+    return replace(recipe, adjustments=adjustments, ranges=ranges)

@@ -7,23 +7,29 @@
    weights together have grown by no more than an eighth.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import onnx_ir as ir
 
-from qanalyze.algorithms.trials import RecipeTrials, sharing_groups
+from qanalyze.algorithms.state import ModelState
+from qanalyze.algorithms.step import Proposal, Step
+from qanalyze.algorithms.trials import sharing_groups
+from qanalyze.data.split import thinned
+from qanalyze.errors import listing
 from qanalyze.evaluate.cost import stored_bits
 from qanalyze.graph.operators import multiplies
 from qanalyze.graph.traverse import all_nodes, name_of, subgraphs
+from qanalyze.greedy import Upgrade, best_upgrades
 from qanalyze.quant.placement import has_weight
-from qanalyze.quant.plan import QuantPlan
 from qanalyze.quant.sharing import Sharing
-from qanalyze.recipes.recipe import Override, Recipe
+from qanalyze.recipes.recipe import Override
 from qanalyze.recipes.schemes import SCHEMES
+from qanalyze.results.steps import Action
 from qanalyze.rewrite.fusion import Unit
 
 WIDE = Override(weights=SCHEMES["w8"].weights)
-_MOST_GROWTH, _LEAST_WORTH = 1 / 8, 1.5
+_SCREENED_BATCHES = 2
 
 
 def head_nodes(model: ir.Model, logits: str) -> list[str]:
@@ -45,33 +51,54 @@ def head_nodes(model: ir.Model, logits: str) -> list[str]:
     return list(dict.fromkeys(name for head in heads for name in sharing.group(head)))
 
 
-def choose_widening(trials: RecipeTrials, recipe: Recipe, plan: QuantPlan) -> list[str]:
-    """The further nodes whose weights should be wider."""
-    groups = sharing_groups(trials, [unit for unit in plan.units if unit.weights])
+@dataclass(frozen=True, kw_only=True)
+class Widening(Step):
+    """Gives some weights 8 bits."""
 
-    def bits(overrides: dict[str, Override]) -> list[float]:
-        planned = trials.simulator.placement.plan(replace(recipe, node_overrides=overrides))
-        formats = {unit.name: unit.weights for unit in planned.units}
-        return [
-            sum(
-                trials.costs.weight_values(first.name, at) * stored_bits(format)
-                for at, format in formats[first.name].items()
-            )
-            for first, *_ in groups
-        ]
+    name: ClassVar[str] = "widening"
+    action: ClassVar[Action] = "raise"
 
-    now, least = bits(recipe.node_overrides), sum(bits({}))
-    every = dict.fromkeys((unit.name for group in groups for unit in group), WIDE)
-    added = [wide - had for wide, had in zip(bits(every), now, strict=True)]
-    room = (1 + _MOST_GROWTH) * least - sum(now)
-    if not any(0 < more <= room for more in added):
-        return []
-    units = [unit for group in groups for unit in group]
-    alone = trials.estimate({unit.name: trials.runner.variant([unit], recipe) for unit in units})
-    noises = [sum(alone[unit.name] for unit in group) for group in groups]
-    usual, chosen = sum(noises) / sum(added), []
-    for at in sorted(range(len(groups)), key=lambda at: -noises[at] / (added[at] or 1)):
-        if 0 < added[at] <= room and noises[at] > _LEAST_WORTH * usual * added[at]:
-            room -= added[at]
-            chosen += [unit.name for unit in groups[at]]
-    return chosen
+    min_gain: float = 0.2
+    max_growth: float = 1 / 8
+    """The share by which all the weights together may grow."""
+    min_worth: float = 1.5
+    """A weight must remove this many times as much noise for each added byte as the average."""
+
+    def propose(self, state: ModelState) -> Proposal | None:
+        recipe, simulator = state.recipe, state.simulator
+        groups = sharing_groups(simulator, [unit for unit in state.plan.units if unit.weights])
+
+        def bits(overrides: dict[str, Override]) -> list[float]:
+            planned = simulator.placement.plan(replace(recipe, node_overrides=overrides))
+            formats = {unit.name: unit.weights for unit in planned.units}
+            return [
+                sum(
+                    state.costs.weight_values(first.name, at) * stored_bits(format)
+                    for at, format in formats[first.name].items()
+                )
+                for first, *_ in groups
+            ]
+
+        now, least = bits(recipe.node_overrides), sum(bits({}))
+        every = dict.fromkeys((unit.name for group in groups for unit in group), WIDE)
+        added = [wide - had for wide, had in zip(bits(every), now, strict=True)]
+        room = (1 + self.max_growth) * least - sum(now)
+        if not any(0 < more <= room for more in added):
+            return None
+        trials = state.trials(thinned(state.samples.validation, _SCREENED_BATCHES))
+        units = (unit for group in groups for unit in group)
+        alone = trials.estimate({u.name: trials.runner.variant([u], recipe) for u in units})
+        noises = [sum(alone[unit.name] for unit in group) for group in groups]
+        upgrades = [Upgrade(at, noises[at], more) for at, more in enumerate(added) if more > 0]
+        usual = sum(noises) / sum(added)
+        offers = {u.choice: [u] for u in upgrades if u.worth > self.min_worth * usual}
+        names = []
+        for upgrade in best_upgrades(offers, offers.__getitem__, room):
+            offers[upgrade.choice] = []
+            names += [unit.name for unit in groups[upgrade.choice]]
+        overrides = dict.fromkeys(names, WIDE) | recipe.node_overrides
+        note = (
+            f"Weights that lose most at 4 bits have 8: those of {listing(names, 2)}. "
+            "--weight-bits 4 makes no such exception."
+        )
+        return Proposal(replace(recipe, node_overrides=overrides), names, "int8 weights", note)

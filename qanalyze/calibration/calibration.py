@@ -1,8 +1,8 @@
 """The calibration pass: callers declare statistics, and one pass gathers them all."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from qanalyze.data import Batch
@@ -21,18 +21,13 @@ class Statistic(Observer[S]):
     """Something to gather about one tensor of the float model. Equal ones are gathered once."""
 
     tensor: str
-    batches: frozenset[int] | None = field(default=None, kw_only=True)
-    """The batches that count, each by its first sample. None: all."""
 
     @property
     def keys(self) -> Sequence[Key]:
         return [(REFERENCE, self.tensor)]
 
     def add(self, sums: S, values: Sequence[Any], frame: Frame) -> None:
-        if self.batches is None or frame.batch.first in self.batches:
-            self.update(
-                sums, values, frame.region(self.tensor, getattr(values[0], "shape", ())), frame
-            )
+        self.update(sums, values, frame.region(self.tensor, getattr(values[0], "shape", ())), frame)
 
     @abstractmethod
     def update(self, sums: S, values: Sequence[Any], region: Region, frame: Frame) -> None:
@@ -56,7 +51,7 @@ class Calibration:
         self, reference: Reference, batches: Iterable[Batch], padding: Padding | None
     ) -> None:
         self._reference, self._batches, self._padding = reference, batches, padding
-        self._known: dict[Statistic[Any], Any] = {}
+        self.known: dict[Statistic[Any], Any] = {}
 
     def gather(
         self,
@@ -66,30 +61,27 @@ class Calibration:
     ) -> dict[Statistic[Any], Any]:
         """The sums of each statistic, with one pass if any is new. `check` may raise to stop."""
         wanted = dict.fromkeys(statistics)
-        # A tensor's statistics come from one run: adopted ones differ by float rounding.
-        lacking = {s.tensor for s in wanted if s not in self._known}
-        found: dict[Any, Any] = {s: self._known[s] for s in wanted if s.tensor not in lacking}
+        # A tensor's statistics come from one run, as adopted ones differ by float rounding.
+        lacking = {s.tensor for s in wanted if s not in self.known}
+        found: dict[Any, Any] = {s: self.known[s] for s in wanted if s.tensor not in lacking}
         if new := [statistic for statistic in wanted if statistic not in found]:
             executor = PairedExecutor(self._reference, new, padding=self._padding)
-            found |= executor.run(self._needed(new, check, label))
-            self._known |= {s: found[s] for s in new if not isinstance(s, UniqueStatistic)}
+            found |= executor.run(self._checked(check, label))
+            self.known |= {s: found[s] for s in new if not isinstance(s, UniqueStatistic)}
         return found
 
-    def adopt(self, other: Self) -> None:
+    def adopt(self, known: Mapping[Statistic[Any], Any]) -> None:
         """Take over what is known of a model whose tensors of the same names are the same."""
-        self._known = other._known | self._known
+        self.known = {**known, **self.known}
 
     def join(self, parts: Sequence[Self], statistics: Iterable[Statistic[Any]]) -> None:
         """Take what `parts`, which together have this one's batches, know of these statistics."""
         for statistic in statistics:
-            self._known[statistic] = total = statistic.start()
+            self.known[statistic] = total = statistic.start()
             for part in parts:
-                total.merge(part._known[statistic])
+                total.merge(part.known[statistic])
 
-    def _needed(
-        self, statistics: Sequence[Statistic[Any]], check: Callable[[], None], label: str
-    ) -> Iterator[Batch]:
+    def _checked(self, check: Callable[[], None], label: str) -> Iterator[Batch]:
         for batch in track(self._batches, label):
             check()
-            if any(s.batches is None or batch.first in s.batches for s in statistics):
-                yield batch
+            yield batch

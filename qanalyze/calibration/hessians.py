@@ -1,26 +1,25 @@
 """The Hessian of a layer's squared error: Σxxᵀ over the vectors that its weight multiplies."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
-from qanalyze.calibration.calibration import UniqueStatistic
 from qanalyze.execute.frame import Frame
 from qanalyze.graph.operators import Role, is_op, role
-from qanalyze.graph.weight_layout import MatrixView, weight_axes
+from qanalyze.graph.weight_layout import WeightLayout, weight_axes
 from qanalyze.metrics.figures import Array
-from qanalyze.metrics.region import Region
 
 MOST_INPUTS = 8192
 """Past this, factoring one Hessian takes gigabytes, so only its diagonal is kept."""
-MOST_ROWS = 1024
-"""The vectors that are taken from one batch."""
+_LEAST_ADDED = 512
+"""Vectors wait until so many can be added in one matrix product."""
 _MOST_EXAMPLES = 4096
+"""A long loop would pass this."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,10 @@ class InputHessian:
     """[groups, rows, inputs]: inputs that are not in the moments, to judge a rounding fairly."""
     frequent: Array | None = None
     """The rows of an embedding table that are looked up so often that they should stay exact."""
+    training_examples: Array | None = None
+    """Like `examples`, but from the samples that gave the moments."""
+    rows: int = 0
+    """The number of vectors in the moments."""
 
     def error(self, errors: Array, order: Array) -> Array:
         """[groups, outputs]: the squared error that weight `errors`, in `order`, cause."""
@@ -46,100 +49,120 @@ class InputHessian:
         return np.asarray(np.square(self.examples @ unordered, dtype=np.float64).mean(axis=1))
 
 
-class HessianSums:
-    """Σxxᵀ over the rows that one weight multiplies."""
+class WeightInput(NamedTuple):
+    """One place where a weight is multiplied."""
 
-    def __init__(self, view: MatrixView, blocks: int = 1) -> None:
-        """With several `blocks`, each group's inputs are cut into that many unrelated groups."""
-        groups, inputs, _ = view.sizes
-        groups, inputs = groups * blocks, inputs // blocks
-        self._power = np.zeros((groups, inputs))
-        self._is_wide = inputs > MOST_INPUTS
-        self._products: Array | None = None
-        self._waiting: list[Array] = []
-        self.examples: list[Array] = []
-        self.rows = self._kept = 0
+    tensor: str
+    node: ir.Node
+    position: int
+    """That of the weight among the node's inputs."""
+
+
+@dataclass(frozen=True, eq=False)
+class InputRequest:
+    """Asks for what one weight multiplies. Weights that multiply the same vectors share it."""
+
+    uses: tuple[WeightInput, ...]
+    view: WeightLayout
+    rows: int
+    """The vectors that go into the Hessian. With none, only examples are gathered."""
+    widest: float = math.inf
+    """A Hessian with more inputs is cut into unrelated blocks of at most this size."""
+
+    @cached_property
+    def key(self) -> Any:
+        """Equal for weights that multiply the same vectors, such as those of queries and keys."""
+        kernel = self.view.shape[2:]
+        uses = [(u.tensor, u.position, u.node.op_type, u.node.attributes) for u in self.uses]
+        return repr((uses, kernel, self.view.sizes[:2]))
+
+    @cached_property
+    def shape(self) -> tuple[int, int]:
+        """The number of blocks in all the groups, and the inputs of each."""
+        groups, inputs, _ = self.view.sizes
+        least = max(math.ceil(inputs / self.widest), 1)
+        blocks = next((count for count in range(least, inputs + 1) if inputs % count == 0), 1)
+        return groups * blocks, inputs // blocks
+
+    @property
+    def hessian_bytes(self) -> int:
+        """The memory that gathering its Hessian takes."""
+        blocks, inputs = self.shape
+        rows = _LEAST_ADDED + (inputs if inputs <= MOST_INPUTS else 0)
+        return 4 * blocks * inputs * rows if self.rows else 0
+
+    def example_bytes(self, count: int) -> int:
+        """The memory that so many example vectors take."""
+        return 4 * math.prod(self.shape) * count
+
+    def sample(self, use: WeightInput, x: Array, frame: Frame, most: int) -> Array:
+        """At most so many vectors of one batch, from the same places in any model's tensor."""
+        region = frame.region(use.tensor, x.shape)
+        keep = None if region.is_whole else region.keep().reshape(x.shape)
+        rng = np.random.default_rng([frame.batch.first, x.size])
+        rows = input_rows(use.node, use.position, self.view, x, keep, most, rng)
+        return rows if np.isfinite(rows).all() else np.nan_to_num(rows, posinf=0, neginf=0)
+
+
+@dataclass
+class HessianSums:
+    """The running sums for one request."""
+
+    request: InputRequest
+    rows: int = 0
+    examples: tuple[list[Array], list[Array]] = field(default_factory=lambda: ([], []))
+    """Of the training and of the validation samples."""
+    _waiting: list[Array] = field(default_factory=list)
+    _total: Array | None = None
+    """The products, or only their diagonal for very many inputs."""
 
     def add(self, rows: Array) -> None:
-        groups, count, _ = rows.shape
-        blocks = rows.reshape(
-            groups, count, len(self._power) // groups, self._power.shape[1]
-        ).swapaxes(1, 2)
-        self._waiting.append(blocks.reshape(len(self._power), count, self._power.shape[1]))
+        """Add [groups, rows, inputs] vectors to the Hessian."""
+        (groups, count, _), (blocks, inputs) = rows.shape, self.request.shape
+        by_block = rows.reshape(groups, count, blocks // groups, inputs).swapaxes(1, 2)
+        self._waiting.append(by_block.reshape(blocks, count, inputs))
         self.rows += count
-        if sum(part.shape[1] for part in self._waiting) >= MOST_ROWS // 2:
+        if sum(part.shape[1] for part in self._waiting) >= max(_LEAST_ADDED, min(inputs, 2048)):
             self._flush()
+
+    def keep(self, part: int, rows: Array) -> None:
+        """Keep vectors as examples of a part of the samples."""
+        if sum(kept.shape[1] for kept in self.examples[part]) < _MOST_EXAMPLES:
+            self.examples[part].append(rows)
+
+    def finish(self) -> InputHessian:
+        """Hand the sums over."""
+        self._flush()
+        train, validation = (np.concatenate(x, axis=1) if x else None for x in self.examples)
+        total, self._total, self.examples = self._total, None, ([], [])
+        validation = validation if validation is not None and validation.any() else None
+        ones = np.ones(self.request.shape)
+        if total is None:
+            return InputHessian(ones, None, validation, training_examples=train)
+        covariance = total if total.ndim == 3 else None
+        power = (total if covariance is None else np.einsum("gii->gi", total)).astype(np.float64)
+        mean = float(power.mean())
+        if not 0 < mean * power.size < float(np.finfo(np.float32).max):
+            return InputHessian(ones)
+        total /= mean
+        return InputHessian(power / mean, covariance, validation, None, train, self.rows)
 
     def _flush(self) -> None:
         if not self._waiting:
             return
         rows, self._waiting = np.concatenate(self._waiting, axis=1), []
         with np.errstate(over="ignore", invalid="ignore"):
-            self._power += np.einsum("gri,gri->gi", rows, rows)
-            if self._products is None and not self._is_wide:
-                self._products = rows.transpose(0, 2, 1) @ rows
-            elif self._products is not None:
-                self._products += rows.transpose(0, 2, 1) @ rows
-
-    def keep(self, rows: Array) -> None:
-        """Keep vectors as examples, up to a limit that a long loop would pass."""
-        if self._kept < _MOST_EXAMPLES:
-            self.examples.append(rows)
-            self._kept += rows.shape[1]
-
-    def finish_examples(self) -> Array | None:
-        """Hand the examples over."""
-        parts, self.examples = self.examples, []
-        return np.concatenate(parts, axis=1) if parts else None
-
-    def finish(self) -> InputHessian:
-        """Hand the sums over."""
-        self._flush()
-        products, self._products, examples = self._products, None, self.finish_examples()
-        mean = float(self._power.mean())
-        if not 0 < mean * self._power.size < float(np.finfo(np.float32).max):
-            return InputHessian(np.ones(self._power.shape))
-        if products is not None:
-            products /= mean
-        useful = examples is not None and examples.any()
-        return InputHessian(self._power / mean, products, examples if useful else None)
-
-
-@dataclass(frozen=True, eq=False)
-class LayerInputs(UniqueStatistic[HessianSums]):
-    """Adds a node's input vectors to a Hessian, which several nodes may share."""
-
-    node: ir.Node
-    position: int
-    """That of the weight among the node's inputs."""
-    view: MatrixView
-    sums: HessianSums
-    rng: np.random.Generator
-    examples: int = 0
-    """Keep this many vectors of each batch as examples, and leave the Hessian alone."""
-    most: int = MOST_ROWS
-    """The vectors of each batch that go into the Hessian."""
-    in_order = True
-
-    def start(self) -> HessianSums:
-        return self.sums
-
-    def update(
-        self, sums: HessianSums, values: Sequence[Any], region: Region, frame: Frame
-    ) -> None:
-        if not (x := values[0]).size:
-            return
-        keep = None if region.is_whole else region.keep().reshape(x.shape)
-        most = self.examples or self.most
-        rows = input_rows(self.node, self.position, self.view, x, keep, most, self.rng)
-        rows[~np.isfinite(rows)] = 0
-        (sums.keep if self.examples else sums.add)(rows)
+            if rows.shape[2] > MOST_INPUTS:
+                added = np.einsum("gri,gri->gi", rows, rows)
+            else:
+                added = rows.transpose(0, 2, 1) @ rows
+            self._total = added if self._total is None else np.add(self._total, added, out=added)
 
 
 def input_rows(
     node: ir.Node,
     position: int,
-    view: MatrixView,
+    view: WeightLayout,
     x: Array,
     keep: Array | None,
     most: int,
@@ -182,7 +205,8 @@ def _patches(node: ir.Node, kernel: tuple[int, ...], x: Array) -> Array:
         total = max((-(-length // stride) - 1) * stride + spans[axis] - length, 0)
         pads[axis] = (total + (mode == "SAME_LOWER")) // 2
         pads[rank + axis] = total - pads[axis]
-    padded = np.pad(x, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)])
+    widths = [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)]
+    padded = np.pad(x, widths) if any(pads) else x
     windows = sliding_window_view(padded, spans, tuple(range(2, 2 + rank)))
     steps = (slice(None, None, step) for step in (1, 1, *strides, *dilations))
     return np.moveaxis(windows[tuple(steps)], 1, 1 + rank)

@@ -1,8 +1,8 @@
 """Statistics of a tensor's range: its extremes, those of each channel, and its histogram."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -11,9 +11,11 @@ from qanalyze.calibration.calibration import Statistic
 from qanalyze.execute.frame import Frame
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.histogram import Histogram, finite_range
-from qanalyze.metrics.region import Region
+from qanalyze.metrics.region import Region, split_shape
 from qanalyze.metrics.sentinels import SENTINEL
 from qanalyze.recipes.recipe import Range
+
+_SAMPLED_VALUES, _LEAST_ROWS = 1 << 16, 128
 
 
 @dataclass
@@ -59,75 +61,81 @@ class TensorHistogram(Statistic[Histogram]):
 
 
 @dataclass
-class ChannelSums:
-    """An array to which each batch's is joined."""
+class Channels:
+    """The extremes of each channel, and some vectors along the channel axis."""
 
-    join: Callable[[Array, Array], Array]
-    _total: Array | None = None
-
-    def add(self, array: Array | None) -> None:
-        if array is not None:
-            self._total = array if self._total is None else self.join(self._total, array)
-
-    def merge(self, other: Self) -> None:
-        self.add(other._total)
-
-    @property
-    def finite(self) -> Array | None:
-        """The array, unless nothing was seen or something in it is not finite."""
-        return self._total if self._total is not None and np.isfinite(self._total).all() else None
-
-
-@dataclass(frozen=True)
-class ChannelMaxima(Statistic[ChannelSums]):
-    """[2, channels]: minus each channel's least value, and its greatest, zero included."""
-
-    axis: int
-
-    def start(self) -> ChannelSums:
-        return ChannelSums(np.maximum)
-
-    def update(
-        self, sums: ChannelSums, values: Sequence[Any], region: Region, frame: Frame
-    ) -> None:
-        if values[0].size:
-            rows = region.rows(values[0], self.axis)
-            sums.add(
-                np.array([-rows.min(axis=0, initial=0), rows.max(axis=0, initial=0)], np.float64)
-            )
-
-
-@dataclass
-class Examples:
-    """Arrays by the first sample of their batch, so that their order is that of the data."""
-
+    ends: Array | None = None
     parts: dict[int, Array] = field(default_factory=dict)
+    """By the first sample of their batch, so that their order is that of the data."""
 
     def merge(self, other: Self) -> None:
+        known = [ends for ends in (self.ends, other.ends) if ends is not None]
+        self.ends = np.max(known, axis=0) if known else None
         self.parts |= other.parts
 
     @property
+    def extremes(self) -> Array | None:
+        """[2, channels]: minus each channel's least value, and its greatest, zero included.
+
+        None if nothing was seen, or if something is not finite.
+        """
+        return self.ends if self.ends is not None and np.isfinite(self.ends).all() else None
+
+    @property
     def rows(self) -> Array | None:
-        """All of them, joined. None if there are none."""
+        """float32 [rows, channels]. None if there are none."""
         parts = [self.parts[first] for first in sorted(self.parts)]
         return np.concatenate(parts) if sum(map(len, parts)) else None
 
 
 @dataclass(frozen=True)
-class ChannelRows(Statistic[Examples]):
-    """float32 [rows, channels]: some of each batch's vectors along the channel axis."""
+class ChannelSample(Statistic[Channels]):
+    """A tensor's `Channels`. So many `batches` give a few hundred vectors together."""
 
     axis: int
-    each: int
+    batches: int
 
-    def start(self) -> Examples:
-        return Examples()
+    def start(self) -> Channels:
+        return Channels()
 
-    def update(self, sums: Examples, values: Sequence[Any], region: Region, frame: Frame) -> None:
-        if values[0].size:
-            rows, first = region.rows(values[0], self.axis), frame.batch.first
-            picked = np.random.default_rng(first).permutation(len(rows))[: self.each]
-            sums.parts[first] = rows[picked].astype(np.float32)
+    def update(self, sums: Channels, values: Sequence[Any], region: Region, frame: Frame) -> None:
+        array, first = values[0], frame.batch.first
+        if not array.size:
+            return
+        axis = self.axis
+        if not region.is_whole:
+            array, axis = region.rows(array, axis), -1
+        split = array.reshape(split_shape(array.shape, axis % array.ndim))
+        ends = [-split.min(axis=(0, 2), initial=0), split.max(axis=(0, 2), initial=0)]
+        (outer, channels, inner), rng = split.shape, np.random.default_rng(first)
+        wanted = -(-max(_SAMPLED_VALUES // channels, _LEAST_ROWS) // self.batches)
+        picked = rng.choice(outer * inner, min(wanted, outer * inner), replace=False)
+        rows = split[picked // inner, :, picked % inner].astype(np.float32, copy=False)
+        sums.merge(Channels(np.array(ends, np.float64), {first: rows}))
+
+
+def statistics_after_dividing(
+    known: Mapping[Statistic[Any], Any], divided: Mapping[str, tuple[str, Array]]
+) -> dict[Statistic[Any], Any]:
+    """What follows without a run for tensors that are others, divided channel by channel.
+
+    `divided` gives each one's source and divisor. Its histogram has only the sampled vectors,
+    and the two extremes.
+    """
+    samples = {(s.tensor, s.axis): s for s in known if isinstance(s, ChannelSample)}
+    found: dict[Statistic[Any], Any] = {}
+    for name, (source, divisor) in divided.items():
+        sample = samples.get((source, -divisor.ndim))
+        if sample is None or known[sample].extremes is None:
+            continue
+        scales = divisor.reshape(-1).astype(np.float32)
+        parts = {first: rows / scales for first, rows in known[sample].parts.items()}
+        found[replace(sample, tensor=name)] = Channels(known[sample].extremes / scales, parts)
+        low, high = (known[sample].extremes / scales).max(axis=1).astype(np.float32).tolist()
+        found[TensorRange(name)] = RangeStats(-low, high)
+        found[TensorHistogram(name)] = histogram = Histogram()
+        histogram.add(np.append(np.concatenate(list(parts.values())), [-low, high]))
+    return found
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from qanalyze.commands.common.advice import advised
-from qanalyze.commands.common.fix_trials import Repaired
+from qanalyze.commands.common.quantizing import Repaired
 from qanalyze.commands.options import CompareOptions
 from qanalyze.context.model import ModelContext
 from qanalyze.evaluate.nodes.measure import measure_nodes

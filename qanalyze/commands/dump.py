@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from qanalyze.commands.common.recipe import quant_settings, simulate
+from qanalyze.commands.common.quantizing import repaired_recipe
+from qanalyze.commands.common.recipe import quant_settings
 from qanalyze.commands.options import DumpOptions, quant_keys_in
 from qanalyze.context.model import ModelContext
 from qanalyze.data.writing import ArchiveWriter
@@ -22,7 +23,7 @@ from qanalyze.graph.names import as_list, select_tensors
 from qanalyze.graph.traverse import name_of, values_by_name, written
 from qanalyze.graph.weights import constant
 from qanalyze.progress import track
-from qanalyze.quant.simulate import Simulation, Simulator
+from qanalyze.quant.simulate import Simulation
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.results.base import Skipped
 from qanalyze.results.dump import DumpResult
@@ -51,8 +52,8 @@ def run(context: ModelContext, options: DumpOptions, out: PathLike | None) -> Du
     reference, notes = context.reference, list[str]()
     settings: dict[str, Any] = dict.fromkeys(quant_settings(Recipe(), {}))
     if quantized:
-        simulator, simulation = simulate(calibrating, options)
-        reference, notes = _quantized_run(context, simulator, simulation, names)
+        simulation = repaired_recipe(calibrating, options).simulate(calibrating)
+        reference, notes = _quantized_run(context, simulation, names)
         settings = quant_settings(simulation.recipe, options)
     writer = ArchiveWriter(out)
     skipped = _save(context, reference, names, writer)
@@ -86,7 +87,7 @@ def _chosen(context: ModelContext, include: str | Sequence[str] | None) -> list[
 
 
 def _quantized_run(
-    context: ModelContext, simulator: Simulator, simulation: Simulation, names: Sequence[str]
+    context: ModelContext, simulation: Simulation, names: Sequence[str]
 ) -> tuple[Reference, list[str]]:
     notes = list(simulation.notes)
     weighted = {unit.name for unit in simulation.plan.units if unit.weights}
@@ -96,13 +97,11 @@ def _quantized_run(
         notes.append(
             f"BatchNormalization is folded into {listing(held, 3)}, unlike in a float run."
         )
-    before, after = (
-        values_by_name(model.graph) for model in (simulator.context.nested, simulator.model)
-    )
+    before, after = (values_by_name(model.graph) for model in (context.flat, simulation.flat))
     stored = (name for name in names if name in before and name in after)
     if held := [n for n in stored if before[n].const_value is not after[n].const_value]:
         notes.append(f"A repair has rescaled the channels of {listing(held, 3)}.")
-    taken = context.branches if context.has_data else simulator.branches
+    taken = context.branches if context.has_data else simulation.branches
     model = inline_branches(simulation.with_float_names(names), taken)
     return Reference(model, context.runtime), notes
 

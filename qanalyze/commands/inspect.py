@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from qanalyze.commands.common.recipe import quant_settings, refuse_quant_options, simulate
+from qanalyze.commands.common.quantizing import repaired_recipe
+from qanalyze.commands.common.recipe import quant_settings, refuse_quant_options
 from qanalyze.commands.options import QuantOptions
 from qanalyze.context.model import ModelContext
 from qanalyze.errors import UnknownNameError, listing, suggest
@@ -35,7 +36,7 @@ def run(
     if other is None:
         context.require_float()
         unit = _find(context, node)
-        _, simulation = simulate(context, options)
+        simulation = repaired_recipe(context, options).simulate(context)
         candidate = simulated_candidate(context, simulation)
         settings = quant_settings(simulation.recipe, options)
     else:

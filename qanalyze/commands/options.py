@@ -12,6 +12,7 @@ from qanalyze.results.metrics import TaskName
 from qanalyze.units import check_decibels, check_drop
 
 if TYPE_CHECKING:
+    from qanalyze.algorithms.step import Step
     from qanalyze.data import DataSource
     from qanalyze.data.labels import ClassSource, LabelSource
     from qanalyze.evaluate.tasks.evidence import Decoder
@@ -149,6 +150,10 @@ class RecipeOptions(TargetOptions, SchemeOptions, total=False):
     ]
     rounding: Annotated[Text, _quant("nearest or gptq. Default: whichever helps.", "HOW")]
     recipe: Annotated["RecipeSource | None", _quant("Start from a saved recipe.", "FILE")]
+    steps: Annotated[
+        "Sequence[Step] | None",
+        Option("More steps to run: see qanalyze.steps.", "STEP", repeatable=True, python_only=True),
+    ]
 
 
 class QuantOptions(RecipeOptions, total=False):
@@ -165,6 +170,11 @@ class QuantOptions(RecipeOptions, total=False):
 
 
 QUANT_KEYS = [key for key in QuantOptions.__annotations__ if key not in RunOptions.__annotations__]
+
+
+def is_default(options: Mapping[str, object]) -> bool:
+    """Whether the options leave it to us to make the best model."""
+    return not options.get("plain") and options.get("recipe") is None and not options.get("repair")
 
 
 def quant_keys_in(options: Mapping[str, object]) -> list[str]:

@@ -1,6 +1,7 @@
 """`quantize`: the model that `stats` measures."""
 
-from qanalyze.commands.common.recipe import quant_settings, simulate
+from qanalyze.commands.common.quantizing import repaired_recipe
+from qanalyze.commands.common.recipe import quant_settings
 from qanalyze.commands.common.ruin import simulation_tried
 from qanalyze.commands.options import QuantizeOptions
 from qanalyze.context.model import ModelContext
@@ -8,7 +9,7 @@ from qanalyze.context.trial import checked_file
 from qanalyze.evaluate.device import traced
 from qanalyze.evaluate.evaluator import Evaluator
 from qanalyze.evaluate.latency import timed
-from qanalyze.evaluate.recognition import checked_reading, task_fields
+from qanalyze.evaluate.recognition import check_reading_options, task_fields
 from qanalyze.evaluate.verdict import NO_DATA, Judge, sized
 from qanalyze.graph.names import as_list
 from qanalyze.graph.save import saved_size
@@ -23,11 +24,12 @@ def run(context: ModelContext, options: QuantizeOptions) -> QuantizeResult:
     output, fail_below = options["output"], options["fail_below"]
     context.require_float()
     evaluator = Evaluator(context, context.outputs(output))
-    checked_reading(context)
-    simulator, simulation = simulate(context, options)
+    check_reading_options(context)
+    repaired = repaired_recipe(context, options)
+    simulation = repaired.simulate(context)
     evaluation, verdict = None, Verdict(reason=NO_DATA)
     notes = list[str]()
-    if context.has_data or simulator.has_calibrated or fail_below is not None:
+    if context.has_data or simulation.has_calibrated or fail_below is not None:
         model = simulation.with_float_names(evaluator.names)
         judge = Judge(context, model, None, simulation.recipe)
         evaluation, verdict = judge.measure(evaluator, model, context.data)
@@ -39,7 +41,7 @@ def run(context: ModelContext, options: QuantizeOptions) -> QuantizeResult:
     rows, size = evaluation.rows() if evaluation else [], saved_size(simulation.model)
     reason, plan = "in a loop or a branch not taken, left in float", simulation.plan
     quantized = [unit.name for unit in (*plan.units, *plan.unmeasured)]
-    outside = context.products_outside(simulator.reference.model)
+    outside = context.products_outside(simulation.flat)
     unreached = [] if simulation.recipe.subgraphs else outside
     settings = quant_settings(simulation.recipe, options)
     settings |= {"output": as_list(output), "fail_below": fail_below}
@@ -55,6 +57,7 @@ def run(context: ModelContext, options: QuantizeOptions) -> QuantizeResult:
         quantized=quantized,
         weights=list(simulation.quantized.weights),
         skipped=[*simulation.skipped, *(Skipped(name=name, reason=reason) for name in unreached)],
+        steps=repaired.steps,
         recipe=simulation.recipe,
         _model=checked_file(context, simulation.model),
     )

@@ -7,7 +7,8 @@ from dataclasses import replace
 from itertools import islice
 
 from qanalyze.algorithms.trials import gain_from
-from qanalyze.commands.common.recipe import quant_settings, repaired_recipe
+from qanalyze.commands.common.quantizing import repaired_recipe
+from qanalyze.commands.common.recipe import quant_settings
 from qanalyze.commands.options import SensitivityOptions
 from qanalyze.context.model import ModelContext
 from qanalyze.evaluate.evaluation import gain
@@ -33,7 +34,8 @@ _HALF = 10 * math.log10(2)
 def run(context: ModelContext, options: SensitivityOptions) -> SensitivityResult:
     """A row for each quantized node, or for each group."""
     group, output = options["group"], options["output"]
-    recipe, repairs = repaired_recipe(context, options)
+    repaired = repaired_recipe(context, options)
+    recipe, repairs = repaired.recipe, repaired.notes
     outputs = judged_outputs(context)
     simulator = Simulator(context, recipe)
     recipe, plan = simulator.complete(recipe)

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from qanalyze.commands.common.advice import advised
-from qanalyze.commands.common.fix_trials import Repaired
-from qanalyze.commands.common.recipe import choose_recipe, quant_settings, repaired_recipe
+from qanalyze.commands.common.quantizing import Repaired, repaired_recipe
+from qanalyze.commands.common.recipe import choose_recipe, quant_settings
 from qanalyze.commands.common.ruin import simulation_tried
 from qanalyze.commands.options import StatsOptions
 from qanalyze.context.model import ModelContext
@@ -14,7 +14,7 @@ from qanalyze.context.trial import checked_file
 from qanalyze.evaluate.nodes.measure import measure_nodes
 from qanalyze.evaluate.nodes.rows import units_up_to
 from qanalyze.evaluate.nodes.settings import MeasureSettings
-from qanalyze.evaluate.recognition import reading_of
+from qanalyze.evaluate.recognition import check_reading_options
 from qanalyze.execute.trial import prepare_trial
 from qanalyze.graph.names import as_list
 from qanalyze.matching.simulated import simulated_candidate
@@ -40,7 +40,7 @@ def run(
         choose_recipe(context, {**options, "scheme": scheme})
     context.outputs(settings.output)
     settings.share(context.data)
-    reading_of(context)
+    check_reading_options(context)
     # Several schemes are there to be compared, so no fix is tried for them.
     shared = {**options, "quick": options["quick"] or len(schemes) > 1}
     results = [
@@ -58,14 +58,14 @@ def _measure(
     tried: Repaired | None,
 ) -> StatsResult:
     only = units_up_to(context.reference, settings.limit)
-    repaired = tried or Repaired(*repaired_recipe(context, options))
+    repaired = tried or repaired_recipe(context, options)
     simulation = repaired.simulate(context, only)
     candidate, recipe = simulated_candidate(context, simulation), simulation.recipe
     result = measure_nodes(context, candidate, settings, recipe, **quant_settings(recipe, options))
     model = (
         checked_file(context, simulation.model) if only is None and settings.part is None else None
     )
-    result = replace(result, recipe=recipe, _model=model)
+    result = replace(result, recipe=recipe, steps=repaired.steps, _model=model)
     repaired = replace(repaired, recipe=recipe)
     result = advised(context, options, result, simulation.model, repaired, may_start_over=not tried)
     if model is None or result.verdict is None:

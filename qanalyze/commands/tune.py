@@ -6,23 +6,18 @@ from dataclasses import replace
 from functools import partial
 from numbers import Real
 
-from qanalyze.algorithms.default import DefaultModel, make_default
+from qanalyze.algorithms.pipeline import Pipeline
+from qanalyze.algorithms.trials import Deadline
 from qanalyze.commands.common.metric import refuse_unused_metric
-from qanalyze.commands.common.recipe import (
-    choose_recipe,
-    default_steps,
-    is_default,
-    quant_settings,
-    sealed,
-    with_wide_head,
-)
+from qanalyze.commands.common.recipe import choose_recipe, quant_settings, sealed
+from qanalyze.commands.common.steps import choose_steps, with_wide_head
 from qanalyze.commands.common.target import check_target
-from qanalyze.commands.options import TuneOptions
+from qanalyze.commands.options import TuneOptions, is_default
 from qanalyze.context.model import ModelContext
 from qanalyze.context.trial import checked_file
 from qanalyze.errors import OptionError, listing
 from qanalyze.evaluate.device import traced
-from qanalyze.evaluate.objectives import judged_outputs, search_evaluator
+from qanalyze.evaluate.objectives import Objective, judged_outputs, search_evaluator
 from qanalyze.evaluate.recognition import reading_of, task_fields
 from qanalyze.evaluate.references import check_metric
 from qanalyze.evaluate.verdict import sized
@@ -89,7 +84,7 @@ def run(context: ModelContext, options: TuneOptions) -> TuneResult:
             f"Nodes that were not raised are {given}, the start, though --allow does not list it. "
             "If the hardware lacks it, start from another --scheme."
         )
-    deadline = began + (math.inf if time_limit is None else time_limit)
+    deadline = Deadline(began + (math.inf if time_limit is None else time_limit))
     start = partial(_start, context, options, deadline)
     made = start(recipe, fallback=minimize == "latency" and "float" in allowed)
     tuning = TuningContext(search_evaluator(context, task), made, target, metric, output)
@@ -172,15 +167,18 @@ def _has_kernels(recipe: Recipe) -> bool:
 
 
 def _start(
-    context: ModelContext, options: TuneOptions, deadline: float, recipe: Recipe, *, fallback: bool
-) -> DefaultModel:
+    context: ModelContext,
+    options: TuneOptions,
+    deadline: Deadline,
+    recipe: Recipe,
+    *,
+    fallback: bool,
+) -> Pipeline:
     """What `quantize` would make of `recipe`, on the samples that are not held out."""
     recipe = with_wide_head(context, recipe, options)
-    if (steps := default_steps(context, recipe, options)) is None:
-        return DefaultModel(recipe)
-    evaluator, calib = search_evaluator(context), calibration_for_tuning(context)
-    steps = replace(steps, fallback=steps.fallback and fallback)
-    return make_default(evaluator, recipe, calib, steps, deadline)
+    pipeline = Pipeline(Objective(context), recipe, calibration_for_tuning(context), deadline)
+    pipeline.run_until_stopped(choose_steps(context, recipe, options, fallback=fallback))
+    return pipeline
 
 
 def _notes(tuning: TuningContext, finished: FinalModel) -> list[str]:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from qanalyze.commands.common.quantizing import repaired_recipe
 from qanalyze.commands.common.recipe import (
     quant_settings,
     refuse_quant_options,
-    simulate,
 )
 from qanalyze.commands.options import ValidateOptions
 from qanalyze.context.model import ModelContext
@@ -171,13 +171,13 @@ def _other_broken(verdict: Verdict, scored: Task) -> str | None:
 
 
 def _quantized_model(context: ModelContext, options: Mapping[str, Any]) -> ValidatedModel:
-    simulator, simulation = simulate(context, options)
+    simulation = repaired_recipe(context, options).simulate(context)
     recipe, source = simulation.recipe, options["recipe"]
     model = simulation.with_float_names(context.outputs(options["output"]))
     named = Path(source).name if isinstance(source, str | Path) else "the recipe"
     settings = {"candidate": recipe.default.name if source is None else named}
-    if options["output"] and simulator.branches == context.branches:  # it may reach into them
-        model = inline_branches(model, simulator.branches)
+    if options["output"] and simulation.branches == context.branches:  # it may reach into them
+        model = inline_branches(model, simulation.branches)
     settings |= quant_settings(recipe, options)
     return ValidatedModel(
         model, settings, simulation.notes, saved_size(simulation.model), (), recipe

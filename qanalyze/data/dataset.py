@@ -136,15 +136,6 @@ class Dataset:
         return bool(self.samples == self.source.sizes[np.asarray(self._indices, np.intp)].sum())
 
     @property
-    def firsts(self) -> frozenset[int]:
-        """The first sample of each batch, which identifies the batch."""
-        firsts = self._firsts[np.asarray(self._indices, np.intp)]
-        if self._kept is not None:
-            kept = np.flatnonzero(self._kept)
-            firsts = kept[np.searchsorted(kept, firsts)]
-        return frozenset(firsts.tolist())
-
-    @property
     def whole(self) -> Self:
         """The dataset that this is a part of, or else itself."""
         return self if self._whole is None else self._whole

@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 from qanalyze.context.model import ModelContext
-from qanalyze.data import Dataset
+from qanalyze.data import Batch, Dataset
+from qanalyze.data.split import thinned
 from qanalyze.execute.frame import Frame
 from qanalyze.execute.observer import REFERENCE, Key, Observer
 from qanalyze.execute.paired import PairedExecutor, frames
@@ -16,10 +17,20 @@ from qanalyze.graph.cost import multiply_accumulates
 from qanalyze.graph.operators import operator
 from qanalyze.graph.traverse import name_of, writes
 from qanalyze.graph.weights import float_constant
-from qanalyze.quant.plan import QuantPlan
+from qanalyze.quant.plan import NodeQuantConfig, QuantPlan
 from qanalyze.recipes.formats import FLOAT, Format
 from qanalyze.results.tune import FormatShare
 from qanalyze.rewrite.fusion import Unit, find_units
+
+_COUNTED_BATCHES = 8
+
+
+def costs_of(context: ModelContext, data: Dataset) -> "ComputeCosts":
+    """The costs on a few batches of the data."""
+    key = context.reference, data, context.padding, context.target.speed
+    return context.cache.get(
+        "costs", key, lambda: ComputeCosts(context, thinned(data, _COUNTED_BATCHES))
+    )
 
 
 class ComputeCosts:
@@ -29,6 +40,7 @@ class ComputeCosts:
         reference = context.reference
         self._units = find_units(reference.bodies.unfolded(reference.nodes))
         self._heads = {unit.name: unit.head for unit in self._units}
+        self._outputs = {unit.name: unit.outputs for unit in self._units}
         self.macs: dict[str, float] = defaultdict(float)
         self.elements: dict[str, float] = defaultdict(float)
         """In each unit's output."""
@@ -36,10 +48,14 @@ class ComputeCosts:
         self.runs: dict[str, float] = defaultdict(float)
         """More than one in a loop."""
         top = [unit for unit in self._units if unit.head.graph is reference.model.graph]
-        for frame in frames(reference, data, context.padding, ahead=True):
+        alike: dict[Hashable, list[Batch]] = defaultdict(list)
+        for batch in data:
+            alike[Frame(batch, context.padding).signature].append(batch)
+        firsts = [batches[0] for batches in alike.values()]
+        for frame in frames(reference, firsts, context.padding, ahead=True):
             shapes = {name: layout.shape for name, layout in frame.layouts.items()}
             for unit in top:
-                self._count(unit, shapes, 1 / data.samples)
+                self._count(unit, shapes, len(alike[frame.signature]) / data.samples)
         inner = [
             _ShapeObserver(unit, partial(self._count, unit, share=1 / data.samples))
             for unit in self._units
@@ -48,6 +64,38 @@ class ComputeCosts:
         if inner:
             PairedExecutor(reference, inner).run(data)
         self.of_float = self.cost(QuantPlan([], []))
+        self._speed = context.target.speed
+        self.work = sum(map(self.time, self._heads))
+        """The time of the float model, in multiply-accumulates."""
+
+    def time(self, node: str) -> float:
+        """The time of one node in float."""
+        return self.macs[node] + self._speed.element * self.elements[node]
+
+    def integer_saving(self, unit: NodeQuantConfig) -> float:
+        """The time that a node saves in integers, if what it reads and gives are integers too."""
+        speed, head = self._speed, self._heads[unit.name]
+        is_grouped = unit.op == "Conv" and head.attributes.get_int("group", 1) > 1
+        share = speed.grouped_saving if is_grouped else speed.integer_saving
+        values = sum(self.weight_values(unit.name, index) for index in unit.weights)
+        return share * self.macs[unit.name] + speed.weight_saving * values
+
+    def conversion_time(self, region: Sequence[NodeQuantConfig]) -> float:
+        """The time of quantizing what enters some nodes, and of dequantizing what leaves them."""
+        speed, names = self._speed, {unit.name for unit in region}
+        made = {quantizer.source for unit in region for quantizer in unit.outputs}
+        edge = {}
+        for unit in region:
+            is_matrix = unit.op in ("MatMul", "Gemm")
+            price = speed.conversion if is_matrix else speed.convolution_conversion
+            for index, quantizer in unit.inputs.items():
+                if quantizer.source not in made:
+                    edge[quantizer.source] = price * self.input_elements[unit.name, index]
+            for value in self._outputs[unit.name] if unit.outputs else ():
+                readers = (node for node in value.consumers() if not operator(node).keeps_scale)
+                if value.is_graph_output() or not names.issuperset(map(name_of, readers)):
+                    edge[name_of(value)] = price * self.elements[unit.name]
+        return sum(edge.values())
 
     def _count(self, unit: Unit, known: Mapping[str, tuple[int, ...]], share: float) -> None:
         shapes = {

@@ -25,10 +25,10 @@ from qanalyze.execute.frame import Frame
 from qanalyze.execute.observer import REFERENCE, Key, Observer, PairedGraph
 from qanalyze.execute.paired import PairedExecutor
 from qanalyze.graph.deciding import Deciding, Decision, as_given, find_decision, is_named_as_cache
+from qanalyze.graph.defaults import overridable
 from qanalyze.graph.masks import find_sentinels
 from qanalyze.graph.traverse import name_of
 from qanalyze.graph.types import FLOAT_TYPE_NAMES
-from qanalyze.graph.weights import is_large
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.parts import PartSums
 from qanalyze.metrics.region import Region, whole
@@ -278,9 +278,11 @@ class OutputObserver(Observer[Evaluation]):
         self.names = [name for name in evaluator.tensors if pairs is None or name in pairs]
         self.needs_padding = evaluator.task is not None
         uncut = context.reference.has_float16
+        # A prepared model runs in segments, so that its weights are dequantized only once.
+        is_whole = uncut or bool(model.functions or overridable(model))
         self.graphs = {
             UNCUT_FLOAT_MODEL: PairedGraph(context.original, whole=True),
-            _PLAIN: PairedGraph(model, whole=uncut or not is_large(model)),
+            _PLAIN: PairedGraph(model, whole=is_whole),
         }
         values = [name if pairs is None else pairs[name] for name in self.names]
         fast = deployed_graph(context, model, values) if optimize and values else {}

@@ -1,10 +1,11 @@
 """What a search lowers the noise of: the outputs, what decides them, and each of their parts."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from qanalyze.context.model import ModelContext
 from qanalyze.errors import ModelError, listing
-from qanalyze.evaluate.evaluator import Evaluator, is_float_output
+from qanalyze.evaluate.evaluator import Evaluator, decision_of, is_float_output
 from qanalyze.evaluate.recognition import reading_of
 from qanalyze.evaluate.tasks.regression import Regression
 from qanalyze.evaluate.tasks.task import Task
@@ -57,11 +58,27 @@ def search_evaluator(
     return replace(evaluator, names=names, task=task, deciding=deciding)
 
 
-def default_evaluator(context: ModelContext) -> Evaluator:
-    """Of what the default model is made for. A language model's caches only serve its logits."""
-    evaluator = search_evaluator(context, automatic=True)
-    has_caches = context.language is not None and evaluator.deciding
-    return replace(evaluator, names=[]) if has_caches else evaluator
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """What steps are judged by. Only its `evaluator` has to look at the model's outputs."""
+
+    context: ModelContext
+    automatic: bool = False
+    """Ignore `--output` and `--task`, so that a model is the same however it is judged."""
+
+    @property
+    def tensors(self) -> list[str]:
+        """The outputs, and the tensors that decide them."""
+        output = None if self.automatic else self.context.given.get("output")
+        decision = decision_of(self.context, output)
+        return [*decision.sources, *(tensor.name for tensor in decision.tensors)]
+
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        """A language model's caches only serve its logits, so the automatic one leaves them out."""
+        evaluator = search_evaluator(self.context, automatic=self.automatic)
+        has_caches = self.automatic and self.context.language is not None and evaluator.deciding
+        return replace(evaluator, names=[]) if has_caches else evaluator
 
 
 def judged_outputs(context: ModelContext) -> list[str]:

@@ -81,8 +81,17 @@ def task_fields(
     return context.result_fields(notes, files, **settings)
 
 
+def check_reading_options(context: ModelContext) -> None:
+    """Show a mistake in `--task`, `--labels` and the like before the work starts.
+
+    Without them the outputs are looked at later, when calibration has computed most of them.
+    """
+    if any(context.given.get(key) is not None for key in ("output", "task", "decode", "labels")):
+        checked_reading(context)
+
+
 def checked_reading(context: ModelContext) -> Reading | None:
-    """`reading_of`, if there are samples or labels. Called first, it shows mistakes before work."""
+    """`reading_of`, if there are samples or labels."""
     return (
         reading_of(context) if context.has_data or context.given.get("labels") is not None else None
     )

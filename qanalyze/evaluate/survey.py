@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -18,7 +20,7 @@ from qanalyze.progress import track
 
 SURVEYED_SAMPLES = 64
 """A mean of so many adds under 0.1 dB to what varies in the other samples."""
-_EXAMPLE_BYTES = 1 << 24
+_EXAMPLE_BYTES, _PADDED_EXAMPLES = 1 << 24, 4
 
 
 @dataclass
@@ -33,11 +35,11 @@ class TensorSurvey:
     _means: list[Array] = field(default_factory=list)
     """Each sample's mean in each channel."""
 
-    def add(self, batch: SampleBatch, name: str) -> None:
+    def add(self, batch: SampleBatch, name: str, *, is_example: bool) -> None:
         """Add one batch."""
         x, _, counted = batch.pair(name)
-        is_first = not self.examples
-        if is_first or sum(kept.nbytes for kept in self.examples) + x.nbytes <= _EXAMPLE_BYTES:
+        fits = sum(kept.nbytes for kept in self.examples) + x.nbytes <= _EXAMPLE_BYTES
+        if not self.examples or (is_example and fits):
             self.examples.append(x)
         if x.dtype.kind != "f" or not x.size:
             return
@@ -91,13 +93,19 @@ def survey(
     data = context.data
     some = thinned(data, math.ceil(samples * len(data) / data.samples))
     keys = [(REFERENCE, name) for name in names]
-    runs = collect(context.reference, keys, some, padding=context.padding, ahead=True)
+    context.reference.memo.watch(names, data)
+    run = partial(collect, context.reference, keys, padding=context.padding, ahead=True)
+    # Examples have the shapes of the data. The other batches give only means, without padding.
+    examples = len(some) if context.padding is None else min(_PADDED_EXAMPLES, len(some))
+    whole, rest = some.subset(range(examples)), some.subset(range(examples, len(some)))
+    runs = track(chain(run(whole), run(rest, trim=True)), "Looking at the outputs", len(some))
     tensors, first = {name: TensorSurvey() for name in names}, None
-    for found, frame in track(runs, "Looking at the outputs", len(some)):
+    for at, (found, frame) in enumerate(runs):
         values = {name: value for (_, name), value in found.items()}
         first = first or SampleBatch(frame, values, values, sentinels, ())
         for name, tensor in tensors.items():
-            tensor.add(SampleBatch(frame, values, values, sentinels, [name]), name)
+            batch = SampleBatch(frame, values, values, sentinels, [name])
+            tensor.add(batch, name, is_example=at < examples)
     assert first is not None
     return Survey(
         {name: tensor.examples for name, tensor in tensors.items()},

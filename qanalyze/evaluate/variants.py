@@ -71,14 +71,14 @@ class VariantRunner:
         """Whether a node can affect the outputs."""
         return self._owner.get(node, node) in self._stage_of
 
+    def stage_of(self, node: str) -> int:
+        """The stage in which a node runs."""
+        return self._stage_of[self._owner.get(node, node)]
+
     def span(self, variant: Variant) -> tuple[int, int]:
         """The first and the last stage that it changes."""
         stages = [self._stage_of[name] for name in variant]
         return min(stages), max(stages)
-
-    def in_float(self, node: str) -> Sequence[NodeSession]:
-        """What runs in a node's stage if a variant says nothing."""
-        return self.executor.stages[self._stage_of[node]]
 
     def variant(self, units: Sequence[NodeQuantConfig], recipe: Recipe) -> Variant:
         """The variant in which just these units are quantized."""

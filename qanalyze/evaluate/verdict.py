@@ -1,7 +1,7 @@
 """Running a model as it is deployed, beside the float one, to gather the sums of its verdict."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -344,14 +344,19 @@ def _reachable(
     """The model, with its branches inlined if they hide a tensor, and its value for each name."""
     wanted = [*(tensor.name for tensor in decision.tensors), *decision.sources]
     values = {n: n if pairs is None else pairs[n] for n in wanted if pairs is None or n in pairs}
+    model = with_visible(context, model, values.values())
+    top = _top_level(model)
+    return model, {name: value for name, value in values.items() if value in top}
 
-    def found_in(graph: ir.Graph) -> dict[str, str]:
-        top = {*map(name_of, (*graph.inputs, *written(graph))), *graph.initializers}
-        return {name: value for name, value in values.items() if value in top}
 
-    if len(found_in(model.graph)) < len(values):
-        model = inline_branches(model, context.branches)
-    return model, found_in(model.graph)
+def with_visible(context: ModelContext, model: ir.Model, tensors: Iterable[str]) -> ir.Model:
+    """`model`, with the branches that the data takes inlined if they hide one of these tensors."""
+    is_hidden = not _top_level(model).issuperset(tensors)
+    return inline_branches(model, context.branches) if is_hidden else model
+
+
+def _top_level(model: ir.Model) -> set[str]:
+    return {*map(name_of, (*model.graph.inputs, *written(model.graph))), *model.graph.initializers}
 
 
 def _available(context: ModelContext, decision: Decision, has: Mapping[str, str]) -> list[Deciding]:

@@ -49,7 +49,7 @@ class Frame:
         self, batch: Batch, padding: Padding | None, untrimmed: Mapping[str, Layout] | None = None
     ) -> None:
         """For a batch whose padding was cut off, `untrimmed` has the layouts at full length."""
-        self.batch = batch
+        self.batch, self.padding = batch, padding
         self.states: States = {}
         """What the graphs beside the reference hand to the next step of a stream."""
         self.earlier_states: States | None = None

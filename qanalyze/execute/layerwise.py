@@ -4,14 +4,14 @@ Every batch advances through some layers, and then waits. Their statistics are u
 and the batches go on. So the model runs only once.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
 
-from qanalyze.data import Batch, Dataset
+from qanalyze.data import Dataset
 from qanalyze.data.split import thinned
-from qanalyze.execute.frame import Frame, Padding
+from qanalyze.execute.frame import Frame
 from qanalyze.execute.observer import Observer
 from qanalyze.execute.program import Reference
 from qanalyze.execute.schedule import Schedule
@@ -25,41 +25,43 @@ _LOOK_AHEAD = 8
 def by_layer(
     reference: Reference,
     data: Dataset,
-    padding: Padding | None,
+    frames: Callable[[Dataset], Iterator[Frame]],
     groups: Sequence[Sequence[Observer[Any]]],
-    check: Callable[[], None] = lambda: None,
-    augment: Callable[[Dataset], Iterable[Batch]] = iter,
-) -> Iterator[None]:
-    """Yields when each group is complete. With several, only so many batches can wait.
+    check: Callable[[], None],
+    *,
+    wait: bool = False,
+) -> Iterator[Sequence[Frame]]:
+    """Yields when each group is complete, with the frames of the batches that wait.
 
-    The observers keep their own sums, and see the batches in order. `augment` may add batches.
+    Batches wait if there are several groups, or with `wait`, and only so many fit in memory. The
+    observers keep their own sums, and see the batches in order.
     """
     observers = [observer for group in groups for observer in group]
     schedule = Schedule(reference, [s.keys for s in observers], {})
     positions = iter(range(len(observers)))
     stops = [max(map(schedule.due, islice(positions, len(group))), default=0) for group in groups]
-    if len(groups) > 1:
-        first = _Run(schedule, Frame(next(iter(data)), padding))
+    waiting: list[_Run] = []
+    if wait or len(groups) > 1:
+        first = _Run(schedule, next(frames(data)))
         sizes = [0, *map(first.waiting_bytes, first.stages)]
         ahead = (range(stop, min(stop + _LOOK_AHEAD, len(sizes))) for stop in stops)
         stops = [min(stages, key=sizes.__getitem__) for stages in ahead]
-        most = _WAITING_BYTES // max(max(sizes[stop] for stop in stops[:-1]), 1)
+        most = _WAITING_BYTES // max(*(sizes[stop] for stop in stops), *(sizes if wait else ()), 1)
         data = thinned(data, max(most, _LEAST_BATCHES))
-    runs: Iterator[_Run] | list[_Run]
-    runs = (_Run(schedule, Frame(batch, padding)) for batch in augment(data))
-    runs = list(runs) if len(groups) > 1 else runs
+        waiting = [_Run(schedule, frame) for frame in frames(data)]
     for stop in stops:
+        runs = waiting or (_Run(schedule, frame) for frame in frames(data))
         advance = partial(_Run.advance, stop=stop)
         for frame, seen in in_parallel(advance, runs, schedule.workers, room=lambda: 2):
             check()
             for at, values in seen:
                 observers[at].add(observers[at].start(), values, frame)
-        yield
+        yield [run.frame for run in waiting]
 
 
 class _Run:
     def __init__(self, schedule: Schedule, frame: Frame) -> None:
-        self._frame, self._done = frame, 0
+        self.frame, self._done = frame, 0
         self._seen: list[tuple[int, Sequence[Any]]] = []
         self.stages = schedule.stages(frame, lambda at, values, _: self._seen.append((at, values)))
 
@@ -67,9 +69,9 @@ class _Run:
         for _ in islice(self.stages, max(stop - self._done, 0)):
             self._done += 1
         seen, self._seen = self._seen, []
-        return self._frame, seen
+        return self.frame, seen
 
     def waiting_bytes(self, values: Mapping[str, Any]) -> int:
         self._seen.clear()
-        computed = (x for name, x in values.items() if name in self._frame.layouts)
+        computed = (x for name, x in values.items() if name in self.frame.layouts)
         return sum(getattr(x, "nbytes", 0) for x in computed)

@@ -150,6 +150,8 @@ class PairedExecutor:
         schedule = self._untrimmed([self._observers[at].keys for at in apart]) if apart else None
         if apart and schedule is None:
             return None
+        same = (key for at in whole.keys() - apart for key in self._observers[at].keys)
+        self._reference.trimmable[frame.signature] |= {n for graph, n in same if graph == REFERENCE}
         return _Trimming(frame.signature, frame.layouts, apart, schedule)
 
     def _untrimmed(self, groups: Sequence[Sequence[Key]]) -> Schedule | None:
@@ -173,6 +175,14 @@ class PairedExecutor:
         return Schedule(Reference(reference.model, reference.runtime, wanted), groups, self._graphs)
 
 
+def without_padding(reference: Reference, frame: Frame, names: Iterable[str]) -> Frame:
+    """`frame` less its trailing padding, if an earlier run has shown that these values stay."""
+    same = reference.trimmable.get(frame.signature)
+    if not same or not same.issuperset(names) or frame.batch.step is not None:
+        return frame
+    return Frame(trimmed(frame, trimmed_length(frame)), frame.padding)
+
+
 def collect(
     reference: Reference,
     keys: Sequence[Key],
@@ -181,15 +191,18 @@ def collect(
     padding: Padding | None = None,
     *,
     ahead: bool = False,
+    trim: bool = False,
 ) -> Iterator[tuple[dict[Key, Any], Frame]]:
     """For each batch in order, the values of `keys`, with their padding, and the frame.
 
-    With `ahead`, later batches run while the caller works on this one.
+    With `ahead`, later batches run while the caller works on this one. With `trim`, the
+    values may lack their trailing padding.
     """
     schedule = Schedule(reference, [[key] for key in keys], graphs or {})
 
     def fetch(frame: Frame, worker: int) -> tuple[dict[Key, Any], Frame]:
         found: dict[Key, Any] = {}
+        frame = without_padding(reference, frame, (name for _, name in keys)) if trim else frame
         schedule.run(frame, lambda at, values, _: found.update({keys[at]: values[0]}))
         return found, frame
 

@@ -1,5 +1,6 @@
 """A graph cut into segments."""
 
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 
@@ -7,6 +8,7 @@ import onnx_ir as ir
 
 from qanalyze.execute.bodies import Bodies
 from qanalyze.execute.layout import Layout
+from qanalyze.execute.memo import OutputMemo
 from qanalyze.execute.runtime import Runtime
 from qanalyze.execute.segment import Segment
 from qanalyze.graph.defaults import defaults
@@ -130,6 +132,9 @@ class Reference(Program):
         self.fold({*map(name_of, self.model.graph.outputs), *(wanted or ())})
         self.layouts: dict[Hashable, dict[str, Layout]] = {}
         """By a frame's signature, the layouts that an earlier batch had."""
+        self.trimmable: dict[Hashable, set[str]] = defaultdict(set)
+        """By a frame's signature, the values that were shown not to depend on its padding."""
+        self.memo = OutputMemo()
         self.nodes = [node for node in self._nodes if node not in self._fixed]
         """The nodes that depend on the inputs."""
         self.varying = set(map(name_of, (*self.model.graph.inputs, *written(self.nodes))))

@@ -42,14 +42,14 @@ class NodeSession:
 
         Its weights are decoded once, and `share` may swap each for an equal array.
         """
-        runtime, large = reference.runtime, reference.runtime.lean
-        fixed = {} if large else constant_nodes(model.graph)
+        runtime = reference.runtime
+        fixed = {} if runtime.lean else constant_nodes(model.graph)
         nodes = [node for node in model.graph if node not in fixed]
         fed = [name_of(v) for node in nodes for v in reads(node) if v.producer() in fixed]
         decoder = Segment.of_nodes(model, list(fixed), fed, {}, runtime) if fed else None
         weights = {name: share(a) for name, a in decoder.run({}).items()} if decoder else {}
         types = reference.types | (decoder.types if decoder else {})
-        segment = Segment.of_nodes(model, nodes, outputs, types, runtime, prepack=not large)
+        segment = Segment.of_nodes(model, nodes, outputs, types, runtime, prepack=False)
         return cls(segment, weights)
 
     @classmethod

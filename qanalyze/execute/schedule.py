@@ -17,6 +17,7 @@ from qanalyze.errors import DataError
 from qanalyze.execute.bodies import BodyRunner, each_iteration, inner_values
 from qanalyze.execute.embeddings import gather_first
 from qanalyze.execute.frame import Frame
+from qanalyze.execute.memo import Remembered
 from qanalyze.execute.observer import REFERENCE, Key, PairedGraph
 from qanalyze.execute.program import Program, Reference
 from qanalyze.execute.segment import Segment
@@ -65,6 +66,10 @@ class Schedule:
             self._place_segments(name, graph)
         self._add_initializers(key for keys in groups for key in keys)
         self._place_drops()
+        borrows = any(graphs[name].borrowed for name in used)
+        read = {name for keys in groups for graph, name in keys if graph == REFERENCE}
+        self._recallable = None if borrows or self.enters_bodies else read & reference.varying
+        """The values that the reference need not run for, if it remembers them all."""
         self.workers = reference.runtime.workers
         self._peak_bytes: int | None = None
 
@@ -87,15 +92,23 @@ class Schedule:
         for (graph, state), value in (frame.earlier_states or {}).items():
             live[graph][state] = value
         known = self._reference.layouts.get(frame.signature, {})
-        peak = 0
+        memo, peak, outputs = self._reference.memo, 0, dict[str, Any]()
+        key = memo.key(frame)
+        recalled = None if self._recallable is None else memo.get(key, self._recallable)
+        if recalled is not None:
+            live[REFERENCE].update(recalled.values)
+            frame.layouts.update(recalled.layouts)
         for stage in self._stages:
             size = 0
             for graph, segment in stage.segments:
+                if graph == REFERENCE and recalled is not None:
+                    continue
                 made = self._run_segment(graph, segment, live)
                 live[graph].update(made)
                 size += sum(getattr(value, "nbytes", 0) for value in made.values())
                 if graph == REFERENCE:
                     frame.advance(segment.nodes, made, known)
+                    outputs |= {name: made[name] for name in memo.names & made.keys()}
                 del made
             peak = max(peak, size)
             for position, keys in stage.groups:
@@ -105,6 +118,7 @@ class Schedule:
             for graph, name in stage.drops:
                 live[graph].pop(name, None)
             yield live[REFERENCE]
+        memo.put(key, Remembered(outputs, frame.layouts))
         self._reference.remember_layouts(frame.signature, known | frame.layouts)
         self._peak_bytes = max(self._peak_bytes or 0, peak)
 

@@ -51,6 +51,11 @@ def as_list(patterns: str | Iterable[str] | None) -> list[str]:
     return [patterns] if isinstance(patterns, str) else list(patterns)
 
 
+def comma_separated(given: str | Sequence[str] | None) -> list[str]:
+    """The names in an option that may be repeated, and may list several at once."""
+    return [part.strip() for item in as_list(given) for part in str(item).split(",")]
+
+
 def select(
     patterns: str | Iterable[str] | None, names: Sequence[str], flag: str, what: str = "node"
 ) -> list[str]:

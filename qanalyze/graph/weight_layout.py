@@ -190,6 +190,3 @@ def matrix_view(
     if len(shape) != 2 or index > 1 or is_op(node, "Einsum"):
         return None
     return WeightLayout(shape, layout.input_axis, layout.output_axis) if transposed else layout
-
-
-MatrixView = WeightLayout

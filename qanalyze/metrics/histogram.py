@@ -10,15 +10,26 @@ from qanalyze.metrics.figures import Array
 
 BINS = 8192
 """The data and zero always span between half of these and all of them."""
+_BLOCK = 1024
 
 
 @kernel
 def _count(values: Array, inverse_width: float, start: int, counts: Array) -> int:
-    zeros = 0
-    for value in values:
-        zeros += value == 0
-        counts[math.floor(value * inverse_width) - start] += value != 0
-    return zeros
+    """Add to `counts`, and give the number of zeros.
+
+    The bins of a block are worked out first, in a loop that vectorises. Zeros go to several spare
+    bins in turn, as adding to one bin again and again would stall the processor.
+    """
+    bins, block = np.zeros(BINS + 8, np.int64), np.empty(_BLOCK, np.uint32)
+    for first in range(0, values.size, _BLOCK):
+        part = values[first : first + _BLOCK]
+        for i in range(part.size):
+            place = np.int32(np.floor(part[i] * inverse_width)) - start
+            block[i] = place if part[i] != 0 else BINS + (i & 7)
+        for i in range(part.size):
+            bins[block[i]] += 1
+    counts += bins[:BINS]
+    return int(bins[BINS:].sum())
 
 
 def finite_range(values: Array) -> tuple[Array, float, float]:

@@ -10,12 +10,12 @@ from qanalyze.graph.traverse import input_at, name_of
 from qanalyze.graph.weight_layout import weight_layout
 from qanalyze.graph.weights import float_constant
 from qanalyze.quant.emit import NodeBuilder
-from qanalyze.recipes.recipe import BiasCorrection
+from qanalyze.recipes.recipe import BiasShift
 from qanalyze.rewrite.fusion import replace_constant
 
 
 def correct_bias(
-    main: ir.Graph, node: ir.Node, correction: BiasCorrection, names: Names
+    main: ir.Graph, node: ir.Node, correction: BiasShift, names: Names
 ) -> list[ir.Value]:
     """Shift a node whose norm has been folded. One without a bias input gets an Add behind it.
 

@@ -32,6 +32,7 @@ from qanalyze.recipes.formats import Format
 from qanalyze.recipes.recipe import Range, Recipe
 from qanalyze.results.base import Skipped
 from qanalyze.rewrite.branches import inline_branches
+from qanalyze.rewrite.fusion import fold_norms
 from qanalyze.rewrite.opset import opset_of, raise_opset
 
 
@@ -48,11 +49,20 @@ class Simulation:
     """The float model's tensors that the recipe's adjustments have replaced."""
     divided: dict[str, tuple[str, Array]]
     """For each tensor that they have made: the float model's, and what that is divided by."""
+    flat: ir.Model
+    """The float model with the branches that are quantized inlined."""
+    has_calibrated: bool
+    """Whether the model had to run on samples to complete the recipe."""
 
     @property
     def model(self) -> ir.Model:
         """The model to write."""
         return self.quantized.model
+
+    @property
+    def branches(self) -> dict[str, bool]:
+        """The condition of each If whose branch is quantized."""
+        return self.recipe.branches or {}
 
     def with_float_names(self, wanted: Collection[str] | None = None) -> ir.Model:
         """The model, with the rescaling undone for the `wanted` tensors that it divides."""
@@ -123,7 +133,17 @@ class Simulator:
             notes.append(
                 f"Weights that were listed as inputs are now constants: {listing(gone, 2)}."
             )
-        return Simulation(recipe, plan, quantized, notes, skipped, self.rescaled, self.divided)
+        return Simulation(
+            recipe,
+            plan,
+            quantized,
+            notes,
+            skipped,
+            self.rescaled,
+            self.divided,
+            self.reference.model,
+            self.has_calibrated,
+        )
 
     def _branch_notes(self, recipe: Recipe) -> list[str]:
         """Names the branches with weights for which there were no samples."""
@@ -139,8 +159,20 @@ class Simulator:
         note = f"No sample reached {listing(named, 3)}. Only the weights are quantized there."
         return [note] if named else []
 
+    def folded(self, plan: QuantPlan, model: ir.Model | None = None) -> ir.Model:
+        """The float model, or a `model` of another opset, with the norms that `plan` folds."""
+        source = model or self.model
+        names = {unit.name for unit in (*plan.units, *plan.unmeasured) if unit.weights}
+
+        def fold() -> ir.Model:
+            copy = source.clone()
+            fold_norms(copy, names)
+            return copy
+
+        return self.context.cache.get(f"folded at {opset_of(source)}", (source, names), fold)
+
     def _rewritten(self, model: ir.Model, plan: QuantPlan, recipe: Recipe) -> Quantized:
-        quantized = quantize_model(model, plan, recipe, self.weights)
+        quantized = quantize_model(self.folded(plan, model), plan, recipe, self.weights)
         products = {u.name for u in plan.units if u.op == "MatMul" and u.inputs and u.weights}
         if recipe.placement == "fused" and products:
             source = self.context.nested
@@ -189,10 +221,10 @@ class Simulator:
             elif chosen.seen is None and roomy != (seen.low, seen.high):
                 chosen = Range(*roomy)
             ranges[name] = chosen
-        if len(ranges) > len(recipe.ranges) and self._data.random:
+        if len(ranges) > len(recipe.ranges) and self.data.random:
             recipe = replace(recipe, random_ranges=True)
         elif len(ranges) > len(recipe.ranges):
-            recipe = replace(recipe, seen=self.context.holdout.seen(recipe.seen, self._data))
+            recipe = replace(recipe, seen=self.context.holdout.seen(recipe.seen, self.data))
         recipe = replace(recipe, masks=[*masks, *sorted(found)], ranges=ranges)
         return recipe, self._plan(recipe, only)
 
@@ -217,22 +249,23 @@ class Simulator:
 
     def _with_zero_inputs(self, recipe: Recipe, only: Collection[str] | None) -> Recipe:
         """With the inputs that say nothing of a range that is still to be set."""
-        fed = {spec.name for spec in self._data.inputs}
+        fed = {spec.name for spec in self.data.inputs}
         unfed = {n: x for n, x in defaults(self.model.graph).items() if n not in fed}
         zeros = [n for n, x in unfed.items() if x.dtype.kind == "f" and x.size and not x.any()]
-        zeros += self.context.holdout.index(self._data)[0].zero_inputs
+        zeros += self.context.holdout.index(self.data)[0].zero_inputs
         tensors = {quantizer.tensor for quantizer in self._unranged(recipe, only)} if zeros else ()
         zeros = [name for name in zeros if not self.placement.behind([name]).isdisjoint(tensors)]
         return replace(recipe, zero_inputs=sorted({*recipe.zero_inputs, *zeros}))
 
     @property
-    def _data(self) -> Dataset:
+    def data(self) -> Dataset:
+        """The samples that set the ranges."""
         return self._calib or self.context.fit
 
     @cached_property
     def calibration(self) -> Calibration:
         """The statistics of the float model's tensors."""
-        source = self.reference, self._data, self.padding
+        source = self.reference, self.data, self.padding
         return self.context.cache.get("calibration", source, lambda: Calibration(*source))
 
     def at_opset(self, opset: int) -> ir.Model:

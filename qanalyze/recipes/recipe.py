@@ -135,7 +135,7 @@ class Adjustment:
 
 
 @dataclass(frozen=True)
-class BiasCorrection:
+class BiasShift:
     """What is added to each output channel, ahead of any Relu, while a node has these formats."""
 
     weights: Format
@@ -186,7 +186,7 @@ class Recipe:
     """The condition of each If whose branch is quantized. None takes them from the data."""
     adjustments: list[Adjustment] = field(default_factory=list)
     """Made in the float model, in order. `ranges` and `masks` name the adjusted model's tensors."""
-    bias_corrections: dict[str, BiasCorrection] = field(default_factory=dict)
+    bias_corrections: dict[str, BiasShift] = field(default_factory=dict)
     """By node name."""
     zero_inputs: list[str] = field(default_factory=list)
     """Inputs that were zero in all the calibration data. What depends on them stays in float,

@@ -23,6 +23,31 @@ def _words(text: str) -> list[str]:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SpeedModel:
+    """A model of a target's speed, in float multiply-accumulates. The defaults are an x86 CPU's.
+
+    Choices rest on it and not on a clock, so that every machine gives the same model.
+    """
+
+    integer_saving: float = 0.65
+    """The share of a MatMul's or a Conv's time that integers save."""
+    grouped_saving: float = 0.0
+    """The same for a depthwise or grouped Conv."""
+    weight_saving: float = 10.0
+    """What reading one value of a weight saves if it is a byte."""
+    conversion: float = 6.0
+    """The cost of quantizing or dequantizing one value."""
+    convolution_conversion: float = 40.0
+    """The same at a Conv, where the layout changes too."""
+    element: float = 20.0
+    """The cost of writing one element of a node's output."""
+
+    def __post_init__(self) -> None:
+        if not all(0 <= value < 2**31 for value in vars(self).values()):
+            raise OptionError("its times must be finite, and not negative.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Target:
     """The defaults ask for nothing."""
 
@@ -68,6 +93,7 @@ class Target:
     static_shapes: bool = False
     fallback: Literal["float", "int16"] | None = None
     """What the default gives the activations that 8 bits would ruin."""
+    speed: SpeedModel = field(default_factory=SpeedModel)
 
     def __post_init__(self) -> None:
         fixed = [kind for grids in self.fixed_grids.values() for kind in grids]

@@ -1,11 +1,12 @@
 """The result of `quantize`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from qanalyze.files import PathLike
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.results.base import ModelResult, Skipped
 from qanalyze.results.figures import OutputRow, WeightRow
+from qanalyze.results.steps import StepRow
 from qanalyze.results.verdict import Verdict, unfit_to_ship
 
 
@@ -25,6 +26,7 @@ class QuantizeResult(ModelResult):
     """The nodes that have a quantizer or a quantized weight."""
     weights: list[WeightRow]
     skipped: list[Skipped]
+    steps: list[StepRow] = field(default_factory=list)
     recipe: Recipe
     _table = "weights"
 

@@ -10,6 +10,7 @@ from qanalyze.results.bench import FloatNode
 from qanalyze.results.figures import Figures, OutputRow, WeightRow
 from qanalyze.results.findings import CombinedFix, Finding, WorstSample
 from qanalyze.results.ranges import HistogramBins
+from qanalyze.results.steps import StepRow
 from qanalyze.results.verdict import Verdict, unfit_to_ship
 
 
@@ -134,6 +135,7 @@ class StatsResult(ModelResult):
     bytes_after: int | None
     outputs: list[OutputRow]
     findings: list[Finding] = field(default_factory=list)
+    steps: list[StepRow] = field(default_factory=list)
     best_fix: CombinedFix | None = None
     weights_share: float | None = None
     """The share of the harm that the weights cause, where that was measured."""

@@ -7,19 +7,9 @@ from qanalyze.files import PathLike
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.results.base import ModelResult
 from qanalyze.results.figures import OutputRow
+from qanalyze.results.steps import Action, Change, StepRow
 from qanalyze.results.verdict import Verdict, unfit_to_ship
 
-Action = Literal[
-    "start",
-    "equalize",
-    "smooth",
-    "calibrate",
-    "correct",
-    "round",
-    "raise",
-    "step back",
-    "weights only",
-]
 Stop = Literal["time limit", "interrupted"]
 
 
@@ -67,32 +57,6 @@ class TradeOff:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TuneStep:
-    """One stage on the way to the model, measured on the search samples."""
-
-    action: Action
-    changes: int
-    kept: bool
-    output_qsnr: float | None
-    gain: float | None
-    """In dB, over the last step that was kept."""
-    cost: float
-    """As a share of the float model's."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Change:
-    """One way in which the model differs from the start."""
-
-    name: str
-    """A node's, or for "calibrate" a tensor's."""
-    action: Action
-    detail: str
-    gain: float | None
-    """The dB that it was expected to gain at the start of its step, were it the only change."""
-
-
-@dataclass(frozen=True, kw_only=True)
 class FormatShare:
     """The multiply-accumulates that run in one pair of formats."""
 
@@ -124,7 +88,7 @@ class TuneResult(ModelResult):
     bytes_after: int
     outputs: list[OutputRow]
     mix: list[FormatShare]
-    steps: list[TuneStep]
+    steps: list[StepRow]
     changes: list[Change]
     trials: list[TuneTrial]
     """In the order of the search."""

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from qanalyze.algorithms.trials import RecipeTrials
 from qanalyze.context.model import ModelContext
 from qanalyze.data.split import thinned
-from qanalyze.evaluate.cost import ComputeCosts
+from qanalyze.evaluate.cost import costs_of
 from qanalyze.evaluate.objectives import deciding_evaluator
+from qanalyze.quant.simulate import Simulator
 from qanalyze.recipes.recipe import Recipe
 
 _WORK, _LEAST_BATCHES, _MOST_BATCHES = 1e10, 2, 16
@@ -29,12 +30,12 @@ class Harm:
 
 def measure_harm(context: ModelContext, recipe: Recipe) -> Harm:
     """Measure the noise that each node causes alone. The recipe must have all its ranges."""
-    first = context.data.subset([0])
-    macs = ComputeCosts(context, first).macs
+    first, macs = context.data.subset([0]), costs_of(context, context.fit).macs
     total = sum(macs.values())
     batches = int(min(max(_WORK / (total * first.samples + 1), _LEAST_BATCHES), _MOST_BATCHES))
     evaluator, data = deciding_evaluator(context), thinned(context.data, 2 * batches)
-    trials = RecipeTrials(evaluator, recipe, data, context.fit, math.inf)  # it screens on half
+    # With unlimited effort, single nodes are tried on half of these samples.
+    trials = RecipeTrials(evaluator, recipe, data, Simulator(context, recipe), effort=math.inf)
     recipe, plan, runner = trials.first_recipe, trials.first_plan, trials.runner
     units = [u for u in trials.reaching_units(plan) if u.weights or u.quantizers]
     noises = trials.estimate({unit.name: runner.variant([unit], recipe) for unit in units})

@@ -9,8 +9,8 @@ import onnxruntime as ort
 import pytest
 
 import qanalyze
-from qanalyze.algorithms import rounding
 from qanalyze.errors import FormatError, OptionError
+from qanalyze.steps import GPTQ
 from tests import kit
 from tests.kit import node, normal
 
@@ -134,23 +134,18 @@ def test_gptq_beats_the_nearest_integers_on_other_data(scheme):
 
 
 @pytest.mark.parametrize(("group", "stride"), [(1, 1), (2, 2), (8, 1)])
-def test_gptq_helps_convolutions_also_with_a_hessian_in_blocks(group, stride, monkeypatch):
+def test_gptq_helps_convolutions_also_with_a_hessian_in_blocks(group, stride):
     conv = node("Conv", "x w", "y", group=group, strides=[stride] * 2, pads=[1] * 4)
     model = kit.model([conv], {"x": ["n", 8, 10, 10]}, "y", {"w": normal(8, 8 // group, 3, 3)})
     x = normal(32, 8, 10, 10).cumsum(2).cumsum(3)
 
-    def quality(how):
-        made = qanalyze.quantize(model, x[:24], scheme="w8", weight_bits=4, rounding=how)
+    def quality(**options):
+        made = qanalyze.quantize(model, x[:24], scheme="w8", weight_bits=4, plain=True, **options)
         return kit.output_qsnr(model, made.model, {"x": x[24:]})
 
-    nearest, whole = quality("nearest"), quality("gptq")
-    sizes, finish = [], rounding.HessianSums.finish
-    monkeypatch.setitem(rounding._WIDEST, "coarse", 6)
-    monkeypatch.setattr(
-        rounding.HessianSums, "finish", lambda s: sizes.append(s._power.shape[1]) or finish(s)
-    )
-    assert min(whole, quality("gptq")) > nearest + 1
-    assert 0 < max(sizes) <= 6
+    narrow = GPTQ(coarse=replace(GPTQ().coarse, widest_hessian=6))
+    nearest, whole, in_blocks = quality(), quality(rounding="gptq"), quality(steps=[narrow])
+    assert whole > in_blocks > nearest + 1
 
 
 def test_integers_are_left_out_where_they_ruin_the_model():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qanalyze
-from qanalyze.algorithms.pipeline import REPAIRS
+from qanalyze.algorithms.default import REPAIRS
 from qanalyze.errors import OptionError
 from tests import kit
 from tests.commands.sensitivity import graphs

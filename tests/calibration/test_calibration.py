@@ -1,10 +1,11 @@
 import numpy as np
 
 from qanalyze.calibration.calibration import Calibration
-from qanalyze.calibration.hessians import HessianSums, LayerInputs
-from qanalyze.calibration.ranges import ChannelMaxima, TensorHistogram, TensorRange
+from qanalyze.calibration.collector import HessianCollector
+from qanalyze.calibration.hessians import InputRequest, WeightInput
+from qanalyze.calibration.ranges import ChannelSample, TensorHistogram, TensorRange
 from qanalyze.context.model import ModelContext
-from qanalyze.graph.weight_layout import matrix_view
+from qanalyze.graph.weight_layout import weight_layout
 from tests import kit, padded
 
 
@@ -21,21 +22,29 @@ def test_one_pass_gathers_every_kind_of_statistic_without_the_padding():
     context = ModelContext(model, data)
     batches = Counted(context.data)
     calibration = Calibration(context.reference, batches, context.padding)
-    node = context.reference.values["q"].producer()
-    view = matrix_view(node, 1, (padded.WIDTH, padded.WIDTH), False)
     extremes, histogram = TensorRange("x"), TensorHistogram("x")
-    maxima = ChannelMaxima("x", -1, batches=frozenset([1, 2]))
-    hessian = LayerInputs("x", node, 1, view, HessianSums(view), np.random.default_rng(0))
-    sums = calibration.gather([extremes, histogram, maxima, hessian])
+    channels = ChannelSample("x", -1, len(batches))
+    sums = calibration.gather([extremes, histogram, channels])
     assert calibration.gather([TensorRange("x")])[extremes] is sums[extremes]
     assert batches.passes == 1
 
     x, real = np.concatenate(kit.tensors(model, data, ["x"])["x"]), data["attention_mask"] == 1
-    rows, some = x[real].astype(np.float64), x[1:3][real[1:3]]
+    rows = x[real].astype(np.float64)
     assert (sums[extremes].low, sums[extremes].high) == (rows.min(), rows.max())
     assert sums[histogram].total == rows.size
-    ends = [-some.min(0, initial=0), some.max(0, initial=0)]
-    np.testing.assert_array_equal(sums[maxima].finite, ends)
+    np.testing.assert_array_equal(sums[channels].extremes, [-rows.min(0), rows.max(0)])
+    assert set(map(bytes, sums[channels].rows)) <= set(map(bytes, x[real]))
+
+
+def test_a_hessian_leaves_the_padding_out():
+    model, data = padded.attention(), padded.text()
+    context = ModelContext(model, data)
+    node = context.reference.values["q"].producer()
+    request = InputRequest((WeightInput("x", node, 1),), weight_layout(node), rows=10**6)
+    collector = HessianCollector(context, context.reference, (context.data,) * 2, 1 << 20, (0, 8))
+    assert list(collector.gather([request])) == [[request]]
+    x = np.concatenate(kit.tensors(model, data, ["x"])["x"])
+    rows = x[data["attention_mask"] == 1].astype(np.float64)
     products = rows.T @ rows
-    found = next(a for a in vars(sums[hessian].finish()).values() if np.ndim(a) == 3)[0]
+    found = collector[request].covariance[0]
     np.testing.assert_allclose(found, products / np.diag(products).mean(), atol=1e-5)

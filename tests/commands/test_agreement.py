@@ -24,7 +24,7 @@ def truth(model, rows=slice(None)):
 
 
 def samples_of(part):
-    return sorted(part.firsts)
+    return sorted(batch.first for batch in part)
 
 
 def split_of(*sizes):

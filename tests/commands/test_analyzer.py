@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qanalyze
-from qanalyze.algorithms import default
+from qanalyze.algorithms.pipeline import Pipeline
 from qanalyze.cli.main import COMMANDS
 from qanalyze.context import model as context
 from qanalyze.errors import DataError, OptionError
@@ -93,8 +93,8 @@ def test_later_calls_neither_load_nor_calibrate_again(monkeypatch):
 
 
 def test_a_return_to_an_earlier_scheme_makes_no_new_default(monkeypatch):
-    made, make = [], default.make_default
-    monkeypatch.setattr(default, "make_default", lambda *given: made.append(1) or make(*given))
+    made, make = [], Pipeline.run
+    monkeypatch.setattr(Pipeline, "run", lambda *given: made.append(1) or make(*given))
     analyzer = qanalyze.Analyzer(kit.dense(depth=3), normal(16, 16))
     first, other, again = (
         analyzer.stats(scheme=name, quick=True) for name in ("int8", "w4a8", "int8")

@@ -58,7 +58,6 @@ def test_a_split_has_each_sample_once_and_no_group_twice(groups, batch_size, val
     assert sum(len(set(groups[rows])) for rows in found) == len(set(groups))
     for part, rows in zip(parts, found, strict=True):
         assert (part.samples, part.sample_positions.tolist()) == (len(rows), rows.tolist())
-        assert part.firsts == {batch.first for batch in part}
 
 
 def test_an_interval_covers_the_truth_though_elements_go_together():

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 
 from qanalyze.errors import FormatError, QAnalyzeError
-from qanalyze.recipes.recipe import Adjustment, BiasCorrection, Recipe
+from qanalyze.recipes.recipe import Adjustment, BiasShift, Recipe
 from qanalyze.recipes.schemes import SCHEMES
 from tests import kit
 from tests.kit import node, normal, plain_quantize, plain_stats, quick_quantize, quick_stats
@@ -98,9 +98,7 @@ def test_stats_stays_right_under_an_adjustment(name):
 def test_a_correction_shifts_each_channel_only_in_its_formats(last):
     model, data, _ = build("image" if last in LASTS[4] else "rows", last)
     shift = [1.0, -2.0, 0.5, 3.0, 4.0, -1.0][: 6 if last.op_type == "Gemm" else C]
-    recipe = Recipe(
-        bias_corrections={"last": BiasCorrection(INT8.weights, INT8.activations, shift)}
-    )
+    recipe = Recipe(bias_corrections={"last": BiasShift(INT8.weights, INT8.activations, shift)})
 
     def output(**options):
         return kit.tensors(plain_quantize(model, data, **options).model, data, ["y"])["y"][0]
@@ -120,7 +118,7 @@ def test_a_correction_shifts_each_channel_only_in_its_formats(last):
         ({"adjustments": [Adjustment("equalize", "last", SCALES)]}, "no layer feeds it alone"),
         ({"adjustments": [Adjustment("smooth", "last", SCALES)] * 2}, "twice"),
         (
-            {"bias_corrections": {"last": BiasCorrection(INT8.weights, INT8.activations, [1.0])}},
+            {"bias_corrections": {"last": BiasShift(INT8.weights, INT8.activations, [1.0])}},
             "corrects 1 channels",
         ),
     ],

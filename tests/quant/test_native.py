@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qanalyze
-from qanalyze.algorithms import rounding
+from qanalyze.algorithms import sweep
 from qanalyze.execute.child import Child
 from qanalyze.recipes.recipe import load_recipe
 from tests import kit
@@ -94,7 +94,7 @@ def test_a_layer_at_a_time_gives_the_same_rounding(monkeypatch, tmp_path):
         whole.verdict.qsnr
         > quick_quantize(source, data, rounding="nearest", **options).verdict.qsnr + 1
     )
-    monkeypatch.setattr(rounding, "HESSIAN_BYTES", 1)
+    monkeypatch.setattr(sweep, "_HELD_BYTES", 1)
     monkeypatch.setattr("qanalyze.graph.weights._LARGE_MODEL_ELEMENTS", 1)
     quick_quantize(source, data, **options).recipe.save(tmp_path / "recipe.json")
     recipe = load_recipe(tmp_path / "recipe.json")

@@ -80,7 +80,7 @@ def check_adjustments(source, feeds, recipe):
             {"adjustments", "clipped ranges", "weight scales", "bias corrections"},
         ),
         ("equalization", range(20, 28), {"adjustments"}),
-        ("smoothquant", range(8), {"adjustments"}),
+        ("smoothquant", range(16, 24), {"adjustments"}),
         ("clipping", range(32, 40), {"clipped ranges"}),
         ("bias-correction", range(8, 16), {"bias corrections"}),
     ],

@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from qanalyze.calibration.calibration import Calibration
 from qanalyze.calibration.ranges import TensorHistogram
-from qanalyze.commands.common.fix_trials import FixTrials, Repaired, edited_options
+from qanalyze.commands.common.fix_trials import FixTrials, edited_options
+from qanalyze.commands.common.quantizing import Repaired
 from qanalyze.commands.common.rerun import StatsAgain, quantize_command
 from qanalyze.context.model import ModelContext
 from qanalyze.data.split import thinned

@@ -4,16 +4,16 @@ Every trial leaves its finished recipe behind, so that `apply()` can make the sa
 without calibrating, rounding or searching.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from qanalyze.commands.common.recipe import choose_recipe, is_default, repaired_recipe, sealed
-from qanalyze.commands.common.target import check_target
+from qanalyze.commands.common.quantizing import Repaired, repaired_recipe
+from qanalyze.commands.common.recipe import choose_recipe
 from qanalyze.commands.declare import declared, resolve
-from qanalyze.commands.options import StatsOptions
+from qanalyze.commands.options import StatsOptions, is_default
 from qanalyze.context.model import ModelContext
 from qanalyze.errors import QAnalyzeError
 from qanalyze.evaluate.evaluator import decision_of
@@ -21,26 +21,8 @@ from qanalyze.evaluate.grading import conclude
 from qanalyze.evaluate.latency import Stopwatch
 from qanalyze.evaluate.verdict import Judge
 from qanalyze.graph.save import saved_size
-from qanalyze.quant.simulate import Simulation, Simulator
-from qanalyze.recipes.formats import FLOAT
-from qanalyze.recipes.recipe import Recipe
+from qanalyze.quant.simulate import Simulator
 from qanalyze.results.findings import FixOption, RecipeEdit
-
-
-@dataclass(frozen=True)
-class Repaired:
-    """A recipe whose repairs are made, with the notes that they left for the user."""
-
-    recipe: Recipe
-    notes: list[str]
-
-    def simulate(self, context: ModelContext, only: Collection[str] | None = None) -> Simulation:
-        """The quantized model, or just its units in `only`."""
-        simulation = Simulator(context, self.recipe).simulate(self.recipe, only)
-        if only is None:
-            check_target(context, simulation.model)
-        recipe = sealed(simulation.recipe, simulation.model)
-        return replace(simulation, recipe=recipe, notes=[*self.notes, *simulation.notes])
 
 
 def edited_options(options: Mapping[str, Any], edit: RecipeEdit) -> dict[str, Any]:
@@ -81,7 +63,7 @@ class FixTrials:
             if self._keeps_the_rest(edit):
                 repaired = self._overridden(context, options)
             else:
-                repaired = Repaired(*repaired_recipe(context, options))
+                repaired = repaired_recipe(context, options)
             simulation = repaired.simulate(context)
             tensors = decision_of(context, options["output"]).tensors
             model = simulation.with_float_names([tensor.name for tensor in tensors])
@@ -115,19 +97,19 @@ class FixTrials:
         if not edit.is_for_nodes:
             return False
         if not is_default(options):
-            return not (options.get("repair") or options.get("rounding") or edit.widen)
+            return not (
+                options.get("repair")
+                or options.get("rounding")
+                or options.get("steps")
+                or edit.widen
+            )
         is_repaired = bool(recipe.weight_scales or recipe.adjustments or recipe.bias_corrections)
         return is_repaired or not (edit.widen and recipe.ranges)
 
     def _overridden(self, context: ModelContext, options: Mapping[str, Any]) -> Repaired:
         """The finished recipe with the overrides that `options` ask for."""
-        recipe = self._start.recipe
-        overrides = dict(recipe.node_overrides)
-        for name, override in choose_recipe(context, options).node_overrides.items():
-            # A node that the pipeline has moved to float must not go back to 16 bits.
-            if override.activations in (None, FLOAT) or name not in overrides:
-                overrides[name] = override
-        recipe = replace(recipe, node_overrides=overrides)
+        overrides = choose_recipe(context, options).node_overrides
+        recipe = self._start.with_overrides(overrides).recipe
         quantizers = Simulator(context, recipe).plan(recipe).quantizers
         is_ranged = any(quantizer.format.needs_range for quantizer in quantizers)
         if options.get("plain") and options.get("recipe") is None and not is_ranged:

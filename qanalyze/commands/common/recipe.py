@@ -2,18 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnx.defs
 import onnx_ir as ir
 
-from qanalyze.commands.common.target import check_target, in_blocks, is_open, require_overrides
+from qanalyze.commands.common.target import in_blocks, is_open, require_overrides
 from qanalyze.commands.declare import flag_of
-from qanalyze.commands.options import quant_keys_in
-from qanalyze.context.cache import snapshot
+from qanalyze.commands.options import is_default, quant_keys_in
 from qanalyze.context.model import ModelContext
 from qanalyze.errors import (
     FormatError,
@@ -23,146 +22,27 @@ from qanalyze.errors import (
     listing,
     suggest,
 )
-from qanalyze.evaluate.evaluator import decision_of
-from qanalyze.evaluate.objectives import default_evaluator, search_evaluator
 from qanalyze.files import PathLike
 from qanalyze.graph.fingerprint import fingerprint
 from qanalyze.graph.load import load_model
-from qanalyze.graph.names import as_list, select
+from qanalyze.graph.names import as_list, comma_separated, select
 from qanalyze.graph.traverse import all_nodes, name_of
-from qanalyze.memory import release_memory
-from qanalyze.quant.protect import protected
-from qanalyze.quant.simulate import Simulation, Simulator
 from qanalyze.recipes.formats import FLOAT
 from qanalyze.recipes.recipe import DEFAULT_OPS, KEEP_FLOAT, Override, Recipe, load_recipe
 from qanalyze.recipes.schemes import DEFAULT_SCHEME, SCHEMES, Scheme, resized, scheme_named
-from qanalyze.recipes.targets import stored_target
+from qanalyze.recipes.targets import Target, stored_target
 from qanalyze.records import to_plain
-
-if TYPE_CHECKING:
-    from qanalyze.algorithms.default import Steps
-
-
-def repaired_recipe(context: ModelContext, options: Mapping[str, Any]) -> tuple[Recipe, list[str]]:
-    """The recipe that the options choose for a float model, with its repairs, and notes on them."""
-    context.require_float()
-    recipe = choose_recipe(context, options)
-    check_target(context)
-    notes: list[str] = []
-    if names := _comma_separated(options.get("repair")):
-        from qanalyze.algorithms.pipeline import REPAIRS, apply_repairs
-
-        for name in set(names) - REPAIRS.keys():
-            raise OptionError(f"there is no repair {name!r}. Choose from {listing(REPAIRS)}.")
-        if not context.has_data:
-            raise OptionError("--repair measures what helps, so it needs samples. Pass --data.")
-        evaluator = search_evaluator(context)
-        recipe, notes = apply_repairs(evaluator, replace(recipe, branches=None), names)
-    if _widens(context, recipe, options) and context.language is not None:
-        recipe = with_wide_head(context, recipe, options)
-        notes.append("The head has 8 bits, as 4 cost much perplexity. --weight-bits 4 gives it 4.")
-    if is_default(options) and not context.has_data and _needs_no_data(recipe):
-        recipe, more = protected(context.nested, recipe)
-        notes += more
-    if (steps := default_steps(context, recipe, options)) is None:
-        return recipe, notes
-    from qanalyze.algorithms.default import make_default
-
-    # Whatever is excluded, the rest stays as it is, so that `sensitivity` can foretell the gain.
-    excluded, start = exceptions(context, options, recipe.default), recipe
-    if is_default(options):
-        start = with_wide_head(context, replace(recipe, node_overrides={}), options)
-
-    def make() -> tuple[Recipe, list[str]]:
-        made = make_default(default_evaluator(context), start, context.fit, steps)
-        return made.recipe, made.notes
-
-    source = context.reference, context.fit, context.padding
-    made, more = context.cache.recent("default", source, (snapshot(start), steps), make)
-    made = snapshot(made)
-    if context.is_sizeable:
-        release_memory()
-    excluded = {
-        n: o
-        for n, o in excluded.items()
-        if o.activations is None or o.activations == FLOAT or n not in made.node_overrides
-    }
-    return replace(made, node_overrides=made.node_overrides | excluded), [*notes, *more]
-
-
-def is_default(options: Mapping[str, Any]) -> bool:
-    """Whether the options leave it to us to make the best model."""
-    return not options.get("plain") and options.get("recipe") is None and not options.get("repair")
-
-
-def _needs_no_data(recipe: Recipe) -> bool:
-    """Whether the recipe changes weights, and gives a model that can be written without samples."""
-    return recipe.default.weights != FLOAT and not recipe.default.activations.needs_range
-
-
-def default_steps(
-    context: ModelContext, recipe: Recipe, options: Mapping[str, Any]
-) -> "Steps | None":
-    """The steps of the default pipeline that the options ask for. None if there are none."""
-    rounding, scheme = options.get("rounding"), recipe.default
-    if rounding not in (None, "nearest", "gptq"):
-        raise OptionError(f"--rounding is {rounding!r}. Choose nearest or gptq.")
-    if rounding == "gptq" and not context.has_data:
-        raise OptionError(
-            "--rounding gptq learns from the inputs, so it needs samples. Pass --data."
-        )
-    if rounding == "gptq" and scheme.weights.type != "int":
-        raise OptionError(
-            f"--rounding gptq is for integer weights, not {scheme.name}. Leave it out."
-        )
-    repairs = is_default(options) and scheme.weights.type == "int" and context.has_data
-    if not (repairs or rounding == "gptq") or not decision_of(context).tensors:
-        return None
-    from qanalyze.algorithms.default import Steps
-
-    clipping = repairs and options.get("calibrator") is None and options.get("percentile") is None
-    usual = scheme == context.target.nearest(SCHEMES[DEFAULT_SCHEME]) and options.get("ops") is None
-    fallback = clipping and usual and context.target.fallback is not None
-    widening = repairs and _widens(context, recipe, options)
-    return Steps(repairs, clipping, fallback, rounding, widening)
-
-
-def _widens(context: ModelContext, recipe: Recipe, options: Mapping[str, Any]) -> bool:
-    """Whether some weights may get more bits than their scheme has."""
-    scheme, is_free = recipe.default, is_default(options) and options.get("weight_bits") is None
-    is_narrow = scheme.activations == FLOAT and scheme.weights.bits <= 4
-    return is_free and is_narrow and context.target.runs(SCHEMES["w8"])
-
-
-def with_wide_head(context: ModelContext, recipe: Recipe, options: Mapping[str, Any]) -> Recipe:
-    """`recipe` with 8 bits for the head of a 4-bit language model."""
-    if not _widens(context, recipe, options) or context.language is None:
-        return recipe
-    from qanalyze.algorithms.widening import WIDE, head_nodes
-
-    wide = dict.fromkeys(head_nodes(context.nested, context.language.logits), WIDE)
-    return replace(recipe, node_overrides=wide | recipe.node_overrides)
-
-
-def simulate(
-    context: ModelContext, options: Mapping[str, Any], only: Collection[str] | None = None
-) -> tuple[Simulator, Simulation]:
-    """The quantized model that the options ask for, or just its units in `only`."""
-    recipe, notes = repaired_recipe(context, options)
-    simulator = Simulator(context, recipe)
-    simulation = simulator.simulate(recipe, only)
-    if only is None:
-        check_target(context, simulation.model)
-    recipe = sealed(simulation.recipe, simulation.model)
-    return simulator, replace(simulation, recipe=recipe, notes=[*notes, *simulation.notes])
 
 
 def sealed(recipe: Recipe, quantized: ir.Model) -> Recipe:
     """`recipe` with the checksum that ties it to the model that it made."""
     digest = hashlib.sha256(fingerprint(quantized).encode())
     plain = to_plain(replace(recipe, checksum=None))
+    # Recipes that were stored before these two fields existed must keep their checksums.
     if not recipe.wide_joins:
-        del plain["wide_joins"]  # so that the recipes of releases without it keep their checksums
+        del plain["wide_joins"]
+    if isinstance(recipe.target, Target):
+        del plain["target"]["speed"]
     for part in json.JSONEncoder().iterencode(plain):
         digest.update(part.encode())
     return replace(recipe, checksum=digest.hexdigest()[:16])
@@ -286,13 +166,9 @@ def _wider(scheme: Scheme) -> Override | None:
     return Override(weights=replace(weights, bits=16)) if is_narrow else None
 
 
-def _comma_separated(given: str | Sequence[str] | None) -> list[str]:
-    return [part.strip() for item in as_list(given) for part in item.split(",")]
-
-
 def _operator_types(context: ModelContext, given: str | Sequence[str]) -> list[str]:
     """A standard operator that this model lacks is no mistake, unless it lacks them all."""
-    wanted = list(filter(None, _comma_separated(given)))
+    wanted = list(filter(None, comma_separated(given)))
     known = [*(node.op_type for node in all_nodes(context.nested.graph)), DEFAULT_OPS]
     absent = [name for name in wanted if name not in known]
     for name in absent:

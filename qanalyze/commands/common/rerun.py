@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from qanalyze.commands.common.fix_trials import Repaired, edited_options
+from qanalyze.commands.common.fix_trials import edited_options
+from qanalyze.commands.common.quantizing import Repaired
 from qanalyze.commands.declare import command, declared, flag_of
 from qanalyze.commands.function_file import NamedFunction
 from qanalyze.commands.options import QuantizeOptions

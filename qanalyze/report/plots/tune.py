@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from qanalyze.report.formats import percent, plural, size
 from qanalyze.report.plots import canvas, shapes
 from qanalyze.report.plots.canvas import BLUE, GREY, RED, Decibels, Plot
-from qanalyze.report.views.tune import step_title
+from qanalyze.report.views.steps import active_steps, step_title
 from qanalyze.results.tune import TuneResult
 
 
@@ -58,7 +58,7 @@ def _curve(ax: Axes, result: TuneResult) -> None:
 
 
 def _steps(ax: Axes, result: TuneResult) -> None:
-    steps = result.steps
+    steps = active_steps(result.steps)
     names, figures = [step_title(step) for step in steps], [step.output_qsnr for step in steps]
     costs = [f"cost {percent(step.cost)}" for step in steps]
     shapes.qsnr_bars(ax, names, figures, costs, color=[BLUE if s.kept else GREY for s in steps])

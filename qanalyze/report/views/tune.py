@@ -13,17 +13,9 @@ from qanalyze.report.formats import (
 )
 from qanalyze.report.view import Block, Column, Display, Facts, Table, Text
 from qanalyze.report.views import common
-from qanalyze.results.tune import TuneResult, TuneStep
+from qanalyze.report.views.steps import steps_table
+from qanalyze.results.tune import TuneResult
 
-_STEPS = {
-    "equalize": "equalize layers",
-    "smooth": "smooth activations",
-    "calibrate": "choose calibrators",
-    "correct": "correct biases",
-    "round": "round by GPTQ",
-    "raise": "raise precision",
-    "weights only": "quantize only the weights",
-}
 _ENDINGS = {"time limit": "The time limit ended the search.", "interrupted": "It was interrupted."}
 
 
@@ -36,7 +28,7 @@ def blocks(result: TuneResult, display: Display) -> list[Block]:
         *several,
         _size_and_cost(result),
         *([_curve(result)] if result.curve[1:] else []),
-        _steps(result),
+        steps_table("Steps", result.steps, with_cost=result.settings.get("minimize") != "latency"),
         *_changes(result, display),
     ]
 
@@ -103,24 +95,6 @@ def _curve(result: TuneResult) -> Table:
     ]
     caption = f"The float model has {size(result.bytes_before)} and a speed of {times(1)}."
     return Table("Trade-off, on the samples searched on", columns, result.curve, caption)
-
-
-def _steps(result: TuneResult) -> Table:
-    columns = [
-        Column("step", step_title),
-        Column("changes", lambda step: None if step.action == "start" else step.changes, count),
-        Column("QSNR dB", "output_qsnr", decibels),
-        Column("gain dB", "gain", signed),
-    ]
-    if result.settings.get("minimize") != "latency":
-        columns.append(Column("cost", "cost", percent))
-    return Table("Steps, on the samples searched on", columns, result.steps)
-
-
-def step_title(step: TuneStep) -> str:
-    """A step in words."""
-    title = _STEPS.get(step.action, step.action)
-    return f"{title} (undone)" if step.changes and not step.kept else title
 
 
 def _changes(result: TuneResult, display: Display) -> list[Block]:

@@ -25,7 +25,7 @@ from qanalyze.data import Dataset
 from qanalyze.data.split import DataSplit, thinned
 from qanalyze.errors import listing
 from qanalyze.evaluate.evaluation import Evaluation
-from qanalyze.evaluate.objectives import default_evaluator, search_evaluator
+from qanalyze.evaluate.objectives import Objective, search_evaluator
 from qanalyze.evaluate.tasks.task import Metric, Task
 from qanalyze.evaluate.verdict import NO_DATA
 from qanalyze.graph.weights import is_large
@@ -35,7 +35,7 @@ from qanalyze.results.metrics import Score
 from qanalyze.results.verdict import Verdict, gate_failure
 from qanalyze.search.compression.choice import NO_SHRINK, TensorChoice
 from qanalyze.search.compression.encodings import method_of
-from qanalyze.search.compression.hessians import HessianCollector
+from qanalyze.search.compression.hessians import SiteHessians
 from qanalyze.search.compression.model import CompressedModel, CompressionPlan
 from qanalyze.search.compression.rate_distortion import RateDistortionTable
 from qanalyze.search.compression.request import CompressionRequest
@@ -142,11 +142,11 @@ class _BudgetSearch:
                 search_evaluator(context),
             )
             if not output and request.min_output_qsnr is None:
-                evaluator = default_evaluator(context)
+                evaluator = Objective(context, automatic=True).evaluator
             self._evaluator = WeightEvaluator(evaluator, source, names, self._split.validation)
         observable = () if self._split is None else context.reference.stage
         sites = [site_of(weight, observable) for weight in weights]
-        hessians, workers = HessianCollector(context, self._split), context.runtime.workers
+        hessians, workers = SiteHessians(context, self._split), context.runtime.workers
         self._table = RateDistortionTable(
             sites, hessians, self._evaluator, request, workers, self._large
         )

@@ -1,77 +1,67 @@
-"""The Hessian of each weight: all at once if they fit in memory, or else a few layers at a time."""
+"""The Hessian of each weight that is compressed, also of a table and without any samples."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from qanalyze.calibration.hessians import (
-    MOST_INPUTS,
-    MOST_ROWS,
-    HessianSums,
-    InputHessian,
-    LayerInputs,
-)
+from qanalyze.calibration.collector import HessianCollector
+from qanalyze.calibration.hessians import MOST_INPUTS, InputHessian, InputRequest, WeightInput
 from qanalyze.codecs.coded import CHUNK
 from qanalyze.context.model import ModelContext
-from qanalyze.data import Batch, Dataset
+from qanalyze.data import Batch
 from qanalyze.data.split import DataSplit
-from qanalyze.execute.layerwise import by_layer
 from qanalyze.graph.traverse import name_of
-from qanalyze.memory import release_memory
 from qanalyze.metrics.figures import Array
 from qanalyze.search.compression.weights import WeightSite, input_name
 
 HELD_BYTES = 3 << 28
-"""If all take more than this, an eighth of it is gathered at a time, and none is kept."""
-_EXAMPLE_ROWS = 768
+_BATCH_ROWS, _EXAMPLE_ROWS = 1024, 768
 _VOCABULARY = 4096  # an input that indexes a table this long is taken for tokens
 _SWAPPED_SHARE = 0.3
 _FREQUENT_SHARE, _FREQUENT_COUNT, _MOST_FREQUENT = 0.0015, 8, 1 / 512
 """Of all tokens, their number, and the share of a table's rows."""
 
 
-class HessianCollector:
+class SiteHessians:
     """Hands out the Hessians of some sites, a group at a time."""
 
     def __init__(self, context: ModelContext, split: DataSplit | None) -> None:
         self._context, self._split = context, split
-        self._held: dict[str, InputHessian] = {}
+        self._requests: dict[str, InputRequest] = {}
 
     def of(self, sites: Sequence[WeightSite]) -> Iterator[Sequence[WeightSite]]:
         """Yield the sites in groups. `self[site]` works for those of the group in hand."""
-        observed = [site for site in sites if site.uses and self._split is not None]
-        if all(site.weight.name in self._held for site in observed):
+        if self._split is None:
             yield sites
             return
-        self._held = {}
-        readers: dict[tuple[Any, ...], list[WeightSite]] = {}
-        for site in sorted(observed, key=self._depth):
-            readers.setdefault(_input_key(site), []).append(site)
-        fits = sum(_held_bytes(same[0]) for same in readers.values()) <= HELD_BYTES
-        room = HELD_BYTES if fits else HELD_BYTES // 8
-        groups: list[list[WeightSite]] = []
-        for first, *_ in readers.values():
-            if not groups or sum(map(_held_bytes, [*groups[-1], first])) > room:
-                groups.append([])
-            groups[-1].append(first)
+        rows = _BATCH_ROWS * len(self._split.fit)
+        observed = sorted((site for site in sites if site.uses), key=self._depth)
+        for site in observed:
+            uses = tuple(WeightInput(input_name(u), u.node, u.position) for u in site.uses)
+            self._requests[site.weight.name] = InputRequest(uses, site.view, rows)
         others = [site for site in sites if not site.uses]
-        for found in self._gather(groups):
-            self._held = {site.weight.name: found[key] for key in found for site in readers[key]}
-            yield [*others, *(site for key in found for site in readers[key])]
+        for ready in self._collector.gather(self._requests[s.weight.name] for s in observed):
+            yield [*others, *(s for s in observed if self._requests[s.weight.name] in ready)]
             others = []
-            if not fits:
-                self._held = {}
-                found.clear()
-                release_memory()
+
+    @cached_property
+    def _collector(self) -> HessianCollector:
+        assert self._split is not None
+        context, parts = self._context, (self._split.fit, self._split.validation)
+        # A language model's text is long enough as it is.
+        augment = iter if context.language else self._augmented
+        return HessianCollector(
+            context, context.reference, parts, HELD_BYTES, (0, _EXAMPLE_ROWS), augment=augment
+        )
 
     def __getitem__(self, site: WeightSite) -> InputHessian:
         groups, inputs, _ = site.view.sizes
         is_table = site.is_table and self._split is not None
-        hessian = self._held.get(site.weight.name)
+        request = self._requests.get(site.weight.name)
+        hessian = request and self._collector[request]
         if hessian is None and is_table and inputs <= MOST_INPUTS:
             hessian = _of_table(site)
         hessian = hessian or InputHessian(np.ones((groups, inputs)))
@@ -100,33 +90,6 @@ class HessianCollector:
             most[counts[most] >= max(_FREQUENT_SHARE * counts.sum(), _FREQUENT_COUNT)]
         )
 
-    def _gather(
-        self, groups: Sequence[Sequence[WeightSite]]
-    ) -> Iterator[dict[tuple[Any, ...], InputHessian]]:
-        assert self._split is not None
-        context, rng = self._context, np.random.default_rng(0)
-        sums = {_input_key(site): HessianSums(site.view) for group in groups for site in group}
-
-        def inputs(group: Sequence[WeightSite], examples: int) -> list[LayerInputs]:
-            return [
-                LayerInputs(
-                    input_name(u), u.node, u.position, s.view, sums[_input_key(s)], rng, examples
-                )
-                for s in group
-                for u in s.uses
-            ]
-
-        def sweep(data: Dataset, examples: int) -> Iterator[None]:
-            observers = [inputs(group, examples) for group in groups]
-            return by_layer(context.reference, data, context.padding, observers, augment=augment)
-
-        # A language model's text is long enough as it is.
-        augment = iter if context.language else self._augmented
-        fit, validation = self._split.fit, self._split.validation
-        rows = max(_EXAMPLE_ROWS // sum(1 for _ in augment(validation)), 1)
-        for group, *_ in zip(groups, sweep(fit, 0), sweep(validation, rows), strict=True):
-            yield {key: sums[key].finish() for key in map(_input_key, group)}
-
     def _augmented(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Each batch, and then a copy with some tokens swapped for random ones.
 
@@ -146,25 +109,12 @@ class HessianCollector:
                 yield replace(batch, feed=batch.feed | swapped)
 
 
-def _held_bytes(site: WeightSite) -> int:
-    groups, inputs, _ = site.view.sizes
-    rows = (inputs if inputs <= MOST_INPUTS else 0) + MOST_ROWS + _EXAMPLE_ROWS
-    return 4 * groups * inputs * rows
-
-
 def _of_table(site: WeightSite) -> InputHessian:
     """For an embedding, Σrrᵀ over its rows r: errors matter most where the rows vary most."""
     columns = site.view.matrices(site.weight.array)[0]
     hessian = np.zeros((len(columns), len(columns)), np.float32)
-    step = max(CHUNK // len(columns), MOST_ROWS)
+    step = max(CHUNK // len(columns), _BATCH_ROWS)
     for start in range(0, columns.shape[1], step):
         part = columns[:, start : start + step].astype(np.float32)
         hessian += part @ part.T
     return InputHessian(np.ones((1, len(columns))), hessian[None])
-
-
-def _input_key(site: WeightSite) -> tuple[Any, ...]:
-    """Equal for weights that multiply the same vectors, such as those of queries and keys."""
-    if all(use.node.op_type == "MatMul" for use in site.uses):
-        return tuple((input_name(use), use.position) for use in site.uses)
-    return (site.weight.name,)

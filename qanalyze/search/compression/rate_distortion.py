@@ -12,7 +12,7 @@ from qanalyze.codecs.fitting import Fit
 from qanalyze.progress import track
 from qanalyze.search.compression.allocate import Allocator
 from qanalyze.search.compression.encodings import EncodingOption, TensorEncoder, noise_share
-from qanalyze.search.compression.hessians import HessianCollector
+from qanalyze.search.compression.hessians import SiteHessians
 from qanalyze.search.compression.request import CompressionRequest
 from qanalyze.search.compression.weight_noise import WeightEvaluator
 from qanalyze.search.compression.weights import WeightSite
@@ -31,7 +31,7 @@ class RateDistortionTable:
     def __init__(
         self,
         sites: Sequence[WeightSite],
-        hessians: HessianCollector,
+        hessians: SiteHessians,
         evaluator: WeightEvaluator | None,
         request: CompressionRequest,
         workers: int,

@@ -1,13 +1,14 @@
 """What every step of the search works with: the data in parts, the target, and the models tried."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from qanalyze.algorithms.default import DefaultModel
+from qanalyze.algorithms.pipeline import Pipeline
 from qanalyze.algorithms.trials import QUICK_SCREEN_WORK, SCREEN_WORK, RecipeTrials
+from qanalyze.calibration.ranges import TensorRange
 from qanalyze.context.model import ModelContext
 from qanalyze.data import Dataset
 from qanalyze.data.split import DataSplit
@@ -16,14 +17,14 @@ from qanalyze.evaluate.evaluator import Evaluator
 from qanalyze.evaluate.grading import lacking_decibels
 from qanalyze.evaluate.recognition import reading_of
 from qanalyze.evaluate.tasks.task import Metric
-from qanalyze.evaluate.verdict import Judge
-from qanalyze.graph.traverse import name_of
+from qanalyze.evaluate.verdict import Judge, with_visible
 from qanalyze.quant.plan import QuantPlan
-from qanalyze.recipes.recipe import Recipe
+from qanalyze.quant.simulate import Simulator
+from qanalyze.recipes.recipe import Range, Recipe
 from qanalyze.results.figures import OutputRow
-from qanalyze.results.tune import Action, Change, Quality
+from qanalyze.results.steps import Action, Change
+from qanalyze.results.tune import Quality
 from qanalyze.results.verdict import Verdict, disagreement
-from qanalyze.rewrite.branches import inline_branches
 from qanalyze.search.precision.target import QualityTarget
 
 _HELD_OUT_EVERY = 4
@@ -76,7 +77,7 @@ class TuningContext(RecipeTrials):
     def __init__(
         self,
         evaluator: Evaluator,
-        made: DefaultModel,
+        made: Pipeline,
         target: QualityTarget,
         metric: str | Metric | None,
         output: str | Sequence[str] | None,
@@ -88,7 +89,7 @@ class TuningContext(RecipeTrials):
         self.decision, self.reported = reading_of(context).decision, context.outputs(output)
         data = split.fit if evaluator.task else _untrained(split.fit, made.trained_on)
         effort = SCREEN_WORK if made.trained_on is None else QUICK_SCREEN_WORK
-        super().__init__(evaluator, recipe, data, calib, effort, made.trials)
+        super().__init__(evaluator, recipe, data, Simulator(context, recipe, calib), effort=effort)
         self.held_out, self.target, self._metric = split.held_out, target, metric
         self.tried: list[ScoredRecipe] = []
         self.start = self._record(
@@ -102,6 +103,11 @@ class TuningContext(RecipeTrials):
         """Calibrate what a recipe lacks, and measure it on the search samples."""
         recipe, plan = self.complete(recipe)
         return self._record(action, recipe, plan, changes, self.measure(recipe, plan))
+
+    def ranges(self, tensors: Iterable[str]) -> dict[str, Range]:
+        """The ranges that clip nothing in the calibration data."""
+        found = self.simulator.calibration.gather(map(TensorRange, tensors), check=self.check)
+        return {statistic.tensor: sums.range for statistic, sums in found.items()}
 
     def evaluate_held_out(self, candidate: ScoredRecipe) -> Quality:
         """A candidate's figures on the held-out samples, without building its whole model."""
@@ -160,11 +166,7 @@ class FinalModel:
         self._tuning, self.candidate = tuning, candidate
         context = tuning.context
         self.simulation = tuning.simulator_for(candidate.recipe).simulate(candidate.recipe)
-        model = self.simulation.model
-        top = {name_of(value) for node in context.nested.graph for value in node.outputs}
-        if not top.issuperset(tuning.reported):  # a branch hides its tensors
-            model = inline_branches(model, context.branches)
-        self._model = model
+        self._model = with_visible(context, self.simulation.model, tuning.reported)
 
     @cached_property
     def searched(self) -> Confirmation:

@@ -1,19 +1,15 @@
 """What each level of each node is expected to gain and to cost, and so which to raise first."""
 
-import copy
-import heapq
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-from qanalyze.algorithms.bias_correction import measure_corrections
 from qanalyze.algorithms.trials import sharing_groups
-from qanalyze.calibration.ranges import TensorRange
 from qanalyze.evaluate.cost import stored_bits
+from qanalyze.greedy import Upgrade, best_upgrades
 from qanalyze.quant.plan import NodeQuantConfig
 from qanalyze.recipes.formats import FLOAT
-from qanalyze.recipes.recipe import BiasCorrection
 from qanalyze.recipes.schemes import Scheme
 from qanalyze.search.precision.context import ScoredRecipe, TuningContext
 from qanalyze.search.precision.latency import node_times
@@ -65,31 +61,17 @@ def raise_order(
     estimates: LevelEstimates, state: State, ceiling: float = math.inf
 ) -> Sequence[State]:
     """States that follow from `state`, each one raise dearer, for less than `ceiling`."""
-    states: list[State] = []
-    room = ceiling - price_of(estimates, state)
-    waiting: list[tuple[float, str, Level]] = []
+    states = [state]
 
-    def consider(name: str) -> None:
-        now = estimates[name][state.get(name, START)]
-        worth = {
-            level: (now.noise - estimate.noise) / (estimate.price - now.price)
-            for level, estimate in estimates[name].items()
-            if estimate.noise < now.noise and 0 < estimate.price - now.price < room
-        }
-        if worth:
-            best = max(worth, key=worth.__getitem__)
-            heapq.heappush(waiting, (-worth[best], name, best))
+    def offers(name: str) -> Iterator[Upgrade[tuple[str, Level]]]:
+        now = estimates[name][states[-1].get(name, START)]
+        for level, estimate in estimates[name].items():
+            if estimate.price > now.price:
+                yield Upgrade((name, level), now.noise - estimate.noise, estimate.price - now.price)
 
-    for name in estimates:
-        consider(name)
-    while waiting:
-        _, name, level = heapq.heappop(waiting)
-        step = estimates[name][level].price - estimates[name][state.get(name, START)].price
-        if step < room:
-            state, room = {**state, name: level}, room - step
-            states.append(state)
-        consider(name)
-    return states
+    for upgrade in best_upgrades(sorted(estimates), offers, ceiling - price_of(estimates, state)):
+        states.append({**states[-1], upgrade.choice[0]: upgrade.choice[1]})
+    return states[1:]
 
 
 def steps_back(estimates: LevelEstimates, state: State) -> list[tuple[str, Level]]:
@@ -118,47 +100,16 @@ class PrecisionCosts:
     ) -> None:
         self._tuning, self._allow, self._minimize = tuning, allow, minimize
         self._noises: dict[str, _Noise] = {}
-        self.for_weights: dict[str, BiasCorrection] = {}
-        """For each corrected node, the part of its correction that its weights need."""
         self._times: dict[tuple[str, Level], float] = {}
         self._time = 0.0
-        self._survey(base)
-
-    def needless_smoothing(self, lacking: float) -> set[str]:
-        """The smoothed nodes that are likely to be raised, and to do better without it then.
-
-        Smoothing adds noise to the weights to spare the activations, which wide ones do not need.
-        """
-        smoothed = {change.name for change in self.base.changes if change.action == "smooth"}
-        estimates, better = dict(self.estimates), set()
-        for name in estimates.keys() & smoothed & self._tuning.unsmoothed.keys():
-            if (saved := self._noises[name].weights - self._tuning.unsmoothed[name]) > 0:
-                better.add(name)
-                estimates[name] = estimates[name] | {
-                    level: replace(estimate, noise=estimate.noise - saved)
-                    for level, estimate in estimates[name].items()
-                    if level.activations and not level.weights
-                }
-        goal = noise_of(estimates, {}) * 10 ** (-lacking / 10)
-        states = raise_order(estimates, {})
-        likely = next((state for state in states if noise_of(estimates, state) <= goal), {})
-        return {name for name, level in likely.items() if level.activations and name in better}
-
-    def again(self, base: ScoredRecipe, changed: Collection[str]) -> Self:
-        """The estimates for a candidate in which only these nodes differ."""
-        fresh = copy.copy(self)
-        fresh._noises = {name: kept for name, kept in self._noises.items() if name not in changed}
-        fresh._survey(base)
-        return fresh
-
-    def _survey(self, base: ScoredRecipe) -> None:
-        tuning = self._tuning
         tuning.use(base.recipe)
         fused, target = base.recipe.placement != "plain", base.recipe.rules
         parts = {unit.name: unit for unit in tuning.reaching_units(base.plan)}
         # Between two integer kernels, a quantizer goes only if both do.
         parts |= {unit.name: unit for unit in base.plan.units if fused and unit.name in parts}
-        groups = sharing_groups(tuning, [unit for unit in base.plan.units if unit.name in parts])
+        groups = sharing_groups(
+            tuning.simulator, [unit for unit in base.plan.units if unit.name in parts]
+        )
         self.base, self.groups = base, {group[0].name: group for group in groups}
         levels = {
             name: levels_of(
@@ -184,7 +135,7 @@ class PrecisionCosts:
         if levels:
             dynamic = (name for name in levels if Level(activations=DYNAMIC) in levels[name])
             names = {unit.name for name in dynamic for unit in self.groups[name]}
-            self._measure([unit for unit in parts.values() if unit.name not in self._noises], names)
+            self._measure(list(parts.values()), names)
         if self._minimize == "latency":
             timed = [
                 (u, levels[name]) for name in levels for u in self.groups[name] if u.quantizers
@@ -199,12 +150,13 @@ class PrecisionCosts:
     def _measure(self, units: Sequence[NodeQuantConfig], dynamic: Collection[str]) -> None:
         """Split each unit's noise among its weights, its inputs and its output."""
         tuning, recipe = self._tuning, self.base.recipe
-        tuning.gather((TensorRange(q.tensor) for q in self.base.plan.quantizers), "Calibrating")
+        tuning.ranges(quantizer.tensor for quantizer in self.base.plan.quantizers)  # in one pass
         whole = tuning.each_alone(units, recipe, "Quantizing each node alone")
         bare = [replace(unit, inputs={}, outputs=[]) for unit in units if unit.weights]
         corrected = [unit for unit in bare if unit.name in recipe.bias_corrections]
-        self.for_weights = self.for_weights | measure_corrections(tuning, corrected, recipe, {})
-        recipe = replace(recipe, bias_corrections=self.for_weights)
+        # A node with float activations needs only the part of its correction that its weights do.
+        corrections = tuning.made.refitted(recipe, corrected).bias_corrections
+        recipe = replace(recipe, bias_corrections=corrections)
         weights = tuning.each_alone(bare, recipe, "Quantizing each weight alone")
         ends = [replace(unit, inputs={}, weights={}) for unit in units if unit.outputs]
         outputs = tuning.each_alone(ends, recipe, "Quantizing each output alone")

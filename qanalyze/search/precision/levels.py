@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from qanalyze.calibration.ranges import TensorRange
 from qanalyze.errors import OptionError, listing
-from qanalyze.graph.names import as_list
+from qanalyze.graph.names import comma_separated
 from qanalyze.graph.operators import operator
 from qanalyze.graph.traverse import name_of
 from qanalyze.quant.calibrators import with_headroom
@@ -25,7 +24,7 @@ _AS_GOOD_AS = {"float": math.inf, "fp16": 14, "bf16": 11, "fp8-e4m3": 7, "fp8-e5
 
 def read_allow(allow: str | Sequence[str] | None, minimize: str, target: Target) -> list[str]:
     """The names of the schemes that `--allow` lists."""
-    names = [part.strip() for item in as_list(allow) for part in str(item).split(",")]
+    names = comma_separated(allow)
     for name in names:
         if name not in SCHEMES:
             raise OptionError(f"--allow has no {name!r}. Choose from {listing(SCHEMES, 20)}.")
@@ -189,8 +188,7 @@ def _widened(
     ranges = {}
     for quantizer in unit.quantizers:
         names = dict.fromkeys([quantizer.tensor, quantizer.source])
-        for statistic, sums in tuning.gather(map(TensorRange, names), "Calibrating").items():
-            name, seen = statistic.tensor, sums.range
+        for name, seen in tuning.ranges(names).items():
             old = start.ranges.get(name, seen)
             whole = with_headroom(Range(min(old.low, seen.low), max(old.high, seen.high)), format)
             clipped: tuple[float, float] = old.bounds(quantizer.format)

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
+from qanalyze.algorithms.pipeline import in_new_formats
 from qanalyze.algorithms.trials import gain_from
 from qanalyze.recipes.formats import FLOAT
-from qanalyze.recipes.recipe import Recipe
-from qanalyze.results.tune import Action, Change
+from qanalyze.results.steps import Action, Change
 from qanalyze.search.precision.context import ScoredRecipe, TuningContext
 from qanalyze.search.precision.estimates import (
     PrecisionCosts,
@@ -76,8 +75,9 @@ class MixedPrecisionSearch:
             base, groups = self._costs.base, self._costs.groups
             self._tuning.use(base.recipe)
             levels = {unit.name: level for name, level in state.items() for unit in groups[name]}
-            recipe = self._corrected(raised_recipe(self._tuning, base.recipe, base.plan, levels))
-            recipe = self._rounded(recipe)
+            recipe = raised_recipe(self._tuning, base.recipe, base.plan, levels)
+            recipe, plan = self._tuning.complete(recipe)
+            recipe = self._tuning.made.refitted(recipe, in_new_formats(base.plan.units, plan.units))
             lapsed = base.recipe.bias_corrections.keys() - recipe.bias_corrections.keys()
             kept = [c for c in base.changes if c.action != "correct" or c.name not in lapsed]
             self._tried[key] = self._tuning.judge(recipe, action, [*kept, *self._changes(state)])
@@ -136,24 +136,3 @@ class MixedPrecisionSearch:
                 for unit in group
             ]
         return sorted(changes, key=lambda change: -(change.gain or 0))
-
-    def _rounded(self, recipe: Recipe) -> Recipe:
-        """GPTQ again for each node whose formats have changed."""
-        base, rounder = self._costs.base, self._tuning.made.rounder
-        if rounder is None:
-            return recipe
-        recipe, plan = self._tuning.complete(recipe)
-        before = {unit.name: (unit.formats, unit.paired) for unit in base.plan.units}
-        changed = [u for u in plan.units if before.get(u.name) != (u.formats, u.paired)]
-        return rounder.apply(recipe, changed, correct=bool(base.recipe.bias_corrections))
-
-    def _corrected(self, recipe: Recipe) -> Recipe:
-        """A node with wider activations keeps the part of its correction that its weights need."""
-        known, for_weights, kept = recipe.bias_corrections, self._costs.for_weights, {}
-        for unit in self._tuning.simulator.placement.plan(recipe).units if known else ():
-            old, (weights, activations) = known.get(unit.name), unit.formats
-            if old is not None and (old.weights, old.activations) == unit.formats:
-                kept[unit.name] = old
-            elif old is not None and old.weights == weights and unit.name in for_weights:
-                kept[unit.name] = replace(for_weights[unit.name], activations=activations)
-        return replace(recipe, bias_corrections=kept)

@@ -1,9 +1,7 @@
 """The search of `tune`. It ends after the first step whose model meets the target.
 
-1. Start from the default model. From a plain one or a recipe, try the repairs instead: each change
-   on its node alone, and a step is kept only if the whole model then measures better.
-2. Raise nodes to wider formats, those that remove most noise for their price first. A node that
-   gets wider activations loses its smoothing if it does better without.
+1. Start from the default model. From a plain one or a recipe, run the steps of `--repair` instead.
+2. Raise nodes to wider formats, those that remove most noise for their price first.
 3. Step back: lower the raises that prove needless.
 4. For latency: if integers then gain little time, quantize only the weights and search again.
 
@@ -21,14 +19,16 @@ search stops but not what it changes, and their figure is slightly optimistic. I
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 
-from qanalyze.algorithms.default import DefaultModel
-from qanalyze.algorithms.pipeline import REPAIRS, Repair
-from qanalyze.algorithms.smoothquant import without_smoothing
-from qanalyze.algorithms.trials import OutOfTimeError, combinations, improves
+from qanalyze.algorithms.default import REPAIRS
+from qanalyze.algorithms.pipeline import Pipeline
+from qanalyze.algorithms.step import Step
+from qanalyze.algorithms.trials import Deadline, OutOfTimeError
 from qanalyze.evaluate.evaluation import gain
 from qanalyze.progress import remarking
-from qanalyze.results.tune import Action, Quality, Stop, TuneStep
+from qanalyze.results.steps import Action, StepRow
+from qanalyze.results.tune import Quality, Stop
 from qanalyze.results.verdict import DEGRADED_DB, GOOD_DB
 from qanalyze.search.precision.context import (
     FinalModel,
@@ -59,7 +59,7 @@ class TuningSearch:
         tuning: TuningContext,
         allow: Sequence[str],
         minimize: str,
-        weights_only: Callable[[], DefaultModel] | None = None,
+        weights_only: Callable[[], Pipeline] | None = None,
     ) -> None:
         """`weights_only` makes the start for step 4."""
         self._tuning, self._allow, self._minimize = tuning, allow, minimize
@@ -73,7 +73,7 @@ class TuningSearch:
         self.leans_on_held_out = False
         """Whether each model that passes is measured on the held-out samples too."""
         self.stopped: Stop | None = tuning.made.stopped
-        self.steps = list(tuning.made.steps) or [self._step("start", tuning.start, 0)]
+        self.steps = list(tuning.made.rows) or [self._step("start", tuning.start, 0)]
 
     def run(self) -> None:
         """Search until the target is met, nothing is left to try, or the search is stopped."""
@@ -94,7 +94,7 @@ class TuningSearch:
 
     def finish(self) -> FinalModel:
         """The model that was confirmed, or else the best so far."""
-        self._tuning.deadline = math.inf
+        self._tuning.deadline = Deadline()
         best = self._current
         if self.stopped or self._gap(best) > 0:
             best = min(self._tuning.tried, key=self._rank)
@@ -119,7 +119,7 @@ class TuningSearch:
         """Whether a model was confirmed."""
         if self._is_done():
             return True
-        for repair in () if self._tuning.made.steps else REPAIRS.values():
+        for repair in () if self._tuning.made.rows else chain(*REPAIRS.values()):
             if self._try(repair) and self._is_done():
                 return True
         return self._raise()
@@ -129,7 +129,7 @@ class TuningSearch:
         speedup = self._weights_only and self.curve.time(self._current)
         return speedup is None or speedup >= _WORTH_INTEGERS
 
-    def _without_activations(self, make: Callable[[], DefaultModel], *, has_fallback: bool) -> None:
+    def _without_activations(self, make: Callable[[], Pipeline], *, has_fallback: bool) -> None:
         tuning, earlier = self._tuning, (self._current, list(self.steps))
         tuning.made = made = make()
         self.stopped, self._most_noise, self._margin = made.stopped, math.inf, _FIRST_MARGIN
@@ -198,30 +198,24 @@ class TuningSearch:
         self._most_noise = candidate.noise * 10 ** (-(lacking + self._margin) / 10)
         self._margin *= 2
 
-    def _try(self, repair: Repair) -> bool:
-        """Make a repair's changes together, and keep them if the whole model measures better."""
-        tuning, current, action, tried = self._tuning, self._current, repair.action, None
-        tuning.lacking = tuning.target.shortfall(current.quality)
-        proposals = repair.propose(tuning, current.recipe, current.plan)
-        for recipe, changes in combinations(proposals, current.recipe):
-            tried = tuning.judge(recipe, action, [*current.changes, *changes])
-            if improves(current.evaluation, tried.evaluation):
-                self._keep(action, tried)
-                return True
-        self._tuning.use(current.recipe)
-        count = len(tried.changes) - len(current.changes) if tried else 0
-        self.steps.append(self._step(action, tried or current, count, kept=False))
-        return False
+    def _try(self, repair: Step) -> bool:
+        """Run a repair, and measure its model on the search samples if it was kept."""
+        tuning, made = self._tuning, self._tuning.made
+        made.run([repair])
+        if not (made.rows and made.rows[-1].kept):
+            self.steps += made.rows[-1:]
+            return False
+        recipe = replace(
+            made.recipe, seen=tuning.context.holdout.seen(made.recipe.seen, tuning.data)
+        )
+        self._keep(repair.action, tuning.judge(recipe, repair.action, made.changes))
+        self.steps[-1] = replace(self.steps[-1], name=repair.name)
+        return True
 
     def _raise(self) -> bool:
         tuning, base, earlier_steps = self._tuning, self._current, list(self.steps)
         self._relative_variance = base.evaluation.relative_variance
         costs = PrecisionCosts(tuning, base, self._allow, self._minimize)
-        if needless := costs.needless_smoothing(self._gap(base)):
-            recipe = without_smoothing(tuning.context.nested, base.recipe, needless)
-            gone = {*needless, *(base.recipe.ranges.keys() - recipe.ranges.keys())}
-            changes = [change for change in base.changes if change.name not in gone]
-            costs = costs.again(tuning.judge(recipe, "raise", changes), needless)
         mixed = MixedPrecisionSearch(tuning, costs)
         rough = mixed.climb(self._gap, 0)[0]
         if self._gap(rough) <= 0 and not tuning.target.met(self._evaluate_held_out(rough)):
@@ -246,14 +240,12 @@ class TuningSearch:
         self.steps.append(self._step(action, candidate, count))
         self._current = candidate
 
-    def _step(
-        self, action: Action, candidate: ScoredRecipe, count: int, *, kept: bool = True
-    ) -> TuneStep:
+    def _step(self, action: Action, candidate: ScoredRecipe, count: int) -> StepRow:
         qsnr = candidate.quality.output_qsnr
-        return TuneStep(
+        return StepRow(
             action=action,
             changes=count,
-            kept=kept,
+            kept=True,
             output_qsnr=qsnr,
             gain=gain(self._current.quality.output_qsnr, qsnr) if count else None,
             cost=self._tuning.costs.share(candidate.cost),

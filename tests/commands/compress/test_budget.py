@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qanalyze
+from qanalyze.calibration.collector import HessianCollector
 from qanalyze.calibration.hessians import input_rows
 from qanalyze.context.model import ModelContext
 from qanalyze.errors import ModelError
@@ -152,11 +153,15 @@ def test_holding_one_hessian_at_a_time_changes_nothing(monkeypatch):
         return quick_compress(kit.dense(48, 3), normal(24, 48), max_size="30%")
 
     together, held = compress(), []
-    gather = hessians.HessianCollector._gather
+    gather = HessianCollector.gather
+
+    def counted(*arguments):
+        for ready in gather(*arguments):
+            held.append(len(ready))
+            yield ready
+
     monkeypatch.setattr(hessians, "HELD_BYTES", 1)
-    monkeypatch.setattr(
-        hessians.HessianCollector, "_gather", lambda s, g: held.extend(map(len, g)) or gather(s, g)
-    )
+    monkeypatch.setattr(HessianCollector, "gather", counted)
     assert compress().model == together.model
     assert set(held) == {1}
 

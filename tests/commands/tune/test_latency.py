@@ -7,11 +7,11 @@ import pytest
 from matplotlib.figure import Figure
 
 import qanalyze
-from qanalyze.algorithms import default
 from qanalyze.evaluate.latency import Stopwatch
 from qanalyze.progress import listening
 from qanalyze.search.precision import estimates
 from qanalyze.search.precision.levels import START
+from qanalyze.steps import GPTQ
 from tests import kit
 from tests.algorithms.test_default import block, tokens
 from tests.kit import node, normal, quick_quantize
@@ -123,10 +123,10 @@ def test_an_interrupt_or_the_limit_gives_the_best_so_far(monkeypatch):
     speed(monkeypatch, 2.0)
     late = qanalyze.tune(block(), tokens(32), min_output_qsnr=60, time_limit=1e-6)
 
-    def interrupt(self):
+    def interrupt(self, state):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(default._Pipeline, "_round", interrupt)
+    monkeypatch.setattr(GPTQ, "propose", interrupt)
     result = qanalyze.tune(block(), tokens(32), min_output_qsnr=60)
     assert (late.stopped, result.stopped) == ("time limit", "interrupted")
     early, smoothed = (kit.output_qsnr(block(), r.model, tokens(8, 1)) for r in (late, result))

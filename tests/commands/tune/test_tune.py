@@ -263,7 +263,7 @@ def test_a_time_limit_keeps_the_best_so_far():
     assert (result.stopped, result.target_met, result.changes) == ("time limit", False, [])
 
 
-@pytest.mark.parametrize("after", [1, 2, 4])
+@pytest.mark.parametrize("after", [1, 2, 3])
 def test_an_interrupt_keeps_the_best_so_far(monkeypatch, after):
     def check(self):
         if len(self.tried) == after and not stops:

@@ -1,0 +1,130 @@
+"""What a step sees: the model as the earlier steps have left it, and the samples to learn from."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+from qanalyze.algorithms.layers import Layer, find_layers
+from qanalyze.algorithms.sweep import Samples, Sweep
+from qanalyze.algorithms.trials import RecipeTrials
+from qanalyze.calibration.calibration import Calibration, Statistic
+from qanalyze.calibration.ranges import TensorRange, statistics_after_dividing
+from qanalyze.context.model import ModelContext
+from qanalyze.data import Dataset
+from qanalyze.evaluate.cost import ComputeCosts, costs_of
+from qanalyze.evaluate.evaluation import Evaluation
+from qanalyze.evaluate.objectives import Objective
+from qanalyze.evaluate.variants import require_kept
+from qanalyze.evaluate.verdict import with_visible
+from qanalyze.quant.plan import NodeQuantConfig, QuantPlan
+from qanalyze.quant.simulate import Simulator
+from qanalyze.recipes.recipe import Recipe
+
+Sums = dict[Statistic[Any], Any]
+"""The result of each statistic."""
+
+
+class FloatModel:
+    """The float model under some adjustments, with all that is known of it on the samples."""
+
+    def __init__(self, context: ModelContext, recipe: Recipe, samples: Samples) -> None:
+        self.simulator = simulator = Simulator(context, recipe, samples.all)
+        self.parts = [
+            Calibration(simulator.reference, data, simulator.padding) for data in samples.parts
+        ]
+        self.sweep = Sweep(simulator, samples)
+
+    def inherit(self, earlier: Self) -> None:
+        """Take over the statistics of the model before some more adjustments, to spare a pass."""
+        for part, known in zip(self.parts, earlier.parts, strict=True):
+            part.adopt(known.known)
+            part.adopt(statistics_after_dividing(known.known, self.simulator.divided))
+        self.simulator.calibration.adopt(earlier.simulator.calibration.known)
+        self.share_ranges()
+
+    def share_ranges(self) -> None:
+        """Hand the simulator the ranges that the parts of the samples have shown."""
+        first, *others = (part.known for part in self.parts)
+        ranges = [s for s in first if isinstance(s, TensorRange) and all(s in o for o in others)]
+        self.simulator.calibration.join(self.parts, ranges)
+
+
+@dataclass(frozen=True, eq=False)
+class ModelState:
+    """One recipe of the model. Its figures are measured when they are first asked for."""
+
+    recipe: Recipe
+    plan: QuantPlan
+    samples: Samples
+    objective: Objective
+    _float_model: FloatModel
+
+    @classmethod
+    def first(cls, objective: Objective, recipe: Recipe, samples: Samples) -> Self:
+        """The state before calibration. Its recipe may lack ranges, so it cannot be measured."""
+        float_model = FloatModel(objective.context, recipe, samples)
+        return cls(recipe, float_model.simulator.plan(recipe), samples, objective, float_model)
+
+    def following(self, recipe: Recipe) -> Self:
+        """The state of a changed recipe, with any range that it lacks."""
+        float_model = self._float_model
+        if recipe.adjustments != self.simulator.adjustments:
+            float_model = FloatModel(self.context, recipe, self.samples)
+            float_model.inherit(self._float_model)
+        recipe, plan = float_model.simulator.complete(recipe)
+        return replace(self, recipe=recipe, plan=plan, _float_model=float_model)
+
+    @property
+    def simulator(self) -> Simulator:
+        return self._float_model.simulator
+
+    @property
+    def context(self) -> ModelContext:
+        return self.simulator.context
+
+    @property
+    def sweep(self) -> Sweep:
+        return self._float_model.sweep
+
+    @property
+    def costs(self) -> ComputeCosts:
+        """The work of each node."""
+        return costs_of(self.context, self.samples.all)
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        """The layers with integer weights, in the order of the graph."""
+        return list(find_layers(self.simulator, self.plan))
+
+    def layers_of(self, units: Iterable[NodeQuantConfig]) -> list[Layer]:
+        """Those among some units, in the formats that the units have."""
+        known = {layer.name: layer for layer in self.layers}
+        integer = (u for u in units if 1 in u.weights and u.weights[1].type == "int")
+        return [replace(known[unit.name], config=unit) for unit in integer if unit.name in known]
+
+    def gather(self, statistics: Iterable[Statistic[Any]]) -> tuple[Sums, Sums]:
+        """Statistics of the float model, on the training and on the validation samples."""
+        wanted, check = list(statistics), self.samples.deadline.check
+        found = [part.gather(wanted, check=check) for part in self._float_model.parts]
+        self._float_model.share_ranges()
+        return found[0], found[-1]
+
+    def trials(self, data: Dataset) -> RecipeTrials:
+        """For measuring at the output what single nodes do, on each of these samples."""
+        evaluator = self.objective.evaluator
+        return RecipeTrials(evaluator, self.recipe, data, self.simulator, self.samples.deadline)
+
+    @cached_property
+    def evaluation(self) -> Evaluation:
+        """The whole quantized model on the validation samples."""
+        evaluator = self.objective.evaluator
+        require_kept(self.simulator, self.plan, evaluator.names)
+        model = self.simulator.simulate(self.recipe).with_float_names(evaluator.tensors)
+        model = with_visible(self.context, model, evaluator.tensors)
+        label = "Measuring a candidate"
+        return evaluator.measure(model, self.samples.validation, optimize=False, label=label)
+
+    def is_below(self, decibels: float) -> bool:
+        """Whether the model has more noise than this QSNR allows."""
+        return self.evaluation.noise > 10 ** (-decibels / 10)

@@ -1,0 +1,122 @@
+"""From the user's options to the list of steps that improve a recipe."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from qanalyze.algorithms.bias_correction import BiasCorrection
+from qanalyze.algorithms.clipping import Clipping
+from qanalyze.algorithms.default import DEFAULT_STEPS, FORCED_GPTQ, REPAIRS
+from qanalyze.algorithms.fallback import Fallback, FreeFallback, FullFallback
+from qanalyze.algorithms.rounding import GPTQ
+from qanalyze.algorithms.step import Step
+from qanalyze.algorithms.widening import WIDE, Widening, head_nodes
+from qanalyze.commands.options import is_default
+from qanalyze.context.model import ModelContext
+from qanalyze.errors import OptionError, listing
+from qanalyze.evaluate.evaluator import decision_of
+from qanalyze.graph.names import comma_separated
+from qanalyze.recipes.formats import FLOAT
+from qanalyze.recipes.recipe import Recipe
+from qanalyze.recipes.schemes import DEFAULT_SCHEME, SCHEMES
+
+
+def choose_steps(
+    context: ModelContext, recipe: Recipe, options: Mapping[str, Any], *, fallback: bool = True
+) -> list[Step]:
+    """Those of the default model or of `--repair`, as the other options change them.
+
+    Without `fallback`, every activation keeps its format.
+    """
+    repairs, added = _repairs(context, options), _user_steps(context, options.get("steps"))
+    is_forced = _forces_gptq(context, recipe, options)
+    if is_default(options) and recipe.default.weights.type == "int" and context.has_data:
+        unwanted = _unwanted(context, recipe, options, fallback=fallback)
+        steps = [step for step in DEFAULT_STEPS if not isinstance(step, unwanted)]
+    else:
+        steps = repairs
+    if is_forced:
+        steps = [step for step in steps if not isinstance(step, GPTQ)]
+        later = (at for at, step in enumerate(steps) if isinstance(step, BiasCorrection))
+        steps.insert(next(later, len(steps)), FORCED_GPTQ)
+    usual = list(steps)
+    for step in added:
+        same = (old for old in usual if type(old) is type(step) and any(old is s for s in steps))
+        if (replaced := next(same, None)) is None:
+            steps.append(step)
+        else:
+            steps = [step if old is replaced else old for old in steps]
+    # Without a float tensor to judge by, a step that the user has asked for says so when it runs.
+    return steps if repairs or added or (steps and decision_of(context).tensors) else []
+
+
+def with_wide_head(context: ModelContext, recipe: Recipe, options: Mapping[str, Any]) -> Recipe:
+    """`recipe` with 8 bits for the head of a 4-bit language model, and any other as it is."""
+    if not _may_widen(context, recipe, options) or context.language is None:
+        return recipe
+    wide = dict.fromkeys(head_nodes(context.nested, context.language.logits), WIDE)
+    return replace(recipe, node_overrides=wide | recipe.node_overrides)
+
+
+def _repairs(context: ModelContext, options: Mapping[str, Any]) -> list[Step]:
+    names = comma_separated(options.get("repair"))
+    for name in set(names) - REPAIRS.keys():
+        raise OptionError(f"there is no repair {name!r}. Choose from {listing(REPAIRS)}.")
+    if names and not context.has_data:
+        raise OptionError("--repair measures what helps, so it needs samples. Pass --data.")
+    return [step for name in REPAIRS if name in names for step in REPAIRS[name]]
+
+
+def _user_steps(context: ModelContext, given: Any) -> list[Step]:
+    steps: list[Step] = (
+        [] if given is None else list(given) if isinstance(given, Sequence) else [given]
+    )
+    if wrong := [step for step in steps if not isinstance(step, Step)]:
+        raise OptionError(
+            f"steps holds {wrong[0]!r:.60}, which is not an instance of qanalyze.steps.Step. Pass "
+            "a list such as steps=[qanalyze.steps.Clipping(min_gain=0.1)]."
+        )
+    if steps and not context.has_data:
+        raise OptionError("a step is kept only if it helps, so steps needs samples. Pass data.")
+    return steps
+
+
+def _forces_gptq(context: ModelContext, recipe: Recipe, options: Mapping[str, Any]) -> bool:
+    rounding, scheme = options.get("rounding"), recipe.default
+    if rounding not in (None, "nearest", "gptq"):
+        raise OptionError(f"--rounding is {rounding!r}. Choose nearest or gptq.")
+    if rounding == "gptq" and not context.has_data:
+        raise OptionError(
+            "--rounding gptq learns from the inputs, so it needs samples. Pass --data."
+        )
+    if rounding == "gptq" and scheme.weights.type != "int":
+        raise OptionError(
+            f"--rounding gptq is for integer weights, not {scheme.name}. Leave it out."
+        )
+    return bool(rounding == "gptq")
+
+
+def _unwanted(
+    context: ModelContext, recipe: Recipe, options: Mapping[str, Any], *, fallback: bool
+) -> tuple[type[Step], ...]:
+    """The kinds of step that would overrule an option, or that the target has no use for."""
+    kinds: list[type[Step]] = []
+    sets_ranges = options.get("calibrator") is not None or options.get("percentile") is not None
+    if sets_ranges:
+        kinds.append(Clipping)
+    target = context.target
+    is_usual = recipe.default == target.nearest(SCHEMES[DEFAULT_SCHEME]) and not options.get("ops")
+    if sets_ranges or not (fallback and is_usual and target.fallback):
+        kinds += [Fallback, FreeFallback, FullFallback]
+    if not _may_widen(context, recipe, options):
+        kinds.append(Widening)
+    if options.get("rounding") == "nearest":
+        kinds.append(GPTQ)
+    return tuple(kinds)
+
+
+def _may_widen(context: ModelContext, recipe: Recipe, options: Mapping[str, Any]) -> bool:
+    """Whether some weights may get more bits than their scheme has."""
+    scheme, is_free = recipe.default, is_default(options) and options.get("weight_bits") is None
+    is_narrow = scheme.activations == FLOAT and scheme.weights.bits <= 4
+    return is_free and is_narrow and context.target.runs(SCHEMES["w8"])

@@ -1,0 +1,43 @@
+"""The steps that improve a quantized model, and what it takes to write one.
+
+Pass steps to any function that quantizes, as in `qanalyze.quantize(model, data, steps=[...])`.
+"""
+
+from qanalyze.algorithms.bias_correction import BiasCorrection
+from qanalyze.algorithms.clipping import Clipping
+from qanalyze.algorithms.fallback import Fallback, FreeFallback, FullFallback
+from qanalyze.algorithms.layers import Layer
+from qanalyze.algorithms.native import FloatInputs
+from qanalyze.algorithms.rescaling import Equalization, SmoothQuant
+from qanalyze.algorithms.rounding import GPTQ, Effort
+from qanalyze.algorithms.state import ModelState
+from qanalyze.algorithms.step import LayerStep, Proposal, Step
+from qanalyze.algorithms.sweep import InputNeeds, LayerInputs
+from qanalyze.algorithms.widening import Widening
+from qanalyze.calibration.ranges import TensorHistogram, TensorRange
+from qanalyze.recipes.recipe import Override, Range
+
+__all__ = [
+    "GPTQ",
+    "BiasCorrection",
+    "Clipping",
+    "Effort",
+    "Equalization",
+    "Fallback",
+    "FloatInputs",
+    "FreeFallback",
+    "FullFallback",
+    "InputNeeds",
+    "Layer",
+    "LayerInputs",
+    "LayerStep",
+    "ModelState",
+    "Override",
+    "Proposal",
+    "Range",
+    "SmoothQuant",
+    "Step",
+    "TensorHistogram",
+    "TensorRange",
+    "Widening",
+]
