@@ -15,7 +15,7 @@ from qanalyze.quant.plan import NodeQuantConfig
 from qanalyze.quant.weights import BIAS_LIMIT
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.rewrite.opset import opset_of
-from qanalyze.rewrite.prepare import infer_shapes
+from qanalyze.rewrite.prepare import inferred_values
 
 _CARRIED_THROUGH = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
 _TYPED_QUANTIZERS = 21
@@ -128,14 +128,9 @@ def gemm_prone(model: ir.Model) -> set[str]:
     products = [node for node in all_nodes(model.graph) if is_op(node, "MatMul")]
     if not products or not any(map(is_open, model.graph.inputs)):
         return set(map(name_of, products))
-    inferred = model.clone()
-    infer_shapes(inferred)
-    return {
-        name_of(node)
-        for node in all_nodes(inferred.graph)
-        if is_op(node, "MatMul") and (x := node.inputs[0]) is not None
-        if not is_open(x) or len(x.shape or ()) == 2
-    }
+    inferred = inferred_values(model)
+    inputs = {name_of(node): inferred[name_of(node.inputs[0])] for node in products}
+    return {name for name, x in inputs.items() if not is_open(x) or len(x.shape or ()) == 2}
 
 
 def sum_biases(model: ir.Model, products: Collection[str]) -> None:

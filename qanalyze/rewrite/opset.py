@@ -12,11 +12,12 @@ from qanalyze.graph.operators import is_op
 from qanalyze.graph.traverse import all_nodes, input_at, name_of, values_by_name
 from qanalyze.graph.weights import add_constant, constant
 from qanalyze.metrics.figures import Array
-from qanalyze.rewrite.prepare import lift_constants
+from qanalyze.rewrite.prepare import inferred_values, lift_constants
 
 _LEAST_HELD_BYTES = 1024
 _ASIDE = "qanalyze.aside"
 """A domain that hides from the converter the operators that only onnxruntime has."""
+_LATER_INPUTS = {"Pad": ("pads", "value"), "Clip": ("min", "max")}
 
 
 def opset_of(model: ir.Model) -> int:
@@ -64,6 +65,8 @@ def _convert(model: ir.Model, opset: int) -> ir.Model:
         if is_op(node, node.op_type) and not onnx.defs.has(node.op_type, opset_of(model)):
             node.domain = _ASIDE
     model.opset_imports[_ASIDE] = 1
+    if opset_of(model) < 11 <= opset:
+        _convert_typed_attributes(model)
     try:
         proto = onnx.version_converter.convert_version(ir.serde.serialize_model(model), opset)
     except Exception as error:
@@ -86,6 +89,28 @@ def _convert(model: ir.Model, opset: int) -> ir.Model:
     make_names_unique(converted.graph)
     lift_constants(converted)
     return converted
+
+
+def _convert_typed_attributes(model: ir.Model) -> None:
+    """Give each Pad and Clip that is not in float32 the form of opset 11, and set it aside.
+
+    From then on their values are inputs of the data's type. The converter makes them float32.
+    """
+    nodes = [node for node in all_nodes(model.graph) if is_op(node, "Pad", "Clip")]
+    inferred = inferred_values(model) if nodes else {}
+    for node in nodes:
+        result = inferred[name_of(node.outputs[0])]
+        if result.dtype is None or result.dtype == ir.DataType.FLOAT:
+            continue
+        node.domain, node.outputs[0].type, node.outputs[0].shape = _ASIDE, result.type, result.shape
+        made, keys = _Inserter(model.graph, node), _LATER_INPUTS[node.op_type]
+        node.resize_inputs(1 + len(keys))
+        for index, key in enumerate(keys, start=1):
+            if (attribute := node.attributes.pop(key, None)) is not None:
+                dtype = np.int64 if key == "pads" else result.dtype.numpy()
+                with np.errstate(over="ignore"):  # a Clip's limit may be the largest float32
+                    array = np.array(attribute.value, dtype)
+                node.replace_input_with(index, made.constant(array))
 
 
 def _restore_names(source: ir.Graph, converted: ir.Graph) -> None:

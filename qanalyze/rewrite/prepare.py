@@ -59,13 +59,18 @@ def declare_shapes(model: ir.Model, values: Iterable[ir.Value]) -> list[ir.Value
     """Give those of `values` that have no shape the one that ONNX infers, and return them."""
     if not (lacking := [value for value in values if value.shape is None]):
         return []
-    inferred = model.clone()
-    infer_shapes(inferred)
-    known = values_by_name(inferred.graph)
+    known = inferred_values(model)
     declared = [value for value in lacking if known[name_of(value)].shape is not None]
     for value in declared:
         value.type, value.shape = known[name_of(value)].type, known[name_of(value)].shape
     return declared
+
+
+def inferred_values(model: ir.Model) -> dict[str, ir.Value]:
+    """The values of a copy of the model, with the types and shapes that ONNX can infer."""
+    copy = model.clone()
+    infer_shapes(copy)
+    return values_by_name(copy.graph)
 
 
 def infer_shapes(model: ir.Model) -> None:

@@ -13,11 +13,11 @@ import onnx_ir as ir
 from qanalyze.graph.joins import Piece, Shapes, may_undo_joins, undone_joins
 from qanalyze.graph.names import Names
 from qanalyze.graph.operators import is_op
-from qanalyze.graph.traverse import drop_unused, name_of, values_by_name
+from qanalyze.graph.traverse import drop_unused, name_of
 from qanalyze.graph.weights import add_constant, constant
 from qanalyze.metrics.figures import Array
 from qanalyze.rewrite.opset import opset_of
-from qanalyze.rewrite.prepare import infer_shapes
+from qanalyze.rewrite.prepare import inferred_values
 
 _SLICE_INPUTS = 10
 """From this opset on, a Slice takes its limits as inputs."""
@@ -27,11 +27,9 @@ def find_undone(model: ir.Model) -> tuple[dict[ir.Value, Piece], Shapes]:
     """`undone_joins` of a model, and the shapes that ONNX infers for it."""
     if not may_undo_joins(model.graph):
         return {}, {}
-    inferred = model.clone()
-    infer_shapes(inferred)
     shapes = {
         name: [size if isinstance(size, int) else size.value for size in value.shape]
-        for name, value in values_by_name(inferred.graph).items()
+        for name, value in inferred_values(model).items()
         if value.shape is not None
     }
     return undone_joins(model.graph, shapes), shapes

@@ -105,6 +105,31 @@ def test_a_conversion_that_changes_an_integer_output_is_refused(monkeypatch):
         quick_quantize(source, IMAGE)
 
 
+@pytest.mark.parametrize("scheme", ["int8", "int16"])
+@pytest.mark.parametrize(
+    ("dtype", "op", "attributes", "width"),
+    [
+        (np.float16, "Pad", {"pads": [0, 1, 0, 1]}, 10),
+        (np.float16, "Pad", {"pads": [0, 1, 0, 1], "value": 2.0}, 10),
+        (np.float16, "Pad", {"pads": [0, 1, 0, 1], "mode": "reflect"}, 10),
+        (np.float64, "Pad", {"pads": [0, 1, 0, 1], "value": 2.0}, 10),
+        (np.float16, "Clip", {"min": -0.5, "max": 3e38}, 8),
+        (np.float16, "Clip", {"max": 0.5}, 8),
+        (np.float16, "Dropout", {"ratio": 0.3}, 8),
+    ],
+)
+def test_an_attribute_that_becomes_an_input_gets_the_type_of_the_data(
+    dtype, op, attributes, width, scheme
+):
+    nodes = [node(op, "x", "a", **attributes), node("MatMul", "a w", "y")]
+    weights = {"w": normal(width, 4).astype(dtype)}
+    source = kit.model(nodes, {"x": (dtype, [6, 8])}, {"y": (dtype, [6, 4])}, weights, 10)
+    feeds = [{"x": normal(6, 8).astype(dtype)}]
+    written = quick_quantize(source, feeds, scheme=scheme).model
+    assert written.opset_import[0].version > 10
+    assert kit.output_qsnr(source, written, feeds) > 30
+
+
 def test_a_group_normalization_keeps_its_meaning_at_a_later_opset():
     nodes = [PRODUCT, node("GroupNormalization", "a g g", "y", num_groups=2)]
     source = kit.model(nodes, {"x": [1, 4, 10, 8]}, "y", W | {"g": np.float32([1, 3])}, 18)

@@ -79,7 +79,7 @@ def check_adjustments(source, feeds, recipe):
             range(40, 60),
             {"adjustments", "clipped ranges", "weight scales", "bias corrections"},
         ),
-        ("equalization", range(20, 28), {"adjustments"}),
+        ("equalization", range(24, 32), {"adjustments"}),
         ("smoothquant", range(16, 24), {"adjustments"}),
         ("clipping", range(32, 40), {"clipped ranges"}),
         ("bias-correction", range(8, 16), {"bias corrections"}),
