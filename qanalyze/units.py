@@ -8,7 +8,7 @@ from typing import cast
 from qanalyze.errors import OptionError
 
 
-def parse_size(size: int | float | str, whole: int, flag: str = "--max-size") -> int:
+def parse_size(size: int | float | str, whole: int) -> int:
     """The bytes in 1200, 12MB, 1.5 GiB, or 25% of `whole`."""
     import bitmath  # here, as few commands need it and it takes 50 ms to load
 
@@ -20,7 +20,7 @@ def parse_size(size: int | float | str, whole: int, flag: str = "--max-size") ->
             amount = bitmath.parse_string(text, system=bitmath.SI, strict=False).bytes
     if not 0 < amount < math.inf:
         raise OptionError(
-            f"{flag} is {size!r}. Give a size above 0, such as 1200, 500kB, 12MB or 25%."
+            f"--max-size is {size!r}. Give a size above 0, such as 1200, 500kB, 12MB or 25%."
         )
     return int(round(amount, 3))
 

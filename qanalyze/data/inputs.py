@@ -54,7 +54,7 @@ class Input(InputSpec):
 
 def resolve_inputs(inputs: Sequence[InputSpec], shapes: Shapes) -> tuple[Input, ...]:
     """Find each input's batch axis, then fix the sizes that the user gave."""
-    specs = _with_batch_axes([replace(Input(**vars(s)), shape=_dims(s)) for s in inputs])
+    specs = _with_batch_axes([Input(**vars(spec)) for spec in inputs])
     by_name = {spec.name: spec for spec in required(specs)}
     named: dict[Dim, Dim] = {}
     for name, sizes in shapes.items():
@@ -128,15 +128,6 @@ def channel_axis(shape: Sequence[Dim]) -> int | None:
     """Where the colours lie in the last three axes of an image's shape: -3, -1, or None."""
     matches = (axis for colours in (3, 1, 4) for axis in (-3, -1) if shape[axis] == colours)
     return next(matches, None) if len(shape) >= 3 else None
-
-
-def _dims(spec: InputSpec) -> tuple[Dim, ...] | None:
-    if spec.shape is None:
-        return None
-    return tuple(
-        None if dim in ("", "?", "-1", "None") or (isinstance(dim, int) and dim < 0) else dim
-        for dim in spec.shape
-    )
 
 
 def _with_batch_axes(specs: Sequence[Input]) -> list[Input]:

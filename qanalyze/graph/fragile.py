@@ -15,7 +15,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from qanalyze.graph.operators import Role, data_inputs, is_op, multiplies, role
+from qanalyze.graph.operators import Role, data_inputs, is_op, multiplies, rearranges, role
 from qanalyze.graph.traverse import all_nodes, input_at, name_of
 from qanalyze.graph.weight_layout import WeightLayout, weight_axes, weight_layout
 from qanalyze.graph.weights import constant, float_constant
@@ -31,7 +31,6 @@ _BOUNDED = (
     *("Sign", "Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
 )
 """These flatten an error, so a Log that follows one does not make the layer before it fragile."""
-_REARRANGING = (Role.RESHAPE, Role.MOVE, Role.JOIN, Role.LOOKUP)
 _ACTIVATION_NODES = 5
 """How many nodes before and after an operator can belong to one activation function."""
 _MOST_SPREAD = 16.0
@@ -122,7 +121,7 @@ def _raw_inputs(graph: ir.Graph) -> set[ir.Value]:
 def _passes_errors_on(node: ir.Node) -> bool:
     if role(node) is Role.ELEMENTWISE:
         return not is_op(node, *_BOUNDED) and _SENSITIVE_INPUT.get(node.op_type) != 0
-    return role(node) in _REARRANGING or is_op(node, "CumSum")
+    return rearranges(node) or is_op(node, "CumSum")
 
 
 def _is_ordinary_exp(node: ir.Node) -> bool:

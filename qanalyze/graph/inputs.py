@@ -69,4 +69,4 @@ def _reads_time_first(use: tuple[ir.Node, int]) -> bool:
 def _dimension(dim: int | ir.SymbolicDim) -> int | str | None:
     if isinstance(dim, int):
         return dim if dim >= 0 else None
-    return None if dim.value in (None, "", "?", "-1") else str(dim.value)
+    return None if dim.value in (None, "", "?", "-1", "None") else str(dim.value)

@@ -11,8 +11,9 @@ from itertools import accumulate, pairwise
 
 import onnx_ir as ir
 
-from qanalyze.graph.operators import Role, data_inputs, is_op, role
-from qanalyze.graph.traverse import input_at, name_of
+from qanalyze.graph.lookups import slice_ranges
+from qanalyze.graph.operators import Role, data_inputs, is_op, rearranges, role
+from qanalyze.graph.traverse import name_of
 from qanalyze.graph.weights import constant
 
 Dims = Sequence[int | str | None]
@@ -38,8 +39,7 @@ def final_joins(graph: ir.Graph) -> list[ir.Node]:
 
 
 def _only_moves(node: ir.Node) -> bool:
-    kinds = (Role.JOIN, Role.RESHAPE, Role.MOVE, Role.LOOKUP)
-    return role(node) in kinds or is_op(node, "Cast", "GatherElements", "GatherND")
+    return rearranges(node) or is_op(node, "Cast", "GatherElements", "GatherND")
 
 
 @dataclass(frozen=True)
@@ -109,22 +109,11 @@ def _selections(
         if indices is not None and indices.size and isinstance(size, int):
             start, last = int((indices % size).min()), int((indices % size).max())
             yield node.outputs[0], (source, axis, start, last + 1)
-    else:
-        starts, stops = _slice_argument(node, 1, "starts"), _slice_argument(node, 2, "ends")
-        axes, steps = _slice_argument(node, 3, "axes", [0]), _slice_argument(node, 4, "steps", [1])
-        if len(starts) == len(stops) == len(axes) == 1 and steps == [1]:
-            axis = axes[0] % len(dims)
-            if isinstance(size := dims[axis], int):
-                start, stop, _ = slice(starts[0], stops[0]).indices(size)
-                yield node.outputs[0], (source, axis, start, stop)
-
-
-def _slice_argument(node: ir.Node, index: int, key: str, usual: Sequence[int] = ()) -> list[int]:
-    """An input of a Slice, or its attribute before opset 10. Empty if it is computed."""
-    if (value := input_at(node, index)) is None:
-        return list(node.attributes.get_ints(key, usual))
-    array = constant(value)
-    return [] if array is None else list(array.ravel().tolist())
+    elif (ranges := slice_ranges(node)) and len(ranges) == 1:
+        axis, kept = ranges[0]
+        if kept.step == 1 and isinstance(size := dims[axis], int):
+            start, stop, _ = kept.indices(size)
+            yield node.outputs[0], (source, axis % len(dims), start, stop)
 
 
 def _ends(values: Sequence[ir.Value | None], axis: int, shapes: Shapes) -> list[tuple[int, int]]:

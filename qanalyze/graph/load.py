@@ -18,7 +18,7 @@ from qanalyze.files import PathLike
 from qanalyze.graph.external import ExternalData, move_to_scratch
 from qanalyze.graph.maps import hide_maps
 from qanalyze.graph.names import make_names_unique
-from qanalyze.graph.traverse import all_graphs, all_nodes, reads
+from qanalyze.graph.traverse import all_graphs, reads
 from qanalyze.graph.weights import is_large, tensor_bytes
 
 
@@ -183,19 +183,14 @@ def _detach_tensors(graph: ir.Graph, label: str, external: ExternalData | None) 
 
 
 def _check_order(graph: ir.Graph, label: str) -> None:
-    """Sort the nodes if they need it, and refuse a value that nothing provides."""
+    """Sort the nodes, and refuse a value that nothing provides."""
     for value in (*(v for node in graph for v in reads(node)), *graph.outputs):
         if value.producer() is None and not (value.is_graph_input() or value.is_initializer()):
             raise ModelError(
                 f"{label} uses {value.name!r}, which no node, input or initializer provides. "
                 "Export it again."
             )
-    seen: set[ir.Node | None] = {None}
-    for node in all_nodes(graph):
-        if any(value is not None and value.producer() not in seen for value in node.inputs):
-            graph.sort()
-            return
-        seen.add(node)
+    graph.sort()
 
 
 def _proto_size(proto: onnx.ModelProto, model: ir.Model) -> int:

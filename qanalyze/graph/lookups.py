@@ -84,6 +84,17 @@ def _integers(node: ir.Node, name: str, index: int, default: list[int] | None) -
     return None if array is None else array.ravel().tolist()
 
 
+def slice_ranges(node: ir.Node) -> list[tuple[int, slice]] | None:
+    """Each axis that a Slice cuts, with what it keeps there. None if that is computed."""
+    starts, ends = _integers(node, "starts", 1, None), _integers(node, "ends", 2, None)
+    count = len(starts or ())
+    axes = _integers(node, "axes", 3, list(range(count)))
+    steps = _integers(node, "steps", 4, [1] * count)
+    if not (starts and ends and axes and steps and all(steps)):
+        return None
+    return list(zip(axes, map(slice, starts, ends, steps), strict=False))
+
+
 def _selected(
     node: ir.Node,
     output: ir.Value,
@@ -109,13 +120,8 @@ def _selected(
             return None
         bounds = list(pairwise(accumulate(sizes, initial=0)))
         return [(axis, slice(*bounds[node.outputs.index(output)]))]
-    if is_op(node, "Slice") and (starts := _integers(node, "starts", 1, None)):
-        ends = _integers(node, "ends", 2, None)
-        cut = _integers(node, "axes", 3, list(range(len(starts))))
-        steps = _integers(node, "steps", 4, [1] * len(starts))
-        if ends and cut and steps and all(steps):
-            return [(axes[a], slice(*b)) for a, *b in zip(cut, starts, ends, steps, strict=True)]
-    return None
+    ranges = slice_ranges(node) if is_op(node, "Slice") else None
+    return None if ranges is None else [(axes[at], kept) for at, kept in ranges]
 
 
 def _axes_after(node: ir.Node, axes: list[int] | None) -> list[int] | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from qanalyze.graph.operators import Role, data_inputs, is_op, multiplies, role
+from qanalyze.graph.operators import data_inputs, is_op, multiplies, rearranges
 from qanalyze.graph.traverse import all_nodes, name_of, writes
 from qanalyze.graph.weights import constant, float_constant, is_mask
 from qanalyze.metrics.sentinels import SENTINEL, Sentinels
@@ -18,8 +18,7 @@ _LOWEST, _MOST_SCALING = -3e38, 1000.0
 
 def _carries(node: ir.Node) -> bool:
     """Whether a sentinel in a node's input can come out of it."""
-    kinds = (Role.RESHAPE, Role.MOVE, Role.JOIN, Role.LOOKUP)
-    return role(node) in kinds or is_op(node, *_CARRIERS, "ScatterND", "ReduceMax")
+    return rearranges(node) or is_op(node, *_CARRIERS, "ScatterND", "ReduceMax")
 
 
 def _written_in(value: ir.Value) -> frozenset[float]:

@@ -130,6 +130,11 @@ def multiplies(node: ir.Node) -> bool:
     return role(node) in (Role.CONVOLUTION, Role.PRODUCT)
 
 
+def rearranges(node: ir.Node) -> bool:
+    """Whether a node only reshapes, moves, joins or picks the elements of its inputs."""
+    return role(node) in (Role.RESHAPE, Role.MOVE, Role.JOIN, Role.LOOKUP)
+
+
 def data_inputs(node: ir.Node) -> list[tuple[int, ir.Value]]:
     """The inputs that carry data, with their positions."""
     wanted = operator(node).data

@@ -55,9 +55,7 @@ def add_constant(
 ) -> ir.Value:
     """Register `array` as an initializer of `graph`, under a name that is free."""
     tensor = ir.Tensor(np.asarray(array, order="C"), dtype, name=name)
-    value = ir.Value(
-        name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor
-    )
+    value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
     graph.register_initializer(value)
     return value
 

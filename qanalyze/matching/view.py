@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qanalyze.execute.runtime import Runtime
-from qanalyze.graph.operators import Role, is_op, role
+from qanalyze.graph.operators import Role, is_op, rearranges, role
 from qanalyze.graph.traverse import input_at, name_of, reads, subgraphs, writes
 from qanalyze.graph.weight_layout import weight_axes
 from qanalyze.matching.constants import Constants
@@ -269,7 +269,7 @@ class ViewBuilder:
 
 
 def _passes_integers(step: Step) -> bool:
-    moves = role(step.node) in (Role.LOOKUP, Role.POOL, Role.RESHAPE, Role.MOVE, Role.JOIN)
+    moves = rearranges(step.node) or role(step.node) is Role.POOL
     return moves or is_op(step.node, *_PASS_INTEGERS)
 
 

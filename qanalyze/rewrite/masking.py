@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from qanalyze.graph.masks import mask_tensors
 from qanalyze.graph.names import Names
-from qanalyze.graph.operators import Role, data_inputs, is_op, role
+from qanalyze.graph.operators import data_inputs, is_op, rearranges
 from qanalyze.graph.traverse import name_of, writes
 from qanalyze.graph.weights import constant, float_constant, is_mask
 from qanalyze.metrics.sentinels import SENTINEL
@@ -21,8 +21,6 @@ from qanalyze.rewrite.fusion import clamp_limits, replace_constant
 
 MASKED = -50.0
 """What a sentinel adds to the input of a Softmax once it is softened. That still gives 0."""
-
-_MOVING = (Role.RESHAPE, Role.MOVE, Role.JOIN, Role.LOOKUP)
 
 
 def soften_masks(graph: ir.Graph) -> None:
@@ -104,7 +102,7 @@ def _passes_on(node: ir.Node, index: int) -> bool:
     if is_op(node, "Cast"):
         return ir.DataType(node.attributes.get_int("to", 0)).is_floating_point()
     keeps = is_op(node, "Add", "Sum", "Where", "Min", "Max", "ScatterND", "CastLike")
-    return (keeps or role(node) in _MOVING) and index in dict(data_inputs(node))
+    return (keeps or rearranges(node)) and index in dict(data_inputs(node))
 
 
 def _is_switch(value: ir.Value) -> bool:
@@ -130,6 +128,6 @@ def _is_switch(value: ir.Value) -> bool:
     if is_op(node, "Sub"):
         ones = constant(sources[0])
         return ones is not None and bool((ones == 1).all()) and _is_switch(sources[1])
-    moves = role(node) in _MOVING and not is_op(node, "Resize", "Upsample")
+    moves = rearranges(node) and not is_op(node, "Resize", "Upsample")
     keeps = moves or is_op(node, "Cast", "CastLike", "Mul", "Min", "Max", "Where")
     return keeps and all(map(_is_switch, sources))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from qanalyze.codecs.frame import varints
 from qanalyze.graph.traverse import name_of
 from qanalyze.metrics.figures import Array
 
@@ -90,14 +91,10 @@ class NodeWriter:
 
 def stored_bytes(name: str, shape: Sequence[int], nbytes: int) -> int:
     """The bytes that an initializer takes in a model file."""
-    dims = sum(1 + _varint_bytes(size) for size in shape)
+    dims = sum(1 + len(varints(size)) for size in shape)
     inner = dims + _FIELD_BYTES + _framed(len(name.encode())) + _framed(nbytes)
     return _framed(inner)
 
 
 def _framed(length: int) -> int:
-    return 1 + _varint_bytes(length) + length
-
-
-def _varint_bytes(number: int) -> int:
-    return max(-(-number.bit_length() // 7), 1)
+    return 1 + len(varints(length)) + length
