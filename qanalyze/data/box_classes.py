@@ -54,10 +54,9 @@ def numbered(labels: BoxLabels, model: ModelClasses) -> tuple[Array, list[str]]:
             "model's classes with --classes."
         )
     numbers, how = max(fitting, key=lambda numbering: _fit(numbering.numbers, used, model))
-    truth = np.empty(len(labels.images), object)
-    for at, rows in enumerate(labels.images):
-        truth[at] = rows.copy()
-        truth[at][:, LABEL] = [numbers[int(label)] for label in rows[:, LABEL]]
+    truth = np.fromiter((rows.copy() for rows in labels.images), object)
+    for rows in truth:
+        rows[:, LABEL] = [numbers[int(label)] for label in rows[:, LABEL]]
     if how is None:
         return truth, []
     other = "If the model's order differs, give it with --classes."

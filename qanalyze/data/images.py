@@ -15,7 +15,7 @@ from qanalyze.data.hooks import ModelHooks
 from qanalyze.data.inputs import Input, batch_size, channel_axis, only_input
 from qanalyze.data.normalisation import WHITE, Normalisation, TrialImages
 from qanalyze.data.options import DataOptions, channel_values
-from qanalyze.data.sampling import check_fills_batch, select_samples
+from qanalyze.data.sampling import select_samples
 from qanalyze.errors import DataError, OptionError, listing
 from qanalyze.limits import MAX_TENSOR_BYTES
 from qanalyze.metrics.figures import Array
@@ -199,8 +199,6 @@ def image_source(
     batched = spec.shape is None or len(spec.shape) == 4 or preprocessor.axis is None
     step = batch_size([spec], options.batch_size) if batched else 1
     fixed = batched and spec.batch is not None
-    if fixed:
-        check_fills_batch(len(files), step, origin, "images")
     taken = select_samples(len(files), options, step, fixed, origin)
     names = [inside(folder, file) for file in files]
     folders, positions = _class_folders(names), taken.positions

@@ -15,7 +15,7 @@ from qanalyze.data.folders import digest_files
 from qanalyze.data.inputs import Input, batch_size, only_input
 from qanalyze.data.numeric_rows import TotalsCheck
 from qanalyze.data.options import DataOptions
-from qanalyze.data.sampling import check_fills_batch, select_samples
+from qanalyze.data.sampling import select_samples
 from qanalyze.data.scratch import Scratch
 from qanalyze.data.sheet import INDEX_NAME, LABEL_NAME, Sheet, counts_rows, open_sheet
 from qanalyze.data.table import HEAD_ROWS, ONE_COLUMN, TableRow, is_number, open_table
@@ -46,8 +46,6 @@ def rows_source(path: Path, specs: Sequence[Input], options: DataOptions) -> Sou
         count += 1
     totals.finish()
     fixed = spec.batch_axis == 0 and spec.batch is not None
-    if fixed:
-        check_fills_batch(count, step, path.name, "rows")
     taken = select_samples(count, options, step, fixed, path.name)
     row_bytes = len(columns) * spec.dtype.itemsize
 

@@ -49,6 +49,11 @@ def select_samples(
     available: int, options: DataOptions, step: int, fixed: bool, origin: str
 ) -> Selection:
     """Take samples for batches of `step`. If the model's batch is `fixed`, every batch is full."""
+    if fixed and available < step:
+        raise DataError(
+            f"the model's batch is fixed at {step}, but {origin} holds only {available} samples. "
+            f"Give at least {step}."
+        )
     wanted = min(available, options.samples or available)
     count = max(wanted - wanted % step, step) if fixed else wanted
     told = f"The model's batch is fixed at {step}, so"
@@ -59,12 +64,3 @@ def select_samples(
     if count != wanted:
         notes.append(f"{told} {count} samples were used, not {wanted}.")
     return Selection(np.array(draw(available, count, options)), step, tuple(notes))
-
-
-def check_fills_batch(available: int, step: int, origin: str, noun: str) -> None:
-    """Refuse data with fewer samples than the model's fixed batch."""
-    if available < step:
-        raise DataError(
-            f"the model's batch is fixed at {step}, but {origin} holds only {available} {noun}. "
-            f"Give at least {step}."
-        )

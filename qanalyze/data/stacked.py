@@ -13,7 +13,7 @@ from qanalyze.data.feeds import FeedFile
 from qanalyze.data.fit import check_type, match_names, misfit, unused_notes
 from qanalyze.data.inputs import Input, batch_size
 from qanalyze.data.options import DataOptions
-from qanalyze.data.sampling import check_fills_batch, select_samples
+from qanalyze.data.sampling import select_samples
 from qanalyze.errors import DataError, OptionError
 from qanalyze.metrics.figures import Array
 
@@ -64,7 +64,7 @@ def stacked_source(
     _check_counts(stacks, count, origin)
     shared = [s.spec.name for s in stacks if s.count < count and s.spec.shape not in ((), (1,))]
     notes += [f"Every sample gets the same value of the input {name!r}." for name in shared]
-    step = _step(stacks, options, count, origin)
+    step = _step(stacks, options, origin)
     fixed = any(stack.spec.batch for stack in stacks if stack.spec.batch_axis == 0)
     taken = select_samples(count, options, step, fixed, origin)
 
@@ -140,7 +140,7 @@ def _is_padding_mask(stack: _Stack) -> bool:
     return "mask" in spec.name.lower() and spec.batch_axis == 0 and len(spec.shape or ()) == 2
 
 
-def _step(stacks: Sequence[_Stack], options: DataOptions, count: int, origin: str) -> int:
+def _step(stacks: Sequence[_Stack], options: DataOptions, origin: str) -> int:
     step = batch_size([stack.spec for stack in stacks], options.batch_size)
     whole = [stack for stack in stacks if not stack.batchable]
     if whole and options.batch_size not in (None, 1, whole[0].spec.batch):
@@ -148,11 +148,7 @@ def _step(stacks: Sequence[_Stack], options: DataOptions, count: int, origin: st
             f"--batch-size is {options.batch_size}, but {origin} already holds whole batches for "
             f"{whole[0].spec.name!r}. Leave it out."
         )
-    if whole:
-        return 1
-    if options.batch_size is None:
-        check_fills_batch(count, step, origin, "samples")
-    return step
+    return 1 if whole else step
 
 
 def _only_value(stack: _Stack) -> Array:

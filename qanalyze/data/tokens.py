@@ -57,8 +57,6 @@ def text_source(
     step = batch_size([ids], options.batch_size)
     if "the mask" not in others.values() and (fixed or step > 1):
         rows = _unpadded(rows, fixed, origin, notes)
-    if ids.batch is not None and len(rows) < step:
-        raise DataError(f"{origin} gives {len(rows)} samples, and the batch is {step}. Add text.")
     taken = select_samples(len(rows), options, step, ids.batch is not None, origin)
 
     def read(indices: Sequence[int]) -> Feeds:
