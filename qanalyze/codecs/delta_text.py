@@ -6,9 +6,11 @@
 [145.7834, 127.5989, 135.2569]
 """
 
+import inspect
 import math
 import numbers
 import re
+import sys
 from collections.abc import Iterable
 from decimal import Decimal
 from fractions import Fraction
@@ -28,7 +30,7 @@ MOST_PRECISION = 10
 _FIRST_CHARACTER = 63
 _MORE = 32  # set in every symbol of a number but its last
 _EXACT = 2**53  # float64 holds every integer below this
-_SAFE = 2**58  # the difference of two such integers, doubled, takes at most 12 symbols
+_SAFE, _SAFE_SYMBOLS = 2**58, 12  # the doubled difference of two such integers takes 12 at most
 _LONGEST_NUMBER = 213  # symbols in the difference of two float64 values at precision 10
 _SHAPE = re.compile(r"([0-9]{1,19}(\*[0-9]{1,19}){0,63})?")
 
@@ -88,7 +90,8 @@ def to_symbols(values: Array, precision: int) -> Array:
             return _write(np.rint(scaled, out=scaled).astype(np.int64))
     elif values.dtype != object and max(int(values.max()), -int(values.min())) * scale < _SAFE:
         return _write(values.astype(np.int64) * scale)
-    return _write_long(_scaled_exactly(value, scale) for value in values.tolist())
+    steps = np.array([_scaled_exactly(value, scale) for value in values.tolist()], object)
+    return np.asarray(inspect.unwrap(_write)(steps))  # uncompiled, it takes integers of any size
 
 
 def from_symbols(symbols: Array, precision: int) -> Array:
@@ -96,14 +99,13 @@ def from_symbols(symbols: Array, precision: int) -> Array:
     if symbols.size == 0 or symbols[-1] >= _MORE:
         _refuse("is cut short: it ends inside a number")
     steps = np.empty(symbols.size - np.count_nonzero(symbols >= _MORE), np.int64)
-    if _read(symbols, steps, _EXACT if precision else _SAFE):
+    if _read(symbols, steps, _EXACT if precision else _SAFE, _SAFE_SYMBOLS):
         return steps / 10**precision if precision else steps
-    large = _read_long(symbols.tobytes())
-    try:
-        floats = np.array([step / 10**precision for step in large])
-    except OverflowError:
+    large = steps.astype(object)
+    is_read = inspect.unwrap(_read)(symbols.tobytes(), large, math.inf, _LONGEST_NUMBER)
+    if not is_read or np.abs(large).max() > int(sys.float_info.max) * 10**precision:
         _refuse("holds a number that is too large for float64")
-    return floats if precision else np.array(large, object)
+    return (large / 10**precision).astype(np.float64) if precision else large
 
 
 def _text(values: Array, precision: int) -> str:
@@ -181,39 +183,13 @@ def _scaled_exactly(value: Any, scale: int) -> int:
     return round(scaled if abs(scaled) < _EXACT else Fraction(float(value)) * scale)
 
 
-def _write_long(steps: Iterable[int]) -> Array:
-    symbols, last = bytearray(), 0
-    for step in steps:
-        change, last = step - last, step
-        code = 2 * change if change >= 0 else -2 * change - 1
-        while code >= _MORE:
-            symbols.append(code % _MORE + _MORE)
-            code //= _MORE
-        symbols.append(code)
-    return np.frombuffer(symbols, np.uint8)
-
-
-def _read_long(symbols: bytes) -> list[int]:
-    steps, last, code, length = [], 0, 0, 0
-    for symbol in symbols:
-        code |= symbol % _MORE << 5 * length
-        length += 1
-        if length > _LONGEST_NUMBER:
-            _refuse("holds a number that is too large for float64")
-        if symbol < _MORE:
-            last += ~(code >> 1) if code & 1 else code >> 1
-            steps.append(last)
-            code = length = 0
-    return steps
-
-
 @kernel
 def _write(steps: Array) -> Array:
     """Turn `steps` into their zigzag differences in place, and return the symbols of those."""
     last = length = 0
     for i in range(steps.size):
         change, last = steps[i] - last, steps[i]
-        steps[i] = code = change << 1 ^ change >> 63
+        steps[i] = code = 2 * change if change >= 0 else -2 * change - 1
         length += 1
         while code >= _MORE:
             length += 1
@@ -231,13 +207,13 @@ def _write(steps: Array) -> Array:
 
 
 @kernel
-def _read(symbols: Array, steps: Array, most: int) -> bool:
-    """Fill `steps`, or return False on meeting a magnitude of `most` or more."""
+def _read(symbols: Array, steps: Array, most: int, longest: int) -> bool:
+    """Fill `steps`. False if a magnitude is `most` or more, or has over `longest` symbols."""
     last = code = shift = at = 0
     for symbol in symbols:
-        if shift >= 60:
+        if shift >= 5 * longest:
             return False
-        code |= (int(np.int64(symbol)) & 31) << shift
+        code |= (symbol & 31) << shift
         shift += 5
         if symbol < _MORE:
             last += code >> 1 ^ -(code & 1)
