@@ -72,6 +72,10 @@ class LazyArray:
             values = cursor.read(0, self.size)
         return values.reshape(self.shape, order="F" if header.fortran else "C")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is pickled with its values, and not with the place that they come from."""
+        return type(self), (self.dtype, self.shape, None, self.load())
+
     @contextmanager
     def slicer(self, axis: int = 0) -> Iterator[Slicer]:
         """Open the array for reading slices along `axis`, best in ascending order."""

@@ -1,12 +1,12 @@
 """Data that comes one feed at a time: the files of a folder, or the items of an iterable."""
 
 import hashlib
-import io
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from qanalyze.data.dataset import Feeds, Source
 from qanalyze.data.fit import UNNAMED, check_type, match_names, misfit, unused_notes
 from qanalyze.data.folders import digest_files, inside, probes, short_name
 from qanalyze.data.inputs import Input, leading, required
-from qanalyze.data.npy import storable
 from qanalyze.data.options import DataOptions
 from qanalyze.data.sampling import draw, draw_notes
 from qanalyze.data.scratch import Scratch
@@ -266,29 +265,18 @@ def _kept_source(
 
 
 class FeedFile:
-    """Feeds kept on disk."""
+    """Feeds kept on disk. They are pickled, which is safe as no other process has the file."""
 
     def __init__(self) -> None:
         self._scratch = Scratch()
-        self._records: list[tuple[int, dict[str, int]]] = []
+        self._offsets: list[int] = []
 
-    def append(self, feed: LazyFeed) -> None:
-        counts = {name: len(arrays) for name, arrays in feed.items()}
-        self._records.append((self._scratch.size, counts))
-        for arrays in feed.values():
-            for array in arrays:
-                content = io.BytesIO()
-                np.save(content, storable(array.load()), allow_pickle=False)
-                self._scratch.append(content.getbuffer())
+    def append(self, feed: Feed) -> None:
+        self._offsets.append(self._scratch.append(pickle.dumps(feed, pickle.HIGHEST_PROTOCOL)))
 
     def read(self, indices: Sequence[int]) -> Feeds:
-        """The values of these feeds, which must hold no sequences."""
-        return ({name: x[0].load() for name, x in self[index].items()} for index in indices)
+        return (self[index] for index in indices)
 
-    def __getitem__(self, index: int) -> LazyFeed:
-        offset, counts = self._records[index]
-        with self._scratch.at(offset) as file:
-            return {
-                name: [LazyArray.held(np.load(file), name) for _ in range(count)]
-                for name, count in counts.items()
-            }
+    def __getitem__(self, index: int) -> Feed:
+        with self._scratch.at(self._offsets[index]) as file:
+            return cast(Feed, pickle.load(file))

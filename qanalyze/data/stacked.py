@@ -97,7 +97,7 @@ def _copied(source: Source) -> Callable[[Sequence[int]], Feeds]:
     """Read the batches into a temporary file, so that a large archive is inflated only once."""
     file = FeedFile()
     for feed in source.read(range(len(source.sizes))):
-        file.append({name: [LazyArray.held(value, name)] for name, value in feed.items()})
+        file.append(feed)
     return file.read
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from qanalyze.data.arrays import LazyArray
 from qanalyze.data.dataset import Dataset, Source, StreamStep
 from qanalyze.data.feeds import FeedFile
 from qanalyze.data.inputs import Input
@@ -37,8 +36,7 @@ def recorded(
                 for state, output in states.items():
                     _check(state, last[state], output, outputs.get(output))
                 feed = feed | {state: outputs[output] for state, output in states.items()}
-            held = {name: x for name, x in feed.items() if x is not None}
-            file.append({name: [LazyArray.held(x, name)] for name, x in held.items()})
+            file.append(feed)
             steps.append(StreamStep(index, token))
             last = feed
 
