@@ -20,7 +20,7 @@ def fixed_shapes(
                 f"with --data, or give --shape {spec.name}:1x..."
             )
     shapes: dict[str, list[int]] = {}
-    for data in datasets or [open_data(None, inputs, options, lambda feed: None)]:
+    for data in datasets or [open_data(None, inputs, options)]:
         for name, value in (item for batch in data for item in batch.feed.items()):
             if (shape := list(np.shape(value))) != shapes.setdefault(name, shape):
                 raise DataError(

@@ -5,7 +5,6 @@ import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Self
 
 import onnx_ir as ir
 
@@ -52,18 +51,6 @@ class _ModelTrial:
         message = f"{path} could not be checked, as the original fails here too: {problem}"
         warnings.warn(message, stacklevel=5)
 
-    @classmethod
-    def of(cls, context: ModelContext) -> Self:
-        """For the models that were made from `context`."""
-        loaded, runtime = context.loaded, context.runtime
-        return cls(
-            runnable_file(loaded) or ModelFile(loaded.model),
-            replace(runtime, custom_ops=tuple(map(os.path.abspath, runtime.custom_ops))),
-            context.inputs,
-            context.options,
-            context.sample_feed if context.has_data else None,
-        )
-
     def _run(self, model: ir.Model | Path) -> str | None:
         run = partial(trial_run, model, self.runtime)
         if self.feed is not None:
@@ -75,12 +62,20 @@ class _ModelTrial:
             return outcomes[-1]
 
         try:
-            data = open_data(None, self.inputs, self.options, attempt)
-            return None if None in outcomes else run(next(iter(data)).feed)
+            open_data(None, self.inputs, self.options, attempt)
+            return None
         except QAnalyzeError as error:
             return next(filter(None, outcomes), str(error))
 
 
 def checked_file(context: ModelContext, model: ir.Model, feed: Feed | None = None) -> ModelFile:
     """A model made from `context`, which is tried when it is saved: on `feed`, or on the data."""
-    return ModelFile(model, partial(_ModelTrial.of(context), feed=feed))
+    loaded, runtime = context.loaded, context.runtime
+    trial = _ModelTrial(
+        runnable_file(loaded) or ModelFile(loaded.model),
+        replace(runtime, custom_ops=tuple(map(os.path.abspath, runtime.custom_ops))),
+        context.inputs,
+        context.options,
+        context.sample_feed if context.has_data else None,
+    )
+    return ModelFile(model, partial(trial, feed=feed))

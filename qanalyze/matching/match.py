@@ -39,8 +39,6 @@ class Matching:
     """The reference tensors that the user said have no match."""
     rescaled: frozenset[Tensor]
     """Those whose counterparts were changed on purpose, for the next weight to undo."""
-    present: frozenset[Tensor]
-    """The quantities that the other model has, in any shape."""
 
 
 def match_models(
@@ -86,7 +84,7 @@ def match_models(
             break
     rescaled = frozenset(find_rescaled(alignment, pairs(), ref_values, traced))
     kept = [pair for pair in pairs() if pair.ref not in rescaled]
-    return Matching(alignment, kept, refused, rescaled, frozenset(alignment.matched()))
+    return Matching(alignment, kept, refused, rescaled)
 
 
 def _real_values(tensors: Iterable[Tensor], sketches: Mapping[str, Sketch]) -> dict[Tensor, Array]:

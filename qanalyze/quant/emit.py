@@ -47,16 +47,12 @@ class NodeBuilder:
         """With `qdq`, float8 is written as Q and DQ too."""
         assert near.graph is not None
         self.nodes: list[ir.Node] = []
-        self._near, self._graph, self._qdq = near, near.graph, qdq
+        self._near, self.graph, self._qdq = near, near.graph, qdq
         self._names, self._stem, self._storage = names, stem, storage
-
-    @property
-    def graph(self) -> ir.Graph:
-        return self._graph
 
     def constant(self, part: str, array: Array) -> ir.Value:
         """A new initializer. The optimiser fails on one that lies in an outer graph."""
-        return add_constant(self._graph, self._names.fresh(f"{self._stem}_{part}"), array)
+        return add_constant(self.graph, self._names.fresh(f"{self._stem}_{part}"), array)
 
     def node(
         self, op: str, inputs: list[ir.Value], outputs: int = 1, **attributes: Any
@@ -148,7 +144,7 @@ class NodeBuilder:
 
     def feed(self, index: int, value: ir.Value) -> None:
         """Insert the nodes ahead of `near`, and make `value` its input `index`."""
-        self._graph.insert_before(self._near, self.nodes)
+        self.graph.insert_before(self._near, self.nodes)
         self._near.replace_input_with(index, value)
 
     def add_to_output(self, part: str, array: Array) -> ir.Value:

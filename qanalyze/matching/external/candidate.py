@@ -78,9 +78,16 @@ def match_candidate(
         run_whole=_differs_whole(pairing, placed),
         may_saturate=True,
     )
-    form = _form(alignment.other, placed, weights)
-    coverage = replace(
-        _coverage(context, rows, form, inexact),
+    nodes = [node for unit in float_units(context.reference) for node in unit.nodes]
+    matched = {node: row.pair.evidence for row in rows for node in row.unit.nodes}
+    coverage = Coverage(
+        form=_form(alignment.other, placed, weights),
+        recipe_gaps=inexact,
+        products=sum(map(multiplies, nodes)),
+        products_matched=sum(map(multiplies, matched)),
+        nodes=len(nodes),
+        nodes_matched=len(matched),
+        by=dict(Counter(matched.values())),
         float_weights=unreached_weights(pairing.loaded.model),
     )
     return MatchedCandidate(candidate, coverage, recipe)
@@ -238,19 +245,3 @@ def _form(other: View, placed: Mapping[MatchedRow, MatchedQuantizers], weights: 
     forms += [CODEBOOK] * (CODEBOOK in labels) + sorted(set(floats))
     # Its quantizers may all be in loops, or in parts that were not matched.
     return " and ".join(forms) or ("quantized" if quantized_nodes(other.model.graph) else "float")
-
-
-def _coverage(
-    context: ModelContext, rows: Sequence[MatchedRow], form: str, gaps: list[str]
-) -> Coverage:
-    nodes = [node for unit in float_units(context.reference) for node in unit.nodes]
-    matched = {node: row.pair.evidence for row in rows for node in row.unit.nodes}
-    return Coverage(
-        form=form,
-        recipe_gaps=gaps,
-        products=sum(map(multiplies, nodes)),
-        products_matched=sum(map(multiplies, matched)),
-        nodes=len(nodes),
-        nodes_matched=len(matched),
-        by=dict(Counter(matched.values())),
-    )

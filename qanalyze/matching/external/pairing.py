@@ -16,7 +16,7 @@ from qanalyze.matching.match import Matching, match_models
 from qanalyze.matching.trace import trace_graph
 from qanalyze.rewrite.branches import find_branches, inline_branches
 from qanalyze.rewrite.packed.archive import is_archive, load_archive
-from qanalyze.rewrite.packed.model import is_packed, unpack_weights
+from qanalyze.rewrite.packed.model import unpack_weights
 from qanalyze.rewrite.prepare import prepare
 
 
@@ -60,9 +60,7 @@ def pair_prepared(
     batch = next(iter(context.data))
     trace = trace_graph(context.reference, batch)
     try:
-        has_ifs = any(node.op_type == "If" for node in nested.graph)
-        branches = find_branches(nested, [context.data], context.runtime) if has_ifs else {}
-        flat = inline_branches(nested, branches)
+        flat = inline_branches(nested, find_branches(nested, [context.data], context.runtime))
         matching = match_models(context.reference, trace, flat, batch, hints)
     except (ModelError, DataError) as error:
         raise type(error)(f"{_labels(context, loaded)[1]}: {error}") from error
@@ -81,7 +79,5 @@ def _read(source: ModelSource, runtime: Runtime) -> tuple[LoadedModel, ir.Model,
         loaded, decoded = load_archive(source)
         return loaded, loaded.model, set(decoded)
     loaded = load_model(source)
-    if not is_packed(loaded.model):
-        return loaded, loaded.model, set()
     model, decoded = unpack_weights(loaded.model, runtime)
     return loaded, model, set(decoded)

@@ -59,7 +59,7 @@ class _RowFinder:
         self._pairs |= {
             t: Pair(t, inputs[t.name], "structure") for t in view.inputs if t.name in inputs
         }
-        self._fused = self._find_fused()
+        self._fused, self._present = self._find_fused(), matching.alignment.matched()
 
     def find(self) -> FoundRows:
         rows: list[MatchedRow] = []
@@ -130,6 +130,6 @@ class _RowFinder:
             return f"fused into the other model's {self._fused[tensor.step].node.op_type}"
         if tensor is not None and tensor.step in alignment.undecided:
             return "several nodes of the other model fit equally well: choose one with --match"
-        if tensor is not None and alignment.quantity[tensor] in matching.present:
+        if tensor is not None and alignment.quantity[tensor] in self._present:
             return "the other model has its values only in another shape, or fewer times"
         return "nothing in the other model computes it: it was fused, rewritten or removed"
