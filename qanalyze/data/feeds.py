@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from qanalyze.data.arrays import LazyArray, NamedArrays, bytes_of, is_archive, open_arrays
+from qanalyze.data.arrays import LazyArray, bytes_of, is_archive, open_arrays
 from qanalyze.data.dataset import Feeds, Source
 from qanalyze.data.fit import UNNAMED, check_type, match_names, misfit, unused_notes
 from qanalyze.data.folders import digest_files, inside, probes, short_name
@@ -59,8 +59,6 @@ class _FeedChecker:
 
     def check(self, item: Any, subject: str) -> _Checked:
         """Check a feed, which may or may not be used."""
-        if isinstance(item, np.lib.npyio.NpzFile):
-            item = NamedArrays(item)
         feed, notes = _check(self.specs, item, subject, self.origin)
         return _Checked(feed, _size(self.specs, feed, subject), notes)
 
@@ -269,14 +267,14 @@ class FeedFile:
 
     def __init__(self) -> None:
         self._scratch = Scratch()
-        self._offsets: list[int] = []
+        self._places: list[tuple[int, int]] = []
 
     def append(self, feed: Feed) -> None:
-        self._offsets.append(self._scratch.append(pickle.dumps(feed, pickle.HIGHEST_PROTOCOL)))
+        content = pickle.dumps(feed, pickle.HIGHEST_PROTOCOL)
+        self._places.append((self._scratch.append(content), len(content)))
 
     def read(self, indices: Sequence[int]) -> Feeds:
         return (self[index] for index in indices)
 
     def __getitem__(self, index: int) -> Feed:
-        with self._scratch.at(self._offsets[index]) as file:
-            return cast(Feed, pickle.load(file))
+        return cast(Feed, pickle.loads(self._scratch.read(*self._places[index])))

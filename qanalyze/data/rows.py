@@ -49,13 +49,10 @@ def rows_source(path: Path, specs: Sequence[Input], options: DataOptions) -> Sou
     taken = select_samples(count, options, step, fixed, path.name)
     row_bytes = len(columns) * spec.dtype.itemsize
 
-    def stored(position: int) -> bytes:
-        with scratch.at(position * row_bytes) as file:
-            return file.read(row_bytes)
-
     def read(indices: Sequence[int]) -> Feeds:
         for rows in map(taken.batch, indices):
-            values = np.frombuffer(b"".join(map(stored, rows)), spec.dtype)
+            stored = (scratch.read(row * row_bytes, row_bytes) for row in rows)
+            values = np.frombuffer(b"".join(stored), spec.dtype)
             yield {spec.name: values.reshape(_feed_shape(spec, len(rows)))}
 
     all_notes = (*sheet.notes, *notes, *taken.notes)

@@ -5,7 +5,8 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO
+
+import numpy as np
 
 from qanalyze.errors import OutputError
 
@@ -24,19 +25,18 @@ class Scratch:
     def append(self, content: bytes | memoryview) -> int:
         """Add bytes at the end, and give their offset."""
         view = memoryview(content).cast("B")
-        with self.at(self.size) as file:
-            offset, written = self.size, 0
+        with self._lock, self._guarded():
+            offset, written = self._file.seek(self.size), 0
             while written < len(view):
-                written += file.write(view[written:])
+                written += self._file.write(view[written:])
             self.size += written
         return offset
 
-    @contextmanager
-    def at(self, offset: int) -> Iterator[IO[bytes]]:
-        """The file, standing at `offset`, for this thread alone."""
+    def read(self, offset: int, length: int) -> memoryview:
+        """The bytes that lie there."""
         with self._lock, self._guarded():
             self._file.seek(offset)
-            yield self._file
+            return np.fromfile(self._file, np.uint8, length).data
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -59,12 +59,10 @@ class ArchiveWriter:
                     members.append(member)
         return members
 
-    def _chunks(self, part: _Part) -> Iterator[bytes]:
+    def _chunks(self, part: _Part) -> Iterator[memoryview]:
         length = math.prod(part.shape) * part.dtype.itemsize
         for start in range(0, length, _COPY_BYTES):
-            with self._scratch.at(part.offset + start) as file:
-                chunk = file.read(min(_COPY_BYTES, length - start))
-            yield chunk
+            yield self._scratch.read(part.offset + start, min(_COPY_BYTES, length - start))
 
 
 def _joined(name: str, parts: list[_Part]) -> list[tuple[Member, list[_Part]]]:
