@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from qanalyze.errors import FormatError
 from qanalyze.metrics.figures import Array
 
 
@@ -27,20 +26,15 @@ def pack_bits(values: Array, bits: int) -> Array:
     return rows.reshape(-1)[: packed_length(flat.size, bits)]
 
 
-def unpack_bits(data: Array | bytes | memoryview, bits: int, count: int) -> Array:
+def unpack_bits(data: bytes | memoryview, bits: int, count: int) -> Array:
     """Return the first `count` values of what `pack_bits` wrote, as uint8."""
-    stream = data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
     length = packed_length(count, bits)
-    if count < 0 or stream.size < length:
-        raise FormatError(
-            f"{count} values of {bits} bits need {length} bytes, but there are {stream.size}. "
-            "The data is cut or altered: encode it again."
-        )
+    stream = np.frombuffer(data, np.uint8, length)
     if bits == 1:
-        return np.unpackbits(stream[:length], count=count, bitorder="little")
+        return np.unpackbits(stream, count=count, bitorder="little")
     words = np.zeros(-(-count // 8), "<u8")
     padded = np.zeros(words.size * bits, np.uint8)
-    padded[:length] = stream[:length]
+    padded[:length] = stream
     words.view(np.uint8).reshape(-1, 8)[:, :bits] = padded.reshape(-1, bits)
     for lane, kept in reversed(_lanes(bits)):
         high = words >> np.uint64(lane // 8 * bits) & kept

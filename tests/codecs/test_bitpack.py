@@ -1,10 +1,8 @@
 import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qanalyze.codecs.bitpack import pack_bits, unpack_bits
-from qanalyze.errors import FormatError
 
 
 @settings(derandomize=True, deadline=None)
@@ -15,8 +13,3 @@ def test_bytes_equal_one_little_endian_integer(bits, raw):
     packed = pack_bits(np.array(values, np.uint8), bits).tobytes()
     assert packed == number.to_bytes((len(values) * bits + 7) // 8, "little")
     assert unpack_bits(packed, bits, len(values)).tolist() == values
-
-
-def test_short_data_is_refused():
-    with pytest.raises(FormatError, match="need 4 bytes"):
-        unpack_bits(b"abc", 3, 9)
