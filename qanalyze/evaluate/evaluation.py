@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
 from qanalyze.evaluate.tasks.accumulator import MetricAccumulator
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.means import RunningMean
+from qanalyze.metrics.merging import Mergeable, unchanged
 from qanalyze.metrics.parts import PartSums
 from qanalyze.metrics.sums import ErrorSums
 from qanalyze.results.figures import OutputRow
@@ -19,7 +20,7 @@ RUINED = 10.0
 
 
 @dataclass(eq=False)
-class OutputSums:
+class OutputSums(Mergeable):
     """Running sums for one output."""
 
     plain: ErrorSums = field(default_factory=ErrorSums)
@@ -29,15 +30,6 @@ class OutputSums:
     optimizer_error: str | None = None
     answers: RunningMean = field(default_factory=RunningMean)
     """Of an output that is not float: which elements are equal, as the model is deployed."""
-
-    def merge(self, other: Self) -> None:
-        """Add the sums of other batches."""
-        self.plain.merge(other.plain)
-        self.optimized.merge(other.optimized)
-        self.equal += other.equal
-        self.compared += other.compared
-        self.answers.merge(other.answers)
-        self.optimizer_error = self.optimizer_error or other.optimizer_error
 
     def row(self, name: str, is_float: bool) -> OutputRow:
         """The figures so far."""
@@ -57,18 +49,15 @@ class OutputSums:
 
 
 @dataclass
-class Hits:
+class Hits(Mergeable):
     """How many of some answers are right."""
 
     hits: int = 0
     count: int = 0
 
     def add(self, right: Array) -> None:
-        self.merge(type(self)(int(np.count_nonzero(right)), right.size))
-
-    def merge(self, other: Self) -> None:
-        self.hits += other.hits
-        self.count += other.count
+        self.hits += int(np.count_nonzero(right))
+        self.count += right.size
 
     @property
     def share(self) -> float | None:
@@ -76,7 +65,7 @@ class Hits:
 
 
 @dataclass(eq=False)
-class Evaluation:
+class Evaluation(Mergeable):
     """One model against the reference, over any number of batches. Two of them merge."""
 
     sums: dict[str, OutputSums]
@@ -95,22 +84,10 @@ class Evaluation:
     """Those of them whose QSNR in the verdict is that of what varies, in their worst part."""
     watched: dict[str, PartSums] = field(default_factory=dict)
     """The same measure of other tensors. It adds to the noise, but no target in dB is for it."""
-
-    def merge(self, other: Self) -> None:
-        """Add the sums of other batches."""
-        for name, sums in self.sums.items():
-            sums.merge(other.sums[name])
-        for name, errors in self.deciding.items():
-            errors.merge(other.deciding[name])
-        for name, parts in (self.varying | self.watched).items():
-            parts.merge((other.varying | other.watched)[name])
-        if self.energies is not None:
-            self.energies += other.energies or []
-        self.agreement.merge(other.agreement)
-        self.accuracy.merge(other.accuracy)
-        for total, part in ((self.task, other.task), (self.task_optimized, other.task_optimized)):
-            if total is not None and part is not None:
-                total.merge(part)
+    merge_rules: ClassVar = {
+        "floats": unchanged,
+        "energies": lambda a, b: a if a is None else a + b,
+    }
 
     def rows(self) -> list[OutputRow]:
         """The figures of each output."""

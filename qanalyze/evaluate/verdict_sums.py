@@ -1,15 +1,16 @@
 """The running sums that a verdict follows from. A shard stores them, and they merge."""
 
 from dataclasses import dataclass, field
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
-from qanalyze.evaluate.drift import StepSums, add_steps
+from qanalyze.evaluate.drift import StepSums
 from qanalyze.evaluate.exhibits import worst_of
 from qanalyze.evaluate.tasks.columns import SampleColumns
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.means import RunningMean
+from qanalyze.metrics.merging import Mergeable, unchanged
 from qanalyze.metrics.parts import PartSums
 from qanalyze.metrics.sums import ErrorSums
 from qanalyze.results.findings import WorstSample
@@ -51,7 +52,7 @@ class TaskSums:
 
 
 @dataclass(eq=False)
-class VerdictSums:
+class VerdictSums(Mergeable):
     """Apart from `tasks` and `steps`, they cover only the unseen samples."""
 
     samples: int = 0
@@ -78,26 +79,11 @@ class VerdictSums:
     """The size of the whole data, whichever part of it was judged."""
     max_drop: float | None = None
     """The user's own limit for the loss against the labels."""
+    merge_rules: ClassVar = {
+        "worst": lambda total, part: worst_of(total + part),
+        **dict.fromkeys(("unjudged", "caveats", "data_samples", "max_drop"), unchanged),
+    }
 
     def mean(self, metric: str, tensor: str) -> RunningMean:
         """One metric's sums, which start empty."""
         return self.means.setdefault(metric, {}).setdefault(tensor, RunningMean())
-
-    def merge(self, other: Self) -> None:
-        """Add the sums of other samples."""
-        self.samples += other.samples
-        self.failure, self.void = self.failure or other.failure, self.void or other.void
-        for task, more in zip(self.tasks, other.tasks, strict=True):
-            task.merge(more)
-        for name, errors in self.errors.items():
-            errors.merge(other.errors[name])
-        for name in self.simulated.keys() & other.simulated.keys():
-            self.simulated[name].merge(other.simulated[name])
-        for name in self.simulated_varying.keys() & other.simulated_varying.keys():
-            self.simulated_varying[name].merge(other.simulated_varying[name])
-        add_steps(self.steps, other.steps)
-        self.streams += other.streams
-        self.worst = worst_of([*self.worst, *other.worst])
-        for metric, tensors in other.means.items():
-            for tensor, mean in tensors.items():
-                self.mean(metric, tensor).merge(mean)

@@ -7,11 +7,12 @@ from typing import Self
 import numpy as np
 
 from qanalyze.metrics.figures import Array
+from qanalyze.metrics.merging import Mergeable
 from qanalyze.metrics.task import Interval, Z, effective_count, share_interval
 
 
 @dataclass(eq=False)
-class RunningMean:
+class RunningMean(Mergeable):
     """Sums of each sample's total t and count c: of 1, c, t, c², ct and t². Two of them merge."""
 
     sums: Array = field(default_factory=lambda: np.zeros(6))
@@ -27,10 +28,6 @@ class RunningMean:
         """Add samples."""
         t, c = (np.asarray(part, np.float64)[np.asarray(counts) > 0] for part in (totals, counts))
         self.sums += [c.size, c.sum(), t.sum(), c @ c, c @ t, t @ t]
-
-    def merge(self, other: Self) -> None:
-        """Add other samples."""
-        self.sums += other.sums
 
     @property
     def mean(self) -> float | None:

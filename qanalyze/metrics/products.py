@@ -7,12 +7,13 @@ as no partial sum passes 2^24 in float32 or 2^53 in float64, so the bound picks 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from qanalyze.metrics.figures import Array
+from qanalyze.metrics.merging import Mergeable
 
 Span = tuple[int, int]
 """The least and the greatest integer of an operand. It includes 0."""
@@ -166,7 +167,7 @@ def signed_bits(*arrays: Array) -> int:
 
 
 @dataclass(eq=False)
-class AccumulatorSums:
+class AccumulatorSums(Mergeable):
     """For one product: "dot" is its sum alone, and "acc" that sum with the bias."""
 
     elements: int = 0
@@ -178,6 +179,7 @@ class AccumulatorSums:
     """The bits that they would fit in whatever the input."""
     problem: str | None = None
     """Why the node has no integer accumulator, if so."""
+    merge_rules: ClassVar = {"needed": max, "worst": max}
 
     def add(self, dots: Array, accs: Array, bits: int) -> None:
         """Count the sums that do not fit `bits`."""
@@ -192,12 +194,3 @@ class AccumulatorSums:
             return 0
         limit = 1 << bits - 1  # a power of two, and so exact in every float type
         return int(np.count_nonzero((sums >= limit) | (sums < -limit)))
-
-    def merge(self, other: Self) -> None:
-        """Add the counts of other batches."""
-        self.elements += other.elements
-        self.dot += other.dot
-        self.acc += other.acc
-        self.needed = max(self.needed, other.needed)
-        self.worst = max(self.worst, other.worst)
-        self.problem = self.problem or other.problem

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
 from qanalyze.evaluate.evaluation import Evaluation, OutputSums
 from qanalyze.evaluate.grading import conclude
 from qanalyze.evaluate.verdict_sums import VerdictSums
 from qanalyze.metrics.figures import Array, qsnr_of
 from qanalyze.metrics.means import RunningMean
+from qanalyze.metrics.merging import Mergeable
 from qanalyze.metrics.products import AccumulatorSums
 from qanalyze.metrics.sums import ErrorSums
 from qanalyze.quant.losses import Losses
@@ -19,7 +20,7 @@ from qanalyze.results.verdict import passes
 
 
 @dataclass(eq=False)
-class Totals:
+class Totals(Mergeable):
     """The running sums of one measurement, each list in the order of the result's rows."""
 
     samples: int
@@ -32,18 +33,6 @@ class Totals:
     """Empty without `--acc-bits`. None for a node that is not a product."""
     verdict: VerdictSums | None = None
     saturation: list[RunningMean | None] = field(default_factory=list)
-
-    def merge(self, other: Self) -> None:
-        """Add the sums of other samples."""
-        self.samples += other.samples
-        if self.verdict is not None and other.verdict is not None:
-            self.verdict.merge(other.verdict)
-        else:
-            self.verdict = None
-        for key in ("outputs", "nodes", "local", "quantizers", "accumulators", "saturation"):
-            for total, part in zip(getattr(self, key), getattr(other, key), strict=True):
-                if total is not None and part is not None:
-                    total.merge(part)
 
 
 def summarize(result: StatsResult, totals: Totals) -> StatsResult:

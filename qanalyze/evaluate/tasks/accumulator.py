@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,10 +12,13 @@ from qanalyze.evaluate.tasks.metric import FEW_RESAMPLES, TaskMetric
 from qanalyze.evaluate.tasks.samples import SampleBatch
 from qanalyze.evaluate.tasks.task import Metric, Task
 from qanalyze.metrics.figures import Array
+from qanalyze.metrics.merging import Mergeable, unchanged
 
 
-class MetricAccumulator:
+class MetricAccumulator(Mergeable):
     """What a task's metrics need of each sample. Two of them merge."""
+
+    merge_rules: ClassVar = {"task": unchanged}
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -31,11 +34,6 @@ class MetricAccumulator:
             self._outputs[int(batch.positions[0])] = [
                 values if values.shape[:1] == (count,) else batch.split(values) for values in sides
             ]
-
-    def merge(self, other: Self) -> None:
-        """Add other batches."""
-        self._columns.merge(other._columns)
-        self._outputs |= other._outputs
 
     def columns(self) -> Columns:
         """All that was seen, in the order of the samples."""

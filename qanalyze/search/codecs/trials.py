@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from qanalyze.codecs import Stream, decode
 from qanalyze.codecs.wire.table import Spec
 from qanalyze.errors import DataError
 from qanalyze.metrics.figures import Array, qsnr_of
+from qanalyze.metrics.merging import Mergeable, unchanged
 from qanalyze.metrics.sums import ErrorSums
 from qanalyze.progress import track
 from qanalyze.results.base import Skipped
@@ -24,7 +25,7 @@ RAW, CODED, SIGNAL, PLAIN_NOISE, FEEDBACK_NOISE = range(5)
 
 
 @dataclass
-class CodecSums:
+class CodecSums(Mergeable):
     """What one codec did to one tensor or more."""
 
     spec: Spec
@@ -38,6 +39,7 @@ class CodecSums:
     decode_seconds: float = 0.0
     worst: float = math.inf
     refused: str | None = None
+    merge_rules: ClassVar = {"spec": unchanged, "steps": unchanged, "worst": min}
 
     def __post_init__(self) -> None:
         self.by_step = np.zeros((FEEDBACK_NOISE + 1, self.steps or 1))
@@ -86,17 +88,6 @@ class CodecSums:
 
     def _accumulated(self) -> float:
         return qsnr_of(float(self.by_step[SIGNAL, -1]), self._noise)
-
-    def merge(self, other: Self) -> None:
-        """Add another tensor's sums."""
-        self.sums.merge(other.sums)
-        self.by_step += other.by_step
-        self.elements += other.elements
-        self.nonzero += other.nonzero
-        self.encode_seconds += other.encode_seconds
-        self.decode_seconds += other.decode_seconds
-        self.worst = min(self.worst, other.worst)
-        self.refused = self.refused or other.refused
 
     def trial(self, name: str | None) -> CodecTrial:
         """The figures that the sums give."""
