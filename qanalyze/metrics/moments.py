@@ -8,7 +8,7 @@ import numpy as np
 
 from qanalyze.jit import vector_kernel
 from qanalyze.metrics.figures import Array
-from qanalyze.metrics.histogram import Histogram
+from qanalyze.metrics.histogram import Histogram, finite_range
 from qanalyze.metrics.region import Region
 from qanalyze.metrics.sentinels import NO_SENTINELS, Sentinels
 
@@ -44,30 +44,19 @@ class RunningMoments:
 
     def add(self, values: Array, region: Region, sentinels: Sentinels = NO_SENTINELS) -> Array:
         """Add a tensor, and return its finite values that are neither padding nor sentinels."""
-        shaped = np.asarray(values, "f8" if values.dtype == np.float64 else "f4")
-        shaped = shaped.reshape(region.shape)
-        keep = None
-        if region.channels.all() and region.inner.all():
-            shaped = shaped if region.is_whole else shaped[region.owner >= 0]
-        else:
-            keep = region.keep()
+        values = np.asarray(values, "f8" if values.dtype == np.float64 else "f4")
         batch = RunningMoments(masked=region.masked, axis=region.axis)
-        extremes = _extremes(shaped, keep)
-        if shaped.size and not (
-            extremes[0].min() > sentinels.floor and extremes[1].max() < math.inf
-        ):
-            keep = np.ones(shaped.shape, bool) if keep is None else keep
-            sentinel = keep & sentinels.held(shaped)
-            broken = keep & ~sentinel & ~np.isfinite(shaped)
-            batch.sentinels, batch.nonfinite = int(sentinel.sum()), int(broken.sum())
-            keep = keep & ~sentinel & ~broken
-            extremes = _extremes(shaped, keep)
-        kept: Array = shaped.reshape(-1) if keep is None else shaped[keep]
+        real = region.select(values)
+        if sentinels:
+            batch.sentinels = int(sentinels.held(real).sum())
+            values = np.where(sentinels.held(values), np.nan, values)
+            real = region.select(values)
+        kept = finite_range(real)[0]
+        batch.nonfinite = real.size - kept.size - batch.sentinels
         kept.flags.writeable = False  # one compiled signature
         if kept.size:
             batch.count, (batch.mean, batch.squares) = kept.size, _moments(kept)
-        unseen = np.repeat([[math.inf], [-math.inf]], region.trimmed_channels, axis=1)
-        batch.extremes, batch.per_channel = np.hstack([extremes, unseen]), region.axis is not None
+        batch.extremes, batch.per_channel = region.channel_range(values), region.axis is not None
         self.merge(batch)
         return kept
 
@@ -106,12 +95,6 @@ class RunningMoments:
         peaks = np.abs(self.extremes).max(0)
         peaks = peaks[np.isfinite(peaks) & (peaks > 0)]
         return float(peaks.max() / np.median(peaks)) if peaks.size > 1 else None
-
-
-def _extremes(shaped: Array, keep: Array | None) -> Array:
-    where = True if keep is None else keep
-    low = shaped.min((0, 2), initial=math.inf, where=where)
-    return np.array([low, shaped.max((0, 2), initial=-math.inf, where=where)], np.float64)
 
 
 def integer_bits(low: float, high: float) -> int:

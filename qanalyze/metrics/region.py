@@ -57,6 +57,12 @@ class Region:
         one_run = where.size and where[-1] - where[0] + 1 == where.size
         return slice(where[0], where[-1] + 1) if one_run else where
 
+    @cached_property
+    def _common_span(self) -> list[int] | None:
+        """The row of `spans` that all samples have, if they have the same."""
+        rows = set() if self.spans is None else set(map(tuple, self.spans.tolist()))
+        return list(*rows) if len(rows) == 1 else None
+
     def keep(self) -> Array:
         """bool [outer, channels, inner]: whether each element counts."""
         kept = self.channels[self.owner, :, None] & self.inner[self.owner, None, :]
@@ -67,10 +73,8 @@ class Region:
         """The elements that count, flat."""
         if self.is_whole:
             return array.reshape(-1)
-        if self.channels.all() and self.inner.all():
-            return array.reshape(self.shape)[self._real].reshape(-1)
-        if self.spans is not None and len(self.spans) == 1:
-            first, last, start, stop = self.spans[0]
+        if self._common_span is not None:
+            first, last, start, stop = self._common_span
             return array.reshape(self.shape)[self._real, first:last, start:stop].reshape(-1)
         return array.reshape(self.shape)[self.keep()]
 
@@ -85,8 +89,8 @@ class Region:
         """[2, channels]: the least and greatest finite value that counts; inf and −inf if none."""
         values = array.reshape(self.shape)
         ends = np.array([[np.inf], [-np.inf]]).repeat(self.width, axis=1)
-        if self.spans is not None and len(self.spans) == 1:
-            first, last, start, stop = self.spans[0]
+        if self._common_span is not None:
+            first, last, start, stop = self._common_span
             part = values[self._real, first:last, start:stop]
             if not part.size:
                 return ends
