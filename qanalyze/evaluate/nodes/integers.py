@@ -1,18 +1,18 @@
 """Finding, in a quantized graph of any form, the integers that a row's product multiplies."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from qanalyze.evaluate.nodes.products import Product, Span
 from qanalyze.execute.runtime import Runtime
 from qanalyze.graph.operators import OPERATORS, Role, is_known, is_op, role
-from qanalyze.graph.traverse import input_at
+from qanalyze.graph.traverse import input_at, values_by_name
+from qanalyze.matching.candidate import Candidate, RowSpec
 from qanalyze.matching.constants import Constants
 from qanalyze.matching.conversions import Conversions
 from qanalyze.matching.forms import Slot, form_of
 from qanalyze.metrics.figures import Array
-from qanalyze.metrics.products import Product, Span
 from qanalyze.quant.coding import QDQ, Coding, only_moves
 
 _PRODUCTS = [op for op, row in OPERATORS.items() if row.role in (Role.CONVOLUTION, Role.PRODUCT)]
@@ -61,17 +61,21 @@ class IntegerProduct:
 class ProductFinder:
     """Reads the products of one candidate."""
 
-    def __init__(self, model: ir.Model, runtime: Runtime) -> None:
-        self._constants = Constants(model, runtime)
+    def __init__(self, candidate: Candidate, runtime: Runtime) -> None:
+        self._values = values_by_name(candidate.model.graph)
+        self._row_ends = {self._values[spec.value] for spec in candidate.rows}
+        self._constants = Constants(candidate.model, runtime)
         self._conversions = Conversions(self._constants, {})
 
     def constant(self, value: ir.Value) -> Array | None:
         """A value that the inputs do not affect."""
         return self._constants.find(value)
 
-    def find(self, value: ir.Value, others: Collection[ir.Value]) -> IntegerProduct:
-        """The product that `value` comes from, looking no further back than the `others`."""
-        nodes = self._trace(value, others)
+    def find(self, spec: RowSpec) -> IntegerProduct:
+        """The product that a row's value comes from, looking no further back than other rows."""
+        if spec.alone is not None:
+            raise NoAccumulator("it is inside a subgraph")
+        nodes = self._trace(self._values[spec.value])
         if not nodes:
             raise NoAccumulator("the quantized model computes it with another operator")
         node = nodes[0]
@@ -84,7 +88,7 @@ class ProductFinder:
             raise NoAccumulator("only its weights are integers" if weighted else "it runs in float")
         if problem := x.problem or w.problem:
             raise NoAccumulator(problem)
-        found = IntegerProduct(_product(node, form.op), (x, w))
+        found = IntegerProduct(Product(form.op, list(node.attributes.values())), (x, w))
         alpha = node.attributes.get_float("alpha", 1.0) or 1.0
         bias = input_at(node, form.inputs[2][0]) if len(form.inputs) > 2 else None
         if bias is None:
@@ -95,7 +99,7 @@ class ProductFinder:
             return replace(found, bias=decoder.node.inputs[0], bias_scale=decoder.node.inputs[1])
         return found
 
-    def _trace(self, value: ir.Value, others: Collection[ir.Value]) -> list[ir.Node]:
+    def _trace(self, value: ir.Value) -> list[ir.Node]:
         """The product, then the nodes from there to `value`. Empty if there is none."""
         node = value.producer()
         if node is None or value in self._constants:
@@ -106,7 +110,7 @@ class ProductFinder:
             node, *QDQ, "BatchNormalization", "QLinearAdd", "QLinearMul"
         )
         for source in node.inputs if passes else ():
-            if source and source not in others and (nodes := self._trace(source, others)):
+            if source and source not in self._row_ends and (nodes := self._trace(source)):
                 return [*nodes, node]
         return []
 
@@ -184,15 +188,3 @@ def _uncast(value: ir.Value) -> ir.Value:
     while is_op(node := value.producer(), "Cast") and node and node.inputs[0]:
         value = node.inputs[0]
     return value
-
-
-def _product(node: ir.Node, op: str) -> Product:
-    attributes = node.attributes
-    lists = ("strides", "dilations", "pads", "output_padding", "output_shape")
-    return Product(
-        op,
-        group=attributes.get_int("group", 1),
-        auto_pad=attributes.get_string("auto_pad", "NOTSET"),
-        transposed=(bool(attributes.get_int("transA", 0)), bool(attributes.get_int("transB", 0))),
-        **{key: tuple(attributes.get_ints(key) or ()) for key in lists},
-    )

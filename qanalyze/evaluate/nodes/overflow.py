@@ -13,16 +13,17 @@ from qanalyze.evaluate.nodes.integers import (
     NoAccumulator,
     ProductFinder,
 )
+from qanalyze.evaluate.nodes.products import Span
 from qanalyze.execute.frame import Frame
 from qanalyze.execute.observer import REFERENCE, Key, Observer
 from qanalyze.execute.runtime import Runtime
 from qanalyze.graph.operators import multiplies
-from qanalyze.graph.traverse import name_of, values_by_name
+from qanalyze.graph.traverse import name_of
 from qanalyze.graph.weight_layout import weight_axes
 from qanalyze.graph.weights import is_large
 from qanalyze.matching.candidate import Candidate, RowSpec
+from qanalyze.metrics.accumulators import AccumulatorSums, signed_bits
 from qanalyze.metrics.figures import Array
-from qanalyze.metrics.products import AccumulatorSums, Span, exact_type, signed_bits
 
 Operands = Mapping[ir.Value, Array]
 Reach = tuple[Array, Array]
@@ -92,22 +93,18 @@ class OverflowObserver(Observer[AccumulatorSums]):
                 weight, reach = self._weight
             pair = [operand_integers(site, 1 - fixed, arrays)]
             pair.insert(fixed, weight)
-        dtype = exact_type(max(-reach[0].min(), reach[1].max()))
-        return product.dots(*(side.astype(dtype, copy=False) for side in pair)), reach
+        return product.dots(pair[0], pair[1], max(-reach[0].min(), reach[1].max())), reach
 
 
 def overflow_observers(
     candidate: Candidate, graph: str, runtime: Runtime, bits: int
 ) -> list[OverflowObserver | AccumulatorSums | None]:
     """For each row its observer, or sums that say why a product has none, or None."""
-    finder, values = ProductFinder(candidate.model, runtime), values_by_name(candidate.model.graph)
-    ends, small = {values[spec.value] for spec in candidate.rows}, not is_large(candidate.model)
+    finder, small = ProductFinder(candidate, runtime), not is_large(candidate.model)
 
     def observer(spec: RowSpec) -> OverflowObserver | AccumulatorSums:
-        if spec.alone is not None:
-            return AccumulatorSums(problem="it is inside a subgraph")
         try:
-            site = finder.find(values[spec.value], ends)
+            site = finder.find(spec)
         except NoAccumulator as reason:
             return AccumulatorSums(problem=str(reason))
         return OverflowObserver(spec.tensor, graph, site, bits, keep_weight=small)
@@ -126,8 +123,7 @@ def _channel_axis(site: IntegerProduct, index: int, shape: tuple[int, ...]) -> i
     product = site.product
     if product.convolves and index == 0:
         return 1 if product.group == shape[1] else None
-    flags = {"transA": int(product.transposed[0]), "transB": int(product.transposed[1])}
-    return weight_axes(ir.node(product.op, [], flags), index, len(shape))[0]
+    return weight_axes(product.node, index, len(shape))[0]
 
 
 def operand_integers(site: IntegerProduct, index: int, arrays: Operands) -> Array:

@@ -13,7 +13,6 @@ import onnx_ir as ir
 from qanalyze.calibration.hessians import input_rows
 from qanalyze.evaluate.nodes.integers import (
     IntegerOperand,
-    IntegerProduct,
     NoAccumulator,
     ProductFinder,
 )
@@ -22,7 +21,7 @@ from qanalyze.execute.frame import Frame
 from qanalyze.execute.observer import REFERENCE, Key, Observer
 from qanalyze.execute.runtime import Runtime
 from qanalyze.graph.operators import is_op
-from qanalyze.graph.traverse import name_of, values_by_name
+from qanalyze.graph.traverse import name_of
 from qanalyze.graph.weight_layout import matrix_view
 from qanalyze.matching.candidate import Candidate, RowSpec
 from qanalyze.metrics.means import RunningMean
@@ -37,10 +36,9 @@ _PRODUCTS, _LEAST_ROWS, _MOST_ROWS = 1 << 16, 2, 64
 class SaturationObserver(Observer[RunningMean]):
     """Its mean is the noise that saturation adds to one product, over the signal."""
 
-    def __init__(
-        self, spec: RowSpec, graph: str, site: IntegerProduct, finder: ProductFinder
-    ) -> None:
+    def __init__(self, spec: RowSpec, graph: str, finder: ProductFinder) -> None:
         """Raises NoAccumulator if no input could saturate the product."""
+        site = finder.find(spec)
         x, w = site.operands
         parts = (value for value in (w.value, w.scale, w.zero_point) if value is not None)
         stored = {value: finder.constant(value) for value in parts}
@@ -52,8 +50,7 @@ class SaturationObserver(Observer[RunningMean]):
         if not is_signed or (x.decoded and x.limits not in (_SIGNED, _UNSIGNED)):
             raise NoAccumulator
         weight, product = operand_integers(site, 1, known), site.product
-        flags = {"transB": int(product.transposed[1])}
-        self._node = spec.unit.head if product.convolves else ir.node(product.op, [], flags)
+        self._node = product.node
         view = matrix_view(self._node, 1, weight.shape, False)
         if (
             view is None
@@ -118,19 +115,12 @@ def saturation_observers(
     candidate: Candidate, graph: str, runtime: Runtime
 ) -> list[SaturationObserver | None]:
     """For each row its observer, if its weights could saturate a kernel."""
-    finder, values = ProductFinder(candidate.model, runtime), values_by_name(candidate.model.graph)
-    ends = {values[spec.value] for spec in candidate.rows}
+    finder = ProductFinder(candidate, runtime)
 
     def observer(spec: RowSpec) -> SaturationObserver | None:
-        if (
-            spec.alone is None
-            and not spec.exact
-            and is_op(spec.unit.head, "Conv", "Gemm", "MatMul")
-        ):
+        if not spec.exact and is_op(spec.unit.head, "Conv", "Gemm", "MatMul"):
             with suppress(NoAccumulator, FloatingPointError):
-                return SaturationObserver(
-                    spec, graph, finder.find(values[spec.value], ends), finder
-                )
+                return SaturationObserver(spec, graph, finder)
         return None
 
     return list(map(observer, candidate.rows))

@@ -8,10 +8,10 @@ from typing import Any
 from qanalyze.evaluate.evaluation import Evaluation, OutputSums
 from qanalyze.evaluate.grading import conclude
 from qanalyze.evaluate.verdict_sums import VerdictSums
+from qanalyze.metrics.accumulators import AccumulatorSums
 from qanalyze.metrics.figures import Array, qsnr_of
 from qanalyze.metrics.means import RunningMean
 from qanalyze.metrics.merging import Mergeable
-from qanalyze.metrics.products import AccumulatorSums
 from qanalyze.metrics.sums import ErrorSums
 from qanalyze.quant.losses import Losses
 from qanalyze.results.figures import WeightRow
