@@ -44,17 +44,14 @@ def report(result: Result, blocks: Sequence[Block], opening: int) -> str:
     from qanalyze.report.plots.figures import drawings
 
     end = next((at for at, block in enumerate(blocks) if _follows_plots(block)), len(blocks))
-    plots = [
-        (wide, inline(svg, title, f"plot{at}"))
-        for at, (title, wide, svg) in enumerate(drawings(result))
-    ]
+    plots = [(wide, inline(svg, title)) for title, wide, svg in drawings(result)]
     template = _templates().get_template("report.html")
     return template.render(
         result=result,
         subject=subject_of(result),
         tiles=tiles(result),
         opening=blocks[:opening],
-        lead=sorted([*blocks[opening:end], *filter(_leads, blocks[end:])], key=_is_detail),
+        lead=[*blocks[opening:end], *filter(_leads, blocks[end:])],
         plots=plots,
         rest=[block for block in blocks[end:] if not _leads(block)],
         settings=_settings_text({**result.settings, **result.environment}),

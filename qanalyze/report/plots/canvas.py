@@ -51,6 +51,8 @@ class Plot:
 
     draw: Callable[..., None]
     """Takes the axes, the result, and the user's keywords."""
+    usual_row: Callable[[Any], Any] | None = None
+    """If set, `draw` takes one row in place of the result: this one, unless the user names one."""
     wide: bool = False
     has: Callable[[Any], object] = lambda result: True
     """Whether the result has anything to show in it."""

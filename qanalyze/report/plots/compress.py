@@ -70,18 +70,17 @@ def _quality(ax: Axes, result: CompressResult, top: int = shapes.BARS) -> None:
     canvas.finish(ax, "Tensors that lose the most", subtitle, x="QSNR of the weights (dB)")
 
 
-def _chosen(result: CompressResult, name: str | None) -> CompressedTensor:
-    """The row so named, or else the largest, among those with an elbow if any has one."""
+def _largest(result: CompressResult) -> CompressedTensor:
+    """The largest row, among those with an elbow if any has one."""
 
     def interest(row: CompressedTensor) -> tuple[bool, bool, int]:
         return bool(row.search and row.search.elbow), bool(row.centroids), row.bytes_before
 
     rows = _compressed(result) or result.tensors
-    return max(rows, key=interest) if name is None else result[name]
+    return max(rows, key=interest)
 
 
-def _centroids(ax: Axes, result: CompressResult, name: str | None = None) -> None:
-    row = _chosen(result, name)
+def _centroids(ax: Axes, row: CompressedTensor) -> None:
     if row.histogram is None or not row.centroids:
         raise canvas.NothingToDraw(row.name, "has no codebook")
     low, high, counts = row.histogram.low, row.histogram.high, row.histogram.counts
@@ -95,16 +94,15 @@ def _centroids(ax: Axes, result: CompressResult, name: str | None = None) -> Non
     canvas.finish(ax, title, canvas.short(row.name, 75), x=across, y="weights in each bin")
 
 
-def _searched_row(result: CompressResult, name: str | None) -> tuple[str, ElbowSearch]:
-    """The subtitle and the search of the chosen row."""
-    row = _chosen(result, name)
+def _searched_row(row: CompressedTensor) -> tuple[str, ElbowSearch]:
+    """The subtitle and the search of a row."""
     if row.search is None:
         raise canvas.NothingToDraw(row.name, "was not searched")
     return canvas.short(row.name, 75), row.search
 
 
-def _elbow(ax: Axes, result: CompressResult, name: str | None = None) -> None:
-    subtitle, search = _searched_row(result, name)
+def _elbow(ax: Axes, row: CompressedTensor) -> None:
+    subtitle, search = _searched_row(row)
     inertia = canvas.floats(search.inertia)
     positive = inertia[inertia > 0]
     floor = (positive.min() if positive.size else 1.0) / 10
@@ -125,8 +123,8 @@ def _elbow(ax: Axes, result: CompressResult, name: str | None = None) -> None:
     canvas.finish(ax, "Inertia and its elbow", subtitle, x="bits", y=up)
 
 
-def _silhouette(ax: Axes, result: CompressResult, name: str | None = None) -> None:
-    subtitle, search = _searched_row(result, name)
+def _silhouette(ax: Axes, row: CompressedTensor) -> None:
+    subtitle, search = _searched_row(row)
     ax.plot(search.counts, search.silhouette, "o-", color=BLUE, markersize=4)
     label = f"chosen: {plural(search.clusters, 'level')}"
     ax.axvline(max(search.clusters, 1), label=label, **canvas.RED_DASHES)
@@ -164,9 +162,9 @@ PLOTS = {
     "bits": Plot(_bits, has=_compressed, lacking=_NOTHING),
     "curve": Plot(_curve, has=lambda result: result.curve, lacking=_NO_CURVE),
     "centroids": Plot(
-        _centroids, has=lambda r: any(t.centroids for t in r.tensors), lacking=_NOTHING
+        _centroids, _largest, has=lambda r: any(t.centroids for t in r.tensors), lacking=_NOTHING
     ),
     "qsnr": Plot(_quality, has=_compressed, lacking=_NOTHING),
-    "elbow": Plot(_elbow, has=_searched, lacking=_NO_SEARCH),
-    "silhouette": Plot(_silhouette, has=_searched, lacking=_NO_SEARCH),
+    "elbow": Plot(_elbow, _largest, has=_searched, lacking=_NO_SEARCH),
+    "silhouette": Plot(_silhouette, _largest, has=_searched, lacking=_NO_SEARCH),
 }

@@ -30,14 +30,14 @@ def _tensors(ax: Axes, result: DiffResult, top: int = shapes.BARS) -> None:
     canvas.finish(ax, "Tensors that differ the most", subtitle, x="QSNR (dB)")
 
 
-def _slices(ax: Axes, result: DiffResult, name: str | None = None) -> None:
-    row = _sliced(result)[0] if name is None else result[name]
-    shapes.channel_qsnr(ax, row.name, row, "slice")
+def _slices(ax: Axes, row: DiffRow) -> None:
+    shapes.channel_qsnr(ax, row, "slice")
 
 
 _NONE = "No tensor could be compared."
+_NO_SLICES = "There are no slices. Run diff with an axis."
 PLOTS = {
     "qsnr": Plot(_along, wide=True, has=lambda result: _compared(result)[1:], lacking=_NONE),
     "tensors": Plot(_tensors, has=_compared, lacking=_NONE),
-    "slices": Plot(_slices, has=_sliced, lacking="There are no slices. Run diff with an axis."),
+    "slices": Plot(_slices, lambda result: _sliced(result)[0], has=_sliced, lacking=_NO_SLICES),
 }

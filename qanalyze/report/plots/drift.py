@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 from matplotlib.axes import Axes
 
 from qanalyze.report.plots import canvas, shapes
@@ -13,7 +12,7 @@ def _drift(ax: Axes, result: Any) -> None:
     points = result.verdict.drift
     figures = [point.qsnr for point in points]
     scale = Decibels(ax, figures)
-    steps = np.array([point.step for point in points])
+    steps = [point.step for point in points]
     shapes.trace(ax, scale, steps, figures, color=BLUE, label="what decides the answers")
     canvas.whole_ticks(ax.xaxis)
     subtitle = "Each model carries its own state. A falling line is drift."

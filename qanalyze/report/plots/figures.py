@@ -27,7 +27,6 @@ _PNG_DPI = 150
 _FILE_STYLE: dict[Any, Any] = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.labelcolor", "ytick.labelcolor"), INK),
     "svg.fonttype": "none",
-    "svg.hashsalt": "qanalyze",
     "pdf.fonttype": 42,
 }
 _UNDATED: dict[str, dict[str, Any]] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
@@ -48,6 +47,7 @@ def plot(result: Result, kind: str | None, ax: Axes | None, options: Mapping[str
         raise OptionError(f"{result.kind} has no plot {kind!r}. Choose {listing(plots, 10)}.")
     kind = kind or next(iter(_available(result) or plots))
     known = list(inspect.signature(plots[kind].draw).parameters)[2:]
+    known += ["name"] if plots[kind].usual_row else []
     for key in options:
         if key not in known:
             takes = listing(known) or "none"
@@ -84,9 +84,9 @@ def sheet(result: Result, format: str) -> bytes:
 
 def drawings(result: Result) -> Iterator[tuple[str, bool, bytes]]:
     """The title of each plot that the result has, whether it takes a whole row, and its SVG."""
-    for row in _rows(list(_available(result).values())):
-        for chart in row:
-            with _file_style():
+    for at, row in enumerate(_rows(list(_available(result).values()))):
+        for column, chart in enumerate(row):
+            with _file_style(salt=f"{at} {column}"):
                 figure = Figure((2 * _HALF_WIDTH / len(row), _HEIGHT), layout="constrained")
                 ax = _draw(figure.add_subplot(), chart, result, {})
                 drawing = _saved(figure, "svg", transparent=True)
@@ -113,7 +113,10 @@ def _draw(ax: Axes, chart: Plot, result: Result, options: Mapping[str, Any]) -> 
     canvas.prepare(ax)
     message = None if chart.has(result) else chart.lacking
     try:
-        if message is None:
+        if message is None and chart.usual_row:
+            name = options.get("name")
+            chart.draw(ax, chart.usual_row(result) if name is None else result[name])
+        elif message is None:
             chart.draw(ax, result, **options)
     except NothingToDraw as reason:
         message = str(reason)
@@ -131,9 +134,13 @@ def _draw(ax: Axes, chart: Plot, result: Result, options: Mapping[str, Any]) -> 
 
 
 @contextmanager
-def _file_style() -> Iterator[None]:
-    """Ignore the user's matplotlib style, and silence warnings about glyphs the font lacks."""
-    with matplotlib.style.context(["default", _FILE_STYLE]), warnings.catch_warnings():
+def _file_style(salt: str = "qanalyze") -> Iterator[None]:
+    """Ignore the user's matplotlib style, and silence warnings about glyphs the font lacks.
+
+    The ids in an SVG follow from `salt`, so the plots of one page each need their own.
+    """
+    styles: list[Any] = ["default", _FILE_STYLE, {"svg.hashsalt": salt}]
+    with matplotlib.style.context(styles), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         yield
 

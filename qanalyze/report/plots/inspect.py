@@ -1,5 +1,7 @@
 """The plots of `inspect`."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 
@@ -8,23 +10,17 @@ from qanalyze.report.plots.canvas import BLUE, GREY, Plot
 from qanalyze.results.inspect import InspectedTensor, InspectResult
 
 
-def _chosen(result: InspectResult, name: str | None, *, quantized: bool = False) -> InspectedTensor:
-    """The named row. By default the node's output, or with `quantized` the last quantized row."""
-    rounded = [row.name for row in result.tensors if quantized and row.quant_min is not None]
-    row: InspectedTensor = result[name or [result.tensor, *rounded][-1]]
-    return row
+def _output(result: InspectResult) -> Any:
+    return result[result.tensor]
 
 
-def _histogram(ax: Axes, result: InspectResult, name: str | None = None) -> None:
-    ranges.draw_histogram(ax, _chosen(result, name, quantized=True))
+def _last_quantized(result: InspectResult) -> Any:
+    """The last row that has a quantizer, or else the node's output."""
+    rounded = [row for row in result.tensors if row.quant_min is not None]
+    return rounded[-1] if rounded else _output(result)
 
 
-def _channels(ax: Axes, result: InspectResult, name: str | None = None) -> None:
-    ranges.draw_channels(ax, _chosen(result, name, quantized=True))
-
-
-def _scatter(ax: Axes, result: InspectResult, name: str | None = None) -> None:
-    row = _chosen(result, name)
+def _scatter(ax: Axes, row: InspectedTensor) -> None:
     if not row.points:
         raise canvas.NothingToDraw(row.name, "has no finite values to compare")
     x, y = np.array(row.points).T
@@ -35,10 +31,9 @@ def _scatter(ax: Axes, result: InspectResult, name: str | None = None) -> None:
     canvas.finish(ax, "Float against quantized", subtitle, x="float value", y="quantized value")
 
 
-def _error(ax: Axes, result: InspectResult, name: str | None = None) -> None:
-    row = _chosen(result, name)
-    shapes.channel_qsnr(ax, row.name, row)
-
-
-_DRAW = {"histogram": _histogram, "channels": _channels, "scatter": _scatter, "error": _error}
-PLOTS = {kind: Plot(draw, has=lambda result: result.tensors) for kind, draw in _DRAW.items()}
+PLOTS = {
+    "histogram": Plot(ranges.draw_histogram, _last_quantized, has=lambda result: result.tensors),
+    "channels": Plot(ranges.draw_channels, _last_quantized, has=lambda result: result.tensors),
+    "scatter": Plot(_scatter, _output, has=lambda result: result.tensors),
+    "error": Plot(shapes.channel_qsnr, _output, has=lambda result: result.tensors),
+}

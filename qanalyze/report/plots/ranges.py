@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import cast
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -85,21 +84,11 @@ def _weights(ax: Axes, result: RangesResult) -> None:
     _overview(ax, quantized or result.weights, "quantized weight" if quantized else "weight")
 
 
-def _chosen(result: RangesResult, name: str | None) -> RangeRow:
-    """The row so named, or else the quantized activation with the longest tail."""
-    if name is not None:
-        return cast(RangeRow, result[name])
+def _longest_tail(result: RangesResult) -> RangeRow:
+    """The quantized activation with the longest tail."""
     usual = [row for row in result.activations if row.quantized] or result.activations
     rows = [*shapes.most(usual, "max_sigmas", len(result._rows())), *result._rows()]
     return next((row for row in rows if row.chan_min), rows[0])
-
-
-def _histogram(ax: Axes, result: RangesResult, name: str | None = None) -> None:
-    draw_histogram(ax, _chosen(result, name))
-
-
-def _channels(ax: Axes, result: RangesResult, name: str | None = None) -> None:
-    draw_channels(ax, _chosen(result, name))
 
 
 def _tails(ax: Axes, result: RangesResult, top: int = shapes.BARS) -> None:
@@ -116,8 +105,13 @@ def _tails(ax: Axes, result: RangesResult, top: int = shapes.BARS) -> None:
 
 _NONE = "No tensor has channels."
 PLOTS = {
-    "histogram": Plot(_histogram, has=lambda result: result._rows()),
-    "channels": Plot(_channels, has=lambda r: any(t.chan_min for t in r._rows()), lacking=_NONE),
+    "histogram": Plot(draw_histogram, _longest_tail, has=lambda result: result._rows()),
+    "channels": Plot(
+        draw_channels,
+        _longest_tail,
+        has=lambda r: any(t.chan_min for t in r._rows()),
+        lacking=_NONE,
+    ),
     "activations": Plot(_activations, wide=True, has=lambda result: result.activations),
     "weights": Plot(_weights, has=lambda result: result.weights),
     "tails": Plot(_tails, has=lambda result: shapes.most(result._rows(), "max_sigmas")),

@@ -12,7 +12,6 @@ from qanalyze.errors import OptionError
 from qanalyze.report.formats import in_decibels, plural, signed, size
 from qanalyze.report.plots import canvas
 from qanalyze.report.plots.canvas import BLUE, GREEN, GREY, RED, Decibels, Figure, Plot, Style
-from qanalyze.results.figures import Figures
 
 T = TypeVar("T")
 BARS = 10
@@ -154,10 +153,10 @@ def spans(ax: Axes, low: NDArray[Any], high: NDArray[Any], **style: Any) -> None
     canvas.whole_ticks(ax.xaxis)
 
 
-def channel_qsnr(ax: Axes, name: str, row: Figures, noun: str = "channel") -> None:
+def channel_qsnr(ax: Axes, row: Any, noun: str = "channel") -> None:
     """The QSNR of each channel, against that of the whole tensor."""
     if not row.chan_qsnr:
-        raise canvas.NothingToDraw(name, f"has no figures by {noun}")
+        raise canvas.NothingToDraw(row.name, f"has no figures by {noun}")
     values = canvas.floats(row.chan_qsnr)
     joined, values, _ = envelope(values, values, 4 * _MOST_STEPS)
     x = np.arange(len(values)) * joined
@@ -172,7 +171,7 @@ def channel_qsnr(ax: Axes, name: str, row: Figures, noun: str = "channel") -> No
         if value is not None and value < np.nanmax(values):
             canvas.point_out(ax, f"{noun} {index}: {decibel_label(value)}", index, scale.at(value))
     across = f"{noun} (axis {row.chan_axis})"
-    canvas.finish(ax, f"Error by {noun}", canvas.short(name, 75), x=across, y="QSNR (dB)")
+    canvas.finish(ax, f"Error by {noun}", canvas.short(row.name, 75), x=across, y="QSNR (dB)")
 
 
 def histogram(ax: Axes, start: float, width: float, counts: Sequence[int], **style: Any) -> None:

@@ -59,19 +59,13 @@ def _nodes(ax: Axes, result: StatsResult, top: int = shapes.BARS) -> None:
     canvas.finish(ax, title, subtitle, x=f"{'local' if local else 'accumulated'} QSNR (dB)")
 
 
-def _with_channels(result: StatsResult, name: str | None = None) -> NodeRow:
-    """The row so named, or else the worst one that has channels."""
+def _worst_row(result: StatsResult) -> NodeRow:
+    """The worst row that has channels."""
     rows = [*_ranked(result, len(result.nodes)), *result.nodes]
-    return next(row for row in rows if row.chan_qsnr) if name is None else result[name]
+    return next(row for row in rows if row.chan_qsnr)
 
 
-def _channels(ax: Axes, result: StatsResult, name: str | None = None) -> None:
-    row = _with_channels(result, name)
-    shapes.channel_qsnr(ax, row.name, row)
-
-
-def _offsets(ax: Axes, result: StatsResult, name: str | None = None) -> None:
-    row = _with_channels(result, name)
+def _offsets(ax: Axes, row: NodeRow) -> None:
     if not row.chan_err:
         raise canvas.NothingToDraw(row.name, "has no figures by channel")
     offsets = canvas.floats(row.chan_err)
@@ -92,6 +86,6 @@ PLOTS = {
     "blocks": BLOCKS,
     "nodes": Plot(_nodes, has=lambda r: _ranked(r, 1), lacking="No node adds error."),
     "weights": WEIGHTS,
-    "channels": Plot(_channels, has=_has_channels, lacking=_NO_CHANNELS),
-    "offsets": Plot(_offsets, has=_has_channels, lacking=_NO_CHANNELS),
+    "channels": Plot(shapes.channel_qsnr, _worst_row, has=_has_channels, lacking=_NO_CHANNELS),
+    "offsets": Plot(_offsets, _worst_row, has=_has_channels, lacking=_NO_CHANNELS),
 }
