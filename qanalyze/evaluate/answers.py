@@ -77,9 +77,9 @@ def add_equal(agreement: RunningMean, x: Array, y: Array, region: Region, *, ord
     """
     if ordered and x.shape == y.shape:
         if x.size:
-            _add_by_sample(
-                agreement, region.select(_owners(region)), region.select(np.asarray(x == y))
-            )
+            owners = region.select(np.broadcast_to(region.owner[:, None, None], region.shape))
+            equal = region.select(np.asarray(x == y))
+            agreement.add(np.bincount(owners, equal), np.bincount(owners))
         return
     rows = [Counter(map(tuple, _rows(side).tolist())) for side in (x, y)]
     shared = 0 if ordered else (rows[0] & rows[1]).total()
@@ -91,11 +91,3 @@ def _rows(values: Array) -> Array:
     is_table = values.ndim > 2 or (values.ndim == 2 and values.shape[1] == 3)
     width = values.shape[-1] if is_table else 1
     return values.reshape(math.prod(values.shape) // max(width, 1), width)
-
-
-def _owners(region: Region) -> Array:
-    return np.broadcast_to(region.owner[:, None, None], region.shape)
-
-
-def _add_by_sample(mean: RunningMean, owners: Array, values: Array) -> None:
-    mean.add(np.bincount(owners, values), np.bincount(owners))

@@ -8,7 +8,6 @@ import onnx_ir as ir
 
 from qanalyze.calibration.distribution import DistributionSums
 from qanalyze.graph.traverse import name_of
-from qanalyze.jit import kernel
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.region import Region
 from qanalyze.metrics.sentinels import Sentinels
@@ -105,24 +104,21 @@ def _thinned(x: Array, y: Array, sentinels: Sentinels) -> Array:
         x, y = x[kept], y[kept]
     if x.size > _POINTS:
         wide = x.astype(np.float64)
-        spaced = _next_above(wide, np.linspace(wide.min(), wide.max(), _SPACED))
+        spaced = _spaced(wide)
         worst = np.argpartition(-np.abs(wide - y), _WORST)[:_WORST]
         drawn = np.random.default_rng(0).choice(x.size, _POINTS - _SPACED - _WORST, replace=False)
-        chosen = np.unique(np.concatenate([spaced[spaced >= 0], worst, drawn]))
+        chosen = np.unique(np.concatenate([spaced, worst, drawn]))
         x, y = x[chosen], y[chosen]
     return np.array([x, y], np.float64)
 
 
-@kernel
-def _next_above(values: Array, steps: Array) -> Array:
-    """The position of the least value between each of the even `steps` and the next, or −1."""
-    found, least = np.full(steps.size, -1), np.full(steps.size, np.inf)
-    density = (steps.size - 1) / ((steps[-1] - steps[0]) or 1.0)
-    for index, value in enumerate(values):
-        step = max(0, min(int((value - steps[0]) * density + 1e-9), steps.size - 1))
-        if value < least[step]:
-            found[step], least[step] = index, value
-    return found
+def _spaced(values: Array) -> Array:
+    """The position of the least value in each of `_SPACED` even steps over their range."""
+    density = (_SPACED - 1) / (np.ptp(values) or 1.0)
+    steps, least = ((values - values.min()) * density + 1e-9).astype(int), np.full(_SPACED, np.inf)
+    np.minimum.at(least, steps, values)
+    places = np.flatnonzero(values == least[steps])
+    return places[np.unique(steps[places], return_index=True)[1]]
 
 
 def _joined(batches: list[Array]) -> Any:

@@ -83,13 +83,8 @@ class Diagnosis:
 
 def with_findings(result: StatsResult, data: str | None = None) -> StatsResult:
     """`result` with the findings that its figures give. Their fixes are not tried."""
-    return replace(result, findings=find_causes(result, data))
-
-
-def find_causes(result: StatsResult, data: str | None = None) -> list[Finding]:
-    """One finding for each cause that the figures show, the most harmful first."""
     profile = ErrorProfile(result, data)
-    return [untried(profile, diagnosis) for diagnosis in diagnose(profile)]
+    return replace(result, findings=[untried(profile, found) for found in diagnose(profile)])
 
 
 def diagnose(profile: ErrorProfile) -> list[Diagnosis]:

@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Self
 
 import numpy as np
 
 from qanalyze.metrics.figures import Array, qsnr_each, qsnr_of
+from qanalyze.metrics.merging import Mergeable
 
 VARYING, WHOLE, NOISE = range(3)
 """The energies in order: of the signal less its mean, of the whole signal, and of the error."""
@@ -25,7 +25,7 @@ def signals(energies: Array) -> Array:
 
 
 @dataclass(eq=False)
-class PartSums:
+class PartSums(Mergeable):
     """It reads as the `ErrorSums` of the worst part. Two of them merge."""
 
     energies: Array = field(default_factory=lambda: np.zeros((1, 3)))
@@ -34,13 +34,7 @@ class PartSums:
 
     def add(self, energies: Array) -> None:
         """Add some samples' energies."""
-        self.energies = energies + (self.energies if self.energies.any() else 0)
-
-    def merge(self, other: Self) -> None:
-        """Add other samples."""
-        if other.energies.any():
-            self.add(other.energies)
-        self.problem = self.problem or other.problem
+        self.energies = self.energies + energies
 
     @property
     def worst(self) -> int:

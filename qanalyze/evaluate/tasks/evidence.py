@@ -1,8 +1,8 @@
 """All that a task is recognised from: the graph, the float model's values, and a config.json."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,6 @@ import numpy as np
 from qanalyze.context.language import LanguageModel
 from qanalyze.graph.deciding import Deciding
 from qanalyze.metrics.figures import Array
-from qanalyze.results.metrics import TaskName
 
 Decoder = Callable[[dict[str, Any]], Any]
 """Takes the outputs for a batch of one sample, and gives a row for each box."""
@@ -129,6 +128,4 @@ class Evidence:
     suppression: Suppression | None = None
     selected: Sequence[str] = ()
     """The outputs whose rows a NonMaxSuppression or a TopK picks."""
-    configured: Mapping[str, TaskName] = field(default_factory=dict)
-    """By output, the task that a config.json beside the model gives."""
     decode: Decoder | None = None

@@ -47,6 +47,8 @@ class Head(ABC):
     """The model's class 0 is the background, so its own class numbers are one higher."""
     extra_columns: tuple[int, int] | None = None
     """The axis and the first of any columns beside boxes and scores, such as key points."""
+    has_centres: bool = False
+    suppresses: bool = False
 
     @abstractmethod
     def boxes(self, outputs: Outputs, least: float) -> Array:
@@ -71,6 +73,16 @@ class Head(ABC):
 
     def _example(self, sample: Outputs) -> Array:
         return self.boxes(sample, 0 if self.classes is None else CONFIDENT)
+
+    def _detections(self, rows: Array, least: float) -> Array:
+        """The boxes, from rows of four coordinates as the model gives them, a score and a class."""
+        if self.has_centres:
+            centres, sizes = rows[:, :2], rows[:, 2:4]
+            rows = np.hstack([centres - sizes / 2, centres + sizes / 2, rows[:, 4:]])
+        rows = rows[(rows[:, SCORE] > least) & np.isfinite(rows).all(1)]
+        one, other = rows[:, :2], rows[:, 2:4]  # any two opposite corners make a box
+        rows = np.hstack([np.minimum(one, other), np.maximum(one, other), rows[:, 4:]])
+        return suppressed(rows) if self.suppresses else rows
 
     def with_classes(self, count: int) -> Self:
         """The head of a model for which `--classes` lists so many names."""
@@ -106,7 +118,7 @@ class UsersHead(Head):
             raise OptionError(f"--decode gave {type(given).__name__}, no array. {_DECODED_ROWS}")
         if rows.size and (rows.ndim != 2 or rows.shape[1] != 6):
             raise OptionError(f"--decode gave the shape {list(rows.shape)}. {_DECODED_ROWS}")
-        return _confident(rows.reshape(-1, 6), least)
+        return self._detections(rows.reshape(-1, 6), least)
 
     def _example(self, sample: Outputs) -> Array:
         # The survey gives a batch axis to outputs that have none, which the function does not
@@ -132,19 +144,16 @@ class SeparateHead(Head):
 
     box_axis: int
     score_axis: int
-    has_centres: bool
     squash: str | None
     """What turns the scores into probabilities: "softmax", "sigmoid", or nothing."""
     background: int | None
-    suppresses: bool
 
     def boxes(self, outputs: Outputs, least: float) -> Array:
-        boxes = _as_rows(outputs[self.tensors[0]], self.box_axis).astype(np.float64)
+        boxes = _as_rows(outputs[self.tensors[0]], self.box_axis)
         scores = _probabilities(_as_rows(outputs[self.tensors[1]], self.score_axis), self.squash)
         if self.background is not None:
             scores = np.delete(scores, self.background, 1)
-        rows = _best_class(_corners(boxes) if self.has_centres else boxes, scores, least)
-        return suppressed(rows) if self.suppresses else rows
+        return self._detections(_best_class(boxes, scores, least), least)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,20 +161,16 @@ class JoinedHead(Head):
     """YOLO's one output: for each anchor a box, perhaps an objectness, and the classes' scores."""
 
     axis: int
-    has_centres: bool
     has_objectness: bool
     end: int
     """The column after the last score."""
-    suppresses: bool
 
     def boxes(self, outputs: Outputs, least: float) -> Array:
         rows = _as_rows(outputs[self.tensors[0]], self.axis)
         scores = rows[:, 4 : self.end]
         if self.has_objectness:
             scores = scores[:, :1] * scores[:, 1:]
-        boxes = rows[:, :4].astype(np.float64)
-        found = _best_class(_corners(boxes) if self.has_centres else boxes, scores, least)
-        return suppressed(found) if self.suppresses else found
+        return self._detections(_best_class(rows[:, :4], scores, least), least)
 
     def with_classes(self, count: int) -> Self:
         """The number of classes settles what the values may leave open."""
@@ -189,8 +194,6 @@ class FinishedHead(Head):
     label: int | None
     image: int | None = None
     """The column with the place of the box's image in the batch."""
-    has_centres: bool
-    suppresses: bool = False
 
     def boxes(self, outputs: Outputs, least: float) -> Array:
         return self._from_rows(self._rows(outputs), least)
@@ -212,9 +215,7 @@ class FinishedHead(Head):
     def _from_rows(self, rows: Array, least: float) -> Array:
         labels = np.zeros(len(rows)) if self.label is None else np.rint(rows[:, self.label])
         boxes = rows[:, self.box : self.box + 4]
-        boxes = _corners(boxes) if self.has_centres else boxes
-        found = _confident(np.column_stack([boxes, rows[:, self.score], labels]), least)
-        return suppressed(found) if self.suppresses else found
+        return self._detections(np.column_stack([boxes, rows[:, self.score], labels]), least)
 
 
 def seen_tensors(evidence: Evidence) -> list[SeenTensor]:
@@ -235,22 +236,10 @@ def _probabilities(scores: Array, squash: str | None) -> Array:
     return np.asarray((1 + np.tanh(scores / 2)) / 2) if squash == "sigmoid" else scores
 
 
-def _corners(boxes: Array) -> Array:
-    """From the centre, the width and the height."""
-    return np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
-
-
 def _best_class(boxes: Array, scores: Array, least: float) -> Array:
     best = scores.max(1)
     kept = best >= max(least, _LEAST_SCORE)
-    return _confident(np.column_stack([boxes[kept], best[kept], scores[kept].argmax(1)]), least)
-
-
-def _confident(rows: Array, least: float) -> Array:
-    """The finite rows that score over `least`. Any two opposite corners make a box."""
-    rows = rows[(rows[:, SCORE] > least) & np.isfinite(rows).all(1)]
-    one, other = rows[:, :2], rows[:, 2:4]
-    return np.hstack([np.minimum(one, other), np.maximum(one, other), rows[:, 4:]])
+    return np.column_stack([boxes[kept].astype(np.float64), best[kept], scores[kept].argmax(1)])
 
 
 def are_scores(values: Array) -> bool:

@@ -16,6 +16,7 @@ from qanalyze.errors import DataError, ModelError, listing
 from qanalyze.evaluate.objectives import search_evaluator
 from qanalyze.graph.external import release
 from qanalyze.graph.weights import is_large
+from qanalyze.progress import track
 from qanalyze.results.verdict import GOOD_DB
 from qanalyze.rewrite.packed.model import decoder_bytes
 from qanalyze.search.compression.channels import keeps_small_values, with_channel_scales
@@ -25,7 +26,7 @@ from qanalyze.search.compression.model import CompressedModel, CompressionPlan
 from qanalyze.search.compression.request import CompressionRequest
 from qanalyze.search.compression.weight_noise import WeightEvaluator
 from qanalyze.search.compression.weights import UNEVEN, Weight
-from qanalyze.search.compression.workers import each
+from qanalyze.search.compression.workers import side_by_side
 
 _AIMS = (23.0, math.inf), (28.0, math.inf), (34.0, math.inf)
 """The dB at the output, and the factor by which the coded bytes may grow for that. The next aim is
@@ -52,10 +53,10 @@ def plan_by_rule(
         release(weight.array)
         return choice
 
-    workers = context.runtime.workers
-    chosen = each(
-        choose, weights, "Fitting codebooks", workers, lambda w: _FIT_BYTES * w.array.size
+    fitted = side_by_side(
+        choose, weights, context.runtime.workers, lambda w: _FIT_BYTES * w.array.size
     )
+    chosen = list(track(fitted, "Fitting codebooks", len(weights)))
     choices = {weight.name: choice for weight, choice in zip(weights, chosen, strict=True)}
     plan = _plan(context, source, choices, request)
     if context.has_data:

@@ -5,22 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from typing import TypeVar
 
-from qanalyze.progress import track
-
 T = TypeVar("T")
 R = TypeVar("R")
 _SCRATCH_BYTES = 3 << 28
-
-
-def each(
-    work: Callable[[T], R],
-    items: Sequence[T],
-    label: str,
-    workers: int,
-    scratch: Callable[[T], int],
-) -> list[R]:
-    """`work` on every item, showing progress."""
-    return list(track(side_by_side(work, items, workers, scratch), label, len(items)))
 
 
 def side_by_side(
@@ -32,8 +19,5 @@ def side_by_side(
     if room < 2:
         yield from map(work, items)
         return
-    pool = ThreadPoolExecutor(room)
-    try:
-        yield from pool.map(work, items)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with ThreadPoolExecutor(room) as pool:
+        yield from pool.map(work, items)  # which cancels the rest if this loop is left

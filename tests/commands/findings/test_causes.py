@@ -13,7 +13,7 @@ import pytest
 from onnxruntime.transformers.onnx_model import OnnxModel
 
 import qanalyze
-from qanalyze.findings.causes import CAUSES, find_causes
+from qanalyze.findings.causes import CAUSES, with_findings
 from tests import kit
 from tests.commands.findings import planted
 from tests.kit import plain_stats, quick_compare, quick_stats
@@ -210,7 +210,7 @@ def test_saturating_kernels_call_for_unsigned_storage(cpu, cause):
     result = plain_stats(kit.dense(), kit.normal(8, 16), storage="signed")
     outputs = [replace(result.outputs[0], qsnr_optimized=1.1)]
     environment = {**result.environment, "cpu_flags": cpu}
-    finding = find_causes(replace(result, outputs=outputs, environment=environment))[0]
+    finding = with_findings(replace(result, outputs=outputs, environment=environment)).findings[0]
     assert (finding.cause, finding.flags) == (cause, ["--storage", "unsigned"])
 
 

@@ -8,7 +8,7 @@ import onnx
 import pytest
 from onnxruntime.quantization import QuantFormat, QuantType
 
-from qanalyze.findings.causes import find_causes
+from qanalyze.findings.causes import with_findings
 from qanalyze.results.bench import FloatNode
 from tests import kit
 from tests.kit import quick_compare, quick_quantize, quick_stats
@@ -96,6 +96,6 @@ def test_a_slow_model_names_what_failed_to_fuse():
     assert result.findings == []
     node = FloatNode(name="fc1", op="Gemm", share=0.5, reason="its bias is in float")
     slow = replace(result, verdict=replace(result.verdict, speedup=0.5), unfused=[node])
-    (finding,) = find_causes(slow)
+    (finding,) = with_findings(slow).findings
     assert (finding.cause, finding.nodes) == ("slower-than-float", ["fc1"])
     assert "50% of the matrix work" in finding.evidence
