@@ -2,7 +2,7 @@
 
 from qanalyze.data.arrays import LazyArray, open_arrays
 from qanalyze.data.dataset import Batch, Dataset
-from qanalyze.data.labels import Labels, LabelSource, read_labels
+from qanalyze.data.labels import Labels, read_labels
 from qanalyze.data.opening import DataSource, open_data
 from qanalyze.data.options import DataOptions
 
@@ -11,7 +11,6 @@ __all__ = [
     "DataOptions",
     "DataSource",
     "Dataset",
-    "LabelSource",
     "Labels",
     "LazyArray",
     "open_arrays",

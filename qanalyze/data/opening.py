@@ -28,7 +28,6 @@ from qanalyze.data.images import image_source, is_image
 from qanalyze.data.inputs import Input, optional_inputs, required, resolve_inputs
 from qanalyze.data.options import DataOptions
 from qanalyze.data.rows import rows_source
-from qanalyze.data.sampling import draw
 from qanalyze.data.stacked import stacked_source
 from qanalyze.data.streams import stream_source
 from qanalyze.data.synthetic import Accepts, random_source
@@ -48,9 +47,7 @@ class DataReader(Protocol):
         """The next feed, or None after the last."""
 
 
-DataSource = (
-    str | os.PathLike[str] | Array | Mapping[str, Any] | Iterable[Any] | DataReader | Dataset | None
-)
+DataSource = str | os.PathLike[str] | Array | Mapping[str, Any] | Iterable[Any] | DataReader | None
 
 _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".json", ".parquet", ".h5", ".pkl", ".pt", ".onnx")
 _FORMS = (
@@ -70,8 +67,6 @@ def open_data(
 
     `accepts` is used only for random samples, to find sizes that the model runs on.
     """
-    if isinstance(source, Dataset):
-        return _capped(source, options)
     specs, model = resolve_inputs(inputs, options.shapes), model or ModelHooks()
     if (text := _from_text(source, specs, options, model)) is not None:
         return Dataset(with_decoding(text, required(specs), model), required(specs))
@@ -94,14 +89,6 @@ def open_data(
         if whole is given
         else Dataset(with_decoding(whole, prompts.inputs, model), prompts.inputs)
     )
-
-
-def _capped(data: Dataset, options: DataOptions) -> Dataset:
-    """Whole batches of data that is open already."""
-    count = max(1, int((np.cumsum(data.sizes) <= (options.samples or data.samples)).sum()))
-    if count == len(data):
-        return data
-    return data.subset(range(count) if data.steps else draw(len(data), count, options))
 
 
 def _from_any(
