@@ -132,7 +132,9 @@ class Outputs:
             if self._files[key] is not None and key not in self._printed:
                 writer(self._files[key])
         if self._plot_format is not None:
-            picture = render.sheet(result, self._plot_format)
+            from qanalyze.report.plots import figures
+
+            picture = figures.sheet(result, self._plot_format)
             with atomic_write(self._files["plot"]) as file:
                 file.write(picture)
         for key in self._printed:

@@ -106,7 +106,11 @@ class Analyzer:
     def inspect(
         self, node: str, *, other: ModelSource | None = None, **options: Unpack[QuantOptions]
     ) -> InspectResult:
-        """Fetch one node's tensors. See `qanalyze.inspect`."""
+        """Fetch one node's float and quantized tensors: its output, and the inputs that it reads.
+
+        `node` names a row of `stats`, a node fused into one, or its tensor. The model is quantized
+        by the keywords, unless `other` is a quantized model, as in `compare`.
+        """
         return cast(
             "InspectResult", self._run("inspect", QuantOptions, options, node=node, other=other)
         )

@@ -13,7 +13,6 @@ from qanalyze.commands.options import (
     BenchOptions,
     CodecsOptions,
     CompareOptions,
-    QuantOptions,
     TargetOptions,
     ValidateOptions,
 )
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
     from qanalyze.results.check import CheckResult
     from qanalyze.results.codecs import CodecsResult
     from qanalyze.results.compress import DecompressResult
-    from qanalyze.results.inspect import InspectResult
     from qanalyze.results.stats import StatsResult
     from qanalyze.results.validate import ValidateResult
     from qanalyze.search.codecs.tensors import TensorSource
@@ -50,6 +48,8 @@ def _as_function(method: Callable[Concatenate[Analyzer, P], R]) -> _Function[P, 
 
     model, data, *_ = signature(function).parameters.values()
     _, *rest = signature(method).parameters.values()
+    if rest[0].default is data.empty:  # `data` has no default ahead of a parameter without one
+        data = data.replace(default=data.empty)
     vars(function)["__signature__"] = signature(method).replace(parameters=[model, data, *rest])
     function.__name__ = function.__qualname__ = method.__name__
     function.__doc__ = method.__doc__
@@ -58,6 +58,7 @@ def _as_function(method: Callable[Concatenate[Analyzer, P], R]) -> _Function[P, 
 
 stats = _as_function(Analyzer.stats)
 quantize = _as_function(Analyzer.quantize)
+inspect = _as_function(Analyzer.inspect)
 sensitivity = _as_function(Analyzer.sensitivity)
 tune = _as_function(Analyzer.tune)
 ranges = _as_function(Analyzer.ranges)
@@ -76,23 +77,6 @@ def compare(
 ) -> StatsResult:
     """Measure each node's error in `other`, which any tool made from the float `model`."""
     return SingleUseAnalyzer(model, data).compare(other, **options)
-
-
-@with_keywords(QuantOptions)
-def inspect(
-    model: ModelSource,
-    data: DataSource,
-    node: str,
-    *,
-    other: ModelSource | None = None,
-    **options: Unpack[QuantOptions],
-) -> InspectResult:
-    """Fetch one node's float and quantized tensors: its output, and the inputs that it reads.
-
-    `node` names a row of `stats`, a node fused into one, or its tensor. The model is quantized by
-    the keywords, unless `other` is a quantized model, as in `compare`.
-    """
-    return SingleUseAnalyzer(model, data).inspect(node, other=other, **options)
 
 
 @with_keywords(ValidateOptions)

@@ -151,14 +151,10 @@ class ErrorProfile:
         return max((self._survival.get(name, 1.0) for name in names), default=1.0)
 
     @cached_property
-    def total(self) -> float:
-        """The sum of the noise that each node adds, less what later nodes damp."""
-        return sum(self.added_by(name) * self.surviving([name]) for name in self.rows)
-
-    @cached_property
     def gain(self) -> float:
-        """How many times the output's noise exceeds `total`. At least 1."""
-        return max(noise(self.result.output_qsnr) / self.total, 1) if self.total else 1.0
+        """How many times the output's noise exceeds the undamped noise of all nodes. At least 1."""
+        total = sum(self.added_by(name) * self.surviving([name]) for name in self.rows)
+        return max(noise(self.result.output_qsnr) / total, 1) if total else 1.0
 
     @cached_property
     def _survival(self) -> dict[str, float]:

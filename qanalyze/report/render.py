@@ -57,13 +57,6 @@ def plot(result: Result, kind: str | None, ax: Axes | None, **options: Any) -> A
     return figures.plot(result, kind, ax, options)
 
 
-def sheet(result: Result, format: str) -> bytes:
-    """All of the result's plots as one "png", "svg" or "pdf" file."""
-    from qanalyze.report.plots import figures
-
-    return figures.sheet(result, format)
-
-
 def html(result: Result) -> str:
     """The report: one page that needs no network."""
     from qanalyze.report.html import page

@@ -161,9 +161,6 @@ class Classification(Task):
         is_class = np.logical_and(*(np.abs(side) < _MOST_CLASSES for side in answers))
         return {ANSWERS: confusion(answers[0], answers[1], real & is_class, batch.positions)}
 
-    def unjudged_columns(self, batch: SampleBatch, tensor: str) -> tuple[int, int] | None:
-        return self.guessed_columns(batch, tensor)
-
     def answers_for(self, batch: SampleBatch) -> Array | None:
         """The true classes as [samples, positions]."""
         return self.truth_for(batch)

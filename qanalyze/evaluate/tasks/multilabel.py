@@ -113,9 +113,6 @@ class MultiLabel(Task):
             counted, value, (low, high), is_all_counted=sizes[0] == sizes[1]
         )
 
-    def unjudged_columns(self, batch: SampleBatch, tensor: str) -> tuple[int, int] | None:
-        return self.guessed_columns(batch, tensor)
-
     @classmethod
     def gives_one_answer(cls, columns: Columns) -> bool:
         uses = np.unique(columns[ANSWERS][:, 1:2], return_counts=True)[1]

@@ -157,14 +157,15 @@ class Task(ABC):
         return ()
 
     def unjudged_columns(self, batch: SampleBatch, tensor: str) -> tuple[int, int] | None:
-        """The axis and the first of a tensor's columns that the headline does not vouch for."""
-        return None
+        """The axis and the first of a tensor's columns that the headline does not vouch for.
 
-    def guessed_columns(self, batch: SampleBatch, tensor: str) -> tuple[int, int] | None:
-        """`unjudged_columns` where a few presumed scores may each be a quantity of its own."""
+        Where a few scores are only presumed to give an answer, each may be a quantity of its own.
+        """
+        if not (self.sign.presumed and self.counts_answers):
+            return None
         shape = batch.split(batch.expected[tensor]).shape
         is_few = len(shape) == 2 and shape[1] <= _MOST_QUANTITIES
-        return (-1, 0) if self.sign.presumed and is_few else None
+        return (-1, 0) if is_few else None
 
     @classmethod
     def headline(cls, output: str, columns: Columns) -> Headline | None:

@@ -57,9 +57,8 @@ class Details:
 
     def to_plain(self) -> list[dict[str, Any]]:
         """One entry for each row that was added."""
-        places = {row.name: at for at, row in reversed(list(enumerate(self._rows)))}
         sources = [
-            [places[name] for name in getattr(row, "inputs", ()) if name in places]
+            [self._places[name] for name in getattr(row, "inputs", ()) if name in self._places]
             for row in self._rows
         ]
         targets: list[list[int]] = [[] for _ in self._rows]
