@@ -1,4 +1,4 @@
-"""The definitions of QSNR and cosine, from sums."""
+"""The definitions of QSNR and cosine, from sums. `kernels.py` compiles the scalar ones."""
 
 import math
 from typing import Any
@@ -28,5 +28,5 @@ def qsnr_each(signal: Array, noise: Array) -> Array:
 def cosine_of(xy: float, xx: float, yy: float) -> float:
     """Cosine from Σxy, Σx² and Σy². Two zero vectors give 1, and one gives 0."""
     if xx == 0 or yy == 0:
-        return float(xx == yy)
+        return 1.0 if xx == yy else 0.0
     return max(-1.0, min(1.0, xy / (math.sqrt(xx) * math.sqrt(yy))))

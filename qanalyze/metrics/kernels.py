@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from qanalyze.jit import kernel, vector_kernel
-from qanalyze.metrics.figures import Array
+from qanalyze.metrics.figures import Array, cosine_of, qsnr_of
 
 # Columns of the sums for one sample, and the first entries of the running totals.
 COUNT, ABS, XX, EE, YY, XY, BROKEN, MAX, MIN = range(9)
@@ -15,6 +15,7 @@ NONFINITE, SENTINELS, QSNR_MIN, QSNR_MAX, COS_MIN = range(9, 14)
 CHANNEL_COUNT, CHANNEL_E, CHANNEL_XX, CHANNEL_EE = range(4)
 _BLOCK = 1 << 14
 """Elements that are still in cache for the second pass over them."""
+_qsnr_of, _cosine_of = kernel(qsnr_of), kernel(cosine_of)
 
 
 @kernel
@@ -27,20 +28,11 @@ def commit(samples: Array, totals: Array) -> None:
             totals[column] += sums[column]
         totals[MAX] = max(totals[MAX], sums[MAX])
         totals[MIN] = min(totals[MIN], sums[MIN])
-        if sums[BROKEN] or (sums[XX] == 0 and sums[EE] > 0):
-            qsnr = -math.inf
-        elif sums[EE] == 0:
-            qsnr = math.inf
-        else:
-            qsnr = 10 * (math.log10(sums[XX]) - math.log10(sums[EE]))
+        qsnr = _qsnr_of(sums[XX], math.inf if sums[BROKEN] else sums[EE])
         totals[QSNR_MIN] = min(totals[QSNR_MIN], qsnr)
         totals[QSNR_MAX] = max(totals[QSNR_MAX], qsnr)
         if sums[COUNT]:
-            if sums[XX] == 0 or sums[YY] == 0:
-                cos = 1.0 if sums[XX] == sums[YY] else 0.0
-            else:
-                cos = sums[XY] / (math.sqrt(sums[XX]) * math.sqrt(sums[YY]))
-            totals[COS_MIN] = min(totals[COS_MIN], max(-1.0, min(1.0, cos)))
+            totals[COS_MIN] = min(totals[COS_MIN], _cosine_of(sums[XY], sums[XX], sums[YY]))
 
 
 @vector_kernel
