@@ -82,7 +82,7 @@ class Fallback(Step):
     """The step runs for a model with fewer dB than this."""
     enough: float = _GOOD_ENOUGH_DB
     """No more nodes fall back once the model is expected to have these dB."""
-    max_slowdown: float = 0.02
+    max_slowdown: float = 0.04
     """The share of its time that a model may lose, unless it is broken."""
     decibels_for_time: float = 50.0
     """The dB that doubling the time would have to gain. A hundredth of it must gain 0.5 dB."""

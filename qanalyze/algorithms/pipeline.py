@@ -20,7 +20,6 @@ from qanalyze.algorithms.trials import Deadline, OutOfTimeError
 from qanalyze.calibration.ranges import Runs, TensorRange
 from qanalyze.data import Dataset
 from qanalyze.errors import OptionError
-from qanalyze.evaluate.cost import costs_of
 from qanalyze.evaluate.evaluation import gain
 from qanalyze.evaluate.objectives import Objective
 from qanalyze.memory import release_memory
@@ -30,10 +29,7 @@ from qanalyze.recipes.recipe import Recipe
 from qanalyze.results.steps import Change, StepRow
 from qanalyze.results.tune import Stop
 
-_VALIDATION_WORK = 4e10
-"""Measuring one proposal should take about this many multiply-accumulates."""
-_LEAST_VALIDATED, _MOST_VALIDATED = 2, 16
-_LEAST_VALIDATED_SHARE = 1 / 8
+_MOST_VALIDATED = 16
 
 
 class Pipeline:
@@ -108,9 +104,7 @@ class Pipeline:
     def _calibrate(self, steps: Sequence[Step]) -> Sequence[Step]:
         """Make the first state, and give the steps for which there are enough samples."""
         context, calib, recipe = self._context, self._calib, self._start
-        affordable = _VALIDATION_WORK / (costs_of(context, calib).work or 1)
-        wanted = max(affordable, _LEAST_VALIDATED_SHARE * calib.samples, _LEAST_VALIDATED)
-        parts = context.holdout.for_fitting(calib, round(min(wanted, _MOST_VALIDATED)))
+        parts = context.holdout.for_fitting(calib, _MOST_VALIDATED)
         if parts is None and (judged := [step for step in steps if step.min_gain > -math.inf]):
             steps = [step for step in steps if step not in judged]
             self._notes["samples"] = (

@@ -26,7 +26,7 @@ from qanalyze.quant.weights import stored_rounding, weight_codes, weight_grid
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.results.steps import Action
 
-_FINE_BITS, _LEAST_ROWS = 6, 1024
+_FINE_BITS, _LEAST_ROWS = 6, 512
 
 
 @dataclass(frozen=True)

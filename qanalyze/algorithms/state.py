@@ -12,6 +12,7 @@ from qanalyze.calibration.calibration import Calibration, Statistic
 from qanalyze.calibration.ranges import TensorRange, statistics_after_dividing
 from qanalyze.context.model import ModelContext
 from qanalyze.data import Dataset
+from qanalyze.data.split import at_most
 from qanalyze.evaluate.cost import ComputeCosts, costs_of
 from qanalyze.evaluate.evaluation import Evaluation
 from qanalyze.evaluate.objectives import Objective
@@ -21,6 +22,8 @@ from qanalyze.quant.plan import NodeQuantConfig, QuantPlan
 from qanalyze.quant.simulate import Simulator
 from qanalyze.recipes.recipe import Recipe
 
+_MEASURING_WORK = 2e10
+"""Measuring one recipe should take about this many multiply-accumulates."""
 Sums = dict[Statistic[Any], Any]
 """The result of each statistic."""
 
@@ -117,13 +120,15 @@ class ModelState:
 
     @cached_property
     def evaluation(self) -> Evaluation:
-        """The whole quantized model on the validation samples."""
+        """The whole quantized model on the validation samples, or on half if it is slow."""
         evaluator = self.objective.evaluator
         require_kept(self.simulator, self.plan, evaluator.names)
         model = self.simulator.simulate(self.recipe).with_float_names(evaluator.tensors)
         model = with_visible(self.context, model, evaluator.tensors)
-        label = "Measuring a candidate"
-        return evaluator.measure(model, self.samples.validation, optimize=False, label=label)
+        validation = self.samples.validation
+        affordable = _MEASURING_WORK / (self.costs.work or 1)
+        data = at_most(validation, max(affordable, validation.samples / 2, 2))
+        return evaluator.measure(model, data, optimize=False, label="Measuring a candidate")
 
     def is_below(self, decibels: float) -> bool:
         """Whether the model has more noise than this QSNR allows."""

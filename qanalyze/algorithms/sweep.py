@@ -32,7 +32,7 @@ from qanalyze.recipes.recipe import BiasShift, Recipe, WeightScales
 LayerResult = WeightScales | BiasShift
 
 _HELD_BYTES = 1 << 28
-_EXAMPLE_ROWS = 256
+_EXAMPLE_ROWS = 192
 _LEAST_SAMPLES, _MOST_SAMPLES = 4, 128
 _SERVED_WEIGHTS = 0.9
 """The sweep takes enough samples to give the layers with this share of the weights their rows."""

@@ -74,9 +74,9 @@ class Frame:
         return self.earlier_states is not None
 
     def advance(
-        self, nodes: Iterable[ir.Node], values: Mapping[str, Any], known: Mapping[str, Layout]
+        self, nodes: Iterable[ir.Node], values: Mapping[str, Any], known: dict[str, Layout]
     ) -> None:
-        """Note the layouts of what `nodes` have computed. `known` are an earlier batch's."""
+        """Note the layouts of what `nodes` have computed. Batches of a shape share `known`."""
         arrays = {name: v for name, v in values.items() if isinstance(v, np.ndarray)}
         if all(name in known and known[name].shape == v.shape for name, v in arrays.items()):
             self.layouts.update((name, known[name]) for name in arrays)
@@ -85,6 +85,7 @@ class Frame:
             for index, name in enumerate(map(name_of, node.outputs)):
                 if name in arrays:
                     self.layouts[name] = follow(node, index, arrays[name].shape, self.layouts)
+                    known[name] = self.layouts[name]
 
     def untrimmed_shape(self, name: str, shape: Shape) -> Shape:
         """The shape that a tensor has with all its padding."""

@@ -130,8 +130,7 @@ class Reference(Program):
         self.states = states or {}
         """For each input that carries a stream's state, the output that feeds it."""
         self.fold({*map(name_of, self.model.graph.outputs), *(wanted or ())})
-        self.layouts: dict[Hashable, dict[str, Layout]] = {}
-        """By a frame's signature, the layouts that an earlier batch had."""
+        self._layouts: dict[Hashable, dict[str, Layout]] = {}
         self.trimmable: dict[Hashable, set[str]] = defaultdict(set)
         """By a frame's signature, the values that were shown not to depend on its padding."""
         self.memo = OutputMemo()
@@ -156,10 +155,11 @@ class Reference(Program):
         self.types |= bodies.types
         return bodies
 
-    def remember_layouts(self, signature: Hashable, layouts: dict[str, Layout]) -> None:
-        """Keep a batch's layouts for later batches of its shape."""
-        if signature in self.layouts or len(self.layouts) < _MOST_LAYOUTS:
-            self.layouts[signature] = layouts
+    def layouts_for(self, signature: Hashable) -> dict[str, Layout]:
+        """The layouts that earlier batches of one signature had, for the next batch to add to."""
+        if signature in self._layouts or len(self._layouts) < _MOST_LAYOUTS:
+            return self._layouts.setdefault(signature, {})
+        return {}
 
     def hands_out(self, name: str) -> bool:
         """Whether a run can give this value."""

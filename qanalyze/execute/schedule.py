@@ -58,6 +58,10 @@ class Schedule:
         self._holders = {
             (name, v): n for name in (REFERENCE, *used) for v, n in self._inside(name, groups)
         }
+        self._read_by = {
+            node: [name_of(value) for value in reads(node) if not value.is_initializer()]
+            for node in set(self._holders.values())
+        }
         self.enters_bodies = bool(self._holders)
         self._place_groups(groups)
         for stage in self._stages:
@@ -91,7 +95,7 @@ class Schedule:
         live = {graph: {**fixed, **frame.batch.feed} for graph, fixed in self._constants.items()}
         for (graph, state), value in (frame.earlier_states or {}).items():
             live[graph][state] = value
-        known = self._reference.layouts.get(frame.signature, {})
+        known = self._reference.layouts_for(frame.signature)
         memo, peak, outputs = self._reference.memo, 0, dict[str, Any]()
         key = memo.key(frame)
         recalled = None if self._recallable is None else memo.get(key, self._recallable)
@@ -119,7 +123,6 @@ class Schedule:
                 live[graph].pop(name, None)
             yield live[REFERENCE]
         memo.put(key, Remembered(outputs, frame.layouts))
-        self._reference.remember_layouts(frame.signature, known | frame.layouts)
         self._peak_bytes = max(self._peak_bytes or 0, peak)
 
     def _hand_out(self, position: int, values: Sequence[Any], frame: Frame, visit: Visitor) -> None:
@@ -172,7 +175,7 @@ class Schedule:
         """A value of the main graph needs itself, and one inside a node all that the node reads."""
         if key not in self._holders:
             return [key]
-        return [(key[0], name_of(v)) for v in reads(self._holders[key]) if not v.is_initializer()]
+        return [(key[0], name) for name in self._read_by[self._holders[key]]]
 
     def _place_bodies(self, stage: _Stage, graph: str, program: Program) -> None:
         wanted: dict[ir.Node, set[str]] = defaultdict(set)

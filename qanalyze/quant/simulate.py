@@ -280,7 +280,8 @@ class Simulator:
         context, model = self.context, self.at_opset(opset)
         if model is self.model:
             return model, []
-        key = model, context.calib if context.has_data else context.options
+        # Adjustments add no operator whose conversion could go wrong, so one check serves them all.
+        key = context.nested, context.calib if context.has_data else context.options
         check = partial(check_conversion, context, self.model, model)
         return model, [context.cache.get(f"opset {opset} check", key, check)]
 
