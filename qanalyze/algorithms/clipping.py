@@ -14,7 +14,6 @@ from qanalyze.algorithms.step import Proposal, Step
 from qanalyze.calibration.calibration import Statistic
 from qanalyze.calibration.ranges import TensorHistogram
 from qanalyze.quant.calibrators import choose_range, squared_errors
-from qanalyze.quant.plan import QuantPlan
 from qanalyze.recipes.formats import Format
 from qanalyze.recipes.recipe import Range
 from qanalyze.results.steps import Action
@@ -34,17 +33,20 @@ class Clipping(Step):
     """Other data may exceed a narrow range, so a small gain is not worth the risk."""
     min_saving: float = 0.1
     """The share of a tensor's squared error that a new range must remove."""
+    max_extra_work: float = 3e10
+    """A tensor that an earlier step has rescaled needs another pass for its histogram. It is left
+    alone if that would take more multiply-accumulates than this."""
     outliers: bool = False
     """Instead, cut off rare values that lie far outside all the others. That raises the tensor's
     own error, and helps only if the model ignores them, as after a Tanh."""
 
     def statistics(self, state: ModelState) -> Iterable[Statistic[Any]]:
-        return map(TensorHistogram, _clippable(state.plan))
+        return map(TensorHistogram, self._clippable(state))
 
     def propose(self, state: ModelState) -> Proposal:
         recipe, parts, ranges = state.recipe, state.gather(self.statistics(state)), {}
         calibrator = "percentile" if self.outliers else "mse"
-        for name, format in _clippable(state.plan).items():
+        for name, format in self._clippable(state).items():
             train, validation = (part[TensorHistogram(name)] for part in parts)
             if train.total == train.zeros or validation.total == validation.zeros:
                 continue
@@ -57,12 +59,16 @@ class Clipping(Step):
                 ranges[name] = Range(*new, format.bits, old.seen or (old.low, old.high))
         return Proposal(replace(recipe, ranges=recipe.ranges | ranges), list(ranges), calibrator)
 
-
-def _clippable(plan: QuantPlan) -> dict[str, Format]:
-    """Each range, with the narrowest of the formats that use it."""
-    quantizers = sorted(plan.quantizers, key=lambda quantizer: -quantizer.format.bits)
-    return {
-        q.source: q.format
-        for q in quantizers
-        if q.format.is_static_int and q.format.bits <= WIDEST_REPAIRED and not q.fixed
-    }
+    def _clippable(self, state: ModelState) -> dict[str, Format]:
+        """Each range, with the narrowest of the formats that use it."""
+        is_slow = state.simulator.divided and (
+            state.costs.work * state.samples.all.samples > self.max_extra_work
+        )
+        quantizers = sorted(state.plan.quantizers, key=lambda quantizer: -quantizer.format.bits)
+        return {
+            q.source: q.format
+            for q in quantizers
+            if q.format.is_static_int and q.format.bits <= WIDEST_REPAIRED and not q.fixed
+            # With fewer than 8 bits, clipping gains too much to leave out.
+            if not (is_slow and q.source in state.simulator.divided and q.format.bits >= 8)
+        }

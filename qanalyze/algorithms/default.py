@@ -34,7 +34,10 @@ _ASKED_GAIN = 0.05
 REPAIRS: dict[str, tuple[Step, ...]] = {
     Equalization.name: (Equalization(min_gain=_ASKED_GAIN, weight_noise=1),),
     SmoothQuant.name: (SmoothQuant(min_gain=_ASKED_GAIN, weight_noise=1, quiet=60),),
-    Clipping.name: (Clipping(min_gain=_ASKED_GAIN), Clipping(min_gain=_ASKED_GAIN, outliers=True)),
+    Clipping.name: (
+        Clipping(min_gain=_ASKED_GAIN, max_extra_work=math.inf),
+        Clipping(min_gain=_ASKED_GAIN, max_extra_work=math.inf, outliers=True),
+    ),
     BiasCorrection.name: (BiasCorrection(min_gain=_ASKED_GAIN, adds_nodes=True),),
 }
 """By the name that `--repair` takes, in the order in which they run."""

@@ -54,8 +54,8 @@ class GPTQ(LayerStep):
     """Weights of more bits than this keep their nearest integers."""
     coarse: Effort = Effort(64, 32768, 4608, tuple(1 - step / 20 for step in range(10)))
     """For weights of under 6 bits."""
-    fine: Effort = Effort(16, 4096, 1536, (1, 0.93, 0.86))
-    """For the others, which have far less to gain."""
+    fine: Effort = Effort(16, 4096, 768, (1,))
+    """For the others, which have far less to gain, and nothing from smaller scales."""
 
     def needs(self, layer: Layer) -> InputNeeds | None:
         if layer.config.weights[1].bits > self.widest or is_op(layer.node, "ConvTranspose"):
@@ -70,8 +70,10 @@ class GPTQ(LayerStep):
         if hessian.examples is None or layer.name in recipe.weight_scales:
             return
         plain = weight_grid(weight, use, None)
-        shrinks = (1, 0.5) if use.format.pow2 else self._effort(layer).shrinks
-        grid = _with_best_scales(layer, plain, hessian.power, shrinks)
+        # One scale for a whole tensor is coarse for most of its channels.
+        effort = self.coarse if use.axis is None and use.order is None else self._effort(layer)
+        shrinks = (1, 0.5) if use.format.pow2 else effort.shrinks
+        grid = _with_best_scales(layer, plain, hessian.power, shrinks) if shrinks[1:] else plain
         codes = _gptq(layer, grid, hessian)
         nearest, rounded = (
             np.square(hessian.examples @ layer.matrices(weight.reshape(use.shape) - decoded)).sum()
@@ -97,25 +99,19 @@ def _by_block(layer: Layer, parameter: Array) -> Array:
     return np.ascontiguousarray(shaped, np.float32)
 
 
-def _partners(layer: Layer, inputs: int) -> Array:
-    """For each input, the other of its pair, or −1."""
-    is_paired = layer.use.order is not None
-    return partners(layer.node, layer.weight.shape, inputs) if is_paired else np.full(inputs, -1)
-
-
 def _with_best_scales(layer: Layer, grid: Grid, power: Array, shrinks: tuple[float, ...]) -> Grid:
     """Each scale shrunk by the factor that leaves the least error, with the nearest integers."""
     format, values = grid.format, np.ascontiguousarray(layer.matrices(layer.weight))
     groups, inputs, _ = values.shape
     # Blocks are searched by their plain error, as GPTQ then moves errors between them.
     weights = np.ones_like(power) if format.block_size or grid.axis is None else power
-    by_input = weights.reshape(groups, inputs).astype(np.float32), _partners(layer, inputs)
-    numbers = format.block_size or inputs, *format.limits, PAIR_LIMIT
+    powers = weights.reshape(groups, inputs).astype(np.float32)
+    numbers = format.block_size or inputs, *format.limits
     zero_point = _by_block(layer, grid.zero_point)
     scales = [stored_scale(format, grid.scale * np.float32(factor)) for factor in shrinks]
     totals = []
     for scale in scales:
-        errors = _nearest_errors(values, _by_block(layer, scale), zero_point, by_input, numbers)
+        errors = _nearest_errors(values, _by_block(layer, scale), zero_point, powers, numbers)
         if format.block_size is None:
             totals.append(errors.sum() if grid.axis is None else errors.reshape(-1))
         else:
@@ -127,31 +123,17 @@ def _with_best_scales(layer: Layer, grid: Grid, power: Array, shrinks: tuple[flo
 
 @vector_kernel
 def _nearest_errors(
-    values: Array,
-    scales: Array,
-    zero_points: Array,
-    by_input: tuple[Array, Array],
-    numbers: tuple[int, int, int, int],
+    values: Array, scales: Array, zero_points: Array, powers: Array, numbers: tuple[int, int, int]
 ) -> Array:
     """The weighted squared error of the nearest integers, for each of the scales."""
-    powers, partner_of = by_input
-    least, most, limit = np.float32(numbers[1]), np.float32(numbers[2]), np.float32(numbers[3])
+    block_size, least, most = numbers[0], np.float32(numbers[1]), np.float32(numbers[2])
     totals = np.zeros(scales.shape, np.float32)
     for group in range(values.shape[0]):
         for row in range(values.shape[1]):
-            block, partner, power = row // numbers[0], partner_of[row], powers[group, row]
-            scale, zero, total = (
-                scales[group, block],
-                zero_points[group, block],
-                totals[group, block],
-            )
-            weights, other = values[group, row], values[group, max(partner, 0)]
-            # The two integers of a pair share what their sum has beyond the limit.
-            share = np.float32(0.5 if partner >= 0 else 0)
+            at, weights = (group, row // block_size), values[group, row]
+            scale, zero, total, power = scales[at], zero_points[at], totals[at], powers[group, row]
             for i in range(weights.size):
                 code = min(max(np.rint(weights[i] / scale[i]) + zero[i], least), most)
-                pair = code + min(max(np.rint(other[i] / scale[i]), least), most)
-                code -= share * (pair - min(max(pair, -limit), limit))
                 total[i] += power * (weights[i] - (code - zero[i]) * scale[i]) ** 2
     return totals
 
@@ -168,9 +150,11 @@ def _gptq(layer: Layer, grid: Grid, hessian: InputHessian) -> Array:
     # Each block of the Hessian is rounded as a group of its own, in the order of the feedback.
     order, each = feedback.order, np.arange(parts)[:, None]
     places = np.tile(np.arange(inputs), groups).reshape(parts, width)
-    local = _partners(layer, inputs)[places] - places[:, :1]
-    inside = (local >= 0) & (local < width)
-    partner = np.where(inside, np.argsort(order)[each, np.where(inside, local, 0)], -1)
+    partner = np.full(order.shape, -1)
+    if use.order is not None:
+        local = partners(layer.node, layer.weight.shape, inputs)[places] - places[:, :1]
+        inside = (local >= 0) & (local < width)
+        partner = np.where(inside, np.argsort(order)[each, np.where(inside, local, 0)], -1)
     integers = IntegerGrid(
         np.repeat(_by_block(layer, grid.scale), parts // groups, axis=0),
         np.repeat(_by_block(layer, grid.zero_point), parts // groups, axis=0),

@@ -9,7 +9,7 @@ from qanalyze.algorithms.layers import Layer, find_layers
 from qanalyze.algorithms.sweep import Samples, Sweep
 from qanalyze.algorithms.trials import RecipeTrials
 from qanalyze.calibration.calibration import Calibration, Statistic
-from qanalyze.calibration.ranges import TensorRange, statistics_after_dividing
+from qanalyze.calibration.ranges import TensorRange, ranges_after_dividing
 from qanalyze.context.model import ModelContext
 from qanalyze.data import Dataset
 from qanalyze.data.split import at_most
@@ -42,7 +42,7 @@ class FloatModel:
         """Take over the statistics of the model before some more adjustments, to spare a pass."""
         for part, known in zip(self.parts, earlier.parts, strict=True):
             part.adopt(known.known)
-            part.adopt(statistics_after_dividing(known.known, self.simulator.divided))
+            part.adopt(ranges_after_dividing(known.known, self.simulator.divided))
         self.simulator.calibration.adopt(earlier.simulator.calibration.known)
         self.share_ranges()
 

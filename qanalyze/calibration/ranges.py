@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -114,13 +114,12 @@ class ChannelSample(Statistic[Channels]):
         sums.merge(Channels(np.array(ends, np.float64), {first: rows}))
 
 
-def statistics_after_dividing(
+def ranges_after_dividing(
     known: Mapping[Statistic[Any], Any], divided: Mapping[str, tuple[str, Array]]
 ) -> dict[Statistic[Any], Any]:
-    """What follows without a run for tensors that are others, divided channel by channel.
+    """The ranges, without a run, of tensors that are others divided channel by channel.
 
-    `divided` gives each one's source and divisor. Its histogram has only the sampled vectors,
-    and the two extremes.
+    `divided` gives the source and the divisor of each.
     """
     samples = {(s.tensor, s.axis): s for s in known if isinstance(s, ChannelSample)}
     found: dict[Statistic[Any], Any] = {}
@@ -129,12 +128,8 @@ def statistics_after_dividing(
         if sample is None or known[sample].extremes is None:
             continue
         scales = divisor.reshape(-1).astype(np.float32)
-        parts = {first: rows / scales for first, rows in known[sample].parts.items()}
-        found[replace(sample, tensor=name)] = Channels(known[sample].extremes / scales, parts)
         low, high = (known[sample].extremes / scales).max(axis=1).astype(np.float32).tolist()
         found[TensorRange(name)] = RangeStats(-low, high)
-        found[TensorHistogram(name)] = histogram = Histogram()
-        histogram.add(np.append(np.concatenate(list(parts.values())), [-low, high]))
     return found
 
 

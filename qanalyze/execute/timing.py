@@ -26,6 +26,8 @@ from qanalyze.metrics.figures import Array
 
 _BURST_SECONDS, _MOST_IN_BURST = 0.03, 20
 """A model runs for about this long before the next has its turn."""
+_SLOW_SECONDS = 0.05
+"""A slower model is warm after one run."""
 _LEAST_ROUNDS = 3
 _MOST_SPREAD = 1.2
 """The upper end of a speedup's interval over its lower end. This is about 10% either way."""
@@ -104,7 +106,9 @@ def time_in_turn(
     models: Sequence[Timer], seconds: float, most_rounds: int = 10_000
 ) -> list[Timing]:
     """Time for about `seconds`. The models take turns, so that other load slows them alike."""
-    slowest = max(min(model(), model()) for model in models)  # the first runs plan the memory
+    slowest = max(model() for model in models)  # the first runs plan the memory
+    if slowest < _SLOW_SECONDS:
+        slowest = max(model() for model in models)
     burst = min(int(min(_BURST_SECONDS, seconds / 10) / max(slowest, 1e-9)), _MOST_IN_BURST)
     times: list[list[list[float]]] = [[] for _ in models]
     end = time.perf_counter() + seconds

@@ -8,9 +8,9 @@ import onnx_ir as ir
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     """The graphs that a node holds as attributes: branches and loop bodies."""
     found: list[ir.Graph] = []
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
-            found.append(attribute.as_graph())
+    for attribute in node.attributes.data.values():
+        if isinstance(attribute.value, ir.Graph):
+            found.append(attribute.value)
         elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
             found.extend(attribute.as_graphs())
     return found

@@ -7,7 +7,7 @@ import numpy as np
 from qanalyze.graph.operators import is_op
 from qanalyze.matching import stored
 from qanalyze.matching.nodes import NodeMatcher, clip_bounds, family
-from qanalyze.matching.steps import Step, Tensor
+from qanalyze.matching.steps import Operation, Tensor
 from qanalyze.matching.view import View
 from qanalyze.metrics.figures import Array
 
@@ -18,7 +18,7 @@ class Folding:
     def __init__(self, reference: View, other: View, matcher: NodeMatcher) -> None:
         self._reference, self._other, self._matcher = reference, other, matcher
 
-    def runs(self, ref: Step, other: Step) -> tuple[list[Step], list[Step]]:
+    def runs(self, ref: Operation, other: Operation) -> tuple[list[Operation], list[Operation]]:
         """The steps from `ref` on, and those from `other` on, that end in the same tensor."""
         if len(ref.outputs) != 1:
             return [ref], [other]
@@ -28,7 +28,7 @@ class Folding:
             ref_run.append(after)
         return ref_run, other_run
 
-    def _affine(self, ref: Step, other: Step) -> tuple[list[Step], list[Step]]:
+    def _affine(self, ref: Operation, other: Operation) -> tuple[list[Operation], list[Operation]]:
         """Biases, gains and BatchNormalization move in and out of a product."""
         ref_run, other_run = [ref], [other]
         wants_bias, has_bias = ref.input(2) is not None, other.input(2) is not None
@@ -57,12 +57,12 @@ class Folding:
             ref_run.append(ref_next)
         return ref_run, other_run
 
-    def _repeats(self, ref: Step, other: Step) -> bool:
+    def _repeats(self, ref: Operation, other: Operation) -> bool:
         if ref.op != other.op:
             return False
         return ref.op == "BatchNormalization" or self._matcher.same_term(ref, other)
 
-    def _bias_moved(self, ref: Step, other: Step, added: Step) -> bool:
+    def _bias_moved(self, ref: Operation, other: Operation, added: Operation) -> bool:
         """Whether a second bias was added to the first, as the other model's values tell."""
         first, second = (
             stored.real_constant(self._reference, operand)
@@ -74,7 +74,7 @@ class Folding:
         left = found.ravel() - first.ravel()
         return bool(np.linalg.norm(left - second.ravel()) <= np.linalg.norm(left))
 
-    def _is_folded(self, ref: Step, other: Step, gains: list[Array], gain: Array) -> bool:
+    def _is_folded(self, ref: Operation, other: Operation, gains: list[Array], gain: Array) -> bool:
         """Whether the other weight is nearer to the reference's with `gain` than without."""
         if stored.weight_indices(ref) != [1] or stored.weight_indices(other) != [1]:
             return False
@@ -92,7 +92,7 @@ class Folding:
         # A BatchNormalization that was never trained has a gain of 1, and only its offset shows.
         return distances[1] <= distances[0] * 1.05
 
-    def _is_dropped(self, activation: Step, other: Step) -> bool:
+    def _is_dropped(self, activation: Operation, other: Operation) -> bool:
         """Whether the reference's `activation` has no node of its own after `other`."""
         if other.attribute("activation") is not None:
             return bool(other.attribute("activation") == activation.op)
@@ -111,7 +111,7 @@ class Folding:
         return _feeds_the_same(activation.outputs[0], tensor)
 
 
-def _is_bias(view: View, added: Step, product: Step) -> bool:
+def _is_bias(view: View, added: Operation, product: Operation) -> bool:
     array = stored.real_constant(view, added.constant_term("Add"))
     shape = product.outputs[0].shape or ()
     channels = shape[1] if product.op.startswith("Conv") else shape[-1] if shape else 1

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from qanalyze.graph.operators import Role, operator
 from qanalyze.matching import stored
-from qanalyze.matching.steps import Operand, Step, Tensor
+from qanalyze.matching.steps import Operand, Operation, Tensor
 from qanalyze.matching.view import View
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.sentinels import SENTINEL
@@ -25,7 +25,7 @@ _ROUNDING_ONLY = {"epsilon", "momentum", "stash_type", "saturate", "is_test", "s
 _COMPARED_CHANNELS = 64
 
 
-def family(step: Step) -> str:
+def family(step: Operation) -> str:
     """The operator, with those that can stand for each other under one name."""
     return {"Gemm": "MatMul", "Upsample": "Resize"}.get(step.op, step.op)
 
@@ -37,7 +37,9 @@ class NodeMatcher:
         self._reference, self._other = reference, other
         self._fingerprint = cache(_unit_channels)
 
-    def fits(self, ref: Step, other: Step, same: Callable[[Tensor, Tensor], bool]) -> bool:
+    def fits(
+        self, ref: Operation, other: Operation, same: Callable[[Tensor, Tensor], bool]
+    ) -> bool:
         """Whether `other` does what the reference's `ref` does, to inputs that are the `same`."""
         if family(ref) != family(other) or len(ref.outputs) != len(other.outputs):
             return False
@@ -62,19 +64,19 @@ class NodeMatcher:
 
         return any(all(map(agree, range(count), order)) for order in orders)
 
-    def score(self, ref: Step, other: Step) -> float:
+    def score(self, ref: Operation, other: Operation) -> float:
         """How alike the two steps' weights or constants are, from 0 to 1."""
         a, b = self._fingerprint(self._reference, ref), self._fingerprint(self._other, other)
         if a is None or b is None or a.shape != b.shape:
             return 0.0
         return float(np.abs((a * b).sum(axis=1)).sum() / max((a * a).sum(), 1))
 
-    def same_term(self, ref: Step, other: Step) -> bool:
+    def same_term(self, ref: Operation, other: Operation) -> bool:
         """Whether both add, multiply or divide by one constant, up to its quantization."""
         a, b = ref.constant_term(ref.op), other.constant_term(ref.op)
         return bool(a and b and self._constants_fit(ref, 1, a, b))
 
-    def _by_rows(self, ref: Step, other: Step) -> bool:
+    def _by_rows(self, ref: Operation, other: Operation) -> bool:
         """Whether the leading axes may be joined or split without changing the result."""
         if ref.op in _SOFTMAX:
             return True
@@ -84,7 +86,7 @@ class NodeMatcher:
         rowwise = weighted or ref.role is Role.ELEMENTWISE
         return rowwise and ref.sources[0].shape[-1] == other.sources[0].shape[-1]
 
-    def _constants_fit(self, step: Step, index: int, ref: Operand, other: Operand) -> bool:
+    def _constants_fit(self, step: Operation, index: int, ref: Operand, other: Operand) -> bool:
         # Weights are what quantization changes, and a damaged one must still get its row.
         if stored.weight_indices(step) or step.multiplies:
             return True
@@ -104,7 +106,7 @@ class NodeMatcher:
         return bool(np.linalg.norm(x - y) <= share * np.linalg.norm(x) + 1e-4)
 
 
-def _unit_channels(view: View, step: Step) -> Array | None:
+def _unit_channels(view: View, step: Operation) -> Array | None:
     """Some channels of a step's main constant, each normalized to unit length."""
     if indices := stored.weight_indices(step):
         if (array := stored.weight(view, step, indices[0])) is not None:
@@ -126,7 +128,7 @@ def _same_shape(ref: Tensor, other: Tensor, loose: bool) -> bool:
     return ref.shape == other.shape or (loose and ref.size == other.size)
 
 
-def _settings(view: View, step: Step) -> dict[str, Any]:
+def _settings(view: View, step: Operation) -> dict[str, Any]:
     """A step's attributes, in a form that does not depend on the opset or the exporter."""
     shape = step.sources[0].shape if step.sources else None
     if step.op in _SOFTMAX and shape:
@@ -152,7 +154,7 @@ def _settings(view: View, step: Step) -> dict[str, Any]:
     return found
 
 
-def clip_bounds(view: View, step: Step) -> tuple[float, float]:
+def clip_bounds(view: View, step: Operation) -> tuple[float, float]:
     """The limits of a Relu or Clip."""
     if step.op == "Relu":
         return 0.0, math.inf

@@ -23,10 +23,10 @@ class Tensor:
     dtype: ir.DataType | None
     shape: Shape | None
     """On the traced batch. None for a sequence or an optional."""
-    step: Step | None = None
+    step: Operation | None = None
     coding: Coding | None = None
     """Set when `value` itself holds quantized integers."""
-    readers: list[Step] = field(default_factory=list)
+    readers: list[Operation] = field(default_factory=list)
     is_output: bool = False
     final: Operand = field(init=False)
     """The tensor after the quantizers that all its readers share."""
@@ -50,7 +50,7 @@ class Tensor:
         return 0 if self.shape is None else math.prod(self.shape)
 
     @property
-    def follower(self) -> Step | None:
+    def follower(self) -> Operation | None:
         """Its only reader, if nothing else needs it."""
         return self.readers[0] if len(self.readers) == 1 and not self.is_output else None
 
@@ -69,7 +69,7 @@ class Operand:
 
 
 @dataclass(eq=False)
-class Step:
+class Operation:
     """One float operator, and the nodes that carry it out."""
 
     plain: ir.Node

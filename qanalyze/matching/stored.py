@@ -10,7 +10,7 @@ from qanalyze.graph.operators import Role, is_known, is_op, role
 from qanalyze.graph.traverse import input_at, name_of
 from qanalyze.graph.weight_layout import WeightLayout, weight_axes
 from qanalyze.matching.forms import form_of
-from qanalyze.matching.steps import Operand, Step
+from qanalyze.matching.steps import Operand, Operation
 from qanalyze.matching.view import View
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.coding import Coding
@@ -24,7 +24,7 @@ def real_constant(view: View, operand: Operand | None) -> Array | None:
     return operand.coding.decode(array)
 
 
-def weight_indices(step: Step) -> list[int]:
+def weight_indices(step: Operation) -> list[int]:
     """The inputs of a step that are weights."""
     if step.multiplies:
         places = [0, 1]
@@ -36,7 +36,7 @@ def weight_indices(step: Step) -> list[int]:
     return [at for at in places if (operand := step.input(at)) and operand.tensor is None]
 
 
-def weight(view: View, step: Step, index: int) -> Array | None:
+def weight(view: View, step: Operation, index: int) -> Array | None:
     """A weight in the layout that the float operator `step.plain` wants."""
     if is_known(step.node, "MatMulNBits") and not step.attribute("weight_prepacked", 0):
         return _unpack_blocks(view, step)
@@ -48,7 +48,7 @@ def weight(view: View, step: Step, index: int) -> Array | None:
     return array
 
 
-def weight_coding(view: View, step: Step, index: int) -> Coding | None:
+def weight_coding(view: View, step: Operation, index: int) -> Coding | None:
     """The grid of a constant input, with axes as in `weight`. None for plain float32 or float64."""
     operand = step.input(index)
     if operand is None or operand.tensor is not None:
@@ -94,7 +94,7 @@ def _last_nodes(node: ir.Node | None, count: int = 3) -> list[ir.Node]:
     return [node, *_last_nodes(None if source is None else source.producer(), count - 1)]
 
 
-def _packed_coding(view: View, step: Step) -> Coding:
+def _packed_coding(view: View, step: Operation) -> Coding:
     bits, block = step.attribute("bits", 4), step.attribute("block_size", 128)
     dtype = ir.DataType.UINT8 if bits > 4 else ir.DataType.UINT4
     axis = step.attribute("quantize_axis", 1) if step.op == "Gather" else 0
@@ -106,7 +106,7 @@ def _packed_coding(view: View, step: Step) -> Coding:
     return Coding(dtype, scale, zero_point, axis, block, (0, 2**bits - 1))
 
 
-def channels_first(step: Step, index: int, array: Array) -> Array:
+def channels_first(step: Operation, index: int, array: Array) -> Array:
     """A weight with its output channels along axis 0, so that Gemm's and MatMul's agree."""
     axis, _ = weight_axes(step.plain, index, array.ndim)
     alpha = step.attribute("alpha", 1.0) if step.op == "Gemm" else 1.0
@@ -114,7 +114,7 @@ def channels_first(step: Step, index: int, array: Array) -> Array:
     return np.moveaxis(array, axis or 0, 0) if array.ndim else array
 
 
-def gain(view: View, step: Step) -> Array | None:
+def gain(view: View, step: Operation) -> Array | None:
     """What a BatchNormalization, or a Mul or Div by a constant, multiplies each channel by."""
     if step.op == "BatchNormalization":
         gamma, variance = (real_constant(view, step.input(at)) for at in (1, 4))
@@ -128,7 +128,7 @@ def gain(view: View, step: Step) -> Array | None:
     return factor if step.op == "Mul" else 1 / factor
 
 
-def scaled(step: Step, array: Array, factor: Array, *, inputs: bool = False) -> Array | None:
+def scaled(step: Operation, array: Array, factor: Array, *, inputs: bool = False) -> Array | None:
     """The weight (input 1) times `factor` on its output or input channels, if it fits them."""
     if factor.size == 1:
         return np.asarray(array * factor.item(), np.float32)
@@ -139,7 +139,7 @@ def scaled(step: Step, array: Array, factor: Array, *, inputs: bool = False) -> 
     return scale(array, factor).astype(np.float32)
 
 
-def _unpack_blocks(view: View, step: Step) -> Array | None:
+def _unpack_blocks(view: View, step: Operation) -> Array | None:
     """MatMulNBits keeps each output channel as blocks of packed integers."""
     packed, groups = (view.constants.find(input_at(step.node, at)) for at in (1, 4))
     grid = _block_grid(view, step)
@@ -153,7 +153,7 @@ def _unpack_blocks(view: View, step: Step) -> Array | None:
     return real.T
 
 
-def _block_grid(view: View, step: Step) -> tuple[Array, Array] | None:
+def _block_grid(view: View, step: Operation) -> tuple[Array, Array] | None:
     """The scales and zero points of a MatMulNBits, as [output channel, block]."""
     scales, zeros = (view.constants.find(input_at(step.node, at)) for at in (2, 3))
     bits = step.attribute("bits", 4)
@@ -167,14 +167,14 @@ def _block_grid(view: View, step: Step) -> tuple[Array, Array] | None:
     return scales, zeros.reshape(scales.shape)
 
 
-def _unpack(step: Step, raw: Array, count: int) -> Array:
+def _unpack(step: Operation, raw: Array, count: int) -> Array:
     """The first `count` integers of each output channel. The low bits of a byte come first."""
     rows, bits = step.attribute("N"), step.attribute("bits", 4)
     parts = (raw.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
     return np.asarray(parts.reshape(rows, -1)[:, :count], np.float32)
 
 
-def _read_back(view: View, step: Step) -> Array | None:
+def _read_back(view: View, step: Operation) -> Array | None:
     """Have the operator unpack its weight: multiply by the identity, or look up every row."""
     (source, *_), stored = step.sources, view.constants.find(step.node.inputs[0])
     data = step.node.inputs[0 if stored is None else 1]

@@ -18,7 +18,7 @@ from qanalyze.graph.traverse import subgraphs
 from qanalyze.graph.weights import constant
 from qanalyze.matching.folding import Folding
 from qanalyze.matching.nodes import NodeMatcher, family
-from qanalyze.matching.steps import Operand, Step, Tensor
+from qanalyze.matching.steps import Operand, Operation, Tensor
 from qanalyze.matching.view import View
 
 Evidence = Literal["structure", "name", "values", "file"]
@@ -41,21 +41,21 @@ class Alignment:
         self.reference, self.other = reference, other
         self.quantity: dict[Tensor, Tensor] = {tensor: tensor for tensor in reference.inputs}
         """For tensors of both models, the reference tensor that represents their quantity."""
-        self.heads: dict[Step, Step] = {}
+        self.heads: dict[Operation, Operation] = {}
         """The other model's step for each reference step that was recognised."""
-        self.absorbed: set[Step] = set()
+        self.absorbed: set[Operation] = set()
         """Reference steps that the other model folded into the step before them."""
-        self.smoothed: dict[Tensor, Step] = {}
+        self.smoothed: dict[Tensor, Operation] = {}
         """Tensors that hold their quantity times a constant, which the next weight divides out."""
-        self.undecided: set[Step] = set()
+        self.undecided: set[Operation] = set()
         """Reference steps that fit a step of the other model no better than a rival does."""
         self._evidence: dict[Tensor, Evidence] = {}
         self._pinned: dict[Tensor, Tensor] = {}
-        self._settled: set[Step] = set()
+        self._settled: set[Operation] = set()
         self._matcher = NodeMatcher(reference, other)
         self._folding = Folding(reference, other, self._matcher)
-        self._readers: dict[Tensor, list[Step]] = defaultdict(list)
-        self._copies: Counter[Step] = Counter()
+        self._readers: dict[Tensor, list[Operation]] = defaultdict(list)
+        self._copies: Counter[Operation] = Counter()
         self._number_reference()
 
     def pin(self, ref: Tensor, other: Tensor, evidence: Evidence) -> None:
@@ -118,7 +118,7 @@ class Alignment:
         return found
 
     def _number_reference(self) -> None:
-        seen: dict[Hashable, Step] = {}
+        seen: dict[Hashable, Operation] = {}
         for step in self.reference.steps:
             if (source := step.reshaped) is not None:
                 self.quantity[step.outputs[0]] = self.quantity[source]
@@ -130,7 +130,7 @@ class Alignment:
                 for quantity in dict.fromkeys(self.quantity[tensor] for tensor in step.sources):
                     self._readers[quantity].append(step)
 
-    def _signature(self, step: Step) -> Hashable:
+    def _signature(self, step: Operation) -> Hashable:
         def key(operand: Operand | None) -> Hashable:
             if operand is None:
                 return None
@@ -151,7 +151,7 @@ class Alignment:
     def _same(self, ref: Tensor, other: Tensor) -> bool:
         return self.quantity.get(other) is self.quantity[ref]
 
-    def _counterpart(self, step: Step) -> Step | None:
+    def _counterpart(self, step: Operation) -> Operation | None:
         known = next((tensor for tensor in step.sources if tensor in self.quantity), None)
         if known is None:
             return None
@@ -172,7 +172,7 @@ class Alignment:
         self.undecided.update(fitting)
         return None
 
-    def _settle(self, ref: Step, other: Step) -> None:
+    def _settle(self, ref: Operation, other: Operation) -> None:
         self.heads.setdefault(ref, other)
         ref_run, other_run = self._folding.runs(ref, other)
         self.absorbed.update(ref_run[1:])
@@ -180,7 +180,7 @@ class Alignment:
         for source, target in zip(ref_run[-1].outputs, other_run[-1].outputs, strict=False):
             self.quantity.setdefault(target, self.quantity[source])
 
-    def _is_smoothing(self, step: Step) -> bool:
+    def _is_smoothing(self, step: Operation) -> bool:
         """Whether a step only moves range from an activation into weights, as SmoothQuant does."""
         if step.constant_term("Mul", "Div") is None or step.sources[0] not in self.quantity:
             return False
@@ -194,7 +194,7 @@ class Alignment:
         )
 
 
-def _transposed_back(step: Step) -> Tensor | None:
+def _transposed_back(step: Operation) -> Tensor | None:
     """The tensor whose layout a Transpose restores, as from NHWC after a quantizer."""
     if step.op != "Transpose":
         return None
@@ -207,13 +207,13 @@ def _transposed_back(step: Step) -> Tensor | None:
     return None
 
 
-def _share_a_name(ref: Step, other: Step) -> bool:
+def _share_a_name(ref: Operation, other: Operation) -> bool:
     names = {other.name, *(tensor.name for tensor in other.outputs)}
     names.update(tensor.final.value.name or "" for tensor in other.outputs)
     return not names.isdisjoint([ref.name, *(tensor.name for tensor in ref.outputs)])
 
 
-def _clear_best(scores: dict[Step, float]) -> Step | None:
+def _clear_best(scores: dict[Operation, float]) -> Operation | None:
     """The step whose constants are plainly the most alike."""
     if len(scores) < 2:
         return None

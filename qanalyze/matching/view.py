@@ -12,7 +12,7 @@ from qanalyze.graph.weight_layout import weight_axes
 from qanalyze.matching.constants import Constants
 from qanalyze.matching.conversions import Conversions
 from qanalyze.matching.forms import OperatorForm, Slot, form_of
-from qanalyze.matching.steps import Operand, Step, Tensor
+from qanalyze.matching.steps import Operand, Operation, Tensor
 from qanalyze.matching.trace import GraphTrace
 from qanalyze.quant.coding import DYNAMIC, Coding
 
@@ -26,7 +26,7 @@ class View:
 
     model: ir.Model
     inputs: list[Tensor]
-    steps: list[Step]
+    steps: list[Operation]
     """In an order that can run."""
     operands: dict[ir.Value, Operand]
     """The tensor that each value is a form of."""
@@ -48,7 +48,7 @@ class ViewBuilder:
         self._constants = Constants(model, runtime)
         self._conversions = Conversions(self._constants, trace.dtypes)
         self._operands: dict[ir.Value, Operand] = {}
-        self._steps: list[Step] = []
+        self._steps: list[Operation] = []
         self._done: set[ir.Node] = set()
         self._parameters: set[ir.Value] = set()
         """Scales and zero points that DynamicQuantizeLinear works out."""
@@ -78,7 +78,7 @@ class ViewBuilder:
         return view
 
     def _new_tensor(
-        self, value: ir.Value, step: Step | None, coding: Coding | None = None
+        self, value: ir.Value, step: Operation | None, coding: Coding | None = None
     ) -> Tensor:
         name = name_of(value)
         tensor = Tensor(value, self._dtypes.get(name), self._shapes.get(name), step, coding)
@@ -120,7 +120,7 @@ class ViewBuilder:
         form = form_of(node)
         domain = node.domain if form.op == node.op_type else ""
         attributes = [] if subgraphs(node) else list(node.attributes.values())
-        step = Step(ir.Node(domain, form.op, [], attributes), node, [])
+        step = Operation(ir.Node(domain, form.op, [], attributes), node, [])
         step.inputs = [self._read(step, slot) for slot in form.inputs]
         step.inputs += [self._operand(value) for value in reads(node) if value not in node.inputs]
         results = self._rescaled(step) if form.accumulates else writes(node)
@@ -135,7 +135,7 @@ class ViewBuilder:
                 tensor.readers.append(step)
         self._steps.append(step)
 
-    def _read(self, step: Step, slot: Slot) -> Operand | None:
+    def _read(self, step: Operation, slot: Slot) -> Operand | None:
         value, scale, zero_point = (input_at(step.node, index) for index in slot)
         if value is None:
             return None
@@ -154,7 +154,7 @@ class ViewBuilder:
         self._adopt_coding(operand, coding)
         return replace(operand, coding=coding, encoded=True)
 
-    def _scale_bias(self, step: Step) -> None:
+    def _scale_bias(self, step: Operation) -> None:
         """An integer operator's bias has no scale of its own: it has the product of the others."""
         bias = step.input(2) if step.multiplies else None
         if bias is None or self._conversions.dtype(bias.value) != ir.DataType.INT32:
@@ -166,7 +166,7 @@ class ViewBuilder:
             coding = Coding(ir.DataType.INT32, scale, axis=-1)
             step.inputs[2] = replace(bias, coding=coding, encoded=True)
 
-    def _output_coding(self, step: Step, form: OperatorForm, value: ir.Value) -> Coding | None:
+    def _output_coding(self, step: Operation, form: OperatorForm, value: ir.Value) -> Coding | None:
         if form.output is not None:
             scale, zero_point = (input_at(step.node, index) for index in form.output)
             return None if scale is None else self._conversions.coding(value, scale, zero_point)
@@ -176,7 +176,7 @@ class ViewBuilder:
         codings = (operand.coding for operand in step.inputs if operand and operand.encoded)
         return next((coding for coding in codings if coding and coding.dtype == dtype), None)
 
-    def _rescaled(self, step: Step) -> list[ir.Value]:
+    def _rescaled(self, step: Operation) -> list[ir.Value]:
         """Take the Cast and Mul nodes after an integer product into its step."""
         value, factors, data = step.node.outputs[0], [], step.inputs[0]
         wanted = 2  # scales still to find: the activation's and the weight's
@@ -201,7 +201,7 @@ class ViewBuilder:
         self._share_scale(step, factors)
         return [value]
 
-    def _scale_bare_integers(self, step: Step, factors: list[ir.Value]) -> None:
+    def _scale_bare_integers(self, step: Operation, factors: list[ir.Value]) -> None:
         """Find the scale of an input that was integers all along, as a table's rows are.
 
         The factor after the product is then a constant. The input's scale is the one that a
@@ -227,7 +227,7 @@ class ViewBuilder:
             return [value]
         return [part for part in node.inputs if part is not None]
 
-    def _share_scale(self, step: Step, factors: list[ir.Value]) -> None:
+    def _share_scale(self, step: Operation, factors: list[ir.Value]) -> None:
         """Give the weight of an integer product the constant part of the product's scale."""
         parts = [part.ravel() for part in map(self._constants.find, factors) if part is not None]
         if not parts:
@@ -268,7 +268,7 @@ class ViewBuilder:
         return final
 
 
-def _passes_integers(step: Step) -> bool:
+def _passes_integers(step: Operation) -> bool:
     moves = rearranges(step.node) or role(step.node) is Role.POOL
     return moves or is_op(step.node, *_PASS_INTEGERS)
 

@@ -9,7 +9,7 @@ import numpy as np
 from qanalyze.graph.weight_layout import weight_axes
 from qanalyze.matching import stored
 from qanalyze.matching.nodes import family
-from qanalyze.matching.steps import Step
+from qanalyze.matching.steps import Operation
 from qanalyze.matching.structure import Alignment
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.coding import Coding
@@ -30,7 +30,7 @@ class WeightPair:
     """The factor on each output channel that the other model stores with it."""
 
 
-def pair_weight(alignment: Alignment, ref: Step, index: int) -> WeightPair | None:
+def pair_weight(alignment: Alignment, ref: Operation, index: int) -> WeightPair | None:
     """Weight `index` of a reference step, or None when the other model has no like weight."""
     other, operand = alignment.heads.get(ref), ref.inputs[index]
     if other is None or operand is None:
@@ -71,7 +71,9 @@ def pair_weight(alignment: Alignment, ref: Step, index: int) -> WeightPair | Non
     return WeightPair(expected, found, axis, coding, factor / alpha)
 
 
-def pair_projection(alignment: Alignment, ref: Step, attention: Step) -> WeightPair | None:
+def pair_projection(
+    alignment: Alignment, ref: Operation, attention: Operation
+) -> WeightPair | None:
     """A query, key or value weight, and the part of an Attention's weight that is like it."""
     if stored.weight_indices(attention) != [1] or stored.weight_indices(ref) != [1]:
         return None
@@ -87,7 +89,7 @@ def pair_projection(alignment: Alignment, ref: Step, attention: Step) -> WeightP
     return WeightPair(expected, found, 1, stored.weight_coding(alignment.other, attention, 1))
 
 
-def pair_constant(alignment: Alignment, ref: Step, index: int) -> WeightPair | None:
+def pair_constant(alignment: Alignment, ref: Operation, index: int) -> WeightPair | None:
     """Any other float constant of a reference step, such as the gain of a normalization."""
     other = alignment.heads.get(ref)
     if other is None or other.op != ref.op:
@@ -107,7 +109,7 @@ def pair_constant(alignment: Alignment, ref: Step, index: int) -> WeightPair | N
     return WeightPair(expected, found.reshape(expected.shape), None, coding)
 
 
-def pair_bias(alignment: Alignment, ref: Step) -> WeightPair | None:
+def pair_bias(alignment: Alignment, ref: Operation) -> WeightPair | None:
     """The bias of a product, with all that the other model folded into it."""
     other, view = alignment.heads.get(ref), alignment.reference
     found = stored.real_constant(alignment.other, other.input(2)) if other else None
@@ -130,12 +132,12 @@ def pair_bias(alignment: Alignment, ref: Step) -> WeightPair | None:
     return WeightPair(expected, found, None, stored.weight_coding(alignment.other, other, 2))
 
 
-def _absorbed(alignment: Alignment, ref: Step) -> Iterator[Step]:
+def _absorbed(alignment: Alignment, ref: Operation) -> Iterator[Operation]:
     step = ref.outputs[0].follower
     while step is not None and step in alignment.absorbed:
         yield step
         step = step.outputs[0].follower
 
 
-def _alpha(step: Step) -> float:
+def _alpha(step: Operation) -> float:
     return float(step.attribute("alpha", 1.0) or 1.0) if step.op == "Gemm" else 1.0

@@ -10,7 +10,7 @@ from qanalyze.graph.operators import Role, operator
 from qanalyze.graph.traverse import subgraphs
 from qanalyze.matching import stored
 from qanalyze.matching.external.rows import MatchedRow
-from qanalyze.matching.steps import Operand, Step, Tensor
+from qanalyze.matching.steps import Operand, Operation, Tensor
 from qanalyze.matching.structure import Alignment
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.coding import Coding
@@ -81,9 +81,9 @@ class QuantizerAttribution:
         smoothing = next((stored.gain(self._other, step) for step in smoothers), None)
         return MatchedQuantizers(compared, roundings, output, exact, smoothing)
 
-    def _region(self, last: Tensor) -> list[Step]:
+    def _region(self, last: Tensor) -> list[Operation]:
         """The steps that compute a tensor from those of other rows, first to last."""
-        found: dict[Step, None] = {}
+        found: dict[Operation, None] = {}
         pending = [last]
         while pending:
             step = pending.pop().step
@@ -92,7 +92,7 @@ class QuantizerAttribution:
                 pending += [t for t in step.sources if t.is_real and t not in self._ends]
         return list(reversed(found))
 
-    def _reads(self, region: Sequence[Step]) -> Iterator[tuple[Step, Operand]]:
+    def _reads(self, region: Sequence[Operation]) -> Iterator[tuple[Operation, Operand]]:
         return ((s, o) for s in region for o in s.inputs if o and o.tensor and o.tensor.is_real)
 
     def _coding(self, operand: Operand) -> Coding | None:
@@ -120,7 +120,7 @@ class QuantizerAttribution:
             or any(self._coding(operand) for _, operand in self._reads(region))
         )
 
-    def _only_moves(self, region: Sequence[Step], output: Coding) -> bool:
+    def _only_moves(self, region: Sequence[Operation], output: Coding) -> bool:
         """Whether values that were on the output's grid already just change places."""
         source = region[0].input(0)
         if not (source and source.tensor and self._is_owned(source)):
@@ -136,11 +136,11 @@ class QuantizerAttribution:
         shared = tensor.final.coding
         return tensor in self._owned and shared is not None and shared.equals(operand.coding)
 
-    def _has_coded_constant(self, region: Sequence[Step]) -> bool:
+    def _has_coded_constant(self, region: Sequence[Operation]) -> bool:
         slots = ((step, index) for step in region for index in range(len(step.inputs)))
         return any(stored.weight_coding(self._other, step, index) for step, index in slots)
 
-    def _rounded(self, row: MatchedRow, reader: Step, operand: Operand) -> Tensor | None:
+    def _rounded(self, row: MatchedRow, reader: Operation, operand: Operand) -> Tensor | None:
         other = operand.tensor
         if other is None or other in self._alignment.smoothed:
             return None
@@ -162,12 +162,12 @@ class QuantizerAttribution:
         forms = (o for o in self._other.operands.values() if o.tensor is row.pair.other)
         return next((o for o in forms if o.coding and o.coding.equals(wanted)), None)
 
-    def _is_unchanged(self, ref: Sequence[Step], other: Sequence[Step]) -> bool:
+    def _is_unchanged(self, ref: Sequence[Operation], other: Sequence[Operation]) -> bool:
         """Whether these are the very same nodes, on tensors that were matched."""
         heads = [self._alignment.heads.get(step) for step in ref]
         return heads == list(other) and all(map(self._is_same, ref, other))
 
-    def _is_same(self, ref: Step, other: Step) -> bool:
+    def _is_same(self, ref: Operation, other: Operation) -> bool:
         if ref.node.op_identifier() != other.node.op_identifier() or subgraphs(ref.node):
             return False
         if _settings(ref.node) != _settings(other.node) or len(ref.inputs) != len(other.inputs):
@@ -188,7 +188,7 @@ class QuantizerAttribution:
 def _rearrangements(tensor: Tensor) -> Iterator[Tensor]:
     """A tensor, and then those before and after it that hold its values in another layout."""
 
-    def rearranges(step: Step) -> bool:
+    def rearranges(step: Operation) -> bool:
         return bool(step.sources) and (step.role is Role.RESHAPE or step.op == "Transpose")
 
     earlier = later = tensor
@@ -199,7 +199,7 @@ def _rearrangements(tensor: Tensor) -> Iterator[Tensor]:
         yield (later := later.follower.outputs[0])
 
 
-def _multiplies_only(region: Sequence[Step]) -> bool:
+def _multiplies_only(region: Sequence[Operation]) -> bool:
     """Whether there is a product of two activations, which has no weight to show its precision."""
     return any(step.multiplies and not stored.weight_indices(step) for step in region)
 

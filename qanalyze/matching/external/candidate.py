@@ -21,7 +21,7 @@ from qanalyze.matching.external.recipe import RecipeWriter
 from qanalyze.matching.external.rows import MatchedRow, find_rows
 from qanalyze.matching.external.unreached import unreached_weights
 from qanalyze.matching.external.weights import CODEBOOK, Weights, compare_weights
-from qanalyze.matching.steps import Step
+from qanalyze.matching.steps import Operation
 from qanalyze.matching.view import View
 from qanalyze.quant.coding import Coding
 from qanalyze.recipes.formats import FLOAT
@@ -151,7 +151,7 @@ def _spec(
 
 
 def _lost_clamp(
-    row: MatchedRow, found: MatchedQuantizers, absorbed: Collection[Step]
+    row: MatchedRow, found: MatchedQuantizers, absorbed: Collection[Operation]
 ) -> str | None:
     """The row's Relu or Clip, if it is gone and the quantizer behind it lets more through."""
     if (
@@ -216,7 +216,7 @@ def _notes(placed: Mapping[MatchedRow, MatchedQuantizers]) -> list[str]:
     return [note] if unjudged else []
 
 
-def _fusion_notes(fused: Mapping[Step, Step]) -> list[str]:
+def _fusion_notes(fused: Mapping[Operation, Operation]) -> list[str]:
     kinds = " and ".join(sorted({holder.node.op_type for holder in fused.values()}))
     note = (
         f"{len(fused)} products have no row, as the other model computes them inside {kinds}: "

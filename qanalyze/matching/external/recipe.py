@@ -16,7 +16,7 @@ from qanalyze.matching.external.attribution import MatchedQuantizers
 from qanalyze.matching.external.formats import activation_grid
 from qanalyze.matching.external.rows import MatchedRow
 from qanalyze.matching.external.weights import Stored, Weights
-from qanalyze.matching.steps import Step, Tensor
+from qanalyze.matching.steps import Operation, Tensor
 from qanalyze.matching.view import View
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.adjust import apply_adjustments, folding_path, scalable_layout
@@ -114,7 +114,7 @@ class RecipeWriter:
         positions = sorted([*inputs, *(entry.index for entry in kept)])
         return Override(None, weights, activations, positions, any(outputs.values()))
 
-    def _inputs(self, row: MatchedRow, step: Step) -> Iterator[tuple[int, tuple[str, Coding]]]:
+    def _inputs(self, row: MatchedRow, step: Operation) -> Iterator[tuple[int, tuple[str, Coding]]]:
         """The positions that are rounded, each with the name that its range goes by."""
         rounded = {rounding.ref: rounding.coding for rounding in self._placed[row].roundings}
         if step.name in self._smoothed:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from qanalyze.execute.program import Reference
 from qanalyze.graph.traverse import name_of, writes
 from qanalyze.matching.match import Matching
-from qanalyze.matching.steps import Operand, Step
+from qanalyze.matching.steps import Operand, Operation
 from qanalyze.matching.structure import Pair
 from qanalyze.results.base import Skipped
 from qanalyze.rewrite.fusion import Unit, float_units
@@ -23,7 +23,7 @@ class MatchedRow:
     unit: Unit
     ref: Operand
     pair: Pair
-    steps: tuple[Step, ...]
+    steps: tuple[Operation, ...]
     """Empty when the nodes only pass a tensor on, as Identity does."""
 
     @property
@@ -38,7 +38,7 @@ class FoundRows:
 
     rows: list[MatchedRow]
     skipped: list[Skipped]
-    fused: dict[Step, Step]
+    fused: dict[Operation, Operation]
     """For those without a row, the other model's step that does their work with more besides."""
 
 
@@ -79,9 +79,9 @@ class _RowFinder:
             rows, skipped, {s: o for s, o in self._fused.items() if s.node not in taken}
         )
 
-    def _find_fused(self) -> dict[Step, Step]:
+    def _find_fused(self) -> dict[Operation, Operation]:
         """Go back from each tensor that an operator of the other model alone gives."""
-        fused: dict[Step, Step] = {}
+        fused: dict[Operation, Operation] = {}
         plain = set(self._matching.alignment.heads.values())
         for pair in self._matching.pairs:
             holder = pair.other.step

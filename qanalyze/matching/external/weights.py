@@ -13,7 +13,7 @@ from qanalyze.graph.weights import constant, is_mask
 from qanalyze.matching import stored
 from qanalyze.matching.external.formats import format_of, label_of, weight_grid
 from qanalyze.matching.external.rows import MatchedRow
-from qanalyze.matching.steps import Step
+from qanalyze.matching.steps import Operation
 from qanalyze.matching.structure import Alignment
 from qanalyze.matching.weights import (
     WeightPair,
@@ -40,7 +40,7 @@ _INT32_LIMIT = 2**31 - 128
 class Stored:
     """How the other model stores one constant input of a step."""
 
-    step: Step
+    step: Operation
     index: int
     label: str
     format: Format | None
@@ -63,7 +63,7 @@ class Weights:
 def compare_weights(
     alignment: Alignment,
     rows: Sequence[MatchedRow],
-    fused: Mapping[Step, Step],
+    fused: Mapping[Operation, Operation],
     rescaled: Collection[Any],
     codebooks: Collection[str],
 ) -> Weights:
@@ -118,7 +118,7 @@ def _are_equal(ref: Array, other: Array) -> bool:
 
 
 def _pairs(
-    alignment: Alignment, step: Step, holder: Step | None, rescaled: Collection[Any]
+    alignment: Alignment, step: Operation, holder: Operation | None, rescaled: Collection[Any]
 ) -> Iterator[tuple[int, WeightPair | None]]:
     """A step's weights, with None for one that has no counterpart, and its other constants."""
     weights = stored.weight_indices(step)
@@ -133,7 +133,7 @@ def _pairs(
             yield from [(index, pair)] if pair else ()
 
 
-def _bias_fields(alignment: Alignment, step: Step) -> dict[str, Any]:
+def _bias_fields(alignment: Alignment, step: Operation) -> dict[str, Any]:
     """The figures of an int32 bias."""
     pair = pair_bias(alignment, step)
     bias = alignment.heads[step].input(2) if pair else None
