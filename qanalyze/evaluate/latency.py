@@ -23,7 +23,7 @@ from qanalyze.progress import waiting
 from qanalyze.results.verdict import Verdict
 
 TIMED_BATCHES = 4
-_SECONDS, _MOST_ROUNDS = 0.4, 15
+_SECONDS, _MOST_ROUNDS = 0.2, 15
 _MOST_BYTES = 1 << 30
 """Timing has both models in memory once more. A larger one is left to `bench`."""
 

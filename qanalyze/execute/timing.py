@@ -31,7 +31,7 @@ _SLOW_SECONDS = 0.05
 _LEAST_ROUNDS = 3
 _MOST_SPREAD = 1.2
 """The upper end of a speedup's interval over its lower end. This is about 10% either way."""
-_MOST_ATTEMPTS = 3
+_MOST_ATTEMPTS, _MOST_SECONDS = 4, 1.5
 Timer = Callable[[], float]
 """Runs a model, and gives the seconds that it took."""
 
@@ -132,15 +132,19 @@ def steady_speedup(pair: Sequence[Timer], seconds: float, most_rounds: int) -> f
     """The first model's time over the second's, or None if that varies too much to be told.
 
     Each round gives a ratio, so load that slows both models alike cancels. If the ratios leave
-    their median in doubt, as when other programs fight for the cache, more rounds are timed.
+    their median in doubt, as when other programs fight for the cache, more rounds are timed,
+    unless the models are slow.
     """
     ratios: list[float] = []
+    began = time.perf_counter()
     for _ in range(_MOST_ATTEMPTS):
         first, second = time_in_turn(pair, seconds, most_rounds)
         ratios += [one / other for one, other in zip(first.rounds, second.rounds, strict=True)]
         low, high = _median_interval(ratios)
         if high <= _MOST_SPREAD * low:
             return float(np.median(ratios))
+        if time.perf_counter() - began > _MOST_SECONDS:
+            break
     return None
 
 

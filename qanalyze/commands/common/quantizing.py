@@ -68,7 +68,7 @@ def repaired_recipe(context: ModelContext, options: Mapping[str, Any]) -> Repair
     made = _improved(context, recipe, steps, comma_separated(options.get("repair")))
     made = Repaired(snapshot(made.recipe), [*notes, *made.notes], list(made.steps))
     if context.is_sizeable:
-        release_memory()
+        release_memory(collect=context.runtime.lean)
     return made.with_overrides(exceptions(context, options, scheme))
 
 
