@@ -102,7 +102,8 @@ class Fallback(Step):
             # A node that leaves the middle of a region adds conversions around itself.
             alone = costs.integer_saving(unit) + costs.conversion_time([unit])
             prices.setdefault(frozenset([unit.name]), alone)
-        time = costs.work - sum(savings.values())
+        allowance = state.recipe.rules.speed.allowance * (len(state.plan.units) + 1)
+        time = costs.work - sum(savings.values()) + allowance
         if not state.is_below(BROKEN_DB):
             prices = {n: price for n, price in prices.items() if price <= self.max_slowdown * time}
         if not (names := {name for nodes in prices for name in nodes}):

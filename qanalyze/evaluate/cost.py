@@ -70,15 +70,19 @@ class ComputeCosts:
 
     def time(self, node: str) -> float:
         """The time of one node in float."""
-        return self.macs[node] + self._speed.element * self.elements[node]
+        return self.macs[node] + self._speed.element * self.elements[node] + self._reading(node)
+
+    def _reading(self, node: str) -> float:
+        """The time of reading a layer's weights in float. Of a table, only a few rows are read."""
+        values = sum(self.weight_values(node, at) for at in (0, 1)) if self.macs[node] else 0
+        return self._speed.weight * values
 
     def integer_saving(self, unit: NodeQuantConfig) -> float:
         """The time that a node saves in integers, if what it reads and gives are integers too."""
         speed, head = self._speed, self._heads[unit.name]
         is_grouped = unit.op == "Conv" and head.attributes.get_int("group", 1) > 1
         share = speed.grouped_saving if is_grouped else speed.integer_saving
-        values = sum(self.weight_values(unit.name, index) for index in unit.weights)
-        return share * self.macs[unit.name] + speed.weight_saving * values
+        return share * self.macs[unit.name] + 0.75 * self._reading(unit.name)
 
     def conversion_time(self, region: Sequence[NodeQuantConfig]) -> float:
         """The time of quantizing what enters some nodes, and of dequantizing what leaves them."""

@@ -33,14 +33,17 @@ class SpeedModel:
     """The share of a MatMul's or a Conv's time that integers save."""
     grouped_saving: float = 0.0
     """The same for a depthwise or grouped Conv."""
-    weight_saving: float = 10.0
-    """What reading one value of a weight saves if it is a byte."""
+    weight: float = 13.3
+    """The cost of reading one float weight. A byte costs a quarter of that."""
     conversion: float = 6.0
     """The cost of quantizing or dequantizing one value."""
     convolution_conversion: float = 40.0
     """The same at a Conv, where the layout changes too."""
     element: float = 20.0
     """The cost of writing one element of a node's output."""
+    allowance: float = 3e6
+    """What each quantized node adds to the time that a slowdown is measured against. A model that
+    takes only microseconds can so spend more of its time on accuracy."""
 
     def __post_init__(self) -> None:
         if not all(0 <= value < 2**31 for value in vars(self).values()):

@@ -1,0 +1,269 @@
+"""Each step of the default earns its place, and a user can add one."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+import qanalyze
+from qanalyze import steps
+from qanalyze.algorithms.default import DEFAULT_STEPS
+from qanalyze.errors import OptionError
+from qanalyze.recipes.formats import FLOAT
+from tests import kit
+from tests.kit import node, normal, plain_quantize, quick_quantize
+
+WIDTH = 64
+
+
+def dense(nodes, width=WIDTH, **weights):
+    weights = {name: np.float32(weight) for name, weight in weights.items()}
+    return kit.model(nodes, {"x": ["n", width]}, "y", weights)
+
+
+def product(width=WIDTH):
+    return dense([node("MatMul", "x w", "y")], width, w=normal(width, width))
+
+
+def rows(seed, width=WIDTH):
+    return normal(64, width, seed=seed)
+
+
+def for_equalization():
+    gains = np.geomspace(1, 300, WIDTH)
+    nodes = [node("MatMul", "x a", "h"), node("Relu", "h", "r"), node("MatMul", "r b", "y")]
+    a, b = normal(WIDTH, WIDTH) * gains, normal(WIDTH, WIDTH, seed=1) / gains[:, None]
+    return dense(nodes, a=a, b=b), rows, {"ops": "default"}
+
+
+def for_smoothquant():
+    gains = np.where(np.arange(WIDTH) == 3, 100, 1).astype(np.float32)
+    model = dense([node("MatMul", "x w", "y")], w=normal(WIDTH, WIDTH) / gains[:, None])
+    return model, lambda seed: rows(seed) * gains, {"ops": "default"}
+
+
+def for_clipping():
+    def heavy_tails(seed):
+        return np.random.default_rng(seed).laplace(size=(64, WIDTH)).astype(np.float32)
+
+    return product(), heavy_tails, {"activation_bits": 4}
+
+
+def for_free_fallback():
+    """Integers save no time in a depthwise Conv, and its input has a wide range."""
+    nodes = [node("Conv", "x w", "c", group=8, pads=[1] * 4), node("Tanh", "c", "y")]
+    model = kit.model(nodes, {"x": ["n", 8, 8, 8]}, "y", {"w": normal(8, 1, 3, 3) / 3})
+
+    def pictures(seed):
+        x = normal(32, 8, 8, 8, seed=seed)
+        x[:, :, 0, 0] = 40
+        return x
+
+    return model, pictures, {}
+
+
+def spiky(size, width=WIDTH):
+    """Each sample has a huge value in some channel, which no scale of a channel can remove."""
+
+    def data(seed):
+        x = rows(seed, width)
+        x[np.arange(64), np.random.default_rng(seed).integers(width, size=64)] = size
+        return x
+
+    return data
+
+
+def for_fallback():
+    """The first layer has a hundredth of the work, and most of the noise."""
+    nodes = [node("MatMul", "x a", "h"), node("Tanh", "h", "t"), node("MatMul", "t b", "u")]
+    nodes += [node("Tanh", "u", "v"), node("MatMul", "v c", "y")]
+    weights = {"b": normal(WIDTH, 512) / 16, "c": normal(512, 512, seed=1)}
+    return dense(nodes, a=np.eye(WIDTH), **weights), spiky(100), {}
+
+
+def for_rescue():
+    """The noisy layer has half of the work, so only a broken model gives it up."""
+    nodes = [node("MatMul", "x a", "h"), node("Tanh", "h", "t"), node("MatMul", "t b", "y")]
+    return dense(nodes, a=np.eye(WIDTH), b=normal(WIDTH, WIDTH)), spiky(3000), {}
+
+
+def for_widening():
+    """The first of many layers has weights of very different sizes."""
+    nodes = [node("MatMul", f"h{at} w{at}", f"h{at + 1}") for at in range(12)]
+    nodes = [node("Identity", "x", "h0"), *nodes, node("Identity", "h12", "y")]
+    weights = {f"w{at}": np.eye(WIDTH) * (1 + at / 100) for at in range(12)}
+    return dense(nodes, **weights | {"w0": normal(WIDTH, WIDTH)}), rows, {"scheme": "w4"}
+
+
+def for_float_inputs():
+    gains = np.where(np.arange(WIDTH) % 16 == 3, 300, 1).astype(np.float32)
+    weight = normal(WIDTH, WIDTH) * (gains == 1)[:, None]
+    model = dense([node("MatMul", "x w", "y")], w=weight)
+    return model, lambda seed: rows(seed) * gains, {"scheme": "w8"}
+
+
+def for_gptq():
+    def correlated(seed):
+        return normal(64, 4, seed=seed) @ normal(4, WIDTH) + rows(seed) / 20
+
+    return product(), correlated, {"scheme": "w4a8"}
+
+
+def for_bias_correction():
+    model = dense([node("Gemm", "x w b", "y")], w=normal(WIDTH, WIDTH), b=normal(WIDTH))
+    return model, lambda seed: rows(seed) + 5, {"scheme": "w4a8", "rounding": "nearest"}
+
+
+CASES = {
+    "equalization": for_equalization,
+    "smoothquant": for_smoothquant,
+    "clipping": for_clipping,
+    "free-fallback": for_free_fallback,
+    "fallback": for_fallback,
+    "widening": for_widening,
+    "float-inputs": for_float_inputs,
+    "gptq": for_gptq,
+    "bias-correction": for_bias_correction,
+}
+
+
+def unseen_qsnr(model, result, data):
+    return kit.output_qsnr(model, result.model, {"x": data(2)}, optimized=True)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_default_is_worse_on_unseen_data_without_any_one_step(name):
+    model, data, options = CASES[name]()
+    made = quick_quantize(model, calib=data(1), **options)
+    assert [row.name for row in made.steps if row.kept and row.name == name] == [name]
+    # The fallbacks stand in for each other, so a gain is measured without them all.
+    kinds = {name, *(("fallback", "full-fallback") if name == "free-fallback" else ())}
+    never = [replace(step, min_gain=1000) for step in DEFAULT_STEPS if step.name in kinds]
+    without = quick_quantize(model, calib=data(1), steps=never, **options)
+    assert unseen_qsnr(model, made, data) > unseen_qsnr(model, without, data) + 1
+
+
+def test_every_step_of_the_default_has_a_case():
+    assert {step.name for step in DEFAULT_STEPS} == {*CASES, "full-fallback"}
+
+
+def test_a_broken_model_is_rescued_whatever_the_price():
+    model, data, _ = for_rescue()
+    made = quick_quantize(model, calib=data(1))
+    assert list(made.recipe.node_overrides) == ["n_h"]
+    assert unseen_qsnr(model, made, data) > 25
+    cautious = steps.Fallback(min_rescue=2, max_slowdown=0)
+    last_resort = quick_quantize(model, calib=data(1), steps=[cautious, cautious])
+    assert [row.name for row in last_resort.steps if row.kept][-1] == "full-fallback"
+    assert unseen_qsnr(model, last_resort, data) > 25
+
+
+def test_the_gains_are_those_of_the_written_models():
+    model, data, options = for_gptq()
+    made = quick_quantize(model, calib=data(1), **options)
+    nearest = quick_quantize(model, calib=data(1), rounding="nearest", **options)
+    validation = {"x": data(1)[kit.held_out(64)]}
+    before, after = (kit.output_qsnr(model, r.model, validation) for r in (nearest, made))
+    (row,) = (row for row in made.steps if row.name == "gptq")
+    assert kit.same_db(row.output_qsnr, after)
+    assert row.gain == pytest.approx(after - before, abs=0.3)
+    assert "gptq" in str(made)
+
+
+def test_nearest_rounding_keeps_the_bias_correction(samples):
+    model, calib = samples / "digits_cnn.onnx", samples / "digits_cnn_calib.npz"
+    made = quick_quantize(model, calib, scheme="w4a8", rounding="nearest")
+    assert not made.recipe.weight_scales
+    _, test = kit.sample(samples, "cnn", 360, "test")
+    assert kit.output_qsnr(model, made.model, test, "logits") > 17
+
+
+def test_the_default_opens_few_sessions(samples, monkeypatch):
+    opened, init = [], ort.InferenceSession.__init__
+    monkeypatch.setattr(
+        ort.InferenceSession, "__init__", lambda *a, **k: opened.append(1) or init(*a, **k)
+    )
+    name = "digits_transformer"
+    qanalyze.quantize(samples / f"{name}.onnx", samples / f"{name}_calib.npz")
+    assert len(opened) <= 25
+
+
+@dataclass(frozen=True, kw_only=True)
+class FloatNodes(steps.Step):
+    name = "float-nodes"
+    nodes: tuple = ()
+
+    def propose(self, state):
+        overrides = dict.fromkeys(self.nodes, steps.Override(activations=FLOAT))
+        return steps.Proposal(replace(state.recipe, node_overrides=overrides), self.nodes)
+
+
+def test_a_users_step_is_kept_only_if_it_helps_and_is_listed():
+    model, data, _ = for_rescue()
+    analyzer = qanalyze.Analyzer(model, data(1))
+    results = [
+        analyzer.stats(plain=True, quick=True, steps=[FloatNodes(nodes=nodes, min_gain=3)])
+        for nodes in (("n_h",), ("n_y",))
+    ]
+    assert [(r.steps[-1].name, r.steps[-1].kept) for r in results] == [
+        ("float-nodes", True),
+        ("float-nodes", False),
+    ]
+    assert unseen_qsnr(model, results[0], data) > 25
+    assert results[1].model == plain_quantize(model, data(1)).model
+
+
+@pytest.mark.parametrize(
+    ("data", "given", "message"),
+    [(rows(1), [steps.GPTQ], "not an instance"), (None, [steps.GPTQ()], "needs samples")],
+)
+def test_a_wrong_list_of_steps_names_the_fix(data, given, message):
+    with pytest.raises(OptionError, match=message):
+        quick_quantize(product(), data, steps=given)
+
+
+def test_a_layer_step_gets_the_input_of_the_model_as_refined_so_far():
+    """The first layer's bias is shifted, so the second layer must see that shift."""
+    seen = {}
+
+    class Shifting(steps.LayerStep):
+        def needs(self, layer):
+            return steps.InputNeeds(quantized=True)
+
+        def refine(self, layer, inputs, recipe):
+            seen[layer.name] = inputs
+            return [layer.correction(np.full(WIDTH, 0.25))] if layer.name == "n_h" else []
+
+    nodes = [node("Gemm", "x a b", "h"), node("Tanh", "h", "t"), node("MatMul", "t c", "y")]
+    model = dense(nodes, a=normal(WIDTH, WIDTH) / 8, b=normal(WIDTH), c=normal(WIDTH, WIDTH))
+    made = plain_quantize(model, calib=rows(1), scheme="w4a8", steps=[Shifting(min_gain=-1000)])
+    validation = {"x": rows(1)[kit.held_out(64)]}
+    for found, source in ((seen["n_y"].exact, model), (seen["n_y"].quantized, made.model)):
+        wanted = np.concatenate(kit.tensors(source, validation, ["t"])["t"])
+        np.testing.assert_allclose(found.examples[0], wanted, atol=1e-5)
+    assert np.abs(seen["n_y"].exact.examples - seen["n_y"].quantized.examples).mean() > 0.05
+
+
+def test_bias_correction_can_remove_the_error_from_upstream():
+    """The first layer has no bias to correct, so its mean error reaches the second."""
+    nodes = [node("MatMul", "x a", "h"), node("Gemm", "h c b", "y")]
+    model = dense(nodes, a=normal(WIDTH, WIDTH), b=normal(WIDTH), c=np.eye(WIDTH))
+
+    def quality(step):
+        made = plain_quantize(model, calib=rows(1) + 5, scheme="w4", steps=[step])
+        return kit.output_qsnr(model, made.model, {"x": rows(2) + 5})
+
+    assert quality(steps.BiasCorrection(upstream=True)) > quality(steps.BiasCorrection()) + 8
+
+
+def test_a_transposed_convolution_gets_its_mean_error_back():
+    conv = node("ConvTranspose", "x w b", "y", strides=[2, 2])
+    weights = {"w": normal(16, 8, 2, 2), "b": normal(8)}
+    model, x = kit.model([conv], {"x": ["n", 16, 6, 6]}, "y", weights), normal(32, 16, 6, 6) + 4
+    errors = []
+    for repair in (None, "bias-correction"):
+        made = plain_quantize(model, x, scheme="w4a8", repair=repair)
+        exact, found = (kit.tensors(m, {"x": x}, ["y"])["y"] for m in (model, made.model))
+        errors.append(np.abs(np.mean(np.subtract(exact, found), axis=(0, 1, 3, 4))).max())
+    assert errors[1] < errors[0] / 10
