@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self, cast
 
 import onnx_ir as ir
+from onnx_ir.passes.common import LiftSubgraphInitializersToMainGraphPass
 
 from qanalyze.execute.program import Program, Reference
 from qanalyze.execute.runtime import Runtime
@@ -40,8 +41,10 @@ class NodeSession:
     ) -> Self:
         """The session of a model that reads tensors of `reference`.
 
-        Its weights are decoded once, and `share` may swap each for an equal array.
+        Its weights are decoded once, and `share` may swap each for an equal array. Those in its
+        subgraphs move to the main graph of `model`, as the session would hold a copy of each.
         """
+        LiftSubgraphInitializersToMainGraphPass()(model)
         runtime = reference.runtime
         fixed = {} if runtime.lean else constant_nodes(model.graph)
         nodes = [node for node in model.graph if node not in fixed]
