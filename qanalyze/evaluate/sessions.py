@@ -12,7 +12,7 @@ import onnx_ir as ir
 from qanalyze.execute.resuming import NodeSession
 from qanalyze.graph.traverse import ancestors, name_of, reads, values_by_name, written
 from qanalyze.quant.plan import NodeQuantConfig, QuantPlan
-from qanalyze.quant.rewrite import WeightCache, activation_grid, quantize_model
+from qanalyze.quant.rewrite import activation_grid, quantize_model
 from qanalyze.quant.simulate import Simulator
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.rewrite.branches import inline_branches
@@ -44,9 +44,11 @@ class NodeSessions:
         given = [(u.scales_in(recipe), recipe.bias_corrections.get(u.name)) for u in units]
         key = hashlib.sha1(repr((units, ranges, given)).encode()).digest()
         if key not in self._made:
-            unit = self._units[name]
-            part = self.extract(units, list(map(name_of, unit.outputs)), unit.nodes)
-            self._made[key] = self.quantize(part, units, recipe, self._simulator.weights)
+            part, plan = self.extract(name, units), QuantPlan(list(units), [])
+            model = quantize_model(part, plan, recipe, self._simulator.weights).model
+            made = written(model.graph)
+            outputs = [name_of(v) for v in made if v.is_graph_output() or v.name in self._judged]
+            self._made[key] = NodeSession.of(model, outputs, self._reference, self._shared)
         return self._made[key]
 
     def forget(self) -> None:
@@ -54,17 +56,12 @@ class NodeSessions:
         self._made.clear()
         self._simulator.weights.encoded.clear()
 
-    def extract(
-        self,
-        units: Sequence[NodeQuantConfig],
-        outputs: Sequence[str],
-        between: Sequence[ir.Node] = (),
-    ) -> ir.Model:
-        """A float model of some units, and of the nodes `between` them, that gives `outputs`."""
+    def extract(self, name: str, units: Sequence[NodeQuantConfig]) -> ir.Model:
+        """A float model of the unit `name`, in an opset that has the formats of `units`."""
         model, values = self._at_opset(QuantPlan(list(units), []).opset)
-        members = [*between, *(node for unit in units for node in self._units[unit.name].nodes)]
-        inside = set(map(name_of, written(members)))
-        known, wanted = self._given, [values[name] for name in outputs]
+        unit = self._units[name]
+        inside = set(map(name_of, written(unit.nodes)))
+        known, wanted = self._given, [values[name_of(value)] for value in unit.outputs]
         nodes = ancestors(wanted, lambda value: value.name in known and value.name not in inside)
         made = {value for node in nodes for value in node.outputs}
         read = dict.fromkeys(v for node in nodes for v in reads(node) if v not in made)
@@ -76,19 +73,6 @@ class NodeSessions:
             opset_imports=dict(model.opset_imports),
         )
         return ir.Model(view.clone(), ir_version=model.ir_version)
-
-    def quantize(
-        self,
-        part: ir.Model,
-        units: Sequence[NodeQuantConfig],
-        recipe: Recipe,
-        cache: WeightCache | None = None,
-    ) -> NodeSession:
-        """The session of an extracted model."""
-        model = quantize_model(part, QuantPlan(list(units), []), recipe, cache).model
-        made = written(model.graph)
-        outputs = [name_of(v) for v in made if v.is_graph_output() or v.name in self._judged]
-        return NodeSession.of(model, outputs, self._reference, self._shared)
 
     def _shared(self, array: Any) -> Any:
         """One copy of a weight serves all the sessions that read it."""

@@ -8,12 +8,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime as ort
+from onnx_ir.passes.common import LiftSubgraphInitializersToMainGraphPass
 
 from qanalyze.errors import DataError
 from qanalyze.execute.draws import with_fixed_draws
 from qanalyze.execute.runtime import Runtime, as_inputs, brief
 from qanalyze.graph.defaults import defaults, overridable
-from qanalyze.graph.traverse import all_graphs, all_nodes, name_of, reads, values_by_name, written
+from qanalyze.graph.traverse import all_nodes, name_of, reads, values_by_name, written
 from qanalyze.graph.types import parse_type
 from qanalyze.graph.weights import is_large
 from qanalyze.memory import note_read
@@ -123,9 +124,8 @@ class Segment:
         copy = with_outputs(model, outputs)
         weights: dict[str, Any] = {}
         large, optional = is_large(model), overridable(copy)
-        for graph in all_graphs(copy.graph) if large else ():
-            for value in list(graph.initializers.values()) if graph is not copy.graph else ():
-                copy.graph.register_initializer(graph.initializers.pop(name_of(value)))
+        if large:
+            LiftSubgraphInitializersToMainGraphPass()(copy)
         for name, value in copy.graph.initializers.items():
             used = value.uses() or value.is_graph_output()
             if value.const_value is not None and used and value not in optional:

@@ -84,8 +84,7 @@ def _time(
 ) -> list[float]:
     timed = {}
     for at, unit in enumerate(forms):
-        outputs = list(map(name_of, tuning.units[unit.name].outputs))
-        part = tuning.runner.sessions.extract([unit], outputs)
+        part = tuning.runner.sessions.extract(unit.name, [unit])
         model = quantize_model(part, QuantPlan([unit], []), recipe).model
         sum_biases(model, [unit.name] if unit.op == "MatMul" and unit.inputs else [])
         feed = {name: values[name] for name in map(name_of, model.graph.inputs)}
