@@ -7,6 +7,7 @@ from qanalyze.errors import OptionError
 from qanalyze.graph.names import as_list
 from qanalyze.results.split import SplitResult
 from qanalyze.search.codecs.choice import read_specs
+from qanalyze.search.cuts.answers import accuracy_of
 from qanalyze.search.cuts.halves import make_halves
 from qanalyze.search.cuts.latency import Link, quickest
 from qanalyze.search.cuts.search import CutSearch
@@ -47,7 +48,7 @@ def run(context: ModelContext, options: SplitOptions) -> SplitResult:
         outputs=search.outputs,
         macs=search.macs.total() / context.data.samples,
         model_ms=search.model_ms,
-        accuracy=search.plain.accuracy.share,
+        accuracy=accuracy_of(search.answers),
         cuts=rows,
         recommended=quickest(rows),
         device_only_ms=link.slowdown * search.model_ms if link else None,

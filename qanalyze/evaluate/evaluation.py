@@ -48,22 +48,6 @@ class OutputSums(Mergeable):
         return OutputRow(name=name, qsnr_optimized=optimized, **vars(self.plain.figures()))
 
 
-@dataclass
-class Hits(Mergeable):
-    """How many of some answers are right."""
-
-    hits: int = 0
-    count: int = 0
-
-    def add(self, right: Array) -> None:
-        self.hits += int(np.count_nonzero(right))
-        self.count += right.size
-
-    @property
-    def share(self) -> float | None:
-        return self.hits / self.count if self.count else None
-
-
 @dataclass(eq=False)
 class Evaluation(Mergeable):
     """One model against the reference, over any number of batches. Two of them merge."""
@@ -73,9 +57,6 @@ class Evaluation(Mergeable):
     """The outputs that have a QSNR."""
     energies: list[Array] | None = None
     """On request, for each batch: the signal and the noise of each float output."""
-    agreement: Hits = field(default_factory=Hits)
-    accuracy: Hits = field(default_factory=Hits)
-    """Of the top-1 answers: against the reference's, and against the labels."""
     task: MetricAccumulator | None = None
     task_optimized: MetricAccumulator | None = None
     deciding: dict[str, ErrorSums] = field(default_factory=dict)

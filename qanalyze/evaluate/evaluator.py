@@ -10,9 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from qanalyze.context.model import ModelContext
-from qanalyze.data import Dataset, Labels
-from qanalyze.data.labels import IGNORED
-from qanalyze.errors import DataError, QAnalyzeError
+from qanalyze.data import Dataset
+from qanalyze.errors import QAnalyzeError
 from qanalyze.evaluate.answers import ScorePair, add_equal
 from qanalyze.evaluate.evaluation import Evaluation, OutputSums
 from qanalyze.evaluate.sets import in_float_order
@@ -31,7 +30,6 @@ from qanalyze.graph.traverse import name_of
 from qanalyze.graph.types import FLOAT_TYPE_NAMES
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.parts import PartSums
-from qanalyze.metrics.region import Region, whole
 from qanalyze.metrics.sentinels import NO_SENTINELS, Sentinels
 from qanalyze.metrics.sums import ErrorSums
 from qanalyze.progress import track
@@ -48,10 +46,6 @@ class Evaluator:
     """The outputs, or the tensors that `--output` picks."""
     task: Task | None = None
     """Also score this task, whose output need not be among `names`."""
-    answers: bool = False
-    """Also count the top-1 answers that agree."""
-    labels: Labels | None = None
-    """With `answers`: the true class numbers."""
     deciding: Sequence[Deciding] = ()
     """Also compare these as a verdict does."""
     variation: Variation | None = None
@@ -138,8 +132,6 @@ class Evaluator:
                 same = region.select(np.asarray(x == y))
                 sums.equal += int(same.sum())
                 sums.compared += same.size
-        if self.answers:
-            self._add_answers(evaluation, frame, expected, found)
         found = in_float_order(frame, self.ordered, expected, found)
         for tensor in self.deciding:
             if tensor.name in found and tensor.name in evaluation.deciding:
@@ -202,11 +194,6 @@ class Evaluator:
         evaluation: Evaluation = executor.run(track(data, label))[observer]
         return evaluation
 
-    def classes(self, frame: Frame, expected: Outputs) -> int | None:
-        """How many scores each top-1 answer is picked from. None if an output holds the answers."""
-        answering = self._answering(frame, expected)
-        return answering[1].shape[1] if answering and answering[0] in self.floats else None
-
     @cached_property
     def _selected(self) -> Sequence[str]:
         return decision_of(self.context).selected
@@ -218,44 +205,6 @@ class Evaluator:
     def sentinels(self, name: str) -> Sentinels:
         """The values of a reference tensor that are a mask's."""
         return self._masks.get(name, NO_SENTINELS)
-
-    def _answering(self, frame: Frame, expected: Outputs) -> tuple[str, Region] | None:
-        """The output that holds the answers: the first float one, or else the first of integers."""
-        arrays = {n: x for n in self.names if isinstance(x := expected.get(n), np.ndarray)}
-        for name in [name for name in arrays if name in self.floats][:1]:
-            shape = arrays[name].shape
-            region = frame.region(name, shape)
-            region = whole(shape, -1) if region.axis is None and shape else region
-            if region.shape[1] > 1 and 0 not in shape:
-                return name, region
-        integers = (name for name, x in arrays.items() if x.dtype.kind in "iub")
-        return next(((name, frame.region(name, arrays[name].shape)) for name in integers), None)
-
-    def _add_answers(
-        self, evaluation: Evaluation, frame: Frame, expected: Outputs, found: Outputs
-    ) -> None:
-        batch, answers, answering = frame.batch, 0, self._answering(frame, expected)
-        if answering is not None:
-            name, region = answering
-            x, y = expected[name], found[name]
-            comparable = x.shape == y.shape  # answers of another shape are all misses
-            x, y = (side.reshape(region.shape) for side in (x, y if comparable else x))
-            real = region.keep()
-            if name in self.floats:
-                x, y, real = x.argmax(axis=1), y.argmax(axis=1), np.asarray(real.any(axis=1))
-            evaluation.agreement.add((x == y)[real] & comparable)
-            answers = x.size
-        if self.labels is None:
-            return
-        truth = self.labels.values[batch.positions]
-        if truth.size != answers:
-            raise DataError(
-                f"{self.labels.origin} holds {truth.size} labels for a batch on which the model "
-                f"gives {answers or 'no'} answers. Labels need a score for each class: name them "
-                "with --output, or leave --labels out."
-            )
-        truth = truth.reshape(y.shape)
-        evaluation.accuracy.add((y == truth)[real & (truth != IGNORED)] & comparable)
 
 
 class OutputObserver(Observer[Evaluation]):

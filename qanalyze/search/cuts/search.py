@@ -1,9 +1,8 @@
 """Measuring a model's cuts."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -13,7 +12,7 @@ import onnx_ir as ir
 from qanalyze.codecs.wire.table import Spec
 from qanalyze.context.model import ModelContext
 from qanalyze.data.labels import Labels
-from qanalyze.errors import ModelError, listing
+from qanalyze.errors import DataError, ModelError, listing
 from qanalyze.evaluate.evaluation import Evaluation
 from qanalyze.evaluate.evaluator import Evaluator
 from qanalyze.evaluate.tasks.samples import Outputs
@@ -33,7 +32,8 @@ from qanalyze.results.split import THINNED, CutRow
 from qanalyze.rewrite.cut import activations, find_cuts
 from qanalyze.search.codecs.choice import read_specs, warm_up
 from qanalyze.search.cuts import places
-from qanalyze.search.cuts.sums import CutSums
+from qanalyze.search.cuts.answers import TopAnswers, find_answers
+from qanalyze.search.cuts.sums import Compare, CutSums
 from qanalyze.search.cuts.transport import LOSSLESS, Transport
 
 
@@ -68,42 +68,57 @@ class CutSearch:
         self.skipped += [Skipped(name=self._cuts[at].name, reason=THINNED) for at in self._thinned]
         cuts = [self._cuts[step] for step in self._steps]
         codecs = [spec.text for spec in specs]
-        self._evaluator = Evaluator(context, self.outputs, answers=True)
+        self._evaluator = Evaluator(context, self.outputs)
         self.by_cut = [CutSums(at, cut, codecs, self._evaluator) for at, cut in enumerate(cuts)]
         ends = [*(cut.crossing for cut in cuts), list(map(name_of, graph.outputs))]
         self._executor = ResumingExecutor.with_cuts(
             context.flat, context.runtime, ends, self.outputs
         )
         self._seconds = np.zeros(len(ends))
+        self._task: TopAnswers | None = None
         self.labels: Labels | None = None
-        self.plain = self._evaluator.start()
-        """The evaluation of the uncut model."""
+        self.answers: Counter[str] = Counter()
+        """The counts of the uncut model's answers."""
         self.macs: Counter[str] = Counter()
         self.model_ms = 0.0
 
     def measure(self, labels: Labels | None, classes: Sequence[str] | None) -> None:
         """Run all the data."""
+        whole = ResumingExecutor.uncut(self._context.flat, self._context.runtime, optimized=True)
+        plain = self._warm_up(whole)
+        self._task = find_answers(
+            self._evaluator.samples(self.first, plain, plain, ()), self.outputs
+        )
+        if labels is not None:
+            if self._task is None:
+                raise DataError(
+                    f"{labels.origin} holds labels, but the model gives no answers. Labels need a "
+                    "score for each class: name them with --output, or leave --labels out."
+                )
+            self._task = self._task.with_labels(labels, classes)
+            self.labels = self._task.labels
         total = len(self._context.data) * len(self.by_cut)
-        for _ in track(self._visits(labels, classes), "Trying cuts", total):
+        for _ in track(self._visits(whole), "Trying cuts", total):
             pass
 
-    def _visits(self, labels: Labels | None, classes: Sequence[str] | None) -> Iterator[None]:
-        context, clock, evaluator = self._context, self._transport.clock, self._evaluator
-        whole = ResumingExecutor.uncut(context.flat, context.runtime, optimized=True)
-        plain = self._warm_up(whole)
-        if labels is not None:
-            count = evaluator.classes(self.first, plain)
-            self.labels = labels.as_classes(count, classes) if count else labels
-            evaluator = replace(evaluator, labels=self.labels)
+    def _visits(self, whole: ResumingExecutor) -> Iterator[None]:
+        context, clock = self._context, self._transport.clock
         for frame in frames(context.reference, context.data, context.padding):
             start = clock()
             whole.run(frame.batch.feed)
             self.model_ms += 1000 * (clock() - start) / context.data.samples
             self._count(frame)
             plain = self._run_timed(frame.batch.feed)
-            compare = partial(evaluator.compare, frame, plain)
-            self.plain.merge(compare(plain))
+            compare = partial(self._compare, frame, plain)
+            self.answers += compare(plain)[1]
             yield from self._visit_cuts(frame.batch.feed, plain, compare)
+
+    def _compare(
+        self, frame: Frame, plain: Outputs, found: Outputs
+    ) -> tuple[Evaluation, Counter[str]]:
+        evaluator, task = self._evaluator, self._task
+        counts = task.count(evaluator.samples(frame, plain, found, task.tensors)) if task else None
+        return evaluator.compare(frame, plain, found), counts or Counter()
 
     def _run_timed(self, feed: Feed) -> Values:
         values, clock = self._executor.start(feed), self._transport.clock
@@ -113,9 +128,7 @@ class CutSearch:
             self._seconds[stage] += clock() - start
         return values
 
-    def _visit_cuts(
-        self, feed: Feed, plain: Values, compare: Callable[[Outputs], Evaluation]
-    ) -> Iterator[None]:
+    def _visit_cuts(self, feed: Feed, plain: Values, compare: Compare) -> Iterator[None]:
         """Only the values at the cuts in hand are held."""
         executor = self._executor
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,12 @@ from qanalyze.evaluate.tasks.samples import Outputs
 from qanalyze.execute.resuming import ResumingExecutor, Values
 from qanalyze.results.split import Crossing, CutTrial
 from qanalyze.rewrite.cut import Cut
+from qanalyze.search.cuts.answers import accuracy_of
 from qanalyze.search.cuts.transport import TransferCost, Transport, arrays_in
 from qanalyze.units import meets
+
+Compare = Callable[[Outputs], tuple[Evaluation, Counter[str]]]
+"""Gives the evaluation of one batch's outputs, and the counts of its answers."""
 
 
 @dataclass(kw_only=True)
@@ -24,14 +28,15 @@ class CutCodecSums(TransferCost):
 
     codec: str
     evaluation: Evaluation
+    answers: Counter[str] = field(default_factory=Counter)
     refused: str | None = None
 
     def trial(self, raw_bytes: int, samples: int, min_qsnr: float) -> CutTrial:
         """The figures for a mean sample. With no float output, only equal answers are enough."""
         if self.refused:
             return CutTrial(codec=self.codec, problem=self.refused)
-        evaluation = self.evaluation
-        qsnr, agreement = evaluation.qsnr, evaluation.agreement.share
+        evaluation, qsnr, count = self.evaluation, self.evaluation.qsnr, self.answers["positions"]
+        agreement = (count - self.answers["flips"]) / count if count else None
         return CutTrial(
             codec=self.codec,
             bytes=self.bytes / samples,
@@ -39,7 +44,7 @@ class CutCodecSums(TransferCost):
             qsnr=qsnr,
             cos=evaluation.cos,
             agreement=agreement,
-            accuracy=evaluation.accuracy.share,
+            accuracy=accuracy_of(self.answers),
             encode_ms=1000 * self.encode_seconds / samples,
             decode_ms=1000 * self.decode_seconds / samples,
             acceptable=bool(meets(qsnr, min_qsnr)) if evaluation.floats else agreement == 1,
@@ -63,7 +68,7 @@ class CutSums:
         plain: Values,
         executor: ResumingExecutor,
         transport: Transport,
-        compare: Callable[[Outputs], Evaluation],
+        compare: Compare,
     ) -> None:
         """Send one batch's `values` with each codec. `plain` holds the outputs without loss."""
         crossing = {name: values[name] for name in self.cut.crossing}
@@ -80,7 +85,9 @@ class CutSums:
             except DataError as error:
                 sums.refused = str(error)
                 continue
-            sums.evaluation.merge(compare(outputs))
+            evaluation, answers = compare(outputs)
+            sums.evaluation.merge(evaluation)
+            sums.answers += answers
 
     def _note(self, crossing: Mapping[str, Any], exact: Mapping[str, str]) -> None:
         self._exact.update(exact)

@@ -232,7 +232,7 @@ def test_a_failed_save_leaves_the_earlier_pair(residual, tmp_path, monkeypatch):
         ({"device_slowdown": 3}, OptionError, "needs --bandwidth"),
         ({"max_cuts": 0}, OptionError, "--max-cuts"),
         ({"labels": [0, 7]}, DataError, "0 to 4"),
-        ({"labels": [[0, 1, 2], [0, 1, 2]]}, DataError, "3 labels"),
+        ({"labels": [[0, 1, 2], [0, 1, 2]]}, DataError, "holds 3"),
     ],
 )
 def test_refusals(residual, options, error, message):
