@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import qanalyze
+from qanalyze.execute.runtime import Runtime
 from tests import kit
 from tests.kit import node, normal, quick_quantize, quick_stats
 
@@ -120,6 +121,25 @@ def test_a_branch_that_no_sample_reached_has_integer_weights_and_is_named(shared
     assert 35 < kit.output_qsnr(source, result.model, flagged([False] * 3), optimized=True) < 60
     again = quick_quantize(source, recipe=result.recipe).model
     assert again.SerializeToString() == result.model.SerializeToString()
+
+
+def test_no_variant_of_an_if_holds_a_copy_of_its_branches_weights(monkeypatch):
+    def branch(name):
+        nodes = [node("MatMul", f"h {name}_w", f"{name}_y", name)]
+        graph = kit.graph(nodes, {}, {f"{name}_y": [1, 2048]})
+        graph.initializer.append(onnx.numpy_helper.from_array(normal(WIDTH, 2048), f"{name}_w"))
+        return graph
+
+    def opened(self, content, weights, **options):
+        sizes.extend([len(content)] if b"DequantizeLinear" in content else [])
+        return session(self, content, weights, **options)
+
+    sizes, session = [], Runtime.session
+    monkeypatch.setattr(Runtime, "session", opened)
+    choose = node("If", "flag", "y", "if", then_branch=branch("yes"), else_branch=branch("no"))
+    model = kit.model([choose], {"h": ROW, "flag": (bool, [])}, "y", {})
+    qanalyze.sensitivity(model, flagged([True, False] * 3))
+    assert 0 < max(sizes) < WIDTH * 2048
 
 
 def test_plain_leaves_a_loop_in_float():
