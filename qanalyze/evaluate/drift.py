@@ -1,7 +1,5 @@
 """How the error drifts along a stream, in which each model carries its own state."""
 
-from collections.abc import Mapping, Sequence
-
 import numpy as np
 
 from qanalyze.metrics.figures import qsnr_of
@@ -26,11 +24,3 @@ def drift_points(sums: StepSums) -> list[DriftPoint]:
         DriftPoint(step=at * length, qsnr=min(qsnr_of(*pair) for pair in pairs.tolist()))
         for at, pairs in enumerate(totals.swapaxes(0, 1))
     ]
-
-
-def add_steps(total: StepSums, more: Mapping[str, Mapping[str, Sequence[float]]]) -> None:
-    """Add the sums of further steps."""
-    for tensor, by_step in more.items():
-        known = total.setdefault(tensor, {})
-        for step, energies in by_step.items():
-            known[step] = np.add(known.get(step, 0.0), energies).tolist()

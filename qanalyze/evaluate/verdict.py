@@ -14,7 +14,6 @@ from qanalyze.data.split import thinned
 from qanalyze.errors import QAnalyzeError
 from qanalyze.evaluate.answers import add_equal
 from qanalyze.evaluate.device import device_run, vendor_graph
-from qanalyze.evaluate.drift import add_steps
 from qanalyze.evaluate.evaluation import Evaluation
 from qanalyze.evaluate.evaluator import (
     UNCUT_FLOAT_MODEL,
@@ -41,6 +40,7 @@ from qanalyze.graph.deciding import Deciding, Decision
 from qanalyze.graph.operators import is_op, multiplies
 from qanalyze.graph.traverse import all_nodes, name_of, written
 from qanalyze.memory import release_memory
+from qanalyze.metrics.merging import merged
 from qanalyze.metrics.parts import PartSums
 from qanalyze.metrics.sums import ErrorSums
 from qanalyze.progress import track
@@ -169,7 +169,8 @@ class Judge(Observer[VerdictSums]):
             x, y = expected[name], found[name]
             self._evaluator.add_deciding(errors, tensor, frame, x, y)
             if (step := frame.batch.step) is not None:
-                add_steps(sums.steps, {name: {str(step.index): (errors.signal, errors.noise)}})
+                by_step, key = sums.steps.setdefault(name, {}), str(step.index)
+                by_step[key] = merged(by_step.get(key, [0.0, 0.0]), [errors.signal, errors.noise])
             if not is_unseen:
                 continue
             sums.errors[name].merge(errors)

@@ -1,13 +1,14 @@
 """Running sums of what one activation quantizer loses, by clipping and by rounding."""
 
 from dataclasses import dataclass, field
-from typing import Self
+from typing import ClassVar
 
 import numpy as np
 
 from qanalyze.jit import vector_kernel
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.histogram import finite_range
+from qanalyze.metrics.merging import Mergeable
 from qanalyze.metrics.region import Region
 from qanalyze.metrics.sentinels import Sentinels
 from qanalyze.quant.grid import Grid
@@ -75,14 +76,23 @@ def _float_losses(
     return values.size, signal, noise, clipped, clip_noise, flushed, nonzero, 0
 
 
+def _widest(old: Array | None, new: Array | None) -> Array | None:
+    if old is None or new is None:
+        return new if old is None else old
+    if old.shape != new.shape:
+        old, new = (np.array([[ends[0].min()], [ends[1].max()]]) for ends in (old, new))
+    return np.stack([np.minimum(old[0], new[0]), np.maximum(old[1], new[1])])
+
+
 @dataclass(eq=False)
-class Losses:
+class Losses(Mergeable):
     """Padding, NaN and infinities stay out. In a float format, clipped means overflowed."""
 
     sums: Array = field(default_factory=lambda: np.zeros(CROWDED + 1))
     extremes: Array | None = None
     """[2, channels]: each channel's least and greatest value. One column if channels vary."""
     sentinels: bool = False
+    merge_rules: ClassVar = {"extremes": _widest}
 
     def __post_init__(self) -> None:
         shaped = self.extremes is None or (self.extremes.ndim == 2 and len(self.extremes) == 2)
@@ -101,7 +111,7 @@ class Losses:
             values = values[~sentinels.held(values)]
         elif sentinels and grid.format.needs_range and not grid.bounds[0] > sentinels.floor:
             self.sentinels = True
-        self._widen(region.channel_range(array))
+        self.extremes = _widest(self.extremes, region.channel_range(array))
         with np.errstate(over="ignore"):
             flat = np.ascontiguousarray(finite_range(values)[0], np.float32).view()
         flat.flags.writeable = False
@@ -112,16 +122,3 @@ class Losses:
         else:
             spacing = float(kind.dtype.eps), float(kind.dtype.tiny)
             self.sums += _float_losses(flat, scale, *spacing, kind.largest, kind.scaled)
-
-    def merge(self, other: Self) -> None:
-        """Add the sums of other batches."""
-        self.sums += other.sums
-        self.sentinels |= other.sentinels
-        if other.extremes is not None:
-            self._widen(other.extremes)
-
-    def _widen(self, new: Array) -> None:
-        old = new if self.extremes is None else self.extremes
-        if old.shape != new.shape:
-            old, new = (np.array([[ends[0].min()], [ends[1].max()]]) for ends in (old, new))
-        self.extremes = np.stack([np.minimum(old[0], new[0]), np.maximum(old[1], new[1])])
