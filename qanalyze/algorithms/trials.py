@@ -5,7 +5,6 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
 from typing import TypeVar
 
 import numpy as np
@@ -143,7 +142,7 @@ class RecipeTrials:
     ) -> dict[K, float]:
         """The output noise with just one unit quantized, for each trial. It is remembered."""
         variants = {key: self.runner.variant([unit], how) for key, (unit, how) in trials.items()}
-        sessions = {key: tuple(chain(*variant.values())) for key, variant in variants.items()}
+        sessions = {key: tuple(variant.values()) for key, variant in variants.items()}
         new = {sessions[key]: variants[key] for key in trials if sessions[key] not in self._alone}
         self._alone |= self.screen(new, label)
         return {key: self._alone[sessions[key]] for key in trials}

@@ -6,7 +6,6 @@
    That tells how much of such noise gets through, and so scales the figures of its members.
 """
 
-from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -15,7 +14,7 @@ import numpy as np
 from qanalyze.evaluate.evaluation import RUINED
 from qanalyze.evaluate.references import ReferenceBatch, ReferenceOutputs
 from qanalyze.evaluate.variants import Variant, VariantRunner
-from qanalyze.execute.resuming import Values
+from qanalyze.execute.resuming import NodeSession, Values
 from qanalyze.metrics.sentinels import Sentinels
 from qanalyze.metrics.sums import ErrorSums
 from qanalyze.parallel import in_parallel
@@ -39,29 +38,28 @@ def estimate_noises(
         ordered[at * len(ordered) // count : (at + 1) * len(ordered) // count]
         for at in range(count)
     ]
-    stretches = [part for stretch in stretches for part in _disjoint(stretch, variants)]
-    together: list[Variant] = [
-        dict(ChainMap(*(dict(variants[k]) for k in keys))) for keys in stretches
-    ]
+    groups = [group for stretch in stretches for group in _disjoint(stretch, variants)]
+    together = [variant for _, variant in groups]
     found = dict.fromkeys(variants, 0.0)
-    for keys, evaluation in zip(
-        stretches, runner.measure({}, together, references, "Screening"), strict=True
-    ):
+    evaluations = runner.measure({}, together, references, "Screening")
+    for (keys, _), evaluation in zip(groups, evaluations, strict=True):
         total = sum(near[key] for key in keys)
         found |= {k: evaluation.noise * (near[k] / total if total else 1 / len(keys)) for k in keys}
     return found
 
 
-def _disjoint(keys: Sequence[K], variants: Mapping[K, Variant]) -> list[list[K]]:
-    """Variants that replace the same stage cannot run together."""
-    parts: list[tuple[list[K], set[str]]] = []
+def _disjoint(
+    keys: Sequence[K], variants: Mapping[K, Variant]
+) -> list[tuple[list[K], dict[str, NodeSession]]]:
+    """Groups, each with its variants as one. Those that replace one stage cannot run together."""
+    parts: list[tuple[list[K], dict[str, NodeSession]]] = []
     for key in keys:
-        free = next((part for part in parts if part[1].isdisjoint(variants[key])), None)
+        free = next((part for part in parts if part[1].keys().isdisjoint(variants[key])), None)
         if free is None:
-            parts.append(free := ([], set()))
+            parts.append(free := ([], {}))
         free[0].append(key)
         free[1].update(variants[key])
-    return [members for members, _ in parts]
+    return parts
 
 
 def _near_noises(

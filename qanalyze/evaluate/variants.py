@@ -25,7 +25,7 @@ from qanalyze.quant.simulate import Simulator
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.rewrite.fusion import foldable_norm
 
-Variant = Mapping[str, Sequence[NodeSession]]
+Variant = Mapping[str, NodeSession]
 """By node name, what runs in that node's stage. Every other stage runs in float."""
 
 _MOST_NODES = 128
@@ -87,7 +87,7 @@ class VariantRunner:
         for unit in (unit for unit in units if self.reaches(unit.name)):
             staged[self._owner.get(unit.name, unit.name)].append(unit)
         made = in_parallel(
-            lambda name, _: (self.sessions.of_units(name, staged[name], recipe),),
+            lambda name, _: self.sessions.of_units(name, staged[name], recipe),
             staged,
             self._workers if len(staged) > 1 else 1,
         )
@@ -147,10 +147,8 @@ class VariantRunner:
 
     def stages(self, variant: Variant) -> Stages:
         """What runs in every stage."""
-        stages: list[Sequence[NodeSession]] = list(self.executor.stages)
-        for name, sessions in variant.items():
-            stages[self._stage_of[name]] = tuple(sessions)
-        return stages
+        changed = {self._stage_of[name]: session for name, session in variant.items()}
+        return [changed.get(at, session) for at, session in enumerate(self.executor.stages)]
 
 
 def require_kept(simulator: Simulator, plan: QuantPlan, names: Sequence[str]) -> None:

@@ -77,8 +77,8 @@ class NodeSession:
         return self._segment.run(ChainMap(*cast(Any, (self._weights, values))))
 
 
-Stages = Sequence[Sequence[NodeSession]]
-"""For each stage, the sessions that run in it."""
+Stages = Sequence[NodeSession | None]
+"""For each stage, the session that runs in it, if it has any nodes."""
 
 
 class ResumingExecutor:
@@ -91,7 +91,7 @@ class ResumingExecutor:
         constants: Mapping[str, Any],
         drops: Sequence[Collection[str]],
     ) -> None:
-        self.stages = [() if segment is None else (NodeSession(segment),) for segment in segments]
+        self.stages = [None if segment is None else NodeSession(segment) for segment in segments]
         self.workers = runtime.workers
         self._constants, self._drops = constants, drops
 
@@ -142,7 +142,7 @@ class ResumingExecutor:
         """The values after the stages from `start` up to `stop`. `values` stays as it is."""
         values, stages = dict(values), stages or self.stages
         for stage in range(start, len(stages) if stop is None else stop):
-            for session in stages[stage]:
+            if (session := stages[stage]) is not None:
                 values.update(session.run(values))
             for name in self._drops[stage]:
                 values.pop(name, None)
