@@ -56,9 +56,12 @@ class Segment:
     ) -> None:
         self.nodes, self._defaults = nodes, defaults or {}
         # Unless it has packed its weights ahead, MatMulNBits is slow and computes other values.
-        prepack = prepack or any(node.op_type == "MatMulNBits" for node in all_nodes(nodes))
+        packing = [node for node in all_nodes(nodes) if node.op_type == "MatMulNBits"]
+        packed = {name_of(value) for node in packing for value in node.inputs}
         # Opening a session copies its initializers for a moment, and inputs it never copies.
-        self._weights = {} if prepack or optimized else _as_inputs(proto.graph, weights)
+        unpacked = {name: value for name, value in weights.items() if name not in packed}
+        self._weights = {} if prepack or optimized else _as_inputs(proto.graph, unpacked)
+        prepack = prepack or bool(packing)
         self._bytes = sum(x.tensor_size_in_bytes() for x in weights.values()) if runtime.lean else 0
         weights = {name: value for name, value in weights.items() if name not in self._weights}
         content = proto.SerializeToString()
