@@ -6,8 +6,8 @@ Pass steps to any function that quantizes, as in `qanalyze.quantize(model, data,
 from qanalyze.algorithms.bias_correction import BiasCorrection
 from qanalyze.algorithms.clipping import Clipping
 from qanalyze.algorithms.fallback import Fallback, FreeFallback, FullFallback
+from qanalyze.algorithms.float_inputs import FloatInputs
 from qanalyze.algorithms.layers import Layer
-from qanalyze.algorithms.native import FloatInputs
 from qanalyze.algorithms.rescaling import Equalization, SmoothQuant
 from qanalyze.algorithms.rounding import GPTQ, Effort
 from qanalyze.algorithms.state import ModelState

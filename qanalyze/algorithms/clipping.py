@@ -35,7 +35,7 @@ class Clipping(Step):
     """The share of a tensor's squared error that a new range must remove."""
     max_extra_work: float = 3e10
     """A tensor that an earlier step has rescaled needs another pass for its histogram. It is left
-    alone if that would take more multiply-accumulates than this."""
+    alone if that would take more multiply-accumulates than this, unless it has under 8 bits."""
     outliers: bool = False
     """Instead, cut off rare values that lie far outside all the others. That raises the tensor's
     own error, and helps only if the model ignores them, as after a Tanh."""

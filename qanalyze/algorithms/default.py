@@ -5,7 +5,7 @@ import math
 from qanalyze.algorithms.bias_correction import BiasCorrection
 from qanalyze.algorithms.clipping import Clipping
 from qanalyze.algorithms.fallback import BROKEN_DB, Fallback, FreeFallback, FullFallback
-from qanalyze.algorithms.native import FloatInputs
+from qanalyze.algorithms.float_inputs import FloatInputs
 from qanalyze.algorithms.rescaling import Equalization, SmoothQuant
 from qanalyze.algorithms.rounding import GPTQ
 from qanalyze.algorithms.step import Step
@@ -33,7 +33,7 @@ _ASKED_GAIN = 0.05
 """A repair that the user names is kept for any gain, in dB, that is more than rounding."""
 REPAIRS: dict[str, tuple[Step, ...]] = {
     Equalization.name: (Equalization(min_gain=_ASKED_GAIN, weight_noise=1),),
-    SmoothQuant.name: (SmoothQuant(min_gain=_ASKED_GAIN, weight_noise=1, quiet=60),),
+    SmoothQuant.name: (SmoothQuant(min_gain=_ASKED_GAIN, weight_noise=1, enough=60),),
     Clipping.name: (
         Clipping(min_gain=_ASKED_GAIN, max_extra_work=math.inf),
         Clipping(min_gain=_ASKED_GAIN, max_extra_work=math.inf, outliers=True),

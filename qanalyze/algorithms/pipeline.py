@@ -10,6 +10,7 @@ Nothing depends on a clock, unless there is a deadline.
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from threadpoolctl import threadpool_limits
 
@@ -18,10 +19,13 @@ from qanalyze.algorithms.step import LayerStep, Proposal, Step
 from qanalyze.algorithms.sweep import Samples
 from qanalyze.algorithms.trials import Deadline, OutOfTimeError
 from qanalyze.calibration.ranges import Runs, TensorRange
+from qanalyze.context.cache import snapshot
 from qanalyze.data import Dataset
 from qanalyze.errors import OptionError
 from qanalyze.evaluate.evaluation import gain
 from qanalyze.evaluate.objectives import Objective
+from qanalyze.graph.names import select
+from qanalyze.graph.traverse import all_nodes, name_of
 from qanalyze.memory import release_memory
 from qanalyze.progress import remarking
 from qanalyze.quant.plan import NodeQuantConfig
@@ -65,13 +69,13 @@ class Pipeline:
 
     def run(self, steps: Sequence[Step]) -> None:
         """Take the steps in order."""
-        # With one thread for each product, the integers do not depend on the number of cores.
+        # With one thread in each matrix multiplication, the cores do not change the integers.
         with threadpool_limits(1):
             if self._state is None and steps:
                 steps = self._calibrate(steps)
             for step in steps:
                 assert self._state is not None
-                with remarking(lambda: f" ({self.rows[-1].output_qsnr or 0:.1f} dB so far)"):
+                with remarking(partial(_so_far, self._state)):
                     self._take(step, self._state)
 
     def run_until_stopped(self, steps: Sequence[Step]) -> None:
@@ -130,9 +134,7 @@ class Pipeline:
 
     def _take(self, step: Step, state: ModelState) -> None:
         self._deadline.check()
-        proposal = step.propose(state)
-        if proposal is not None and not isinstance(proposal, Proposal):
-            raise OptionError(f"the step {step.name!r} must give a Proposal or None.")
+        proposal = _proposal_of(step, state)
         if proposal is None or not proposal.changed:
             self.rows.append(_row(state, state, step, 0, kept=False))
             return
@@ -140,9 +142,8 @@ class Pipeline:
         if self._refining and (moved := in_new_formats(state.plan.units, tried.plan.units)):
             tried = tried.following(self.refitted(tried.recipe, moved))
         self._deadline.check()
-        is_forced = step.min_gain == -math.inf
-        allowed = state.evaluation.noise / 10 ** (step.min_gain / 10) if not is_forced else math.inf
-        kept = tried.evaluation.noise < allowed
+        before, after = state.evaluation.noise, tried.evaluation.noise
+        kept = step.min_gain == -math.inf or _decibels(before, after) > step.min_gain
         self.rows.append(_row(tried, state, step, len(proposal.changed), kept=kept))
         if kept:
             self._keep(step, proposal, tried)
@@ -167,6 +168,33 @@ class Pipeline:
             self._refining.append(step)
 
 
+def _proposal_of(step: Step, state: ModelState) -> Proposal | None:
+    """A user's step gets a copy of the recipe, which it may change, and its answer is checked."""
+    if type(step).__module__.startswith("qanalyze."):
+        return step.propose(state)
+    proposal = step.propose(replace(state, recipe=snapshot(state.recipe)))
+    if proposal is None:
+        return None
+    if not isinstance(getattr(proposal, "recipe", None), Recipe) or isinstance(
+        proposal.changed, str
+    ):
+        raise OptionError(
+            f"the step {step.name!r} must give None, or a Proposal of a recipe and a list of names."
+        )
+    nodes = list(map(name_of, all_nodes(state.simulator.model.graph)))
+    select(proposal.recipe.node_overrides, nodes, f"an override of the step {step.name!r}")
+    return proposal
+
+
+def _so_far(state: ModelState) -> str:
+    return f" ({state.evaluation.worst or 0:.1f} dB so far)"
+
+
+def _decibels(before: float, after: float) -> float:
+    """The gain from one noise to another."""
+    return 10 * math.log10(max(before, 1e-30) / max(after, 1e-30))
+
+
 def in_new_formats(
     before: Iterable[NodeQuantConfig], after: Iterable[NodeQuantConfig]
 ) -> list[NodeQuantConfig]:
@@ -178,13 +206,14 @@ def in_new_formats(
 def _row(
     state: ModelState, before: ModelState | None, step: Step | None, changes: int, *, kept: bool
 ) -> StepRow:
+    """The figures of `state`, which `step` has made of `before`. The start has neither."""
     evaluation, costs = state.evaluation, state.costs
     return StepRow(
         name="start" if step is None else step.name,
         action="start" if step is None else step.action,
         changes=changes,
         kept=kept,
-        output_qsnr=evaluation.worst if evaluation.qsnr is None else evaluation.qsnr,
+        output_qsnr=evaluation.worst,
         gain=gain(before.evaluation.worst, evaluation.worst) if before and changes else None,
         cost=costs.share(costs.cost(state.plan)),
     )

@@ -66,7 +66,7 @@ class _Rescaling(Step):
     """The dB that free scales must gain at their layer."""
     min_layer_gain_with_mul: float = 1.0
     """The same for scales that cost a Mul."""
-    quiet: float = 40.0
+    enough: float = 40.0
     """A layer that has more dB than this is not worth a Mul."""
     weight_noise: float = 0.5
     """The share of the weights' noise that later steps will leave. It is 1 without GPTQ."""
@@ -136,7 +136,7 @@ class _Rescaling(Step):
             return None
         noise = _NoiseModel(site, extremes, rows, self.weight_noise)
         before = noise(np.ones(rows.shape[1]))
-        if not site.path and before <= 10 ** (-self.quiet / 10):
+        if not site.path and before <= 10 ** (-self.enough / 10):
             return None
         activations = _floored(extremes.max(axis=0), _ACTIVATION_FLOOR)
         weights = _floored(noise.input_peaks)
@@ -175,6 +175,9 @@ class Equalization(_Rescaling):
 
     name: ClassVar[str] = "equalization"
     action: ClassVar[Literal["smooth", "equalize"]] = "equalize"
+
+    min_gain: float = 0.3
+    """It adds no node, so it needs less gain than SmoothQuant."""
 
 
 def _channel_sample(state: ModelState, layer: Layer, tensor: str) -> ChannelSample:

@@ -34,8 +34,9 @@ class Effort:
     """How much work a weight's rounding gets."""
 
     rows_per_input: int
+    """The input vectors that go into the Hessian, for each of the layer's inputs."""
     most_rows: int
-    """The Hessian gets so many vectors for each of its inputs, up to the second number."""
+    """The limit on their total."""
     widest_hessian: int
     """A Hessian with more inputs keeps only blocks of at most this size along its diagonal."""
     shrinks: tuple[float, ...]
@@ -73,7 +74,7 @@ class GPTQ(LayerStep):
         # One scale for a whole tensor is coarse for most of its channels.
         effort = self.coarse if use.axis is None and use.order is None else self._effort(layer)
         shrinks = (1, 0.5) if use.format.pow2 else effort.shrinks
-        grid = _with_best_scales(layer, plain, hessian.power, shrinks) if shrinks[1:] else plain
+        grid = _with_best_scales(layer, plain, hessian.power, shrinks) if shrinks != (1,) else plain
         codes = _gptq(layer, grid, hessian)
         nearest, rounded = (
             np.square(hessian.examples @ layer.matrices(weight.reshape(use.shape) - decoded)).sum()
@@ -103,9 +104,7 @@ def _with_best_scales(layer: Layer, grid: Grid, power: Array, shrinks: tuple[flo
     """Each scale shrunk by the factor that leaves the least error, with the nearest integers."""
     format, values = grid.format, np.ascontiguousarray(layer.matrices(layer.weight))
     groups, inputs, _ = values.shape
-    # Blocks are searched by their plain error, as GPTQ then moves errors between them.
-    weights = np.ones_like(power) if format.block_size or grid.axis is None else power
-    powers = weights.reshape(groups, inputs).astype(np.float32)
+    powers = power.reshape(groups, inputs).astype(np.float32)
     numbers = format.block_size or inputs, *format.limits
     zero_point = _by_block(layer, grid.zero_point)
     scales = [stored_scale(format, grid.scale * np.float32(factor)) for factor in shrinks]

@@ -18,6 +18,7 @@ from qanalyze.calibration.collector import HessianCollector
 from qanalyze.calibration.hessians import InputHessian, InputRequest, WeightInput
 from qanalyze.data import Dataset
 from qanalyze.data.split import at_most
+from qanalyze.errors import OptionError
 from qanalyze.evaluate.cost import costs_of
 from qanalyze.evaluate.variants import VariantRunner
 from qanalyze.execute.frame import Frame
@@ -60,7 +61,7 @@ class InputNeeds:
     """What a step must know of one layer's input, besides a few hundred example vectors."""
 
     hessian_rows: int = 0
-    """The number of vectors that go into its Hessian."""
+    """The vectors that go into its Hessian. One that an earlier step has left may have more."""
     widest_hessian: int = 1536
     """A Hessian with more inputs keeps only blocks of at most this size along its diagonal."""
     quantized: bool = False
@@ -118,7 +119,7 @@ class Sweep:
 
         def work(layer: Layer, worker: int) -> tuple[Layer, list[LayerResult]]:
             self._samples.deadline.check()
-            return layer, list(refine(layer, LayerInputs(collector[requests[layer]]), recipe))
+            return layer, _checked(refine(layer, LayerInputs(collector[requests[layer]]), recipe))
 
         for ready in collector.gather(requests.values()):
             group = [layer for layer in layers if requests[layer] in ready]
@@ -138,13 +139,13 @@ class Sweep:
                 values = activations.input_of(layer, recipe, collector.frames)
                 quantized = collector.of_values(requests[layer], values) if values else None
                 inputs = LayerInputs(exact.pop(requests[layer]), quantized)
-                results = list(refine(layer, inputs, recipe))
+                results = _checked(refine(layer, inputs, recipe))
                 recipe = _with_results(recipe, layer, results)
                 yield layer, results
 
     def _collector_for(self, layers: Mapping[Layer, InputNeeds]) -> HessianCollector:
-        """The first step's needs decide how many samples are swept."""
-        if self._collector is None:
+        """The one that holds all that is needed, or else a new one with enough samples."""
+        if not (self._collector and all(map(self._collector.holds, _requests(layers).values()))):
             simulator, samples = self._simulator, self._samples
             train, validation = samples.train, samples.validation
             if simulator.context.language and not simulator.placement.holder:
@@ -224,6 +225,15 @@ def _result_key(layer: Layer, refine: Refine, recipe: Recipe) -> Any:
     config, quantizer = layer.config, layer.config.inputs.get(0)
     scales, grid = config.scales_in(recipe), quantizer and activation_grid(quantizer, recipe).key
     return refine, layer.name, config.formats, config.paired, grid, scales and scales.rounding
+
+
+def _checked(results: Iterable[LayerResult]) -> list[LayerResult]:
+    listed = list(results) if isinstance(results, Iterable) else [results]
+    if not all(isinstance(result, LayerResult) for result in listed):
+        raise OptionError(
+            "the refine method of a step must yield its results, such as layer.correction(shift)."
+        )
+    return listed
 
 
 def _with_results(recipe: Recipe, layer: Layer, results: Iterable[LayerResult]) -> Recipe:

@@ -33,7 +33,7 @@ _SCREENED_BATCHES = 2
 
 
 def head_nodes(model: ir.Model, logits: str) -> list[str]:
-    """The last products ahead of the logits, and the nodes that share their weights."""
+    """The last layers before the logits, and the nodes that share their weights."""
     pending = [value for value in model.graph.outputs if value.name == logits]
     seen: set[ir.Node] = set()
     while pending:

@@ -37,6 +37,7 @@ class HessianCollector:
 
     def __post_init__(self) -> None:
         self._held: dict[Any, InputHessian] = {}
+        self._requests: dict[Any, InputRequest] = {}
         self._frames: list[Sequence[Frame]] = []
 
     def __getitem__(self, request: InputRequest) -> InputHessian:
@@ -51,11 +52,11 @@ class HessianCollector:
         `with_frames` is for a caller that runs another model on the `frames` of the same batches.
         """
         listed = list(requests)
-        if not with_frames and all(map(self._is_held, listed)):
+        if not with_frames and all(map(self.holds, listed)):
             yield listed
             return
-        distinct = {request.key: request for request in sorted(listed, key=lambda r: r.rows)}
-        ordered = [distinct[key] for key in dict.fromkeys(request.key for request in listed)]
+        self._requests = {request.key: request for request in sorted(listed, key=lambda r: r.rows)}
+        ordered = [self._requests[key] for key in dict.fromkeys(request.key for request in listed)]
         sizes = [
             request.hessian_bytes + request.example_bytes(sum(self.examples)) for request in ordered
         ]
@@ -97,8 +98,13 @@ class HessianCollector:
                 self._observer(sums, request.uses[0], part).add(None, [next(each)], frame)
         return sums.finish()
 
-    def _is_held(self, request: InputRequest) -> bool:
-        return request.key in self._held and bool(self[request].rows or not request.rows)
+    def holds(self, request: InputRequest) -> bool:
+        """Whether an earlier request has left all that this one asks for."""
+        if request.key not in self._held or not request.rows:
+            return request.key in self._held
+        earlier = self._requests[request.key]
+        is_enough = earlier.rows >= request.rows and earlier.widest >= request.widest
+        return is_enough and self[request].rows > 0
 
     def _run(
         self, groups: Sequence[Sequence[HessianSums]], part: int, *, wait: bool

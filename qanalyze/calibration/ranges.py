@@ -90,10 +90,11 @@ class Channels:
 
 @dataclass(frozen=True)
 class ChannelSample(Statistic[Channels]):
-    """A tensor's `Channels`. So many `batches` give a few hundred vectors together."""
+    """A tensor's `Channels`, with a few hundred vectors in all."""
 
     axis: int
     batches: int
+    """The number of batches that those vectors are spread over."""
 
     def start(self) -> Channels:
         return Channels()

@@ -1,5 +1,6 @@
 """Each step of the default earns its place, and a user can add one."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -139,7 +140,7 @@ def test_the_default_is_worse_on_unseen_data_without_any_one_step(name):
     assert [row.name for row in made.steps if row.kept and row.name == name] == [name]
     # The fallbacks stand in for each other, so a gain is measured without them all.
     kinds = {name, *(("fallback", "full-fallback") if name == "free-fallback" else ())}
-    never = [replace(step, min_gain=1000) for step in DEFAULT_STEPS if step.name in kinds]
+    never = [replace(step, min_gain=math.inf) for step in DEFAULT_STEPS if step.name in kinds]
     without = quick_quantize(model, calib=data(1), steps=never, **options)
     assert unseen_qsnr(model, made, data) > unseen_qsnr(model, without, data) + 1
 
@@ -212,6 +213,34 @@ def test_a_users_step_is_kept_only_if_it_helps_and_is_listed():
     ]
     assert unseen_qsnr(model, results[0], data) > 25
     assert results[1].model == plain_quantize(model, data(1)).model
+
+
+def test_a_step_that_is_undone_leaves_no_trace_even_if_it_changed_the_recipe_in_place():
+    class Careless(steps.Step):
+        def propose(self, state):
+            state.recipe.ranges["x"] = steps.Range(-0.01, 0.01)
+            return steps.Proposal(state.recipe, ["x"])
+
+    made = plain_quantize(product(), rows(1), steps=[Careless()])
+    assert made.model == plain_quantize(product(), rows(1)).model
+
+
+def test_an_override_for_an_unknown_node_names_the_step():
+    with pytest.raises(qanalyze.QAnalyzeError, match="float-nodes"):
+        plain_quantize(product(), rows(1), steps=[FloatNodes(nodes=("n_z",))])
+
+
+def test_block_scales_spend_their_steps_on_the_inputs_that_are_large():
+    gains = np.geomspace(1, 100, WIDTH, dtype=np.float32)[np.argsort(normal(WIDTH))]
+    model = dense([node("MatMul", "x w", "y")], w=normal(WIDTH, WIDTH) / gains[:, None] ** 0.5)
+    made, nearest = (
+        quick_quantize(model, rows(1) * gains, scheme="w4", weight_bits=4, rounding=rounding)
+        for rounding in (None, "nearest")
+    )
+    better, worse = (
+        unseen_qsnr(model, r, lambda seed: rows(seed) * gains) for r in (made, nearest)
+    )
+    assert better > worse + 2
 
 
 @pytest.mark.parametrize(

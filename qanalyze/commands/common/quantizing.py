@@ -91,7 +91,9 @@ def _improved(
             )
         return Repaired(pipeline.recipe, notes, pipeline.rows)
 
+    if context.given.get("steps"):  # nothing tells whether a user's step is still the same
+        return make()
     judged = [context.given.get(key) for key in ("output", "task", "decode") if repairs]
-    key = snapshot(start), [(type(step), repr(vars(step))) for step in steps], bool(repairs), judged
+    key = snapshot(start), steps, bool(repairs), judged
     source = context.reference, context.fit, context.padding
     return context.cache.recent("steps", source, key, make)

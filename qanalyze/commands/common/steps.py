@@ -1,5 +1,6 @@
 """From the user's options to the list of steps that improve a recipe."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -41,11 +42,14 @@ def choose_steps(
         steps.insert(next(later, len(steps)), FORCED_GPTQ)
     usual = list(steps)
     for step in added:
-        same = (old for old in usual if type(old) is type(step) and any(old is s for s in steps))
+        same = (
+            old for old in usual if isinstance(step, type(old)) and any(old is s for s in steps)
+        )
         if (replaced := next(same, None)) is None:
             steps.append(step)
         else:
             steps = [step if old is replaced else old for old in steps]
+    steps = [step for step in steps if step.min_gain < math.inf]
     # Without a float tensor to judge by, a step that the user has asked for says so when it runs.
     return steps if repairs or added or (steps and decision_of(context).tensors) else []
 

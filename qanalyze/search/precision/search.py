@@ -203,7 +203,7 @@ class TuningSearch:
         tuning, made = self._tuning, self._tuning.made
         made.run([repair])
         if not (made.rows and made.rows[-1].kept):
-            self.steps += made.rows[-1:]
+            self.steps += [replace(row, output_qsnr=None) for row in made.rows[-1:]]
             return False
         recipe = replace(
             made.recipe, seen=tuning.context.holdout.seen(made.recipe.seen, tuning.data)
