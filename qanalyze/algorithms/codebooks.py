@@ -1,8 +1,8 @@
 """Hessian-weighted codebooks: coding a weight so that its layer's output changes least.
 
-1. Divide by a scale for each input or output channel, and group the channels by their spread.
-2. Fit each group's levels by k-means, weighting each value by the importance that the Hessian
-   gives its input channel, as in SqueezeLLM (Kim et al., 2024). Or use equal steps.
+1. Divide by a scale for each input or output channel.
+2. Fit the levels by k-means, weighting each value by the importance that the Hessian gives its
+   input channel, as in SqueezeLLM (Kim et al., 2024). Or use equal steps.
 3. Round to the levels with GPTQ's error feedback. Along a trellis (`viterbi.py`), the same bits
    choose among twice the levels, which leaves up to 2 dB less error.
 4. Store the values whose error would cost more than their bytes in a sparse list of outliers.
@@ -21,7 +21,7 @@ from qanalyze.algorithms.viterbi import trellis_error
 from qanalyze.calibration.hessians import InputHessian
 from qanalyze.codecs.coded import Codebook, Coded, index_bits, suits_half
 from qanalyze.codecs.entropy import symbol_bits
-from qanalyze.codecs.kmeans import Bins, KMeans, nearest_level
+from qanalyze.codecs.kmeans import Bins, KMeans
 from qanalyze.codecs.trellis import SUBSETS, halved
 from qanalyze.graph.weight_layout import WeightLayout
 from qanalyze.metrics.figures import Array
@@ -51,8 +51,6 @@ class CodebookConfig:
     """The tails that the codebook leaves to a sparse list."""
     in_scales: bool = False
     out_scales: bool = False
-    groups: int = 1
-    """Codebooks for the slices along axis 0, grouped by their spread."""
     uniform: bool = False
     """Equal steps, finer for important inputs, which suit an entropy coder."""
     trellis: bool = False
@@ -72,7 +70,7 @@ class CodingEstimate:
     index_bits: float
     """The entropy of an index, for a uniform config."""
     other_bytes: float
-    """Tables, scales, groups and outliers."""
+    """The table, the scales and the outliers."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +99,6 @@ class CodebookEncoder:
         self._values = values = layer.view.matrices(layer.values)
         self._in_scale, self._out_scale = self._scales()
         scaled = values / self._in_scale[:, None] / self._out_scale[:, None]
-        self._in_table, self._out_table = self._tables(scaled)
         peaks = np.maximum(scaled.max(axis=(0, 1)), -scaled.min(axis=(0, 1)))
         self._sample, self._multiplicity = _sample_outputs(peaks, values.size)
         self._scaled_sample = self._ordered(scaled[:, :, self._sample])
@@ -115,8 +112,7 @@ class CodebookEncoder:
         outliers = done.outliers.sum(axis=(0, 1)) @ self._multiplicity
         other = 4 * float(outliers) + sum(scale.nbytes for scale in self._stored_scales)
         if not self.config.uniform:
-            other += table.nbytes + (self._layer.view.shape[0] if len(table.stored) > 1 else 0)
-            return CodingEstimate(float(error.sum()), math.log2(levels), other)
+            return CodingEstimate(float(error.sum()), math.log2(levels), other + table.nbytes)
         usual = done.indices[:, :, self._multiplicity == self._multiplicity.max()]
         rows, count = usual.reshape(-1, usual.shape[2]), table.stored.shape[1]
         if self.config.has_trellis(levels):
@@ -146,14 +142,12 @@ class CodebookEncoder:
                 high = 255 - low
             indices -= np.uint8(low)
             table = Codebook(table.stored[:, : high - low + 1], table.offset + low, table.scale)
-        tables = self._out_table if view.outputs_first else self._in_table
         return Coded(
             view.shape,
             dtype,
             index_bits(table.stored.shape[1], trellis),
             table,
             indices,
-            groups=tables.reshape(-1).astype(np.uint8) if len(table.stored) > 1 else None,
             scales=self._stored_scales,
             outlier_positions=positions if positions.size else None,
             outlier_values=apart if positions.size else None,
@@ -162,14 +156,12 @@ class CodebookEncoder:
         )
 
     def _round(self, levels: float, outputs: Array | slice) -> tuple[Codebook, Rounded]:
-        table, limit = self._steps(levels) if self.config.uniform else self._codebooks(int(levels))
+        table, limit = self._steps(levels) if self.config.uniform else self._codebook(int(levels))
         order, out_scale = self._feedback.order, np.ascontiguousarray(self._out_scale[:, outputs])
         grid = CodebookGrid(
-            table.levels,
+            table.levels[0],
             np.ascontiguousarray(self._in_scale[order]),
             out_scale,
-            np.ascontiguousarray(self._in_table[order]),
-            np.ascontiguousarray(self._out_table[:, outputs]),
             np.ascontiguousarray(np.broadcast_to(limit, order.shape), np.float32),
             self._layer.keeps_zeros,
             self.config.has_trellis(levels),
@@ -188,35 +180,28 @@ class CodebookEncoder:
         stored = np.arange(2 * _UNIFORM_REACH + 1, dtype=np.uint8)[None]
         return Codebook(stored, -_UNIFORM_REACH, step), np.array(step)
 
-    def _codebooks(self, levels: int) -> tuple[Codebook, Array]:
+    def _codebook(self, levels: int) -> tuple[Codebook, Array]:
         trellis = self.config.has_trellis(levels)
         count = 2 * levels if trellis else levels
-        rows = np.stack([np.sort(np.resize(fit.centroids(count), count)) for fit in self._fits])
+        centroids = np.sort(np.resize(self._kmeans.centroids(count), count))
         if self._layer.keeps_zeros:
-            rows[np.arange(len(rows)), np.abs(rows).argmin(axis=1)] = 0
-        table = Codebook.of(rows, self._layer.table_bits)
-        noise = sum(fit.bins.error(row) for fit, row in zip(self._fits, table.levels, strict=True))
+            centroids[np.abs(centroids).argmin()] = 0
+        table = Codebook.of(centroids, self._layer.table_bits)
+        noise = self._kmeans.bins.error(table.levels[0])
         if trellis:
-            rows = np.stack([_shrunk(row, f.bins) for f, row in zip(self._fits, rows, strict=True)])
-            table, noise = Codebook.of(rows, self._layer.table_bits), noise * _TRELLIS_NOISE
+            table = Codebook.of(_shrunk(centroids, self._kmeans.bins), self._layer.table_bits)
+            noise *= _TRELLIS_NOISE
         if not self.config.outlier_share:
             return table, np.array(np.inf)
         return table, np.sqrt(_OUTLIER_WORTH * noise / self._values.size / self._importance)
 
     @cached_property
-    def _fits(self) -> list[KMeans]:
-        """For each table, the clusterings of its values, weighted by their inputs' importance."""
+    def _kmeans(self) -> KMeans:
+        """The clusterings of the values, weighted by their inputs' importance."""
         sample = self._scaled_sample
-        tables = self._in_table[self._feedback.order, None] + self._out_table[:, None, self._sample]
         counts = np.broadcast_to(self._multiplicity, sample.shape)
         weights = self._importance[:, :, None] * counts
-        fits = []
-        for table in range(self._in_table.max() + self._out_table.max() + 1):
-            inside = tables == table
-            inside = np.broadcast_to(inside if inside.any() else True, sample.shape)
-            parts = sample[inside], counts[inside], weights[inside]
-            fits.append(_weighted(*parts, self.config.outlier_share))
-        return fits
+        return _weighted(sample.ravel(), counts.ravel(), weights.ravel(), self.config.outlier_share)
 
     def _scales(self) -> tuple[Array, Array]:
         """[inputs] and [groups, outputs], around 1."""
@@ -247,18 +232,6 @@ class CodebookEncoder:
             for scale, of_outputs in sides
             if (scale != 1).any()
         )
-
-    def _tables(self, scaled: Array) -> tuple[Array, Array]:
-        """The table of each input and of each output. Only the side along axis 0 has several."""
-        groups, inputs, outputs = scaled.shape
-        tables = [np.zeros(inputs, np.int32), np.zeros((groups, outputs), np.int32)]
-        if self.config.groups > 1:
-            side = int(self._layer.view.outputs_first)
-            power = np.einsum("gio,gio->go" if side else "gio,gio->i", scaled, scaled)
-            spread = np.log2(_near_one(power, 16))
-            centres = KMeans(Bins.of_sorted(np.sort(spread, None))).centroids(self.config.groups)
-            tables[side][:] = nearest_level(spread, centres).reshape(spread.shape)
-        return tables[0], tables[1]
 
     def _ordered(self, matrices: Array) -> Array:
         order = self._feedback.order

@@ -118,16 +118,13 @@ class CodebookGrid:
     """Where [groups, inputs, outputs] values may go. Inputs are in the order of rounding."""
 
     levels: Array
-    """float32 [tables, levels], each row sorted."""
+    """float32, sorted."""
     in_scale: Array
     out_scale: Array
-    in_table: Array
-    out_table: Array
-    """An element uses the table in_table + out_table."""
     limit: Array
     """For each input: an element whose scaled error passes this is kept apart as an outlier."""
     keeps_zeros: bool
-    """Zeros take no feedback. Each table must then have a level at zero."""
+    """Zeros take no feedback. One of the levels must then be zero."""
     trellis: bool = False
     """Each input's indices follow the trellis along the outputs."""
 
@@ -148,17 +145,14 @@ class Rounded:
 def round_to_grid(values: Array, feedback: ErrorFeedback, grid: CodebookGrid) -> Rounded:
     """Round float32 [groups, inputs, outputs] values, whose inputs are in rounding order."""
     wide = grid.levels.astype(np.float64)
-    bounds = np.full((len(wide), 1 << (wide.shape[1] - 1).bit_length()), np.inf, np.float32)
-    bounds[:, : wide.shape[1] - 1] = (wide[:, 1:] + wide[:, :-1]) / 2
+    bounds = np.full(1 << (wide.size - 1).bit_length(), np.inf, np.float32)
+    bounds[: wide.size - 1] = (wide[1:] + wide[:-1]) / 2
     indices, outliers = np.empty(values.shape, np.uint8), np.empty(values.shape, bool)
-    codebooks = grid.levels, bounds, grid.keeps_zeros, grid.trellis
-    by_input, by_output = (
-        (grid.in_scale, grid.in_table, grid.limit),
-        (grid.out_scale, grid.out_table),
-    )
+    codebook = grid.levels, bounds, grid.keeps_zeros, grid.trellis
+    by_channel = grid.in_scale, grid.out_scale, grid.limit
 
     def round_block(block: _Block) -> None:
-        _round_to_levels(block, codebooks, by_input, by_output, indices, outliers)
+        _round_to_levels(block, codebook, by_channel, indices, outliers)
 
     return Rounded(indices, outliers, *_round_with_feedback(values, feedback, round_block))
 
@@ -166,39 +160,36 @@ def round_to_grid(values: Array, feedback: ErrorFeedback, grid: CodebookGrid) ->
 @vector_kernel
 def _round_to_levels(
     block: _Block,
-    codebooks: tuple[Array, Array, bool, bool],
-    by_input: tuple[Array, Array, Array],
-    by_output: tuple[Array, Array],
+    codebook: tuple[Array, Array, bool, bool],
+    by_channel: tuple[Array, Array, Array],
     indices: Array,
     outliers: Array,
 ) -> None:
     values, _, errors, _, start, stop = block
-    levels, bounds, keeps_zeros, trellis = codebooks
+    levels, bounds, keeps_zeros, trellis = codebook
+    in_scales, out_scales, limits = by_channel
     count = values.shape[2]
     at = np.empty(count, np.uint32)
-    flat = bounds.reshape(-1)
     for group in range(values.shape[0]):
-        scales, tables = by_output[0][group], by_output[1][group]
+        scales = out_scales[group]
         for row in range(start, stop):
             want, original = _fed_back(block, group, row), values[group, row]
-            scale, table = by_input[0][group, row], by_input[1][group, row]
+            scale, limit = in_scales[group, row], limits[group, row]
             for i in range(count):
                 moved = want[i] / (scale * scales[i])
                 want[i] = 0 if keeps_zeros and original[i] == 0 else moved
-                at[i] = (table + tables[i]) * bounds.shape[1]
-            step = bounds.shape[1] // 2
+                at[i] = 0
+            step = bounds.size // 2
             while step:
-                ahead = flat[step - 1 :]
+                ahead = bounds[step - 1 :]
                 for i in range(count):
                     at[i] += np.uint32(step) * np.uint32(want[i] > ahead[at[i]])
                 step //= 2
-            limit = by_input[2][group, row]
-            at &= np.uint32(bounds.shape[1] - 1)
             if trellis:
-                follow_trellis(want, levels, table + tables, limit, at)
+                follow_trellis(want, levels, limit, at)
             for i in range(count):
                 index = at[i]
-                level = levels[table + tables[i], index]
+                level = levels[index]
                 apart = abs(want[i] - level) > limit
                 indices[group, row, i], outliers[group, row, i] = index, apart
                 errors[group, row, i] = (

@@ -18,22 +18,19 @@ _UNREACHED = np.float32(1e30)
 
 
 @vector_kernel
-def follow_trellis(
-    values: Array, levels: Array, tables: Array, limit: np.float32, at: Array
-) -> None:
+def follow_trellis(values: Array, levels: Array, limit: np.float32, at: Array) -> None:
     """Change `at` from each value's nearest level to its level on the best path.
 
-    `tables` has each value's row of `levels`. An error over `limit` costs no more, as that value
-    will be an outlier.
+    An error over `limit` costs no more, as that value will be an outlier.
     """
-    count, last = values.size, levels.shape[1] - SUBSETS
+    count, last = values.size, levels.size - SUBSETS
     costs, most = np.empty((count, SUBSETS), np.float32), limit * limit
     for i in range(count):
-        below = np.int32(at[i]) - 1 - (values[i] < levels[tables[i], at[i]])
+        below = np.int32(at[i]) - 1 - (values[i] < levels[at[i]])
         first = min(max(below, 0), last)
         at[i] = first
         for index in range(first, first + SUBSETS):
-            costs[i, index & 3] = min((values[i] - levels[tables[i], index]) ** 2, most)
+            costs[i, index & 3] = min((values[i] - levels[index]) ** 2, most)
     totals, even, odd = np.full(STATES, _UNREACHED), np.empty(_HALF, "f4"), np.empty(_HALF, "f4")
     totals[0] = 0
     came = np.empty((count, _HALF), np.int32)
@@ -61,5 +58,5 @@ def follow_trellis(
 def trellis_error(values: Array, levels: Array) -> float:
     """The squared error of a float32 row on its best path through sorted `levels`."""
     at, table = nearest_level(values, levels).astype(np.uint32), levels.astype(np.float32)
-    follow_trellis(values, table[None], np.zeros(values.size, np.int32), np.float32(np.inf), at)
+    follow_trellis(values, table, np.float32(np.inf), at)
     return float(np.square(values - table[at], dtype=np.float64).sum())

@@ -68,7 +68,10 @@ class Coded:
     """Sparse only: a flat bool for each element, False where it is the special value."""
     special: float = 0.0
     groups: Array | None = None
-    """Dense only: for each slice along axis 0, the uint8 row of the table that it uses."""
+    """Dense only: for each slice along axis 0, the uint8 row of the table that it uses.
+
+    Only a tensor that was read from an archive of an earlier release has them.
+    """
     scales: tuple[Array, ...] = ()
     """Factors of the tensor's rank that broadcast against it."""
     outlier_positions: Array | None = None

@@ -35,8 +35,8 @@ def test_feedback_equals_refitting_the_later_rows_by_least_squares():
     feedback = ErrorFeedback.of(moments_of(x).covariance, 0.0)
     x, w = x[:, feedback.order[0]], w[feedback.order[0]]
     levels = np.linspace(-40, 40, 256, dtype=np.float32)
-    ones, zeros = np.ones((1, 70), np.float32), np.zeros((1, 70), np.int32)
-    grid = CodebookGrid(levels[None], ones, ones[:, :9], zeros, zeros[:, :9], ones * np.inf, False)
+    ones = np.ones((1, 70), np.float32)
+    grid = CodebookGrid(levels, ones, ones[:, :9], ones * np.inf, False)
     done = round_to_grid(w[None], feedback, grid)
     rounded = levels[done.indices[0]]
     for row in (1, 31, 32, 69):
@@ -70,9 +70,8 @@ def test_the_codebook_follows_the_important_inputs():
     [
         (CodebookConfig(outlier_share=0.004), np.where(normal(64, 96, seed=2) > 2.9, 60, 1)),
         (CodebookConfig(in_scales=True), np.geomspace(0.02, 1, 64)[:, None]),
-        (CodebookConfig(groups=4), np.repeat([0.02, 0.1, 0.3, 1], 16)[:, None]),
     ],
-    ids=["outliers", "scales", "groups"],
+    ids=["outliers", "scales"],
 )
 def test_each_option_pays_on_the_weights_that_it_is_for(style, spoil):
     x, w = normal(400, 64), (normal(64, 96, seed=1) * spoil).astype(np.float32)

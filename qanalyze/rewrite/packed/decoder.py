@@ -39,12 +39,9 @@ class Decoder:
         table = lookups.levels(writer, coded)
         if coded.trellis:
             values = self._along_trellis(table, *coded.trellis)
-        elif coded.groups is None:
+        else:
             parts = list(self._parts(table))
             values = parts[0] if len(parts) == 1 else self._op("Concat", *parts, axis=0)
-        else:
-            values = self._grouped(table)
-        if not coded.trellis:
             values = writer.reshape(values, coded.shape)
         for scale in coded.scales:
             values = self._op("Mul", values, writer.floats(scale))
@@ -71,15 +68,6 @@ class Decoder:
                 values = writer.reshape(values, [-1])
             yield values if padded == size else writer.first(values, size)
 
-    def _grouped(self, tables: ir.Value) -> ir.Value:
-        """Each group's codes are moved up to its own part of one long table."""
-        writer, coded, joining = self._writer, self._coded, self._joining
-        tuples = self._op("Gather", tables, self._digits(), axis=-1)
-        offsets = group_offsets(writer, coded, lookups.code_count(joining.radix, joining.digits), 2)
-        codes = writer.reshape(self._codes(joining, coded.indices), [coded.shape[0], -1])
-        table = writer.reshape(tuples, [-1, joining.digits])
-        return self._op("Gather", table, self._op("Add", codes, offsets))
-
     def _along_trellis(self, table: ir.Value, before: int, length: int, after: int) -> ir.Value:
         """An index is four times a stored digit, plus the subset that the path bits give."""
         writer, coded, joining = self._writer, self._coded, self._joining
@@ -96,9 +84,6 @@ class Decoder:
         if length % 8:
             lower = writer.first(writer.reshape(lower, [before, -1, after]), length, 1)
         indices = self._op("Add", *(writer.reshape(part, coded.shape) for part in (upper, lower)))
-        if coded.groups is not None:
-            offsets = group_offsets(writer, coded, lookups.level_count(coded), len(coded.shape))
-            table, indices = writer.reshape(table, [-1]), self._op("Add", indices, offsets)
         return self._op("Gather", table, indices)
 
     def _digits(self, factor: int = 1) -> ir.Value:
@@ -140,9 +125,3 @@ class Decoder:
         return self._op(
             "ScatterND", values, places, writer.floats(np.asarray(coded.outlier_values))
         )
-
-
-def group_offsets(writer: NodeWriter, coded: Coded, stride: int, rank: int) -> ir.Value:
-    """For each slice along axis 0, where its group's part of a long table starts."""
-    groups = writer.store(np.reshape(np.asarray(coded.groups), [-1] + [1] * (rank - 1)))
-    return writer.op("Mul", writer.cast(groups, np.int32), writer.number(stride))

@@ -15,27 +15,24 @@ _PATH_PAIRS = STATES * 256
 
 
 def levels(writer: NodeWriter, coded: Coded) -> ir.Value:
-    """float32 [levels] or [groups, levels], with as many levels as the indices can name."""
-    table, count = coded.table, level_count(coded)
-    stored = np.pad(table.stored, [(0, 0), (0, count - table.stored.shape[1])])
-    values = writer.floats(stored[0] if len(stored) == 1 else stored)
+    """The float32 table, with as many levels as the indices can name."""
+    table, count = coded.table, Joining.of(coded).radix * (SUBSETS if coded.trellis else 1)
+    (stored,) = table.stored
+    values = writer.floats(np.pad(stored, (0, count - stored.size)))
     if stored.dtype == np.uint8:
         values = writer.op("Add", values, writer.store(np.float32(table.offset)))
         values = writer.op("Mul", values, writer.store(np.float32(table.scale)))
     return values
 
 
-def level_count(coded: Coded) -> int:
-    return Joining.of(coded).radix * (SUBSETS if coded.trellis else 1)
-
-
 def digits(writer: NodeWriter, radix: int, count: int, factor: int = 1) -> ir.Value:
-    """int32 [`code_count`, count]: the digits of every code, times `factor`."""
+    """int32 [codes, count]: the digits of every code, times `factor`."""
 
     def make() -> ir.Value:
         if factor > 1:
             return writer.op("Mul", digits(writer, radix, count), writer.number(factor))
-        codes = writer.reshape(_numbers(writer, math.isqrt(code_count(radix, count))), [-1, 1])
+        side = math.isqrt(radix**count - 1) + 1  # the codes are padded to the next square
+        codes = writer.reshape(_numbers(writer, side), [-1, 1])
         powers = writer.small((radix ** np.arange(count)).astype(np.int32))
         upper, base = writer.op("Div", codes, powers), writer.number(radix)
         if writer.opset >= SPARSE_OPSET:
@@ -43,11 +40,6 @@ def digits(writer: NodeWriter, radix: int, count: int, factor: int = 1) -> ir.Va
         return writer.op("Sub", upper, writer.op("Mul", writer.op("Div", upper, base), base))
 
     return writer.shared(("digits", radix, count, factor), make)
-
-
-def code_count(radix: int, count: int) -> int:
-    """radix**count, or the next square."""
-    return (math.isqrt(radix**count - 1) + 1) ** 2
 
 
 def plane_fields(writer: NodeWriter, width: int, shift: int) -> ir.Value:

@@ -56,11 +56,6 @@ class Joining:
         block = BLOCK_CODES * self.digits
         return max(-(-count // block), 1) * block
 
-    def allows_groups(self, shape: tuple[int, ...]) -> bool:
-        """Whether each slice along axis 0 holds whole codes, so that it can have its own table."""
-        size = int(np.prod(shape))
-        return size // shape[0] % self.digits == 0 and self.padded(size) == size
-
     def planes(self, indices: Array) -> list[tuple[int, int, Array]]:
         """The width, the shift and the bytes of each plane.
 

@@ -14,7 +14,6 @@ from qanalyze.graph.traverse import ancestors, name_of
 from qanalyze.graph.weights import constant
 from qanalyze.metrics.figures import Array
 from qanalyze.rewrite.packed import lookups
-from qanalyze.rewrite.packed.decoder import group_offsets
 from qanalyze.rewrite.packed.nodes import PREFIX, SPARSE_OPSET, NodeWriter, is_helper
 from qanalyze.rewrite.packed.planes import Joining, path_plane
 
@@ -63,10 +62,6 @@ class RowDecoder:
         ]
         self._digits = lookups.digits(writer, joining.radix, joining.digits, step)
         self._levels = lookups.levels(writer, coded)
-        self._offsets: ir.Value | None = None
-        if coded.groups is not None:
-            self._levels = writer.reshape(self._levels, [-1])
-            self._offsets = group_offsets(writer, coded, lookups.level_count(coded), 2)
         self._scales = [
             (len(s) > 1, writer.floats(s if len(s) > 1 else s[0])) for s in coded.scales
         ]
@@ -110,8 +105,6 @@ class RowDecoder:
             indices = writer.first(indices, coded.shape[1], -1)
         if coded.trellis:
             indices = op("Add", indices, self._subsets_of(ids))
-        if self._offsets is not None:
-            indices = op("Add", indices, op("Gather", self._offsets, ids))
         values = op("Gather", self._levels, indices)
         for by_row, scale in self._scales:
             values = op("Mul", values, op("Gather", scale, ids) if by_row else scale)

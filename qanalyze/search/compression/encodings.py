@@ -1,7 +1,7 @@
 """One tensor's options under a budget.
 
 1. Choose GPTQ's damping and the share of outliers by the error at the layer's output.
-2. Code the tensor with a few configs (channel scales, groups) at about the budget's mean width,
+2. Code the tensor with a few configs (channel scales, outliers) at about the budget's mean width,
    and run the model with each. Keep the one with the fewest bits at equal noise.
 3. Estimate that config's bytes and noise at every other width, from some output channels.
 
@@ -31,7 +31,6 @@ from qanalyze.search.compression.weights import WeightSite
 _DAMPINGS = (None, 0.03, 0.2)
 _TABLE_DAMPING = 1.0
 _OUTLIER_SHARES = (0.0, 0.001, 0.004)
-_GROUPS = 4
 _UNIFORM_LEVELS = tuple(2 ** (step / 4) for step in range(1, 27))
 _LEAST_ELEMENTS = 256  # elements: a smaller tensor cannot pay for scales or outliers
 _LEAST_HALF_BITS = 1 << 14  # elements: each further radix costs the model a look-up table
@@ -174,15 +173,7 @@ class TensorEncoder:
             best(*(replace(family, outlier_share=share) for share in _OUTLIER_SHARES))
             for family in (config, replace(config, in_scales=True, out_scales=True))
         )
-        view = self._site.view
-        if min(view.output_axis, view.input_axis) > 0 or not self._allows_groups(
-            config, int(levels)
-        ):
-            return [plain, scaled, replace(scaled, in_scales=False)]
-        # Groups stand in for the scales along axis 0.
-        sides = view.outputs_first, not view.outputs_first
-        grouped = replace(scaled, groups=_GROUPS, in_scales=sides[0], out_scales=sides[1])
-        return [plain, scaled, grouped]
+        return [plain, scaled, replace(scaled, in_scales=False)]
 
     @cached_property
     def _base(self) -> CodebookConfig:
@@ -203,10 +194,7 @@ class TensorEncoder:
         counts = [n for n in RADICES if not config.has_trellis(n)]
         counts += [2 * n for n in RADICES if config.has_trellis(2 * n)]
         counts = [n for n in counts if self._array.size >= _LEAST_HALF_BITS or n.bit_count() == 1]
-        return [n for n in sorted(counts) if config.groups == 1 or self._allows_groups(config, n)]
-
-    def _allows_groups(self, config: CodebookConfig, levels: int) -> bool:
-        return config.has_trellis(levels) or Joining(levels).allows_groups(self._site.view.shape)
+        return sorted(counts)
 
     def _estimate(self, config: CodebookConfig, levels: float) -> tuple[float, float]:
         """The bytes, without the decoder's, and the error at the layer's output."""
@@ -250,7 +238,6 @@ def method_of(encoding: Encoding, coded: Coded) -> tuple[str, ...]:
         "trellis": coded.trellis is not None,
         "error feedback": config.damping is not None,
         "channel scales": bool(coded.scales),
-        f"{len(coded.table.stored)} groups": coded.groups is not None,
         "outliers": bool(coded.outliers),
     }
     return tuple(word for word, used in parts.items() if used)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from qanalyze.codecs.coded import Codebook, Coded
 from qanalyze.graph.load import load_model
-from qanalyze.rewrite.packed.planes import RADICES, Joining
+from qanalyze.rewrite.packed.planes import RADICES
 from tests import kit
 
 
@@ -24,8 +24,11 @@ def along_trellis(rng, paths, levels):
 
 
 @st.composite
-def coded_tensors(draw, tables=False):
-    """With `tables`, only the forms that an embedding table keeps packed."""
+def coded_tensors(draw, tables=False, groups=False):
+    """With `tables`, only the forms that an embedding table keeps packed.
+
+    With `groups`, also the form that only the archives of earlier releases hold.
+    """
     rng = np.random.default_rng(draw(st.integers(0, 1000)))
     shapes = [(2,), (37,), (8, 24), (5, 7), (4, 2, 3, 8), (1, 64, 96)]
     shape = draw(st.sampled_from([(176, 96), (67, 301)] if tables else shapes))
@@ -36,7 +39,7 @@ def coded_tensors(draw, tables=False):
         paths = (1, shape[0], rest) if tables or draw(st.booleans()) else (shape[0], rest, 1)
         radix, levels = 2 * radix, 4 * levels
     forms = ["dense"] + ["sparse"] * (not paths and not tables)
-    forms += ["grouped"] * bool(paths or Joining(radix).allows_groups(shape))
+    forms += ["grouped"] * groups
     form = draw(st.sampled_from(forms))
     rows = np.sort(rng.standard_normal((3 if form == "grouped" else 1, levels)))
     flags = rng.random(size) < draw(st.sampled_from([0, 0.3, 1])) if form == "sparse" else None

@@ -41,7 +41,7 @@ def resealed(content):
     return body + hashlib.sha256(body).digest()
 
 
-@given(coded_tensors())
+@given(coded_tensors(groups=True))
 def test_every_form_comes_back_bit_for_bit(path, coded):
     path.write_bytes(archive_of(coded))
     loaded, arrays = load_archive(path)
@@ -97,7 +97,7 @@ def test_damage_behind_a_right_checksum_gives_a_model_or_our_error(path, data):
 
 
 @settings(max_examples=200)
-@given(coded_tensors(), st.data())
+@given(coded_tensors(groups=True), st.data())
 def test_damaged_side_information_gives_a_tensor_or_our_error(coded, data):
     inflate = entropy._inflate
 
