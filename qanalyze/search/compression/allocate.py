@@ -30,15 +30,15 @@ class Allocator:
 
     def within(self, budget: float) -> list[int]:
         """The best picks that fit, or the smallest if none do."""
-        picks, forced = list(self.smallest), list(self.smallest)
-        if (blocked := self._fill(picks, budget)) is None:
-            return picks
-        # One large step can be worth more than all the small ones that took its place.
-        tensor, forced[tensor] = blocked
-        if self.total(forced)[0] > budget:
-            return picks
-        self._fill(forced, budget)
-        return min(picks, forced, key=lambda candidate: self.total(candidate)[1])
+        picks, left = list(self.smallest), budget - self.total(self.smallest)[0]
+        for tensor, option in self._steps:
+            price = self._tensors[tensor][option][0] - self._tensors[tensor][picks[tensor]][0]
+            if price > max(left, 0):  # smaller upgrades may still fit
+                self._upgrade(picks, budget)
+                break
+            if price > 0:
+                picks[tensor], left = option, left - price
+        return picks
 
     def reaching(self, noise: float) -> list[int]:
         """The smallest picks with no more than this noise, or the best if none have."""
@@ -51,18 +51,6 @@ class Allocator:
             enough = self.total(self.within(middle))[1] <= noise
             low, high = (low, middle) if enough else (middle, high)
         return self.within(high + 0.5)
-
-    def _fill(self, picks: list[int], budget: float) -> _Step | None:
-        """Upgrade `picks` as far as the budget allows. It gives the first step that did not fit."""
-        left = budget - self.total(picks)[0]
-        for tensor, option in self._steps:
-            price = self._tensors[tensor][option][0] - self._tensors[tensor][picks[tensor]][0]
-            if price > max(left, 0):
-                self._upgrade(picks, budget)
-                return tensor, option
-            if price > 0:
-                picks[tensor], left = option, left - price
-        return None
 
     @cached_property
     def _steps(self) -> list[_Step]:

@@ -157,7 +157,7 @@ class _BudgetSearch:
         fixed = max(self._context.loaded.size - sum(w.array.nbytes for w in self._weights), 0)
         bits = 8 * (budget - fixed) / max(sum(w.array.size for w in self._weights), 1)
         table.survey(float(np.clip(bits, *_SURVEY_BITS)))
-        attempt = self._attempt(table.allocator().within(budget - fixed), remeasure=True)
+        attempt = self._attempt(table.allocator().within(budget - fixed))
         best, room = attempt, math.inf
         for turn in range(4 * _ROUNDS):
             allocator = table.allocator()
@@ -189,7 +189,6 @@ class _BudgetSearch:
         """The smallest file whose worst output reaches `target` dB."""
         table = self._table
         table.survey(_USUAL_BITS)
-        self._attempt(table.allocator().reaching(10 ** (-target / 10)), remeasure=True)
         aim = target
         for retry in range(_ROUNDS):
             attempt = self._reach(aim)
@@ -220,9 +219,8 @@ class _BudgetSearch:
         table, split = self._table, self._split
         assert split is not None
 
-        def at(decibels: float, *, remeasure: bool = False) -> _Attempt:
-            picks = table.allocator().reaching(10 ** (-decibels / 10))
-            return self._attempt(picks, remeasure=remeasure)
+        def at(decibels: float) -> _Attempt:
+            return self._attempt(table.allocator().reaching(10 ** (-decibels / 10)))
 
         def judged(attempt: _Attempt, data: Dataset) -> tuple[Evaluation, Verdict, Score, bool]:
             evaluation, verdict = attempt.compressed.measure(
@@ -234,7 +232,6 @@ class _BudgetSearch:
 
         table.survey(_USUAL_BITS)
         low, high = _DROP_DECIBELS
-        at((low + high) / 2, remeasure=True)
         while high - low > 1:
             attempt = at(middle := (low + high) / 2)
             passes = all(judged(attempt, data)[-1] for data in (split.validation, split.fit))
@@ -274,8 +271,8 @@ class _BudgetSearch:
             allowed = self._estimate(attempt) * 10 ** ((spare - push) / 10)
         return min(passed or [attempt], key=lambda a: a.compressed.size)
 
-    def _attempt(self, picks: Sequence[int], *, remeasure: bool = False) -> _Attempt:
-        fits = self._table.code(picks, remeasure=remeasure)
+    def _attempt(self, picks: Sequence[int]) -> _Attempt:
+        fits = self._table.code(picks)
         coded = {self._weights[index].name: fit.coded for index, fit in fits.items()}
         return _Attempt(picks, fits, CompressedModel(self._source, coded, self._request.archive))
 

@@ -1,4 +1,4 @@
-"""Every tensor's options. Estimates are corrected as tensors are really coded and measured."""
+"""Every tensor's options. Estimated bytes are corrected as tensors are really coded."""
 
 import math
 import statistics
@@ -19,7 +19,6 @@ from qanalyze.search.compression.weights import WeightSite
 from qanalyze.search.compression.workers import side_by_side
 
 T = TypeVar("T")
-_TRUSTED_BITS = 1.25  # so far from the measured width, an estimate of the noise still holds
 _LARGE_EFFORT = 0.2
 _CODER_BYTES = 28  # of scratch memory for each element
 _FACTOR_BYTES = 32  # and for each entry of a Hessian
@@ -43,7 +42,6 @@ class RateDistortionTable:
         self._hessians, self._evaluator, self._request = hessians, evaluator, request
         self._workers = workers if evaluator is None else evaluator.workers
         self._mean_size = sum(site.weight.array.size for site in sites) / max(len(sites), 1)
-        self._surveyed_bits = 0.0
         self.options: list[list[EncodingOption]] = []
         self.unreached: set[int] = set()
         """The tensors whose error does not show at the outputs on this data."""
@@ -66,7 +64,6 @@ class RateDistortionTable:
                 self.unreached.add(index)
             return listed, min(at_output or in_weight, default=0.0)
 
-        self._surveyed_bits = bits
         found = self._each(list_options, range(len(self.sites)), "Measuring tensors")
         self.options = [listed for listed, _ in found]
         self._price_unreached([noise for _, noise in found])
@@ -89,8 +86,8 @@ class RateDistortionTable:
     def allocator(self) -> Allocator:
         return Allocator([[(o.nbytes, o.noise) for o in options] for options in self.options])
 
-    def code(self, picks: Sequence[int], *, remeasure: bool = False) -> dict[int, Fit]:
-        """Code each tensor as picked. Its real bytes, and on request its real noise, are noted."""
+    def code(self, picks: Sequence[int]) -> dict[int, Fit]:
+        """Code each tensor as picked. Its real bytes are noted."""
 
         def work(index: int, encoder: TensorEncoder) -> None:
             option = self.options[index][picks[index]]
@@ -98,35 +95,23 @@ class RateDistortionTable:
             fit = encoder.fit(option.encoding)
             self._coded[index] = picks[index], fit
             if option.weight_noise is None:
-                far = abs(self._from_survey(option)) > _TRUSTED_BITS
-                again = remeasure and far and index not in self.unreached
-                self._correct(index, picks[index], fit, self._measure(index, fit) if again else 0)
+                self._correct(index, picks[index], fit)
 
         wanted = [index for index, pick in enumerate(picks) if self.options[index][pick].encoding]
         stale = [i for i in wanted if i not in self._coded or self._coded[i][0] != picks[i]]
         self._each(work, stale, "Coding tensors")
         return {index: self._coded[index][1] for index in wanted}
 
-    def _correct(self, index: int, pick: int, fit: Fit, noise: float) -> None:
+    def _correct(self, index: int, pick: int, fit: Fit) -> None:
         """Replace an estimated option by the real one, and move the estimates around it."""
         options, archive = self.options[index], self._request.archive
         old = options[pick]
-        new = EncodingOption.of(old.encoding, fit, noise or old.noise, archive)
+        new = EncodingOption.of(old.encoding, fit, old.noise, archive)
         growth = new.nbytes / old.nbytes if archive else 1.0
         for at, other in enumerate(options):
             if other.weight_noise is None:
-                # From the surveyed width to this one, the correction of the noise sets in evenly.
-                way = self._from_survey(other) / (self._from_survey(old) or 1)
-                factor = (new.noise / old.noise) ** min(max(way, 0), 1) if old.noise else 1.0
-                options[at] = replace(
-                    other, nbytes=other.nbytes * growth, noise=other.noise * factor
-                )
+                options[at] = replace(other, nbytes=other.nbytes * growth)
         options[pick] = new
-
-    def _from_survey(self, option: EncodingOption) -> float:
-        """How many bits wider an option is than those that the survey measured."""
-        assert option.encoding is not None
-        return math.log2(option.encoding.levels) - self._surveyed_bits
 
     def _measure(self, index: int, fit: Fit) -> float:
         if self._evaluator is None or not fit.noise:
