@@ -12,11 +12,12 @@ A `CodebookConfig` says which of these a weight uses.
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from qanalyze.algorithms.gptq import CodebookGrid, ErrorFeedback, Rounded, round_to_grid
+from qanalyze.algorithms.viterbi import trellis_error
 from qanalyze.calibration.hessians import InputHessian
 from qanalyze.codecs.coded import Codebook, Coded, index_bits, suits_half
 from qanalyze.codecs.entropy import symbol_bits
@@ -36,6 +37,7 @@ _GAUSSIAN_WIDTH = math.sqrt(2 * math.pi * math.e)  # steps of this × σ / n tak
 _SCALE_OCTAVES = 12
 _TRELLIS_LEVELS = {False: (4, 128), True: (3, 54)}
 """By `uniform`. Above, a table cannot hold twice the levels. Below, equal steps need a zero."""
+_SHRINKS, _SHRINK_SAMPLE = (1.0, 0.92, 0.85), 8192
 _TRELLIS_NOISE = 2.7  # over that of the nearest of its doubled levels
 
 
@@ -185,9 +187,12 @@ class CodebookEncoder:
         if self._layer.keeps_zeros:
             centroids[np.abs(centroids).argmin()] = 0
         table = Codebook.of(centroids, self._layer.table_bits)
+        noise = self._kmeans.bins.error(table.levels[0])
+        if trellis:
+            table = Codebook.of(_shrunk(centroids, self._kmeans.bins), self._layer.table_bits)
+            noise *= _TRELLIS_NOISE
         if not self.config.outlier_share:
             return table, np.array(np.inf)
-        noise = self._kmeans.bins.error(table.levels[0]) * (_TRELLIS_NOISE if trellis else 1)
         return table, np.sqrt(_OUTLIER_WORTH * noise / self._values.size / self._importance)
 
     @cached_property
@@ -231,6 +236,15 @@ class CodebookEncoder:
     def _ordered(self, matrices: Array) -> Array:
         order = self._feedback.order
         return np.ascontiguousarray(matrices[np.arange(len(order))[:, None], order])
+
+
+def _shrunk(levels: Array, bins: Bins) -> Array:
+    """Levels drawn towards the mean as far as that helps a trellis, on values like those binned."""
+    passed = np.cumsum(bins.weight)
+    shares = (np.random.default_rng(0).permutation(_SHRINK_SAMPLE) + 0.5) / _SHRINK_SAMPLE
+    values = bins.mean[np.searchsorted(passed, shares * passed[-1])].astype(np.float32)
+    tried: list[Array] = [values.mean() + (levels - values.mean()) * factor for factor in _SHRINKS]
+    return min(tried, key=partial(trellis_error, values))
 
 
 def _near_one(power: Array, steps: int) -> Array:

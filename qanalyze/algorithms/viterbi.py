@@ -7,6 +7,7 @@
 
 import numpy as np
 
+from qanalyze.codecs.kmeans import nearest_level
 from qanalyze.codecs.trellis import STATES, SUBSET_OF, SUBSETS
 from qanalyze.jit import vector_kernel
 from qanalyze.metrics.figures import Array
@@ -52,3 +53,10 @@ def follow_trellis(values: Array, levels: Array, limit: np.float32, at: Array) -
         window = end + STATES * (came[i, end >> 1] >> (end & 1) & 1)
         at[i] += (np.int64(SUBSET_OF[window]) - np.int64(at[i])) & 3
         end = window >> 1
+
+
+def trellis_error(values: Array, levels: Array) -> float:
+    """The squared error of a float32 row on its best path through sorted `levels`."""
+    at, table = nearest_level(values, levels).astype(np.uint32), levels.astype(np.float32)
+    follow_trellis(values, table, np.float32(np.inf), at)
+    return float(np.square(values - table[at], dtype=np.float64).sum())

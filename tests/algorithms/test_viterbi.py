@@ -5,7 +5,7 @@ import pytest
 from sklearn.cluster import KMeans
 
 from qanalyze.algorithms.codebooks import CodebookConfig, CodebookEncoder, WeightMatrix
-from qanalyze.algorithms.viterbi import follow_trellis
+from qanalyze.algorithms.viterbi import trellis_error
 from qanalyze.calibration.hessians import InputHessian
 from qanalyze.codecs.entropy import encode_coded
 from qanalyze.graph.save import to_proto
@@ -28,12 +28,10 @@ def test_the_path_is_the_best_of_all(seed):
     paths = np.array(list(itertools.product((0, 1), repeat=values.size)))
     errors = np.square(values[:, None] - levels).reshape(-1, 3, 4).min(axis=1)
     totals = errors[np.arange(values.size), subsets_along(paths[:, :, None])[:, :, 0]].sum(axis=1)
-    at = np.abs(values[:, None] - levels).argmin(axis=1).astype(np.uint32)
-    follow_trellis(values, levels.astype(np.float32), np.float32(np.inf), at)
-    assert np.square(values - levels[at]).sum() == pytest.approx(totals.min(), rel=1e-5)
+    assert trellis_error(values, levels) == pytest.approx(totals.min(), rel=1e-5)
 
 
-@pytest.mark.parametrize(("spread", "gain"), [("normal", 1.4), ("laplace", 1.5), ("uniform", 0.8)])
+@pytest.mark.parametrize(("spread", "gain"), [("normal", 1.5), ("laplace", 1.5), ("uniform", 0.8)])
 def test_a_trellis_beats_kmeans_of_the_same_bits(spread, gain):
     values = getattr(np.random.default_rng(0), spread)(size=(48, 256)).astype(np.float32)
     coded = encoded(values, 8, trellis=True)
