@@ -43,14 +43,20 @@ def run(context: ModelContext, options: SensitivityOptions) -> SensitivityResult
     rules = [str(group)] if isinstance(group, int) else as_list(group)
     groups = group_nodes(plan.units, rules)
 
-    trials = UnitTrials(simulator, recipe, plan, Evaluator(context, outputs))
+    exact = options["exact"] or len(groups) <= 2 * EXACT_ROWS
+    trials = UnitTrials(simulator, recipe, plan, Evaluator(context, outputs), exact=exact)
     rows = _Rows(simulator, recipe, plan, trials, groups, grouped=bool(rules))
-    if options["exact"] or len(groups) <= 2 * EXACT_ROWS or not trials.can_estimate:
+    if exact or not trials.can_estimate:
         rows.measure(list(groups))
     else:
         rows.screen()
     whole, found = rows.whole, list(rows.found.values())
     notes = [*repairs, *simulator.converted(plan.opset)[1], *plan_notes(plan)]
+    if simulator.reference.has_float16 and not exact:
+        notes.append(
+            "This float16 model ran in stages, which rounds its tensors more often, so the figures "
+            "are approximate. --exact runs each variant whole."
+        )
     if whole is None or any(row.output_qsnr is None or row.gain is None for row in found):
         notes.append(
             "Figures are missing where an output was empty or changed its shape. Judge the tensors "

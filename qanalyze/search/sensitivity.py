@@ -27,12 +27,19 @@ class UnitTrials:
     """Runs only the stages that differ, or each model whole if stages would change its values."""
 
     def __init__(
-        self, simulator: Simulator, recipe: Recipe, plan: QuantPlan, evaluator: Evaluator
+        self,
+        simulator: Simulator,
+        recipe: Recipe,
+        plan: QuantPlan,
+        evaluator: Evaluator,
+        *,
+        exact: bool,
     ) -> None:
+        """Stages round a float16 model's tensors more often. Only `exact` trials mind that."""
         self._simulator, self._recipe, self._evaluator = simulator, recipe, evaluator
         context, reference = simulator.context, simulator.reference
         whole = (
-            reference.has_float16
+            (exact and reference.has_float16)
             or simulator.branches != context.branches
             or not simulator.rescaled.keys().isdisjoint(evaluator.tensors)
         )
