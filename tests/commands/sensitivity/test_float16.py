@@ -1,7 +1,6 @@
 """A deep float16 model is screened in stages, like any other."""
 
 import numpy as np
-import onnx
 import pytest
 
 import qanalyze
@@ -16,7 +15,7 @@ def test_the_worst_node_has_nearly_the_figure_of_a_whole_run():
     nodes = [node("MatMul", f"{names[at]} w{at}", names[at + 1]) for at in range(DEPTH)]
     weights = {f"w{at}": np.linalg.qr(normal(WIDTH, WIDTH, seed=at))[0] for at in range(DEPTH)}
     weights[f"w{NOISY}"][0, 0], weights[f"w{NOISY + 1}"][0] = 30, 0
-    half = onnx.TensorProto.FLOAT16
+    half = np.float16
     weights = {name: weight.astype(np.float16) for name, weight in weights.items()}
     model = kit.model(nodes, {"x": (half, ["n", WIDTH])}, {"y": (half, None)}, weights)
     data = {"x": normal(8, WIDTH).astype(np.float16)}
