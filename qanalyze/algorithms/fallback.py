@@ -28,13 +28,13 @@ from qanalyze.errors import listing
 from qanalyze.greedy import Upgrade, best_upgrades
 from qanalyze.quant.plan import NodeQuantConfig
 from qanalyze.recipes.formats import FLOAT, Format
-from qanalyze.recipes.recipe import Override
+from qanalyze.recipes.recipe import Override, Recipe
 from qanalyze.results.steps import Action
 
 BROKEN_DB = 13.0
 """Under this QSNR a model is barely usable, and is rescued whatever that costs in time."""
 _GOOD_ENOUGH_DB = 25.0
-_MOST_SINGLES, _MOST_SAMPLES = 20, 8
+_MOST_SINGLES, _MOST_STRETCHES, _MOST_SAMPLES = 20, 3, 8
 
 
 _Prices = dict[frozenset[str], float]
@@ -112,20 +112,35 @@ class Fallback(Step):
         units = (u for u in trials.reaching_units(state.plan) if u.name in names and u.quantizers)
         bare = [replace(unit, weights={}) for unit in units]
         if len(bare) > _MOST_SINGLES and not state.is_below(BROKEN_DB):
-            # Neighbours are first measured together. Most stretches hold no node that would pay.
-            size = math.isqrt(len(bare))
-            stretches = [bare[at : at + size] for at in range(0, len(bare), size)]
-            variants = dict(enumerate(trials.runner.variant(part, recipe) for part in stretches))
-            found = trials.screen(variants, "Weighing stretches of nodes")
-            bare = []
-            for at, stretch in enumerate(stretches):
-                members = {unit.name for unit in stretch}
-                price = min(price for nodes, price in prices.items() if nodes & members)
-                if self._pays(found[at] / (sum(found.values()) or 1), price / time):
-                    bare += stretch
+            bare = self._in_noisy_stretches(trials, bare, recipe, prices, time)
         noises = _within(trials.each_alone(bare, recipe, "Weighing each node"), state)
         options = [_Option(nodes, nodes, {nodes: price}) for nodes, price in prices.items()]
         return self._worth_it(options, noises, state.evaluation.noise, time)
+
+    def _in_noisy_stretches(
+        self,
+        trials: RecipeTrials,
+        units: Sequence[NodeQuantConfig],
+        recipe: Recipe,
+        prices: _Prices,
+        time: float,
+    ) -> list[NodeQuantConfig]:
+        """Measure neighbours together, and give those of the few stretches in which a node may pay.
+
+        So the number of runs grows only with the square root of the model's depth.
+        """
+        size = math.isqrt(len(units))
+        stretches = [units[at : at + size] for at in range(0, len(units), size)]
+        variants = (trials.runner.variant(stretch, recipe) for stretch in stretches)
+        noises = trials.screen(dict(enumerate(variants)), "Weighing stretches of nodes")
+        trials.runner.sessions.forget()
+        found: list[NodeQuantConfig] = []
+        for at in sorted(noises, key=lambda at: -noises[at])[:_MOST_STRETCHES]:
+            members = {unit.name for unit in stretches[at]}
+            price = min(price for nodes, price in prices.items() if nodes & members)
+            if self._pays(noises[at] / (sum(noises.values()) or 1), price / time):
+                found += stretches[at]
+        return found
 
     def _pays(self, noise: float, time: float) -> bool:
         """Whether removing this share of the noise is worth this share of the time."""

@@ -26,7 +26,6 @@ from qanalyze.evaluate.evaluation import gain
 from qanalyze.evaluate.objectives import Objective
 from qanalyze.graph.names import select
 from qanalyze.graph.traverse import all_nodes, name_of
-from qanalyze.memory import release_memory
 from qanalyze.progress import remarking
 from qanalyze.quant.plan import NodeQuantConfig
 from qanalyze.recipes.recipe import Recipe
@@ -77,6 +76,7 @@ class Pipeline:
                 assert self._state is not None
                 with remarking(partial(_so_far, self._state)):
                     self._take(step, self._state)
+                self._context.release_memory()
 
     def run_until_stopped(self, steps: Sequence[Step]) -> None:
         """`run`, but once the start is measured, the deadline or Ctrl-C only ends it early."""
@@ -147,8 +147,6 @@ class Pipeline:
         self.rows.append(_row(tried, state, step, len(proposal.changed), kept=kept))
         if kept:
             self._keep(step, proposal, tried)
-        if self._context.is_sizeable:
-            release_memory(collect=self._context.runtime.lean)
 
     def _keep(self, step: Step, proposal: Proposal, state: ModelState) -> None:
         self._state = state

@@ -13,7 +13,6 @@ from qanalyze.evaluate.recognition import check_reading_options, task_fields
 from qanalyze.evaluate.verdict import NO_DATA, Judge, sized
 from qanalyze.graph.names import as_list
 from qanalyze.graph.save import saved_size
-from qanalyze.memory import release_memory
 from qanalyze.results.base import Skipped
 from qanalyze.results.quantize import QuantizeResult
 from qanalyze.results.verdict import Verdict, passes
@@ -33,8 +32,7 @@ def run(context: ModelContext, options: QuantizeOptions) -> QuantizeResult:
         model = simulation.with_float_names(evaluator.names)
         judge = Judge(context, model, None, simulation.recipe)
         evaluation, verdict = judge.measure(evaluator, model, context.data)
-        if context.runtime.lean:
-            release_memory()
+        context.release_memory()
         verdict = timed(context, verdict, simulation.model, quick=options["quick"])
         verdict, notes = traced(context, verdict, simulation.model), evaluation.notes
     verdict, untried = simulation_tried(context, verdict, output, simulation)

@@ -32,6 +32,7 @@ from qanalyze.graph.names import select
 from qanalyze.graph.operators import is_op, multiplies
 from qanalyze.graph.traverse import all_nodes, inner_nodes, name_of, written
 from qanalyze.graph.weights import is_large, quantized_nodes
+from qanalyze.memory import release_memory
 from qanalyze.recipes.recipe import Recipe, load_recipe
 from qanalyze.recipes.targets import load_target
 from qanalyze.records import to_plain
@@ -64,7 +65,7 @@ def tensor_of(output: ir.Value) -> str:
     return name_of(node.inputs[0] if node and (narrow or node.op_type == "ZipMap") else output)
 
 
-_SMALL_BYTES, _SIZEABLE_BYTES = 1 << 23, 1 << 26
+_SMALL_BYTES, _SIZEABLE_BYTES = 1 << 23, 1 << 27
 _MOST_WEIGHT_WORKERS = 4
 """Each holds a few copies of its weight."""
 
@@ -142,10 +143,10 @@ class ModelContext:
         """What a recipe knows the model by."""
         return self.cache.get("fingerprint", self.loaded, lambda: fingerprint(self.loaded.model))
 
-    @property
-    def is_sizeable(self) -> bool:
-        """Whether giving memory back between the phases of work is worth its time."""
-        return self.runtime.lean or self.loaded.size > _SIZEABLE_BYTES
+    def release_memory(self) -> None:
+        """Give memory back between two phases of work, if the model is large enough to matter."""
+        if self.runtime.lean or self.loaded.size > _SIZEABLE_BYTES:
+            release_memory()
 
     @property
     def weight_workers(self) -> int:

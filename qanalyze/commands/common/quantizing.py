@@ -15,7 +15,6 @@ from qanalyze.context.model import ModelContext
 from qanalyze.errors import listing
 from qanalyze.evaluate.objectives import Objective
 from qanalyze.graph.names import comma_separated
-from qanalyze.memory import release_memory
 from qanalyze.quant.protect import protected
 from qanalyze.quant.simulate import Simulation, Simulator
 from qanalyze.recipes.formats import FLOAT
@@ -67,8 +66,7 @@ def repaired_recipe(context: ModelContext, options: Mapping[str, Any]) -> Repair
         recipe = with_wide_head(context, replace(recipe, node_overrides={}), options)
     made = _improved(context, recipe, steps, comma_separated(options.get("repair")))
     made = Repaired(snapshot(made.recipe), [*notes, *made.notes], list(made.steps))
-    if context.is_sizeable:
-        release_memory(collect=context.runtime.lean)
+    context.release_memory()
     return made.with_overrides(exceptions(context, options, scheme))
 
 
