@@ -22,7 +22,7 @@ from qanalyze.quant.plan import NodeQuantConfig, QuantPlan
 from qanalyze.quant.simulate import Simulator
 from qanalyze.recipes.recipe import Recipe
 
-_MEASURING_WORK = 2e10
+_MEASURING_WORK = 1e10
 """Measuring one recipe should take about this many multiply-accumulates."""
 Sums = dict[Statistic[Any], Any]
 """The result of each statistic."""

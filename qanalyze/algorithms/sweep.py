@@ -34,7 +34,7 @@ LayerResult = WeightScales | BiasShift
 
 _HELD_BYTES = 1 << 28
 _EXAMPLE_ROWS = 192
-_LEAST_SAMPLES, _MOST_SAMPLES = 4, 128
+_LEAST_SAMPLES, _MOST_SAMPLES = 8, 128
 _SERVED_WEIGHTS = 0.9
 """The sweep takes enough samples to give the layers with this share of the weights their rows."""
 
