@@ -11,17 +11,19 @@ JOBS = [
     *((name, {}) for name in NAMES),
     ("resnet18", {"scheme": "w4a8"}),
     ("minilm", {"scheme": "w4"}),
+    ("distilgpt2", {"scheme": "w8"}),
     ("mobilenet", {"target": "full-int8"}),
 ]
 """A model, and the keywords of `quantize`."""
+_MODELS = list(dict.fromkeys(name for name, _ in JOBS))
 
 
 def describe(record) -> str:
     """Describe one run of a step. The model before the first step has a QSNR but no gain."""
-    if record.gain is None and record.output_qsnr is not None:
+    if record.name == "start":
         return f"{record.output_qsnr:.2f} dB"
     if not record.changes:
-        return "no change"
+        return "0"
     gain = "not measured" if record.gain is None else f"{record.gain:+.2f}"
     return f"{gain} ({record.changes})" + ("" if record.kept else ", dropped")
 
@@ -33,7 +35,7 @@ def cell(records: Sequence, step: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks steps", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--models", nargs="+", choices=_MODELS, default=_MODELS)
     chosen, steps, unseen = parser.parse_args().models, {}, {}
     for name, options in JOBS:
         if name in chosen:

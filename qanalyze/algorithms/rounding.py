@@ -51,6 +51,9 @@ class GPTQ(LayerStep):
     action: ClassVar[Action] = "round"
     detail: ClassVar[str] = "GPTQ"
 
+    min_gain: float = -0.5
+    """Each layer's rounding has already won on the validation samples. The whole model's figure on
+    so few samples varies by about this much, so only a clear loss undoes the step."""
     widest: int = WIDEST_REPAIRED
     """Weights of more bits than this keep their nearest integers."""
     coarse: Effort = Effort(64, 32768, 4608, tuple(1 - step / 20 for step in range(10)))
