@@ -73,8 +73,8 @@ SECTIONS = {
         "What each step gains",
         "`quantize` on the data of [the default model](#the-default-model). Each cell has the dB "
         "that the step gained, as `QuantizeResult.steps` reports it, and its number of changes in "
-        "brackets. A 0 means that it proposed no change. A dropped step is not in the model. The last column is measured in plain "
-        "onnxruntime, on the first 32 unseen samples.",
+        "brackets. A 0 means that it proposed no change. A dropped step is not in the model. The "
+        "last column is measured in plain onnxruntime, on the first 32 unseen samples.",
     ),
     "release": (
         "Beside release c02c003",

@@ -31,7 +31,7 @@ _SLOW_SECONDS = 0.05
 _LEAST_ROUNDS = 3
 _MOST_SPREAD = 1.2
 """The upper end of a speedup's interval over its lower end. This is about 10% either way."""
-_MOST_ATTEMPTS, _MOST_SECONDS = 4, 1.5
+_MOST_ATTEMPTS, _MOST_SECONDS = 3, 1.5
 Timer = Callable[[], float]
 """Runs a model, and gives the seconds that it took."""
 

@@ -63,7 +63,7 @@ def speedup_of(first, second):
     """Of two models whose rounds take these seconds, five rounds at a time."""
 
     def timer(seconds):
-        runs = iter([x for at in range(0, len(seconds), 5) for x in (9, 9, *seconds[at : at + 5])])
+        runs = iter([x for at in range(0, len(seconds), 5) for x in (9, *seconds[at : at + 5])])
         return lambda: next(runs)
 
     return timing.steady_speedup([timer(first), timer(second)], 60, 5)
