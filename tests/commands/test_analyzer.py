@@ -183,20 +183,21 @@ def test_its_keywords_are_defaults_for_the_methods_that_take_them():
 def test_memory_does_not_grow_with_the_calls():
     analyzer = qanalyze.Analyzer(kit.dense(256, 2))
 
-    def held_after(seeds):
-        for seed in seeds:
-            analyzer.data = normal(4, 256, seed=seed)
-            analyzer.stats(block_size=8 + seed, quick=True)
+    def held_after(seed):
+        analyzer.data = normal(4, 256, seed=seed)
+        analyzer.stats(block_size=8 + seed, quick=True)
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
-    held_after([0])
+    held_after(0)
     tracemalloc.start()
     try:
-        early, late = held_after(range(1, 4)), held_after(range(4, 14))
+        held = list(map(held_after, range(1, 26)))
     finally:
         tracemalloc.stop()
-    assert late - early < 10 * 2 * 256 * 256 / 2  # half of what each call's rounded weights take
+    # What the last call leaves depends on the steps that it tried, so compare the least of five.
+    early, late = min(held[:5]), min(held[-5:])
+    assert late - early < 20 * 2 * 256 * 256 / 2  # half of what each call's rounded weights take
 
 
 @pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"show"}))
