@@ -22,7 +22,7 @@ from typing import ClassVar
 from qanalyze.algorithms.rescaling import without_rescaling
 from qanalyze.algorithms.state import ModelState
 from qanalyze.algorithms.step import Proposal, Step
-from qanalyze.algorithms.trials import QUICK_SCREEN_WORK, RecipeTrials
+from qanalyze.algorithms.trials import QUICK_SCREEN_WORK, RecipeTrials, gain_from
 from qanalyze.data.split import at_most
 from qanalyze.errors import listing
 from qanalyze.greedy import Upgrade, best_upgrades
@@ -144,7 +144,7 @@ class Fallback(Step):
 
     def _pays(self, noise: float, time: float) -> bool:
         """Whether removing this share of the noise is worth this share of the time."""
-        return -10 * math.log10(max(1 - noise, 0.01)) >= self.decibels_for_time * time
+        return gain_from(1.0, noise) >= self.decibels_for_time * time
 
     def _by_tensor(self, state: ModelState) -> set[str]:
         """For a device. A quantizer's noise goes only if all the nodes that have it fall back."""
