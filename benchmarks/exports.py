@@ -51,7 +51,7 @@ def to_float16(source: Path, path: Path) -> None:
 
 def _material(name: str, folder: Path) -> Path:
     """Raw inputs, made here so that the exporting interpreter needs no further packages."""
-    if name in ("dinov2", "mobilenet"):
+    if name.startswith(("dinov2", "mobilenet", "efficientnet")):
         return models.data("resnet18", "test", SAMPLES)
     path = folder / "material" / "inputs.npz"
     path.parent.mkdir()
@@ -160,11 +160,11 @@ def _dinov2(folder: Path, material: Path) -> None:
     _write_encoder(model, [{"pixel_values": image[None]} for image in images], folder)
 
 
-def _mobilenet(folder: Path, material: Path) -> None:
+def _from_timm(folder: Path, material: Path, source: str) -> None:
     import timm
     import torch
 
-    model = timm.create_model("mobilenetv3_large_100.ra_in1k", pretrained=True)
+    model = timm.create_model(source, pretrained=True)
     feeds = [
         {"pixel_values": image[None]} for image in torch.from_numpy(np.load(material)["input"])
     ]
@@ -246,7 +246,7 @@ EXPORTS = {
     "distilgpt2": _distilgpt2,
     "whisper": _whisper,
     "dinov2": _dinov2,
-    "mobilenet": _mobilenet,
+    "mobilenet": partial(_from_timm, source="mobilenetv3_large_100.ra_in1k"),
     "lstm": _lstm,
     "fp16": _fp16,
 }
@@ -254,6 +254,9 @@ EXPORTS = {
 _OTHER_EXPORTS = {
     "whisper_decoder": _whisper_decoder,
     "wav2vec2": _wav2vec2,
+    "efficientnet": partial(_from_timm, source="efficientnet_b0.ra_in1k"),
+    "mobilenet_v2": partial(_from_timm, source="mobilenetv2_100.ra_in1k"),
+    "mobilenet_small": partial(_from_timm, source="mobilenetv3_small_100.lamb_in1k"),
     "sentiment": partial(
         _text_model,
         source="distilbert/distilbert-base-uncased-finetuned-sst-2-english",

@@ -60,6 +60,10 @@ WORKLOADS = {
     "minilm": Workload(models.minilm, "embedding", inputs.sentences, 800, transformer=True),
     "resnet18": Workload(models.resnet18, "classification", inputs.photographs, 436),
     "mobilenet": Workload(_exported("mobilenet"), "classification", _pixel_values, 436),
+    **{
+        name: Workload(_exported(name), "classification", _pixel_values, 436)
+        for name in ("efficientnet", "mobilenet_v2", "mobilenet_small")
+    },
     "fastestdet": Workload(
         models.fastestdet, "detection", inputs.scenes, 128, decode=decode.fastestdet
     ),

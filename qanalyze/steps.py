@@ -6,8 +6,10 @@ Pass steps to any function that quantizes, as in `qanalyze.quantize(model, data,
 from qanalyze.algorithms.bias_correction import BiasCorrection
 from qanalyze.algorithms.clipping import Clipping
 from qanalyze.algorithms.fallback import Fallback, FreeFallback, FullFallback
+from qanalyze.algorithms.fit import LayerFit
 from qanalyze.algorithms.float_inputs import FloatInputs
 from qanalyze.algorithms.layers import Layer
+from qanalyze.algorithms.reader_ranges import ReaderRanges
 from qanalyze.algorithms.rescaling import Equalization, SmoothQuant
 from qanalyze.algorithms.rounding import GPTQ, Effort
 from qanalyze.algorithms.state import ModelState
@@ -29,12 +31,14 @@ __all__ = [
     "FullFallback",
     "InputNeeds",
     "Layer",
+    "LayerFit",
     "LayerInputs",
     "LayerStep",
     "ModelState",
     "Override",
     "Proposal",
     "Range",
+    "ReaderRanges",
     "SmoothQuant",
     "Step",
     "TensorHistogram",

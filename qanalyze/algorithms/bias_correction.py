@@ -33,35 +33,31 @@ class BiasCorrection(LayerStep):
     """The share of a layer's squared error that its correction must remove."""
     adds_nodes: bool = False
     """Also correct the layers that have no bias, each for the time of one Add."""
-    upstream: bool = False
-    """Also correct the mean error that arrives from earlier layers. A correction is then wrong if
-    one of those gets another format later, or if its layer is measured alone."""
 
     def needs(self, layer: Layer) -> InputNeeds | None:
         has_place = self.adds_nodes or operator(layer.node).bias is not None
         is_wanted = has_place and layer.bits <= WIDEST_REPAIRED
-        return InputNeeds(quantized=self.upstream) if is_wanted else None
+        return InputNeeds() if is_wanted else None
+
+    def is_done(self, layer: Layer, recipe: Recipe) -> bool:
+        known = recipe.bias_corrections.get(layer.name)
+        return known is not None and (known.weights, known.activations) == layer.config.formats
 
     def refine(self, layer: Layer, inputs: LayerInputs, recipe: Recipe) -> Iterator[LayerResult]:
-        exact, arriving = inputs.exact, inputs.quantized or inputs.exact
         weight, rounded = map(layer.matrices, (layer.weight, layer.quantized_weight(recipe)))
-
-        def errors(wanted: Array | None, given: Array | None) -> Array | None:
-            if wanted is None or given is None:
-                return None
-            return np.asarray(wanted @ weight - layer.rounded_input(given, recipe) @ rounded)
-
-        train = errors(exact.training_examples, arriving.training_examples)
-        validation = errors(exact.examples, arriving.examples)
+        train, validation = (
+            None if rows is None else rows @ weight - layer.rounded_input(rows, recipe) @ rounded
+            for rows in (inputs.exact.training_examples, inputs.exact.examples)
+        )
         if train is None or validation is None:
             return
         shift = train.mean(axis=1, keepdims=True)
         left = np.square(validation - shift).sum()
         if left < (1 - self.min_saving) * np.square(validation).sum():
-            yield layer.correction(_by_output_channel(layer, shift))
+            yield layer.correction(by_output_channel(layer, shift))
 
 
-def _by_output_channel(layer: Layer, shift: Array) -> Array:
+def by_output_channel(layer: Layer, shift: Array) -> Array:
     """From the mean error in each column of the layer's matrices."""
     if not is_op(layer.node, "ConvTranspose"):
         return shift * layer.node.attributes.get_float("alpha", 1.0)

@@ -1,6 +1,7 @@
 """Clipping: giving up a tensor's rarest values for finer steps in the rest.
 
 1. From each tensor's histogram on the training samples, take the range of least squared error.
+   Values that the tensor's readers cannot tell apart count as one.
 2. Propose it if it also lowers the squared error of the validation samples.
 """
 
@@ -50,6 +51,8 @@ class Clipping(Step):
             train, validation = (part[TensorHistogram(name)] for part in parts)
             if train.total == train.zeros or validation.total == validation.zeros:
                 continue
+            if (limits := recipe.read_ranges.get(name)) is not None:
+                train, validation = train.clipped(*limits), validation.clipped(*limits)
             old = recipe.ranges[name]
             low, high = old.bounds(format)
             new = choose_range(train, format, calibrator)

@@ -35,9 +35,13 @@ _OUTLIER_WORTH = 32 * 2 * math.log(2)
 _UNIFORM_REACH = 127
 _GAUSSIAN_WIDTH = math.sqrt(2 * math.pi * math.e)  # steps of this × σ / n take log2(n) bits
 _SCALE_OCTAVES = 12
-_TRELLIS_LEVELS = {False: (4, 128), True: (3, 54)}
-"""By `uniform`. Above, a table cannot hold twice the levels. Below, equal steps need a zero."""
-_SHRINKS, _SHRINK_SAMPLE = (1.0, 0.92, 0.85), 8192
+_TRELLIS_LEVELS = {False: (2, 128), True: (3, 54)}
+"""By `uniform`. Above, a table cannot hold twice the levels. Below, equal steps need a zero.
+A codebook of three levels has no trellis, and so lies between those of one bit and of two."""
+_DEAD_ZONE = 0.15
+"""Equal steps without a trellis round toward zero by this much more of a step. The coder saves more
+on the commoner zeros than their error costs."""
+_SHRINKS, _SHRINK_SAMPLE = (1.0, 0.92, 0.85, 0.78), 8192
 _TRELLIS_NOISE = 2.7  # over that of the nearest of its doubled levels
 
 
@@ -58,7 +62,7 @@ class CodebookConfig:
 
     def has_trellis(self, levels: float) -> bool:
         least, most = _TRELLIS_LEVELS[self.uniform]
-        return self.trellis and least <= levels <= most
+        return self.trellis and least <= levels <= most and (self.uniform or levels != 3)
 
 
 @dataclass(frozen=True)
@@ -165,6 +169,7 @@ class CodebookEncoder:
             np.ascontiguousarray(np.broadcast_to(limit, order.shape), np.float32),
             self._layer.keeps_zeros,
             self.config.has_trellis(levels),
+            _DEAD_ZONE if self.config.uniform and not self.config.has_trellis(levels) else 0.0,
         )
         values = self._ordered(self._values[:, :, outputs])
         return table, round_to_grid(values, self._feedback, grid)

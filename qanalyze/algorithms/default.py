@@ -5,7 +5,9 @@ import math
 from qanalyze.algorithms.bias_correction import BiasCorrection
 from qanalyze.algorithms.clipping import Clipping
 from qanalyze.algorithms.fallback import BROKEN_DB, Fallback, FreeFallback, FullFallback
+from qanalyze.algorithms.fit import LayerFit
 from qanalyze.algorithms.float_inputs import FloatInputs
+from qanalyze.algorithms.reader_ranges import ReaderRanges
 from qanalyze.algorithms.rescaling import Equalization, SmoothQuant
 from qanalyze.algorithms.rounding import GPTQ
 from qanalyze.algorithms.step import Step
@@ -14,11 +16,13 @@ from qanalyze.algorithms.widening import Widening
 DEFAULT_STEPS: tuple[Step, ...] = (
     Equalization(),
     SmoothQuant(),
+    ReaderRanges(),
     Clipping(),
     FreeFallback(),
     Fallback(),
     Widening(),
     FloatInputs(),
+    LayerFit(),
     GPTQ(),
     BiasCorrection(),
     # If the model is still nearly broken, speed no longer counts.

@@ -51,7 +51,7 @@ class ErrorFeedback:
         """
         power = _floored(np.einsum("gii->gi", hessian))
         order = np.argsort(-power, axis=1, kind="stable")
-        diagonal = power + damping * np.sqrt(power * np.median(power, axis=1, keepdims=True))
+        diagonal = damped_diagonal(power, damping)
         cholesky, roots = np.empty(hessian.shape, np.float32), np.empty(order.shape, np.float32)
         # LAPACK gives Rᵀ·R with R upper triangular, which is Lᵀ·L with the channels reversed.
         for group, rising in enumerate(order[:, ::-1]):
@@ -64,6 +64,12 @@ class ErrorFeedback:
             roots[group] = lower.diagonal()
             np.divide(lower, roots[group, :, None], out=cholesky[group])
         return cls(order, np.square(roots, dtype=np.float64), cholesky)
+
+
+def damped_diagonal(power: Array, damping: float) -> Array:
+    """A Hessian's [groups, inputs] diagonal, raised by that share. A quiet input rises further."""
+    power = _floored(power)
+    return np.asarray(power + damping * np.sqrt(power * np.median(power, axis=1, keepdims=True)))
 
 
 def _floored(power: Array) -> Array:
@@ -127,6 +133,8 @@ class CodebookGrid:
     """Zeros take no feedback. One of the levels must then be zero."""
     trellis: bool = False
     """Each input's indices follow the trellis along the outputs."""
+    dead_zone: float = 0.0
+    """The border between two levels moves away from zero by this share of their distance."""
 
 
 @dataclass(frozen=True)
@@ -146,7 +154,8 @@ def round_to_grid(values: Array, feedback: ErrorFeedback, grid: CodebookGrid) ->
     """Round float32 [groups, inputs, outputs] values, whose inputs are in rounding order."""
     wide = grid.levels.astype(np.float64)
     bounds = np.full(1 << (wide.size - 1).bit_length(), np.inf, np.float32)
-    bounds[: wide.size - 1] = (wide[1:] + wide[:-1]) / 2
+    middles = (wide[1:] + wide[:-1]) / 2
+    bounds[: wide.size - 1] = middles + grid.dead_zone * np.sign(middles) * np.diff(wide)
     indices, outliers = np.empty(values.shape, np.uint8), np.empty(values.shape, bool)
     codebook = grid.levels, bounds, grid.keeps_zeros, grid.trellis
     by_channel = grid.in_scale, grid.out_scale, grid.limit

@@ -45,6 +45,8 @@ class Pipeline:
         self._start, self._calib, self._deadline = recipe, calib, deadline or Deadline()
         self._state: ModelState | None = None
         self._refining: list[LayerStep] = []
+        """The steps that a layer gets again when its format changes."""
+        self._has_fitted = False
         self.rows: list[StepRow] = []
         self.changes: list[Change] = []
         self._notes: dict[str, str] = {}
@@ -76,7 +78,8 @@ class Pipeline:
                 assert self._state is not None
                 with remarking(partial(_so_far, self._state)):
                     self._take(step, self._state)
-                self._context.release_memory()
+                if self.rows[-1].changes:
+                    self._context.release_memory()
 
     def run_until_stopped(self, steps: Sequence[Step]) -> None:
         """`run`, but once the start is measured, the deadline or Ctrl-C only ends it early."""
@@ -137,6 +140,8 @@ class Pipeline:
         proposal = _proposal_of(step, state)
         if proposal is None or not proposal.changed:
             self.rows.append(_row(state, state, step, 0, kept=False))
+            if isinstance(step, LayerStep) and self._has_fitted:  # that left it nothing to do
+                self._note_refining(step)
             return
         tried = state.following(proposal.recipe)
         if self._refining and (moved := in_new_formats(state.plan.units, tried.plan.units)):
@@ -163,7 +168,13 @@ class Pipeline:
         if proposal.note is not None:
             self._notes[proposal.detail or step.name] = proposal.note
         if isinstance(step, LayerStep):
+            self._note_refining(step)
+
+    def _note_refining(self, step: LayerStep) -> None:
+        if step.is_local:
             self._refining.append(step)
+        else:
+            self._has_fitted = True
 
 
 def _proposal_of(step: Step, state: ModelState) -> Proposal | None:

@@ -22,7 +22,7 @@ from qanalyze.jit import vector_kernel
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.grid import Grid, stored_scale
 from qanalyze.quant.saturation import PAIR_LIMIT, bound_pairs, partners
-from qanalyze.quant.weights import stored_rounding, weight_codes, weight_grid
+from qanalyze.quant.weights import stored_rounding, weight_grid
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.results.steps import Action
 
@@ -44,16 +44,11 @@ class Effort:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GPTQ(LayerStep):
-    """Rounds each weight so that its layer's output changes least."""
+class Rounding(LayerStep):
+    """What the steps that round by GPTQ have in common."""
 
-    name: ClassVar[str] = "gptq"
     action: ClassVar[Action] = "round"
-    detail: ClassVar[str] = "GPTQ"
 
-    min_gain: float = -0.5
-    """Each layer's rounding has already won on the validation samples. The whole model's figure on
-    so few samples varies by about this much, so only a clear loss undoes the step."""
     widest: int = WIDEST_REPAIRED
     """Weights of more bits than this keep their nearest integers."""
     coarse: Effort = Effort(64, 32768, 4608, tuple(1 - step / 20 for step in range(10)))
@@ -69,28 +64,46 @@ class GPTQ(LayerStep):
         rows = min(max(effort.rows_per_input * inputs, _LEAST_ROWS), effort.most_rows)
         return InputNeeds(rows, effort.widest_hessian)
 
-    def refine(self, layer: Layer, inputs: LayerInputs, recipe: Recipe) -> Iterator[LayerResult]:
-        hessian, use, weight = inputs.exact, layer.use, layer.weight
-        if hessian.examples is None or layer.name in recipe.weight_scales:
-            return
-        plain = weight_grid(weight, use, None)
+    def is_done(self, layer: Layer, recipe: Recipe) -> bool:
+        return layer.name in recipe.weight_scales
+
+    def rounded(self, layer: Layer, hessian: InputHessian) -> tuple[Grid, Array]:
+        """The scales and the integers of a layer's weight."""
+        use = layer.use
+        grid = weight_grid(layer.weight, use, None)
         # One scale for a whole tensor is coarse for most of its channels.
         effort = self.coarse if use.axis is None and use.order is None else self._effort(layer)
         shrinks = (1, 0.5) if use.format.pow2 else effort.shrinks
-        grid = _with_best_scales(layer, plain, hessian.power, shrinks) if shrinks != (1,) else plain
-        codes = _gptq(layer, grid, hessian)
-        nearest, rounded = (
-            np.square(hessian.examples @ layer.matrices(weight.reshape(use.shape) - decoded)).sum()
-            for decoded in (
-                plain.decode(weight_codes(weight, use, plain, None)),
-                grid.decode(codes),
-            )
-        )
-        if rounded < nearest:
-            yield stored_rounding(weight.reshape(use.shape), grid, codes)
+        if shrinks != (1,):
+            grid = _with_best_scales(layer, grid, hessian.power, shrinks)
+        return grid, _gptq(layer, grid, hessian)
 
     def _effort(self, layer: Layer) -> Effort:
         return self.coarse if layer.config.weights[1].bits < _FINE_BITS else self.fine
+
+
+@dataclass(frozen=True, kw_only=True)
+class GPTQ(Rounding):
+    """Rounds each weight so that its layer's output changes least."""
+
+    name: ClassVar[str] = "gptq"
+    detail: ClassVar[str] = "GPTQ"
+
+    min_gain: float = -0.5
+    """Each layer's rounding has already won on the validation samples. The whole model's figure on
+    so few samples varies by about this much, so only a clear loss undoes the step."""
+
+    def refine(self, layer: Layer, inputs: LayerInputs, recipe: Recipe) -> Iterator[LayerResult]:
+        hessian, weight = inputs.exact, layer.weight.reshape(layer.use.shape)
+        if hessian.examples is None:
+            return
+        grid, codes = self.rounded(layer, hessian)
+        nearest, rounded = (
+            np.square(hessian.examples @ layer.matrices(weight - x.reshape(weight.shape))).sum()
+            for x in (layer.quantized_weight(recipe), grid.decode(codes))
+        )
+        if rounded < nearest:
+            yield stored_rounding(weight, grid, codes)
 
 
 def _by_block(layer: Layer, parameter: Array) -> Array:

@@ -58,10 +58,16 @@ class LayerStep(Step):
 
     detail: ClassVar[str] = ""
     """What each changed layer gets, as in `Proposal`."""
+    is_local: ClassVar[bool] = True
+    """Its result depends on no other layer, so it is run again when a layer gets another format."""
 
     def needs(self, layer: Layer) -> InputNeeds | None:
         """What `refine` must know of a layer's inputs. None leaves the layer out."""
         return InputNeeds()
+
+    def is_done(self, layer: Layer, recipe: Recipe) -> bool:
+        """Whether the recipe already has what this step would give the layer."""
+        return False
 
     @abstractmethod
     def refine(self, layer: Layer, inputs: LayerInputs, recipe: Recipe) -> Iterable[LayerResult]:
@@ -78,6 +84,6 @@ class LayerStep(Step):
         self, state: ModelState, recipe: Recipe, units: Iterable[NodeQuantConfig]
     ) -> tuple[Recipe, list[str]]:
         """`recipe` with these units refined in the formats given, and those that changed."""
-        layers = state.layers_of(units)
+        layers = [layer for layer in state.layers_of(units) if not self.is_done(layer, recipe)]
         wanted = {layer: needs for layer in layers if (needs := self.needs(layer)) is not None}
         return state.sweep.refine(wanted, self.refine, recipe, f"Running {self.name}")

@@ -1,18 +1,17 @@
 """The sweep: carrying the samples through the graph, and refining each layer on the way.
 
 The float activations advance a few layers at a time (`calibration/collector.py`). If a step asks
-for a layer's quantized input, the quantized activations advance beside them. Each layer then runs
-on those as it has just been refined, so that the next layer sees the error that really reaches it.
+for a layer's quantized input, the quantized activations advance beside them (`lockstep.py`).
 """
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from qanalyze.algorithms.layers import Layer
+from qanalyze.algorithms.lockstep import Lockstep, PairedVectors
 from qanalyze.algorithms.trials import Deadline
 from qanalyze.calibration.collector import HessianCollector
 from qanalyze.calibration.hessians import InputHessian, InputRequest, WeightInput
@@ -21,9 +20,8 @@ from qanalyze.data.split import at_most
 from qanalyze.errors import OptionError
 from qanalyze.evaluate.cost import costs_of
 from qanalyze.evaluate.variants import VariantRunner
-from qanalyze.execute.frame import Frame
-from qanalyze.execute.resuming import Values
-from qanalyze.graph.traverse import name_of
+from qanalyze.execute.resuming import Stages
+from qanalyze.graph.traverse import ancestors, name_of
 from qanalyze.parallel import in_parallel
 from qanalyze.progress import track
 from qanalyze.quant.rewrite import activation_grid
@@ -33,7 +31,7 @@ from qanalyze.recipes.recipe import BiasShift, Recipe, WeightScales
 LayerResult = WeightScales | BiasShift
 
 _HELD_BYTES = 1 << 28
-_EXAMPLE_ROWS = 192
+_EXAMPLE_ROWS, _ROWS_FOR_ONE_JUDGING = 192, 6
 _LEAST_SAMPLES, _MOST_SAMPLES = 8, 128
 _SERVED_WEIGHTS = 0.9
 """The sweep takes enough samples to give the layers with this share of the weights their rows."""
@@ -65,7 +63,8 @@ class InputNeeds:
     widest_hessian: int = 1536
     """A Hessian with more inputs keeps only blocks of at most this size along its diagonal."""
     quantized: bool = False
-    """It also needs the input as the quantized model gives it. That takes a second run."""
+    """It needs that many vectors themselves, of the float and of the quantized model, and no
+    Hessian. That takes a run of each model."""
 
 
 @dataclass(frozen=True)
@@ -74,10 +73,9 @@ class LayerInputs:
 
     exact: InputHessian
     """In the float model."""
-    quantized: InputHessian | None = None
-    """The same vectors in the model as it is quantized so far, before the layer's own quantizer.
-    None unless a step needs them, and for a layer inside an If or a Loop, or with a shared weight.
-    """
+    paired: tuple[PairedVectors, PairedVectors] | None = None
+    """Of the training and of the validation samples, if the step needs the quantized input. A layer
+    inside an If or a Loop has none, and is left out."""
 
 
 Refine = Callable[[Layer, LayerInputs, Recipe], Iterable[LayerResult]]
@@ -128,37 +126,66 @@ class Sweep:
     def _in_turn(
         self, layers: Mapping[Layer, InputNeeds], refine: Refine, recipe: Recipe
     ) -> Iterator[tuple[Layer, list[LayerResult]]]:
-        collector, requests = self._collector_for(layers), _requests(layers)
-        activations = _QuantizedActivations(self._simulator, recipe, layers)
-        waiting, exact = deque(layers), dict[InputRequest, InputHessian]()
-        for ready in collector.gather(requests.values(), with_frames=True):
-            exact |= {request: collector[request] for request in ready}
-            while waiting and requests[waiting[0]] in exact:
-                self._samples.deadline.check()
-                layer = waiting.popleft()
-                values = activations.input_of(layer, recipe, collector.frames)
-                quantized = collector.of_values(requests[layer], values) if values else None
-                inputs = LayerInputs(exact.pop(requests[layer]), quantized)
-                results = _checked(refine(layer, inputs, recipe))
-                recipe = _with_results(recipe, layer, results)
-                yield layer, results
+        simulator, holder = self._simulator, self._simulator.placement.holder
+        yield from ((layer, []) for layer in layers if layer.name in holder)
+        if not (requests := {x: r for x, r in _requests(layers).items() if x.name not in holder}):
+            return
+        units, reference = simulator.placement.plan(recipe).units, simulator.reference
+        upstream = set(map(name_of, ancestors(reference.values[x.source] for x in requests)))
+        ends = [layer.config.tensor for layer in requests if layer.name not in upstream]
+        runner = VariantRunner(simulator, {unit.name for unit in units}, ends)
+        stages = {u.name: runner.stage_of(u.name) for u in units if runner.reaches(u.name)}
+        last = max(stages[layer.name] for layer in requests)
+        exact = runner.executor.stages[:last]
+        lockstep = Lockstep(
+            reference, simulator.context.padding, runner.executor, exact, self._parts()
+        )
+
+        def quantized(start: int, stop: int) -> Stages:
+            runner.sessions.forget()
+            passed = [unit for unit in units if start <= stages.get(unit.name, stop) < stop]
+            return runner.stages(runner.variant(passed, recipe))
+
+        for layer, request in requests.items():
+            self._samples.deadline.check()
+            lockstep.advance(stages[layer.name], quantized)
+            rows = max(request.rows, _EXAMPLE_ROWS)
+            counts = rows, max(rows // _ROWS_FOR_ONE_JUDGING, _EXAMPLE_ROWS)
+            found = lockstep.vectors(request, reference.values[layer.config.tensor], counts)
+            results = []
+            if found is not None:
+                train, validation = found
+                examples = InputHessian(
+                    np.ones(request.shape), None, validation.exact, None, train.exact
+                )
+                results = _checked(
+                    refine(layer, LayerInputs(examples, (train, validation)), recipe)
+                )
+            recipe = _with_results(recipe, layer, results)
+            yield layer, results
+
+    def _parts(self, samples: float = _MOST_SAMPLES) -> tuple[Dataset, Dataset]:
+        """About so many training samples, and a third as many validation samples."""
+        simulator, train, validation = (
+            self._simulator,
+            self._samples.train,
+            self._samples.validation,
+        )
+        if simulator.context.language and not simulator.placement.holder:
+            # A decoding step adds one vector to each Hessian, and a whole cache to the memory.
+            train, validation = (d.subset(d.stream_starts) for d in (train, validation))
+        return at_most(train, samples), at_most(validation, max(samples / 3, 2))
 
     def _collector_for(self, layers: Mapping[Layer, InputNeeds]) -> HessianCollector:
         """The one that holds all that is needed, or else a new one with enough samples."""
         if not (self._collector and all(map(self._collector.holds, _requests(layers).values()))):
-            simulator, samples = self._simulator, self._samples
-            train, validation = samples.train, samples.validation
-            if simulator.context.language and not simulator.placement.holder:
-                # A decoding step adds one vector to each Hessian, and a whole cache to the memory.
-                train, validation = (d.subset(d.stream_starts) for d in (train, validation))
-            wanted = self._samples_for(layers)
             self._collector = HessianCollector(
-                simulator.context,
-                simulator.reference,
-                (at_most(train, wanted), at_most(validation, max(wanted / 3, 2))),
+                self._simulator.context,
+                self._simulator.reference,
+                self._parts(self._samples_for(layers)),
                 held_bytes=_HELD_BYTES,
                 examples=(_EXAMPLE_ROWS, _EXAMPLE_ROWS),
-                check=samples.deadline.check,
+                check=self._samples.deadline.check,
             )
         return self._collector
 
@@ -172,43 +199,6 @@ class Sweep:
         sizes = [layer.weight.size for layer in layers]
         enough = np.quantile(wanted, _SERVED_WEIGHTS, weights=sizes, method="inverted_cdf")
         return float(np.clip(np.ceil(enough), _LEAST_SAMPLES, _MOST_SAMPLES))
-
-
-class _QuantizedActivations:
-    """The live tensors of the quantized model for each batch, at one place in the graph."""
-
-    def __init__(self, simulator: Simulator, recipe: Recipe, layers: Iterable[Layer]) -> None:
-        self._units = simulator.placement.plan(recipe).units
-        top = [layer for layer in layers if layer.name not in simulator.placement.holder]
-        outputs = [layer.config.tensor for layer in top]
-        self._runner = VariantRunner(simulator, {u.name for u in self._units}, outputs)
-        self._names = {layer.name for layer in top if not layer.twins}
-        self._values: list[Values] = []
-        self._stage = 0
-
-    def input_of(self, layer: Layer, recipe: Recipe, frames: Sequence[Frame]) -> list[Any]:
-        """Advance to a layer, with the earlier ones as in `recipe`, and give each batch's input."""
-        runner, executor = self._runner, self._runner.executor
-        if layer.name not in self._names:
-            return []
-        stop = runner.stage_of(layer.name)
-        passed = [
-            unit
-            for unit in self._units
-            if runner.reaches(unit.name) and self._stage <= runner.stage_of(unit.name) < stop
-        ]
-        stages = runner.stages(runner.variant(passed, recipe))
-        before = self._values or [executor.start(frame.batch.feed) for frame in frames]
-        self._values = list(
-            in_parallel(
-                lambda values, _: executor.resume(values, self._stage, stop, stages),
-                before,
-                executor.workers,
-            )
-        )
-        self._stage = stop
-        runner.sessions.forget()
-        return [values[layer.source] for values in self._values]
 
 
 def _requests(layers: Mapping[Layer, InputNeeds]) -> dict[Layer, InputRequest]:

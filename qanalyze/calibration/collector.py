@@ -13,7 +13,6 @@ from qanalyze.execute.observer import REFERENCE, Key, Observer
 from qanalyze.execute.paired import without_padding
 from qanalyze.execute.program import Reference
 from qanalyze.memory import release_memory
-from qanalyze.metrics.figures import Array
 
 _GROUPS = 6
 """If the Hessians do not all fit, a group takes this many times less memory than is allowed."""
@@ -38,21 +37,15 @@ class HessianCollector:
     def __post_init__(self) -> None:
         self._held: dict[Any, InputHessian] = {}
         self._requests: dict[Any, InputRequest] = {}
-        self._frames: list[Sequence[Frame]] = []
 
     def __getitem__(self, request: InputRequest) -> InputHessian:
         """The result of a request that `gather` has just named as ready."""
         return self._held[request.key]
 
-    def gather(
-        self, requests: Iterable[InputRequest], *, with_frames: bool = False
-    ) -> Iterator[list[InputRequest]]:
-        """Yield the requests in groups, as they become ready. They should be in graph order.
-
-        `with_frames` is for a caller that runs another model on the `frames` of the same batches.
-        """
+    def gather(self, requests: Iterable[InputRequest]) -> Iterator[list[InputRequest]]:
+        """Yield the requests in groups, as they become ready. They should be in graph order."""
         listed = list(requests)
-        if not with_frames and all(map(self.holds, listed)):
+        if all(map(self.holds, listed)):
             yield listed
             return
         self._requests = {request.key: request for request in sorted(listed, key=lambda r: r.rows)}
@@ -74,8 +67,8 @@ class HessianCollector:
             sum(r.example_bytes(sum(self.examples)) for r in ordered) <= self.held_bytes
         )
         self._held = {}
-        runs = [self._run(groups, part, wait=with_frames) for part in (0, 1)]
-        for group, *self._frames in zip(groups, *runs, strict=True):
+        runs = [self._run(groups, part) for part in (0, 1)]
+        for group, *_ in zip(groups, *runs, strict=True):
             keys = {sums.request.key for sums in group}
             self._held |= {sums.request.key: sums.finish() for sums in group}
             yield [request for request in listed if request.key in keys]
@@ -85,19 +78,6 @@ class HessianCollector:
                 del lighter
                 release_memory(collect=False)
 
-    @property
-    def frames(self) -> list[Frame]:
-        """Those of the batches of both parts."""
-        return [frame for part in self._frames for frame in part]
-
-    def of_values(self, request: InputRequest, values: Sequence[Array]) -> InputHessian:
-        """The same sums for the input that another model has computed for each of `frames`."""
-        sums, each = HessianSums(request), iter(values)
-        for part, frames in enumerate(self._frames):
-            for frame in frames:
-                self._observer(sums, request.uses[0], part).add(None, [next(each)], frame)
-        return sums.finish()
-
     def holds(self, request: InputRequest) -> bool:
         """Whether an earlier request has left all that this one asks for."""
         if request.key not in self._held or not request.rows:
@@ -106,9 +86,7 @@ class HessianCollector:
         is_enough = earlier.rows >= request.rows and earlier.widest >= request.widest
         return is_enough and self[request].rows > 0
 
-    def _run(
-        self, groups: Sequence[Sequence[HessianSums]], part: int, *, wait: bool
-    ) -> Iterator[Sequence[Frame]]:
+    def _run(self, groups: Sequence[Sequence[HessianSums]], part: int) -> Iterator[None]:
         context = self.context
         observers = [
             [self._observer(sums, use, part) for sums in group for use in sums.request.uses]
@@ -119,7 +97,7 @@ class HessianCollector:
             made = (Frame(batch, context.padding) for batch in self.augment(data))
             return (without_padding(context.reference, x, context.outputs()) for x in made)
 
-        return by_layer(self.reference, self.parts[part], frames, observers, self.check, wait=wait)
+        return by_layer(self.reference, self.parts[part], frames, observers, self.check)
 
     def _observer(self, sums: HessianSums, use: WeightInput, part: int) -> "_InputObserver":
         batches = len(self.parts[part])

@@ -96,12 +96,16 @@ class InputRequest:
         return 4 * math.prod(self.shape) * count
 
     def sample(self, use: WeightInput, x: Array, frame: Frame, most: int) -> Array:
-        """At most so many vectors of one batch, from the same places in any model's tensor."""
-        region = frame.region(use.tensor, x.shape)
-        keep = None if region.is_whole else region.keep().reshape(x.shape)
-        rng = np.random.default_rng([frame.batch.first, x.size])
-        rows = input_rows(use.node, use.position, self.view, x, keep, most, rng)
-        return rows if np.isfinite(rows).all() else np.nan_to_num(rows, posinf=0, neginf=0)
+        """At most so many vectors of one batch."""
+        vectors = InputVectors(use.node, use.position, self.view, x)
+        return vectors.at(self.places(vectors, use, frame, most))
+
+    def places(self, vectors: "InputVectors", use: WeightInput, frame: Frame, most: int) -> Array:
+        """At most so many places without padding, the same in any model's tensor."""
+        region = frame.region(use.tensor, vectors.shape)
+        keep = None if region.is_whole else region.keep().reshape(vectors.shape)
+        rng = np.random.default_rng([frame.batch.first, math.prod(vectors.shape)])
+        return vectors.draw(keep, most, rng)
 
 
 @dataclass
@@ -159,37 +163,52 @@ class HessianSums:
             self._total = added if self._total is None else np.add(self._total, added, out=added)
 
 
-def input_rows(
-    node: ir.Node,
-    position: int,
-    view: WeightLayout,
-    x: Array,
-    keep: Array | None,
-    most: int,
-    rng: np.random.Generator,
-) -> Array:
-    """float32 [groups, rows, inputs]: at most `most` of the vectors that the weight multiplies.
+class InputVectors:
+    """The vectors in one tensor that a weight multiplies. For a Conv, each is a patch."""
 
-    `keep` is False at padding.
-    """
-    if is_op(node, "Conv"):
-        vectors, places, keep = _patches(node, view.shape[2:], x), x.ndim - 1, None
-    else:
-        if is_op(node, "ConvTranspose"):
-            axis = 1
-        elif role(node) is Role.PRODUCT:
-            axis = weight_axes(node, 1 - position, x.ndim)[1] or 0
+    def __init__(self, node: ir.Node, position: int, view: WeightLayout, x: Array) -> None:
+        self.shape, self._view = x.shape, view
+        self._axis: int | None = None
+        """That of the channels in `x`, unless the vectors are patches."""
+        if is_op(node, "Conv"):
+            self._vectors = _patches(node, view.shape[2:], x)
         else:
-            axis = -1
-        vectors, places = np.moveaxis(x, axis, -1)[None], x.ndim
-        keep = None if keep is None else np.asarray(keep.any(axis=axis))
-    lengths = vectors.shape[:places]
-    chosen = np.arange(math.prod(lengths)) if keep is None else np.flatnonzero(keep)
-    if chosen.size > most:
-        chosen = np.sort(rng.choice(chosen, most, replace=False))
-    groups, inputs, _ = view.sizes
-    rows = vectors[np.unravel_index(chosen, lengths)].reshape(chosen.size, groups, inputs)
-    return np.ascontiguousarray(rows.transpose(1, 0, 2), np.float32)
+            if is_op(node, "ConvTranspose"):
+                self._axis = 1
+            elif role(node) is Role.PRODUCT:
+                self._axis = weight_axes(node, 1 - position, x.ndim)[1] or 0
+            else:
+                self._axis = -1
+            self._vectors = np.moveaxis(x, self._axis, -1)[None]
+        self._lengths = self._vectors.shape[: x.ndim - (self._axis is None)]
+        """Those of the axes that tell the vectors apart."""
+
+    def draw(self, keep: Array | None, most: int, rng: np.random.Generator) -> Array:
+        """At most `most` of their places. `keep` is False at padding."""
+        if keep is None or self._axis is None:
+            places = np.arange(math.prod(self._lengths))
+        else:
+            places = np.flatnonzero(keep.any(axis=self._axis))
+        return np.sort(rng.choice(places, most, replace=False)) if places.size > most else places
+
+    def at(self, places: Array) -> Array:
+        """float32 [groups, rows, inputs], with zeros for values that are not finite."""
+        return self._grouped(self._vectors[np.unravel_index(places, self._lengths)], 1)
+
+    def outputs_at(self, tensor: Array, places: Array) -> Array | None:
+        """[groups, rows, outputs] of a tensor with the shape of the layer's output, or None."""
+        if tensor.ndim != len(self.shape):
+            return None
+        moved = np.moveaxis(tensor, 1, -1) if self._axis is None else tensor[None]
+        if moved.shape != (*self._lengths, self._view.outputs):
+            return None
+        return self._grouped(moved[np.unravel_index(places, self._lengths)], 2)
+
+    def _grouped(self, rows: Array, side: int) -> Array:
+        sizes = self._view.sizes
+        rows = rows.reshape(len(rows), sizes[0], sizes[side]).transpose(1, 0, 2)
+        rows = np.ascontiguousarray(rows, np.float32)
+        return rows if np.isfinite(rows).all() else np.nan_to_num(rows, posinf=0, neginf=0)
 
 
 def _patches(node: ir.Node, kernel: tuple[int, ...], x: Array) -> Array:

@@ -132,7 +132,7 @@ class Coded:
 
 def index_bits(levels: int, trellis: bool) -> int:
     """The whole bits that an element needs for a table of so many levels."""
-    return max((levels - 1).bit_length() - trellis, 1 + trellis)
+    return max((levels - 1).bit_length() - trellis, 1)
 
 
 def payload_bytes(size: int, bits: int, table: Codebook, stored: int | None = None) -> int:

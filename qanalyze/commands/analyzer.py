@@ -26,6 +26,7 @@ from qanalyze.commands.options import (
     TargetOptions,
     TuneOptions,
     ValidateOptions,
+    quant_keys_in,
 )
 from qanalyze.files import PathLike
 
@@ -220,7 +221,10 @@ class Analyzer:
         options, run = resolve(kind, {**defaults, **given}), command(name)
         from qanalyze.context.model import ModelContext
 
-        return run(ModelContext(self.model, self.data, options, self._cache), options, **arguments)
+        # Without the key "plain", the context leaves the float model as it is.
+        is_float = bool(unfit) or (kind is DumpOptions and not quant_keys_in(options))
+        known = {key: value for key, value in options.items() if key != "plain" or not is_float}
+        return run(ModelContext(self.model, self.data, known, self._cache), options, **arguments)
 
 
 class SingleUseAnalyzer(Analyzer):

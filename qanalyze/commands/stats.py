@@ -36,15 +36,17 @@ def run(
     with waiting("Loading the model"):
         context.require_float()
     schemes: list[str | None] = [*as_list(options["scheme"])] or [None]
+    contexts = {scheme: context.for_scheme(scheme) for scheme in schemes}
     for scheme in schemes:  # every mistake shows before the work starts
-        choose_recipe(context, {**options, "scheme": scheme})
+        choose_recipe(contexts[scheme], {**options, "scheme": scheme})
     context.outputs(settings.output)
     settings.share(context.data)
     check_reading_options(context)
     # Several schemes are there to be compared, so no fix is tried for them.
     shared = {**options, "quick": options["quick"] or len(schemes) > 1}
     results = [
-        _measure(context, shared | {"scheme": scheme}, settings, tried) for scheme in schemes
+        _measure(contexts[scheme], shared | {"scheme": scheme}, settings, tried)
+        for scheme in schemes
     ]
     if len(results) == 1:
         return results[0]

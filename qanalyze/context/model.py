@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import onnx_ir as ir
 
@@ -14,6 +14,7 @@ from qanalyze.context.cache import Cache, is_one_shot
 from qanalyze.context.holdout import Holdout
 from qanalyze.context.language import LanguageModel, find_caches, find_language_model
 from qanalyze.context.opening import DataOpener
+from qanalyze.context.rewrites import rewritten, wanted_rewrites
 from qanalyze.context.shapes import fixed_shapes
 from qanalyze.data import DataOptions, Dataset, DataSource
 from qanalyze.data.inputs import resolve_inputs
@@ -22,7 +23,7 @@ from qanalyze.errors import ModelError, UnknownNameError, suggest
 from qanalyze.execute.frame import Padding, choose_mask
 from qanalyze.execute.program import Reference
 from qanalyze.execute.reach import find_padding
-from qanalyze.execute.runtime import Runtime
+from qanalyze.execute.runtime import CPU, Runtime
 from qanalyze.files import named_files
 from qanalyze.graph.fingerprint import fingerprint
 from qanalyze.graph.inputs import Feed, InputSpec, input_specs
@@ -33,7 +34,7 @@ from qanalyze.graph.operators import is_op, multiplies
 from qanalyze.graph.traverse import all_nodes, inner_nodes, name_of, written
 from qanalyze.graph.weights import is_large, quantized_nodes
 from qanalyze.memory import release_memory
-from qanalyze.recipes.recipe import Recipe, load_recipe
+from qanalyze.recipes.recipe import LATEST_EDITION, Recipe, Rewrite, load_recipe
 from qanalyze.recipes.targets import load_target
 from qanalyze.records import to_plain
 from qanalyze.results.base import Skipped
@@ -205,16 +206,40 @@ class ModelContext:
 
     @cached_property
     def nested(self) -> ir.Model:
-        """`prepared`, as the target needs it. Written models derive from this one."""
+        """`prepared`, as quantizing and the target need it. Written models derive from this one."""
+        model = self._rewritten[0]
         if self.target.placement != "everything" and not self.target.static_shapes:
-            return self.prepared
-        arguments = self.prepared, self.shapes, self.target.operators, self.runtime, self.wide_joins
+            return model
+        arguments = model, self.shapes, self.target.operators, self.runtime, self.edition > 1
         return self.cache.get("lowered", arguments, lambda: lower(*arguments))
 
     @property
-    def wide_joins(self) -> bool:
-        """As in a recipe. Only one that was calibrated without them goes on without them."""
-        return self.recipe is None or self.recipe.wide_joins or not self.recipe.ranges
+    def rewrites(self) -> list[Rewrite]:
+        """As in a recipe."""
+        return list(self._rewritten[1])
+
+    @cached_property
+    def _rewritten(self) -> tuple[ir.Model, list[Rewrite]]:
+        if self.recipe is not None:
+            wanted = list(self.recipe.rewrites)
+        else:
+            on_cpu = self.runtime.provider == CPU
+            wanted = wanted_rewrites(self.given, self.target, on_cpu=on_cpu)
+        arguments = self.prepared, wanted
+        return self.cache.get("rewritten", arguments, lambda: rewritten(*arguments))
+
+    def for_scheme(self, scheme: str | None) -> "ModelContext":
+        """The context of one among several schemes, which may need other rewrites."""
+        other = ModelContext(*self.sources, {**self.given, "scheme": scheme}, self.cache)
+        return self if other.rewrites == self.rewrites else other
+
+    @property
+    def edition(self) -> Literal[1, 2]:
+        """As in a recipe. Only one that has already made a model stays with the older rules."""
+        if (recipe := self.recipe) is None:
+            return LATEST_EDITION
+        needs_no_ranges = recipe.model is not None and not recipe.default.activations.needs_range
+        return recipe.edition if recipe.ranges or needs_no_ranges else LATEST_EDITION
 
     @cached_property
     def shapes(self) -> dict[str, list[int]]:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from qanalyze.context.model import ModelContext
 from qanalyze.data import Dataset
-from qanalyze.data.split import thinned
+from qanalyze.data.split import at_most
 from qanalyze.errors import QAnalyzeError
 from qanalyze.evaluate.answers import add_equal
 from qanalyze.evaluate.device import device_run, vendor_graph
@@ -262,8 +262,8 @@ class Judge(Observer[VerdictSums]):
         has_unseen = part is not None or holdout.unseen(context.data, seen) is not None
         self.known, part = replace(self.known, unseen=has_unseen), part if has_unseen else data
         if part is not None and self._vendor is not None and self._vendor.is_simulator:
-            most = max(1, _MOST_SIMULATED * len(part) // part.samples)
-            part = part.subset(range(min(most, len(part)))) if part.steps else thinned(part, most)
+            first = range(min(_MOST_SIMULATED, len(part)))  # a stream must run from its start
+            part = part.subset(first) if part.steps else at_most(part, _MOST_SIMULATED)
         self._unseen[:] = self._in_unseen_stream[:] = False
         if part is None:
             return [] if only_unseen else [data]
@@ -290,7 +290,7 @@ class Judge(Observer[VerdictSums]):
             return None
         others = data.select(rest)
         most = _MOST_SIMULATED if self._vendor and self._vendor.is_simulator else _MOST_BORROWED
-        return thinned(others, max(1, most * len(others) // others.samples))
+        return at_most(others, most)
 
     def measure(
         self,

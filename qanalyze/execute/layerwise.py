@@ -28,25 +28,23 @@ def by_layer(
     frames: Callable[[Dataset], Iterator[Frame]],
     groups: Sequence[Sequence[Observer[Any]]],
     check: Callable[[], None],
-    *,
-    wait: bool = False,
-) -> Iterator[Sequence[Frame]]:
-    """Yields when each group is complete, with the frames of the batches that wait.
+) -> Iterator[None]:
+    """Yields when each group is complete.
 
-    Batches wait if there are several groups, or with `wait`, and only so many fit in memory. The
-    observers keep their own sums, and see the batches in order.
+    Batches wait if there are several groups, and only so many fit in memory. The observers keep
+    their own sums, and see the batches in order.
     """
     observers = [observer for group in groups for observer in group]
     schedule = Schedule(reference, [s.keys for s in observers], {})
     positions = iter(range(len(observers)))
     stops = [max(map(schedule.due, islice(positions, len(group))), default=0) for group in groups]
     waiting: list[_Run] = []
-    if wait or len(groups) > 1:
+    if len(groups) > 1:
         first = _Run(schedule, next(frames(data)))
         sizes = [0, *map(first.waiting_bytes, first.stages)]
         ahead = (range(stop, min(stop + _LOOK_AHEAD, len(sizes))) for stop in stops)
         stops = [min(stages, key=sizes.__getitem__) for stages in ahead]
-        most = _WAITING_BYTES // max(*(sizes[stop] for stop in stops), *(sizes if wait else ()), 1)
+        most = _WAITING_BYTES // max(*(sizes[stop] for stop in stops), 1)
         data = thinned(data, max(most, _LEAST_BATCHES))
         waiting = [_Run(schedule, frame) for frame in frames(data)]
     for stop in stops:
@@ -56,7 +54,7 @@ def by_layer(
             check()
             for at, values in seen:
                 observers[at].add(observers[at].start(), values, frame)
-        yield [run.frame for run in waiting]
+        yield
 
 
 class _Run:

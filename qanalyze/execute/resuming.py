@@ -67,6 +67,10 @@ class NodeSession:
         """The session of some nodes as they are. `types` has those of what they read."""
         return cls(Segment.of_nodes(model, nodes, outputs, types, runtime, prepack=False))
 
+    def with_weights(self, weights: Mapping[str, Any]) -> Self:
+        """The same session, which is always fed these arrays."""
+        return type(self)(self._segment, {**self._weights, **weights})
+
     @property
     def inputs(self) -> list[str]:
         """The tensors that it reads."""

@@ -1,5 +1,6 @@
 """A signed streaming histogram whose range grows with the data."""
 
+import copy
 import math
 from typing import Self
 
@@ -81,6 +82,16 @@ class Histogram:
             self._cover(other.min, other.max)
             self._counts += other._rebinned(self._exponent, self._start)
             self.zeros += other.zeros
+
+    def clipped(self, low: float | None, high: float | None) -> Self:
+        """That of the same values, each brought within these limits, which have zero between."""
+        edges, counts = self.bins()
+        clipped = copy.deepcopy(self)
+        clipped.min, clipped.max = np.clip([self.min, self.max], low, high).tolist()
+        inside = np.clip(edges[:-1], clipped.min, clipped.max)
+        places = np.floor(inside / self.width).astype(np.intp) - self._start
+        clipped._counts = np.bincount(places, counts, BINS).astype(np.int64)
+        return clipped
 
     def bins(self) -> tuple[Array, Array]:
         """The edges and counts of the bins from the minimum to the maximum, without the zeros."""

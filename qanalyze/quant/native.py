@@ -105,6 +105,17 @@ def _packed(rows: Array, format: Format, multiple: int) -> Array:
     return values if width == 8 else np.asarray(values[:, ::2] | values[:, 1::2] << 4)
 
 
+def middle_zero_points(grid: Grid, builder: NodeBuilder) -> ir.Value:
+    """Those of a symmetric table, from a node that the runtime folds, so that they take no room.
+
+    Without them, onnxruntime's CPU kernel assumes these, but its CUDA kernel has assumed 0.
+    """
+    by_row = np.moveaxis(grid.zero_point, grid.axis or 0, -1)
+    packed = _packed(by_row, grid.format, 8 // _width(grid.format))
+    shape = builder.constant("zero_point_shape", np.array(packed.shape, np.int64))
+    return builder.node("ConstantOfShape", [shape], value=ir.tensor(packed[0, :1].copy()))
+
+
 def read_natively(node: ir.Node, weight: NativeWeight, builder: NodeBuilder) -> None:
     """Turn a MatMul, Gemm or Gather into the operator that reads `weight`."""
     (codes, *parameters), size = weight.parts, weight.format.block_size or 1

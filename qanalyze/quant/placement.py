@@ -83,10 +83,10 @@ class Placement:
         overrides = recipe.op_overrides, recipe.node_overrides
         unranged = recipe.zero_inputs and (recipe.zero_inputs, list(recipe.ranges))
         choices = recipe.scheme, recipe.target, recipe.placement, recipe.storage, recipe.ops
-        guarded = recipe.wide_joins and recipe.ranges
+        guarded = recipe.edition > 1 and recipe.ranges
         uneven = uneven_joins(self._packing, recipe.ranges) if guarded else []
         spared = recipe.masks, unranged, recipe.unreached, uneven
-        key = repr((choices, overrides, spared, recipe.native))
+        key = repr((choices, overrides, spared, recipe.native, recipe.edition))
         if key not in self._last:
             place = self._wrap if recipe.placement == "everything" else self._plan
             self._last = {key: place(recipe, uneven)}
@@ -155,7 +155,7 @@ class Placement:
             if config := self._weights_alone(unit, outside.get(unit.name), recipe, configs):
                 configs[unit.name] = config
         if recipe.placement != "plain" and recipe.rules.pairs and recipe.storage != "unsigned":
-            configs = self.sharing.with_pairs(configs)
+            configs = self.sharing.with_pairs(configs, depthwise=recipe.edition == 1)
         if recipe.subgraphs:
             configs = self.sharing.with_twins(configs)
         self._refuse_conflicts(choices)

@@ -24,6 +24,7 @@ from qanalyze.quant.native import (
     DOMAIN,
     NativeWeight,
     has_native_form,
+    middle_zero_points,
     packed_codes,
     packed_parameters,
     read_natively,
@@ -275,6 +276,8 @@ class _Rewrite:
         if storage == _NATIVE:
             parts = {"quantized": codes, **packed_parameters(grid, array.dtype)}
             values = [self.store.constant(builder, part, x) for part, x in parts.items()]
+            if is_op(node, "Gather") and grid.format.symmetric and self.recipe.edition > 1:
+                values.append(middle_zero_points(grid, builder))
             length = array.size // len(codes)
             read_natively(node, NativeWeight(values, use.format, len(codes), length), builder)
             self.model.opset_imports.setdefault(DOMAIN, 1)

@@ -21,7 +21,7 @@ from qanalyze.graph.weights import constant
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.coding import QDQ
 from qanalyze.quant.qdq import QdqGraph, QdqOperator, StoredGrid
-from qanalyze.quant.saturation import PAIR_LIMIT, pair_peaks
+from qanalyze.quant.saturation import PAIR_LIMIT, is_depthwise, pair_peaks
 from qanalyze.recipes.targets import Target
 from qanalyze.results.check import Violation
 
@@ -111,6 +111,12 @@ def _scales(graph: QdqGraph, target: Target) -> Faults:
                 yield op.node, "a scale is not positive and finite"
         elif "int" in grid.type and (scale < 0.99 * least_scale).any():
             yield op.node, f"a range is narrower than {target.least_range:g}"
+
+
+def _powers_of_two(graph: QdqGraph, target: Target) -> Faults:
+    for op, grid in _grids(graph) if target.pow2_scales else ():
+        if grid.scale is None or (np.frexp(grid.scale.astype(np.float64))[0] != 0.5).any():
+            yield op.node, "a scale is not a power of two"
 
 
 def _granularity(graph: QdqGraph, target: Target) -> Faults:
@@ -207,6 +213,8 @@ def saturating(graph: QdqGraph, target: Target) -> Iterator[tuple[ir.Node, str]]
         ):
             continue
         if MATRIX_WORK[node.op_type] == "convolution":
+            if is_depthwise(node, codes.shape):
+                continue
             rows = np.moveaxis(codes, 1, -1)
             rows = rows.reshape(-1, codes.shape[1]) if target.pairs == "channels" else rows
         else:
@@ -250,6 +258,7 @@ RULES = (
     Rule("mixed-types", _mixed_types, "Convert between them with a further Q and DQ."),
     Rule("zero-point", _zero_points, "Quantize symmetrically."),
     Rule("scale", _scales, "Store positive scales, and widen the range of a dead channel."),
+    Rule("power-of-two", _powers_of_two, "Round each scale up to a power of two."),
     Rule("granularity", _granularity, "Use one scale for the tensor."),
     Rule("weight-range", _weight_range, "Leave the lowest integer unused."),
     Rule("bias", _biases, "Store the bias in that form."),

@@ -15,6 +15,11 @@ from qanalyze.metrics.figures import Array
 PAIR_LIMIT = 128
 
 
+def is_depthwise(convolution: ir.Node, shape: tuple[int, ...]) -> bool:
+    """Whether it has one input and one output in each group. That kernel widens before it adds."""
+    return shape[1] == 1 and shape[0] == convolution.attributes.get_int("group", 1) > 1
+
+
 def kernel_order(node: ir.Node, channel: int, rank: int) -> tuple[int, ...]:
     """A weight's axes: that of its output channels, and then the others in the order of summing."""
     if is_op(node, "Conv"):

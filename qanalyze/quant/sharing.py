@@ -8,11 +8,12 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from qanalyze.graph.operators import data_inputs, multiplies
+from qanalyze.graph.operators import data_inputs, is_op, multiplies
 from qanalyze.graph.weight_layout import weight_axes
 from qanalyze.graph.weights import float_constant, is_embedding
 from qanalyze.memory import note_read
 from qanalyze.quant.plan import NodeQuantConfig
+from qanalyze.quant.saturation import is_depthwise
 from qanalyze.rewrite.fusion import Unit, foldable_norm
 
 Configs = dict[str, NodeQuantConfig]
@@ -25,6 +26,11 @@ def weight_key(node: ir.Node, index: int) -> object:
         return node
     note_read(array.nbytes)
     return *sorted(array.shape), array.min(), array.max(), array.flat[0], array.flat[-1]
+
+
+def _has_depthwise_weight(node: ir.Node) -> bool:
+    weight = float_constant(node.inputs[1]) if is_op(node, "Conv") else None
+    return weight is not None and is_depthwise(node, weight.shape)
 
 
 class Sharing:
@@ -41,15 +47,19 @@ class Sharing:
         """The first of them."""
         return self.group(name)[0]
 
-    def with_pairs(self, configs: Configs) -> Configs:
-        """Bound each weight that an 8-bit kernel reads, and any that is stored once with it."""
+    def with_pairs(self, configs: Configs, *, depthwise: bool) -> Configs:
+        """Bound each weight that an 8-bit kernel reads, and any that is stored once with it.
+
+        That of a depthwise Conv needs no bound, and gets one only with `depthwise`.
+        """
         wide = [c for c in configs.values() if c.formats[0].label == "int8"]
         heads = {c.name: self._units[c.name].head for c in wide if c.formats[0].per != "block"}
         wide = [
             configs[name] for name, head in heads.items() if multiplies(head) or is_embedding(head)
         ]
         narrow = (c for c in wide if c.formats[1].type == "int" and c.formats[1].bits <= 8)
-        read = {self.first_with(config.name) for config in narrow}
+        risky = (c for c in narrow if depthwise or not _has_depthwise_weight(heads[c.name]))
+        read = {self.first_with(config.name) for config in risky}
         return configs | {
             c.name: replace(c, paired=True) for c in wide if self.first_with(c.name) in read
         }

@@ -32,6 +32,7 @@ from qanalyze.recipes.formats import Format
 from qanalyze.recipes.recipe import Range, Recipe
 from qanalyze.results.base import Skipped
 from qanalyze.rewrite.branches import inline_branches
+from qanalyze.rewrite.float32 import store_in_float16
 from qanalyze.rewrite.fusion import fold_norms
 from qanalyze.rewrite.opset import opset_of, raise_opset
 
@@ -178,6 +179,8 @@ class Simulator:
             source = self.context.nested
             prone = self.context.cache.get("gemm prone", source, partial(gemm_prone, source))
             sum_biases(quantized.model, products & prone)
+        if "float32" in recipe.rewrites:
+            store_in_float16(quantized.model)
         return quantized
 
     def complete(

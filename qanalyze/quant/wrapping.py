@@ -142,7 +142,8 @@ class Wrapping:
                 continue
             if multiplies(node) or (index and node.op_type.endswith("Normalization")):
                 format = weight_format(node, index, scheme.weights, self._target)
-                weights[index] = format if multiplies(node) else Format(symmetric=signed)
+                factor = Format(symmetric=signed, pow2=self._target.pow2_scales)
+                weights[index] = format if multiplies(node) else factor
             elif scheme.activations != FLOAT:
                 operands[index] = scheme.activations
         return {i: format for i, format in weights.items() if scheme.weights != FLOAT}, operands

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Final, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,8 @@ from qanalyze.recipes.targets import CPU, TARGETS, Storage, Target, load_target
 from qanalyze.records import dumps, from_plain, read_json
 
 VERSION = 1
+LATEST_EDITION: Final = 2
+Rewrite = Literal["unfuse", "float32", "balance-groups"]
 CALIBRATORS = ("minmax", "percentile", "mse", "entropy")
 DEFAULT_PERCENTILE = 99.99
 _LEAST_SCALE, _MOST_SCALE = 1e-12, 1e12
@@ -166,8 +168,13 @@ class Recipe:
     """Under a weight-only scheme, matrices are stored for onnxruntime's own operators."""
     subgraphs: bool = False
     """Nodes are also quantized in loops, and in every branch of an If."""
-    wide_joins: bool = False
-    """A Concat that only packs tensors of very different ranges together gets no 8-bit scale."""
+    edition: Literal[1, 2] = 1
+    """That of the rules of placement, so that a stored recipe gives the model that it gave. In the
+    second, a Concat that only packs tensors of very different ranges together gets no 8-bit scale,
+    a depthwise Conv has no bound on its pairs, and every embedding table has zero points."""
+    rewrites: list[Rewrite] = field(default_factory=list)
+    """Made in the float model before anything else. The other keys name the nodes that they leave.
+    """
     unreached: list[str] | None = None
     """The loop bodies and branches that no sample ran, apart from those that `branches` rules out.
     Only their weights are quantized. None takes them from the data."""
@@ -178,6 +185,8 @@ class Recipe:
     calibrator: str = "minmax"
     percentile: float = DEFAULT_PERCENTILE
     ranges: dict[str, Range] = field(default_factory=dict)
+    read_ranges: dict[str, tuple[float | None, float | None]] = field(default_factory=dict)
+    """The lowest and the highest value that a tensor's readers tell apart. None is no limit."""
     weight_scales: dict[str, WeightScales] = field(default_factory=dict)
     """By the name of the node that reads the weight."""
     masks: list[str] | None = None

@@ -70,6 +70,8 @@ class Target:
     """Signed weights have the zero point 0."""
     narrow_weights: bool = False
     """They leave out their type's lowest integer."""
+    pow2_scales: bool = False
+    """Every scale is a power of two, so that a shift can do the rescaling."""
     channel_activations: bool = False
     """An activation may have a scale for each channel, though none is written so."""
     per_channel: list[str] | None = None
@@ -126,6 +128,8 @@ class Target:
     def runs(self, scheme: Scheme) -> bool:
         """Whether it takes these formats."""
         weights, activations = scheme.weights, scheme.activations
+        if self.with_its_scales(scheme) != scheme or (self.pow2_scales and activations.dynamic):
+            return False
         more = self.weights_only if activations == FLOAT else []
         if self.type_of(weights, weight=True) not in (*self.weights, *more):
             return False
@@ -139,6 +143,13 @@ class Target:
         whole = activations.bits in (8, 16) or self.placement == "fused"
         return whole and (activations.symmetric or not self.symmetric_activations)
 
+    def with_its_scales(self, scheme: Scheme) -> Scheme:
+        """`scheme`, with powers of two for its scales if the target asks for them."""
+        formats = scheme.weights, scheme.activations
+        if not self.pow2_scales:
+            return scheme
+        return Scheme(*(replace(f, pow2=True) if f.is_static_int else f for f in formats))
+
     def nearest(self, scheme: Scheme) -> Scheme:
         """`scheme` if it runs that, and otherwise the most similar one that it does."""
 
@@ -148,14 +159,17 @@ class Target:
             kinds = sum((a.type == "int") != (b.type == "int") for a, b in pairs)
             return widths + 0.6 * kinds + 0.1 * sum(a != b for a, b in pairs)
 
-        return min(filter(self.runs, [scheme, *self._schemes()]), key=distance)
+        return min(
+            filter(self.runs, [self.with_its_scales(scheme), *self._schemes()]), key=distance
+        )
 
     def require(self, scheme: Scheme, subject: str = "") -> None:
         """Refuse a scheme that it cannot run."""
         if not self.runs(scheme):
             other = self.nearest(scheme)
             size = other.weights.block_size
-            flags = f"w4 --block-size {size}" if other.name not in SCHEMES else other.name
+            names = (name for name, s in SCHEMES.items() if self.with_its_scales(s) == other)
+            flags = next(names, f"w4 --block-size {size}")
             raise OptionError(
                 f"the target {self.name} cannot run {scheme.name}{subject}. The nearest that it "
                 f"can is --scheme {flags}."
@@ -164,7 +178,8 @@ class Target:
     def _schemes(self) -> list[Scheme]:
         w4, named = SCHEMES["w4"], [s for name, s in SCHEMES.items() if name != "float"]
         sizes = (replace(w4.weights, block_size=size) for size in self.block_sizes or ())
-        return [*named, *(replace(w4, weights=weights) for weights in sizes)]
+        every = [*named, *(replace(w4, weights=weights) for weights in sizes)]
+        return list(map(self.with_its_scales, every))
 
 
 _MOVES = "Reshape Transpose Gather Slice Split Pad Tile Expand MaxPool"

@@ -268,13 +268,14 @@ def test_a_layer_step_gets_the_input_of_the_model_as_refined_so_far():
     model = dense(nodes, a=normal(WIDTH, WIDTH) / 8, b=normal(WIDTH), c=normal(WIDTH, WIDTH))
     made = plain_quantize(model, calib=rows(1), scheme="w4a8", steps=[Shifting(min_gain=-1000)])
     validation = {"x": rows(1)[kit.held_out(64)]}
-    for found, source in ((seen["n_y"].exact, model), (seen["n_y"].quantized, made.model)):
+    exact, quantized, _ = seen["n_y"].paired[1]
+    for found, source in ((exact, model), (quantized, made.model)):
         wanted = np.concatenate(kit.tensors(source, validation, ["t"])["t"])
-        np.testing.assert_allclose(found.examples[0], wanted, atol=1e-5)
-    assert np.abs(seen["n_y"].exact.examples - seen["n_y"].quantized.examples).mean() > 0.05
+        np.testing.assert_allclose(np.sort(found[0], axis=0), np.sort(wanted, axis=0), atol=1e-5)
+    assert np.abs(exact - quantized).mean() > 0.05
 
 
-def test_bias_correction_can_remove_the_error_from_upstream():
+def test_the_fit_removes_the_error_from_upstream():
     """The first layer has no bias to correct, so its mean error reaches the second."""
     nodes = [node("MatMul", "x a", "h"), node("Gemm", "h c b", "y")]
     model = dense(nodes, a=normal(WIDTH, WIDTH), b=normal(WIDTH), c=np.eye(WIDTH))
@@ -283,7 +284,7 @@ def test_bias_correction_can_remove_the_error_from_upstream():
         made = plain_quantize(model, calib=rows(1) + 5, scheme="w4", steps=[step])
         return kit.output_qsnr(model, made.model, {"x": rows(2) + 5})
 
-    assert quality(steps.BiasCorrection(upstream=True)) > quality(steps.BiasCorrection()) + 8
+    assert quality(steps.LayerFit()) > quality(steps.BiasCorrection()) + 8
 
 
 def test_a_transposed_convolution_gets_its_mean_error_back():

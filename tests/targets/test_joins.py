@@ -122,7 +122,7 @@ def test_a_recipe_calibrated_without_the_field_keeps_its_one_scale(target, tmp_p
     made = qanalyze.quantize(model, DATA, target=target, plain=True, quick=True)
     made.recipe.save(tmp_path / "recipe.json")
     stored = json.loads((tmp_path / "recipe.json").read_text())
-    del stored["wide_joins"]
+    del stored["edition"]
     stored["ranges"] = {"x": stored["ranges"]["x"]}
     file = Qdq(qanalyze.quantize(model, DATA, recipe=stored, quick=True).model)
     (first,) = (item for item in file.of("Concat") if item.name == "n_both0")

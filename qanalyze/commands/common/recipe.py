@@ -38,11 +38,12 @@ def sealed(recipe: Recipe, quantized: ir.Model) -> Recipe:
     """`recipe` with the checksum that ties it to the model that it made."""
     digest = hashlib.sha256(fingerprint(quantized).encode())
     plain = to_plain(replace(recipe, checksum=None))
-    # Recipes that were stored before these two fields existed must keep their checksums.
-    if not recipe.wide_joins:
-        del plain["wide_joins"]
-    if isinstance(recipe.target, Target):
-        del plain["target"]["speed"]
+    # Older recipes lack some keys, and must keep their checksums.
+    if recipe.edition == 1:
+        for key in ("edition", "rewrites", "read_ranges"):
+            del plain[key]
+        for key in ("speed", "pow2_scales") if isinstance(recipe.target, Target) else ():
+            del plain["target"][key]
     for part in json.JSONEncoder().iterencode(plain):
         digest.update(part.encode())
     return replace(recipe, checksum=digest.hexdigest()[:16])
@@ -91,6 +92,7 @@ def choose_recipe(
     ):
         scheme = target.nearest(in_blocks(scheme, target))
     scheme = resized(scheme, get("weight_bits"), get("activation_bits"), get("block_size"))
+    scheme = target.with_its_scales(scheme)
     changes = {
         key: get(key) for key in ("calibrator", "percentile", "storage") if get(key) is not None
     }
@@ -115,6 +117,7 @@ def choose_recipe(
         raise OptionError("--percentile is for --calibrator percentile. Leave one of them out.")
     if "calibrator" in changes or get("calib") is not None:
         changes |= {"ranges": {}, "zero_inputs": [], "random_ranges": False, "unreached": None}
+        changes |= {"read_ranges": {}}
         changes |= {} if recipe.adjustments or recipe.bias_corrections else {"seen": ""}
     if get("ops") is not None:
         changes["ops"] = _operator_types(context, options["ops"])
@@ -132,7 +135,8 @@ def choose_recipe(
         checksum=None,
         target=stored_target(target),
         shapes=context.shapes,
-        wide_joins=context.wide_joins,
+        edition=context.edition,
+        rewrites=context.rewrites,
         scheme=scheme.name if scheme.name in SCHEMES else scheme,
         node_overrides={**recipe.node_overrides, **excluded},
         **changes,  # type: ignore[arg-type]

@@ -9,6 +9,8 @@ from qanalyze.algorithms.bias_correction import BiasCorrection
 from qanalyze.algorithms.clipping import Clipping
 from qanalyze.algorithms.default import DEFAULT_STEPS, FORCED_GPTQ, REPAIRS
 from qanalyze.algorithms.fallback import Fallback, FreeFallback, FullFallback
+from qanalyze.algorithms.fit import LayerFit
+from qanalyze.algorithms.reader_ranges import ReaderRanges
 from qanalyze.algorithms.rounding import GPTQ
 from qanalyze.algorithms.step import Step
 from qanalyze.algorithms.widening import WIDE, Widening, head_nodes
@@ -40,15 +42,12 @@ def choose_steps(
         steps = [step for step in steps if not isinstance(step, GPTQ)]
         later = (at for at, step in enumerate(steps) if isinstance(step, BiasCorrection))
         steps.insert(next(later, len(steps)), FORCED_GPTQ)
-    usual = list(steps)
+    taken: set[int] = set()
     for step in added:
-        same = (
-            old for old in usual if isinstance(step, type(old)) and any(old is s for s in steps)
-        )
-        if (replaced := next(same, None)) is None:
-            steps.append(step)
-        else:
-            steps = [step if old is replaced else old for old in steps]
+        alike = (at for at, old in enumerate(steps) if isinstance(step, type(old)))
+        at = next((at for at in alike if at not in taken), len(steps))
+        steps[at : at + 1] = [step]
+        taken.add(at)
     steps = [step for step in steps if step.min_gain < math.inf]
     # Without a float tensor to judge by, a step that the user has asked for says so when it runs.
     return steps if repairs or added or (steps and decision_of(context).tensors) else []
@@ -107,7 +106,7 @@ def _unwanted(
     kinds: list[type[Step]] = []
     sets_ranges = options.get("calibrator") is not None or options.get("percentile") is not None
     if sets_ranges:
-        kinds.append(Clipping)
+        kinds += [ReaderRanges, Clipping]
     target = context.target
     is_usual = recipe.default == target.nearest(SCHEMES[DEFAULT_SCHEME]) and not options.get("ops")
     if sets_ranges or not (fallback and is_usual and target.fallback):
@@ -115,7 +114,7 @@ def _unwanted(
     if not _may_widen(context, recipe, options):
         kinds.append(Widening)
     if options.get("rounding") == "nearest":
-        kinds.append(GPTQ)
+        kinds += [LayerFit, GPTQ]
     return tuple(kinds)
 
 

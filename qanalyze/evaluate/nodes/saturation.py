@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qanalyze.calibration.hessians import input_rows
+from qanalyze.calibration.hessians import InputVectors
 from qanalyze.evaluate.nodes.integers import (
     IntegerOperand,
     NoAccumulator,
@@ -25,7 +25,7 @@ from qanalyze.graph.traverse import name_of
 from qanalyze.graph.weight_layout import matrix_view
 from qanalyze.matching.candidate import Candidate, RowSpec
 from qanalyze.metrics.means import RunningMean
-from qanalyze.quant.saturation import PAIR_LIMIT, partners
+from qanalyze.quant.saturation import PAIR_LIMIT, is_depthwise, partners
 
 _SIGNED, _UNSIGNED = (-128, 127), (0, 255)
 _INT16 = np.iinfo(np.int16)
@@ -55,7 +55,7 @@ class SaturationObserver(Observer[RunningMean]):
         if (
             view is None
             or product.transposed[0]
-            or (product.convolves and weight.shape[1] == 1 < product.group)
+            or (product.convolves and is_depthwise(self._node, weight.shape))
         ):
             raise NoAccumulator
         self._view, self._weight = view, view.matrices(weight)
@@ -89,7 +89,8 @@ class SaturationObserver(Observer[RunningMean]):
             keep = None if region.is_whole else region.keep().reshape(x.shape)
             count = int(np.clip(_PRODUCTS // len(one), _LEAST_ROWS, _MOST_ROWS))
             rng = np.random.default_rng(frame.batch.first)
-            rows = input_rows(self._node, 1, self._view, x, keep, count, rng)
+            vectors = InputVectors(self._node, 1, self._view, x)
+            rows = vectors.at(vectors.draw(keep, count, rng))
             codes, w = rows + _zero_point(operand, arrays), self._weight
             pairs = sum(codes[group, :, at] * w[group, at, output][:, None] for at in (one, other))
             lost = np.clip(pairs, _INT16.min, _INT16.max) - pairs

@@ -71,10 +71,13 @@ class Decoder:
     def _along_trellis(self, table: ir.Value, before: int, length: int, after: int) -> ir.Value:
         """An index is four times a stored digit, plus the subset that the path bits give."""
         writer, coded, joining = self._writer, self._coded, self._joining
-        codes = self._codes(joining, coded.indices // SUBSETS)
-        upper = self._op("Gather", self._digits(SUBSETS), codes)
-        if joining.padded(coded.size) != coded.size:
-            upper = writer.first(writer.reshape(upper, [-1]), coded.size)
+        parts = []
+        if joining.radix > 1:
+            codes = self._codes(joining, coded.indices // SUBSETS)
+            upper = self._op("Gather", self._digits(SUBSETS), codes)
+            if joining.padded(coded.size) != coded.size:
+                upper = writer.first(writer.reshape(upper, [-1]), coded.size)
+            parts.append(upper)
         path = self._plane(path_plane(coded))
         earlier = self._op("Pad", path, writer.sizes(0, 1, 0, 0, -1, 0))
         pairs = self._op("Add", self._op("Gather", lookups.states(writer), earlier), path)
@@ -83,8 +86,8 @@ class Decoder:
             lower = self._op("Transpose", lower, perm=[0, 1, 3, 2])
         if length % 8:
             lower = writer.first(writer.reshape(lower, [before, -1, after]), length, 1)
-        indices = self._op("Add", *(writer.reshape(part, coded.shape) for part in (upper, lower)))
-        return self._op("Gather", table, indices)
+        shaped = [writer.reshape(part, coded.shape) for part in (*parts, lower)]
+        return self._op("Gather", table, reduce(partial(self._op, "Add"), shaped))
 
     def _digits(self, factor: int = 1) -> ir.Value:
         return lookups.digits(self._writer, self._joining.radix, self._joining.digits, factor)

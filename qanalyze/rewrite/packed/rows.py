@@ -41,6 +41,7 @@ def stays_packed(table: ir.Value, coded: Coded, opset: int) -> bool:
         and rows >= _LEAST_ROWS
         and coded.size >= _LEAST_ELEMENTS
         and coded.trellis in (None, (1, rows, width))
+        and Joining.of(coded).radix > 1
         and Joining.of(coded).padded_row(width) <= width * (1 + _MOST_PADDING)
     )
 

@@ -6,15 +6,17 @@
 3. Pick one option of each tensor (`allocate.py`), and code the tensors.
 4. The picks rest on estimates, so correct the budget by the real file's size or measured noise,
    and pick again until the result is close.
-5. Measure on the held-out samples. If a QSNR target is missed there, aim higher and repeat.
+5. If the errors are large enough to compound, code the tensors once more, each fitted to what the
+   earlier ones give it (`layer_fit.py`). Keep that if it is better.
+6. Measure on the held-out samples. If a QSNR target is missed there, aim higher and repeat.
 
 A metric is too coarse to rank options by, so it only chooses the output noise, by bisection.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import onnx_ir as ir
@@ -36,6 +38,7 @@ from qanalyze.results.verdict import Verdict, gate_failure
 from qanalyze.search.compression.choice import NO_SHRINK, TensorChoice
 from qanalyze.search.compression.encodings import method_of
 from qanalyze.search.compression.hessians import SiteHessians
+from qanalyze.search.compression.layer_fit import FittedCoding
 from qanalyze.search.compression.model import CompressedModel, CompressionPlan
 from qanalyze.search.compression.rate_distortion import RateDistortionTable
 from qanalyze.search.compression.request import CompressionRequest
@@ -44,6 +47,10 @@ from qanalyze.search.compression.weights import Weight, site_of
 from qanalyze.units import parse_size
 
 _ROUNDS = 6
+_FITTED_BELOW = 25.0  # dB: smaller errors hardly compound, so the fit is not worth its time
+_FITTED_ROUNDS, _CLOSE_FITTED = 2, 1.0  # each takes a sweep, so a result may be 1 dB too good
+_USUAL_FIT = 1.4  # the noise that a model can bear more with the fit
+_SPARE_SIZE = 0.001  # of the budget
 _CLOSE_SIZE = {False: 0.998, True: 0.99}  # of the budget, by whether the model is large
 _CLOSE_DECIBELS = 0.25
 _MARGIN_DECIBELS = (0.1, 1.0)  # two standard errors of the validation samples, within these bounds
@@ -73,6 +80,8 @@ class _Attempt:
     picks: Sequence[int]
     fits: dict[int, Fit]
     compressed: CompressedModel
+    fitted: Collection[int] = ()
+    """The tensors that were fitted to their compressed input."""
 
 
 def plan_budget(
@@ -174,6 +183,8 @@ class _BudgetSearch:
             close = _CLOSE_SIZE[self._large] * budget <= attempt.compressed.size <= budget
             if best.compressed.size <= budget and (close or turn >= _ROUNDS):
                 break
+        if best.compressed.size <= budget:
+            best = self._fitted_within(best, budget)
         missed = None
         if best.compressed.size > budget:
             missed = (
@@ -181,6 +192,37 @@ class _BudgetSearch:
                 f"{budget:,}. Allow more{'' if self._request.archive else ', or write a .qnz'}."
             )
         return replace(self._plan(best, self._confirm(best)), max_size=budget, missed=missed)
+
+    def _fitted_within(self, alone: _Attempt, budget: int) -> _Attempt:
+        """The better of an attempt and its fitted form."""
+        if self._coding is None or not self._compounds(noise := self._measured(alone).noise):
+            return alone
+        room = budget - self._fixed(alone)
+        for turn in range(_FITTED_ROUNDS):
+            attempt = self._attempt(alone.picks, fitted=True, room=room)
+            if (over := attempt.compressed.size - budget) <= 0:
+                return attempt if self._measured(attempt).noise < noise else alone
+            room -= over + budget * _SPARE_SIZE * 2**turn
+        return alone
+
+    @cached_property
+    def _coding(self) -> FittedCoding | None:
+        """None without separate samples to choose each ridge on, or without a layer to fit."""
+        split = self._split
+        if split is None or split.validation is split.fit:
+            return None
+        coding = FittedCoding(self._context, self._source, self._table.sites, split)
+        return coding if len(coding.order) > 1 else None
+
+    @staticmethod
+    def _compounds(noise: float) -> bool:
+        return qsnr_of(1, noise) < _FITTED_BELOW
+
+    def _measured(self, attempt: _Attempt) -> Evaluation:
+        """On the validation samples."""
+        assert self._evaluator is not None
+        coded = attempt.compressed.coded
+        return self._evaluator.measure({name: coded[name].decode() for name in coded})
 
     def _rank(self, attempt: _Attempt, budget: int) -> tuple[int, float]:
         return max(attempt.compressed.size - budget, 0), self._estimate(attempt)
@@ -250,31 +292,47 @@ class _BudgetSearch:
 
     def _reach(self, target: float) -> _Attempt:
         """The smallest attempt that passes on the validation samples, with a margin for others."""
-        assert self._evaluator is not None
-        allowed, tried = 10 ** (-target / 10), []
+        allowed = 10 ** (-target / 10)
+        passed, last = self._passing(target, allowed, fitted=False)
+        best = min(passed or [last], key=lambda a: a.compressed.size)
+        if passed and self._compounds(allowed) and self._coding is not None:
+            passed += self._passing(target, _USUAL_FIT * self._estimate(best), fitted=True)[0]
+        return min(passed or [last], key=lambda a: a.compressed.size)
+
+    def _passing(
+        self, target: float, allowed: float, *, fitted: bool
+    ) -> tuple[list[_Attempt], _Attempt]:
+        """The attempts that pass, in a search that starts from an estimated noise, and the last."""
+        tried = []
         passed: list[_Attempt] = []
-        for turn in range(4 * _ROUNDS):
+        for turn in range(_FITTED_ROUNDS if fitted else 4 * _ROUNDS):
             picks = self._table.allocator().reaching(allowed)
             if passed and (picks in tried or turn >= _ROUNDS):
                 break
             tried.append(picks)
-            attempt = self._attempt(picks)
-            coded = attempt.compressed.coded
-            noise = self._evaluator.measure({name: coded[name].decode() for name in coded})
+            attempt = self._attempt(picks, fitted=fitted)
+            noise = self._measured(attempt)
             margin = float(np.clip(20 * math.log10(1 + noise.standard_error), *_MARGIN_DECIBELS))
             spare = qsnr_of(1, noise.worst_noise) - target - margin
             if spare >= 0:
                 passed.append(attempt)
-                if spare < _CLOSE_DECIBELS or math.isinf(spare):
+                if spare < (_CLOSE_FITTED if fitted else _CLOSE_DECIBELS) or math.isinf(spare):
                     break
-            push = _CLOSE_DECIBELS / 2 * (1 if passed else 2**turn)
+            push = _CLOSE_DECIBELS / 2 * (4 if fitted else 1 if passed else 2**turn)
             allowed = self._estimate(attempt) * 10 ** ((spare - push) / 10)
-        return min(passed or [attempt], key=lambda a: a.compressed.size)
+        return passed, attempt
 
-    def _attempt(self, picks: Sequence[int]) -> _Attempt:
-        fits = self._table.code(picks)
+    def _attempt(
+        self, picks: Sequence[int], *, fitted: bool = False, room: float | None = None
+    ) -> _Attempt:
+        coding = self._coding if fitted else None
+        if coding is None:
+            fits = self._table.code(picks)
+        else:
+            picks, fits = self._table.code_in_turn(picks, coding, room)
         coded = {self._weights[index].name: fit.coded for index, fit in fits.items()}
-        return _Attempt(picks, fits, CompressedModel(self._source, coded, self._request.archive))
+        compressed = CompressedModel(self._source, coded, self._request.archive)
+        return _Attempt(picks, fits, compressed, coding.order if coding else ())
 
     def _estimate(self, attempt: _Attempt) -> float:
         return self._table.allocator().total(attempt.picks)[1]
@@ -303,6 +361,8 @@ class _BudgetSearch:
                 is_measured = split is not None and index not in table.unreached
                 qsnr = qsnr_of(1, option.noise) if is_measured else None
                 method = method_of(option.encoding, fit.coded)
+                if index in attempt.fitted and option.encoding.config is not None:
+                    method += ("fitted to its input",)
                 choice = TensorChoice(fit, method=method, output_qsnr=qsnr)
             choices[self._weights[index].name] = choice
         if table.unreached:

@@ -75,8 +75,14 @@ class TensorEncoder:
     """Codes one tensor while the Hessian of its inputs is in memory."""
 
     def __init__(
-        self, site: WeightSite, hessian: InputHessian, request: CompressionRequest
+        self,
+        site: WeightSite,
+        hessian: InputHessian,
+        request: CompressionRequest,
+        fitted: Array | None = None,
     ) -> None:
+        """`fitted` has the values to aim for in place of the tensor's own."""
+        self._fitted = fitted
         self._site, self._hessian, self._request = site, hessian, request
         self._array, self._options = site.weight.array, request.fit
         self._option = partial(EncodingOption.of, archive=request.archive)
@@ -191,7 +197,7 @@ class TensorEncoder:
     def _level_counts(self, config: CodebookConfig) -> list[float]:
         if config.uniform:
             return list(_UNIFORM_LEVELS)
-        counts = [n for n in RADICES if not config.has_trellis(n)]
+        counts = [n for n in RADICES if n > 1 and not config.has_trellis(n)]
         counts += [2 * n for n in RADICES if config.has_trellis(2 * n)]
         counts = [n for n in counts if self._array.size >= _LEAST_HALF_BITS or n.bit_count() == 1]
         return sorted(counts)
@@ -222,6 +228,8 @@ class TensorEncoder:
             values = np.where(np.abs(values) < options.threshold, np.float32(0), values)
         zeros = values.size - np.count_nonzero(values)
         pruned = bool(zeros >= (1 if options.threshold else COMMON_SHARE * values.size))
+        if self._fitted is not None:
+            values = np.where(values == 0, values, self._fitted) if pruned else self._fitted
         return WeightMatrix(values, self._site.view, self._hessian, options.table_bits, pruned)
 
 

@@ -6,13 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
+from qanalyze.calibration.hessians import InputHessian
 from qanalyze.codecs.fitting import Fit
 from qanalyze.progress import track
 from qanalyze.search.compression.allocate import Allocator
+from qanalyze.search.compression.choice import file_bytes
 from qanalyze.search.compression.encodings import EncodingOption, TensorEncoder, noise_share
 from qanalyze.search.compression.hessians import SiteHessians
+from qanalyze.search.compression.layer_fit import FittedCoding
 from qanalyze.search.compression.request import CompressionRequest
 from qanalyze.search.compression.weight_noise import WeightEvaluator
 from qanalyze.search.compression.weights import WeightSite
@@ -83,8 +87,10 @@ class RateDistortionTable:
             gain = usual * sizes[index] / noises[index]
             self.options[index] = [replace(o, noise=gain * o.noise) for o in self.options[index]]
 
-    def allocator(self) -> Allocator:
-        return Allocator([[(o.nbytes, o.noise) for o in options] for options in self.options])
+    def allocator(self, indices: Sequence[int] | None = None) -> Allocator:
+        """For all the tensors, or for some."""
+        tensors = self.options if indices is None else [self.options[i] for i in indices]
+        return Allocator([[(o.nbytes, o.noise) for o in options] for options in tensors])
 
     def code(self, picks: Sequence[int]) -> dict[int, Fit]:
         """Code each tensor as picked. Its real bytes are noted."""
@@ -101,6 +107,35 @@ class RateDistortionTable:
         stale = [i for i in wanted if i not in self._coded or self._coded[i][0] != picks[i]]
         self._each(work, stale, "Coding tensors")
         return {index: self._coded[index][1] for index in wanted}
+
+    def code_in_turn(
+        self, picks: Sequence[int], coding: FittedCoding, room: float | None = None
+    ) -> tuple[list[int], dict[int, Fit]]:
+        """Code each tensor as picked, fitted to what the earlier ones give it.
+
+        Fitting changes a tensor's bytes a little. If all must stay within some `room`, those still
+        to come are picked anew whenever they no longer fit in what is left.
+        """
+        picks, alone = list(picks), self.code(picks)
+        fits = {index: fit for index, fit in alone.items() if index not in coding.order}
+        waiting, archive = list(coding.order), self._request.archive
+        spent = sum(
+            self.options[i][pick].nbytes for i, pick in enumerate(picks) if i not in waiting
+        )
+        for index, values, hessian in track(coding.layers(fits), "Fitting layers", len(waiting)):
+            rest = self.allocator(waiting)
+            if room is not None and spent + rest.total([picks[i] for i in waiting])[0] > room:
+                for other, pick in zip(waiting, rest.within(room - spent), strict=True):
+                    picks[other] = pick
+            option = self.options[waiting.pop(0)][picks[index]]
+            if option.encoding is None:
+                spent += option.nbytes
+                continue
+            site = self.sites[index]
+            hessian = hessian or InputHessian(np.ones(site.view.sizes[:2]))
+            fits[index] = TensorEncoder(site, hessian, self._request, values).fit(option.encoding)
+            spent += file_bytes(fits[index].coded, archive)
+        return picks, fits
 
     def _correct(self, index: int, pick: int, fit: Fit) -> None:
         """Replace an estimated option by the real one, and move the estimates around it."""

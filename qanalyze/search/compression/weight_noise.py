@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from qanalyze.context.model import ModelContext
 from qanalyze.data import Dataset
 from qanalyze.errors import DataError, ModelError, listing
 from qanalyze.evaluate.evaluation import RUINED, Evaluation
@@ -30,8 +31,7 @@ class WeightEvaluator:
         self, evaluator: Evaluator, source: ir.Model, names: Iterable[str], data: Dataset
     ) -> None:
         context = evaluator.context
-        model = inline_branches(prepare(source), context.branches)
-        self._weights = _feed_weights(model, names)
+        model, self._weights = with_fed_weights(context, source, names)
         self._executor = ResumingExecutor.uncut(
             model, context.runtime, evaluator.tensors, optimized=True
         )
@@ -95,8 +95,11 @@ class WeightEvaluator:
         return self._executor.run({**feed, **self._weights, **changed})
 
 
-def _feed_weights(model: ir.Model, names: Iterable[str]) -> dict[str, Array]:
-    """Turn the named initializers that the model still has into inputs, and return them."""
+def with_fed_weights(
+    context: ModelContext, source: ir.Model, names: Iterable[str]
+) -> tuple[ir.Model, dict[str, Array]]:
+    """A prepared model in which the named initializers that it needs are inputs, and those."""
+    model = inline_branches(prepare(source), context.branches)
     graph, arrays = model.graph, {}
     for value in [graph.initializers[name] for name in names if name in graph.initializers]:
         tensor = value.const_value
@@ -106,4 +109,4 @@ def _feed_weights(model: ir.Model, names: Iterable[str]) -> dict[str, Array]:
         value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
         value.const_value = None
         graph.inputs.append(value)
-    return arrays
+    return model, arrays

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import qanalyze
 from qanalyze.calibration.collector import HessianCollector
-from qanalyze.calibration.hessians import input_rows
+from qanalyze.calibration.hessians import InputVectors
 from qanalyze.context.model import ModelContext
 from qanalyze.errors import ModelError
 from qanalyze.graph.load import load_model
@@ -182,9 +182,8 @@ def test_rows_times_matrices_is_the_operator(op, inputs, x, w, attributes, axis)
     x, w = normal(*x), normal(*w, seed=1)
     source = kit.model([node(op, inputs, "y", **attributes)], {"x": None}, "y", {"w": w})
     site = site_of(find_weights(load_model(source).model, None, None, False)[0], {"x"})
-    rows = input_rows(
-        site.uses[0].node, site.uses[0].position, site.view, x, None, 1000, np.random.default_rng(0)
-    )
+    vectors = InputVectors(site.uses[0].node, site.uses[0].position, site.view, x)
+    rows = vectors.at(vectors.draw(None, 1000, np.random.default_rng(0)))
     found = np.concatenate(rows @ site.view.matrices(w), axis=1)
     y = np.moveaxis(kit.session(source).run(None, {"x": x})[0], axis, -1)
     np.testing.assert_allclose(found, y.reshape(found.shape), atol=1e-5)

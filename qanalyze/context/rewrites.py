@@ -1,0 +1,42 @@
+"""The rewrites of the float model that come before quantizing, and which of them a call gets."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from qanalyze.graph.names import as_list
+from qanalyze.recipes.recipe import Rewrite
+from qanalyze.recipes.schemes import DEFAULT_SCHEME, SCHEMES
+from qanalyze.recipes.targets import Target
+from qanalyze.rewrite.balancing import balance_groups
+from qanalyze.rewrite.float32 import in_float32
+from qanalyze.rewrite.unfusing import unfuse
+
+_REWRITES = {"unfuse": unfuse, "float32": in_float32, "balance-groups": balance_groups}
+
+
+def wanted_rewrites(options: Mapping[str, Any], target: Target, *, on_cpu: bool) -> list[Rewrite]:
+    """Those for a call without a recipe. One that quantizes nothing sees the model as it is."""
+    if "plain" not in options:
+        return []
+    if options["plain"] or options.get("repair"):
+        return ["unfuse"]
+    schemes = [
+        SCHEMES.get(str(name)) for name in as_list(options.get("scheme")) or [DEFAULT_SCHEME]
+    ]
+    has_integers = any(scheme and scheme.activations.type == "int" for scheme in schemes)
+    is_narrowed = options.get("activation_bits") is not None
+    if on_cpu and target.placement == "fused" and (has_integers or is_narrowed):
+        return ["unfuse", "float32", "balance-groups"]
+    return ["unfuse", "balance-groups"]
+
+
+def rewritten(model: ir.Model, rewrites: Sequence[Rewrite]) -> tuple[ir.Model, list[Rewrite]]:
+    """A prepared model after some rewrites, and those that found something to change."""
+    applied = []
+    for name in rewrites:
+        if (changed := _REWRITES[name](model)) is not model:
+            model = changed
+            applied.append(name)
+    return model, applied

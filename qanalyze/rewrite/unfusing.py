@@ -1,0 +1,203 @@
+"""Taking apart the operators in which onnxruntime's optimisers have wrapped a layer's weights.
+
+A model that was saved after those optimisers has FusedConv, Attention and the like, which have no
+quantized form. Each becomes the Conv, Gemm, MatMul or Gather that holds its weight, and the nodes
+that do the rest. The runtime fuses them again at load wherever they stay in float.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.graph.names import Names
+from qanalyze.graph.traverse import all_nodes, drop_unused, input_at, name_of, writes
+from qanalyze.graph.weights import add_constant, float_constant
+from qanalyze.metrics.figures import Array
+from qanalyze.rewrite.opset import opset_of
+
+_DOMAIN = "com.microsoft"
+_ACTIVATION_ATTRIBUTES = {
+    "Relu": (),
+    "Sigmoid": (),
+    "Softplus": (),
+    "Softsign": (),
+    "Tanh": (),
+    "Elu": ("alpha",),
+    "LeakyRelu": ("alpha",),
+    "ThresholdedRelu": ("alpha",),
+    "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+    "Clip": ("min", "max"),
+}
+"""In the order of FusedConv's `activation_params`."""
+_CLIP_READS_LIMITS, _SUM_READS_AXES = 11, 13
+"""The opsets from which those are inputs, and no longer attributes."""
+
+
+class _Replacement:
+    """The nodes that take the place of one."""
+
+    def __init__(self, model: ir.Model, fused: ir.Node, names: Names) -> None:
+        self._main, self._fused, self._names = model.graph, fused, names
+        self.opset = opset_of(model)
+        self.nodes: list[ir.Node] = []
+
+    def constant(self, part: str, array: Array) -> ir.Value:
+        return add_constant(self._main, self._names.fresh(f"{self._fused.name}_{part}"), array)
+
+    def node(
+        self,
+        op: str,
+        inputs: Sequence[ir.Value | None],
+        attributes: dict[str, Any] | None = None,
+        *,
+        part: str | None = None,
+        domain: str = "",
+        outputs: int = 1,
+    ) -> ir.Value:
+        """Append a node, and give its first output. The first node keeps the fused one's name."""
+        name = name_of(self._fused)
+        name = self._names.fresh(f"{name}_{part or op}") if self.nodes or part else name
+        values = [ir.Value(name=self._names.fresh(f"{name}_output")) for _ in range(outputs)]
+        self.nodes.append(ir.node(op, inputs, attributes, domain=domain, outputs=values, name=name))
+        return values[0]
+
+    def activation(
+        self, op: str, value: ir.Value, settings: dict[str, float], like: Array
+    ) -> ir.Value:
+        """`like` has the type of the value."""
+        if op == "Clip" and self.opset >= _CLIP_READS_LIMITS:
+            limits = (self.constant(key, np.array(x, like.dtype)) for key, x in settings.items())
+            return self.node(op, [value, *limits])
+        return self.node(op, [value], settings)
+
+
+_Results = list[ir.Value | None] | None
+"""What stands for each output of a fused node, or None if it must stay as it is."""
+
+
+def unfuse(model: ir.Model) -> ir.Model:
+    """A copy of a prepared model without those operators, or the model itself if it has none."""
+    if not any(map(_splitter, all_nodes(model.graph))):
+        return model
+    model = model.clone()
+    names = Names(model.graph)
+    for node in list(all_nodes(model.graph)):
+        replacement, split = _Replacement(model, node, names), _splitter(node)
+        if split is None or node.graph is None or (results := split(node, replacement)) is None:
+            continue
+        node.graph.insert_before(node, replacement.nodes)
+        for old, new in zip(node.outputs, results, strict=False):
+            if old.name and new is not None:
+                new.name, new.type, new.shape = old.name, old.type, old.shape
+                old.replace_all_uses_with(new, replace_graph_outputs=True)
+        node.graph.remove(node, safe=True)
+    drop_unused(model.graph)
+    return model
+
+
+def _splitter(node: ir.Node) -> Callable[[ir.Node, _Replacement], _Results] | None:
+    return _SPLITTERS.get(node.op_type) if node.domain == _DOMAIN else None
+
+
+def _attributes(node: ir.Node, keys: str) -> dict[str, Any]:
+    return {key: node.attributes[key] for key in keys.split() if key in node.attributes}
+
+
+def _conv(node: ir.Node, new: _Replacement) -> _Results:
+    weight, op = float_constant(node.inputs[1]), node.attributes.get_string("activation", "")
+    if weight is None or (op and op not in _ACTIVATION_ATTRIBUTES):
+        return None
+    shape = _attributes(node, "auto_pad dilations group kernel_shape pads strides")
+    value = new.node("Conv", node.inputs[:3], shape)
+    if (residual := input_at(node, 3)) is not None:
+        value = new.node("Add", [value, residual])
+    if op:
+        numbers = node.attributes.get_floats("activation_params", ())
+        settings = dict(zip(_ACTIVATION_ATTRIBUTES[op], numbers, strict=False))
+        value = new.activation(op, value, settings, weight)
+    return [value]
+
+
+def _gemm(node: ir.Node, new: _Replacement) -> _Results:
+    weight, op = float_constant(node.inputs[1]), node.attributes.get_string("activation", "")
+    if weight is None or op == "Clip" or op not in _ACTIVATION_ATTRIBUTES:
+        return None
+    value = new.node("Gemm", node.inputs, _attributes(node, "alpha beta transA transB"))
+    given = {
+        key: node.attributes.get_float(f"activation_{key}") for key in _ACTIVATION_ATTRIBUTES[op]
+    }
+    return [new.activation(op, value, {k: x for k, x in given.items() if x is not None}, weight)]
+
+
+def _matmul(node: ir.Node, new: _Replacement) -> _Results:
+    weight = float_constant(node.inputs[1])
+    turns_input = node.attributes.get_int("transA") or node.attributes.get_int("transBatchA")
+    if weight is None or weight.ndim != 2 or turns_input:
+        return None
+    weight = weight.T if node.attributes.get_int("transB", 0) else weight
+    scaled = weight * weight.dtype.type(node.attributes.get_float("alpha", 1.0))
+    return [new.node("MatMul", [node.inputs[0], new.constant("weight", scaled)])]
+
+
+def _attention(node: ir.Node, new: _Replacement) -> _Results:
+    """MultiHeadAttention does the same once it is given the queries, the keys and the values."""
+    weight = float_constant(node.inputs[1])
+    has_cache = input_at(node, 4) is not None or len(writes(node)) > 1
+    if weight is None or has_cache or node.attributes.get_int("do_rotary", 0):
+        return None
+    sizes = node.attributes.get_ints("qkv_hidden_sizes") or [weight.shape[1] // 3] * 3
+    parts = zip(("query", "key", "value"), np.split(weight, np.cumsum(sizes[:2]), 1), strict=True)
+    projected = [
+        new.node("MatMul", [node.inputs[0], new.constant(f"{part}_weight", matrix)], part=part)
+        for part, matrix in parts
+    ]
+    bias, mask, attention_bias = (input_at(node, index) for index in (2, 3, 5))
+    settings = _attributes(node, "num_heads mask_filter_value scale unidirectional")
+    inputs = [*projected, bias, mask, attention_bias]
+    return [new.node("MultiHeadAttention", inputs, settings, domain=_DOMAIN)]
+
+
+def _embeddings(node: ir.Node, new: _Replacement) -> _Results:
+    ids, segment_ids, words, positions, segments, gamma, beta, mask, position_ids = (
+        input_at(node, index) for index in range(9)
+    )
+    if float_constant(words) is None:
+        return None
+    total = new.node("Gather", [words, ids])
+    if position_ids is None:
+        count = len(np.asarray(float_constant(positions)))
+        zero, one = (new.constant("index", np.array([at], np.int64)) for at in (0, 1))
+        length = new.node("Gather", [new.node("Shape", [ids]), one])
+        counting = new.constant("positions", np.arange(count, dtype=np.int64)[None])
+        position_ids = new.node("Slice", [counting, zero, length, one])
+    added = new.node("Gather", [positions, position_ids], part="positions")
+    if segments is not None and segment_ids is not None:
+        total = new.node(
+            "Add", [total, new.node("Gather", [segments, segment_ids], part="segments")]
+        )
+    epsilon = {"epsilon": node.attributes.get_float("epsilon", 1e-12)}
+    normalized = new.node(
+        "SkipLayerNormalization", [total, added, gamma, beta], epsilon, domain=_DOMAIN
+    )
+
+    def row_sums(value: ir.Value | None) -> ir.Value:
+        if new.opset < _SUM_READS_AXES:
+            return new.node("ReduceSum", [value], {"axes": [1], "keepdims": 0})
+        axes = new.constant("axes", np.array([1], np.int64))
+        return new.node("ReduceSum", [value, axes], {"keepdims": 0})
+
+    # Its second output is the number of real tokens in each text, or zeros if there is no mask.
+    lengths = row_sums(new.node("Sub", [ids, ids]) if mask is None else mask)
+    return [normalized, lengths, new.node("Add", [total, added])]
+
+
+_SPLITTERS = {
+    "FusedConv": _conv,
+    "FusedGemm": _gemm,
+    "FusedMatMul": _matmul,
+    "Attention": _attention,
+    "EmbedLayerNormalization": _embeddings,
+}
