@@ -52,7 +52,8 @@ class LayerFit(Rounding):
 
     def needs(self, layer: Layer) -> InputNeeds | None:
         needs = super().needs(layer)
-        if needs is None or layer.layout.sizes[1] > needs.widest_hessian or layer.twins:
+        groups, inputs, _ = layer.layout.sizes
+        if needs is None or groups * inputs**2 > needs.widest_hessian**2 or layer.twins:
             return None
         return replace(needs, hessian_rows=max(needs.hessian_rows, self.least_rows), quantized=True)
 

@@ -85,10 +85,16 @@ class InputRequest:
         return groups * blocks, inputs // blocks
 
     @property
+    def is_diagonal(self) -> bool:
+        """Whether its blocks together are so large that only their diagonals are kept."""
+        blocks, inputs = self.shape
+        return blocks * inputs**2 > MOST_INPUTS**2
+
+    @property
     def hessian_bytes(self) -> int:
         """The memory that gathering its Hessian takes."""
         blocks, inputs = self.shape
-        rows = _LEAST_ADDED + (inputs if inputs <= MOST_INPUTS else 0)
+        rows = _LEAST_ADDED + (0 if self.is_diagonal else inputs)
         return 4 * blocks * inputs * rows if self.rows else 0
 
     def example_bytes(self, count: int) -> int:
@@ -156,7 +162,7 @@ class HessianSums:
             return
         rows, self._waiting = np.concatenate(self._waiting, axis=1), []
         with np.errstate(over="ignore", invalid="ignore"):
-            if rows.shape[2] > MOST_INPUTS:
+            if self.request.is_diagonal:
                 added = np.einsum("gri,gri->gi", rows, rows)
             else:
                 added = rows.transpose(0, 2, 1) @ rows

@@ -100,7 +100,8 @@ def _output(site: WeightSite) -> str:
 
 def _can_fit(site: WeightSite) -> bool:
     """Whether one MatMul, Gemm or Conv alone reads the weight."""
-    if len(site.uses) != 1 or site.is_table or site.view.sizes[1] > _MOST_INPUTS:
+    groups, inputs, _ = site.view.sizes
+    if len(site.uses) != 1 or site.is_table or groups * inputs**2 > _MOST_INPUTS**2:
         return False
     node, position, _ = site.uses[0]
     return position == 1 and is_op(node, "Conv", "Gemm", "MatMul")
