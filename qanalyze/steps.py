@@ -3,6 +3,7 @@
 Pass steps to any function that quantizes, as in `qanalyze.quantize(model, data, steps=[...])`.
 """
 
+from qanalyze.algorithms.awq import AWQ
 from qanalyze.algorithms.bias_correction import BiasCorrection
 from qanalyze.algorithms.clipping import Clipping
 from qanalyze.algorithms.fallback import Fallback, FreeFallback, FullFallback
@@ -10,7 +11,7 @@ from qanalyze.algorithms.fit import LayerFit
 from qanalyze.algorithms.float_inputs import FloatInputs
 from qanalyze.algorithms.layers import Layer
 from qanalyze.algorithms.reader_ranges import ReaderRanges
-from qanalyze.algorithms.rescaling import Equalization, SmoothQuant
+from qanalyze.algorithms.rescaling import Equalization, GatedEqualization, SmoothQuant
 from qanalyze.algorithms.rounding import GPTQ, Effort
 from qanalyze.algorithms.state import ModelState
 from qanalyze.algorithms.step import LayerStep, Proposal, Step
@@ -20,6 +21,7 @@ from qanalyze.calibration.ranges import TensorHistogram, TensorRange
 from qanalyze.recipes.recipe import Override, Range
 
 __all__ = [
+    "AWQ",
     "GPTQ",
     "BiasCorrection",
     "Clipping",
@@ -29,6 +31,7 @@ __all__ = [
     "FloatInputs",
     "FreeFallback",
     "FullFallback",
+    "GatedEqualization",
     "InputNeeds",
     "Layer",
     "LayerFit",

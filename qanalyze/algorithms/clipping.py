@@ -32,6 +32,9 @@ class Clipping(Step):
 
     min_gain: float = 0.7
     """Other data may exceed a narrow range, so a small gain is not worth the risk."""
+    hard_allowance: float = 1.2
+    """So much less is asked of a model that `LayerFit` will repair. Until then its other errors
+    hide what clipping gains."""
     min_saving: float = 0.1
     """The share of a tensor's squared error that a new range must remove."""
     max_extra_work: float = 3e10
@@ -40,6 +43,9 @@ class Clipping(Step):
     outliers: bool = False
     """Instead, cut off rare values that lie far outside all the others. That raises the tensor's
     own error, and helps only if the model ignores them, as after a Tanh."""
+
+    def needed_gain(self, state: ModelState) -> float:
+        return self.min_gain - (self.hard_allowance if state.is_hard else 0)
 
     def statistics(self, state: ModelState) -> Iterable[Statistic[Any]]:
         return map(TensorHistogram, self._clippable(state))

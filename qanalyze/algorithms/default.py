@@ -2,13 +2,14 @@
 
 import math
 
+from qanalyze.algorithms.awq import AWQ
 from qanalyze.algorithms.bias_correction import BiasCorrection
 from qanalyze.algorithms.clipping import Clipping
 from qanalyze.algorithms.fallback import BROKEN_DB, Fallback, FreeFallback, FullFallback
 from qanalyze.algorithms.fit import LayerFit
 from qanalyze.algorithms.float_inputs import FloatInputs
 from qanalyze.algorithms.reader_ranges import ReaderRanges
-from qanalyze.algorithms.rescaling import Equalization, SmoothQuant
+from qanalyze.algorithms.rescaling import Equalization, GatedEqualization, SmoothQuant
 from qanalyze.algorithms.rounding import GPTQ
 from qanalyze.algorithms.step import Step
 from qanalyze.algorithms.widening import Widening
@@ -16,10 +17,12 @@ from qanalyze.algorithms.widening import Widening
 DEFAULT_STEPS: tuple[Step, ...] = (
     Equalization(),
     SmoothQuant(),
+    GatedEqualization(),
     ReaderRanges(),
     Clipping(),
     FreeFallback(),
     Fallback(),
+    AWQ(),
     Widening(),
     FloatInputs(),
     LayerFit(),
@@ -39,8 +42,8 @@ REPAIRS: dict[str, tuple[Step, ...]] = {
     Equalization.name: (Equalization(min_gain=_ASKED_GAIN, weight_noise=1),),
     SmoothQuant.name: (SmoothQuant(min_gain=_ASKED_GAIN, weight_noise=1, enough=60),),
     Clipping.name: (
-        Clipping(min_gain=_ASKED_GAIN, max_extra_work=math.inf),
-        Clipping(min_gain=_ASKED_GAIN, max_extra_work=math.inf, outliers=True),
+        Clipping(min_gain=_ASKED_GAIN, hard_allowance=0, max_extra_work=math.inf),
+        Clipping(min_gain=_ASKED_GAIN, hard_allowance=0, max_extra_work=math.inf, outliers=True),
     ),
     BiasCorrection.name: (BiasCorrection(min_gain=_ASKED_GAIN, adds_nodes=True),),
 }

@@ -19,7 +19,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from qanalyze.algorithms.rescaling import without_rescaling
+from qanalyze.algorithms.sites import without_rescaling
 from qanalyze.algorithms.state import ModelState
 from qanalyze.algorithms.step import Proposal, Step
 from qanalyze.algorithms.trials import QUICK_SCREEN_WORK, RecipeTrials, gain_from

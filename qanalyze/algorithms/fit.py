@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+import numpy as np
+
 from qanalyze.algorithms.bias_correction import by_output_channel
 from qanalyze.algorithms.layers import Layer
 from qanalyze.algorithms.regression import RIDGES, Regression
@@ -17,11 +19,13 @@ from qanalyze.algorithms.state import ModelState
 from qanalyze.algorithms.step import Proposal
 from qanalyze.algorithms.sweep import InputNeeds, LayerInputs, LayerResult
 from qanalyze.graph.operators import operator
-from qanalyze.quant.weights import stored_rounding
+from qanalyze.metrics.figures import Array
+from qanalyze.quant.grid import Grid
+from qanalyze.quant.weights import stored_rounding, weight_codes, weight_grid
 from qanalyze.recipes.recipe import Recipe
 
-_COARSE = Effort(64, 16384, 4608, Rounding.coarse.shrinks)
-_FINE = Effort(32, 8192, 4608, Rounding.fine.shrinks)
+_COARSE = replace(Rounding.coarse, most_rows=16384)
+_FINE = replace(Rounding.fine, rows_per_input=32, most_rows=8192, widest_hessian=4608)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +38,8 @@ class LayerFit(Rounding):
 
     min_gain: float = 0.0
     always: bool = False
-    """Also fit an int8 model whose hard layers can stay in float. That takes about half as long
-    again, so by default the step is for the schemes and the targets that need it."""
+    """Also fit an int8 model whose hard layers can stay in float, and a language model. The first
+    gains little for the time. The second gains only on the very kind of text that it was given."""
     coarse: Effort = _COARSE
     fine: Effort = _FINE
     """A layer with more inputs than `widest_hessian` is left to GPTQ."""
@@ -44,11 +48,8 @@ class LayerFit(Rounding):
     """Those to try, as shares of the Hessian's diagonal, in units of the inputs over the rows."""
 
     def propose(self, state: ModelState) -> Proposal:
-        scheme = state.recipe.default
-        weights, activations = scheme.weights, scheme.activations
-        is_coarse = min(weights.bits, activations.bits) < 8 or weights.per == "tensor"
-        is_hard = is_coarse or weights.pow2 or state.recipe.placement == "everything"
-        return super().propose(state) if is_hard or self.always else Proposal(state.recipe, [])
+        is_wanted = self.always or (state.is_hard and state.context.language is None)
+        return super().propose(state) if is_wanted else Proposal(state.recipe, [])
 
     def needs(self, layer: Layer) -> InputNeeds | None:
         needs = super().needs(layer)
@@ -70,13 +71,14 @@ class LayerFit(Rounding):
             return
         fitted = layer.weight.copy()
         layer.matrices(fitted)[...] += regression.change(self.ridges)
-        grid, codes = self.rounded(replace(layer, weight=fitted), regression.hessian)
-        rounded, nearest = (
-            layer.matrices(values) - weight
-            for values in (grid.decode(codes), layer.quantized_weight(recipe))
-        )
-        if is_better := regression.error(rounded) < regression.error(nearest):
-            yield stored_rounding(layer.weight.reshape(layer.use.shape), grid, codes)
+        rounded = self.rounded(replace(layer, weight=fitted), regression.hessian)
+        plain = weight_grid(layer.weight, layer.use, None)
+        nearest = plain, weight_codes(layer.weight, layer.use, plain, None)
+
+        def change(rounding: tuple[Grid, Array]) -> Array:
+            return np.asarray(layer.matrices(rounding[0].decode(rounding[1])) - weight)
+
+        best = min(nearest, rounded, key=lambda rounding: regression.error(change(rounding)))
+        yield stored_rounding(layer.weight.reshape(layer.use.shape), *best)
         if has_bias:
-            shift = regression.shift(rounded if is_better else nearest)
-            yield layer.correction(by_output_channel(layer, shift))
+            yield layer.correction(by_output_channel(layer, regression.shift(change(best))))

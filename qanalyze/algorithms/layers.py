@@ -54,8 +54,9 @@ class Layer:
     @property
     def use(self) -> WeightUse:
         """The layout of its weight's scales."""
-        format = self.config.weights[1]
-        return weight_use(self.node, 1, self.weight.shape, format, paired=self.config.paired)
+        config = self.config
+        limits = {"paired": config.paired, "half_scales": config.half_scales}
+        return weight_use(self.node, 1, self.weight.shape, config.weights[1], **limits)
 
     def matrices(self, weight: Array) -> Array:
         """An array of its weight's size as [groups, inputs, outputs], without a copy."""

@@ -148,7 +148,7 @@ class Pipeline:
             tried = tried.following(self.refitted(tried.recipe, moved))
         self._deadline.check()
         before, after = state.evaluation.noise, tried.evaluation.noise
-        kept = step.min_gain == -math.inf or _decibels(before, after) > step.min_gain
+        kept = step.min_gain == -math.inf or _decibels(before, after) > step.needed_gain(state)
         self.rows.append(_row(tried, state, step, len(proposal.changed), kept=kept))
         if kept:
             self._keep(step, proposal, tried)

@@ -44,8 +44,9 @@ class ReaderRanges(Step):
     name: ClassVar[str] = "reader-ranges"
     action: ClassVar[Action] = "calibrate"
 
-    min_gain: float = -0.2
-    """The cut loses nothing on any data, so only a clear loss undoes it."""
+    min_gain: float = -3.0
+    """The cut loses nothing on any data. Any new scale moves the figure of a poor model on so few
+    samples by a dB or so either way, and only a clear loss undoes it."""
     min_saving: float = 0.1
     """The share of a range that must go."""
 

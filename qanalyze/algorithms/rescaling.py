@@ -2,7 +2,8 @@
 
 Both divide each input channel of a layer by a scale, and multiply its weights by the same. That
 moves an activation's outliers into the weight. In equalization, the layer before does the dividing
-for free. In SmoothQuant a Mul does, or a normalisation if that feeds nothing else.
+for free. In SmoothQuant a Mul does, or a normalisation if that feeds nothing else. Gated
+equalization carries the division through a HardSwish or a SiLU (`quant/gates.py`).
 
 1. Take each channel's largest activation a and its largest weight w from the training samples.
 2. Try scales a^α / w^β for a few pairs of powers, and those that make two weights' ranges equal.
@@ -11,47 +12,39 @@ for free. In SmoothQuant a Mul does, or a normalisation if that feeds nothing el
    the weights' step² / 12 times the variance of the channels.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
-import onnx_ir as ir
 
-from qanalyze.algorithms.layers import WIDEST_REPAIRED, Layer, few_digits
-from qanalyze.algorithms.state import ModelState
+from qanalyze.algorithms.layers import Layer, few_digits
+from qanalyze.algorithms.sites import Choice, Kind, Site, find_sites, with_adjustments
+from qanalyze.algorithms.state import ModelState, Sums
 from qanalyze.algorithms.step import Proposal, Step
 from qanalyze.calibration.calibration import Statistic
 from qanalyze.calibration.ranges import ChannelSample
-from qanalyze.graph.traverse import all_nodes, name_of, values_by_name
+from qanalyze.data.split import at_most
+from qanalyze.graph.traverse import name_of
 from qanalyze.metrics.figures import Array
 from qanalyze.parallel import in_parallel
 from qanalyze.quant import adjust
 from qanalyze.quant.grid import Grid
-from qanalyze.recipes.recipe import Adjustment, Recipe
+from qanalyze.recipes.recipe import Adjustment, Range, Recipe
+from qanalyze.results.steps import Action
 
-_WEIGHT_FLOOR, _ACTIVATION_FLOOR = 0.01, 1.0
-"""A channel counts as at least this share of the median one. A small activation channel is never
-scaled up, as it may be larger on other data."""
+_WEIGHT_FLOOR = 0.01
+"""A channel of a weight counts as at least this share of the median one."""
+_WEIGHED_SAMPLES = 3
+_GATE_STEPS = 64
+"""A gate's Mul may store its factors in 8 bits. So many equal steps fit those of any format."""
 _PAIRED_STEP = 1.3
 """How much wider a weight's step is where its pairs are bounded."""
 
 
-@dataclass(frozen=True)
-class _Site:
-    """The layers that read one tensor, and so share its scales."""
-
-    layers: Sequence[Layer]
-    path: Sequence[str]
-    """The tensors that are divided with it, if a node upstream can do that for free."""
-    upstream: Layer | None
-    """That node, if its weight is quantized too."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class _Rescaling(Step):
-    action: ClassVar[Literal["smooth", "equalize"]]
+    kind: ClassVar[Kind]
 
     min_gain: float = 0.7
     """Other data may exceed a channel's new range, so a small gain is not worth the risk."""
@@ -60,6 +53,9 @@ class _Rescaling(Step):
         *((0.5, 0.5), (0.65, 0.35), (0.8, 0.2)),
     )
     """The pairs α and β to try."""
+    quietest: float = 1.0
+    """A channel counts as at least this share of the median one, as it may be larger on other data.
+    """
     headroom: float = 2.0
     """A quiet channel may grow by this factor on other data before it is clipped."""
     min_layer_gain: float = 0.3
@@ -75,80 +71,57 @@ class _Rescaling(Step):
         quantized = {quantizer.tensor for quantizer in state.plan.quantizers}
         for site in self._sites(state):
             first = site.layers[0]
-            for name in dict.fromkeys([first.source, *filter(quantized.__contains__, site.path)]):
+            names = [first.source, *(n for n in site.path if site.gated or n in quantized)]
+            for name in dict.fromkeys(names):
                 yield _channel_sample(state, first, name)
 
     def propose(self, state: ModelState) -> Proposal | None:
         train, validation = state.gather(self.statistics(state))
 
-        def choose(site: _Site, worker: int) -> Adjustment | None:
+        def choose(site: Site, worker: int) -> Adjustment | None:
             statistic = _channel_sample(state, site.layers[0], site.layers[0].source)
-            return self._best_scales(site, train[statistic].extremes, validation[statistic].rows)
+            return self._best_scales(
+                site, _extremes(state, site, train), validation[statistic].rows
+            )
 
         sites = list(self._sites(state))
         chosen = zip(sites, in_parallel(choose, sites, state.context.weight_workers), strict=True)
         found = [(site, adjustment) for site, adjustment in chosen if adjustment is not None]
-        layers = (x for site, _ in found for x in (*site.layers, site.upstream) if x is not None)
-        recipe = _without_refinements(state.recipe, {layer.name for layer in layers})
-        gone = {name for site, _ in found for name in site.path}
-        recipe = replace(
-            recipe,
-            adjustments=[*recipe.adjustments, *(adjustment for _, adjustment in found)],
-            ranges={name: bounds for name, bounds in recipe.ranges.items() if name not in gone},
-        )
+        found = self._worth_it(state, found)
+        recipe = with_adjustments(state.recipe, found)
+        for site, adjustment in (pair for pair in found if pair[0].gated):
+            recipe = _with_gate_range(recipe, state, site, adjustment)
         return Proposal(recipe, [adjustment.node for _, adjustment in found], "by its own error")
 
-    def _sites(self, state: ModelState) -> Iterator[_Site]:
-        placement, plan = state.simulator.placement, state.plan
-        nodes = {name_of(node): node for node in all_nodes(state.simulator.model.graph)}
-        layers = {
-            layer.name: layer
-            for layer in state.layers
-            # Rescaling a shared weight would store it twice.
-            if layer.bits <= WIDEST_REPAIRED
-            and not (layer.is_shared or layer.name in placement.holder)
-        }
-        unit_of = {name_of(node): unit.name for unit in placement.units for node in unit.nodes}
-        unscalable = {unit.name for unit in plan.units if unit.weights} - layers.keys()
-        rounded = {quantizer.tensor for unit in plan.units for quantizer in unit.outputs}
-        judged = set(state.objective.tensors)
-        taken = {name for adjustment in state.recipe.adjustments for name in adjustment.nodes}
-        readers: dict[Any, list[Layer]] = defaultdict(list)
-        for layer in (layer for layer in layers.values() if layer.name not in taken):
-            if (quantizer := layer.config.inputs.get(0)) and quantizer.format.type == "int":
-                key = layer.source, layer.layout.activation_axis, nodes[layer.name].graph
-                readers[key].append(layer)
-        for group in readers.values():
-            first, *others = (nodes[layer.name] for layer in group)
-            path, quantizer = adjust.folding_path(first, others), group[0].config.inputs[0]
-            owner = unit_of.get(name_of(path[0]), "") if path else ""
-            divided = [name_of(node.outputs[0]) for node in path]
-            # A Mul after a quantizer would only have the same values rounded twice.
-            is_rounded = quantizer.source != quantizer.tensor or quantizer.tensor in rounded
-            is_barred = owner in unscalable or not judged.isdisjoint(divided)
-            if adjust.kind_of(path) == self.action and not is_barred and (path or not is_rounded):
-                yield _Site(group, divided, layers.get(owner))
+    def _worth_it(self, state: ModelState, found: list[Choice]) -> list[Choice]:
+        """Those of the scales that gain at their layers which are worth their price."""
+        return found
+
+    def _sites(self, state: ModelState) -> Iterator[Site]:
+        return find_sites(state, self.kind, _has_integer_input)
 
     def _best_scales(
-        self, site: _Site, extremes: Array | None, rows: Array | None
+        self, site: Site, extremes: Array | None, rows: Array | None
     ) -> Adjustment | None:
         if extremes is None or rows is None or not np.isfinite(rows).all():
             return None
         noise = _NoiseModel(site, extremes, rows, self.weight_noise)
         before = noise(np.ones(rows.shape[1]))
-        if not site.path and before <= 10 ** (-self.enough / 10):
+        is_free = bool(site.path) and site.gated is None
+        if not is_free and before <= 10 ** (-self.enough / 10):
             return None
-        activations = _floored(extremes.max(axis=0), _ACTIVATION_FLOOR)
+        activations = _floored(extremes.max(axis=0), self.quietest)
         weights = _floored(noise.input_peaks)
         options = [activations**alpha / weights**beta for alpha, beta in self.powers]
         if noise.upstream_peaks is not None:
             options.append(np.sqrt(noise.upstream_peaks / weights))
-        best = min((self._with_headroom(scales, activations) for scales in options), key=noise)
-        least = self.min_layer_gain if site.path else self.min_layer_gain_with_mul
+        options = [self._with_headroom(scales, activations) for scales in options]
+        best = min(map(_storable, options) if site.gated else options, key=noise)
+        least = self.min_layer_gain if is_free else self.min_layer_gain_with_mul
         if not noise(best) < before * 10 ** (-least / 10):
             return None
         first, *others = (layer.name for layer in site.layers)
-        return Adjustment(self.action, first, few_digits(best), others)
+        return Adjustment(self.kind, first, few_digits(best), others)
 
     def _with_headroom(self, scales: Array, peaks: Array) -> Array:
         """No channel is stretched so far that other data would clip it.
@@ -166,7 +139,8 @@ class SmoothQuant(_Rescaling):
     """Moves scale from a layer's input into its weight, with a Mul or in a normalisation."""
 
     name: ClassVar[str] = "smoothquant"
-    action: ClassVar[Literal["smooth", "equalize"]] = "smooth"
+    action: ClassVar[Action] = "smooth"
+    kind = "smooth"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,10 +148,82 @@ class Equalization(_Rescaling):
     """Moves scale between two layers that only Relu, pooling and the like lie between."""
 
     name: ClassVar[str] = "equalization"
-    action: ClassVar[Literal["smooth", "equalize"]] = "equalize"
+    action: ClassVar[Action] = "equalize"
+    kind = "equalize"
 
     min_gain: float = 0.3
     """It adds no node, so it needs less gain than SmoothQuant."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedEqualization(_Rescaling):
+    """Moves scale between two layers that a HardSwish or a SiLU lies between.
+
+    It adds two or three elementwise nodes. So it is for the noisiest layers of a model that cannot
+    leave them in float.
+    """
+
+    name: ClassVar[str] = "gated-equalization"
+    action: ClassVar[Action] = "equalize"
+    kind = "gate"
+
+    min_gain: float = -1.0
+    """Each layer has already gained much. Until they are rounded well, coarse weights hide that."""
+    min_layer_gain_with_mul: float = 4.0
+    enough: float = 28.0
+    quietest: float = 0.1
+    enough_alone: float = 27.0
+    """A place gets no more nodes if the model keeps these dB when only that input is rounded."""
+
+    def _sites(self, state: ModelState) -> Iterator[Site]:
+        return super()._sites(state) if state.is_hard else iter(())
+
+    def _worth_it(self, state: ModelState, found: list[Choice]) -> list[Choice]:
+        if not found:
+            return found
+        trials = state.trials(at_most(state.samples.validation, _WEIGHED_SAMPLES))
+        configs = (site.layers[0].config for site, _ in found)
+        inputs = [replace(config, weights={}, outputs=[]) for config in configs]
+        noises = trials.each_alone(inputs, state.recipe, "Weighing each gate")
+        least = 10 ** (-self.enough_alone / 10)
+        return [choice for choice in found if noises[choice[1].node] >= least]
+
+
+def _storable(scales: Array) -> Array:
+    return np.asarray(np.maximum(np.ceil(scales / scales.max() * _GATE_STEPS), 2) / _GATE_STEPS)
+
+
+def _extremes(state: ModelState, site: Site, sums: Sums) -> Array | None:
+    """Those of each channel that a range must hold. Before a gate, that is further below zero."""
+    first = site.layers[0]
+    found: Array | None = sums[_channel_sample(state, first, first.source)].extremes
+    if site.gated is None or found is None:
+        return found
+    before = sums[_channel_sample(state, first, name_of(site.gated.source))].extremes
+    if before is None:
+        return None
+    return np.array([np.minimum(before[0], site.gated.reach), before[1]])
+
+
+def _with_gate_range(
+    recipe: Recipe, state: ModelState, site: Site, adjustment: Adjustment
+) -> Recipe:
+    """With a range for the gate's divided input that leaves out what each channel's gate shuts."""
+    assert site.gated is not None
+    first, source = site.layers[0], name_of(site.gated.source)
+    parts = state.gather(_channel_sample(state, first, name) for name in (first.source, source))
+    known = [ends for part in parts if (ends := _extremes(state, site, part)) is not None]
+    low, high = (np.max(known, axis=0) / adjustment.scales).max(axis=1).tolist()
+    if (name := source + adjust.SCALED) in state.simulator.reference.values:
+        return recipe  # the divided tensor gets another name, and so its whole range
+    ranges, read_ranges = {name: Range(-low, high)}, {name: (-low, None)}
+    return replace(
+        recipe, ranges=recipe.ranges | ranges, read_ranges=recipe.read_ranges | read_ranges
+    )
+
+
+def _has_integer_input(layer: Layer) -> bool:
+    return 0 in layer.config.inputs and layer.config.inputs[0].format.type == "int"
 
 
 def _channel_sample(state: ModelState, layer: Layer, tensor: str) -> ChannelSample:
@@ -188,7 +234,7 @@ def _channel_sample(state: ModelState, layer: Layer, tensor: str) -> ChannelSamp
 class _NoiseModel:
     """Gives a site's noise, as a share of its signal, under any scales."""
 
-    def __init__(self, site: _Site, extremes: Array, rows: Array, weight_noise: float) -> None:
+    def __init__(self, site: Site, extremes: Array, rows: Array, weight_noise: float) -> None:
         self._weight_noise = weight_noise
         self._upstream, self._extremes, self._rows = site.upstream, extremes, rows
         self._variance = rows.var(axis=0, dtype=np.float64)
@@ -243,20 +289,3 @@ def _floored(sizes: Array, floor: float = _WEIGHT_FLOOR) -> Array:
     """Sizes of channels, none under a share of the median one."""
     live = sizes[sizes > 0].astype(np.float64)
     return np.maximum(sizes, floor * np.median(live)) if live.size else np.ones(sizes.shape)
-
-
-def _without_refinements(recipe: Recipe, nodes: Collection[str]) -> Recipe:
-    """`recipe` without the weight scales and bias corrections of nodes whose weights change."""
-    scales = {node: kept for node, kept in recipe.weight_scales.items() if node not in nodes}
-    biases = {node: kept for node, kept in recipe.bias_corrections.items() if node not in nodes}
-    return replace(recipe, weight_scales=scales, bias_corrections=biases)
-
-
-def without_rescaling(model: ir.Model, recipe: Recipe, nodes: Collection[str]) -> Recipe:
-    """A recipe for `model`, less the rescaling of these nodes and the ranges that it needed."""
-    adjustments = [kept for kept in recipe.adjustments if not set(kept.nodes) <= set(nodes)]
-    if len(adjustments) == len(recipe.adjustments):
-        return recipe
-    known = values_by_name(adjust.apply_adjustments(model, adjustments).model.graph)
-    ranges = {name: bounds for name, bounds in recipe.ranges.items() if name in known}
-    return replace(recipe, adjustments=adjustments, ranges=ranges)

@@ -20,7 +20,7 @@ from qanalyze.calibration.hessians import InputHessian
 from qanalyze.graph.operators import is_op
 from qanalyze.jit import vector_kernel
 from qanalyze.metrics.figures import Array
-from qanalyze.quant.grid import Grid, stored_scale
+from qanalyze.quant.grid import Grid
 from qanalyze.quant.saturation import PAIR_LIMIT, bound_pairs, partners
 from qanalyze.quant.weights import stored_rounding, weight_grid
 from qanalyze.recipes.recipe import Recipe
@@ -41,6 +41,9 @@ class Effort:
     """A Hessian with more inputs keeps only blocks of at most this size along its diagonal."""
     shrinks: tuple[float, ...]
     """The factors on each min-max scale that are tried."""
+    damping: float = 0.5
+    """The share by which the Hessian's diagonal is raised, in units of its inputs over its rows.
+    With more, the rounding gains a little less on the samples, and suits other data better."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +54,7 @@ class Rounding(LayerStep):
 
     widest: int = WIDEST_REPAIRED
     """Weights of more bits than this keep their nearest integers."""
-    coarse: Effort = Effort(64, 32768, 4608, tuple(1 - step / 20 for step in range(10)))
+    coarse: Effort = Effort(64, 32768, 4608, tuple(1 - step / 20 for step in range(10)), 2.0)
     """For weights of under 6 bits."""
     fine: Effort = Effort(16, 4096, 768, (1,))
     """For the others, which have far less to gain, and nothing from smaller scales."""
@@ -76,7 +79,7 @@ class Rounding(LayerStep):
         shrinks = (1, 0.5) if use.format.pow2 else effort.shrinks
         if shrinks != (1,):
             grid = _with_best_scales(layer, grid, hessian.power, shrinks)
-        return grid, _gptq(layer, grid, hessian)
+        return grid, _gptq(layer, grid, hessian, self._effort(layer).damping)
 
     def _effort(self, layer: Layer) -> Effort:
         return self.coarse if layer.config.weights[1].bits < _FINE_BITS else self.fine
@@ -123,7 +126,7 @@ def _with_best_scales(layer: Layer, grid: Grid, power: Array, shrinks: tuple[flo
     powers = power.reshape(groups, inputs).astype(np.float32)
     numbers = format.block_size or inputs, *format.limits
     zero_point = _by_block(layer, grid.zero_point)
-    scales = [stored_scale(format, grid.scale * np.float32(factor)) for factor in shrinks]
+    scales = [layer.use.storable(grid.scale * np.float32(factor)) for factor in shrinks]
     totals = []
     for scale in scales:
         errors = _nearest_errors(values, _by_block(layer, scale), zero_point, powers, numbers)
@@ -153,15 +156,15 @@ def _nearest_errors(
     return totals
 
 
-def _gptq(layer: Layer, grid: Grid, hessian: InputHessian) -> Array:
+def _gptq(layer: Layer, grid: Grid, hessian: InputHessian, damping: float) -> Array:
     """The integers, in the shape in which the weight is stored."""
     use, values = layer.use, layer.matrices(layer.weight)
     (groups, inputs, outputs), (parts, width) = values.shape, hessian.power.shape
     if hessian.covariance is None:
         feedback = ErrorFeedback.none(hessian.power)
     else:  # the fewer the vectors, the less their correlations are to be trusted
-        damping = float(np.clip(width / hessian.rows / 2, 0.02, 1))
-        feedback = ErrorFeedback.of(hessian.covariance, damping)
+        share = float(np.clip(damping * width / hessian.rows, 0.02, 1))
+        feedback = ErrorFeedback.of(hessian.covariance, share)
     # Each block of the Hessian is rounded as a group of its own, in the order of the feedback.
     order, each = feedback.order, np.arange(parts)[:, None]
     places = np.tile(np.arange(inputs), groups).reshape(parts, width)

@@ -43,6 +43,10 @@ class Step(ABC):
     min_gain: float = 0.0
     """The dB by which the whole model must improve for the proposal to be kept."""
 
+    def needed_gain(self, state: ModelState) -> float:
+        """`min_gain`, unless a step asks less of some models."""
+        return self.min_gain
+
     def statistics(self, state: ModelState) -> Iterable[Statistic[Any]]:
         """What `propose` will ask `state.gather` for. One pass gathers those of all the steps."""
         return ()

@@ -3,8 +3,8 @@
 1. A language model's head always gets them, and so does a table that is tied to it. Its noise is
    white, so it reaches the likely tokens in full and costs far more perplexity than its dB suggest.
 2. Estimate the noise that each other weight causes at the output.
-3. Widen those that lose most noise for their bytes, while they beat the average by far, and all the
-   weights together have grown by no more than an eighth.
+3. Widen those that lose most noise for their bytes, while they beat the average by far, and those
+   other weights together have grown by no more than a ninth.
 """
 
 from dataclasses import dataclass, replace
@@ -59,8 +59,8 @@ class Widening(Step):
     action: ClassVar[Action] = "raise"
 
     min_gain: float = 0.2
-    max_growth: float = 1 / 8
-    """The share by which all the weights together may grow."""
+    max_growth: float = 1 / 9
+    """The share by which the weights that still have 4 bits may grow together."""
     min_worth: float = 1.5
     """A weight must remove this many times as much noise for each added byte as the average."""
 
@@ -70,19 +70,20 @@ class Widening(Step):
 
         def bits(overrides: dict[str, Override]) -> list[float]:
             planned = simulator.placement.plan(replace(recipe, node_overrides=overrides))
-            formats = {unit.name: unit.weights for unit in planned.units}
+            configs = {unit.name: unit for unit in planned.units}
             return [
                 sum(
-                    state.costs.weight_values(first.name, at) * stored_bits(format)
-                    for at, format in formats[first.name].items()
+                    state.costs.weight_values(unit.name, at)
+                    * stored_bits(format, half_scales=unit.half_scales)
+                    for at, format in unit.weights.items()
                 )
-                for first, *_ in groups
+                for unit in (configs[first.name] for first, *_ in groups)
             ]
 
-        now, least = bits(recipe.node_overrides), sum(bits({}))
+        now = bits(recipe.node_overrides)
         every = dict.fromkeys((unit.name for group in groups for unit in group), WIDE)
         added = [wide - had for wide, had in zip(bits(every), now, strict=True)]
-        room = (1 + self.max_growth) * least - sum(now)
+        room = self.max_growth * sum(had for had, more in zip(now, added, strict=True) if more > 0)
         if not any(0 < more <= room for more in added):
             return None
         trials = state.trials(thinned(state.samples.validation, _SCREENED_BATCHES))

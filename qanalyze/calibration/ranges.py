@@ -115,6 +115,38 @@ class ChannelSample(Statistic[Channels]):
         sums.merge(Channels(np.array(ends, np.float64), {first: rows}))
 
 
+@dataclass
+class Squares:
+    """The sum of the squares in each channel."""
+
+    total: Array | float = 0.0
+    count: int = 0
+
+    def merge(self, other: Self) -> None:
+        self.total, self.count = self.total + other.total, self.count + other.count
+
+    @property
+    def mean(self) -> Array | None:
+        """None if nothing was seen, or if something is not finite."""
+        is_sound = self.count and np.isfinite(self.total).all()
+        return np.asarray(self.total / self.count) if is_sound else None
+
+
+@dataclass(frozen=True)
+class ChannelPower(Statistic[Squares]):
+    """A tensor's `Squares`, padding apart."""
+
+    axis: int
+
+    def start(self) -> Squares:
+        return Squares()
+
+    def update(self, sums: Squares, values: Sequence[Any], region: Region, frame: Frame) -> None:
+        if values[0].size:
+            rows = region.rows(values[0], self.axis)
+            sums.merge(Squares(np.square(rows, dtype=np.float64).sum(axis=0), len(rows)))
+
+
 def ranges_after_dividing(
     known: Mapping[Statistic[Any], Any], divided: Mapping[str, tuple[str, Array]]
 ) -> dict[Statistic[Any], Any]:

@@ -190,9 +190,10 @@ class _ShapeObserver(Observer[None]):
         self.tell({name: getattr(value, "shape", (0,)) for (_, name), value in pairs})
 
 
-def stored_bits(format: Format) -> float:
+def stored_bits(format: Format, *, half_scales: bool = False) -> float:
     """The bits that a weight's value takes in the file, with its share of a block's parameters."""
     if format.type != "int":
         return format.bits
     width = format.container_bits(weight=True)
-    return width + (FLOAT.bits + width * (not format.symmetric)) / (format.block_size or math.inf)
+    scale = FLOAT.bits // 2 if half_scales else FLOAT.bits
+    return width + (scale + width * (not format.symmetric)) / (format.block_size or math.inf)

@@ -24,7 +24,7 @@ def simulated_candidate(context: ModelContext, simulation: Simulation) -> Candid
     """Our own quantized model as a candidate. Its tensors have the reference's names."""
     reference, quantized = context.reference, simulation.quantized
     flat = restore_rescaled(
-        inline_branches(simulation.model, context.branches), simulation.rescaled
+        inline_branches(simulation.loaded, context.branches), simulation.rescaled
     )
     values = values_by_name(flat.graph)
     inner = simulation.recipe.subgraphs
@@ -80,7 +80,7 @@ def simulated_candidate(context: ModelContext, simulation: Simulation) -> Candid
             )
     return Candidate(
         model=flat,
-        whole=simulation.model,
+        whole=simulation.loaded,
         outputs={name: name for name in values if name not in rescaled},
         rows=rows,
         local=lambda targets: rescale_borrowed(add_local_path(flat, targets, entries), rescaled),

@@ -14,6 +14,7 @@ from qanalyze.graph.traverse import all_nodes, drop_unused, input_at, name_of, v
 from qanalyze.graph.weight_layout import WeightLayout, weight_layout
 from qanalyze.graph.weights import add_constant, float_constant
 from qanalyze.metrics.figures import Array
+from qanalyze.quant.gates import Gated, find_gated, restore_for_others
 from qanalyze.recipes.recipe import Adjustment
 from qanalyze.rewrite.fusion import replace_constant
 from qanalyze.rewrite.local import LocalPath
@@ -58,11 +59,25 @@ def folding_path(node: ir.Node, others: Collection[ir.Node] | None = None) -> li
     Empty if there is none, or if anything else reads a tensor on the way, apart from the `others`
     that are adjusted with it. See `Adjustment.shared`.
     """
+    return _path_to(node.inputs[0], node, others)
+
+
+def gated_path(node: ir.Node) -> tuple[list[ir.Node], Gated | None]:
+    """Like `folding_path`, but through a gated activation, which is given too (`gates.py`)."""
+    if (gated := find_gated(node.inputs[0])) is None:
+        return [], None
+    gates = [] if gated.gate in gated.products else [gated.gate]
+    path = _path_to(gated.source, node, gates)
+    return ([*path, *gated.products], gated) if path else ([], None)
+
+
+def _path_to(
+    value: ir.Value | None, node: ir.Node, others: Collection[ir.Node] | None
+) -> list[ir.Node]:
     if (layout := scalable_layout(node)) is None:
         return []
     channels = layout.activation_axis, layout.inputs
     path: list[ir.Node] = []
-    value = node.inputs[0]
 
     def counts(user: ir.Node) -> bool:
         return others is None or not (user in others or is_op(user, "Shape", "Size"))
@@ -155,11 +170,12 @@ def _checked(adjustment: Adjustment, nodes: Mapping[str, ir.Node]) -> list[ir.No
         problem = f"it has {size} input channels, not {len(adjustment.scales)}"
     elif adjustment.kind == "equalize" and kind_of(path) != "equalize":
         problem = "no layer feeds it alone"
+    elif adjustment.kind == "gate" and not gated_path(first)[0]:
+        problem = "no layer feeds it through a HardSwish or a SiLU"
     else:
         return found
-    raise FormatError(
-        f"the recipe cannot {adjustment.kind} {first.name!r}: {problem}. Run tune again."
-    )
+    verb = "smooth" if adjustment.kind == "smooth" else "equalize"
+    raise FormatError(f"the recipe cannot {verb} {first.name!r}: {problem}. Run tune again.")
 
 
 def _adjust(
@@ -167,7 +183,9 @@ def _adjust(
 ) -> None:
     main, (first, *others) = adjusted.model.graph, nodes
     scales, source = np.array(adjustment.scales, np.float64), first.inputs[0]
-    path = folding_path(first, None if adjustment.shared is None else others)
+    path, gated = folding_path(first, None if adjustment.shared is None else others), None
+    if adjustment.kind == "gate":
+        path, gated = gated_path(first)
     for node in nodes:
         weight, layout = np.asarray(float_constant(node.inputs[1])), scalable_layout(node)
         assert layout is not None
@@ -175,7 +193,7 @@ def _adjust(
         replace_constant(main, node, 1, scaled, names)
         axis, size = layout.activation_axis, layout.inputs
     divisor = scales.reshape(-1, *[1] * (-1 - axis)).astype(weight.dtype)
-    if not path or kind_of(path) != adjustment.kind:
+    if gated is None and (not path or kind_of(path) != adjustment.kind):
         assert source is not None
         assert first.graph is not None
         division = _division(first.graph, source, divisor, f"{first.name}_input", names)
@@ -184,8 +202,11 @@ def _adjust(
         for node in nodes:
             node.replace_input_with(0, division.outputs[0])
         return
+    if gated is not None:
+        restore_for_others(gated, nodes, divisor, main, names)
     for step in path:
-        for index, array in _divided(step, divisor, axis, size).items():
+        constants = {} if gated and step in gated.products else _divided(step, divisor, axis, size)
+        for index, array in constants.items():
             replace_constant(main, step, index, array, names)
         value = step.outputs[0]
         old, value.name = name_of(value), names.fresh(f"{value.name}{SCALED}")

@@ -14,6 +14,7 @@ from qanalyze.graph.traverse import input_at
 from qanalyze.graph.weight_layout import weight_axes
 from qanalyze.graph.weights import float_constant, is_embedding
 from qanalyze.metrics.figures import Array
+from qanalyze.quant.compact import LEAST_HALF_SCALES
 from qanalyze.quant.emit import NodeBuilder
 from qanalyze.quant.grid import Grid
 from qanalyze.recipes.formats import Format
@@ -23,6 +24,7 @@ _BLOCK_SIZES = (16, 32, 64, 128, 256)
 _FOR_CHANNELS = 64
 """The kernel also rounds each block of its input to 8 bits, so a block should not be long."""
 _MOST_PADDING = 1 / 3
+_PROBED, _LEAST_USUAL, _MOST_USUAL = 1024, 1e-3, 10.0
 _INT8_INPUTS = 4
 """The accuracy_level. At any other, 8-bit weights are unpacked whole on every run."""
 
@@ -49,6 +51,15 @@ def native_format(node: ir.Node, index: int, format: Format) -> Format | None:
     symmetric |= is_op(node, "Gather") and -(-length // size) % 2 == 1
     found = replace(format, per="block", block_size=size, symmetric=symmetric)
     return found if has_native_form(found) and -length % size <= _MOST_PADDING * length else None
+
+
+def suits_half_scales(node: ir.Node, index: int, format: Format) -> bool:
+    """Whether a weight is float16, or has many scales that lie well within the range of that."""
+    weight = np.asarray(float_constant(node.inputs[index]))
+    if weight.dtype == np.float16 or weight.size < LEAST_HALF_SCALES * (format.block_size or 1):
+        return bool(weight.dtype == np.float16)
+    usual = np.abs(weight.flat[:: weight.size // _PROBED | 1]).mean()
+    return bool(_LEAST_USUAL < usual < _MOST_USUAL)
 
 
 def _fits(node: ir.Node, index: int) -> bool:

@@ -21,7 +21,7 @@ from qanalyze.graph.traverse import (
     writes,
 )
 from qanalyze.graph.weights import float_constant, is_embedding, is_mask
-from qanalyze.quant.native import native_format
+from qanalyze.quant.native import native_format, suits_half_scales
 from qanalyze.quant.overrides import enclosing_names, unit_overrides
 from qanalyze.quant.plan import ActivationQuantizer, NodeQuantConfig, QuantPlan
 from qanalyze.quant.sharing import Sharing
@@ -380,7 +380,8 @@ def _for_target(node: ir.Node, config: NodeQuantConfig, recipe: Recipe) -> NodeQ
     if recipe.native and recipe.default.activations == FLOAT and not config.quantizers:
         for index, format in weights.items():
             if (native := native_format(node, index, format)) is not None:
-                return replace(config, weights={index: native}, native=True)
+                halved = recipe.edition > 1 and suits_half_scales(node, index, native)
+                return replace(config, weights={index: native}, native=True, half_scales=halved)
     return replace(config, weights=weights)
 
 

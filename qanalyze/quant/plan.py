@@ -43,6 +43,8 @@ class NodeQuantConfig:
     """The constants that are stored like activations, as one that is added."""
     native: bool = False
     """Its weight is stored for an operator of `native.py`, if that has its format."""
+    half_scales: bool = False
+    """The scales of that weight are numbers that float16 holds, and so take half the room."""
     twin: str | None = None
     """An earlier unit with the same weight. The two are rounded alike, and so stored once."""
 

@@ -233,7 +233,14 @@ class _Rewrite:
         if not (np.isfinite(array.min()) and np.isfinite(array.max())):
             self.nonfinite.append(name_of(value))
             return
-        use = weights.weight_use(node, index, array.shape, unit.weights[index], paired=unit.paired)
+        use = weights.weight_use(
+            node,
+            index,
+            array.shape,
+            unit.weights[index],
+            paired=unit.paired,
+            half_scales=unit.half_scales,
+        )
         given = unit.scales_in(self.recipe)
         given = (
             given if given is None or index == min(unit.weights) else replace(given, rounding="")

@@ -24,6 +24,7 @@ from qanalyze.graph.weights import is_large
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.adjust import Rescaled, apply_adjustments, restore_rescaled
 from qanalyze.quant.calibrators import calibrated_range, with_headroom
+from qanalyze.quant.compact import compacted
 from qanalyze.quant.ort_workarounds import gemm_prone, sum_biases
 from qanalyze.quant.placement import Placement, has_weight
 from qanalyze.quant.plan import ActivationQuantizer, QuantPlan
@@ -32,7 +33,6 @@ from qanalyze.recipes.formats import Format
 from qanalyze.recipes.recipe import Range, Recipe
 from qanalyze.results.base import Skipped
 from qanalyze.rewrite.branches import inline_branches
-from qanalyze.rewrite.float32 import store_in_float16
 from qanalyze.rewrite.fusion import fold_norms
 from qanalyze.rewrite.opset import opset_of, raise_opset
 
@@ -55,9 +55,16 @@ class Simulation:
     has_calibrated: bool
     """Whether the model had to run on samples to complete the recipe."""
 
-    @property
+    @cached_property
     def model(self) -> ir.Model:
         """The model to write."""
+        if self.recipe.edition == 1:
+            return self.loaded
+        return compacted(self.loaded, every_constant="float32" in self.recipe.rewrites)
+
+    @property
+    def loaded(self) -> ir.Model:
+        """The one to measure: the same, once the runtime has widened what it has in float16."""
         return self.quantized.model
 
     @property
@@ -67,7 +74,7 @@ class Simulation:
 
     def with_float_names(self, wanted: Collection[str] | None = None) -> ir.Model:
         """The model, with the rescaling undone for the `wanted` tensors that it divides."""
-        return restore_rescaled(self.model, self.rescaled, wanted)
+        return restore_rescaled(self.loaded, self.rescaled, wanted)
 
 
 class Simulator:
@@ -179,8 +186,6 @@ class Simulator:
             source = self.context.nested
             prone = self.context.cache.get("gemm prone", source, partial(gemm_prone, source))
             sum_biases(quantized.model, products & prone)
-        if "float32" in recipe.rewrites:
-            store_in_float16(quantized.model)
         return quantized
 
     def complete(

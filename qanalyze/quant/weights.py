@@ -70,10 +70,27 @@ class WeightUse:
     """The shape in which it is stored."""
     order: tuple[int, ...] | None = None
     """If its pairs are bounded (see `saturation.py`): its axes in the order of the kernel."""
+    half_scales: bool = False
+
+    def storable(self, exact: Array) -> Array:
+        """The nearest scales that it can have, and that are no smaller."""
+        scale = stored_scale(self.format, exact)
+        if not self.half_scales:
+            return scale
+        with np.errstate(over="ignore"):
+            half = scale.astype(np.float16)
+            half = np.where(half < scale, np.nextafter(half, np.float16(np.inf)), half)
+        return np.where(np.isfinite(half), half, scale)
 
 
 def weight_use(
-    node: ir.Node, index: int, shape: tuple[int, ...], format: Format, *, paired: bool = False
+    node: ir.Node,
+    index: int,
+    shape: tuple[int, ...],
+    format: Format,
+    *,
+    paired: bool = False,
+    half_scales: bool = False,
 ) -> WeightUse:
     """The layout of the scales for a node's weight."""
     channel, summed = weight_axes(node, index, len(shape))
@@ -85,7 +102,7 @@ def weight_use(
         return WeightUse(format, channel, channel, shape, order)
     if is_op(node, "Conv"):  # a block runs along all of a filter, whose depth may be 1
         shape = (shape[0], math.prod(shape[1:]))
-    return WeightUse(format, channel, summed, shape)
+    return WeightUse(format, channel, summed, shape, half_scales=half_scales)
 
 
 def weight_grid(weight: Array, use: WeightUse, given: WeightScales | None) -> Grid:
@@ -94,7 +111,7 @@ def weight_grid(weight: Array, use: WeightUse, given: WeightScales | None) -> Gr
     if (stored := _stored_grid(given, grid)) is not None:
         return stored
     if use.order is None:
-        return grid
+        return replace(grid, scale=use.storable(grid.scale)) if use.half_scales else grid
     least = pair_peaks(weight.transpose(use.order).astype(np.float32, copy=False)) / PAIR_LIMIT
     least = least.max() if use.axis is None else least
     return replace(grid, scale=stored_scale(use.format, np.maximum(grid.scale, least)))

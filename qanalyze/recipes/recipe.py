@@ -117,9 +117,9 @@ class WeightScales:
 class Adjustment:
     """Input channel c of `node` is divided by `scales[c]`, and its weights are multiplied by it."""
 
-    kind: Literal["smooth", "equalize"]
+    kind: Literal["smooth", "equalize", "gate"]
     """To equalize, the layer ahead does the dividing. To smooth, a Mul does, unless the factors
-    of a normalisation can."""
+    of a normalisation can. "gate" equalizes through a HardSwish or a SiLU."""
     node: str
     scales: list[float]
     shared: list[str] | None = None

@@ -9,13 +9,11 @@ import onnx_ir as ir
 
 from qanalyze.graph.names import Names
 from qanalyze.graph.operators import is_op, multiplies
-from qanalyze.graph.traverse import all_graphs, all_nodes, name_of, values_by_name
-from qanalyze.graph.weights import add_constant, constant
+from qanalyze.graph.traverse import all_nodes, name_of, values_by_name
+from qanalyze.graph.weights import constant
 from qanalyze.rewrite.lowering import drop_identities
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
-_LEAST_NARROWED = 256
-"""A constant of fewer values saves less than the bytes of its Cast."""
 
 
 def in_float32(model: ir.Model) -> ir.Model:
@@ -58,27 +56,6 @@ def in_float32(model: ir.Model) -> ir.Model:
             node.attributes.clear()
     drop_identities(graph)
     return model
-
-
-def store_in_float16(model: ir.Model) -> None:
-    """Store each float32 constant that float16 holds exactly as it was, before a Cast."""
-    names = Names(model.graph)
-    for graph in all_graphs(model.graph):
-        for name, value in list(graph.initializers.items()):
-            array = constant(value)
-            if array is None or array.dtype != np.float32 or array.size < _LEAST_NARROWED:
-                continue
-            with np.errstate(over="ignore"):
-                narrow = array.astype(np.float16)
-            is_scale = any(user.op_type.endswith("Linear") for user in value.consumers())
-            if np.array_equal(narrow, array) and not (is_scale or value.is_graph_output()):
-                cast = _cast(
-                    add_constant(graph, names.fresh(f"{name}_float16"), narrow), _FLOAT, name, names
-                )
-                graph.insert_before(graph[0], cast)
-                value.replace_all_uses_with(cast.outputs[0])
-                del graph.initializers[name]
-                cast.outputs[0].name = name
 
 
 def _widened(kind: ir.TypeProtocol | None) -> ir.TypeProtocol:

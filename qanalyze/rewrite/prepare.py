@@ -15,7 +15,7 @@ from qanalyze.execute.runtime import Runtime
 from qanalyze.graph.defaults import set_defaults_aside
 from qanalyze.graph.dependence import constant_nodes
 from qanalyze.graph.names import make_names_unique
-from qanalyze.graph.operators import Role, is_op, multiplies, role
+from qanalyze.graph.operators import Role, is_known, is_op, multiplies, role
 from qanalyze.graph.traverse import (
     all_graphs,
     all_nodes,
@@ -40,11 +40,26 @@ def prepare(model: ir.Model, runtime: Runtime | None = None) -> ir.Model:
     inline_functions(copy)
     set_defaults_aside(copy)
     lift_constants(copy)
+    _widen_block_scales(copy)
     if runtime is not None:
         fold_weights(copy, runtime)
     drop_unused(copy.graph)
     _declare_scan_ranks(copy)
     return copy
+
+
+def _widen_block_scales(model: ir.Model) -> None:
+    """Do as the optimiser does with a MatMulNBits whose scales are stored in float16."""
+    for node in [node for node in all_nodes(model.graph) if is_known(node, "MatMulNBits")]:
+        for value in filter(None, node.inputs[1:3]):
+            maker = value.producer()
+            arrays = [constant(source) for source in maker.inputs] if maker else [None]
+            if maker is None or arrays[0] is None or arrays[-1] is None:
+                continue
+            if is_op(maker, "Reshape") and arrays[-1].all():
+                store_value(model.graph, value, ir.tensor(arrays[0].reshape(arrays[-1])))
+            elif is_op(maker, "Cast") and maker.attributes.get_int("to") == ir.DataType.FLOAT:
+                store_value(model.graph, value, ir.tensor(arrays[0].astype("float32")))
 
 
 def _declare_scan_ranks(model: ir.Model) -> None:

@@ -134,7 +134,7 @@ def _gemm(node: ir.Node, new: _Replacement) -> _Results:
 
 def _matmul(node: ir.Node, new: _Replacement) -> _Results:
     weight = float_constant(node.inputs[1])
-    turns_input = node.attributes.get_int("transA") or node.attributes.get_int("transBatchA")
+    turns_input = sum(node.attributes.get_int(key, 0) for key in ("transA", "transBatchA"))
     if weight is None or weight.ndim != 2 or turns_input:
         return None
     weight = weight.T if node.attributes.get_int("transB", 0) else weight

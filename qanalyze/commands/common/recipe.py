@@ -27,6 +27,7 @@ from qanalyze.graph.fingerprint import fingerprint
 from qanalyze.graph.load import load_model
 from qanalyze.graph.names import as_list, comma_separated, select
 from qanalyze.graph.traverse import all_nodes, name_of
+from qanalyze.quant.adjust import apply_adjustments
 from qanalyze.recipes.formats import FLOAT
 from qanalyze.recipes.recipe import DEFAULT_OPS, KEEP_FLOAT, Override, Recipe, load_recipe
 from qanalyze.recipes.schemes import DEFAULT_SCHEME, SCHEMES, Scheme, resized, scheme_named
@@ -121,7 +122,8 @@ def choose_recipe(
         changes |= {} if recipe.adjustments or recipe.bias_corrections else {"seen": ""}
     if get("ops") is not None:
         changes["ops"] = _operator_types(context, options["ops"])
-    nodes = list(all_nodes(context.nested.graph))
+    adjusted = [kept for kept in recipe.adjustments if kept.kind == "gate"]  # they add nodes
+    nodes = list(all_nodes(apply_adjustments(context.nested, adjusted).model.graph))
     known = [name_of(node) for node in nodes]
     select(recipe.node_overrides, known, "the recipe's node override")
     select(recipe.bias_corrections, known, "the recipe's bias correction")

@@ -166,7 +166,7 @@ class FinalModel:
         self._tuning, self.candidate = tuning, candidate
         context = tuning.context
         self.simulation = tuning.simulator_for(candidate.recipe).simulate(candidate.recipe)
-        self._model = with_visible(context, self.simulation.model, tuning.reported)
+        self._model = with_visible(context, self.simulation.loaded, tuning.reported)
 
     @cached_property
     def searched(self) -> Confirmation:

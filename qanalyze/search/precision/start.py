@@ -40,7 +40,7 @@ def cheapest_start(
     data = thinned(search, _COMPARED_BATCHES)
 
     def quality(candidate: Recipe) -> float:
-        qsnr = Evaluator(context, outputs).measure(simulator.simulate(candidate).model, data).qsnr
+        qsnr = Evaluator(context, outputs).measure(simulator.simulate(candidate).loaded, data).qsnr
         return -math.inf if qsnr is None else qsnr
 
     return max(tied, key=quality)
