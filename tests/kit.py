@@ -149,7 +149,9 @@ def check_rows(source, result, data, outputs=True):
     floats = tensors(source, data, [name for name, _ in rows])
     others = unscaled_tensors(source, result, data, floats)
     for name, row in rows:
-        wanted = qsnr(floats[name], others[name])
+        limits = result.recipe.read_ranges.get(name) if result.recipe else None
+        pair = (floats[name], others[name])
+        wanted = qsnr(*(np.clip(flat(x), *limits) if limits else x for x in pair))
         assert same_db(row.qsnr, wanted), (name, row.qsnr, wanted)
 
 

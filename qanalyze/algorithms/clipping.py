@@ -14,7 +14,7 @@ from qanalyze.algorithms.state import ModelState
 from qanalyze.algorithms.step import Proposal, Step
 from qanalyze.calibration.calibration import Statistic
 from qanalyze.calibration.ranges import TensorHistogram
-from qanalyze.quant.calibrators import choose_range, squared_errors
+from qanalyze.quant.calibrators import choose_range, reaching, squared_errors
 from qanalyze.recipes.formats import Format
 from qanalyze.recipes.recipe import Range
 from qanalyze.results.steps import Action
@@ -63,6 +63,7 @@ class Clipping(Step):
             low, high = old.bounds(format)
             new = choose_range(train, format, calibrator)
             before, after = squared_errors(validation, format, [(low, high), new])
+            new = new if limits is None else reaching(new, limits, format)
             is_far = high - low > _FAR_OUTSIDE * (new[1] - new[0])
             if is_far if self.outliers else after < (1 - self.min_saving) * before:
                 ranges[name] = Range(*new, format.bits, old.seen or (old.low, old.high))

@@ -22,6 +22,7 @@ DEFAULT_STEPS: tuple[Step, ...] = (
     Clipping(),
     FreeFallback(),
     Fallback(),
+    FullFallback(),
     AWQ(),
     Widening(),
     FloatInputs(),
@@ -30,7 +31,7 @@ DEFAULT_STEPS: tuple[Step, ...] = (
     BiasCorrection(),
     # If the model is still nearly broken, speed no longer counts.
     Fallback(below=BROKEN_DB),
-    FullFallback(),
+    FullFallback(below=BROKEN_DB, min_gain=0.2),
 )
 
 FORCED_GPTQ = GPTQ(min_gain=-math.inf, widest=16)

@@ -10,7 +10,7 @@ together too.
 - `Fallback` measures at the model's output the noise that each other node's activation quantizers
   cause. It takes out what gains least time for its noise: while the price stays small, or for as
   long as the model would be broken.
-- `FullFallback` takes out every node of a model that is still broken.
+- `FullFallback` takes out every node of a model that integers make no faster, or that stays broken.
 """
 
 import math
@@ -35,7 +35,10 @@ BROKEN_DB = 13.0
 """Under this QSNR a model is barely usable, and is rescued whatever that costs in time."""
 _GOOD_ENOUGH_DB = 25.0
 _MOST_SINGLES, _MOST_STRETCHES, _MOST_SAMPLES = 20, 3, 8
-
+_WEIGHTS_ONLY = (
+    "8-bit activations would make this model no faster on a CPU, so only its weights are "
+    "quantized. --ops default keeps them in integers."
+)
 
 _Prices = dict[frozenset[str], float]
 """For some sets of nodes, the time that falling back adds."""
@@ -206,16 +209,34 @@ class Fallback(Step):
 
 @dataclass(frozen=True, kw_only=True)
 class FullFallback(Step):
-    """The last resort for a broken model: every node gets float or 16-bit activations."""
+    """Gives every node float or 16-bit activations."""
 
     name: ClassVar[str] = "full-fallback"
     action: ClassVar[Action] = "raise"
 
-    min_gain: float = 0.2
+    min_gain: float = -0.2
+    """With only its weights quantized, a model is also a little smaller."""
+    below: float = -math.inf
+    """The step runs for a model with fewer dB than this, whatever that costs in time."""
+    min_speedup: float = 1.1
+    """It also runs if integers are not expected to make the model this many times as fast. Without
+    VNNI, such a model is slower than float."""
+    least_time: float = 5e7
+    """In multiply-accumulates, with the calls of its nodes. A smaller model runs in microseconds,
+    which the model of speed cannot tell apart, and keeps its integers."""
 
     def propose(self, state: ModelState) -> Proposal | None:
         every = {unit.name for unit in state.plan.units}
-        return _falling_back(state, every) if state.is_below(BROKEN_DB) else None
+        if self.below > -math.inf:
+            return _falling_back(state, every) if state.is_below(self.below) else None
+        recipe, costs = state.recipe, state.costs
+        is_known = costs.work + recipe.rules.speed.call * len(costs.runs) >= self.least_time
+        if not (is_known and recipe.placement == "fused" and recipe.rules.runtime == "onnxruntime"):
+            return None
+        regions = list(_regions([unit for unit in state.plan.units if unit.quantizers]))
+        if costs.speedup(regions) >= self.min_speedup:
+            return None
+        return replace(_falling_back(state, every), note=_WEIGHTS_ONLY)
 
 
 def _falling_back(state: ModelState, chosen: set[str]) -> Proposal:

@@ -7,7 +7,7 @@ The early tensors of a CNN are large, and give a layer many vectors from few sam
 many batches take part as fit in memory, and the others join, from the start, once there is room.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -100,9 +100,9 @@ class Lockstep:
         self._stage = stop
 
     def vectors(
-        self, request: InputRequest, output: ir.Value, rows: Sequence[int]
+        self, request: InputRequest, added: str | None, rows: Sequence[int]
     ) -> list[PairedVectors] | None:
-        """About so many `rows` of each part, for the layer that is next and gives `output`.
+        """About so many `rows` of each part, for the next layer. `added` is from `added_to`.
 
         None if the two models differ in a shape there, or if a part has nothing to give.
         """
@@ -112,7 +112,7 @@ class Lockstep:
             each = -(-min(wanted, most) // max(len(runs), 1))
 
             def work(run: _Run, worker: int, each: int = each) -> PairedVectors | None:
-                return _sample(run, request, added_to(output), each)
+                return _sample(run, request, added, each)
 
             samples = [x for x in in_parallel(work, runs, self._executor.workers) if x is not None]
             if not sum(sample.exact.shape[1] for sample in samples):
@@ -147,8 +147,11 @@ def _frames(reference: Reference, padding: Padding | None, batches: list[Batch])
         yield frame
 
 
-def added_to(output: ir.Value) -> str | None:
-    """The tensor that a layer's output joins, at once or after a bias, if it goes nowhere else."""
+def added_to(output: ir.Value, weights: Collection[str] = ()) -> str | None:
+    """The tensor that a layer's output joins, at once or after a bias, if it goes nowhere else.
+
+    `weights` names the constants that the model takes as inputs.
+    """
     readers = [use for use in output.uses() if not is_op(use.node, "Shape")]
     if len(readers) != 1 or output.is_graph_output() or is_op(output.producer(), "Relu", "Clip"):
         return None
@@ -156,7 +159,8 @@ def added_to(output: ir.Value) -> str | None:
     if not (is_op(node, "Add") or is_known(node, *_ADDING_NORMS)) or index > 1:
         return None
     other = node.inputs[1 - index]
-    return name_of(other) if constant(other) is None else added_to(node.outputs[0])
+    is_bias = constant(other) is not None or name_of(other) in weights
+    return added_to(node.outputs[0], weights) if is_bias else name_of(other)
 
 
 def _sample(run: _Run, request: InputRequest, added: str | None, most: int) -> PairedVectors | None:

@@ -23,6 +23,7 @@ from qanalyze.graph.traverse import ancestors, name_of, written
 from qanalyze.graph.types import element_type
 from qanalyze.graph.weights import constant
 from qanalyze.metrics.figures import Array
+from qanalyze.quant.calibrators import reaching
 from qanalyze.recipes.formats import Format
 from qanalyze.recipes.recipe import Range
 from qanalyze.results.steps import Action
@@ -62,11 +63,12 @@ class ReaderRanges(Step):
             first, last = _told_apart(_results(state, nodes, values[tensor], probes), format)
             new = min(float(probes[first]), 0.0), max(float(probes[last]), 0.0)
             if 0 < new[1] - new[0] < (1 - self.min_saving) * (high - low):
-                ranges[tensor] = Range(*new, format.bits, old.seen or (old.low, old.high))
                 read_ranges[tensor] = (
                     new[0] if first > _PROBES * self.min_saving / 4 else None,
                     new[1] if last < _PROBES * (1 - self.min_saving / 4) else None,
                 )
+                new = reaching(new, read_ranges[tensor], format)
+                ranges[tensor] = Range(*new, format.bits, old.seen or (old.low, old.high))
         changed = replace(
             recipe, ranges=recipe.ranges | ranges, read_ranges=recipe.read_ranges | read_ranges
         )

@@ -25,6 +25,7 @@ from qanalyze.metrics.figures import Array
 RIDGES = (0.25, 2.0, 16.0)
 """Shares of the Hessian's diagonal, in units of the inputs over the rows."""
 _LEAST_RIDGE = 0.001
+_SPREAD_ROWS, _MOST_GAIN = 2048, 2.0
 
 
 class Regression:
@@ -41,6 +42,8 @@ class Regression:
             given = [rows - self._means[0] for rows in given]
             lacking = [rows - self._means[1] for rows in lacking]
         self._given, self._lacking = given[1], lacking[1]
+        stride = max(given[0].shape[1] // _SPREAD_ROWS, 1)
+        self._trained = given[0][:, ::stride], lacking[0][:, ::stride]
         with np.errstate(over="ignore", invalid="ignore"):
             products, self._wanted = (given[0].swapaxes(1, 2) @ x for x in (given[0], lacking[0]))
         power = np.einsum("gii->gi", products).astype(np.float64)
@@ -69,6 +72,15 @@ class Regression:
     def error(self, change: Array) -> float:
         """The squared error that a change of weight leaves on the validation samples."""
         return float(np.square(self._lacking - self._given @ change).sum())
+
+    def lost_spread(self, weight: Array, change: Array) -> Array:
+        """For each output channel, its spread in the float model over that after the change."""
+        given, lacking = self._trained
+        unchanged = given @ weight
+        wanted, found = (np.std(unchanged + x, axis=1) for x in (lacking, given @ change))
+        return np.asarray(
+            np.clip(wanted / np.where(found > 0, found, 1), 1 / _MOST_GAIN, _MOST_GAIN)
+        )
 
     def shift(self, change: Array) -> Array:
         """What the bias must add after a change of weight, so that the means agree."""

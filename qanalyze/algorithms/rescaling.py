@@ -29,6 +29,7 @@ from qanalyze.graph.traverse import name_of
 from qanalyze.metrics.figures import Array
 from qanalyze.parallel import in_parallel
 from qanalyze.quant import adjust
+from qanalyze.quant.calibrators import reaching
 from qanalyze.quant.grid import Grid
 from qanalyze.recipes.recipe import Adjustment, Range, Recipe
 from qanalyze.results.steps import Action
@@ -216,7 +217,8 @@ def _with_gate_range(
     low, high = (np.max(known, axis=0) / adjustment.scales).max(axis=1).tolist()
     if (name := source + adjust.SCALED) in state.simulator.reference.values:
         return recipe  # the divided tensor gets another name, and so its whole range
-    ranges, read_ranges = {name: Range(-low, high)}, {name: (-low, None)}
+    bounds = reaching((-low, high), (-low, None), first.config.inputs[0].format)
+    ranges, read_ranges = {name: Range(*bounds)}, {name: (-low, None)}
     return replace(
         recipe, ranges=recipe.ranges | ranges, read_ranges=recipe.read_ranges | read_ranges
     )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from qanalyze.algorithms.layers import Layer
-from qanalyze.algorithms.lockstep import Lockstep, PairedVectors
+from qanalyze.algorithms.lockstep import Lockstep, PairedVectors, added_to
 from qanalyze.algorithms.trials import Deadline
 from qanalyze.calibration.collector import HessianCollector
 from qanalyze.calibration.hessians import InputHessian, InputRequest, WeightInput
@@ -151,7 +151,9 @@ class Sweep:
             lockstep.advance(stages[layer.name], quantized)
             rows = max(request.rows, _EXAMPLE_ROWS)
             counts = rows, max(rows // _ROWS_FOR_ONE_JUDGING, _EXAMPLE_ROWS)
-            found = lockstep.vectors(request, reference.values[layer.config.tensor], counts)
+            found = lockstep.vectors(
+                request, added_to(reference.values[layer.config.tensor]), counts
+            )
             results = []
             if found is not None:
                 train, validation = found

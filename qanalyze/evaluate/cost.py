@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+import onnx_ir as ir
+
 from qanalyze.context.model import ModelContext
 from qanalyze.data import Batch, Dataset
 from qanalyze.data.split import thinned
@@ -14,7 +16,7 @@ from qanalyze.execute.frame import Frame
 from qanalyze.execute.observer import REFERENCE, Key, Observer
 from qanalyze.execute.paired import PairedExecutor, frames
 from qanalyze.graph.cost import multiply_accumulates
-from qanalyze.graph.operators import operator
+from qanalyze.graph.operators import is_op, operator
 from qanalyze.graph.traverse import name_of, writes
 from qanalyze.graph.weights import float_constant
 from qanalyze.quant.plan import NodeQuantConfig, QuantPlan
@@ -86,20 +88,46 @@ class ComputeCosts:
 
     def conversion_time(self, region: Sequence[NodeQuantConfig]) -> float:
         """The time of quantizing what enters some nodes, and of dequantizing what leaves them."""
+        return sum(self._conversions(region).values())
+
+    def speedup(self, regions: Sequence[Sequence[NodeQuantConfig]]) -> float:
+        """How many times as fast as float the whole model is, with these regions in integers.
+
+        Beyond each node's saving and each conversion, it counts what adds up over a whole CNN:
+        the calls of the conversions, the narrow Convs, and the float model's own changes of layout.
+        """
+        saved = 0.0
+        for region in regions:
+            saved += sum(self.integer_saving(u) for u in region if not self._is_narrow(u))
+            for value, time in self._conversions(region).items():
+                saved -= self._speed.call + (0 if _changes_layout_anyway(value) else time)
+        return self.work / max(self.work - saved, 1)
+
+    def _is_narrow(self, unit: NodeQuantConfig) -> bool:
+        head = self._heads[unit.name]
+        weight = float_constant(head.inputs[1]) if unit.op == "Conv" else None
+        return weight is not None and max(weight.shape[:2]) <= self._speed.narrow
+
+    def _conversions(self, region: Sequence[NodeQuantConfig]) -> dict[ir.Value | None, float]:
+        """The time for each tensor at the edge of some nodes."""
         speed, names = self._speed, {unit.name for unit in region}
         made = {quantizer.source for unit in region for quantizer in unit.outputs}
-        edge = {}
+        edge: dict[str, tuple[ir.Value | None, float]] = {}
         for unit in region:
             is_matrix = unit.op in ("MatMul", "Gemm")
             price = speed.conversion if is_matrix else speed.convolution_conversion
             for index, quantizer in unit.inputs.items():
                 if quantizer.source not in made:
-                    edge[quantizer.source] = price * self.input_elements[unit.name, index]
+                    time = price * self.input_elements[unit.name, index]
+                    edge[quantizer.source] = self._heads[unit.name].inputs[index], time
             for value in self._outputs[unit.name] if unit.outputs else ():
                 readers = (node for node in value.consumers() if not operator(node).keeps_scale)
                 if value.is_graph_output() or not names.issuperset(map(name_of, readers)):
-                    edge[name_of(value)] = price * self.elements[unit.name]
-        return sum(edge.values())
+                    edge[name_of(value)] = value, price * self.elements[unit.name]
+        times: dict[ir.Value | None, float] = defaultdict(float)
+        for tensor, time in edge.values():
+            times[tensor] += time
+        return times
 
     def _count(self, unit: Unit, known: Mapping[str, tuple[int, ...]], share: float) -> None:
         shapes = {
@@ -167,6 +195,18 @@ class ComputeCosts:
             if macs := self.macs[unit.name]:
                 weight = 0 if float_constant(head.inputs[0]) is not None else 1
                 yield macs, formats[weight], formats[1 - weight]
+
+
+def _changes_layout_anyway(value: ir.Value | None) -> bool:
+    """Whether a tensor lies between a Conv and arithmetic with a constant.
+
+    onnxruntime runs float Convs in a blocked layout, which it must leave for such arithmetic. That
+    takes about as long as converting to integers or back.
+    """
+    beside = [value.producer(), *value.consumers()] if value is not None else []
+    arithmetic = (node for node in beside if node and is_op(node, "Add", "Sub", "Mul", "Div"))
+    has_constant = any(float_constant(x) is not None for node in arithmetic for x in node.inputs)
+    return has_constant and not any(is_op(node, "MatMul", "Gemm") for node in beside)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import onnx_ir as ir
 
 from qanalyze.execute.resuming import NodeSession
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.grid import Grid
+from qanalyze.recipes.recipe import ReadRange
 from qanalyze.results.base import Skipped
 from qanalyze.results.figures import WeightRow
 from qanalyze.rewrite.fusion import Unit
@@ -24,10 +26,13 @@ class TensorQuantizer:
     """For a dynamic format, only the format counts."""
     divisor: Array | None = None
     """What SmoothQuant or equalization divides the tensor by first."""
+    read: ReadRange | None = None
+    """The values that its readers tell apart. Clipping the others is no loss."""
 
     def values(self, array: Array) -> Array:
         """What it rounds, given the reference's tensor."""
-        return array if self.divisor is None else array / self.divisor
+        divided = array if self.divisor is None else array / self.divisor
+        return divided if self.read is None else np.clip(divided, *self.read)
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,8 @@ class RowSpec:
     """Those on its inputs and its output, as positions in `Candidate.quantizers`."""
     grid: Grid | None = None
     """The grid that its output lies on."""
+    read: tuple[Array | None, Array | None] | None = None
+    """The values that its readers tell apart. Both models' are clipped to these first."""
     match: str | None = None
     """How `value` was found, for a model that another tool made."""
     lost_clamp: str | None = None

@@ -4,12 +4,15 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from qanalyze.context.model import ModelContext
 from qanalyze.execute.resuming import NodeSession
 from qanalyze.graph.operators import is_op, operator
 from qanalyze.graph.save import saved_size
 from qanalyze.graph.traverse import ancestors, name_of, reads, values_by_name
 from qanalyze.matching.candidate import Candidate, RowSpec, TensorQuantizer
+from qanalyze.metrics.figures import Array
 from qanalyze.quant.adjust import rescale_borrowed, restore_rescaled
 from qanalyze.quant.grid import Grid
 from qanalyze.quant.plan import ActivationQuantizer, NodeQuantConfig
@@ -27,7 +30,7 @@ def simulated_candidate(context: ModelContext, simulation: Simulation) -> Candid
         inline_branches(simulation.loaded, context.branches), simulation.rescaled
     )
     values = values_by_name(flat.graph)
-    inner = simulation.recipe.subgraphs
+    inner, read = simulation.recipe.subgraphs, simulation.recipe.read_ranges
     known = reference.stage.keys() | (reference.bodies.holder.keys() if inner else set())
     nodes = reference.bodies.unfolded(reference.nodes) if inner else reference.nodes
     ends = (name_of(value) for unit in find_units(nodes) for value in unit.outputs)
@@ -74,6 +77,7 @@ def simulated_candidate(context: ModelContext, simulation: Simulation) -> Candid
                     format=config.label if config else None,
                     quantizers=[position[q] for q in used if q in position],
                     grid=grids.get(tensor),
+                    read=_read_range(simulation, tensor),
                     local_key=_local_key(unit, config, simulation, rounded),
                     alone=None if tensor in reference.stage else partial(alone, tensor),
                 )
@@ -86,7 +90,8 @@ def simulated_candidate(context: ModelContext, simulation: Simulation) -> Candid
         local=lambda targets: rescale_borrowed(add_local_path(flat, targets, entries), rescaled),
         size=partial(saved_size, simulation.model),
         quantizers=[
-            TensorQuantizer(origins[q][0], quantized.grids[q], origins[q][1]) for q in quantizers
+            TensorQuantizer(origins[q][0], quantized.grids[q], origins[q][1], read.get(q.tensor))
+            for q in quantizers
         ],
         weights=quantized.weights,
         skipped=skipped,
@@ -95,6 +100,17 @@ def simulated_candidate(context: ModelContext, simulation: Simulation) -> Candid
         and simulation.recipe.storage != "unsigned",
         shared_key=replace(simulation.recipe, node_overrides={}, op_overrides={}, ranges={}),
     )
+
+
+def _read_range(simulation: Simulation, tensor: str) -> tuple[Array | None, Array | None] | None:
+    """That of the recipe, in the units of the float model's tensor."""
+    rescaled = simulation.rescaled.get(tensor)
+    limits = simulation.recipe.read_ranges.get(rescaled.name if rescaled else tensor)
+    if limits is None:
+        return None
+    divisor = rescaled.divisor if rescaled else np.ones((), np.float32)
+    low, high = (None if limit is None else np.asarray(limit * divisor) for limit in limits)
+    return low, high
 
 
 def _local_key(

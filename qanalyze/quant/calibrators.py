@@ -8,7 +8,7 @@ from qanalyze.metrics.figures import Array
 from qanalyze.metrics.histogram import Histogram
 from qanalyze.quant.grid import Grid
 from qanalyze.recipes.formats import Format
-from qanalyze.recipes.recipe import DEFAULT_PERCENTILE, Range
+from qanalyze.recipes.recipe import DEFAULT_PERCENTILE, Range, ReadRange
 
 Bounds = tuple[float, float]
 
@@ -16,6 +16,7 @@ _SHARES = np.concatenate([np.linspace(1, 0.5, 26), np.geomspace(0.5, 0.005, 50)[
 """The parts of the whole range that a search tries, widest first so that a tie clips least."""
 _BINS_IN_A_STEP = 4
 """With fewer, the histogram cannot tell where in a step the values lie."""
+_MARGIN_STEPS = 0.55
 _MOST_CLIPPED = 0.01
 """Divergence ignores distance, so unbounded it may give up a tensor's whole tail."""
 
@@ -110,6 +111,17 @@ def calibrated_range(
     whole = min(histogram.min, 0.0), max(histogram.max, 0.0)
     chosen = choose_range(histogram, format, calibrator, percentile)
     return Range(*whole) if chosen == whole else Range(*chosen, format.bits, whole)
+
+
+def reaching(bounds: Bounds, limits: ReadRange, format: Format) -> Bounds:
+    """A range whose last integer lies past each limit of what the tensor's readers tell apart.
+
+    Rounding the zero point moves the ends by up to half a step. If one fell short of its limit,
+    all the values beyond would get the same error: HardSwish(−2.9) is not 0.
+    """
+    low, high = (end if limit is None else limit for end, limit in zip(bounds, limits, strict=True))
+    margin = _MARGIN_STEPS * (high - low) / (2**format.bits - 1)
+    return low - margin * bool(limits[0]), high + margin * bool(limits[1])
 
 
 def with_headroom(bounds: Range, format: Format) -> Bounds:

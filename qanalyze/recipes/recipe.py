@@ -21,6 +21,7 @@ from qanalyze.records import dumps, from_plain, read_json
 
 VERSION = 1
 LATEST_EDITION: Final = 2
+ReadRange = tuple[float | None, float | None]
 Rewrite = Literal["unfuse", "float32", "balance-groups"]
 CALIBRATORS = ("minmax", "percentile", "mse", "entropy")
 DEFAULT_PERCENTILE = 99.99
@@ -185,7 +186,7 @@ class Recipe:
     calibrator: str = "minmax"
     percentile: float = DEFAULT_PERCENTILE
     ranges: dict[str, Range] = field(default_factory=dict)
-    read_ranges: dict[str, tuple[float | None, float | None]] = field(default_factory=dict)
+    read_ranges: dict[str, ReadRange] = field(default_factory=dict)
     """The lowest and the highest value that a tensor's readers tell apart. None is no limit."""
     weight_scales: dict[str, WeightScales] = field(default_factory=dict)
     """By the name of the node that reads the weight."""

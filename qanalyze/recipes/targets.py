@@ -41,6 +41,10 @@ class SpeedModel:
     """The same at a Conv, where the layout changes too."""
     element: float = 20.0
     """The cost of writing one element of a node's output."""
+    call: float = 3e5
+    """The cost of running one more node, such as a conversion."""
+    narrow: float = 64
+    """Integers save nothing in a Conv with at most this many input and output channels."""
     allowance: float = 3e6
     """What each quantized node adds to the time that a slowdown is measured against. A model that
     takes only microseconds can so spend more of its time on accuracy."""

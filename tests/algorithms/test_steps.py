@@ -12,6 +12,7 @@ from qanalyze import steps
 from qanalyze.algorithms.default import DEFAULT_STEPS
 from qanalyze.errors import OptionError
 from qanalyze.recipes.formats import FLOAT
+from qanalyze.recipes.recipe import Recipe
 from tests import kit
 from tests.kit import node, normal, plain_quantize, quick_quantize
 
@@ -53,15 +54,15 @@ def for_clipping():
 
 def for_free_fallback():
     """Integers save no time in a depthwise Conv, and its input has a wide range."""
-    nodes = [node("Conv", "x w", "c", group=8, pads=[1] * 4), node("Tanh", "c", "y")]
+    nodes = [node("Conv", "x w", "c", group=8, pads=[1] * 4), node("Sin", "c", "y")]
     model = kit.model(nodes, {"x": ["n", 8, 8, 8]}, "y", {"w": normal(8, 1, 3, 3) / 3})
 
-    def pictures(seed):
-        x = normal(32, 8, 8, 8, seed=seed)
+    def spotted(seed):
+        x = pictures(seed)
         x[:, :, 0, 0] = 40
         return x
 
-    return model, pictures, {}
+    return model, spotted, {}
 
 
 def spiky(size, width=WIDTH):
@@ -108,7 +109,52 @@ def for_gptq():
     def correlated(seed):
         return normal(64, 4, seed=seed) @ normal(4, WIDTH) + rows(seed) / 20
 
-    return product(), correlated, {"scheme": "w4a8"}
+    return product(), correlated, {"scheme": "w8"}
+
+
+def for_layer_fit():
+    """The second layer gets far more channels than the first can vary, so it can undo its noise."""
+    nodes = [node("MatMul", "x a", "h"), node("MatMul", "h b", "y")]
+    model = dense(nodes, 8, a=normal(8, WIDTH), b=normal(WIDTH, 8, seed=1))
+    return model, lambda seed: normal(128, 8, seed=seed), {"scheme": "w4a8"}
+
+
+def for_awq():
+    gains = np.where(np.arange(WIDTH) % 16 == 3, 30, 1).astype(np.float32)
+    return product(), lambda seed: rows(seed) * gains, {"scheme": "w4", "weight_bits": 4}
+
+
+def pictures(seed):
+    return normal(32, 8, 8, 8, seed=seed)
+
+
+def activated(activation, gains=1.0, shift=0.0):
+    """Two Convs around the nodes from h to a. The second undoes the first one's gains."""
+    nodes = [node("Conv", "x w b", "h"), *activation, node("Conv", "a d", "y", group=8)]
+    gains = np.broadcast_to(gains, 8).astype(np.float32)[:, None, None, None]
+    weights = {"w": normal(8, 8, 1, 1) / 3 * gains, "d": normal(8, 1, 3, 3) / gains}
+    weights["b"] = np.broadcast_to(shift, 8).astype(np.float32)
+    return kit.model(nodes, {"x": ["n", 8, 8, 8]}, "y", weights)
+
+
+HARD_SWISH = [node("HardSwish", "h", "a")]
+SILU = [node("Sigmoid", "h", "s"), node("Mul", "h s", "a")]
+
+
+def for_gated_equalization():
+    return activated(HARD_SWISH, [40, 40, 1, 1, 1, 1, 1, 1]), pictures, {"target": "full-int8"}
+
+
+def for_reader_ranges():
+    return activated(SILU, shift=[-90, 0, 0, 0, 0, 0, 0, 0]), pictures, {"target": "full-int8"}
+
+
+def for_full_fallback():
+    """A narrow CNN, in which integers gain no time."""
+    nodes = [node("Conv", f"h{at} w", f"h{at + 1}", pads=[1] * 4) for at in range(3)]
+    nodes = [node("Identity", "x", "h0"), *nodes, node("Identity", "h3", "y")]
+    model = kit.model(nodes, {"x": ["n", 16, 96, 96]}, "y", {"w": normal(16, 16, 3, 3) / 12})
+    return model, lambda seed: normal(8, 16, 96, 96, seed=seed), {}
 
 
 def for_bias_correction():
@@ -125,6 +171,11 @@ CASES = {
     "widening": for_widening,
     "float-inputs": for_float_inputs,
     "gptq": for_gptq,
+    "layer-fit": for_layer_fit,
+    "awq": for_awq,
+    "gated-equalization": for_gated_equalization,
+    "reader-ranges": for_reader_ranges,
+    "full-fallback": for_full_fallback,
     "bias-correction": for_bias_correction,
 }
 
@@ -146,7 +197,7 @@ def test_the_default_is_worse_on_unseen_data_without_any_one_step(name):
 
 
 def test_every_step_of_the_default_has_a_case():
-    assert {step.name for step in DEFAULT_STEPS} == {*CASES, "full-fallback"}
+    assert {step.name for step in DEFAULT_STEPS} == CASES.keys()
 
 
 def test_a_broken_model_is_rescued_whatever_the_price():
@@ -234,7 +285,14 @@ def test_block_scales_spend_their_steps_on_the_inputs_that_are_large():
     gains = np.geomspace(1, 100, WIDTH, dtype=np.float32)[np.argsort(normal(WIDTH))]
     model = dense([node("MatMul", "x w", "y")], w=normal(WIDTH, WIDTH) / gains[:, None] ** 0.5)
     made, nearest = (
-        quick_quantize(model, rows(1) * gains, scheme="w4", weight_bits=4, rounding=rounding)
+        quick_quantize(
+            model,
+            rows(1) * gains,
+            scheme="w4",
+            weight_bits=4,
+            rounding=rounding,
+            steps=[steps.AWQ(min_gain=math.inf)],
+        )
         for rounding in (None, "nearest")
     )
     better, worse = (
@@ -285,6 +343,74 @@ def test_the_fit_removes_the_error_from_upstream():
         return kit.output_qsnr(model, made.model, {"x": rows(2) + 5})
 
     assert quality(steps.LayerFit()) > quality(steps.BiasCorrection()) + 8
+
+
+def test_the_fit_makes_up_what_a_residual_branch_has_lost():
+    """The branch is the first layer's output, which the second reads too."""
+    nodes = [node("MatMul", "x a", "h"), node("MatMul", "x b", "g"), node("Add", "h g", "y")]
+    weights = {"a": normal(WIDTH, WIDTH), "b": normal(WIDTH, WIDTH, seed=1) / 10}
+    model, data = dense(nodes, **weights), normal(192, WIDTH)
+    fitted, alone = (
+        quick_quantize(model, calib=data, scheme="w4a8", steps=[steps.LayerFit(min_gain=gain)])
+        for gain in (0, math.inf)
+    )
+    assert unseen_qsnr(model, fitted, rows) > unseen_qsnr(model, alone, rows) + 3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_on_few_rows_the_fit_is_no_worse_on_unseen_data(seed):
+    nodes = [node("MatMul", "x a", "h"), node("Tanh", "h", "t"), node("MatMul", "t b", "y")]
+    model = dense(nodes, a=normal(WIDTH, WIDTH, seed=seed) / 8, b=normal(WIDTH, WIDTH, seed=9))
+    fitted, nearest = (
+        quick_quantize(model, calib=rows(1)[:24], scheme="w4a8", rounding=rounding)
+        for rounding in (None, "nearest")
+    )
+    assert unseen_qsnr(model, fitted, rows) > unseen_qsnr(model, nearest, rows) - 0.5
+
+
+SQUEEZED = [
+    node("HardSwish", "h", "f"),
+    node("GlobalAveragePool", "f", "p"),
+    node("Sigmoid", "p", "e"),
+    node("Mul", "f e", "a"),
+]
+
+
+@pytest.mark.parametrize("activation", [HARD_SWISH, SILU, SQUEEZED])
+@pytest.mark.parametrize(
+    "options", [{"target": "full-int8"}, {"target": "qnn"}, {"scheme": "w4a8"}]
+)
+def test_gated_equalization_keeps_the_float_model_and_its_recipe_makes_the_file(
+    activation, options
+):
+    model, x = activated(activation, [40, 40, 1, 1, 1, 1, 1, 1]), pictures(1)
+    made = kit.quick_stats(model, x, **options)
+    assert [adjustment.kind for adjustment in made.recipe.adjustments][-1] == "gate"
+    exact = quick_quantize(
+        model, recipe=Recipe(scheme="float", adjustments=made.recipe.adjustments)
+    )
+    assert kit.output_qsnr(model, exact.model, {"x": x}) > 100
+    assert kit.same_db(made.output_qsnr, kit.output_qsnr(model, made.model, {"x": x}))
+    assert quick_quantize(model, recipe=made.recipe).model == made.model
+    assert min(row.qsnr for row in made.nodes) > 12
+
+
+@pytest.mark.parametrize(
+    ("activation", "wanted"),
+    [
+        (HARD_SWISH, (-3, None)),
+        (SILU, (-6.8, None)),
+        ([node("HardSigmoid", "h", "a", alpha=0.25)], (-2, 2)),
+        ([node("Tanh", "h", "t"), node("Add", "t h", "a")], None),
+    ],
+)
+def test_a_range_ends_where_its_readers_stop_telling_values_apart(activation, wanted):
+    model = activated(activation, 8)
+    made = kit.quick_stats(model, pictures(1), target="full-int8")
+    found = made.recipe.read_ranges.get("h")
+    assert found == (wanted and pytest.approx(wanted, abs=0.15))
+    # What the cut removes is no error, so the row does not report it as one.
+    assert next(row.qsnr for row in made.nodes if row.tensor == "h") > 28
 
 
 def test_a_transposed_convolution_gets_its_mean_error_back():

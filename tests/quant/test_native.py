@@ -127,6 +127,32 @@ def test_the_kernels_are_left_if_their_rounding_of_the_inputs_is_the_error(outli
     assert kit.output_qsnr(source, written, {"x": x}, optimized=True) > 35
 
 
+@pytest.mark.parametrize("scheme", ["w4", "w8"])
+def test_every_table_names_its_zero_points(scheme):
+    """Three blocks make it symmetric at 4 bits too. A CUDA kernel took a missing one for 0."""
+    table, ids = normal(64, 96), {"ids": np.arange(64)}
+    source = kit.model(
+        [kit.node("Gather", "t ids", "y")], {"ids": (np.int64, ["n"])}, "y", {"t": table}
+    )
+    written = qanalyze.quantize(source, scheme=scheme, quick=True).model
+    (lookup,) = (n for n in written.graph.node if n.op_type == "GatherBlockQuantized")
+    found = kit.tensors(written, [ids], [lookup.input[3], "y"])
+    assert set(found[lookup.input[3]][0].ravel()) == {0x88 if scheme == "w4" else 0x80}
+    assert kit.qsnr(table, found["y"]) > 18
+
+
+def test_many_block_scales_take_two_bytes_each_and_are_right_without_the_optimiser():
+    weights = {"w": normal(512, 512) / 20}
+    source = kit.model([kit.node("MatMul", "x w", "y")], {"x": ["n", 512]}, "y", weights)
+    x = normal(64, 8) @ normal(8, 512, seed=1) + normal(64, 512, seed=2) / 10
+    made = qanalyze.quantize(source, x, scheme="w4", weight_bits=4, quick=True)
+    assert made.bytes_after < 512 * 512 * 4.7 / 8
+    deployed, slow = (kit.output_qsnr(source, made.model, {"x": x}, optimized=o) for o in (1, 0))
+    assert kit.same_db(made.output_qsnr, deployed)
+    assert slow >= deployed > 28  # the nearest integers have 22 dB
+    assert kit.same_db(kit.quick_compare(source, made.model, x).output_qsnr, deployed)
+
+
 def test_a_tied_table_and_its_scales_are_stored_once_in_standard_blocks():
     nodes = [
         kit.node("Gather", "table ids", "h"),

@@ -1,10 +1,13 @@
 """No input can saturate the 16-bit sums of an x86 kernel, by an oracle in exact integers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import qanalyze
 from qanalyze.quant.saturation import bound_pairs
 from qanalyze.recipes.recipe import WeightScales
 from tests import kit
@@ -39,7 +42,7 @@ LAYERS = {
     "conv": ("Conv", (8, 3, 3, 3), (3, 6, 6), {}),
     "pointwise": ("Conv", (8, 5, 1, 1), (5, 6, 6), {}),
     "grouped": ("Conv", (8, 3, 3, 2), (6, 6, 6), {"group": 2}),
-    "depthwise": ("Conv", (8, 1, 5, 5), (8, 6, 6), {"group": 8}),
+    "two for each channel": ("Conv", (8, 1, 5, 5), (4, 6, 6), {"group": 4}),
     "one axis": ("Conv", (8, 3, 5), (3, 9), {}),
 }
 
@@ -64,6 +67,16 @@ def test_the_default_weights_cannot_saturate_where_plain_ones_do(name, options):
     assert not saturates(stored_weight(written))
     assert saturates(stored_weight(quick_quantize(model, x, plain=True, storage="signed").model))
     assert kit.output_qsnr(model, written, {"x": x}, optimized=True) > 20
+
+
+def test_a_depthwise_weight_keeps_its_whole_range_unless_its_recipe_is_older():
+    nodes = [node("Conv", "x w", "y", group=8)]
+    model = kit.model(nodes, {"x": ["n", 8, 6, 6]}, "y", {"w": 1 + normal(8, 1, 3, 3) / 10})
+    made = quick_quantize(model, normal(16, 8, 6, 6), rounding="nearest")
+    assert stored_weight(made.model).max() == 127
+    assert qanalyze.check(made.model).passed
+    older = quick_quantize(model, recipe=replace(made.recipe, edition=1))
+    assert not saturates(stored_weight(older.model))
 
 
 def test_dynamic_weights_cannot_saturate_and_weights_alone_keep_their_whole_range():

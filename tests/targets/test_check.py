@@ -186,8 +186,22 @@ PLANTED = [
 ]
 
 
+@pytest.mark.parametrize("scheme", [None, "w4a8"])
+def test_a_record_can_ask_for_scales_that_are_powers_of_two(samples, scheme):
+    chip = {"name": "shifts", "like": "qnn", "pow2_scales": True, "runtime": "none"}
+    source, data = kit.sample(samples, "cnn", 32)
+    made = kit.quick_quantize(source, data, target=chip, scheme=scheme)
+    arrays = kit.stored(made.model)
+    scales = kit.flat([arrays[n.input[1]] for n in made.model.graph.node if "Linear" in n.op_type])
+    assert (np.log2(scales) % 1 == 0).all()
+    assert "layer-fit" in [row.name for row in made.steps if row.kept]
+    assert qanalyze.check(made.model, target=chip).passed
+    usual = kit.quick_quantize(source, data, target="qnn", plain=True).model
+    assert {v.rule for v in qanalyze.check(usual, target=chip).violations} == {"power-of-two"}
+
+
 def test_every_rule_is_planted():
-    assert {rule for rule, _, _ in PLANTED} == {rule.name for rule in RULES}
+    assert {rule for rule, _, _ in PLANTED} | {"power-of-two"} == {rule.name for rule in RULES}
 
 
 @pytest.mark.parametrize(("rule", "target", "plant"), PLANTED)

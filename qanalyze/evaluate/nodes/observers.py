@@ -4,10 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from qanalyze.execute.frame import Frame
 from qanalyze.execute.observer import REFERENCE, Key, Observer
 from qanalyze.execute.resuming import NodeSession
 from qanalyze.matching.candidate import TensorQuantizer
+from qanalyze.metrics.figures import Array
 from qanalyze.metrics.sentinels import Sentinels
 from qanalyze.metrics.sums import ErrorSums
 from qanalyze.quant.grid import Grid
@@ -25,6 +28,8 @@ class ErrorObserver(Observer[ErrorSums]):
     sentinels: Sentinels
     grid: Grid | None
     """The float value is first rounded to this."""
+    read: tuple[Array | None, Array | None] | None = None
+    """Both are first clipped to these limits."""
 
     @property
     def keys(self) -> Sequence[Key]:
@@ -36,6 +41,8 @@ class ErrorObserver(Observer[ErrorSums]):
     def add(self, sums: ErrorSums, values: Sequence[Any], frame: Frame) -> None:
         _, x, y = values
         x = x if self.grid is None else self.grid.round_trip(x)
+        if self.read is not None and x.shape == y.shape:
+            x, y = (np.clip(each, *self.read).astype(each.dtype, copy=False) for each in (x, y))
         sums.add(x, y, frame.region(self.tensor, x.shape), self.sentinels)
 
 

@@ -18,7 +18,7 @@ _JOINED = {1: 1, 2: 8, 3: 3, 4: 4, 5: 3, 6: 3, 8: 4, 11: 4, 256: 1}
 _JOINED |= dict.fromkeys((16, 22, 32, 45, 64, 90, 128), 2)
 """For each radix, the indices in a code. Those between the powers of two cost about half a bit.
 The radix 1 is that of a trellis with nothing but its path bits."""
-RADICES = tuple(sorted(_JOINED))
+RADICES = tuple(sorted(_JOINED.keys() - {1}))
 _WIDTHS = 8, 4, 2, 1
 BLOCK_CODES = 8
 """So many codes fill whole bytes in every plane."""

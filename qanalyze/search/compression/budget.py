@@ -14,8 +14,8 @@ A metric is too coarse to rank options by, so it only chooses the output noise, 
 """
 
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -31,14 +31,15 @@ from qanalyze.evaluate.objectives import Objective, search_evaluator
 from qanalyze.evaluate.tasks.task import Metric, Task
 from qanalyze.evaluate.verdict import NO_DATA
 from qanalyze.graph.weights import is_large
-from qanalyze.metrics.figures import qsnr_of
+from qanalyze.metrics.figures import Array, qsnr_of
 from qanalyze.results.compress import CurvePoint
 from qanalyze.results.metrics import Score
 from qanalyze.results.verdict import Verdict, gate_failure
+from qanalyze.search.compression.biases import with_constants
 from qanalyze.search.compression.choice import NO_SHRINK, TensorChoice
 from qanalyze.search.compression.encodings import method_of
 from qanalyze.search.compression.hessians import SiteHessians
-from qanalyze.search.compression.layer_fit import FittedCoding
+from qanalyze.search.compression.layer_fit import FittedCoding, find_biases
 from qanalyze.search.compression.model import CompressedModel, CompressionPlan
 from qanalyze.search.compression.rate_distortion import RateDistortionTable
 from qanalyze.search.compression.request import CompressionRequest
@@ -82,6 +83,8 @@ class _Attempt:
     compressed: CompressedModel
     fitted: Collection[int] = ()
     """The tensors that were fitted to their compressed input."""
+    biases: Mapping[str, Array] = field(default_factory=dict)
+    """The constants that this has changed."""
 
 
 def plan_budget(
@@ -144,17 +147,16 @@ class _BudgetSearch:
         self._large = is_large(source)
         self._split = _split(context, self._large) if context.has_data else None
         self._notes = [_NO_DATA] if self._split is None else _data_notes(context.data, self._split)
+        observable = () if self._split is None else context.reference.stage
+        sites = [site_of(weight, observable) for weight in weights]
         self._evaluator: WeightEvaluator | None = None
         if self._split is not None:
-            names, evaluator = (
-                [weight.name for weight in weights],
-                search_evaluator(context),
-            )
+            names = [weight.name for weight in weights]
+            names += [bias.name for bias in find_biases(sites).values()]
+            evaluator = search_evaluator(context)
             if not output and request.min_output_qsnr is None:
                 evaluator = Objective(context, automatic=True).evaluator
             self._evaluator = WeightEvaluator(evaluator, source, names, self._split.validation)
-        observable = () if self._split is None else context.reference.stage
-        sites = [site_of(weight, observable) for weight in weights]
         hessians, workers = SiteHessians(context, self._split), context.runtime.workers
         self._table = RateDistortionTable(
             sites, hessians, self._evaluator, request, workers, self._large
@@ -221,8 +223,8 @@ class _BudgetSearch:
     def _measured(self, attempt: _Attempt) -> Evaluation:
         """On the validation samples."""
         assert self._evaluator is not None
-        coded = attempt.compressed.coded
-        return self._evaluator.measure({name: coded[name].decode() for name in coded})
+        decoded = {name: coded.decode() for name, coded in attempt.compressed.coded.items()}
+        return self._evaluator.measure({**decoded, **attempt.biases})
 
     def _rank(self, attempt: _Attempt, budget: int) -> tuple[int, float]:
         return max(attempt.compressed.size - budget, 0), self._estimate(attempt)
@@ -326,13 +328,16 @@ class _BudgetSearch:
         self, picks: Sequence[int], *, fitted: bool = False, room: float | None = None
     ) -> _Attempt:
         coding = self._coding if fitted else None
+        biases: dict[str, Array] = {}
         if coding is None:
             fits = self._table.code(picks)
         else:
-            picks, fits = self._table.code_in_turn(picks, coding, room)
+            picks, fits, biases = self._table.code_in_turn(picks, coding, room)
         coded = {self._weights[index].name: fit.coded for index, fit in fits.items()}
-        compressed = CompressedModel(self._source, coded, self._request.archive)
-        return _Attempt(picks, fits, compressed, coding.order if coding else ())
+        compressed = CompressedModel(
+            with_constants(self._source, biases), coded, self._request.archive
+        )
+        return _Attempt(picks, fits, compressed, coding.order if coding else (), biases)
 
     def _estimate(self, attempt: _Attempt) -> float:
         return self._table.allocator().total(attempt.picks)[1]

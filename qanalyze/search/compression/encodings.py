@@ -197,8 +197,8 @@ class TensorEncoder:
     def _level_counts(self, config: CodebookConfig) -> list[float]:
         if config.uniform:
             return list(_UNIFORM_LEVELS)
-        counts = [n for n in RADICES if n > 1 and not config.has_trellis(n)]
-        counts += [2 * n for n in RADICES if config.has_trellis(2 * n)]
+        counts = [n for n in RADICES if not config.has_trellis(n)]
+        counts += [2 * n for n in (1, *RADICES) if config.has_trellis(2 * n)]
         counts = [n for n in counts if self._array.size >= _LEAST_HALF_BITS or n.bit_count() == 1]
         return sorted(counts)
 

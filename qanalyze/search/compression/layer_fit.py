@@ -1,11 +1,16 @@
 """Coding the weights in the order of the graph, each fitted to the input that it really gets.
 
-Coded alone, the tensors' errors compound. Here each layer makes up what those before it have lost
-(`algorithms/regression.py`).
+Coded alone, the tensors' errors compound. Here each layer makes up what those before it have lost:
+
+1. Fit its weight to its input in the model as coded so far (`algorithms/regression.py`).
+2. Code that, with the Hessian of the same input.
+3. Give each output channel the float model's mean again, through its bias. Give it back its spread
+   too, through the channel's scale. At a bit or two, each layer would else shrink what varies, and
+   the activation functions after it would pass less and less.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +18,7 @@ import onnx_ir as ir
 from qanalyze.algorithms.lockstep import Lockstep, added_to
 from qanalyze.algorithms.regression import Regression
 from qanalyze.calibration.hessians import InputHessian, InputRequest, WeightInput
+from qanalyze.codecs.coded import Coded, signal_and_noise
 from qanalyze.codecs.fitting import Fit
 from qanalyze.context.model import ModelContext
 from qanalyze.data.split import DataSplit, at_most
@@ -20,13 +26,28 @@ from qanalyze.execute.resuming import ResumingExecutor, Stages
 from qanalyze.graph.operators import is_op
 from qanalyze.graph.traverse import name_of, values_by_name
 from qanalyze.metrics.figures import Array
+from qanalyze.progress import track
+from qanalyze.search.compression.biases import Bias, bias_of
 from qanalyze.search.compression.weight_noise import with_fed_weights
 from qanalyze.search.compression.weights import WeightSite, input_name
 
-_ROWS, _VALIDATION_ROWS = 16384, 2048
-_MOST_SAMPLES = 128
+_ROWS, _VALIDATION_ROWS, _MOST_SAMPLES = 16384, 2048, 128
 _MOST_INPUTS = 4608
 """Solving for a wider layer takes too long."""
+_RIDGES = (2.0, 16.0)
+_SPREAD = 1.0
+_LEAST_GAIN = 0.03
+"""A tensor without channel scales gets them if its channels would change by this share."""
+
+Coder = Callable[[int, Array | None, InputHessian | None], Fit | None]
+"""Codes the site at a position, from other values and with their Hessian if those are given."""
+
+
+def find_biases(sites: Sequence[WeightSite]) -> dict[int, Bias]:
+    """Those of the sites that can be fitted, by position."""
+    coded = {site.weight.name for site in sites}
+    found = {at: bias_of(site, coded) for at, site in enumerate(sites) if _can_fit(site)}
+    return {at: bias for at, bias in found.items() if bias is not None}
 
 
 class FittedCoding:
@@ -35,54 +56,61 @@ class FittedCoding:
     def __init__(
         self, context: ModelContext, source: ir.Model, sites: Sequence[WeightSite], split: DataSplit
     ) -> None:
-        self._context, self._sites = context, sites
+        self._context, self._sites, self._biases = context, sites, find_biases(sites)
         self._parts = at_most(split.fit, _MOST_SAMPLES), split.validation
-        model, self._originals = with_fed_weights(context, source, (s.weight.name for s in sites))
+        names = [site.weight.name for site in sites] + [b.name for b in self._biases.values()]
+        model, self._originals = with_fed_weights(context, source, names)
         self._values = values_by_name(model.graph)
         places = {name_of(v): at for at, node in enumerate(model.graph) for v in node.outputs}
         fitted = (at for at, site in enumerate(sites) if _can_fit(site) and _output(site) in places)
         self.order = sorted(fitted, key=lambda at: places[_output(sites[at])])
         """The positions of the sites that are fitted, in the order of the graph."""
-        cuts = []
-        for site in (sites[at] for at in self.order):
+        cuts, self._added = [], dict[int, str | None]()
+        for at in self.order:
             # A residual branch that comes later has weights that are not coded yet.
-            added = added_to(self._values[_output(site)]) or ""
-            is_known = added and places.get(added, -1) < places[_output(site)]
-            cuts.append([input_name(site.uses[0]), *([added] if is_known else [])])
+            output = _output(sites[at])
+            added = added_to(self._values[output], self._originals)
+            self._added[at] = added if added and places.get(added, -1) < places[output] else None
+            cuts.append(list(filter(None, [input_name(sites[at].uses[0]), self._added[at]])))
         self._executor = ResumingExecutor.with_cuts(model, context.runtime, cuts, [])
 
-    def layers(
-        self, coded: Mapping[int, Fit]
-    ) -> Iterator[tuple[int, Array | None, InputHessian | None]]:
-        """Yield each position in `order` with the values to code and their Hessian, if it has any.
-
-        The caller adds that site to `coded` before it asks for the next. The sites that are not
-        fitted are there from the start, unless they stay in float.
-        """
+    def run(
+        self, others: Mapping[int, Fit], code: Coder
+    ) -> tuple[dict[int, Fit], dict[str, Array]]:
+        """Every coded site, with the `others` that are not fitted, and the biases that changed."""
+        context, fits, biases = self._context, dict(others), dict[str, Array]()
         positions = {site.weight.name: at for at, site in enumerate(self._sites)}
 
-        def decoded(name: str) -> Array:
-            fit = coded.get(positions[name])
-            return self._originals[name] if fit is None else fit.coded.decode()
+        def as_coded(name: str) -> Array:
+            fit = fits.get(positions.get(name, -1))
+            return biases.get(name, self._originals[name]) if fit is None else fit.coded.decode()
 
         exact = self._stages(self._originals.__getitem__, 0, len(self.order))
-        lockstep = Lockstep(
-            self._context.reference, self._context.padding, self._executor, exact, self._parts
-        )
-        for stage, at in enumerate(self.order):
-            lockstep.advance(stage + 1, partial(self._stages, decoded))
-            site = self._sites[at]
-            (use,), weight = site.uses, site.weight.array.astype(np.float32)
-            request = InputRequest((WeightInput(input_name(use), use.node, 1),), site.view, _ROWS)
-            parts = lockstep.vectors(
-                request, self._values[_output(site)], (_ROWS, _VALIDATION_ROWS)
-            )
-            regression = parts and Regression(site.view.matrices(weight), parts, centred=False)
+        lockstep = Lockstep(context.reference, context.padding, self._executor, exact, self._parts)
+        for stage, at in track(enumerate(self.order), "Fitting layers", len(self.order)):
+            lockstep.advance(stage + 1, lambda start, stop: self._stages(as_coded, start, stop))
+            site, bias = self._sites[at], self._biases.get(at)
+            (use,), view, values = site.uses, site.view, site.weight.array.astype(np.float32)
+            request = InputRequest((WeightInput(input_name(use), use.node, 1),), view, _ROWS)
+            parts = lockstep.vectors(request, self._added[at], (_ROWS, _VALIDATION_ROWS))
+            weight = view.matrices(values).copy()
+            regression = parts and Regression(weight, parts, centred=bias is not None)
             if not regression or regression.hessian is None:
-                yield at, None, None
-                continue
-            site.view.matrices(weight)[...] += regression.change()
-            yield at, weight, regression.hessian
+                fit = code(at, None, None)
+            else:
+                view.matrices(values)[...] += regression.change(_RIDGES)
+                fit = code(at, values, regression.hessian)
+                if fit is not None and bias is not None:
+                    change = view.matrices(fit.coded.decode().astype(np.float32)) - weight
+                    coded = _scaled(
+                        fit.coded, site, regression.lost_spread(weight, change) ** _SPREAD
+                    )
+                    decoded = coded.decode()
+                    fit = Fit(coded, *signal_and_noise(site.weight.array, decoded))
+                    change = view.matrices(decoded.astype(np.float32)) - weight
+                    biases[bias.name] = bias.shifted(regression.shift(change))
+            fits |= {} if fit is None else {at: fit}
+        return fits, biases
 
     def _stages(self, weight: Callable[[str], Array], start: int, stop: int) -> Stages:
         """The sessions of some stages, with the weights that they read."""
@@ -92,6 +120,17 @@ class FittedCoding:
             else None
             for at, session in enumerate(self._executor.stages)
         ]
+
+
+def _scaled(coded: Coded, site: WeightSite, gains: Array) -> Coded:
+    """With each output channel multiplied by its gain, in the scale that it has or in a new one."""
+    factor = site.view.broadcast(gains, of_outputs=True)
+    others = [scale for scale in coded.scales if scale.shape != factor.shape]
+    if len(others) == len(coded.scales) and np.abs(np.log(gains)).mean() < _LEAST_GAIN:
+        return coded
+    for scale in (scale for scale in coded.scales if scale.shape == factor.shape):
+        factor = factor * scale
+    return replace(coded, scales=(*others, factor.astype(np.float16)))
 
 
 def _output(site: WeightSite) -> str:

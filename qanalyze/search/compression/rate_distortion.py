@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from qanalyze.calibration.hessians import InputHessian
 from qanalyze.codecs.fitting import Fit
+from qanalyze.metrics.figures import Array
 from qanalyze.progress import track
 from qanalyze.search.compression.allocate import Allocator
 from qanalyze.search.compression.choice import file_bytes
@@ -110,32 +111,36 @@ class RateDistortionTable:
 
     def code_in_turn(
         self, picks: Sequence[int], coding: FittedCoding, room: float | None = None
-    ) -> tuple[list[int], dict[int, Fit]]:
-        """Code each tensor as picked, fitted to what the earlier ones give it.
+    ) -> tuple[list[int], dict[int, Fit], dict[str, Array]]:
+        """Code each tensor as picked, fitted to what the earlier ones give it. Also give the biases.
 
         Fitting changes a tensor's bytes a little. If all must stay within some `room`, those still
-        to come are picked anew whenever they no longer fit in what is left.
+        to come are picked anew for what is left.
         """
-        picks, alone = list(picks), self.code(picks)
-        fits = {index: fit for index, fit in alone.items() if index not in coding.order}
-        waiting, archive = list(coding.order), self._request.archive
-        spent = sum(
-            self.options[i][pick].nbytes for i, pick in enumerate(picks) if i not in waiting
-        )
-        for index, values, hessian in track(coding.layers(fits), "Fitting layers", len(waiting)):
-            rest = self.allocator(waiting)
-            if room is not None and spent + rest.total([picks[i] for i in waiting])[0] > room:
-                for other, pick in zip(waiting, rest.within(room - spent), strict=True):
+        picks, waiting = list(picks), list(coding.order)
+        others = {index: fit for index, fit in self.code(picks).items() if index not in waiting}
+        sizes = {
+            i: self.options[i][pick].nbytes for i, pick in enumerate(picks) if i not in waiting
+        }
+
+        def code(index: int, values: Array | None, hessian: InputHessian | None) -> Fit | None:
+            if room is not None:
+                spent = sum(sizes.values())
+                for other, pick in zip(
+                    waiting, self.allocator(waiting).within(room - spent), strict=True
+                ):
                     picks[other] = pick
-            option = self.options[waiting.pop(0)][picks[index]]
+            option, site = self.options[waiting.pop(0)][picks[index]], self.sites[index]
+            sizes[index] = option.nbytes
             if option.encoding is None:
-                spent += option.nbytes
-                continue
-            site = self.sites[index]
+                return None
             hessian = hessian or InputHessian(np.ones(site.view.sizes[:2]))
-            fits[index] = TensorEncoder(site, hessian, self._request, values).fit(option.encoding)
-            spent += file_bytes(fits[index].coded, archive)
-        return picks, fits
+            fit = TensorEncoder(site, hessian, self._request, values).fit(option.encoding)
+            sizes[index] = file_bytes(fit.coded, self._request.archive)
+            return fit
+
+        fits, biases = coding.run(others, code)
+        return picks, fits, biases
 
     def _correct(self, index: int, pick: int, fit: Fit) -> None:
         """Replace an estimated option by the real one, and move the estimates around it."""

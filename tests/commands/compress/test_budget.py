@@ -52,6 +52,31 @@ def test_a_quality_target_is_met_with_little_to_spare(samples):
     assert foretold == pytest.approx(high.output_qsnr, abs=4.5)  # under a bit a weight
 
 
+@pytest.mark.parametrize("suffix", ["onnx", "qnz"])
+def test_under_two_bits_each_layer_makes_up_what_the_earlier_ones_lost(suffix, tmp_path):
+    """The last layer's bias is set so that the outputs have the float model's means."""
+    source, mixing = kit.dense(96, depth=4), normal(12, 96, seed=5) / 3
+    x, unseen = (normal(256, 12, seed=seed) @ mixing + 1 for seed in (0, 1))
+    made = quick_compress(source, x, max_size=14_000, archive=suffix == "qnz")
+    made.save(tmp_path / f"small.{suffix}", force=True)
+    assert (tmp_path / f"small.{suffix}").stat().st_size <= 14_000
+    assert all("fitted to its input" in row.method for row in made.tensors if row.bits)
+    written = qanalyze.decompress(tmp_path / f"small.{suffix}").model
+    wanted, found = (kit.session(m).run(None, {"x": unseen})[0] for m in (source, written))
+    assert np.abs((wanted - found).mean(0)).mean() < 0.1 * wanted.std(0).mean()
+    assert found.std(0).mean() == pytest.approx(wanted.std(0).mean(), rel=0.1)
+    assert kit.varying_qsnr(wanted, found) > 6
+
+
+def test_one_bit_along_the_trellis_beats_the_best_two_levels():
+    """Two levels leave at least 1 − 2/π of a Gaussian's energy as error, which is 4.4 dB."""
+    weight = normal(256, 256)
+    source = kit.model([node("MatMul", "x w", "y")], {"x": ["n", 256]}, "y", {"w": weight})
+    made = quick_compress(source, max_size=11_500, no_guard=True)
+    assert [row.bits for row in made.tensors] == [1]
+    assert kit.qsnr(weight, kit.session(made.model).run(None, {"x": np.eye(256, dtype="f4")})) > 5.2
+
+
 def test_bits_go_where_the_output_needs_them():
     nodes = [node("MatMul", "x loud", "a"), node("MatMul", "x quiet", "b")]
     nodes += [node("Mul", "b gain", "c"), node("Add", "a c", "y")]

@@ -38,6 +38,8 @@ def coded_tensors(draw, tables=False, groups=False):
         rest = size // shape[0]
         paths = (1, shape[0], rest) if tables or draw(st.booleans()) else (shape[0], rest, 1)
         radix, levels = 2 * radix, 4 * levels
+        if not tables and draw(st.integers(0, 3)) == 0:  # nothing but the path bits
+            radix, levels = 2, 4
     forms = ["dense"] + ["sparse"] * (not paths and not tables)
     forms += ["grouped"] * groups
     form = draw(st.sampled_from(forms))
