@@ -42,6 +42,7 @@ Hugging Face and PyPI. Calibration and test samples share no source material.
 |---|---|---|---|
 | minilm | all-MiniLM-L6-v2 | 400 pairs of the STS benchmark, padded to 64 tokens | Spearman's correlation of the cosines with the labels |
 | resnet18, mobilenet | timm's ResNet-18 and MobileNetV3-Large | 436 ImageNet images | top-1 accuracy |
+| efficientnet, mobilenet_v2, mobilenet_small | timm's EfficientNet-B0, MobileNetV2 and MobileNetV3-Small | the same | top-1 accuracy |
 | fastestdet | FastestDet, with `benchmarks/decode.py:fastestdet` | the 128 COCO images; it is calibrated on ImageNet's | mAP over IoU 0.5 to 0.95, by pycocotools |
 | dinov2 | DINOv2-small | 128 ImageNet images | the share of each image's five nearest neighbours that stay the float model's |
 | whisper | the encoder of whisper-tiny | 8 clips of LJ Speech | the word error rate, through the float decoder |
@@ -130,10 +131,23 @@ SECTIONS = {
         "each vendor's runtime under its default options. HTP may not fall back to the CPU. It "
         "needs the extras `openvino` and `qnn`.",
     ),
+    "hard": (
+        "Without floats, and at four bits",
+        "`quantize` on 64 images, and the written file in plain onnxruntime on the CPU, for `qnn` "
+        "too. Each cell has the share of the float model's top-1 answers that are kept on the 436 "
+        "unseen images, the accuracy, and the CPU time of the command. The goals are 95% kept for "
+        "`full-int8`, no less for `qnn`, and 91% for `w4a8`. A box of FastestDet is confident if "
+        "the float model scores it 0.25 or more. It is kept if the other model has a box of that "
+        "class, of any score, at an IoU of 0.5.",
+    ),
     "language": (
         "Language and streams",
-        "`quantize --data text.txt --scheme w4`, on 12,000 tokens from Python's reference. "
-        "Perplexity is from a loop of its own over 4,000 other tokens, in windows of 256. A token "
+        "`quantize --data text.txt --scheme w4`, on 8,192 tokens of WikiText-2. The KL divergence "
+        "from the float model is from a loop of its own, in windows of 256, over 4,096 other "
+        "tokens of WikiText-2 and as many of prose from Python's reference. llama.cpp gets an "
+        "importance matrix from the same calibration text. Its weights are then scored in float, "
+        "in the same graph, so its figures leave out its own rounding of the activations. Its "
+        "programs must be on the PATH. A token "
         "is timed on one thread, after a prompt of 128. onnxruntime's MatMulNBitsQuantizer has "
         "asymmetric blocks of 32, and leaves the tied table in float. The decoders are Optimum's "
         "exports, by `$QANALYZE_OPTIMUM_PYTHON` if the peers' interpreter lacks `optimum-onnx`. "
@@ -201,10 +215,17 @@ SECTIONS = {
         "ResNet-18 is scored on 32 other images, while "
         "its reported figure is on those that were held out.",
     ),
+    "few_bits": (
+        "Budgets of few bits",
+        "`compress-weights` on three sets of 64 ImageNet images that share none. Each cell has the "
+        "share of the top-1 answers that the written file keeps on 308 other images, and the CPU "
+        "time of the command. The goal is 80%. MiniLM is scored as under "
+        "[Compression budgets](#compression-budgets).",
+    ),
     "compress_language": (
         "A language model's budget",
-        "`compress-weights --max-size 80MB`, with the text and the method of "
-        "[Language and streams](#language-and-streams).",
+        "`compress-weights --max-size 80MB`, on 12,000 tokens from Python's reference. Perplexity "
+        "is from a loop of its own over 4,000 other tokens, in windows of 256.",
     ),
     "overflow": (
         "Overflow",

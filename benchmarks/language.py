@@ -1,4 +1,4 @@
-"""SmolLM2 at 4 bits beside onnxruntime's quantizer, a merged decoder, and a streaming detector."""
+"""SmolLM2 at 4 bits beside its peers, a merged decoder, and a streaming detector."""
 
 import json
 import tempfile
@@ -9,11 +9,12 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 from onnx import helper
+from scipy.special import log_softmax
 
-from benchmarks import exports, inputs, measure, models
+from benchmarks import datasets, exports, inputs, llama_cpp, measure, models
 from benchmarks.cache import cached, cached_feeds, peer_python
 
-WINDOW = 256
+WINDOW, CALIBRATION_TOKENS, SCORED_TOKENS = 256, 8192, 4096
 CHARACTERS = {"calib": 56_000, "test": 19_000}
 SOURCES = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "distilbert/distilgpt2"}
 
@@ -101,29 +102,49 @@ def four_bit_peer() -> Path:
     return cached("smollm2_4bit.onnx", lambda path: measure.run(*words, path))
 
 
+def wikitext(split: str) -> list[int]:
+    """The first tokens of a split of WikiText-2."""
+    paragraphs = datasets.wikitext(split)[: datasets.CALIBRATION_SAMPLES]
+    ids = list(tokenizer().encode("\n".join(paragraphs)).ids)
+    return ids[: CALIBRATION_TOKENS if split == "calib" else SCORED_TOKENS]
+
+
+def divergences(source: Path, others: list[Path], text: list[int]) -> np.ndarray:
+    """Each other model's mean KL divergence from the source, in nats."""
+    decoders, totals = [Decoder(model) for model in (source, *others)], np.zeros(len(others))
+    for window in (text[at : at + WINDOW] for at in range(0, len(text), WINDOW)):
+        wanted, *found = (log_softmax(d.step(window, d.empty)[0], axis=1) for d in decoders)
+        chances = np.exp(wanted)
+        totals += [np.sum(chances * (wanted - each), dtype=np.float64) for each in found]
+    return totals / len(text)
+
+
 def _smollm2(work: Path) -> None:
-    source, ours = decoder("smollm2"), work / "w4.onnx"
-    cost = measure.qanalyze(
-        "quantize", source, "--data", text("calib"), "--scheme", "w4", "-o", ours
-    )
-    passed = Decoder(source).perplexity(tokens("calib"))[1]
-    rows, test = [], tokens("test")
-    for name, model in (("float", source), ("qanalyze", ours), ("onnxruntime", four_bit_peer())):
-        perplexity = Decoder(model).perplexity(test)[0]
-        made, seconds = Decoder(model, 1).generate(test[:128])
-        rise = f"{perplexity / rows[0][2] - 1:+.1%}" if rows else ""
-        rows.append((name, model.stat().st_size / 1e6, perplexity, rise, seconds * 1e3))
+    source, calibration = decoder("smollm2"), work / "wikitext.txt"
+    calibration.write_text(tokenizer().decode(wikitext("calib")), "utf-8")
+    files = {"qanalyze": work / "w4.onnx", "onnxruntime": four_bit_peer()}
+    flags = "--data", calibration, "--scheme", "w4", "-o", files["qanalyze"]
+    cost = measure.qanalyze("quantize", source, *flags)
+    sizes = {name: path.stat().st_size for name, path in files.items()}
+    prompt, times = wikitext("test")[:128], {}
+    for name, path in {"float": source, **files}.items():
+        made, times[name] = Decoder(path, 1).generate(prompt)
         assert len(set(made)) > 8, "it generates no text"
-    measure.print_table(["SmolLM2-135M", "MB", "perplexity", "rise", "ms for a token"], rows)
-    words = "validate", source, ours, "--data", text("test"), "--quick"
-    measure.qanalyze(*words, "--json", work / "result.json")
-    metrics = json.loads((work / "result.json").read_text())["verdict"]["metrics"]
-    told = {metric["name"]: metric["value"] for metric in metrics}
+    for kind in ("Q4_K_M", "IQ4_NL"):
+        name = f"llama.cpp {kind}"
+        files[name] = work / f"{kind}.onnx"
+        sizes[name] = llama_cpp.quantized(source, calibration, kind, files[name])
+    texts = wikitext("test"), tokens("test")[:SCORED_TOKENS]
+    found = zip(*(divergences(source, list(files.values()), text) for text in texts), strict=True)
+    rows = [["float", source.stat().st_size / 1e6, "", "", 1e3 * times["float"]]]
+    for name, figures in zip(files, found, strict=True):
+        token = 1e3 * times[name] if name in times else ""
+        rows.append([name, sizes[name] / 1e6, *(f"{x:.3f}" for x in figures), token])
+    header = ["SmolLM2-135M", "MB", "KL, WikiText-2", "KL, Python's reference", "ms for a token"]
+    measure.print_table(header, rows)
     print(
-        f"The verdict there has {told['perplexity_float']:.2f} and {told['perplexity']:.2f}. "
-        f"Making the model takes {cost.seconds:.0f} s, {cost.seconds / passed:.1f} times a float "
-        f"pass over the calibration text on all cores. Its largest process has {cost.peak_mb:,.0f} "
-        f"MB, {cost.peak_mb * 1e6 / source.stat().st_size:.1f} times the float file.\n"
+        f"Making ours takes {cost.seconds:.0f} s. Its largest process has {cost.peak_mb:,.0f} MB, "
+        f"{cost.peak_mb * 1e6 / source.stat().st_size:.1f} times the float file.\n"
     )
 
 

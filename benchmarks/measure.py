@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -37,17 +37,24 @@ class Cost:
 
 
 def run(
-    *command: object, repeats: int = 1, env: Mapping[str, str] | None = None, cwd: Path = ROOT
+    *command: object,
+    repeats: int = 1,
+    env: Mapping[str, str] | None = None,
+    cwd: Path = ROOT,
+    accepted: Collection[int] = (0,),
 ) -> Cost:
-    """Run a command in `cwd`, and return the fastest of `repeats` runs."""
+    """Run a command in `cwd`, and return the fastest of `repeats` runs.
+
+    An exit status that is not `accepted` is an error.
+    """
     words = [str(word) for word in command]
-    costs = (_once(words, env or {}, cwd) for _ in range(repeats))
+    costs = (_once(words, env or {}, cwd, accepted) for _ in range(repeats))
     return min(costs, key=lambda cost: cost.seconds)
 
 
-def qanalyze(*arguments: object, repeats: int = 1) -> Cost:
+def qanalyze(*arguments: object, repeats: int = 1, accepted: Collection[int] = (0,)) -> Cost:
     """The cost of one qanalyze command."""
-    return run(sys.executable, "-m", "qanalyze", *arguments, repeats=repeats)
+    return run(sys.executable, "-m", "qanalyze", *arguments, repeats=repeats, accepted=accepted)
 
 
 def warmed(measurement: Callable[[], T], root: Path = ROOT) -> T:
@@ -72,7 +79,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     print()
 
 
-def _once(command: list[str], env: Mapping[str, str], cwd: Path) -> Cost:
+def _once(command: list[str], env: Mapping[str, str], cwd: Path, accepted: Collection[int]) -> Cost:
     with tempfile.NamedTemporaryFile("r") as figures:
         done = subprocess.run(
             [sys.executable, "-S", "-c", _LAUNCHER, figures.name, *command],
@@ -81,7 +88,7 @@ def _once(command: list[str], env: Mapping[str, str], cwd: Path) -> Cost:
             capture_output=True,
             text=True,
         )
-        if done.returncode:
+        if done.returncode not in accepted:
             raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
         seconds, cpu_seconds, peak = map(float, figures.read().split())
     unit = 1 if sys.platform == "darwin" else 1024

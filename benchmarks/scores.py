@@ -40,6 +40,11 @@ def _accuracy(outputs: Outputs, labelled: list[tuple[object, int]]) -> float:
     return float(np.mean(_first(outputs).argmax(1) == labels))
 
 
+def answers_kept(expected: Outputs, found: Outputs) -> float:
+    """The share of the samples for which two classifiers give the same top class."""
+    return float(np.mean(_first(expected).argmax(1) == _first(found).argmax(1)))
+
+
 def _unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
@@ -178,11 +183,11 @@ def _speech_to_noise(outputs: Outputs) -> float:
     return float(10 * np.log10(np.sum(clean**2) / np.sum((clean - _first(outputs)) ** 2)))
 
 
-_TOP_1 = Figure("top-1", lambda y: _accuracy(y, datasets.imagenet("test")), ".1%", -0.03)
+TOP_1 = Figure("top-1", lambda y: _accuracy(y, datasets.imagenet("test")), ".1%", -0.03)
 FIGURES = {
     "minilm": Figure("Spearman", _sentence_similarity, ".3f", -0.03),
-    "resnet18": _TOP_1,
-    "mobilenet": _TOP_1,
+    "resnet18": TOP_1,
+    "mobilenet": TOP_1,
     "fastestdet": Figure("mAP", _mean_average_precision, ".1%", -0.03),
     "dinov2": Figure("neighbours kept", _neighbours_kept, ".1%", -0.2),
     "whisper": Figure("word errors", _word_error_rate, ".1%", 0.05),

@@ -4,6 +4,8 @@ import sys
 
 from benchmarks import measure, models, peers
 
+CALIBRATORS = ("percentile", "mse", "entropy")
+
 
 def stats(name: str, samples: int, *flags: object, repeats: int = 1) -> measure.Cost:
     model, data = models.MODELS[name](), models.data(name, "test", samples)
@@ -30,16 +32,18 @@ def peer() -> None:
 
 
 def samples() -> None:
-    def growth(name: str, calibrator: str) -> list[object]:
-        few, many = (
-            stats(name, count, "--plain", "--calibrator", calibrator) for count in (64, 640)
-        )
+    def growth(name: str, flags: str) -> list[object]:
+        few, many = (stats(name, count, *flags.split()) for count in (64, 640))
         peaks = [round(few.peak_mb), round(many.peak_mb), many.peak_mb / few.peak_mb]
-        return [f"{name}, {calibrator}", *peaks, many.cpu_seconds / few.cpu_seconds]
+        return [f"{name}, `{flags}`" if flags else name, *peaks, many.cpu_seconds / few.cpu_seconds]
 
     measure.print_table(
-        ["`stats --plain`", "MB at 64 samples", "MB at 640", "memory ratio", "CPU time ratio"],
-        map(growth, ["minilm", *["classifier"] * 3], ["minmax", "percentile", "mse", "entropy"]),
+        ["`stats`", "MB at 64 samples", "MB at 640", "memory ratio", "CPU time ratio"],
+        [
+            growth("minilm", ""),
+            growth("minilm", "--plain"),
+            *(growth("classifier", f"--plain --calibrator {name}") for name in CALIBRATORS),
+        ],
     )
 
 

@@ -45,7 +45,7 @@ class Clipping(Step):
     own error, and helps only if the model ignores them, as after a Tanh."""
 
     def needed_gain(self, state: ModelState) -> float:
-        return self.min_gain - (self.hard_allowance if state.is_hard else 0)
+        return self.min_gain - (self.hard_allowance if state.recipe.is_hard else 0)
 
     def statistics(self, state: ModelState) -> Iterable[Statistic[Any]]:
         return map(TensorHistogram, self._clippable(state))

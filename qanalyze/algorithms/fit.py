@@ -3,6 +3,9 @@
 1. Fit the weight to that input, so that it makes up what earlier layers lost (`regression.py`).
 2. Round the fitted weight by GPTQ. Keep that if it beats the nearest integers of the original.
 3. Set the bias so that the mean of each output channel is the float model's.
+
+Each layer then depends on those before it. If one of them gets another format, the later ones make
+up an error that is gone, so the model must be fitted again.
 """
 
 from collections.abc import Iterator
@@ -13,23 +16,24 @@ import numpy as np
 
 from qanalyze.algorithms.bias_correction import by_output_channel
 from qanalyze.algorithms.layers import Layer
-from qanalyze.algorithms.regression import RIDGES, Regression
-from qanalyze.algorithms.rounding import Effort, Rounding
+from qanalyze.algorithms.regression import RIDGES, LayerRegression
+from qanalyze.algorithms.rounding import Effort, RoundingStep
 from qanalyze.algorithms.state import ModelState
 from qanalyze.algorithms.step import Proposal
 from qanalyze.algorithms.sweep import InputNeeds, LayerInputs, LayerResult
+from qanalyze.context.model import ModelContext
 from qanalyze.graph.operators import operator
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.grid import Grid
 from qanalyze.quant.weights import stored_rounding, weight_codes, weight_grid
 from qanalyze.recipes.recipe import Recipe
 
-_COARSE = replace(Rounding.coarse, most_rows=16384)
-_FINE = replace(Rounding.fine, rows_per_input=32, most_rows=8192, widest_hessian=4608)
+_COARSE = replace(RoundingStep.coarse, most_rows=16384)
+_FINE = replace(RoundingStep.fine, rows_per_input=32, most_rows=8192, widest_hessian=4608)
 
 
 @dataclass(frozen=True, kw_only=True)
-class LayerFit(Rounding):
+class LayerFit(RoundingStep):
     """Rounds each weight, and sets its bias, for the input that the layer really gets."""
 
     name: ClassVar[str] = "layer-fit"
@@ -47,8 +51,12 @@ class LayerFit(Rounding):
     ridges: tuple[float, ...] = RIDGES
     """Those to try, as shares of the Hessian's diagonal, in units of the inputs over the rows."""
 
+    def runs_on(self, context: ModelContext, recipe: Recipe) -> bool:
+        """Whether it fits a model under this recipe."""
+        return self.always or (recipe.is_hard and context.language is None)
+
     def propose(self, state: ModelState) -> Proposal:
-        is_wanted = self.always or (state.is_hard and state.context.language is None)
+        is_wanted = self.runs_on(state.context, state.recipe)
         return super().propose(state) if is_wanted else Proposal(state.recipe, [])
 
     def needs(self, layer: Layer) -> InputNeeds | None:
@@ -66,7 +74,7 @@ class LayerFit(Rounding):
             part._replace(quantized=layer.rounded_input(part.quantized, recipe))
             for part in inputs.paired
         ]
-        regression = Regression(weight, parts, centred=has_bias)
+        regression = LayerRegression(weight, parts, centred=has_bias)
         if regression.hessian is None:
             return
         fitted = layer.weight.copy()

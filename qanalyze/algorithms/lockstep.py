@@ -46,7 +46,7 @@ class PairedVectors(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Run:
+class _BatchRun:
     """One batch on its way through both models."""
 
     frame: Frame
@@ -86,7 +86,7 @@ class Lockstep:
         start, executor = self._stage, self._executor
         self._stages[start:stop] = quantized(start, stop)[start:stop]
 
-        def work(run: _Run, worker: int) -> None:
+        def work(run: _BatchRun, worker: int) -> None:
             before = run.values or [executor.start(run.frame.batch.feed)] * 2
             both = zip(before, (self._exact, self._stages), strict=True)
             run.values = [executor.resume(x, run.stage, stop, stages) for x, stages in both]
@@ -111,7 +111,7 @@ class Lockstep:
             runs = [run for run in self._runs if run.values and run.part == part]
             each = -(-min(wanted, most) // max(len(runs), 1))
 
-            def work(run: _Run, worker: int, each: int = each) -> PairedVectors | None:
+            def work(run: _BatchRun, worker: int, each: int = each) -> PairedVectors | None:
                 return _sample(run, request, added, each)
 
             samples = [x for x in in_parallel(work, runs, self._executor.workers) if x is not None]
@@ -125,13 +125,15 @@ class Lockstep:
         return found
 
 
-def _runs(reference: Reference, padding: Padding | None, parts: Sequence[Dataset]) -> list[_Run]:
+def _runs(
+    reference: Reference, padding: Padding | None, parts: Sequence[Dataset]
+) -> list[_BatchRun]:
     """In an order whose every start draws on both parts, and from all over each."""
-    ranked: list[tuple[float, _Run]] = []
+    ranked: list[tuple[float, _BatchRun]] = []
     for part, data in enumerate(parts):
         made = list(_frames(reference, padding, list(data)))
         order = np.argsort(np.arange(len(made)) * _GOLDEN_RATIO % 1)
-        ranked += [(rank / len(made), _Run(made[at], part)) for rank, at in enumerate(order)]
+        ranked += [(rank / len(made), _BatchRun(made[at], part)) for rank, at in enumerate(order)]
     return [run for _, run in sorted(ranked, key=lambda pair: pair[0])]
 
 
@@ -163,7 +165,9 @@ def added_to(output: ir.Value, weights: Collection[str] = ()) -> str | None:
     return added_to(node.outputs[0], weights) if is_bias else name_of(other)
 
 
-def _sample(run: _Run, request: InputRequest, added: str | None, most: int) -> PairedVectors | None:
+def _sample(
+    run: _BatchRun, request: InputRequest, added: str | None, most: int
+) -> PairedVectors | None:
     use = request.uses[0]
     exact, quantized = (values[use.tensor] for values in run.values)
     if exact.shape != quantized.shape or not exact.size:

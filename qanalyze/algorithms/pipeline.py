@@ -46,7 +46,8 @@ class Pipeline:
         self._state: ModelState | None = None
         self._refining: list[LayerStep] = []
         """The steps that a layer gets again when its format changes."""
-        self._has_fitted = False
+        self.has_fitted = False
+        """Whether a step has made the layers depend on each other."""
         self.rows: list[StepRow] = []
         self.changes: list[Change] = []
         self._notes: dict[str, str] = {}
@@ -140,7 +141,7 @@ class Pipeline:
         proposal = _proposal_of(step, state)
         if proposal is None or not proposal.changed:
             self.rows.append(_row(state, state, step, 0, kept=False))
-            if isinstance(step, LayerStep) and self._has_fitted:  # that left it nothing to do
+            if isinstance(step, LayerStep) and self.has_fitted:  # that left it nothing to do
                 self._note_refining(step)
             return
         tried = state.following(proposal.recipe)
@@ -174,7 +175,7 @@ class Pipeline:
         if step.is_local:
             self._refining.append(step)
         else:
-            self._has_fitted = True
+            self.has_fitted = True
 
 
 def _proposal_of(step: Step, state: ModelState) -> Proposal | None:

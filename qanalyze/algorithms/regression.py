@@ -28,7 +28,7 @@ _LEAST_RIDGE = 0.001
 _SPREAD_ROWS, _MOST_GAIN = 2048, 2.0
 
 
-class Regression:
+class LayerRegression:
     """The fit of one layer. Every array is [groups, inputs, outputs], or has rows for inputs."""
 
     def __init__(self, weight: Array, parts: Sequence[PairedVectors], *, centred: bool) -> None:

@@ -177,7 +177,7 @@ class GatedEqualization(_Rescaling):
     """A place gets no more nodes if the model keeps these dB when only that input is rounded."""
 
     def _sites(self, state: ModelState) -> Iterator[Site]:
-        return super()._sites(state) if state.is_hard else iter(())
+        return super()._sites(state) if state.recipe.is_hard else iter(())
 
     def _worth_it(self, state: ModelState, found: list[Choice]) -> list[Choice]:
         if not found:

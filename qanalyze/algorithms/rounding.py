@@ -47,7 +47,7 @@ class Effort:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rounding(LayerStep):
+class RoundingStep(LayerStep):
     """What the steps that round by GPTQ have in common."""
 
     action: ClassVar[Action] = "round"
@@ -86,7 +86,7 @@ class Rounding(LayerStep):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GPTQ(Rounding):
+class GPTQ(RoundingStep):
     """Rounds each weight so that its layer's output changes least."""
 
     name: ClassVar[str] = "gptq"

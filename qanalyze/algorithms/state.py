@@ -130,13 +130,6 @@ class ModelState:
         data = at_most(validation, max(affordable, validation.samples / 2, 2))
         return evaluator.measure(model, data, optimize=False, label="Measuring a candidate")
 
-    @property
-    def is_hard(self) -> bool:
-        """Whether its formats are coarser than int8's, or its target leaves nothing in float."""
-        weights, activations = self.recipe.default.weights, self.recipe.default.activations
-        is_coarse = min(weights.bits, activations.bits) < 8 or weights.per == "tensor"
-        return is_coarse or weights.pow2 or self.recipe.placement == "everything"
-
     def is_below(self, decibels: float) -> bool:
         """Whether the model has more noise than this QSNR allows."""
         return self.evaluation.noise > 10 ** (-decibels / 10)

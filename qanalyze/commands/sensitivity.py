@@ -34,7 +34,7 @@ _HALF = 10 * math.log10(2)
 def run(context: ModelContext, options: SensitivityOptions) -> SensitivityResult:
     """A row for each quantized node, or for each group."""
     group, output = options["group"], options["output"]
-    repaired = repaired_recipe(context, options)
+    repaired = repaired_recipe(context, options, fit=False)
     recipe, repairs = repaired.recipe, repaired.notes
     outputs = judged_outputs(context)
     simulator = Simulator(context, recipe)

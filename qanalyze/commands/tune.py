@@ -86,14 +86,24 @@ def run(context: ModelContext, options: TuneOptions) -> TuneResult:
         )
     deadline = Deadline(began + (math.inf if time_limit is None else time_limit))
     start = partial(_start, context, options, deadline)
-    made = start(recipe, fallback=minimize == "latency" and "float" in allowed)
-    tuning = TuningContext(search_evaluator(context, task), made, target, metric, output)
+    evaluator, fallback = (
+        search_evaluator(context, task),
+        minimize == "latency" and "float" in allowed,
+    )
+    tuning = TuningContext(evaluator, start(recipe, fallback=fallback), target, metric, output)
+    may_widen = tuning.made.stopped is None and not set(allowed) <= {recipe.default.name}
+    if tuning.made.has_fitted and may_widen and FinalModel(tuning, tuning.start).missed:
+        # The search widens nodes one by one, and a fitted layer suits only the formats that it saw.
+        alone = start(recipe, fallback=fallback, fit=False)
+        tuning = (
+            tuning if alone.stopped else TuningContext(evaluator, alone, target, metric, output)
+        )
     tuning.deadline, weights_only = deadline, None
     may_switch = is_default(options) and "float" in allowed and recipe.default.activations != FLOAT
     if minimize == "latency" and may_switch:
         lighter = Scheme(recipe.default.weights, FLOAT)
         named = lighter.name if lighter.name in SCHEMES else lighter
-        weights_only = partial(start, replace(recipe, scheme=named), fallback=False)
+        weights_only = partial(start, replace(recipe, scheme=named), fallback=False, fit=False)
     search = TuningSearch(tuning, allowed, minimize, weights_only)
     search.run()
     finished = search.finish()
@@ -173,11 +183,12 @@ def _start(
     recipe: Recipe,
     *,
     fallback: bool,
+    fit: bool = True,
 ) -> Pipeline:
     """What `quantize` would make of `recipe`, on the samples that are not held out."""
     recipe = with_wide_head(context, recipe, options)
     pipeline = Pipeline(Objective(context), recipe, calibration_for_tuning(context), deadline)
-    pipeline.run_until_stopped(choose_steps(context, recipe, options, fallback=fallback))
+    pipeline.run_until_stopped(choose_steps(context, recipe, options, fallback=fallback, fit=fit))
     return pipeline
 
 

@@ -233,6 +233,14 @@ class Recipe:
         return self.scheme if isinstance(self.scheme, Scheme) else scheme_named(self.scheme)
 
     @property
+    def is_hard(self) -> bool:
+        """Whether its formats are coarser than int8's, or its target leaves nothing in float."""
+        weights, activations = self.default.weights, self.default.activations
+        is_coarse = min(weights.bits, activations.bits) < 8 or weights.per == "tensor"
+        is_integer = weights.type == "int"
+        return is_integer and (is_coarse or weights.pow2 or self.placement == "everything")
+
+    @property
     def rules(self) -> Target:
         """Those of its target."""
         return load_target(self.target)

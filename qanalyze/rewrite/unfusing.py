@@ -146,7 +146,8 @@ def _attention(node: ir.Node, new: _Replacement) -> _Results:
     """MultiHeadAttention does the same once it is given the queries, the keys and the values."""
     weight = float_constant(node.inputs[1])
     has_cache = input_at(node, 4) is not None or len(writes(node)) > 1
-    if weight is None or has_cache or node.attributes.get_int("do_rotary", 0):
+    rotates = node.attributes.get_int("do_rotary", 0) != 0
+    if weight is None or has_cache or rotates:
         return None
     sizes = node.attributes.get_ints("qkv_hidden_sizes") or [weight.shape[1] // 3] * 3
     parts = zip(("query", "key", "value"), np.split(weight, np.cumsum(sizes[:2]), 1), strict=True)

@@ -120,7 +120,7 @@ def for_layer_fit():
 
 
 def for_awq():
-    gains = np.where(np.arange(WIDTH) % 16 == 3, 30, 1).astype(np.float32)
+    gains = np.where(np.arange(WIDTH) % 16 == 3, 8, 1).astype(np.float32)
     return product(), lambda seed: rows(seed) * gains, {"scheme": "w4", "weight_bits": 4}
 
 
@@ -357,6 +357,15 @@ def test_the_fit_makes_up_what_a_residual_branch_has_lost():
     assert unseen_qsnr(model, fitted, rows) > unseen_qsnr(model, alone, rows) + 3
 
 
+@pytest.mark.parametrize("flag", ["exclude", "widen"])
+def test_the_fit_does_not_make_up_an_error_that_a_flag_has_removed(flag):
+    model, data, options = for_layer_fit()
+    usual, wider = (
+        quick_quantize(model, calib=data(1), **options, **more) for more in ({}, {flag: "n_h"})
+    )
+    assert unseen_qsnr(model, wider, data) > unseen_qsnr(model, usual, data) - 1
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_on_few_rows_the_fit_is_no_worse_on_unseen_data(seed):
     nodes = [node("MatMul", "x a", "h"), node("Tanh", "h", "t"), node("MatMul", "t b", "y")]
@@ -368,6 +377,7 @@ def test_on_few_rows_the_fit_is_no_worse_on_unseen_data(seed):
     assert unseen_qsnr(model, fitted, rows) > unseen_qsnr(model, nearest, rows) - 0.5
 
 
+UNSMOOTHED = {"scheme": "w4a8", "steps": [steps.SmoothQuant(min_gain=math.inf)]}
 SQUEEZED = [
     node("HardSwish", "h", "f"),
     node("GlobalAveragePool", "f", "p"),
@@ -377,9 +387,7 @@ SQUEEZED = [
 
 
 @pytest.mark.parametrize("activation", [HARD_SWISH, SILU, SQUEEZED])
-@pytest.mark.parametrize(
-    "options", [{"target": "full-int8"}, {"target": "qnn"}, {"scheme": "w4a8"}]
-)
+@pytest.mark.parametrize("options", [{"target": "full-int8"}, {"target": "qnn"}, UNSMOOTHED])
 def test_gated_equalization_keeps_the_float_model_and_its_recipe_makes_the_file(
     activation, options
 ):

@@ -277,6 +277,9 @@ def test_half_and_double_models(check, dtype, scheme):
     data = {"x": DATA["x"].astype(dtype)}
     if (dtype, scheme) == (np.float16, "fp16"):
         assert quick_stats(source, data, scheme=scheme).output_qsnr > 60
+    elif dtype == np.float16 and scheme in ("int8", "dynamic"):  # it then computes in float32
+        made = check(source, data, scheme=scheme)
+        assert kit.same_db(made.output_qsnr, kit.output_qsnr(source, made.model, data), 0.1)
     else:
         # Tapping a float16 tensor makes onnxruntime round it, and so changes the output.
         kit.check_rows(source, check(source, data, scheme=scheme), data, outputs=False)

@@ -29,6 +29,8 @@ from qanalyze.results.ranges import HistogramBins
 from qanalyze.results.stats import StatsResult
 
 _TRIALS = {"good": 3, "unknown": 3, "degraded": 7, "broken": 7, "large": 1}
+_FITTED_TRIALS = 2
+"""Each trial on a fitted model runs all the steps again."""
 _FAITHFUL = 3.0
 """In dB. The recipe of another tool's model stands in for it if it comes this near."""
 _SLOW, _LEAST_WORK, _LEAST_BYTES = 0.9, 4e6, 1e6
@@ -99,7 +101,9 @@ def _with_trials(
         return result
     work: dict[str, float] = {}
     with suppress(QAnalyzeError):  # as for a judged tensor that is folded away
-        harm = measure_harm(trials.fork(options), recipe)
+        # A fitted weight also holds what it makes up for others, which is no harm of its own.
+        own = replace(recipe, weight_scales={}, bias_corrections={})
+        harm = measure_harm(trials.fork(options), own if trials.start.is_fitted else recipe)
         rows = [
             replace(
                 row,
@@ -112,6 +116,7 @@ def _with_trials(
         ]
         result, work = replace(result, nodes=rows, weights_share=harm.weights_share), harm.work
     most = _TRIALS["large" if context.runtime.lean else verdict.grade]
+    most = min(most, _FITTED_TRIALS) if trials.start.is_fitted else most
     search = FixSearch(ErrorProfile(result, path), start, trials, work, most)
     if (best := search.combined()) is not None and result.coverage is None:
         best = replace(best, command=quantize_command(context, edited_options(options, best._edit)))

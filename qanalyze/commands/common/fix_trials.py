@@ -46,7 +46,7 @@ class FixTrials:
 
         Without `may_start_over`, an edit that needs a new calibration or new repairs is not tried.
         """
-        self._context, self._options, self._start = context, options, start
+        self._context, self._options, self.start = context, options, start
         self._may_start_over = may_start_over
         self.finished: dict[RecipeEdit, Repaired] = {}
         """The recipe of each edit that was tried."""
@@ -90,11 +90,12 @@ class FixTrials:
     def _keeps_the_rest(self, edit: RecipeEdit) -> bool:
         """Whether `quantize` with this edit would give the finished recipe and a few overrides.
 
-        The default pipeline does not look at the user's overrides. `--repair` and `--rounding` do
-        under `--plain`, and calibration alone gives a 16-bit activation a range with more headroom.
+        The default pipeline looks at the user's overrides only if it fits the layers. `--repair`
+        and `--rounding` do under `--plain`, and calibration alone gives a 16-bit activation a range
+        with more headroom.
         """
-        options, recipe = self._options, self._start.recipe
-        if not edit.is_for_nodes:
+        options, recipe = self._options, self.start.recipe
+        if not edit.is_for_nodes or self.start.is_fitted:
             return False
         if not is_default(options):
             return not (
@@ -109,9 +110,9 @@ class FixTrials:
     def _overridden(self, context: ModelContext, options: Mapping[str, Any]) -> Repaired:
         """The finished recipe with the overrides that `options` ask for."""
         overrides = choose_recipe(context, options).node_overrides
-        recipe = self._start.with_overrides(overrides).recipe
+        recipe = self.start.with_overrides(overrides).recipe
         quantizers = Simulator(context, recipe).plan(recipe).quantizers
         is_ranged = any(quantizer.format.needs_range for quantizer in quantizers)
         if options.get("plain") and options.get("recipe") is None and not is_ranged:
             recipe = replace(recipe, ranges={}, seen="")  # no sample has shaped this model
-        return replace(self._start, recipe=recipe)
+        return replace(self.start, recipe=recipe)

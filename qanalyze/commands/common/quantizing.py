@@ -7,7 +7,7 @@ from typing import Any
 from qanalyze.algorithms.pipeline import Pipeline
 from qanalyze.algorithms.step import Step
 from qanalyze.commands.common.recipe import choose_recipe, exceptions, sealed
-from qanalyze.commands.common.steps import choose_steps, with_wide_head
+from qanalyze.commands.common.steps import choose_steps, fits_layers, with_wide_head
 from qanalyze.commands.common.target import check_target
 from qanalyze.commands.options import is_default
 from qanalyze.context.cache import snapshot
@@ -21,6 +21,11 @@ from qanalyze.recipes.formats import FLOAT
 from qanalyze.recipes.recipe import Override, Recipe
 from qanalyze.results.steps import StepRow
 
+_UNFITTED = (
+    "These figures are from before the step layer-fit, after which the layers make up each "
+    "other's error. The model that `quantize` writes is better."
+)
+
 
 @dataclass(frozen=True)
 class Repaired:
@@ -29,6 +34,8 @@ class Repaired:
     recipe: Recipe
     notes: list[str]
     steps: list[StepRow] = field(default_factory=list)
+    is_fitted: bool = False
+    """Its steps have seen the overrides, and each layer may make up the error of those before."""
 
     def simulate(self, context: ModelContext, only: Collection[str] | None = None) -> Simulation:
         """The quantized model, or just its units in `only`."""
@@ -47,8 +54,13 @@ class Repaired:
         return replace(self, recipe=replace(self.recipe, node_overrides=made | kept))
 
 
-def repaired_recipe(context: ModelContext, options: Mapping[str, Any]) -> Repaired:
-    """The recipe that the options choose for a float model, after its steps."""
+def repaired_recipe(
+    context: ModelContext, options: Mapping[str, Any], *, fit: bool = True
+) -> Repaired:
+    """The recipe that the options choose for a float model, after its steps.
+
+    `fit` is as for `choose_steps`.
+    """
     context.require_float()
     chosen, notes = choose_recipe(context, options), []
     check_target(context)
@@ -59,13 +71,18 @@ def repaired_recipe(context: ModelContext, options: Mapping[str, Any]) -> Repair
     if is_default(options) and needs_no_data and not context.has_data:
         recipe, more = protected(context.nested, recipe)
         notes += more
-    if not (steps := choose_steps(context, recipe, options)):
+    steps = choose_steps(context, recipe, options)
+    is_fitted = fits_layers(context, recipe, steps)
+    if is_fitted and not fit:
+        steps, is_fitted = choose_steps(context, recipe, options, fit=False), False
+        notes.append(_UNFITTED)
+    if not steps:
         return Repaired(recipe, notes)
-    if is_default(options):
+    if is_default(options) and not is_fitted:
         # The steps do not see what is excluded, so that `sensitivity` can foretell its gain.
         recipe = with_wide_head(context, replace(recipe, node_overrides={}), options)
     made = _improved(context, recipe, steps, comma_separated(options.get("repair")))
-    made = Repaired(snapshot(made.recipe), [*notes, *made.notes], list(made.steps))
+    made = Repaired(snapshot(made.recipe), [*notes, *made.notes], list(made.steps), is_fitted)
     context.release_memory()
     return made.with_overrides(exceptions(context, options, scheme))
 

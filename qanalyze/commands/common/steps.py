@@ -25,11 +25,17 @@ from qanalyze.recipes.schemes import DEFAULT_SCHEME, SCHEMES
 
 
 def choose_steps(
-    context: ModelContext, recipe: Recipe, options: Mapping[str, Any], *, fallback: bool = True
+    context: ModelContext,
+    recipe: Recipe,
+    options: Mapping[str, Any],
+    *,
+    fallback: bool = True,
+    fit: bool = True,
 ) -> list[Step]:
     """Those of the default model or of `--repair`, as the other options change them.
 
-    Without `fallback`, every activation keeps its format.
+    Without `fallback`, every activation keeps its format. Without `fit`, no layer makes up the
+    error of another, so that each can be changed alone.
     """
     repairs, added = _repairs(context, options), _user_steps(context, options.get("steps"))
     is_forced = _forces_gptq(context, recipe, options)
@@ -49,8 +55,14 @@ def choose_steps(
         steps[at : at + 1] = [step]
         taken.add(at)
     steps = [step for step in steps if step.min_gain < math.inf]
+    steps = [step for step in steps if fit or not isinstance(step, LayerFit)]
     # Without a float tensor to judge by, a step that the user has asked for says so when it runs.
     return steps if repairs or added or (steps and decision_of(context).tensors) else []
+
+
+def fits_layers(context: ModelContext, recipe: Recipe, steps: Sequence[Step]) -> bool:
+    """Whether these steps would fit each layer to the error of those before it."""
+    return any(isinstance(step, LayerFit) and step.runs_on(context, recipe) for step in steps)
 
 
 def with_wide_head(context: ModelContext, recipe: Recipe, options: Mapping[str, Any]) -> Recipe:

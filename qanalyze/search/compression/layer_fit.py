@@ -16,7 +16,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qanalyze.algorithms.lockstep import Lockstep, added_to
-from qanalyze.algorithms.regression import Regression
+from qanalyze.algorithms.regression import LayerRegression
 from qanalyze.calibration.hessians import InputHessian, InputRequest, WeightInput
 from qanalyze.codecs.coded import Coded, signal_and_noise
 from qanalyze.codecs.fitting import Fit
@@ -35,7 +35,7 @@ _ROWS, _VALIDATION_ROWS, _MOST_SAMPLES = 16384, 2048, 128
 _MOST_INPUTS = 4608
 """Solving for a wider layer takes too long."""
 _RIDGES = (2.0, 16.0)
-_SPREAD = 1.0
+"""Stronger than for integers, as a weaker ridge cost answers at one bit a weight."""
 _LEAST_GAIN = 0.03
 """A tensor without channel scales gets them if its channels would change by this share."""
 
@@ -94,7 +94,7 @@ class FittedCoding:
             request = InputRequest((WeightInput(input_name(use), use.node, 1),), view, _ROWS)
             parts = lockstep.vectors(request, self._added[at], (_ROWS, _VALIDATION_ROWS))
             weight = view.matrices(values).copy()
-            regression = parts and Regression(weight, parts, centred=bias is not None)
+            regression = parts and LayerRegression(weight, parts, centred=bias is not None)
             if not regression or regression.hessian is None:
                 fit = code(at, None, None)
             else:
@@ -102,9 +102,7 @@ class FittedCoding:
                 fit = code(at, values, regression.hessian)
                 if fit is not None and bias is not None:
                     change = view.matrices(fit.coded.decode().astype(np.float32)) - weight
-                    coded = _scaled(
-                        fit.coded, site, regression.lost_spread(weight, change) ** _SPREAD
-                    )
+                    coded = _scaled(fit.coded, site, regression.lost_spread(weight, change))
                     decoded = coded.decode()
                     fit = Fit(coded, *signal_and_noise(site.weight.array, decoded))
                     change = view.matrices(decoded.astype(np.float32)) - weight

@@ -112,7 +112,7 @@ class RateDistortionTable:
     def code_in_turn(
         self, picks: Sequence[int], coding: FittedCoding, room: float | None = None
     ) -> tuple[list[int], dict[int, Fit], dict[str, Array]]:
-        """Code each tensor as picked, fitted to what the earlier ones give it. Also give the biases.
+        """Code each tensor as picked, fitted to what the earlier ones give it, and set the biases.
 
         Fitting changes a tensor's bytes a little. If all must stay within some `room`, those still
         to come are picked anew for what is left.
