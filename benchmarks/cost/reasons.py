@@ -1,6 +1,38 @@
 """Why some cells cost far more than their command's median. Add a reason only once it is known."""
 
-REASONS: dict[tuple[str, str, str], str] = {}
+_FEW_NUMBERS = (
+    "Its float run takes under 10 ms for hundreds of nodes. The work that each node needs "
+    "whatever its size, such as rewriting it and opening its session, takes a few seconds."
+)
+_SMALL_FILE = (
+    "Its file has about 1 MB, while the activations of one image take 15 to 30 MB. Those of "
+    "several images and of both models are held at once."
+)
+_EVERY = "quantize stats compare validate ranges bench sensitivity tune compress budget"
+_STOPPED = "It was stopped at the limit, so its real multiple is not known. "
+
+REASONS: dict[tuple[str, str, str], str] = {
+    ("classifier", "time", _EVERY): _FEW_NUMBERS,
+    ("gtcrn", "time", _EVERY): _FEW_NUMBERS,
+    ("fastestdet", "time", "stats"): (
+        "Through an `Analyzer`, most models have little left to do after `quantize`. This one is "
+        "not `good`, so up to seven fixes are made and timed."
+    ),
+    ("fastestdet", "memory", _EVERY): _SMALL_FILE,
+    ("ultraface", "memory", _EVERY): _SMALL_FILE,
+    ("piper", "time", "sensitivity tune budget"): (
+        _STOPPED + "These commands run the model once or more for each layer, and its float run "
+        "takes 1.6 s."
+    ),
+    ("wav2vec2", "time", "sensitivity tune budget"): (
+        _STOPPED + "These commands run the model once or more for each layer, and its float run "
+        "takes 1.7 s."
+    ),
+    ("t5", "time", "stats sensitivity tune budget"): (
+        "Its whole network is inside an If that takes both branches. Each node that is tried alone "
+        "needs a session of the whole If."
+    ),
+}
 """By model, by "time" or "memory", and by the names of the commands with spaces between them."""
 
 

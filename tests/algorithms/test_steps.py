@@ -359,11 +359,17 @@ def test_the_fit_makes_up_what_a_residual_branch_has_lost():
 
 @pytest.mark.parametrize("flag", ["exclude", "widen"])
 def test_the_fit_does_not_make_up_an_error_that_a_flag_has_removed(flag):
-    model, data, options = for_layer_fit()
-    usual, wider = (
-        quick_quantize(model, calib=data(1), **options, **more) for more in ({}, {flag: "n_h"})
+    nodes = [node("MatMul", "x a", "h"), node("MatMul", "h b", "y")]
+    model = dense(nodes, 8, a=normal(8, 8) + 8 * np.eye(8), b=normal(8, 8, seed=1))
+    options = {"calib": normal(128, 8, seed=1), "scheme": "w4a8", flag: "n_h"}
+    usual = quick_quantize(model, calib=options["calib"], scheme="w4a8")
+    again, kept = (
+        quick_quantize(model, **options),
+        quick_quantize(model, recipe=usual.recipe, **options),
     )
-    assert unseen_qsnr(model, wider, data) > unseen_qsnr(model, usual, data) - 1
+    assert again.recipe.weight_scales["n_y"] != usual.recipe.weight_scales["n_y"]
+    better, worse = (unseen_qsnr(model, r, lambda seed: rows(seed, 8)) for r in (again, kept))
+    assert better > worse + 1
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -102,8 +102,8 @@ def _with_trials(
     work: dict[str, float] = {}
     with suppress(QAnalyzeError):  # as for a judged tensor that is folded away
         # A fitted weight also holds what it makes up for others, which is no harm of its own.
-        own = replace(recipe, weight_scales={}, bias_corrections={})
-        harm = measure_harm(trials.fork(options), own if trials.start.is_fitted else recipe)
+        unfitted = replace(recipe, weight_scales={}, bias_corrections={})
+        harm = measure_harm(trials.fork(options), unfitted if trials.start.is_fitted else recipe)
         rows = [
             replace(
                 row,
