@@ -36,7 +36,7 @@ BROKEN_DB = 13.0
 _GOOD_ENOUGH_DB = 25.0
 _MOST_SINGLES, _MOST_STRETCHES, _MOST_SAMPLES = 20, 3, 8
 _WEIGHTS_ONLY = (
-    "8-bit activations would make this model no faster on a CPU, so only its weights are "
+    "8-bit activations are not expected to make this model faster, so only its weights are "
     "quantized. --ops default keeps them in integers."
 )
 

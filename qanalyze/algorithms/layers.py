@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from qanalyze.errors import OptionError
 from qanalyze.graph.traverse import all_nodes, name_of
 from qanalyze.graph.weight_layout import WeightLayout
 from qanalyze.graph.weights import float_constant
@@ -77,6 +78,11 @@ class Layer:
 
     def correction(self, shift: Array) -> BiasShift:
         """What a recipe needs to add `shift` to its output channels."""
+        if shift.size != self.layout.outputs:
+            raise OptionError(
+                f"a step corrects {shift.size} channels of {self.name!r}, which has "
+                f"{self.layout.outputs}. Give layer.correction one number for each."
+            )
         return BiasShift(*self.config.formats, few_digits(shift))
 
 

@@ -10,6 +10,7 @@ from qanalyze.evaluate.nodes.measure import measure_nodes
 from qanalyze.evaluate.nodes.settings import MeasureSettings
 from qanalyze.graph.load import ModelSource
 from qanalyze.matching.external.candidate import match_candidate
+from qanalyze.matching.external.cuts import with_read_ranges
 from qanalyze.matching.external.pairing import pair_models
 from qanalyze.matching.hints import read_hints
 from qanalyze.results.stats import StatsResult
@@ -22,7 +23,8 @@ def run(context: ModelContext, options: CompareOptions, other: ModelSource) -> S
     pairing = pair_models(context, other, hints)
     found = match_candidate(context, pairing, context.outputs(settings.output))
     named = {"other": pairing.loaded.name, "match": hints or None}
-    result = measure_nodes(context, found.candidate, settings, None, **named)
+    candidate = with_read_ranges(context.reference, found.candidate)
+    result = measure_nodes(context, candidate, settings, None, **named)
     result = replace(
         result,
         kind="compare",

@@ -1,6 +1,7 @@
 """`compress_weights`: replace a model's weights by codebooks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Final
 
@@ -26,7 +27,13 @@ from qanalyze.search.compression.choice import TensorChoice, tensor_row
 from qanalyze.search.compression.model import CompressedModel
 from qanalyze.search.compression.request import CompressionRequest
 from qanalyze.search.compression.rules import plan_by_rule
-from qanalyze.search.compression.weights import Weight, find_weights, fragile_notes, protect_fragile
+from qanalyze.search.compression.weights import (
+    EXCLUDED,
+    Weight,
+    find_weights,
+    fragile_notes,
+    protect_fragile,
+)
 
 _RECORDED = (
     *("bits", "auto", "min_output_qsnr", "force", "no_guard"),
@@ -57,6 +64,8 @@ def run(context: ModelContext, options: CompressOptions) -> CompressResult:
     if request.has_budget:
         from qanalyze.search.compression.budget import plan_budget
 
+        excluded = frozenset(weight.name for weight in weights if weight.skipped == EXCLUDED)
+        request = replace(request, excluded=excluded)
         scored = None if task is None else (task, metric)
         plan = plan_budget(context, source, open_weights, request, as_list(output), scored)
     else:

@@ -17,6 +17,7 @@ from qanalyze.graph.masks import find_sentinels
 from qanalyze.graph.traverse import name_of, reads, written
 from qanalyze.matching.candidate import Candidate, RowSpec
 from qanalyze.matching.external.candidate import match_candidate
+from qanalyze.matching.external.cuts import with_read_ranges
 from qanalyze.matching.external.pairing import pair_models
 from qanalyze.matching.simulated import simulated_candidate
 from qanalyze.metrics.sentinels import NO_SENTINELS
@@ -43,13 +44,20 @@ def run(
         refuse_quant_options(options)
         pairing = pair_models(context, other, {})
         unit = _find(context, node)
-        candidate = match_candidate(context, pairing, context.outputs()).candidate
+        matched = match_candidate(context, pairing, context.outputs()).candidate
+        candidate = with_read_ranges(context.reference, matched)
         settings, files = {"other": pairing.loaded.name}, pairing.loaded.files
     spec = _row_of(candidate, unit, node)
     recorders, notes = _choose_tensors(context, candidate, spec)
     samples = _fetch(context, candidate, recorders)
     if samples < context.data.samples:
         notes.append(f"The arrays reached 1 GiB, so only the first {samples:,} samples were run.")
+    cut = [row.tensor for row in candidate.rows if row.read is not None]
+    if shown := [name for name in (name_of(each.value) for each in recorders) if name in cut]:
+        notes.append(
+            f"The range of {listing(shown)} is cut where its readers stop telling values apart. "
+            "These figures count the values beyond as error, and those of `stats` do not."
+        )
     rows = [recorder.row() for recorder in recorders]
     return InspectResult(
         **context.result_fields([*candidate.notes, *notes], files, **settings, node=node),

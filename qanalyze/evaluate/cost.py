@@ -106,7 +106,7 @@ class ComputeCosts:
     def _is_narrow(self, unit: NodeQuantConfig) -> bool:
         head = self._heads[unit.name]
         weight = float_constant(head.inputs[1]) if unit.op == "Conv" else None
-        return weight is not None and max(weight.shape[:2]) <= self._speed.narrow
+        return weight is not None and max(len(weight), weight[0].size) <= self._speed.narrow
 
     def _conversions(self, region: Sequence[NodeQuantConfig]) -> dict[ir.Value | None, float]:
         """The time for each tensor at the edge of some nodes."""

@@ -44,7 +44,7 @@ class SpeedModel:
     call: float = 3e5
     """The cost of running one more node, such as a conversion."""
     narrow: float = 64
-    """Integers save nothing in a Conv with at most this many input and output channels."""
+    """Integers save nothing in a Conv with at most so many filters, and so many weights in each."""
     allowance: float = 3e6
     """What each quantized node adds to the time that a slowdown is measured against. A model that
     takes only microseconds can so spend more of its time on accuracy."""

@@ -12,11 +12,14 @@ import numpy as np
 import onnx_ir as ir
 
 from qanalyze.graph.names import Names
+from qanalyze.graph.operators import is_known
 from qanalyze.graph.traverse import all_nodes, drop_unused, input_at, name_of, writes
 from qanalyze.graph.weights import add_constant, float_constant
 from qanalyze.metrics.figures import Array
 from qanalyze.rewrite.opset import opset_of
 
+PART_OF = "qanalyze.part_of"
+"""In the `meta` of a new node: the name of the fused one, by which a user may mean it."""
 _DOMAIN = "com.microsoft"
 _ACTIVATION_ATTRIBUTES = {
     "Relu": (),
@@ -57,11 +60,13 @@ class _Replacement:
         domain: str = "",
         outputs: int = 1,
     ) -> ir.Value:
-        """Append a node, and give its first output. The first node keeps the fused one's name."""
-        name = name_of(self._fused)
-        name = self._names.fresh(f"{name}_{part or op}") if self.nodes or part else name
+        """Append a node, and give its first output. The first without a `part` keeps the name."""
+        whole = name = name_of(self._fused)
+        if part or whole in map(name_of, self.nodes):
+            name = self._names.fresh(f"{whole}_{part or op}")
         values = [ir.Value(name=self._names.fresh(f"{name}_output")) for _ in range(outputs)]
         self.nodes.append(ir.node(op, inputs, attributes, domain=domain, outputs=values, name=name))
+        self.nodes[-1].meta[PART_OF] = whole
         return values[0]
 
     def activation(
@@ -142,12 +147,25 @@ def _matmul(node: ir.Node, new: _Replacement) -> _Results:
     return [new.node("MatMul", [node.inputs[0], new.constant("weight", scaled)])]
 
 
+def _is_usual_mask(mask: ir.Value | None) -> bool:
+    """Whether it is known to have a length for each text, or a mark for each token.
+
+    Attention also takes the ends and the starts in one vector, and a mask that broadcasts.
+    """
+    maker = None if mask is None else mask.producer()
+    if mask is None or is_known(maker, "ReduceSum", "EmbedLayerNormalization"):
+        return True
+    if maker is not None and mask.shape is None and is_known(maker, "Cast"):
+        return _is_usual_mask(maker.inputs[0])
+    return mask.shape is not None and len(mask.shape) in (2, 3) and mask.shape[-1] != 1
+
+
 def _attention(node: ir.Node, new: _Replacement) -> _Results:
     """MultiHeadAttention does the same once it is given the queries, the keys and the values."""
     weight = float_constant(node.inputs[1])
     has_cache = input_at(node, 4) is not None or len(writes(node)) > 1
     rotates = node.attributes.get_int("do_rotary", 0) != 0
-    if weight is None or has_cache or rotates:
+    if weight is None or has_cache or rotates or not _is_usual_mask(input_at(node, 3)):
         return None
     sizes = node.attributes.get_ints("qkv_hidden_sizes") or [weight.shape[1] // 3] * 3
     parts = zip(("query", "key", "value"), np.split(weight, np.cumsum(sizes[:2]), 1), strict=True)

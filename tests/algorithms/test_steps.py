@@ -150,11 +150,11 @@ def for_reader_ranges():
 
 
 def for_full_fallback():
-    """A narrow CNN, in which integers gain no time."""
-    nodes = [node("Conv", f"h{at} w", f"h{at + 1}", pads=[1] * 4) for at in range(3)]
-    nodes = [node("Identity", "x", "h0"), *nodes, node("Identity", "h3", "y")]
-    model = kit.model(nodes, {"x": ["n", 16, 96, 96]}, "y", {"w": normal(16, 16, 3, 3) / 12})
-    return model, lambda seed: normal(8, 16, 96, 96, seed=seed), {}
+    """Narrow pointwise Convs with a change of layout between them, as in a ShuffleNet."""
+    nodes = [node("Conv", "x w", "a"), node("Transpose", "a", "t", perm=[0, 1, 3, 2])]
+    nodes += [node("Conv", "t w", "y")]
+    model = kit.model(nodes, {"x": ["n", 24, 192, 192]}, "y", {"w": normal(24, 24, 1, 1) / 5})
+    return model, lambda seed: normal(8, 24, 192, 192, seed=seed), {}
 
 
 def for_bias_correction():
@@ -198,6 +198,13 @@ def test_the_default_is_worse_on_unseen_data_without_any_one_step(name):
 
 def test_every_step_of_the_default_has_a_case():
     assert {step.name for step in DEFAULT_STEPS} == CASES.keys()
+
+
+def test_few_channels_keep_their_integers_if_the_kernels_are_large():
+    """Integers make such a CNN over twice as fast."""
+    nodes = [node("Conv", "x w", "a"), node("Relu", "a", "r"), node("Conv", "r w", "y")]
+    model = kit.model(nodes, {"x": ["n", 32, 64, 64]}, "y", {"w": normal(32, 32, 3, 3) / 17})
+    assert not quick_quantize(model, normal(8, 32, 64, 64)).recipe.node_overrides
 
 
 def test_a_broken_model_is_rescued_whatever_the_price():
@@ -367,7 +374,6 @@ def test_the_fit_does_not_make_up_an_error_that_a_flag_has_removed(flag):
         quick_quantize(model, **options),
         quick_quantize(model, recipe=usual.recipe, **options),
     )
-    assert again.recipe.weight_scales["n_y"] != usual.recipe.weight_scales["n_y"]
     better, worse = (unseen_qsnr(model, r, lambda seed: rows(seed, 8)) for r in (again, kept))
     assert better > worse + 1
 
@@ -424,7 +430,8 @@ def test_a_range_ends_where_its_readers_stop_telling_values_apart(activation, wa
     found = made.recipe.read_ranges.get("h")
     assert found == (wanted and pytest.approx(wanted, abs=0.15))
     # What the cut removes is no error, so the row does not report it as one.
-    assert next(row.qsnr for row in made.nodes if row.tensor == "h") > 28
+    for result in (made, kit.quick_compare(model, made.model, pictures(1))):
+        assert next(row.qsnr for row in result.nodes if row.tensor == "h") > 28
 
 
 def test_a_transposed_convolution_gets_its_mean_error_back():

@@ -66,7 +66,7 @@ CASES = {
     "gemm": matrix("FusedGemm", "x,w,b", transB=1, activation="LeakyRelu", activation_alpha=0.3),
     "matmul": matrix("FusedMatMul", "x,w", transB=1, alpha=0.5),
     "attention": attention(),
-    "lengths": attention([6, 3], scale=0.3),
+    "scaled": attention(scale=0.3),
     "padding": attention(PADDED, [16, 16, 48]),
     "causal": attention(PADDED, unidirectional=1),
     "embeddings": embeddings("i,t,w,p,s,g,b,m"),
@@ -109,9 +109,18 @@ def test_commands_that_quantize_nothing_see_the_model_as_it_is(samples, optimise
     assert "FusedConv" not in {row.op for row in kit.quick_stats(optimised, data).nodes}
 
 
-def test_an_attention_with_a_cache_stays_and_is_named():
-    model, feed = attention()
-    model.graph.node[0].output.append("present")
-    model.graph.output.append(kit.info("present", None))
+@pytest.mark.parametrize("mask", [None, [6, 6, 0, 2], [[1], [1]]])
+def test_an_attention_with_a_cache_or_an_unusual_mask_stays_and_is_named(mask):
+    model, feed = attention(mask)
+    if mask is None:
+        model.graph.node[0].output.append("present")
+        model.graph.output.append(kit.info("present", None))
     made = quick_quantize(model, [feed])
     assert any("Attention stay in float" in note for note in made.notes)
+
+
+@pytest.mark.parametrize("name", ["padding", "embeddings"])
+def test_the_name_of_a_fused_node_excludes_all_its_parts(name):
+    model, feed = CASES[name]
+    assert len(quick_quantize(model, [feed], scheme="w8").weights) == 3
+    assert not quick_quantize(model, [feed], scheme="w8", exclude="n_y").weights

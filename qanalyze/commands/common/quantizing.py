@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from qanalyze.algorithms.pipeline import Pipeline
+from qanalyze.algorithms.rescaling import GatedEqualization
 from qanalyze.algorithms.step import Step
 from qanalyze.commands.common.recipe import choose_recipe, exceptions, sealed
 from qanalyze.commands.common.steps import choose_steps, fits_layers, with_wide_head
@@ -22,8 +23,8 @@ from qanalyze.recipes.recipe import Override, Recipe
 from qanalyze.results.steps import StepRow
 
 _UNFITTED = (
-    "These figures are from before the step layer-fit, after which the layers make up each "
-    "other's error. The model that `quantize` writes is better."
+    "These figures are without the steps gated-equalization and layer-fit, after which no node "
+    "can be judged alone. The model that `quantize` writes is usually better."
 )
 
 
@@ -75,6 +76,8 @@ def repaired_recipe(
     is_fitted = fits_layers(context, recipe, steps)
     if is_fitted and not fit:
         steps, is_fitted = choose_steps(context, recipe, options, fit=False), False
+        # It adds nodes, which no flag could name.
+        steps = [step for step in steps if not isinstance(step, GatedEqualization)]
         notes.append(_UNFITTED)
     if not steps:
         return Repaired(recipe, notes)

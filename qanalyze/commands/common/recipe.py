@@ -28,11 +28,13 @@ from qanalyze.graph.load import load_model
 from qanalyze.graph.names import as_list, comma_separated, select
 from qanalyze.graph.traverse import all_nodes, name_of
 from qanalyze.quant.adjust import apply_adjustments
+from qanalyze.quant.placement import has_weight
 from qanalyze.recipes.formats import FLOAT
 from qanalyze.recipes.recipe import DEFAULT_OPS, KEEP_FLOAT, Override, Recipe, load_recipe
 from qanalyze.recipes.schemes import DEFAULT_SCHEME, SCHEMES, Scheme, resized, scheme_named
 from qanalyze.recipes.targets import Target, stored_target
 from qanalyze.records import to_plain
+from qanalyze.rewrite.unfusing import PART_OF
 
 
 def sealed(recipe: Recipe, quantized: ir.Model) -> Recipe:
@@ -150,10 +152,13 @@ def exceptions(
 ) -> dict[str, Override]:
     """The overrides that the flags ask for. Where they name one node, the widest wins."""
     known = list(map(name_of, all_nodes(context.nested.graph)))
+    weighted = filter(has_weight, all_nodes(context.nested.graph)) if context.rewrites else ()
+    wholes = {name_of(node): node.meta.get(PART_OF) for node in weighted}
     wanted = {"widen": _wider(scheme), "float_activations": Override(activations=FLOAT)}
     found: dict[str, Override] = {}
     for key, override in (wanted | {"exclude": KEEP_FLOAT}).items():
-        for name in select(options.get(key), known, flag_of(key)):
+        named = select(options.get(key), known, flag_of(key))
+        for name in (*named, *(part for part, whole in wholes.items() if whole in named)):
             if override is None:
                 raise OptionError(f"--widen is for integers of 8 bits or fewer, not {scheme.name}.")
             earlier = found.get(name, Override()).weights if key != "exclude" else None

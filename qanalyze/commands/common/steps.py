@@ -123,6 +123,8 @@ def _unwanted(
     is_usual = recipe.default == target.nearest(SCHEMES[DEFAULT_SCHEME]) and not options.get("ops")
     if sets_ranges or not (fallback and is_usual and target.fallback):
         kinds += [Fallback, FreeFallback, FullFallback]
+    if options.get("activation_bits") is not None:
+        kinds.append(FullFallback)
     if not _may_widen(context, recipe, options):
         kinds.append(Widening)
     if options.get("rounding") == "nearest":

@@ -149,10 +149,11 @@ class _BudgetSearch:
         self._notes = [_NO_DATA] if self._split is None else _data_notes(context.data, self._split)
         observable = () if self._split is None else context.reference.stage
         sites = [site_of(weight, observable) for weight in weights]
+        self._biases = find_biases(sites, request.excluded)
         self._evaluator: WeightEvaluator | None = None
         if self._split is not None:
             names = [weight.name for weight in weights]
-            names += [bias.name for bias in find_biases(sites).values()]
+            names += [bias.name for bias in self._biases.values()]
             evaluator = search_evaluator(context)
             if not output and request.min_output_qsnr is None:
                 evaluator = Objective(context, automatic=True).evaluator
@@ -213,7 +214,7 @@ class _BudgetSearch:
         split = self._split
         if split is None or split.validation is split.fit:
             return None
-        coding = FittedCoding(self._context, self._source, self._table.sites, split)
+        coding = FittedCoding(self._context, self._source, self._table.sites, self._biases, split)
         return coding if len(coding.order) > 1 else None
 
     @staticmethod

@@ -9,7 +9,7 @@ Coded alone, the tensors' errors compound. Here each layer makes up what those b
    the activation functions after it would pass less and less.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -43,9 +43,9 @@ Coder = Callable[[int, Array | None, InputHessian | None], Fit | None]
 """Codes the site at a position, from other values and with their Hessian if those are given."""
 
 
-def find_biases(sites: Sequence[WeightSite]) -> dict[int, Bias]:
-    """Those of the sites that can be fitted, by position."""
-    coded = {site.weight.name for site in sites}
+def find_biases(sites: Sequence[WeightSite], excluded: Collection[str]) -> dict[int, Bias]:
+    """Those of the sites that can be fitted, by position. The `excluded` ones must not change."""
+    coded = {*excluded, *(site.weight.name for site in sites)}
     found = {at: bias_of(site, coded) for at, site in enumerate(sites) if _can_fit(site)}
     return {at: bias for at, bias in found.items() if bias is not None}
 
@@ -54,9 +54,14 @@ class FittedCoding:
     """Sweeps one model. The sessions serve every sweep."""
 
     def __init__(
-        self, context: ModelContext, source: ir.Model, sites: Sequence[WeightSite], split: DataSplit
+        self,
+        context: ModelContext,
+        source: ir.Model,
+        sites: Sequence[WeightSite],
+        biases: Mapping[int, Bias],
+        split: DataSplit,
     ) -> None:
-        self._context, self._sites, self._biases = context, sites, find_biases(sites)
+        self._context, self._sites, self._biases = context, sites, biases
         self._parts = at_most(split.fit, _MOST_SAMPLES), split.validation
         names = [site.weight.name for site in sites] + [b.name for b in self._biases.values()]
         model, self._originals = with_fed_weights(context, source, names)

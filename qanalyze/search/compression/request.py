@@ -24,6 +24,8 @@ class CompressionRequest:
     fit: FitOptions
     free_tables: bool
     """No width was given for the tables, so a budget may choose it."""
+    excluded: frozenset[str] = frozenset()
+    """The constants that `--exclude` names. Not even a layer's fit may change them."""
 
     def __post_init__(self) -> None:
         if self.bits is not None:

@@ -18,6 +18,7 @@ from qanalyze.metrics.figures import Array
 from qanalyze.metrics.sentinels import SENTINEL
 from qanalyze.search.compression.request import CompressionRequest
 
+EXCLUDED = "excluded by --exclude"
 UNEVEN = "its input channels differ greatly in scale"
 _SMALL_SHARE = 0.01
 """A vector with less of the float bytes than this saves too little to be worth its error."""
@@ -93,7 +94,7 @@ def find_weights(
     weights = []
     for name, (array, uses) in found.items():
         if name in excluded:
-            reason: str | None = "excluded by --exclude"
+            reason: str | None = EXCLUDED
         elif as_list(include) and name not in included:
             reason = "not chosen by --include"
         else:

@@ -68,6 +68,14 @@ def test_under_two_bits_each_layer_makes_up_what_the_earlier_ones_lost(suffix, t
     assert kit.varying_qsnr(wanted, found) > 6
 
 
+def test_the_fit_leaves_an_excluded_bias_alone():
+    source = kit.dense(96, depth=4)
+    x = normal(256, 12) @ normal(12, 96, seed=5) / 3 + 1
+    made = quick_compress(source, x, max_size=14_000, exclude="b1")
+    before, after = kit.stored(source), kit.stored(made.model)
+    assert [np.array_equal(before[name], after[name]) for name in ("b0", "b1")] == [False, True]
+
+
 def test_one_bit_along_the_trellis_beats_the_best_two_levels():
     """Two levels leave at least 1 − 2/π of a Gaussian's energy as error, which is 4.4 dB."""
     weight = normal(256, 256)

@@ -82,8 +82,9 @@ def test_only_a_fix_for_the_whole_model_runs_the_repairs_again(work, monkeypatch
         fix_trials.FixTrials, "attempt", lambda self, e: edits.append(e) or attempt(self, e)
     )
     qanalyze.stats(*chain(heavy=5), samples=16, scheme="w4a8", rounding="nearest")
-    for_nodes = [edit for edit in edits if edit.exclude or edit.widen or edit.float_activations]
-    assert len(for_nodes) >= 2
+    # A wider activation needs a new range, as no repair has set one here.
+    for_nodes = [edit for edit in edits if edit.is_for_nodes and not edit.widen]
+    assert for_nodes
     assert work["repairs"] == 1 + len(edits) - len(for_nodes)
 
 

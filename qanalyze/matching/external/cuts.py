@@ -1,0 +1,43 @@
+"""Recognising a range that was cut on purpose, where the tensor's readers stop caring."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from qanalyze.execute.program import Reference
+from qanalyze.matching.candidate import Candidate, TensorQuantizer
+from qanalyze.quant.readers import read_range
+from qanalyze.recipes.recipe import ReadRange
+
+_NEAR_STEPS = 3
+"""A range that ends within so many steps of such a limit was cut there."""
+
+
+def with_read_ranges(reference: Reference, candidate: Candidate) -> Candidate:
+    """The same candidate, whose figures count no error beyond such a cut."""
+    quantizers = [replace(q, read=_cut(reference, q)) for q in candidate.quantizers]
+    cuts = {quantizer.tensor: quantizer.read for quantizer in quantizers}
+    rows = []
+    for row in candidate.rows:
+        low, high = (
+            None if x is None else np.array(x) for x in cuts.get(row.tensor) or (None,) * 2
+        )
+        rows.append(row if low is None and high is None else replace(row, read=(low, high)))
+    return replace(candidate, quantizers=quantizers, rows=rows)
+
+
+def _cut(reference: Reference, quantizer: TensorQuantizer) -> ReadRange | None:
+    grid = quantizer.grid
+    if not grid.format.is_static_int or grid.scale.size != 1 or quantizer.divisor is not None:
+        return None
+    (least, most), step = grid.bounds, float(grid.scale.max())
+    if not 0 < (span := most - least) < np.inf:
+        return None
+    limits = read_range(
+        reference, quantizer.tensor, (least - span / 4, most + span / 4), grid.format
+    )
+    low, high = (
+        limit if limit and abs(limit - end) <= _NEAR_STEPS * step else None
+        for limit, end in zip(limits, (least, most), strict=True)
+    )
+    return None if low is None and high is None else (low, high)
