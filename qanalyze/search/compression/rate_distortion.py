@@ -139,7 +139,8 @@ class RateDistortionTable:
             sizes[index] = file_bytes(fit.coded, self._request.archive)
             return fit
 
-        fits, biases = coding.run(others, code)
+        with threadpool_limits(1):  # so that the number of cores does not change the file
+            fits, biases = coding.run(others, code)
         return picks, fits, biases
 
     def _correct(self, index: int, pick: int, fit: Fit) -> None:
