@@ -13,6 +13,7 @@ JOBS = [
     ("minilm", {"scheme": "w4"}),
     ("distilgpt2", {"scheme": "w8"}),
     ("mobilenet", {"target": "full-int8"}),
+    ("efficientnet", {"target": "full-int8"}),
 ]
 """A model, and the keywords of `quantize`."""
 _MODELS = list(dict.fromkeys(name for name, _ in JOBS))

@@ -214,8 +214,8 @@ class FullFallback(Step):
     name: ClassVar[str] = "full-fallback"
     action: ClassVar[Action] = "raise"
 
-    min_gain: float = -0.2
-    """With only its weights quantized, a model is also a little smaller."""
+    min_gain: float = -3.0
+    """Leaving quantizers out adds no error, though on so few samples it may seem to."""
     below: float = -math.inf
     """The step runs for a model with fewer dB than this, whatever that costs in time."""
     min_speedup: float = 1.1

@@ -28,10 +28,12 @@ class ReaderRanges(Step):
     samples by a dB or so either way, and only a clear loss undoes it."""
     min_saving: float = 0.1
     """The share of a range that must go."""
+    always: bool = False
+    """Also cut in a model whose noisy layers can fall back to float, where it gains nothing."""
 
     def propose(self, state: ModelState) -> Proposal:
         recipe, ranges, read_ranges = state.recipe, {}, {}
-        for tensor, format in _ranged(state).items():
+        for tensor, format in _ranged(state).items() if recipe.is_hard or self.always else ():
             old = recipe.ranges[tensor]
             low, high = old.bounds(format)
             limits = read_range(state.simulator.reference, tensor, (low, high), format)

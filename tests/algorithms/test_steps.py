@@ -54,7 +54,7 @@ def for_clipping():
 
 def for_free_fallback():
     """Integers save no time in a depthwise Conv, and its input has a wide range."""
-    nodes = [node("Conv", "x w", "c", group=8, pads=[1] * 4), node("Sin", "c", "y")]
+    nodes = [node("Conv", "x w", "c", group=8, pads=[1] * 4), node("Tanh", "c", "y")]
     model = kit.model(nodes, {"x": ["n", 8, 8, 8]}, "y", {"w": normal(8, 1, 3, 3) / 3})
 
     def spotted(seed):
