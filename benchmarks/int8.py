@@ -45,7 +45,7 @@ def against_peers(name: str, folder: Path) -> list[object]:
 def other_schemes(folder: Path) -> Iterator[list[object]]:
     for name, scheme in (("resnet18", "w4a8"), ("minilm", "w8"), ("minilm", "w4")):
         ours, plain, again, recipe = (folder / f for f in ("1.onnx", "2.onnx", "3.onnx", "4.json"))
-        _written(name, ours, "--scheme", scheme, "--save-recipe", recipe)
+        _written(name, ours, "--scheme", scheme, "--save-recipe", recipe, "--force")
         _written(name, plain, "--scheme", scheme, "--plain", "--force")
         measure.qanalyze("quantize", suite.model(name), "--recipe", recipe, "-o", again)
         cells = _cells(name, [ours, plain])
