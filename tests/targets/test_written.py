@@ -10,6 +10,7 @@ import pytest
 import qanalyze
 from qanalyze.errors import DataError, FormatError, ModelError, OptionError
 from qanalyze.recipes.targets import TARGETS
+from qanalyze.steps import LayerFit
 from tests import kit
 from tests.algorithms.test_default import block, tokens
 from tests.kit import node, normal, quick_quantize, quick_stats
@@ -263,7 +264,8 @@ def test_the_other_commands_take_a_target():
     stats = analyzer.stats(quick=True)
     assert stats.model == written("full-int8").model
     assert kit.same_db(stats.output_qsnr, kit.output_qsnr(network(), stats.model, DATA))
-    assert kit.same_db(analyzer.sensitivity().output_qsnr, stats.output_qsnr)
+    unfitted = analyzer.quantize(quick=True, steps=[LayerFit(min_gain=np.inf)])
+    assert kit.same_db(analyzer.sensitivity().output_qsnr, unfitted.output_qsnr)
     assert analyzer.validate(quick=True).verdict.device.target == "full-int8"
     floats, integers = analyzer.bench(stats.model).models
     assert (floats.integer_share, integers.integer_share, integers.ms) == (0, 1, None)
