@@ -5,7 +5,7 @@ _FEW_NUMBERS = (
     "whatever its size, such as rewriting it and opening its session, takes a few seconds."
 )
 _SMALL_FILE = (
-    "Its file has about 1 MB, while the activations of one image take 15 to 30 MB. Those of "
+    "Its file has about 1 MB, while one image's activations take 15 to 30 MB in all. Those of "
     "several images and of both models are held at once."
 )
 _EVERY = "quantize stats compare validate ranges bench sensitivity tune compress budget"
@@ -15,8 +15,8 @@ REASONS: dict[tuple[str, str, str], str] = {
     ("classifier", "time", _EVERY): _FEW_NUMBERS,
     ("gtcrn", "time", _EVERY): _FEW_NUMBERS,
     ("fastestdet", "time", "stats"): (
-        "Through an `Analyzer`, most models have little left to do after `quantize`. This one is "
-        "not `good`, so up to seven fixes are made and timed."
+        "Through an `Analyzer`, most models have little left to do after `quantize`. This one has "
+        "findings, so its nodes are weighed, and fixes are made and timed."
     ),
     ("fastestdet", "memory", _EVERY): _SMALL_FILE,
     ("ultraface", "memory", _EVERY): _SMALL_FILE,
@@ -28,7 +28,15 @@ REASONS: dict[tuple[str, str, str], str] = {
         _STOPPED + "These commands run the model once or more for each layer, and its float run "
         "takes 1.7 s."
     ),
-    ("t5", "time", "stats sensitivity tune budget"): (
+    ("wav2vec2", "memory", "budget"): (
+        "This cell is from before the Hessian of its positional Conv, with 16 groups of 6,144 "
+        "inputs, was cut to its diagonal. The cell from the command line is from after that."
+    ),
+    ("t5", "time", "quantize validate"): (
+        "Its samples have few tokens, so its float run is short. Each session still has to open "
+        "233 MB of weights, in both branches."
+    ),
+    ("t5", "time", "stats sensitivity"): (
         "Its whole network is inside an If that takes both branches. Each node that is tried alone "
         "needs a session of the whole If."
     ),
