@@ -92,9 +92,9 @@ class GPTQ(RoundingStep):
     name: ClassVar[str] = "gptq"
     detail: ClassVar[str] = "GPTQ"
 
-    min_gain: float = -0.5
-    """Each layer's rounding has already won on the validation samples. The whole model's figure on
-    so few samples varies by about this much, so only a clear loss undoes the step."""
+    min_gain: float = -1.5
+    """Each layer's rounding has already won on the validation samples. Until the biases are
+    corrected, the whole model's figure varies by a dB or so, and only a clear loss undoes it."""
 
     def refine(self, layer: Layer, inputs: LayerInputs, recipe: Recipe) -> Iterator[LayerResult]:
         hessian, weight = inputs.exact, layer.weight.reshape(layer.use.shape)
