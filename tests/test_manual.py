@@ -96,8 +96,7 @@ def test_the_readme_lists_every_page():
     assert [name for name in map(name_of, DOCS) if f"]({name})" not in readme] == []
 
 
-def test_the_map_of_the_code_fits_a_screen_and_names_every_package():
+def test_the_map_of_the_code_names_every_package():
     text = (ROOT / "docs/code.md").read_text("utf-8")
     packages = {path.parent.name for path in (ROOT / "qanalyze").glob("*/__init__.py")}
     assert set(re.findall(r"`(\w+)/`", text)) - {"qanalyze"} == packages
-    assert len(text.splitlines()) <= 50

@@ -32,7 +32,8 @@ def test_every_imported_package_is_declared():
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     extras = project["optional-dependencies"]
-    declared = set(map(normal, project["dependencies"] + extras["pandas"] + extras["notebooks"]))
+    optional = [*extras["hub"], *extras["pandas"], *extras["notebooks"]]
+    declared = set(map(normal, project["dependencies"] + optional))
     modules = [node.module for node in NODES if isinstance(node, ast.ImportFrom)]
     modules += [a.name for node in NODES if isinstance(node, ast.Import) for a in node.names]
     imported = {name.split(".")[0] for name in modules} - {"qanalyze", *sys.stdlib_module_names}

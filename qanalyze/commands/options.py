@@ -96,9 +96,19 @@ class RunOptions(TypedDict, total=False):
     tokenizer: Annotated[
         PathLike | None, _run("For text as data. Default: tokenizer.json beside the model.", "FILE")
     ]
+    column: Annotated[
+        Names | int | Sequence[int],
+        _run(
+            "The text's column or key: a name, or from 1. Twice: a pair.", "NAME", repeatable=True
+        ),
+    ]
     state: Annotated[
         Mapping[str, str] | Names,
-        _run("Run streams in order, and feed this output back.", "IN=OUT", repeatable=True),
+        _run(
+            "Run streams in order, and feed this output back. * matches many.",
+            "IN=OUT",
+            repeatable=True,
+        ),
     ]
     provider: Annotated[Text, _run("onnxruntime's execution provider. Default: CPU.", "NAME")]
     provider_option: Annotated[

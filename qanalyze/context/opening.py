@@ -17,6 +17,7 @@ from qanalyze.errors import DataError
 from qanalyze.execute.resuming import ResumingExecutor, Values
 from qanalyze.execute.runtime import Runtime
 from qanalyze.files import PathLike
+from qanalyze.folder.configuration import Configuration
 from qanalyze.graph.inputs import Feed, InputSpec
 from qanalyze.graph.load import LoadedModel
 
@@ -58,15 +59,25 @@ class DataOpener:
             return data
 
         is_path = isinstance(source, str | os.PathLike)  # only a path can hold images
-        configs = [file for name in CONFIG_FILES if is_path and (file := self.beside_model(name))]
-        hooks = ModelHooks(self.tokenizer, self.is_decoder, states, self.run, normalisation)
+        configs = [
+            file for name in CONFIG_FILES if is_path and (file := self.configuration.file(name))
+        ]
+        hooks = ModelHooks(
+            tokenizer=self.tokenizer,
+            is_decoder=self.is_decoder,
+            caches=states,
+            run=self.run,
+            normalisation=normalisation,
+            configuration=self.configuration,
+            metadata=self.loaded.model.metadata_props,
+        )
         # Random inputs are fitted to the model itself.
         origin = self.prepared() if source is None else self.cache.stamp(source)
         carried = states and (states, self.prepared())
         tokenizer = self.tokenizer and self.cache.stamp(self.tokenizer)
-        evidence = is_path and (self.loaded, normalised, configs)
-        key = origin, inputs, options, tokenizer, carried, evidence
-        return self.cache.get(slot, key, read, lambda data: configs)
+        evidence = is_path and (self.loaded, normalised)
+        key = origin, inputs, options, tokenizer, carried, evidence, self.configuration.files
+        return self.cache.get(slot, key, read, lambda data: self.configuration.files)
 
     def run(self, feed: Feed) -> Values:
         """Run the whole float model."""
@@ -84,16 +95,13 @@ class DataOpener:
     def tokenizer(self) -> Path | None:
         """The one given, or else the one beside the model."""
         given = self.given_tokenizer
-        return self.beside_model("tokenizer.json") if given is None else Path(given)
+        return self.configuration.file("tokenizer.json") if given is None else Path(given)
 
-    def beside_model(self, name: str) -> Path | None:
-        """A file in the model's folder; or above it, as a hub has `onnx/model.onnx`."""
-        for file in self.loaded.files[:1]:
-            folder = file.absolute().parent
-            for near in (folder, *([folder.parent] if folder.name == "onnx" else ())):
-                if (near / name).is_file():
-                    return near / name
-        return None
+    @cached_property
+    def configuration(self) -> Configuration:
+        """The files beside the model."""
+        files = self.loaded.files
+        return Configuration.beside(files[0]) if files else Configuration()
 
     @cached_property
     def _whole(self) -> ResumingExecutor:

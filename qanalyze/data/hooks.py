@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from qanalyze.data.normalisation import Inferred, TrialImages
+from qanalyze.folder.configuration import Configuration
 from qanalyze.graph.inputs import Feed
 
 
@@ -14,7 +15,7 @@ class ModelHooks:
     """The defaults are those of a model that takes no text and has no state."""
 
     tokenizer: Path | None = None
-    """The file that lies beside it."""
+    """The file that was given, or else the one that lies beside the model."""
     is_decoder: Callable[[], bool] = lambda: False
     caches: Mapping[str, str] = field(default_factory=dict)
     """For each input with a decoder's keys or values, the output that feeds it."""
@@ -22,3 +23,6 @@ class ModelHooks:
     """Gives the float model's outputs."""
     normalisation: Callable[[TrialImages], Inferred | None] = lambda images: None
     """Chooses how to normalise images that come without flags. None leaves them from 0 to 1."""
+    configuration: Configuration = field(default_factory=Configuration)
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """The model file's own `metadata_props`."""

@@ -1,11 +1,9 @@
 """Detecting the form of the user's data, and opening it with the matching reader."""
 
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -31,9 +29,8 @@ from qanalyze.data.rows import rows_source
 from qanalyze.data.stacked import stacked_source
 from qanalyze.data.streams import stream_source
 from qanalyze.data.synthetic import Accepts, random_source
-from qanalyze.data.table import HEAD_ROWS, TABLE_SUFFIXES, read_lines
-from qanalyze.data.text import TEXT_SUFFIXES, given_texts, is_text, read_texts
-from qanalyze.data.tokens import text_source
+from qanalyze.data.table import TABLE_SUFFIXES
+from qanalyze.data.text_data import text_data
 from qanalyze.data.zoo import is_zoo_input, zoo_source
 from qanalyze.errors import DataError, OptionError, listing
 from qanalyze.graph.inputs import InputSpec
@@ -68,10 +65,10 @@ def open_data(
     `accepts` is used only for random samples, to find sizes that the model runs on.
     """
     specs, model = resolve_inputs(inputs, options.shapes), model or ModelHooks()
-    if (text := _from_text(source, specs, options, model)) is not None:
+    if (text := text_data(source, specs, options, model)) is not None:
         return Dataset(with_decoding(text, required(specs), model), required(specs))
     if source is None:
-        _refuse_image_flags(options, "no data was given")
+        options.refuse_image_flags("no data was given")
         return Dataset(random_source(required(specs), options, accepts), required(specs))
     if options.states:
         return _dataset(_from_streams(source, specs, options, model), specs)
@@ -96,7 +93,7 @@ def _from_any(
 ) -> Source:
     if isinstance(source, str | os.PathLike):
         return _from_path(source, specs, options, model)
-    _refuse_image_flags(options, "the data is not one")
+    options.refuse_image_flags("the data is not one")
     return _from_python(source, specs, options)
 
 
@@ -132,38 +129,6 @@ def _from_streams(
     return replace(made, notes=(*made.notes, *notes))
 
 
-def _from_text(
-    source: DataSource, specs: Sequence[Input], options: DataOptions, model: ModelHooks
-) -> Source | None:
-    """None for any other data, and for a model that takes strings as they are."""
-    path = Path(source) if isinstance(source, str | os.PathLike) else None
-    if isinstance(source, list | tuple) and source and is_text(source[0]):
-        if any(spec.dtype.hasobject for spec in specs):
-            return None
-        if isinstance(source[0], Mapping) and any(spec.name in source[0] for spec in specs):
-            return None  # feeds, with a string beside the inputs
-        origin, files = "the texts given", tuple[Path, ...]()
-        texts, notes = given_texts(source, origin)
-    elif path is not None and path.suffix.lower() in TEXT_SUFFIXES and path.is_file():
-        is_asked = options.tokenizer is not None or path.suffix.lower() == ".jsonl"
-        if not is_asked and (token_input(specs) is None or _is_numbers(path)):
-            return None
-        origin, files = path.name, (path,)
-        texts, notes = read_texts(path)
-    else:
-        return None
-    _refuse_image_flags(options, f"{origin} is text")
-    found = text_source(texts, origin, specs, options, model)
-    return replace(found, files=(*files, *found.files), notes=(*notes, *found.notes))
-
-
-def _is_numbers(path: Path) -> bool:
-    """Whether a file starts like a table: most of its first lines hold no words."""
-    with closing(read_lines(path)) as lines:
-        head = list(islice(filter(str.strip, lines), HEAD_ROWS))
-    return 2 * sum(not re.search(r"[^\W\deE]", line) for line in head) >= len(head) > 0
-
-
 def _dataset(source: Source, specs: Sequence[Input]) -> Dataset:
     """An input with a default is in every feed if the data gives it, and otherwise in none."""
     if any(spec.default is not None for spec in specs):
@@ -171,14 +136,6 @@ def _dataset(source: Source, specs: Sequence[Input]) -> Dataset:
             given = next(feeds)
         specs = [spec for spec in specs if spec.default is None or spec.name in given]
     return Dataset(source, specs)
-
-
-def _refuse_image_flags(options: DataOptions, found: str) -> None:
-    if flags := options.image_flags:
-        raise OptionError(
-            f"{' and '.join(flags)} can only prepare a folder of images, but {found}. "
-            "Arrays are fed as they are: prepare them first, or pass the image folder."
-        )
 
 
 def _from_python(source: Any, specs: Sequence[Input], options: DataOptions) -> Source:
@@ -213,7 +170,7 @@ def _from_path(
         return _from_folder(path, specs, options, model)
     if is_image(path):
         return replace(image_source(path.parent, [path], specs, options, model), files=(path,))
-    _refuse_image_flags(options, f"{path.name} is not one")
+    options.refuse_image_flags(f"{path.name} is not one")
     if path.suffix.lower() in TABLE_SUFFIXES:
         return rows_source(path, specs, options)
     if path.suffix.lower() in _OTHER_FORMATS:
@@ -232,7 +189,7 @@ def _from_folder(
     images = [file for file in files if is_image(file)]
     if len(images) <= max(len(arrays), len(zoo)):
         images = []
-        _refuse_image_flags(options, f"{short_name(folder)} is not one")
+        options.refuse_image_flags(f"{short_name(folder)} is not one")
     by_input = {inside(folder, file).removesuffix(".npy") for file in arrays}
     needed = {spec.name for spec in required(specs)}
     if images:

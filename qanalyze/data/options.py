@@ -29,6 +29,7 @@ class DataOptions:
     std: float | Sequence[float] | str | None = None
     bgr: bool = False
     tokenizer: PathLike | None = None
+    column: str | int | Sequence[str | int] | None = None
     state: Mapping[str, str] | str | Sequence[str] | None = None
     keep_first: bool = False
     """Whether `samples` takes the first samples, and does not draw them. No flag sets this."""
@@ -48,6 +49,7 @@ class DataOptions:
             "mean": channel_values("--mean", self.mean),
             "std": channel_values("--std", self.std, positive=True),
             "bgr": bool(self.bgr),
+            "column": _columns(self.column) or None,
             "state": _states(self.state) or None,
         }
         for name, value in checked.items():
@@ -64,8 +66,12 @@ class DataOptions:
         return _states(self.state)
 
     @property
-    def image_flags(self) -> list[str]:
-        """The flags given that only a folder of images can obey."""
+    def columns(self) -> tuple[str, ...]:
+        """The names or the numbers given with `column`."""
+        return _columns(self.column)
+
+    def refuse_image_flags(self, found: str) -> None:
+        """Refuse the flags that only a folder of images can obey. `found` says what the data is."""
         given = {
             "--resize": self.resize,
             "--pixel-scale": self.pixel_scale,
@@ -73,7 +79,11 @@ class DataOptions:
             "--std": self.std,
             "--bgr": self.bgr or None,
         }
-        return [flag for flag, value in given.items() if value is not None]
+        if flags := [flag for flag, value in given.items() if value is not None]:
+            raise OptionError(
+                f"{' and '.join(flags)} can only prepare a folder of images, but {found}. "
+                "Arrays are fed as they are: prepare them first, or pass the image folder."
+            )
 
 
 def channel_values(flag: str, value: Any, positive: bool = False) -> tuple[float, ...] | None:
@@ -101,6 +111,17 @@ def _whole(flag: str, value: Any, least: int) -> int | None:
     if number < least or isinstance(value, bool):
         raise OptionError(f"{flag} is {value!r}. Give a whole number, {least} or more.")
     return number
+
+
+def _columns(value: Any) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    columns = tuple(map(str, value if isinstance(value, list | tuple) else [value]))
+    if len(columns) > 2:
+        raise OptionError(
+            f"--column is given {len(columns)} times. Give it once, or twice for a pair of texts."
+        )
+    return columns
 
 
 def _states(value: Any) -> dict[str, str]:

@@ -200,7 +200,9 @@ def _likely(context: ModelContext, options: Mapping[str, Any], evidence: Evidenc
     """The task of the main output, where the user names none."""
     output = evidence.outputs[0]
     task = _recognised(output, evidence)
-    if (path := context.opener.beside_model(_CONFIG)) is not None and not options.get("output"):
+    if (path := context.opener.configuration.file(_CONFIG)) is not None and not options.get(
+        "output"
+    ):
         try:
             task = _configured(task, configured_task(path), output, evidence)
         except (DataError, FormatError) as error:

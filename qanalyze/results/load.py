@@ -23,12 +23,14 @@ from qanalyze.results.split import SplitResult
 from qanalyze.results.stats import StatsResult
 from qanalyze.results.tune import TuneResult
 from qanalyze.results.validate import ValidateResult
+from qanalyze.results.variants import VariantsResult
 
 KINDS: dict[str, type[Result]] = {
     "schemes": SchemesResult,
     "quantize": QuantizeResult,
     "stats": StatsResult,
     "compare": StatsResult,
+    "variants": VariantsResult,
     "ranges": RangesResult,
     "sensitivity": SensitivityResult,
     "tune": TuneResult,

@@ -1,0 +1,57 @@
+"""The files that describe a model: its task, its tokenizer, and how its inputs are prepared."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from qanalyze.records import read_json
+
+MODEL_SUBFOLDER = "onnx"
+"""Where a repository on the Hugging Face Hub keeps its ONNX files, under its configuration."""
+_FILES = (
+    "config.json",
+    "generation_config.json",
+    "genai_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "sentence_bert_config.json",
+    "modules.json",
+    "1_Pooling/config.json",
+)
+"""Those that are read. A change to one of them outdates the data that was prepared by it."""
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """The configuration files of one model. A model that was given in memory has none."""
+
+    folders: tuple[Path, ...] = ()
+    """Where they are looked for, the nearest first."""
+
+    @classmethod
+    def beside(cls, model: Path) -> Self:
+        """Those in the model's folder; or above it, as a hub has `onnx/model.onnx`."""
+        folder = model.absolute().parent
+        return cls((folder, folder.parent) if folder.name == MODEL_SUBFOLDER else (folder,))
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that exist."""
+        return [file for name in _FILES if (file := self.file(name)) is not None]
+
+    def file(self, name: str) -> Path | None:
+        """The file of this name, if there is one."""
+        candidates = (folder / name for folder in self.folders)
+        return next((file for file in candidates if file.is_file()), None)
+
+    def record(self, name: str) -> Mapping[str, Any]:
+        """The settings in a JSON file. They are empty if there is no such file."""
+        file = self.file(name)
+        record = None if file is None else read_json(file, "model's configuration")
+        return record if isinstance(record, Mapping) else {}

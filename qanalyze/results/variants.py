@@ -1,0 +1,34 @@
+"""The result of `compare` on a folder: every quantized variant that it holds."""
+
+from dataclasses import dataclass
+
+from qanalyze.results.base import Result
+from qanalyze.results.verdict import Grade, Verdict
+
+
+@dataclass(frozen=True, kw_only=True)
+class VariantRow:
+    """One variant beside the float model."""
+
+    name: str
+    """Its file inside the folder."""
+    grade: Grade
+    bytes: int
+    size_ratio: float | None
+    speedup: float | None
+    qsnr: float | None
+    verdict: Verdict
+    """A variant that does not load or run is broken, and the verdict's `reason` says why."""
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class VariantsResult(Result):
+    """The variants of one float model, the smallest first."""
+
+    kind: str = "variants"
+    samples: int
+    bytes_before: int
+    variants: list[VariantRow]
+    target_met: bool | None = None
+    """With `fail_below`: whether every variant passes that gate."""
+    _table = "variants"
