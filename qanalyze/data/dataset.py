@@ -71,6 +71,8 @@ class Source:
     labels: Array | None = None
     classes: tuple[str, ...] | None = None
     random: bool = False
+    stand_in: bool = False
+    """The samples were generated to look like real ones: pictures, or text."""
     steps: Sequence[StreamStep] | None = None
     """For each batch, if the data is streams. Each batch is then one sample."""
     states: tuple[str, ...] = ()
@@ -91,6 +93,7 @@ class Dataset:
         self._indices: Sequence[int] = range(len(source.sizes))
         self._checker = DataChecker(specs, len(source.sizes))
         self.random, self.steps, self.states = source.random, source.steps, source.states
+        self.stand_in = source.stand_in
         self.description = source.description
         self.files = source.files
         self.labels = source.labels
