@@ -18,8 +18,9 @@ from qanalyze.context.rewrites import rewritten, wanted_rewrites
 from qanalyze.context.shapes import fixed_shapes
 from qanalyze.data import DataOptions, Dataset, DataSource
 from qanalyze.data.inputs import resolve_inputs
+from qanalyze.data.state_patterns import expand_states
 from qanalyze.data.synthetic import is_cache
-from qanalyze.errors import ModelError, UnknownNameError, suggest
+from qanalyze.errors import ModelError
 from qanalyze.execute.frame import Padding, choose_mask
 from qanalyze.execute.program import Reference
 from qanalyze.execute.reach import find_padding
@@ -261,18 +262,10 @@ class ModelContext:
     @cached_property
     def states(self) -> dict[str, str]:
         """For each input that carries a state or a cache, the output that feeds it."""
-        inputs, outputs = (
-            [s.name for s in self.inputs],
-            list(map(name_of, self.loaded.model.graph.outputs)),
-        )
-        for pair in self.options.states.items():
-            for name, known, kind in zip(pair, (inputs, outputs), ("input", "output"), strict=True):
-                if name not in known:
-                    hint = suggest(name, known)
-                    raise UnknownNameError(
-                        f"--state names {name!r}, which is not an {kind}. {hint}"
-                    )
-        return find_caches(self.inputs, outputs) | self.options.states
+        inputs = [spec.name for spec in self.inputs]
+        outputs = list(map(name_of, self.loaded.model.graph.outputs))
+        given = expand_states(self.options.states, inputs, outputs)
+        return find_caches(self.inputs, outputs) | given
 
     @cached_property
     def sample_feed(self) -> Feed:

@@ -103,10 +103,8 @@ def _from_streams(
     """Each file of a folder is a stream, and so is each list or stack of steps in a list."""
     if sequences := [spec.name for spec in specs if spec.sequence]:
         raise OptionError(f"--state cannot run a model that takes a sequence, as {sequences[0]!r}.")
-    loose, uncapped = (
-        optional_inputs(specs, [*model.caches, *options.states]),
-        replace(options, samples=None),
-    )
+    states = model.caches or options.states  # the model's are those with their patterns expanded
+    loose, uncapped = optional_inputs(specs, states), replace(options, samples=None)
 
     def opened(part: DataSource) -> Dataset:
         return _dataset(_from_any(part, loose, uncapped, model), loose)
@@ -123,9 +121,7 @@ def _from_streams(
     if sum(map(len, parts)) <= len(parts):  # each file or item is one step
         parts, notes = [opened(source)], []
         origin = parts[0].description
-    made = stream_source(
-        parts, origin, specs, {**model.caches, **options.states}, model.run, options.samples
-    )
+    made = stream_source(parts, origin, specs, states, model.run, options.samples)
     return replace(made, notes=(*made.notes, *notes))
 
 
