@@ -93,6 +93,7 @@ class RunOptions(TypedDict, total=False):
     mean: Annotated[Channels, _run("Then subtract this: one number, or r,g,b.", "X")]
     std: Annotated[Channels, _run("Then divide by this: one number, or r,g,b.", "X")]
     bgr: Annotated[bool, _run("Feed blue first.", default=False)]
+    sample_rate: Annotated[Int, _run("Resample sound to this. Default: the model's.", "HZ", int)]
     tokenizer: Annotated[
         PathLike | None, _run("For text as data. Default: tokenizer.json beside the model.", "FILE")
     ]

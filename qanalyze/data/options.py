@@ -12,6 +12,8 @@ from qanalyze.files import PathLike
 from qanalyze.limits import MAX_RANK
 
 RESIZE_MODES = ("stretch", "letterbox", "crop")
+LEAST_SAMPLE_RATE = 1000
+"""In Hz. A lower figure was probably meant in kHz."""
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -28,6 +30,7 @@ class DataOptions:
     mean: float | Sequence[float] | str | None = None
     std: float | Sequence[float] | str | None = None
     bgr: bool = False
+    sample_rate: int | None = None
     tokenizer: PathLike | None = None
     column: str | int | Sequence[str | int] | None = None
     state: Mapping[str, str] | str | Sequence[str] | None = None
@@ -49,6 +52,7 @@ class DataOptions:
             "mean": channel_values("--mean", self.mean),
             "std": channel_values("--std", self.std, positive=True),
             "bgr": bool(self.bgr),
+            "sample_rate": _whole("--sample-rate", self.sample_rate, LEAST_SAMPLE_RATE),
             "column": _columns(self.column) or None,
             "state": _states(self.state) or None,
         }
@@ -62,7 +66,7 @@ class DataOptions:
 
     @property
     def states(self) -> dict[str, str]:
-        """For each input named with `state`, the output that feeds it."""
+        """For each input or pattern named with `state`, the output that feeds it."""
         return _states(self.state)
 
     @property
