@@ -26,6 +26,8 @@ from qanalyze.data.images import image_source, is_image
 from qanalyze.data.inputs import Input, optional_inputs, required, resolve_inputs
 from qanalyze.data.options import DataOptions
 from qanalyze.data.rows import rows_source
+from qanalyze.data.sound import sound_source, sound_streams
+from qanalyze.data.sound_files import is_sound
 from qanalyze.data.stacked import stacked_source
 from qanalyze.data.streams import stream_source
 from qanalyze.data.synthetic import Accepts, random_source
@@ -46,10 +48,13 @@ class DataReader(Protocol):
 
 DataSource = str | os.PathLike[str] | Array | Mapping[str, Any] | Iterable[Any] | DataReader | None
 
-_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".json", ".parquet", ".h5", ".pkl", ".pt", ".onnx")
+_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".h5", ".pkl", ".pt", ".onnx")
+_ONLY_TEXT = (".json", ".parquet")
+_OTHER_SOUND = (".m4a", ".aac", ".wma", ".amr", ".mp4", ".webm")
 _FORMS = (
-    "Give a .npy, .npz, .csv, .tsv, .txt or .jsonl file, or a folder of .npy or .npz files, of "
-    "images, or of test_data_set_* folders."
+    "Give arrays (.npy or .npz), a table of numbers (.csv, .tsv or .txt), text (.txt, .tsv, .csv, "
+    ".jsonl, .json or .parquet), an image, or sound (.wav, .flac, .mp3 or .ogg); or a folder of "
+    "arrays, of images, of sound or of test_data_set_* folders."
 )
 
 
@@ -65,6 +70,10 @@ def open_data(
     `accepts` is used only for random samples, to find sizes that the model runs on.
     """
     specs, model = resolve_inputs(inputs, options.shapes), model or ModelHooks()
+    if options.sample_rate is not None and not _sound_files(source, options):
+        raise OptionError(
+            "--sample-rate resamples sound files, but the data has none. Leave it out."
+        )
     if (text := text_data(source, specs, options, model)) is not None:
         return Dataset(with_decoding(text, required(specs), model), required(specs))
     if source is None:
@@ -104,6 +113,8 @@ def _from_streams(
     if sequences := [spec.name for spec in specs if spec.sequence]:
         raise OptionError(f"--state cannot run a model that takes a sequence, as {sequences[0]!r}.")
     states = model.caches or options.states  # the model's are those with their patterns expanded
+    if isinstance(source, str | os.PathLike) and (sounds := _sound_files(source, options)):
+        return _from_sound_streams(Path(source), sounds, specs, states, options, model)
     loose, uncapped = optional_inputs(specs, states), replace(options, samples=None)
 
     def opened(part: DataSource) -> Dataset:
@@ -123,6 +134,40 @@ def _from_streams(
         origin = parts[0].description
     made = stream_source(parts, origin, specs, states, model.run, options.samples)
     return replace(made, notes=(*made.notes, *notes))
+
+
+def _from_sound_streams(
+    path: Path,
+    sounds: Sequence[Path],
+    specs: Sequence[Input],
+    states: Mapping[str, str],
+    options: DataOptions,
+    model: ModelHooks,
+) -> Source:
+    origin, loose = short_name(path), optional_inputs(specs, states)
+    streams = sound_streams(sounds, origin, specs, states, options, model)
+    parts = [_dataset(stream, loose) for stream in streams]
+    made = stream_source(parts, origin, specs, states, model.run, options.samples)
+    strays = stray_notes(path, list_files(path), sounds) if path.is_dir() else []
+    available = made.available if len(streams) == len(sounds) else None
+    return replace(made, available=available, files=tuple(sounds), notes=(*made.notes, *strays))
+
+
+def _sound_files(source: DataSource, options: DataOptions) -> list[Path]:
+    """The file if it is sound, or the sound in a folder that has more of it than of other data."""
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        return []
+    if not (path := Path(source)).is_dir():
+        return [path] if is_sound(path) else []
+    files = list_files(path)
+    sounds = list(filter(is_sound, files))
+    suffixes = [file.suffix.lower() for file in files]
+    arrays = sum(suffix in ARRAY_SUFFIXES for suffix in suffixes)
+    if len(sounds) <= max(arrays, sum(map(is_image, files)), sum(map(is_zoo_input, files))):
+        return []
+    # Tables can be streams too, but one beside each recording holds its transcript or its labels.
+    tables = sum(suffix in TABLE_SUFFIXES for suffix in suffixes)
+    return [] if options.states and tables > 2 * len(sounds) else sounds
 
 
 def _dataset(source: Source, specs: Sequence[Input]) -> Dataset:
@@ -166,9 +211,18 @@ def _from_path(
         return _from_folder(path, specs, options, model)
     if is_image(path):
         return replace(image_source(path.parent, [path], specs, options, model), files=(path,))
+    if is_sound(path):
+        return replace(sound_source(path.parent, [path], specs, options, model), files=(path,))
+    if path.suffix.lower() in _OTHER_SOUND:
+        raise DataError(f"{path.name} is in a format that is not read. Convert it to WAV or FLAC.")
     options.refuse_image_flags(f"{path.name} is not one")
     if path.suffix.lower() in TABLE_SUFFIXES:
         return rows_source(path, specs, options)
+    if path.suffix.lower() in _ONLY_TEXT:
+        raise DataError(
+            f"{path.name} is in a format that is not read, except as text for a model with a "
+            f"tokenizer. {_FORMS}"
+        )
     if path.suffix.lower() in _OTHER_FORMATS:
         raise DataError(f"{path.name} is in a format that is not read. {_FORMS}")
     if is_zoo_input(path):
@@ -183,12 +237,15 @@ def _from_folder(
     zoo = [file for file in files if is_zoo_input(file)]
     arrays = [file for file in files if file.suffix.lower() in ARRAY_SUFFIXES]
     images = [file for file in files if is_image(file)]
-    if len(images) <= max(len(arrays), len(zoo)):
+    sounds = _sound_files(folder, options)
+    if sounds or len(images) <= max(len(arrays), len(zoo)):
         images = []
         options.refuse_image_flags(f"{short_name(folder)} is not one")
     by_input = {inside(folder, file).removesuffix(".npy") for file in arrays}
     needed = {spec.name for spec in required(specs)}
-    if images:
+    if sounds:
+        source, used = sound_source(folder, sounds, specs, options, model), sounds
+    elif images:
         source, used = image_source(folder, images, specs, options, model), images
     elif zoo:
         source, used = zoo_source(folder, zoo, specs, options), zoo
