@@ -12,6 +12,7 @@ from onnx_ir.passes.common import LiftSubgraphInitializersToMainGraphPass
 
 from qanalyze.errors import DataError
 from qanalyze.execute.draws import with_fixed_draws
+from qanalyze.execute.ranks import declare_ranks
 from qanalyze.execute.runtime import Runtime, as_inputs, brief
 from qanalyze.graph.defaults import defaults, overridable
 from qanalyze.graph.traverse import all_nodes, name_of, reads, values_by_name, written
@@ -107,6 +108,7 @@ class Segment:
             ir.serde.serialize_node_into(graph.node.add(), node)
         for name in dict.fromkeys(outputs):
             graph.output.add(name=name)
+        declare_ranks(graph, model, nodes)
         proto = with_fixed_draws(proto, model.graph, nodes)
         return cls(proto, weights, runtime, nodes=nodes, prepack=prepack)
 

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from qanalyze.graph.dependence import constant_nodes
 from qanalyze.graph.names import Names
+from qanalyze.graph.shapes import inferred_values, needs_ranks
 from qanalyze.graph.traverse import all_nodes, ancestors, name_of, reads, subgraphs, values_by_name
 
 
@@ -39,10 +40,14 @@ def add_local_path(
     inputs: dict[str, ir.Value] = {}
     repeats: dict[tuple[ir.Node, tuple[ir.Value, ...]], ir.Node] = {}
     outputs = {}
+    inferred = inferred_values(candidate) if any(map(needs_ranks, graph)) else {}
 
-    def borrow(tensor: str) -> ir.Value:
+    def borrow(value: ir.Value) -> ir.Value:
+        tensor = entries[name_of(value)]
         if tensor not in inputs:
             inputs[tensor] = ir.Value(name=names.fresh(f"{tensor}:reference"))
+            if (like := inferred.get(name_of(value))) is not None:
+                inputs[tensor].type, inputs[tensor].shape = like.type, like.shape
             graph.inputs.append(inputs[tensor])
         return inputs[tensor]
 
@@ -54,9 +59,7 @@ def add_local_path(
         local: dict[ir.Value, ir.Value] = {}
         for node in ancestors([values[target]], lambda v: is_entry(v) or v.producer() in fixed):
             fed = {
-                value: borrow(entries[name_of(value)])
-                if is_entry(value)
-                else local.get(value, value)
+                value: borrow(value) if is_entry(value) else local.get(value, value)
                 for value in reads(node)
             }
             key = (node, tuple(fed.values()))

@@ -9,10 +9,11 @@ from qanalyze.errors import ModelError
 from qanalyze.graph.maps import hide_maps
 from qanalyze.graph.names import Names, make_names_unique
 from qanalyze.graph.operators import is_op
+from qanalyze.graph.shapes import inferred_values
 from qanalyze.graph.traverse import all_nodes, input_at, name_of, values_by_name
 from qanalyze.graph.weights import add_constant, constant
 from qanalyze.metrics.figures import Array
-from qanalyze.rewrite.prepare import inferred_values, lift_constants
+from qanalyze.rewrite.prepare import lift_constants
 
 _LEAST_HELD_BYTES = 1024
 _ASIDE = "qanalyze.aside"

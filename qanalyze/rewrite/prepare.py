@@ -6,7 +6,6 @@ import onnx_ir as ir
 from onnx_ir.passes.common import (
     InlinePass,
     LiftSubgraphInitializersToMainGraphPass,
-    ShapeInferencePass,
 )
 
 from qanalyze.errors import ModelError
@@ -16,6 +15,8 @@ from qanalyze.graph.defaults import set_defaults_aside
 from qanalyze.graph.dependence import constant_nodes
 from qanalyze.graph.names import make_names_unique
 from qanalyze.graph.operators import Role, is_known, is_op, multiplies, role
+from qanalyze.graph.shapes import infer_shapes as infer_shapes
+from qanalyze.graph.shapes import inferred_values as inferred_values
 from qanalyze.graph.traverse import (
     all_graphs,
     all_nodes,
@@ -23,7 +24,6 @@ from qanalyze.graph.traverse import (
     drop_unused,
     name_of,
     subgraphs,
-    values_by_name,
 )
 from qanalyze.graph.weights import add_constant, constant
 
@@ -79,20 +79,6 @@ def declare_shapes(model: ir.Model, values: Iterable[ir.Value]) -> list[ir.Value
     for value in declared:
         value.type, value.shape = known[name_of(value)].type, known[name_of(value)].shape
     return declared
-
-
-def inferred_values(model: ir.Model) -> dict[str, ir.Value]:
-    """The values of a copy of the model, with the types and shapes that ONNX can infer."""
-    copy = model.clone()
-    infer_shapes(copy)
-    return values_by_name(copy.graph)
-
-
-def infer_shapes(model: ir.Model) -> None:
-    """Give each value the type and shape that ONNX can infer. The model no longer makes maps."""
-    for node in [node for node in model.graph if node.op_type == "ZipMap"]:
-        node.domain, node.op_type = "", "Identity"  # onnx-ir cannot hold the type of a map
-    ShapeInferencePass(check_type=False, strict_mode=False)(model)
 
 
 def inline_functions(model: ir.Model) -> None:

@@ -13,11 +13,11 @@ import onnx_ir as ir
 from qanalyze.graph.joins import Piece, Shapes, may_undo_joins, undone_joins
 from qanalyze.graph.names import Names
 from qanalyze.graph.operators import is_op
+from qanalyze.graph.shapes import inferred_values
 from qanalyze.graph.traverse import drop_unused, name_of
 from qanalyze.graph.weights import add_constant, constant
 from qanalyze.metrics.figures import Array
 from qanalyze.rewrite.opset import opset_of
-from qanalyze.rewrite.prepare import inferred_values
 
 _SLICE_INPUTS = 10
 """From this opset on, a Slice takes its limits as inputs."""
