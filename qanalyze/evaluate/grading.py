@@ -185,9 +185,13 @@ def _grade(sums: TaskSums) -> _Graded | None:
 
 def _headline(kind: type[Task], output: str, unseen: Columns, every: Columns) -> Headline | None:
     counted = kind.headline(output, unseen)
-    if counted is not None and counted.is_decided:
+    if counted is not None and counted.is_decided and counted.grade != "broken":
         return counted
-    if counted is not None and (estimate := kind.estimate(counted, unseen, every)):
+    estimate = None if counted is None else kind.estimate(counted, unseen, every)
+    if counted is not None and counted.is_decided:
+        # A few close calls among a few samples are enough to make a count look broken.
+        return counted if estimate is None or estimate.grade == "broken" else estimate
+    if estimate is not None:
         return estimate
     if not kind.counts_answers or len(every["sample"]) == len(unseen["sample"]):
         return counted

@@ -53,9 +53,7 @@ def estimate_flips(
 
     `every` and `unseen` are rows of `margins`, from that many samples.
     """
-    leads = np.split(every, 2, 1)[0]
-    rivals = max(int(np.isfinite(leads).any(0).sum()), 1)
-    leads, noise = leads[:, :rivals], _noise(*np.split(unseen, 2, 1))[:, :rivals]
+    leads, noise = _leads_and_noise(every, unseen)
     count = _GAIN_OVER_COUNTING * min(samples, _MARGINS_PER_NOISE * unseen_samples)
     best = share, evidence = _flips(leads, noise, count, unseen_samples)
     least = share_interval(share * evidence, evidence, _AGREEING)[0]
@@ -69,6 +67,23 @@ def estimate_flips(
     # Even the magnified noise flips nothing, so the evidence grows with the room that is left.
     room = leads[:, 0].min() / np.abs(noise).max() if noise.any() else _EXACT
     return 0.0, count * max(_MAGNIFIED[-1], float(room))
+
+
+def excess_flips(every: Array, unseen: Array) -> float:
+    """How much more of the unseen answers than of all the answers the same noise would flip.
+
+    A few samples may hold far more than their share of the close calls, or far less. The share of
+    flips that is counted on them is then off by about this much.
+    """
+    few, many = (_flips(*_leads_and_noise(rows, unseen), 1, 1)[0] for rows in (unseen, every))
+    return few - many
+
+
+def _leads_and_noise(rows: Array, unseen: Array) -> tuple[Array, Array]:
+    """The float model's leads in `rows`, and how those in `unseen` move, for the real rivals."""
+    leads = np.split(rows, 2, 1)[0]
+    rivals = max(int(np.isfinite(leads).any(0).sum()), 1)
+    return leads[:, :rivals], _noise(*np.split(unseen, 2, 1))[:, :rivals]
 
 
 def _flips(leads: Array, noise: Array, most: float, least: float) -> tuple[float, float]:

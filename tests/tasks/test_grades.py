@@ -6,6 +6,8 @@ import pytest
 from onnx import helper
 
 import qanalyze
+from qanalyze.evaluate.grading import _headline
+from qanalyze.evaluate.tasks.classification import Classification
 from qanalyze.metrics.margins import estimate_flips, margins
 from tests import kit
 from tests.kit import (
@@ -51,6 +53,36 @@ def test_margins_estimate_the_flips_more_tightly_than_counting_them(noise, class
     counts = flipped.reshape(100, 64)[:, :16].mean(1)
     assert estimates.mean() == pytest.approx(flipped.mean(), rel=0.25, abs=0.002)
     assert estimates.std() < 0.6 * counts.std()
+
+
+def headline_of(x, y):
+    """From 64 samples' logits, of which the first 16 are unseen."""
+    every = {"sample": np.arange(64), "positions": np.ones(64, int)}
+    every |= {"flips": 1 * (x.argmax(1) != y.argmax(1))}
+    every |= {"margins": np.column_stack([np.arange(64), margins(x, y)])}
+    return _headline(Classification, "y", {k: v[:16] for k, v in every.items()}, every)
+
+
+def test_close_calls_among_the_unseen_samples_do_not_make_a_model_broken():
+    x = normal(6400, 10)
+    y = x + normal(6400, 10, seed=1, scale=0.12)
+    flipped = x.argmax(1) != y.argmax(1)
+    drawn = np.r_[np.flatnonzero(flipped)[:6], np.flatnonzero(~flipped)[:58]]
+    headline = headline_of(x[drawn], y[drawn])
+    assert (headline.grade, headline.estimated) == ("degraded", True)
+    assert headline.value == pytest.approx(1 - flipped.mean(), abs=0.08)
+
+
+@pytest.mark.parametrize("fault", ["noise", "one answer", "half the samples"])
+def test_a_broken_model_stays_broken_on_sixteen_unseen_samples(fault):
+    for seed in range(8):
+        x = normal(64, 10, seed=seed)
+        y = {
+            "noise": x + normal(64, 10, seed=99, scale=0.8),
+            "one answer": np.tile(x[-1], (64, 1)),
+            "half the samples": np.where(np.arange(64)[:, None] % 2, x, -x),
+        }[fault]
+        assert headline_of(x, y).grade == "broken"
 
 
 def test_less_evidence_never_makes_good_easier():

@@ -35,7 +35,7 @@ from qanalyze.execute.layout import usual_channel
 from qanalyze.graph.deciding import Deciding
 from qanalyze.metrics import task as metrics
 from qanalyze.metrics.figures import Array
-from qanalyze.metrics.margins import estimate_flips, margins
+from qanalyze.metrics.margins import estimate_flips, excess_flips, margins
 from qanalyze.metrics.task import Estimator, Interval
 from qanalyze.results.metrics import TaskName
 from qanalyze.results.verdict import Headline
@@ -291,9 +291,13 @@ class Classification(Task):
             return counted
         rows = every["margins"][:: len(every["margins"]) // _MOST_MARGINS + 1, 1:]
         sizes = len(every["sample"]), len(unseen["sample"])
-        flips, count = estimate_flips(rows, unseen["margins"][:, 1:], *sizes)
-        # What was counted overrules an estimate that it contradicts.
-        kept = float(np.clip(1 - flips, counted.low or 0, counted.high or 1))
+        new_rows = unseen["margins"][:, 1:]
+        flips, count = estimate_flips(rows, new_rows, *sizes)
+        # What was counted overrules an estimate that it contradicts. Its bounds first make room
+        # for the unseen samples having more close calls than the others, or fewer.
+        excess = excess_flips(rows, new_rows)
+        low, high = (counted.low or 0) + min(excess, 0), (counted.high or 1) + max(excess, 0)
+        kept = float(np.clip(1 - flips, low, high))
         bounds = metrics.share_interval(kept * count, count, metrics.Z_BOUND)
         return cls.limits.estimated(counted, kept, bounds, is_all_counted=sizes[0] == sizes[1])
 
