@@ -10,13 +10,13 @@ import onnx_ir as ir
 from qanalyze.data import DataOptions, open_data
 from qanalyze.data.decoder import token_input
 from qanalyze.data.inputs import resolve_inputs
-from qanalyze.data.synthetic import is_cache
+from qanalyze.data.synthetic import STATE_NAME, is_cache
 from qanalyze.errors import DataError
 from qanalyze.execute.resuming import Values
 from qanalyze.graph.inputs import Feed, InputSpec
 from qanalyze.graph.traverse import name_of
 
-_TENSES = ("", "past", "present", "in", "out", "new")
+_TENSES = ("", "past", "present", "in", "out", "new", "next")
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,14 @@ def find_language_model(
 
 
 def find_caches(inputs: Sequence[InputSpec], outputs: Sequence[str]) -> dict[str, str]:
-    """For each input such as past_key_values.0.key, the output such as present.0.key."""
+    """For each input such as past_key_values.0.key, the output such as present.0.key.
+
+    States pair alike: past_conv.0 with present_conv.0, or past.0.conv with present.0.conv.
+    """
 
     def stem(name: str) -> str:
-        words = re.split(r"[\W_]+", name.lower().replace("key_values", ""))
+        short = re.sub(STATE_NAME, r"\1", name.lower().replace("key_values", ""))
+        words = re.split(r"[\W_]+", short)
         return " ".join(word for word in words if word not in _TENSES)
 
     by_stem = {stem(name): name for name in outputs}

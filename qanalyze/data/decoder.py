@@ -1,6 +1,6 @@
 """The inputs beside a text's tokens, and the steps in which a decoder reads them.
 
-They are filled as the exports of Optimum and onnxruntime-genai expect them.
+They are filled as the exports of Optimum, transformers.js and onnxruntime-genai expect them.
 """
 
 import math
@@ -15,7 +15,7 @@ from qanalyze.data.dataset import Dataset, Feeds, Source
 from qanalyze.data.hooks import ModelHooks
 from qanalyze.data.inputs import Input, required
 from qanalyze.data.streams import recorded
-from qanalyze.data.synthetic import is_cache
+from qanalyze.data.synthetic import counts_logits, is_cache, is_fixed_state
 from qanalyze.errors import DataError, listing
 from qanalyze.graph.inputs import Feed
 from qanalyze.metrics.figures import Array
@@ -23,6 +23,12 @@ from qanalyze.metrics.figures import Array
 _DECODED_TOKENS = 4
 _LEAST_DECODING, _MOST_DECODING, _MOST_CACHED_BYTES = 4, 8, 1 << 29
 """Each decoding step keeps its cache in a temporary file, so only some windows have any."""
+_POSITION_AXES = 3
+_LOGITS_KEPT = "the number of logits to keep"
+_ONE_TOKEN = (
+    "The model takes one token at a time, so each sample starts from an empty state. To carry the "
+    "state along, give the token ids as an array, with --state."
+)
 _ROLES = {
     "the mask": r"^(?!.*(encoder|cross)).*mask",
     "the token types": r"type_id|segment",
@@ -45,8 +51,13 @@ def role_of(spec: Input) -> str | None:
     """What an input is, if it can be filled."""
     if is_cache(spec):
         return "empty caches"
+    if counts_logits(spec):
+        return _LOGITS_KEPT
     found = (role for role, pattern in _ROLES.items() if re.search(pattern, spec.name, re.I))
-    return next(found, None) if len(spec.shape or ()) <= 2 else None
+    role, shape = next(found, None), spec.shape or ()
+    # Qwen's multimodal rotary embedding takes three positions for a token, which in text are equal.
+    is_stacked = role == "the positions" and len(shape) == 3 and shape[0] == _POSITION_AXES
+    return role if len(shape) <= 2 or (is_stacked and spec.dtype.kind in "iu") else None
 
 
 def filled(spec: Input, real: Array, types: Array | None = None) -> Array:
@@ -58,17 +69,19 @@ def filled(spec: Input, real: Array, types: Array | None = None) -> Array:
     if role == "empty caches":
         shape = list(spec.shape or ())
         shape[spec.batch_axis or 0] = len(real)
-        if sum(not isinstance(size, int) for size in shape) != 1:
+        if sum(not isinstance(size, int) for size in shape) != 1 and not is_fixed_state(spec):
             raise DataError(
                 f"the cache {spec.name!r} is {spec}, so its length cannot be left empty. Give "
                 "arrays instead."
             )
         return np.zeros([size if isinstance(size, int) else 0 for size in shape], spec.dtype)
-    if role == "the branch flag":
+    if role in ("the branch flag", _LOGITS_KEPT):
         return np.zeros([1] * len(spec.shape or ()), spec.dtype)
     positions = np.maximum(np.cumsum(real != 0, axis=1) - 1, 0)
     types = np.zeros_like(real) if types is None else types
     values = {"the mask": real, "the positions": positions}.get(role or "", types)
+    if len(spec.shape or ()) == 3:
+        values = np.stack([values] * _POSITION_AXES)
     return np.asarray(values[0] if len(spec.shape or ()) == 1 else values, spec.dtype)
 
 
@@ -98,13 +111,18 @@ def with_decoding(source: Source, specs: Sequence[Input], model: ModelHooks) -> 
     """Prompts with empty caches, of which the first few end in steps of one token each."""
     ids, prompts = token_input(specs), Dataset(source, specs)
     caches = [spec for spec in specs if is_cache(spec)]
-    if ids is None or isinstance((ids.shape or (0, 0))[1], int) or source.sizes.max() > 1:
+    if ids is None or not caches:
+        return source
+    length = (ids.shape or (0, 0))[1]
+    if length == 1:
+        return replace(source, notes=(*source.notes, _ONE_TOKEN))
+    if isinstance(length, int) or source.sizes.max() > 1:
         return source
     first = next(iter(prompts)).feed
-    if not caches or any(s.name not in model.caches or first[s.name].size for s in caches):
+    if any(s.name not in model.caches or not _is_empty(s, first[s.name]) for s in caches):
         return source
-    per_token = sum(s.dtype.itemsize * math.prod(filter(None, first[s.name].shape)) for s in caches)
-    each = _DECODED_TOKENS * per_token * max(first[ids.name].size, 1)
+    cached = sum(_bytes_after(s, first[s.name], first[ids.name].size) for s in caches)
+    each = _DECODED_TOKENS * cached
     count = int(np.clip(_MOST_CACHED_BYTES // each, _LEAST_DECODING, _MOST_DECODING))
     streams = (
         _in_steps(batch.feed, specs, ids, _DECODED_TOKENS * (at < count))
@@ -118,6 +136,16 @@ def with_decoding(source: Source, specs: Sequence[Input], model: ModelHooks) -> 
         "decoded one by one through the cache. Each such step counts as a sample."
     )
     return replace(made, notes=(*made.notes, note))
+
+
+def _is_empty(cache: Input, value: Array) -> bool:
+    return not (value.any() if is_fixed_state(cache) else value.size)
+
+
+def _bytes_after(cache: Input, empty: Array, tokens: int) -> int:
+    """The size of a cache once it has read so many tokens."""
+    size = empty.itemsize * math.prod(filter(None, empty.shape))
+    return size if is_fixed_state(cache) else size * max(tokens, 1)
 
 
 def _in_steps(
@@ -134,6 +162,6 @@ def _in_steps(
             role = "the tokens" if spec is ids else role_of(spec)
             if role == "the branch flag":
                 step[spec.name] = np.full_like(feed[spec.name], start > 0)
-            elif role is not None and not is_cache(spec):
+            elif role not in (None, _LOGITS_KEPT) and not is_cache(spec):
                 step[spec.name] = feed[spec.name][..., 0 if role == "the mask" else start : end]
         yield step, int(tokens[end]) if end < len(tokens) else None

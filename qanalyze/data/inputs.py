@@ -144,6 +144,8 @@ def _with_batch_axes(specs: Sequence[Input]) -> list[Input]:
 
 def _batch_axes(specs: Sequence[Input]) -> list[int | None]:
     """ONNX does not mark the batch axis, so it is inferred from the names and sizes."""
+    if any(spec.unbatched for spec in specs):
+        return [None] * len(specs)
     shapes = [() if s.sequence else (None, None) if s.shape is None else s.shape for s in specs]
     axes = [_open_batch_axis(shape) for shape in shapes]
     batch_dims = {shape[axis] for shape, axis in zip(shapes, axes, strict=True) if axis is not None}

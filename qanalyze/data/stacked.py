@@ -64,6 +64,11 @@ def stacked_source(
     _check_counts(stacks, count, origin)
     shared = [s.spec.name for s in stacks if s.count < count and s.spec.shape not in ((), (1,))]
     notes += [f"Every sample gets the same value of the input {name!r}." for name in shared]
+    if any(stack.spec.unbatched for stack in stacks) and all(s.axis is None for s in stacks):
+        notes.append(
+            f"The model combines the rows of its inputs, so {origin} ran whole, as one sample. "
+            "For more, stack them along a new first axis, or give a folder with a file for each."
+        )
     step = _step(stacks, options, origin)
     fixed = any(stack.spec.batch for stack in stacks if stack.spec.batch_axis == 0)
     taken = select_samples(count, options, step, fixed, origin)

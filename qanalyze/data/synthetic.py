@@ -24,6 +24,9 @@ DEFAULT_SAMPLES = 8
 TRIAL_BATCHES = 8
 """How many generated batches try a model without data. The compression guard sees the same ones,
 so that it can mend what the trial would refuse."""
+STATE_NAME = "(conv|ssm|recurrent)_?states?"
+_KEYS_OR_VALUES = "key(?!_values)|(?<!key_)value"
+"""Not the prefix past_key_values, which some exports give their states too."""
 _MAX_GUESSED_ELEMENTS = 1 << 25
 _MAX_INDEX = 2**63 - 1
 _SEQUENCE_ITEMS = 2
@@ -133,9 +136,24 @@ def _named(spec: Input, pattern: str) -> bool:
 
 
 def is_cache(spec: Input) -> bool:
-    """Whether an input holds a decoder's keys or values of earlier tokens."""
-    rank = len(spec.shape or ())
-    return rank >= 3 and _named(spec, "past|cache") and not _named(spec, "encoder|cross|mask")
+    """Whether an input holds what a decoder keeps of earlier tokens: keys, values or a state."""
+    is_named = _named(spec, f"past|cache|{STATE_NAME}") and not _named(spec, "encoder|cross|mask")
+    return len(spec.shape or ()) >= 3 and is_named
+
+
+def is_fixed_state(spec: Input) -> bool:
+    """Whether a cache keeps its size, as that of a convolution or of a state-space layer does.
+
+    The name must say so, as keys and values in a buffer of fixed length have the same form.
+    """
+    sizes = (size for axis, size in enumerate(spec.shape or ()) if axis != spec.batch_axis)
+    is_named = _named(spec, "conv|ssm|recurrent|mamba|state") and not _named(spec, _KEYS_OR_VALUES)
+    return is_cache(spec) and is_named and all(isinstance(size, int) for size in sizes)
+
+
+def counts_logits(spec: Input) -> bool:
+    """Whether an input says how many of the last positions get logits. 0 stands for all."""
+    return spec.shape in ((), (1,)) and _named(spec, "logits_to_keep")
 
 
 def _is_tokens(spec: Input) -> bool:
@@ -144,7 +162,8 @@ def _is_tokens(spec: Input) -> bool:
 
 def _lengths(specs: Sequence[Input], shapes: Shapes) -> tuple[int, int]:
     """The number of cached tokens and of new ones."""
-    past = next((shapes[s.name][_time_axis(s)] for s in specs if is_cache(s)), 0)
+    growing = (spec for spec in specs if is_cache(spec) and not is_fixed_state(spec))
+    past = next((shapes[s.name][_time_axis(s)] for s in growing), 0)
     new = (shapes[s.name][min(1, len(shapes[s.name]) - 1)] for s in specs if _is_tokens(s))
     return past, next(new, 0)
 
@@ -234,7 +253,7 @@ def _values(
         return generator.integers(0, highest, shape, endpoint=True)
     if _named(spec, "^sr$|sampl(e|ing)_?rate"):
         return min(top, 16000)
-    if _named(spec, "token_type|segment"):
+    if _named(spec, "token_type|segment") or counts_logits(spec):
         return 0
     if _named(spec, "len|size|shape"):
         return min(top, _extent(specs, shapes))

@@ -1,6 +1,6 @@
 """What a model asks to be fed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,10 @@ import onnx_ir as ir
 
 from qanalyze.errors import ModelError
 from qanalyze.graph.defaults import default_of, overridable
+from qanalyze.graph.heads import head_size
 from qanalyze.graph.lookups import Lookup, find_lookups
 from qanalyze.graph.operators import Role, role
+from qanalyze.graph.rows import rows_interact
 from qanalyze.graph.traverse import name_of
 
 Feed = dict[str, Any]
@@ -33,6 +35,8 @@ class InputSpec:
     """It may be left out of a feed."""
     default: ir.TensorProtocol | None = None
     """The initializer that stands in for it, unless the data gives it a value."""
+    unbatched: bool = False
+    """The model combines the rows of its inputs, as of a graph, so a feed is one sample."""
 
     @property
     def index_limit(self) -> int | None:
@@ -43,7 +47,8 @@ class InputSpec:
 def input_specs(model: ir.Model) -> list[InputSpec]:
     """The inputs that a model must be fed, and those whose default the data may override."""
     optional = overridable(model)
-    return [_spec(v) for v in model.graph.inputs if not v.is_initializer() or v in optional]
+    specs = [_spec(v) for v in model.graph.inputs if not v.is_initializer() or v in optional]
+    return [replace(spec, unbatched=True) for spec in specs] if rows_interact(model) else specs
 
 
 def _spec(value: ir.Value) -> InputSpec:
@@ -54,6 +59,8 @@ def _spec(value: ir.Value) -> InputSpec:
     shape = None if value.shape is None else tuple(_dimension(dim) for dim in value.shape)
     if shape and not isinstance(shape[0], int) and any(map(_reads_time_first, value.uses())):
         shape = ("time", *shape[1:])
+    if shape and not isinstance(shape[-1], int):
+        shape = (*shape[:-1], head_size(value) or shape[-1])
     dtype = np.dtype(object if value.dtype == ir.DataType.STRING else kind.dtype.numpy())
     optional = kind is not value.type
     default = default_of(value)
