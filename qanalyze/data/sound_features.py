@@ -152,10 +152,9 @@ def _extracted(settings: Mapping[str, Any]) -> FrontEnd:
     except ImportError as error:
         raise DataError(f"the model takes the features of {name!r}. {_INSTALL}") from error
     with _extracting(name):
-        kind = getattr(transformers, name)
-        if not issubclass(kind, transformers.SequenceFeatureExtractor):
+        extractor = getattr(transformers, name).from_dict(dict(settings))
+        if not isinstance(extractor, transformers.SequenceFeatureExtractor):
             raise TypeError("it does not read sound")
-        extractor = kind.from_dict(dict(settings))
 
     def convert(wave: Array) -> tuple[Array, int]:
         with _extracting(name):
@@ -192,9 +191,10 @@ def _extracting(name: str) -> Iterator[None]:
             yield
     except Exception as error:
         reason = " ".join(str(error).split()).partition(". ")[0].rstrip(".")
+        fix = "Install that, or compute" if isinstance(error, ImportError) else "Compute"
         raise DataError(
             f"the model's configuration names {name!r}, which transformers could not run "
-            f"({reason}). Compute the features yourself, and give them as .npy files."
+            f"({reason}). {fix} the features yourself and give them as .npy files."
         ) from error
 
 
