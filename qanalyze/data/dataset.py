@@ -51,6 +51,18 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class OwnLabels:
+    """The labels that a table or records hold beside their texts."""
+
+    file: Path | None
+    values: Array | None = None
+    """One for each sample, before --samples draws any."""
+    column: str = ""
+    problem: str = ""
+    """Why there are no values."""
+
+
+@dataclass(frozen=True)
 class Source:
     """What a reader knows of its data before any value is read."""
 
@@ -79,6 +91,8 @@ class Source:
     """The inputs that carry a stream's state."""
     inferred: Inferred | None = None
     """For images without flags, the normalisation that the model chose."""
+    own_labels: OwnLabels | None = None
+    """For text. Unlike class folders, these do not put the samples in groups."""
 
 
 class Dataset:

@@ -38,7 +38,7 @@ def read_label_table(path: Path, data: Dataset) -> tuple[Array, list[str], bool]
     else:
         _check_order(sheet, columns, chosen)
     rows = [TableRow(row.line, [row.cells[column] for column in chosen]) for row in rows]
-    return _values(sheet.table, rows), notes, key is not None
+    return label_values(sheet.table, rows), notes, key is not None
 
 
 def _one_column_if_commas(sheet: Sheet) -> Sheet:
@@ -174,7 +174,8 @@ def _in_order(rows: Sequence[TableRow], key: int, data: Dataset, origin: str) ->
     return ordered
 
 
-def _values(table: TextTable, rows: Sequence[TableRow]) -> Array:
+def label_values(table: TextTable, rows: Sequence[TableRow]) -> Array:
+    """Cells that hold only labels, as numbers or else as class names."""
     cells = [cell for row in rows for cell in row.cells]
     if 2 * sum(map(is_number, cells)) > len(cells) or len(cells) > len(rows):
         mark = table.decimal_mark(rows)

@@ -1,4 +1,4 @@
-"""The true answer for each sample: from a file or a folder, from Python, or from class folders."""
+"""The true answer for each sample: from a file, a folder, Python, or the data itself."""
 
 import math
 import os
@@ -11,7 +11,7 @@ import numpy as np
 
 from qanalyze.data.arrays import ARRAY_SUFFIXES, as_array, open_arrays
 from qanalyze.data.box_labels import BoxLabels, read_coco, read_yolo
-from qanalyze.data.dataset import Dataset
+from qanalyze.data.dataset import Dataset, OwnLabels
 from qanalyze.data.fit import as_text
 from qanalyze.data.folders import list_files, short_name
 from qanalyze.data.image_labels import ImageFit
@@ -128,11 +128,13 @@ def _is_one_hot(values: Array) -> bool:
 
 
 def read_labels(source: LabelSource, data: Dataset, fit: ImageFit | None = None) -> Labels | None:
-    """One label for each sample of `data`'s source. Without a `source`: its class folders.
+    """One label for each sample of `data`'s source.
 
+    Without a `source`, they are its class folders, or the labels beside its texts.
     `fit` says where each image lies in the model's input, if it does not fill it exactly.
     """
-    if source is None:
+    own = data.source.own_labels
+    if source is None and (own is None or own.values is None):
         if data.labels is None or data.classes is None:
             return None
         names = np.array(data.classes)[data.labels]
@@ -185,6 +187,9 @@ def _of_boxes(boxes: BoxLabels, files: Sequence[Path]) -> Labels:
 
 def _read(source: Any, data: Dataset, fit: ImageFit | None) -> tuple[Labels, bool]:
     """The labels as stored, and whether they were matched to the samples by file name."""
+    own = data.source.own_labels
+    if own is not None and (source is None or _is_same_file(source, own.file)):
+        return _beside_texts(own, data.description), False
     if not isinstance(source, str | os.PathLike):
         if str(getattr(source, "dtype", "")) == "object":  # as in a pandas column
             source = source.tolist()
@@ -202,6 +207,17 @@ def _read(source: Any, data: Dataset, fit: ImageFit | None) -> tuple[Labels, boo
     else:
         values, notes, aligned = read_label_table(path, data)
     return Labels(values, path.name, tuple(notes), (path,)), aligned
+
+
+def _is_same_file(source: Any, file: Path | None) -> bool:
+    is_file = isinstance(source, str | os.PathLike) and os.path.isfile(source)
+    return is_file and file is not None and file.samefile(source)
+
+
+def _beside_texts(own: OwnLabels, origin: str) -> Labels:
+    if own.values is None:
+        raise DataError(f"--labels names the file with the texts, but {own.problem}")
+    return Labels(own.values, origin, (f"The labels of {origin} were read from {own.column!r}.",))
 
 
 def _labels_array(path: Path) -> Array:

@@ -1,25 +1,34 @@
-"""Text as a model's inputs: a sample for each line, or for a decoder windows of running text."""
+"""Text as a model's inputs: a sample for each text, or for a decoder windows of running text."""
 
 import hashlib
 import json
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from qanalyze.data.chat import Chat, chat_writer
 from qanalyze.data.dataset import Feeds, Source
 from qanalyze.data.decoder import filled, role_of, token_input
+from qanalyze.data.fit import conform
 from qanalyze.data.hooks import ModelHooks
 from qanalyze.data.inputs import Input, batch_size, required
 from qanalyze.data.options import DataOptions
 from qanalyze.data.sampling import select_samples
 from qanalyze.data.text import Text
+from qanalyze.data.tokenizer_config import declared_length, position_count, special_tokens
 from qanalyze.errors import DataError, OptionError, listing
+from qanalyze.folder.configuration import Configuration
+from qanalyze.graph.inputs import Feed
 
 WINDOW, _LONGEST_LINE = 256, 512
 """In tokens, where neither the model nor `--shape` says."""
+_LONGEST_CHAT = 1024
+"""In tokens, for a decoder. Its scores for so many take 600 MB with a vocabulary of 150,000."""
 
 
 class _Row(NamedTuple):
@@ -28,6 +37,8 @@ class _Row(NamedTuple):
     ids: list[int]
     types: list[int]
     """For each token of a pair, its token type. Empty for a single text, whose types are 0."""
+    text: int = 0
+    """The index of the text that it was made from. A window has none."""
 
 
 def text_source(
@@ -38,6 +49,17 @@ def text_source(
     model: ModelHooks,
 ) -> Source:
     """Tokenize once. The other inputs are filled as a first step of generating has them."""
+    return tokenized(texts, origin, specs, options, model)[0]
+
+
+def tokenized(
+    texts: Sequence[Text],
+    origin: str,
+    specs: Sequence[Input],
+    options: DataOptions,
+    model: ModelHooks,
+) -> tuple[Source, list[int] | None]:
+    """`text_source`, and the index of each sample's text. For a decoder that is None."""
     ids, file = token_input(specs), options.tokenizer or model.tokenizer
     others = {spec.name: role_of(spec) for spec in required(specs) if spec is not ids}
     if ids is None or None in others.values():
@@ -49,11 +71,26 @@ def text_source(
             "--tokenizer."
         )
     tokenizer = Tokenizer(Path(file))
+    configuration = Configuration((Path(file).absolute().parent, *model.configuration.folders))
+    pad = tokenizer.id_of(special_tokens(configuration).get("pad_token"))
     fixed = ids.shape[1] if ids.shape and isinstance(ids.shape[1], int) else None
-    cut = _windows if model.is_decoder() else _lines
-    rows, notes = cut(tokenizer, texts, fixed)
+    feed_of = partial(_feed, specs, ids, tokenizer.pad if pad is None else pad, fixed)
+    is_decoder, has_chats = model.is_decoder(), any(isinstance(text, Chat) for text in texts)
+    positions = position_count(model.configuration)
+    usual = (_LONGEST_CHAT if has_chats else WINDOW) if is_decoder else None
+    limits = filter(None, (usual, declared_length(configuration), positions))
+    if is_decoder and not has_chats:
+        cut = partial(_windows, tokenizer, texts)
+    else:
+        cut = partial(_lines, tokenizer, _written(texts, configuration, origin))
+    rows, notes = cut(fixed or min(limits, default=tokenizer.longest))
     if not rows:
         raise DataError(f"{origin} holds no text to feed.")
+    if not (fixed or positions):
+        longest = max((row.ids for row in rows), key=len)
+        if most := _position_limit(model, feed_of, longest, ids.batch or 1):
+            rows, notes = cut(most)
+            notes.append(f"The model fails on more than {most} tokens, so that is the limit.")
     step = batch_size([ids], options.batch_size)
     if "the mask" not in others.values() and (fixed or step > 1):
         rows = _unpadded(rows, fixed, origin, notes)
@@ -61,14 +98,7 @@ def text_source(
 
     def read(indices: Sequence[int]) -> Feeds:
         for index in indices:
-            batch = [rows[position] for position in taken.batch(index)]
-            shape = len(batch), fixed or max(len(row.ids) for row in batch)
-            tokens = np.full(shape, tokenizer.pad)
-            real, types = np.zeros((2, *shape), int)
-            for at, row in enumerate(batch):
-                tokens[at, : len(row.ids)], real[at, : len(row.ids)] = row.ids, 1
-                types[at, : len(row.types)] = row.types
-            yield {s.name: tokens if s is ids else filled(s, real, types) for s in required(specs)}
+            yield feed_of([rows[position] for position in taken.batch(index)])
 
     roles = ", ".join(dict.fromkeys(filter(None, others.values())))
     told = f"{origin} was tokenized by {Path(file).name}"
@@ -76,7 +106,47 @@ def text_source(
     digest = hashlib.sha256(repr([row.ids + row.types for row in rows]).encode()).digest()
     all_notes = (told, *notes, *taken.notes)
     source = Source(origin, taken.sizes, read, lambda: digest, len(rows), all_notes)
-    return replace(source, files=(Path(file),), positions=taken.positions)
+    source = replace(source, files=(Path(file),), positions=taken.positions)
+    return source, None if is_decoder else [row.text for row in rows]
+
+
+def _feed(
+    specs: Sequence[Input], ids: Input, pad: int, fixed: int | None, batch: Sequence[_Row]
+) -> Feed:
+    shape = len(batch), fixed or max(len(row.ids) for row in batch)
+    tokens = np.full(shape, pad)
+    real, types = np.zeros((2, *shape), int)
+    for at, row in enumerate(batch):
+        tokens[at, : len(row.ids)], real[at, : len(row.ids)] = row.ids, 1
+        types[at, : len(row.types)] = row.types
+    return {
+        spec.name: conform(spec, tokens, "the text") if spec is ids else filled(spec, real, types)
+        for spec in required(specs)
+    }
+
+
+def _position_limit(
+    model: ModelHooks, feed_of: Callable[[list[_Row]], Feed], tokens: list[int], batch: int
+) -> int | None:
+    """The most tokens that the model runs on. None if it runs on as many as these.
+
+    Exporters slice, gather and offset a table of positions in many ways, so we try the model.
+    One that fails on a single token has some other fault, which the first real run will name.
+    """
+
+    # One token is repeated, so that an id outside the vocabulary is not taken for the limit.
+    token = tokens[0]
+
+    def fails(count: int) -> bool:
+        try:
+            model.run(feed_of([_Row([token] * count, [])] * batch))
+        except DataError:
+            return True
+        return False
+
+    if not fails(len(tokens)) or fails(1):
+        return None
+    return bisect_left(range(len(tokens)), True, lo=2, key=fails) - 1
 
 
 class Tokenizer:
@@ -100,6 +170,8 @@ class Tokenizer:
             ) from error
         self.pad: int = (record.get("padding") or {}).get("pad_id", 0)
         self.longest: int = (record.get("truncation") or {}).get("max_length", _LONGEST_LINE)
+        self._added = {token["content"]: token["id"] for token in record.get("added_tokens") or ()}
+        self._vocabulary = record["model"].get("vocab")
         bare, marked = self("a"), list(self._encode("a").ids)
         at = next((at for at in range(len(marked)) if marked[at:][: len(bare)] == bare), 0)
         self.start, self.end = marked[:at], marked[at + len(bare) :]
@@ -107,6 +179,12 @@ class Tokenizer:
 
     def __call__(self, text: str) -> list[int]:
         return list(self._encode(text, add_special_tokens=False).ids)
+
+    def id_of(self, token: str | None) -> int | None:
+        """The id of a special token, if the tokenizer has it."""
+        listed = self._vocabulary if isinstance(self._vocabulary, dict) else {}
+        found: int | None = self._added.get(token, listed.get(token))
+        return found
 
     def pair(self, first: str, second: str, longest: int) -> tuple[_Row, bool]:
         """A pair with its special tokens, and whether it had to be cut to `longest` tokens.
@@ -127,26 +205,40 @@ class Tokenizer:
             start = next(at for at in range(end, len(ids) + 1) if ids[at : at + len(text)] == text)
             end = start + len(text)
             kept[start + length : end] = False
-        return _Row(*(np.array(x)[kept][:longest].tolist() for x in (ids, types))), True
+        ids, types = (np.array(x)[kept][:longest].tolist() for x in (ids, types))
+        return _Row(ids, types), True
+
+
+def _written(
+    texts: Sequence[Text], configuration: Configuration, origin: str
+) -> list[tuple[str, ...] | str]:
+    """The texts, with each chat as the one string that the model's template makes of it."""
+    write = cache(partial(chat_writer, configuration, origin))
+    return [write()(text) if isinstance(text, Chat) else text for text in texts]
 
 
 def _lines(
-    tokenizer: Tokenizer, texts: Sequence[Text], fixed: int | None
+    tokenizer: Tokenizer, texts: Sequence[tuple[str, ...] | str], longest: int
 ) -> tuple[list[_Row], list[str]]:
-    longest, start, end = fixed or tokenizer.longest, tokenizer.start, tokenizer.end
-    room = max(longest - len(start) - len(end), 0)
+    """A row for each text that has tokens. A bare string is a chat."""
     rows: list[_Row] = []
-    pairs = long = 0
-    for text in texts:
-        parts = [part for part in text if part.strip()]
+    pairs = chats = long = 0
+    for index, text in enumerate(texts):
+        is_chat = isinstance(text, str)
+        # A chat's template has written its special tokens already.
+        start, end = ([], []) if is_chat else (tokenizer.start, tokenizer.end)
+        parts = [part for part in ([text] if isinstance(text, str) else text) if part.strip()]
         if len(parts) == 2:
             row, is_cut = tokenizer.pair(parts[0], parts[1], longest)
-            rows.append(row)
+            rows.append(row._replace(text=index))
             pairs, long = pairs + 1, long + is_cut
         elif parts and (tokens := tokenizer(parts[0])):
-            rows.append(_Row((start + tokens[:room] + end)[:longest], []))
-            long += len(tokens) > room
+            room = max(longest - len(start) - len(end), 0)
+            rows.append(_Row((start + tokens[:room] + end)[:longest], [], index))
+            chats, long = chats + is_chat, long + (len(tokens) > room)
     notes = [f"{pairs:,} of the {len(rows):,} samples are pairs of texts."] if pairs else []
+    if chats:
+        notes.append(f"{chats:,} of the {len(rows):,} samples are chats, in the model's template.")
     if long:
         notes.append(
             f"{long:,} of the texts were cut to {longest} tokens. --shape sets the length."
@@ -155,10 +247,10 @@ def _lines(
 
 
 def _windows(
-    tokenizer: Tokenizer, texts: Sequence[Text], fixed: int | None
+    tokenizer: Tokenizer, texts: Sequence[Text], length: int
 ) -> tuple[list[_Row], list[str]]:
-    running = "\n".join(part for text in texts for part in text)
-    tokens, length = tokenizer(running.strip()), fixed or WINDOW
+    running = "\n".join(part for text in texts if isinstance(text, tuple) for part in text)
+    tokens = tokenizer(running.strip())
     start = tokenizer.start[: length - 1]
     step = length - len(start)
     rows = [_Row(start + tokens[at : at + step], []) for at in range(0, len(tokens), step)]

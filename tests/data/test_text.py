@@ -219,12 +219,7 @@ def test_numbers_stay_a_table_unless_a_tokenizer_is_named(tmp_path):
         ("a.jsonl", b'{"q": "a", "r": "cat"}', "strings under 'q', 'r'"),
         ("a.jsonl", b'{"id": "a", "text": null}', "line 1 of a.jsonl has no text"),
         ("a.jsonl", b'{"uid": "a", "input_ids": [4]}', "already split into 'input_ids'"),
-        (
-            "a.jsonl",
-            b'{"name": "a", "turns": [{"from": "me", "value": "a"}]}',
-            "chat under 'turns'",
-        ),
-        ("a.jsonl", b'[{"role": "user", "content": "a"}]', "holds a chat"),
+        ("a.jsonl", b'[{"role": "user", "content": "a"}]', "has no chat template"),
         ("a.jsonl", b'{"name": "a", "words": ["the", "cat"]}', "a list or a record under 'words'"),
         ("a.jsonl", b'{"query": "a", "passage": ["cat"]}', "a list or a record under 'passage'"),
         ("a.jsonl", b'{"text": "a", "hypothesis": "cat"}', "under 'text', 'hypothesis'"),
