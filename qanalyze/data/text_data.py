@@ -22,7 +22,6 @@ from qanalyze.data.text_records import (
     RECORD_SUFFIXES,
     Records,
     given_records,
-    is_blank,
     read_records,
     text_lines,
 )
@@ -74,14 +73,15 @@ def _own_labels(
 def _from_python(source: Any, specs: Sequence[Input]) -> Records | None:
     if any(spec.dtype.hasobject for spec in specs):
         return None
-    if not isinstance(source, list | tuple) and token_input(specs) is None:
+    is_list = isinstance(source, list | tuple)
+    if not is_list and token_input(specs) is None:
         return None
     if (records := given_records(source)) is None:
         return None
-    first = next((item for item in records.items if not is_blank(item)), None)
-    if isinstance(first, Mapping) and any(spec.name in first for spec in specs):
+    head = records.items[: 1 if is_list else HEAD_ROWS]  # a column may start with nulls
+    if any(isinstance(item, Mapping) and spec.name in item for item in head for spec in specs):
         return None  # feeds, with a string beside the inputs
-    return records if is_text(first) else None
+    return records if any(map(is_text, head)) else None
 
 
 def _from_file(

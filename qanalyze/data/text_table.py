@@ -110,9 +110,9 @@ def _rows(
 def _split(
     lines: Sequence[str], separator: str, path: Path, most: int | None, *, quoted: bool
 ) -> list[TableRow]:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quote = '"' if quoted else None
     reader = csv.reader(
-        lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True
+        lines, delimiter=separator, quotechar=quote, skipinitialspace=True, strict=True
     )
     rows: list[TableRow] = []
     line, limit = 1, csv.field_size_limit(_LONGEST_CELL)
