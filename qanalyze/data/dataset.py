@@ -60,6 +60,8 @@ class OwnLabels:
     column: str = ""
     problem: str = ""
     """Why there are no values."""
+    is_guess: bool = False
+    """Whether the column is not named as labels are. Only `--labels` then uses it."""
 
 
 @dataclass(frozen=True)

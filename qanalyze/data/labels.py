@@ -134,7 +134,7 @@ def read_labels(source: LabelSource, data: Dataset, fit: ImageFit | None = None)
     `fit` says where each image lies in the model's input, if it does not fill it exactly.
     """
     own = data.source.own_labels
-    if source is None and (own is None or own.values is None):
+    if source is None and (own is None or own.values is None or own.is_guess):
         if data.labels is None or data.classes is None:
             return None
         names = np.array(data.classes)[data.labels]

@@ -21,6 +21,8 @@ class Texts:
     """One for each record, also for a blank one."""
     label_keys: list[str]
     """The keys that may hold the labels."""
+    is_guess: bool
+    """Whether those keys have other names than labels usually have."""
     notes: list[str]
 
 
@@ -46,9 +48,16 @@ def find_texts(records: Records, wanted: Sequence[str]) -> Texts:
             texts.append(_text_of(record, chosen[keys], place))
         else:
             texts.append(_bare_text(item, place))
+        _check_characters(texts[-1], place)
     read = list(dict.fromkeys(key for keys in chosen.values() for key in keys))
-    labels = columns.label_keys(read, records.has_names)
-    unread = [key for key in columns.with_strings(list(columns.kinds)) if key not in read + labels]
+    named = columns.named_labels(read)
+    labels = named or columns.likely_labels(read)
+    is_guess = records.has_names and not named
+    unread = [
+        key
+        for key in columns.with_strings(list(columns.kinds))
+        if key not in read + ([] if is_guess else labels)
+    ]
     notes = list(records.notes)
     if read and len(columns.kinds) > 1:
         others = f", and not from {listing(unread)}" if unread else ""
@@ -62,7 +71,7 @@ def find_texts(records: Records, wanted: Sequence[str]) -> Texts:
         notes.append(
             f"Records without a text were left out: {len(blank):,}, from {records.place(blank[0])}."
         )
-    return Texts(texts, labels, notes)
+    return Texts(texts, labels, is_guess, notes)
 
 
 def _text_of(record: Mapping[str, Any], keys: Sequence[str], place: str) -> Text:
@@ -93,6 +102,17 @@ def _bare_text(item: Any, place: str) -> Text:
         f"{place} has no text. Give a string, a list of two strings, or a record with the text "
         'under the key "text".'
     )
+
+
+def _check_characters(text: Text, place: str) -> None:
+    """JSON can spell half of an emoji, as where a tweet was cut short. No tokenizer takes that."""
+    parts = [message["content"] for message in text.messages] if isinstance(text, Chat) else text
+    try:
+        "".join(parts).encode()
+    except UnicodeError as error:
+        raise DataError(
+            f"{place} holds half of a character, a lone surrogate. Remove it."
+        ) from error
 
 
 def _is_pair(item: Any) -> bool:

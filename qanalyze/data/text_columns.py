@@ -40,6 +40,7 @@ _LABELS = (
     ),
 )
 """The names of a column of labels, as `plain` spells them, the surest first."""
+_ID = re.compile(r"(.*[ _.-])?(ids?|idx|index)", re.IGNORECASE)
 _TOKENS = re.compile(r"(input|token)ids|tokens")
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _IDENTIFIER = re.compile(r"\w+://\S+|[\w.:/#-]*\d[\w.:/#-]*|[\d\s.:/,+-]+|\S+@\S+", re.ASCII)
@@ -169,18 +170,23 @@ class Columns:
             )
         return keys
 
-    def label_keys(self, texts: Sequence[str], has_names: bool) -> list[str]:
-        """The keys beside the `texts` that may hold the labels. It is clear if there is one."""
-        keys = [key for key in self.kinds if key not in texts and self._values[key]]
-        if has_names:
-            keys = [key for key in keys if not self._is_prose(key)]
-            named = ([key for key in keys if name.fullmatch(plain(key))] for name in _LABELS)
-            return next(filter(None, named), [])
+    def named_labels(self, texts: Sequence[str]) -> list[str]:
+        """The keys beside the `texts` that are named as labels. It is clear if there is one."""
+        keys = [key for key in self._beside(texts) if not self._is_prose(key)]
+        named = ([key for key in keys if name.fullmatch(plain(key))] for name in _LABELS)
+        return next(filter(None, named), [])
+
+    def likely_labels(self, texts: Sequence[str]) -> list[str]:
+        """The keys beside the `texts` whose values could be labels: numbers, or else classes."""
         order = list(self.kinds)
         leading = order[: min(map(order.index, texts), default=0)]
+        keys = [key for key in self._beside(texts) if not _ID.fullmatch(_CAMEL_CASE.sub("_", key))]
         keys = [key for key in keys if not self._numbers_rows(key, key in leading)]
         numbers = [key for key in keys if self.kinds[key] == Kind.NUMBERS]
         return numbers or [key for key in keys if self.kinds[key] in (Kind.CLASSES, Kind.WORDS)]
+
+    def _beside(self, texts: Sequence[str]) -> list[str]:
+        return [key for key, values in self._values.items() if values and key not in texts]
 
     def _is_prose(self, key: str) -> bool:
         """A `target` may be a translation or a summary. Class names, however long, repeat."""

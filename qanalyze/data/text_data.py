@@ -15,7 +15,7 @@ from qanalyze.data.hooks import ModelHooks
 from qanalyze.data.inputs import Input, required
 from qanalyze.data.options import DataOptions
 from qanalyze.data.table import HEAD_ROWS, TABLE_SUFFIXES, read_lines
-from qanalyze.data.text import find_texts, is_text
+from qanalyze.data.text import Texts, find_texts, is_text
 from qanalyze.data.text_columns import Columns, Kind, is_text_name
 from qanalyze.data.text_labels import labels_of
 from qanalyze.data.text_records import (
@@ -51,21 +51,24 @@ def text_data(
     options.refuse_image_flags(f"{records.origin} is text")
     texts = find_texts(records, options.columns)
     made, kept = tokenized(texts.texts, records.origin, specs, options, model)
-    labels = _own_labels(records, texts.label_keys, kept, path)
+    labels = _own_labels(records, texts, kept, path)
     notes = [*texts.notes, *made.notes]
-    if texts.label_keys and labels.values is None:
+    if texts.label_keys and not texts.is_guess and labels.values is None:
         notes.append(f"The labels beside the texts were not used: {labels.problem}")
+    if path is not None and labels.is_guess:
+        notes.append(f"If {labels.column!r} holds the labels, name {path.name} with --labels too.")
     files = made.files if path is None else (path, *made.files)
     return replace(made, files=files, notes=tuple(notes), own_labels=labels)
 
 
 def _own_labels(
-    records: Records, keys: Sequence[str], kept: Sequence[int] | None, path: Path | None
+    records: Records, texts: Texts, kept: Sequence[int] | None, path: Path | None
 ) -> OwnLabels:
     if kept is None:
         return OwnLabels(path, problem="a language model is judged on the text's own next tokens.")
     try:
-        return OwnLabels(path, labels_of(records, keys, kept), keys[0])
+        values = labels_of(records, texts.label_keys, kept)
+        return OwnLabels(path, values, texts.label_keys[0], is_guess=texts.is_guess)
     except DataError as error:
         return OwnLabels(path, problem=str(error))
 

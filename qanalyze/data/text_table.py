@@ -72,7 +72,9 @@ def _separator(lines: Sequence[str], path: Path) -> str:
             splits = sum(len(row.cells) > 1 for row in head)
             if separator == expected:
                 is_one_column = splits > 0 and 2 * splits <= len(head)
-            if 2 * splits > len(head) and (separator == expected or share >= _REGULAR):
+            is_prose = separator == "," and all(", " in lines[row.line - 1] for row in head)
+            is_regular = share >= _REGULAR and not is_prose
+            if 2 * splits > len(head) and (separator == expected or is_regular):
                 shares[separator] = share if width > 1 else 0
     if "\t" in shares:
         return "\t"
@@ -170,6 +172,8 @@ def _is_header(row: TableRow, below: Sequence[TableRow], wanted: Sequence[str]) 
         if cell and column:
             kinds.append(kind_of(column))
             recurs |= cell in column
+            if kinds[-1] == Kind.NUMBERS and is_known_name(cell):
+                return True
     words = max(len(cell.split()) for cell in row.cells)
     if Kind.NUMBERS in kinds and words <= _LONGEST_HEADING:
         return True

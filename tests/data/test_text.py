@@ -214,6 +214,7 @@ def test_numbers_stay_a_table_unless_a_tokenizer_is_named(tmp_path):
     ("name", "content", "message"),
     [
         ("a.txt", "the café".encode("cp1252"), "not UTF-8"),
+        ("a.jsonl", b'"a \\ud83d"', "line 1 of a.jsonl holds half of a character"),
         ("a.txt", b" \n\n", "no text"),
         ("a.jsonl", b'{"text": "a"}\n{"text"', "line 2 of a.jsonl is not JSON"),
         ("a.jsonl", b'{"q": "a", "r": "cat"}', "strings under 'q', 'r'"),

@@ -166,6 +166,14 @@ def test_labels_that_are_lacking_are_a_note_unless_asked_for(tmp_path, labels, p
         read_labels(path, data)
 
 
+def test_labels_under_an_unknown_name_must_be_asked_for(tmp_path):
+    path = table(tmp_path / "a.csv", LABELS, [7, 7, 8, 9], TEXTS, top="Quality,#1 ID,#1 String\n")
+    data = opened(tmp_path, path)
+    assert read_labels(None, data) is None
+    assert "If 'Quality' holds the labels" in data.notes[-1]
+    assert read_labels(path, data).values.tolist() == LABELS
+
+
 def test_running_text_has_no_labels(tmp_path):
     data = opened(tmp_path, table(tmp_path / "a.csv", TEXTS, LABELS), is_decoder=True)
     assert (fed(data), read_labels(None, data)) == ([ids(" ".join(TEXTS))], None)
