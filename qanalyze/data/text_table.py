@@ -147,16 +147,23 @@ def _top(rows: Sequence[TableRow], wanted: Sequence[str]) -> tuple[int, TableRow
         # pandas leaves the heading of its index empty.
         is_full = len(row.filled) + (not row.cells[0]) >= full
         # Below a row that may be a sample, only names that we know show a header.
-        is_likely = at == title or all(map(is_known_name, row.filled))
+        is_likely = at == title or _has_known_names(row)
         if (
             (is_full or len(row.filled) > 1)
             and is_likely
             and _is_header(row, rows[at + 1 :], wanted)
         ):
+            # A row that groups the columns may lie above their names.
+            if len(rows) > at + 2 and _has_known_names(rows[at + 1]) and not _has_known_names(row):
+                return at + 2, rows[at + 1]
             return at + 1, row
         if at == title and len(row.filled) == 1 and not is_full:
             title += 1
     return title if title < _MOST_TITLE_ROWS else 0, None
+
+
+def _has_known_names(row: TableRow) -> bool:
+    return all(map(is_known_name, row.filled))
 
 
 def _is_header(row: TableRow, below: Sequence[TableRow], wanted: Sequence[str]) -> bool:
