@@ -16,7 +16,7 @@ OWN_PROCESS = "own process"
 """Click's `obj` where the command is all that the process does."""
 _LAST_SECTIONS = ("Quantization", "Data and runtime", "Output")
 _DATA = Option(
-    "Samples: .npy, .npz, .csv, text, or a folder. Default: random.",
+    "Samples: arrays, a table, text, images or sound. Default: generated.",
     "PATH",
     section="Data and runtime",
 )

@@ -94,6 +94,23 @@ class Outputs:
             )
         self._written.append(path)
 
+    def claim_model(self, model: str, out: str | None) -> PathLike | None:
+        """Check the file or the folder that `-o` names, and give the model's own file there."""
+        from qanalyze.folder.writing import destination_of
+
+        if out is None:
+            return None
+        destination = destination_of(model)
+        self._read += destination.sources
+        if not destination.is_folder(out):
+            self.claim(out)
+            return out
+        file = destination.model_file(out)
+        destination.check(out, self._read)
+        check_distinct(file, self._written)
+        self._written.append(file)
+        return file
+
     def emit(
         self, result: Any, *writers: Callable[[], None] | None, failure: str | None = None
     ) -> None:
@@ -165,7 +182,14 @@ def failed_gate(result: Any, least: float | None) -> str | None:
     from qanalyze.results.figures import OutputRow
     from qanalyze.results.verdict import gate_failure
 
-    for gated in getattr(result, "results", [result]) if least is not None else ():
+    if least is None:
+        return None
+    if result.kind == "variants":
+        failures = ((row.name, gate_failure(row.verdict, [], least)) for row in result.variants)
+        return next(
+            (f"--fail-below fails for {name}: {why}" for name, why in failures if why), None
+        )
+    for gated in getattr(result, "results", [result]):
         if not hasattr(gated, "output_qsnr"):
             raise OptionError(
                 f"--fail-below needs a result with outputs, but this is {gated.kind}."

@@ -13,6 +13,7 @@ import qanalyze
 from qanalyze.cli.console import tell
 from qanalyze.cli.flags import MODEL, command, flag, flags, given, out_flag
 from qanalyze.cli.outputs import OutputFlags, Outputs, RowFlags, failed_gate, saver
+from qanalyze.commands.analyzer import SingleUseAnalyzer
 from qanalyze.commands.declare import Option
 from qanalyze.commands.options import (
     BenchOptions,
@@ -31,9 +32,10 @@ _SAVE_RECIPE = flag("save_recipe", Option("Save the placement and the ranges.", 
 _TUNED_RECIPE = flag(
     "save_recipe", Option("Where its recipe goes. Default: OUT as .recipe.json.", "FILE")
 )
-_OUT = out_flag("The model to write.")
+_OUT = out_flag("The model to write, or a folder for it and its configuration.", "PATH")
 _FORCE = flag("force", Option("Write the model even if it is judged unfit to ship."))
 _FLOAT = Argument(["model"], metavar="FLOAT")
+_OTHER = Argument(["other"], required=False)
 _ANNOTATE = flag(
     "annotate", Option("Save the model with each node's figures, for Netron.", "OUT.onnx")
 )
@@ -57,24 +59,29 @@ def stats(model: str, save_recipe: str | None, annotate: str | None, **rest: Any
 @command(MODEL, _OUT, _FORCE, _SAVE_RECIPE, *flags(QuantizeOptions, OutputFlags))
 def quantize(model: str, out: str, force: bool, save_recipe: str | None, **rest: Any) -> None:
     """Write the quantized model that stats measures."""
-    outputs = Outputs(rest, [model], [out, save_recipe])
+    outputs = Outputs(rest, [model], [save_recipe])
+    outputs.claim_model(model, out)
     result = qanalyze.quantize(model, **given(rest))
     if failure := failed_gate(result, rest["fail_below"]):
         outputs.emit(result, failure=f"{failure} {out} was not written.")
     outputs.emit(result, saver(result, out, force=force), saver(result.recipe, save_recipe))
 
 
-@command(_FLOAT, Argument(["other"]), _SAVE_RECIPE, _ANNOTATE, *flags(CompareOptions, RowFlags))
+@command(_FLOAT, _OTHER, _SAVE_RECIPE, _ANNOTATE, *flags(CompareOptions, RowFlags))
 def compare(
-    model: str, other: str, save_recipe: str | None, annotate: str | None, **rest: Any
+    model: str, other: str | None, save_recipe: str | None, annotate: str | None, **rest: Any
 ) -> None:
     """Show where a quantized model goes wrong.
 
     OTHER is FLOAT as any tool quantized it: QDQ, QOperator, dynamic, weight-only, fp16, or
-    codebooks. It may also be another float export.
+    codebooks. It may also be another float export. Without OTHER, FLOAT is a folder, and every
+    quantized variant in it is judged.
     """
+    if other is None and (save_recipe or annotate):
+        raise OptionError("--save-recipe and --annotate are for one variant. Name it as OTHER.")
     outputs = Outputs(rest, [model, other], [save_recipe, annotate])
-    result = qanalyze.compare(model, other, **given(rest))
+    keywords = given(rest)
+    result = SingleUseAnalyzer(model, keywords.pop("data", None)).compare(other, **keywords)
     if save_recipe is not None and result.coverage and (gaps := result.coverage.recipe_gaps):
         note = (
             "The recipe is only close to the other model: it cannot say how that one quantizes "
@@ -101,21 +108,22 @@ def tune(model: str, out: str, force: bool, save_recipe: str | None, **rest: Any
     measured time. Without a target, it aims for a good verdict. Exits 1 if the target is missed,
     and writes the best model found, though not over a file.
     """
-    outputs = Outputs(rest, [model], [out, save_recipe])
-    if save_recipe is None and not is_stream(out):
-        save_recipe = _recipe_beside(out)
+    outputs = Outputs(rest, [model], [save_recipe])
+    file = str(outputs.claim_model(model, out))
+    if save_recipe is None and not is_stream(file):
+        save_recipe = _recipe_beside(out, file)
         outputs.claim(save_recipe)
     result = qanalyze.tune(model, **given(rest))
     written = f"Wrote {out}" + (f" and its recipe {save_recipe}" if save_recipe else "")
     failure = None if result.target_met else f"{written}, short of the target."
-    if failure and not force and save_recipe and holds_file(save_recipe) and not holds_file(out):
+    if failure and not force and save_recipe and holds_file(save_recipe) and not holds_file(file):
         failure, save_recipe = f"Wrote {out}, short of the target. {save_recipe} was kept.", None
     writers = saver(result, out, force=force), saver(result.recipe, save_recipe)
     outputs.emit(result, *writers, failure=failure)
     tell(f"{written}.")
 
 
-@command(MODEL, Argument(["other"], required=False), *flags(ValidateOptions, OutputFlags))
+@command(MODEL, _OTHER, *flags(ValidateOptions, OutputFlags))
 def validate(model: str, other: str | None, **rest: Any) -> None:
     """What happens to accuracy?
 
@@ -171,12 +179,14 @@ def _annotator(
     return partial(save_annotated, model, result, path, runtime)
 
 
-def _recipe_beside(out: str) -> str:
+def _recipe_beside(out: str, model: str) -> str:
     """The default name of a tuned model's recipe, unless a file of the user's has it."""
     from qanalyze.commands.common.recipe import is_recipe_of
 
-    path = f"{out.removesuffix(Path(out).suffix)}.recipe.json"
-    if os.path.lexists(path) and not is_recipe_of(path, out):
+    is_folder = out != model
+    stem = os.path.realpath(out) if is_folder else out.removesuffix(Path(out).suffix)
+    path = f"{stem}.recipe.json"
+    if os.path.lexists(path) and not is_recipe_of(path, model):
         raise OutputError(
             f"{path} is in the way: it was edited, or not written with {out}. Move it, or name "
             "the recipe's file with --save-recipe."

@@ -14,7 +14,9 @@ from qanalyze.errors import OptionError
 from qanalyze.files import check_folder, holds_file, names_archive
 
 _FILE = Argument(["file"], required=False)
-_COMPRESSED = out_flag("Write the model: .onnx, or a .qnz archive.", required=False)
+_COMPRESSED = out_flag(
+    "Write the model: .onnx, a .qnz archive, or a folder.", "PATH", required=False
+)
 _HALVES = out_flag("With one --at: write head.onnx and tail.onnx.", "DIR", required=False)
 
 
@@ -24,7 +26,8 @@ def compress_weights(model: str, out: str | None, **rest: Any) -> None:
 
     With --data it also measures the outputs, and a budget spends its bits where they matter.
     """
-    outputs = Outputs(rest, [model], [out])
+    outputs = Outputs(rest, [model])
+    outputs.claim_model(model, out)
     if out is not None:
         if rest["archive"] and not names_archive(out):
             raise OptionError(f"--archive writes a .qnz file, but -o is {out}. Rename it.")

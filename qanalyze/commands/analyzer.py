@@ -68,7 +68,10 @@ class Analyzer:
     def __init__(
         self, model: ModelSource, data: DataSource = None, **options: Unpack[AnalyzerOptions]
     ) -> None:
-        """`model` is a path or an `onnx.ModelProto`. Nothing is read until a method needs it."""
+        """`model` is a file, a folder, "hf:OWNER/NAME" or an `onnx.ModelProto`.
+
+        Nothing is read until a method needs it.
+        """
         resolve(AnalyzerOptions, options)
         self.model, self.data = model, data
         self.options: dict[str, Any] = dict(options)
@@ -80,7 +83,7 @@ class Analyzer:
             else type(source).__name__
             for source in (self.model, self.data)
         )
-        return f"<Analyzer of {model}, on {'random inputs' if self.data is None else data}>"
+        return f"<Analyzer of {model}, on {'generated inputs' if self.data is None else data}>"
 
     @with_keywords(StatsOptions)
     def stats(self, **options: Unpack[StatsOptions]) -> Any:
@@ -99,9 +102,9 @@ class Analyzer:
         return cast("QuantizeResult", self._run("quantize", QuantizeOptions, options))
 
     @with_keywords(CompareOptions)
-    def compare(self, other: ModelSource, **options: Unpack[CompareOptions]) -> StatsResult:
+    def compare(self, other: ModelSource | None = None, **options: Unpack[CompareOptions]) -> Any:
         """Measure each node's error in another tool's model. See `qanalyze.compare`."""
-        return cast("StatsResult", self._run("compare", CompareOptions, options, other=other))
+        return self._run("compare", CompareOptions, options, other=other)
 
     @with_keywords(QuantOptions)
     def inspect(
@@ -133,7 +136,10 @@ class Analyzer:
     @with_keywords(BenchOptions)
     def bench(self, *others: ModelSource, **options: Unpack[BenchOptions]) -> BenchResult:
         """Time the model, and `others` beside it. See `qanalyze.bench`."""
-        return cast("BenchResult", self._run("bench", BenchOptions, options, others=others))
+        return cast(
+            "BenchResult",
+            self._run("bench", BenchOptions, options, others=list(map(_model_file, others))),
+        )
 
     @with_keywords(TargetOptions)
     def check(self, **options: Unpack[TargetOptions]) -> CheckResult:
@@ -186,11 +192,14 @@ class Analyzer:
     def compare_codecs(self, **options: Unpack[CodecsOptions]) -> CodecsResult:
         """Try codecs on the model's weights. See `qanalyze.compare_codecs`."""
         chosen = resolve(CodecsOptions, options)
-        return cast("CodecsResult", command("compare_codecs")(self.model, chosen))
+        from qanalyze.folder.opening import holds_models
+
+        source = _model_file(self.model) if holds_models(self.model) else self.model
+        return cast("CodecsResult", command("compare_codecs")(source, chosen))
 
     def decompress(self) -> DecompressResult:
         """Turn a compressed model into a float one. See `qanalyze.decompress`."""
-        return cast("DecompressResult", command("decompress")(self.model))
+        return cast("DecompressResult", command("decompress")(_model_file(self.model)))
 
     @staticmethod
     @with_keywords(DiffOptions)
@@ -216,15 +225,24 @@ class Analyzer:
         return Cache(watch=self._watches_sources)
 
     def _run(self, name: str, kind: type, given: Mapping[str, Any], **arguments: Any) -> Any:
-        unfit = QUANT_KEYS if kind is CompressOptions or arguments.get("other") is not None else ()
+        has_other = kind is CompareOptions or arguments.get("other") is not None
+        unfit = QUANT_KEYS if kind is CompressOptions or has_other else ()
         defaults = {k: v for k, v in self.options.items() if k in declared(kind) and k not in unfit}
         options, run = resolve(kind, {**defaults, **given}), command(name)
         from qanalyze.context.model import ModelContext
 
+        if "other" in arguments:
+            arguments["other"] = _model_file(arguments["other"])
         # Without the key "plain", the context leaves the float model as it is.
         is_float = bool(unfit) or (kind is DumpOptions and not quant_keys_in(options))
         known = {key: value for key, value in options.items() if key != "plain" or not is_float}
         return run(ModelContext(self.model, self.data, known, self._cache), options, **arguments)
+
+
+def _model_file(source: Any) -> Any:
+    from qanalyze.folder.opening import model_file
+
+    return model_file(source)
 
 
 class SingleUseAnalyzer(Analyzer):

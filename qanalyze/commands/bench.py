@@ -34,12 +34,12 @@ def run(context: ModelContext, options: BenchOptions, others: Sequence[ModelSour
         raise OptionError(f"--seconds is a number above 0, not {seconds!r}.")
     loaded = [context.loaded, *map(read_model, others)]
     models = [context.loaded.model, *(_adapted(context, other) for other in loaded[1:])]
-    names, feeds, timed, reports = _names(loaded), timed_feeds(context.data), [], []
+    names, feeds, timed, reports = _names(loaded), timed_feeds(context.timed_data), [], []
     for name, given, model in track(list(zip(names, loaded, models, strict=True)), "Loading"):
         file = runnable_file(given) if model is given.model else None
         if (problem := trial_run(file or model, runtime, feeds[0])) is not None:
             raise ModelError(f"{name} cannot be timed: {problem}")
-        reports.append(integer_kernels(model, runtime, thinned(context.data, TIMED_BATCHES)))
+        reports.append(integer_kernels(model, runtime, thinned(context.timed_data, TIMED_BATCHES)))
         timed += [timer(model, file, runtime, feeds)] if can_be_timed(runtime) else []
     rows = [
         BenchRow(

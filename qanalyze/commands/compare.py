@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from qanalyze.commands.common.advice import advised
 from qanalyze.commands.common.quantizing import Repaired
+from qanalyze.commands.common.variants import compare_variants
 from qanalyze.commands.options import CompareOptions
 from qanalyze.context.model import ModelContext
 from qanalyze.evaluate.nodes.measure import measure_nodes
@@ -14,10 +15,15 @@ from qanalyze.matching.external.cuts import with_read_ranges
 from qanalyze.matching.external.pairing import pair_models
 from qanalyze.matching.hints import read_hints
 from qanalyze.results.stats import StatsResult
+from qanalyze.results.variants import VariantsResult
 
 
-def run(context: ModelContext, options: CompareOptions, other: ModelSource) -> StatsResult:
-    """Match `other` to the float model, and measure it."""
+def run(
+    context: ModelContext, options: CompareOptions, other: ModelSource | None
+) -> StatsResult | VariantsResult:
+    """Match `other` to the float model, and measure it. Without it, judge a folder's variants."""
+    if other is None:
+        return compare_variants(context, options)
     settings, match = MeasureSettings.of(options), options["match"]
     hints = read_hints(match)
     pairing = pair_models(context, other, hints)

@@ -13,7 +13,8 @@ from qanalyze.commands.options import CompressOptions
 from qanalyze.context.conversion import check_conversion
 from qanalyze.context.model import ModelContext
 from qanalyze.context.trial import checked_file
-from qanalyze.errors import ModelError, OptionError
+from qanalyze.data.split import thinned
+from qanalyze.errors import DataError, ModelError, OptionError
 from qanalyze.evaluate.latency import timed
 from qanalyze.evaluate.recognition import checked_reading, task_fields
 from qanalyze.evaluate.references import check_metric
@@ -39,6 +40,7 @@ _RECORDED = (
     *("bits", "auto", "min_output_qsnr", "force", "no_guard"),
     *("sparse", "threshold", "archive"),
 )
+_ESTIMATED_BATCHES = 16
 _LISTS: Final = ("include", "exclude", "output")
 
 
@@ -75,6 +77,17 @@ def run(context: ModelContext, options: CompressOptions) -> CompressResult:
     rows = [tensor_row(w, choices[w.name], compressed.sizes.get(w.name)) for w in weights]
     notes = [*plan.notes, *(evaluation.notes if evaluation else ())]
     verdict, missed = plan.verdict, plan.missed
+    samples = plan.samples
+    if (
+        compressed.coded
+        and not (context.has_data or context.runtime.lean)
+        and _has_stand_ins(context)
+    ):
+        some = thinned(context.data, _ESTIMATED_BATCHES)
+        (evaluation, verdict), samples = (
+            compressed.measure(context, as_list(output), some),
+            some.samples,
+        )
     if compressed.coded and not (request.no_guard or request.force):
         model_with, coarse = partial(compressed.with_tensors, context), request.is_coarse
         verdict, untried = tried_without_data(context, verdict, output, model_with, coarse=coarse)
@@ -89,7 +102,7 @@ def run(context: ModelContext, options: CompressOptions) -> CompressResult:
         bytes_before=context.loaded.size,
         bytes_after=compressed.size,
         format="qnz" if request.archive else "onnx",
-        samples=plan.samples,
+        samples=samples,
         search_samples=plan.search_samples,
         output_qsnr=evaluation.qsnr if evaluation else None,
         missed=missed,
@@ -111,6 +124,14 @@ def run(context: ModelContext, options: CompressOptions) -> CompressResult:
             table_bits=options["table_bits"] if request.has_budget else request.fit.table_bits,
         ),
     )
+
+
+def _has_stand_ins(context: ModelContext) -> bool:
+    """A model that runs on no generated input can still be compressed."""
+    try:
+        return context.data.stand_in
+    except (DataError, ModelError):
+        return False
 
 
 def _source(context: ModelContext) -> ir.Model:

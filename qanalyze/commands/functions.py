@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from qanalyze.results.check import CheckResult
     from qanalyze.results.codecs import CodecsResult
     from qanalyze.results.compress import DecompressResult
-    from qanalyze.results.stats import StatsResult
     from qanalyze.results.validate import ValidateResult
     from qanalyze.search.codecs.tensors import TensorSource
 
@@ -71,12 +70,19 @@ diff, merge = Analyzer.diff, Analyzer.merge
 @with_keywords(CompareOptions)
 def compare(
     model: ModelSource,
-    other: ModelSource,
+    other: ModelSource | DataSource = None,
     data: DataSource = None,
     **options: Unpack[CompareOptions],
-) -> StatsResult:
-    """Measure each node's error in `other`, which any tool made from the float `model`."""
-    return SingleUseAnalyzer(model, data).compare(other, **options)
+) -> Any:
+    """Measure each node's error in `other`, which any tool made from the float `model`.
+
+    `compare(folder, data)` judges every quantized variant that a folder holds, in one table.
+    """
+    from qanalyze.folder.opening import is_folder
+
+    if data is None and is_folder(model) and not _is_model(other):
+        other, data = None, other
+    return SingleUseAnalyzer(model, data).compare(cast(Any, other), **options)
 
 
 @with_keywords(ValidateOptions)
@@ -146,6 +152,8 @@ def load_result(path: PathLike) -> Any:
 
 
 def _is_model(source: Any) -> bool:
+    from qanalyze.folder.opening import holds_models
+
     if isinstance(source, str | os.PathLike):
-        return os.fspath(source).lower().endswith((".onnx", ".qnz"))
+        return os.fspath(source).lower().endswith((".onnx", ".qnz")) or holds_models(source)
     return type(source).__name__ == "ModelProto"

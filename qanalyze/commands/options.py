@@ -170,6 +170,10 @@ class RecipeOptions(TargetOptions, SchemeOptions, total=False):
 class QuantOptions(RecipeOptions, total=False):
     """Of every command that quantizes the model itself."""
 
+    stand_in: Annotated[
+        bool,
+        _quant("Without --data, calibrate on generated pictures or text.", default=False),
+    ]
     repair: Annotated[
         Names,
         _quant(

@@ -28,7 +28,7 @@ def run(context: ModelContext, options: QuantizeOptions) -> QuantizeResult:
     simulation = repaired.simulate(context)
     evaluation, verdict = None, Verdict(reason=NO_DATA)
     notes = list[str]()
-    if context.has_data or simulation.has_calibrated or fail_below is not None:
+    if context.has_samples or simulation.has_calibrated or fail_below is not None:
         model = simulation.with_float_names(evaluator.names)
         judge = Judge(context, model, None, simulation.recipe)
         evaluation, verdict = judge.measure(evaluator, model, context.data)

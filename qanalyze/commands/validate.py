@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
+from qanalyze.commands.common.other_model import with_inner_tensors
 from qanalyze.commands.common.quantizing import repaired_recipe
 from qanalyze.commands.common.recipe import (
     quant_settings,
@@ -27,11 +27,8 @@ from qanalyze.evaluate.tasks.columns import Columns
 from qanalyze.evaluate.tasks.embedding import MOST_QUERIES
 from qanalyze.evaluate.tasks.task import Metric, Task
 from qanalyze.evaluate.verdict import VOID_REASONS, Judge, sized
-from qanalyze.graph.deciding import Decision
-from qanalyze.graph.load import LoadedModel, ModelSource
+from qanalyze.graph.load import ModelSource
 from qanalyze.graph.save import saved_size
-from qanalyze.matching.external.candidate import expose_tensors
-from qanalyze.matching.external.pairing import pair_prepared
 from qanalyze.matching.outputs import ValidatedModel, given_model
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.results.metrics import Score
@@ -61,7 +58,7 @@ def run(
     candidate = candidate or _quantized_model(context, options)
     scored = [name for name in chosen.tensors if name in decision.sources]
     pairs = candidate.pairs(context) | {name: candidate.tensor(context, name) for name in scored}
-    model, pairs = _with_inner_tensors(context, candidate, decision, pairs)
+    model, pairs = with_inner_tensors(context, candidate, decision, pairs)
     names = list(dict.fromkeys([chosen.output, *decision.integers]))
     evaluator = Evaluator(context, names, chosen, ordered=decision.ordered)
     judge = Judge(context, model, None if candidate.recipe else pairs, candidate.recipe)
@@ -137,21 +134,9 @@ def run(
     )
 
 
-def _with_inner_tensors(
-    context: ModelContext, candidate: ValidatedModel, decision: Decision, pairs: dict[str, str]
-) -> tuple[ir.Model, dict[str, str]]:
-    """The candidate with its value for each deciding tensor, as far as it has them."""
-    model, inner = candidate.model, {tensor.name for tensor in decision.tensors} - pairs.keys()
-    if candidate.recipe is not None or not inner:
-        return model, pairs | {name: name for name in inner}
-    loaded = LoadedModel(model, candidate.settings["candidate"], (), candidate.size)
-    model, found = expose_tensors(context, pair_prepared(context, loaded, model, {}), inner)
-    return model, pairs | found
-
-
 def _missed(main: Score, max_drop: float, verdict: Verdict) -> str | None:
     """Why the main metric fails `--max-drop`, with or without the runtime's optimisations."""
-    if main.candidate_optimized is None or verdict.reason in VOID_REASONS:
+    if main.candidate_optimized is None or verdict.stand_in or verdict.reason in VOID_REASONS:
         return verdict.reason or "the deployed model could not be scored."
     assert main.candidate_unoptimized is not None
     plain = replace(main, change=main.candidate_unoptimized - main.reference)

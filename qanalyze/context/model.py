@@ -14,18 +14,21 @@ from qanalyze.context.cache import Cache, is_one_shot
 from qanalyze.context.holdout import Holdout
 from qanalyze.context.language import LanguageModel, find_caches, find_language_model
 from qanalyze.context.opening import DataOpener
-from qanalyze.context.rewrites import rewritten, wanted_rewrites
+from qanalyze.context.rewrites import asked_schemes, rewritten, wanted_rewrites
 from qanalyze.context.shapes import fixed_shapes
 from qanalyze.data import DataOptions, Dataset, DataSource
 from qanalyze.data.inputs import resolve_inputs
 from qanalyze.data.state_patterns import expand_states
 from qanalyze.data.synthetic import is_cache
-from qanalyze.errors import ModelError
+from qanalyze.errors import ModelError, OptionError
 from qanalyze.execute.frame import Padding, choose_mask
 from qanalyze.execute.program import Reference
 from qanalyze.execute.reach import find_padding
 from qanalyze.execute.runtime import CPU, Runtime
 from qanalyze.files import named_files
+from qanalyze.folder.hub import is_repository
+from qanalyze.folder.layout import ModelFolder
+from qanalyze.folder.opening import open_folder
 from qanalyze.graph.fingerprint import fingerprint
 from qanalyze.graph.inputs import Feed, InputSpec, input_specs
 from qanalyze.graph.load import LoadedModel, ModelSource, load_model
@@ -47,6 +50,7 @@ from qanalyze.rewrite.prepare import prepare
 
 T = TypeVar("T")
 RANDOM_NOTE = "The inputs are seeded random numbers. Pass real samples with --data."
+STAND_IN_NOTE = "The samples are stand-ins ({}), and real ones may differ. Pass those with --data."
 
 
 def read_model(source: ModelSource) -> LoadedModel:
@@ -67,6 +71,7 @@ def tensor_of(output: ir.Value) -> str:
     return name_of(node.inputs[0] if node and (narrow or node.op_type == "ZipMap") else output)
 
 
+_DATASETS = ("data", "timed_data", "calib")
 _SMALL_BYTES, _SIZEABLE_BYTES = 1 << 23, 1 << 27
 _MOST_WEIGHT_WORKERS = 4
 """Each holds a few copies of its weight."""
@@ -106,10 +111,20 @@ class ModelContext:
             self._once[name] = make()
         return cast(T, self._once[name])
 
+    def with_options(self, **changes: Any) -> "ModelContext":
+        """A new context for the same model and data, which shares the work that is cached."""
+        return ModelContext(*self.sources, {**self.given, **changes}, self.cache)
+
+    @cached_property
+    def folder(self) -> ModelFolder | None:
+        """The folder or the repository, if the model was given as one."""
+        key = self._model if is_repository(self._model) else object()  # a listing costs nothing
+        return self.cache.get("folder", key, partial(open_folder, self._model))
+
     @cached_property
     def loaded(self) -> LoadedModel:
         """The model as it was given."""
-        source = self._model
+        source = self._model if self.folder is None else self.folder.path(self.folder.main)
         stamp = self.cache.stamp(source)
         return self.cache.get("model", stamp, partial(read_model, source), lambda m: m.files)
 
@@ -167,13 +182,38 @@ class ModelContext:
     @cached_property
     def data(self) -> Dataset:
         """What is measured."""
-        return self._open("first data" if self.options.keep_first else "data", self._data)
+        slot = "first data" if self.options.keep_first else "data"
+        return self._open(slot, self._data, stand_in=not self._is_labelled)
+
+    @cached_property
+    def timed_data(self) -> Dataset:
+        """The data, or else random inputs, which serve as well as stand-ins and cost nothing."""
+        return self.data if self.has_data else self._open("random data", None)
+
+    @cached_property
+    def has_samples(self) -> bool:
+        """Whether there are samples for the steps to learn from.
+
+        Stand-ins count if `--stand-in` says so, and where ranges must come from them in any case.
+        """
+        if self.has_data:
+            return True
+        if self.given.get("stand_in") and not self.data.stand_in:
+            raise OptionError(
+                "--stand-in has samples only for models that take colour images, or text with a "
+                f"tokenizer, and none that suit {self.loaded.name}. Pass real ones with --data."
+            )
+        needs_ranges = self.recipe is None and (
+            self.given.get("activation_bits") is not None
+            or any(scheme.activations.needs_range for scheme in asked_schemes(self.given))
+        )
+        return bool(self.given.get("stand_in") or needs_ranges) and self.data.stand_in
 
     def with_first_samples(self) -> "ModelContext":
         """The same model, on the first samples of the data in place of those that are drawn."""
         if self.options.samples is None or not self.has_data or is_one_shot(self._data):
             return self
-        return ModelContext(*self.sources, {**self.given, "keep_first": True}, self.cache)
+        return self.with_options(keep_first=True)
 
     @cached_property
     def calib(self) -> Dataset:
@@ -231,8 +271,9 @@ class ModelContext:
 
     def for_scheme(self, scheme: str | None) -> "ModelContext":
         """The context of one among several schemes, which may need other rewrites."""
-        other = ModelContext(*self.sources, {**self.given, "scheme": scheme}, self.cache)
-        return self if other.rewrites == self.rewrites else other
+        other = self.with_options(scheme=scheme)
+        is_alike = other.rewrites == self.rewrites and other.has_samples == self.has_samples
+        return self if is_alike else other
 
     @property
     def edition(self) -> Literal[1, 2]:
@@ -270,7 +311,7 @@ class ModelContext:
     @cached_property
     def sample_feed(self) -> Feed:
         """One feed to try a model on. Without data it is random, and no result mentions that."""
-        data = self.calib if self.has_data else self._open("data", None)
+        data = self.calib if self.has_data else self._open("random data", None)
         return next(iter(data)).feed
 
     @property
@@ -357,8 +398,13 @@ class ModelContext:
         self, notes: Sequence[str] = (), files: Iterable[Path] = (), **settings: Any
     ) -> dict[str, Any]:
         """The fields that every result has. Call it after the work. `files` were read too."""
-        used = list(dict.fromkeys(vars(self)[k] for k in ("data", "calib") if k in vars(self)))
+        used = list(dict.fromkeys(vars(self)[k] for k in _DATASETS if k in vars(self)))
         told = [RANDOM_NOTE] if any(dataset.random for dataset in used) else []
+        told += [STAND_IN_NOTE.format(dataset.description) for dataset in used if dataset.stand_in]
+        if self.folder is not None and len(self.folder.names) > 1 and self.folder.chosen is None:
+            told.append(
+                f"Of the models in the folder, {self.folder.main} was taken as the float one."
+            )
         told += [note for dataset in used for note in dataset.notes]
         if self.mask is not None and vars(self).get("padding", True) is None:
             told.append(
@@ -369,7 +415,8 @@ class ModelContext:
             "model": self.loaded.name,
             "data": used[0].description if used else None,
             "calib": used[1].description if len(used) > 1 else None,
-            "random_inputs": any(dataset.random for dataset in used),
+            "random_inputs": any(dataset.random or dataset.stand_in for dataset in used),
+            "stand_in": any(dataset.stand_in for dataset in used),
             **{k: v for k, v in to_plain(self.options).items() if k != "keep_first"},
             "tokenizer": self.options.tokenizer and Path(self.options.tokenizer).name,
             "mask": self.mask,
@@ -400,16 +447,26 @@ class ModelContext:
             self.options.tokenizer,
             lambda: self.prepared,
             self._is_decoder,
+            lambda: self.language,
         )
 
-    def _open(self, slot: str, source: DataSource, options: DataOptions | None = None) -> Dataset:
+    def _open(
+        self,
+        slot: str,
+        source: DataSource,
+        options: DataOptions | None = None,
+        *,
+        stand_in: bool = False,
+    ) -> Dataset:
         _ = self.mask  # a wrong --mask is refused before any data is read
         states = {} if self._is_labelled else self.states  # labels are for whole samples
         # Images in the data and in the calibration data are normalised alike.
         follows_data = slot == "calib" and isinstance(source, str | os.PathLike)
         inferred = self.data.source.inferred if follows_data else None
         options = options or self.options
-        return self.opener.open(slot, source, self.inputs, options, states, inferred)
+        return self.opener.open(
+            slot, source, self.inputs, options, states, inferred, stand_in=stand_in
+        )
 
     def _is_decoder(self) -> bool:
         return self.language is not None or any(map(is_cache, resolve_inputs(self.inputs, {})))

@@ -15,7 +15,6 @@ Once BatchNormalization is folded into a Conv, the weights still tell 0 to 255 f
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,16 +35,14 @@ from qanalyze.data.options import channel_values
 from qanalyze.errors import DataError
 from qanalyze.execute.resuming import NodeSession
 from qanalyze.execute.runtime import Runtime
+from qanalyze.folder.configuration import Configuration
+from qanalyze.folder.images import processor_settings, timm_settings
 from qanalyze.graph.dependence import constant_nodes
 from qanalyze.graph.operators import is_op, multiplies
 from qanalyze.graph.traverse import ancestors, name_of
 from qanalyze.graph.types import type_name
 from qanalyze.graph.weights import constant
 from qanalyze.metrics.figures import Array
-from qanalyze.records import read_json
-
-CONFIG_FILES = ("preprocessor_config.json", "config.json")
-"""Where transformers and timm save a model's normalisation."""
 
 _FITS, _CONTRADICTS = 0.6, 1.0
 """Limits on `_distance`. Photographs on the right scale gave 0.12 to 0.44 on trained networks, and
@@ -66,13 +63,24 @@ _CLEARLY_SURER = 2.5
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 
 
+class UnknownScaleError(DataError):
+    """The model rules out pixels from 0 to 1, and does not show what it takes in their place."""
+
+    def __init__(self, nearest: Normalisation, message: str) -> None:
+        super().__init__(message)
+        self.nearest = nearest
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DataError, self.args
+
+
 def infer_normalisation(
-    model: ir.Model, runtime: Runtime, configs: Sequence[Path], images: TrialImages
+    model: ir.Model, runtime: Runtime, configuration: Configuration, images: TrialImages
 ) -> Inferred:
     """Choose a normalisation. It is an error if the model rules out 0 to 1, and picks no other."""
     probe = _ImageProbe(model, runtime, images)
     found = (
-        (None if probe.normalises else _from_configs(configs, images.channels))
+        (None if probe.normalises else _from_configuration(configuration, images.channels))
         or _from_batch_norm(probe)
         or _from_arithmetic(probe)
     )
@@ -134,30 +142,34 @@ class _ImageProbe:
         ]
 
 
-def _from_configs(files: Sequence[Path], channels: int) -> Inferred | None:
-    for file in files:
-        found = _configured(read_json(file, "model's configuration"), file.name)
+def _from_configuration(configuration: Configuration, channels: int) -> Inferred | None:
+    timm = timm_settings(configuration)
+    records = {
+        "preprocessor_config.json": processor_settings(configuration),
+        "config.json": {"image_mean": timm.get("mean"), "image_std": timm.get("std")},
+    }
+    for name, record in records.items():
+        found = _configured(record, name)
         if found is not None and {len(found.mean), len(found.std)} <= {1, channels}:
-            return Inferred(found, f"{file.name} beside the model gives its normalisation")
+            return Inferred(found, f"{name} beside the model gives its normalisation")
     return None
 
 
-def _configured(record: Any, origin: str) -> Normalisation | None:
-    if not isinstance(record, Mapping):
-        return None
-    if isinstance(timm := record.get("pretrained_cfg"), Mapping):
-        record = {"image_mean": timm.get("mean"), "image_std": timm.get("std")}
+def _configured(record: Mapping[str, Any], origin: str) -> Normalisation | None:
     if record.get("include_top") or record.get("rescale_offset"):
         return None  # EfficientNet's processor has steps of its own
     mean = channel_values(f"the mean in {origin}", record.get("image_mean"))
     std = channel_values(f"the std in {origin}", record.get("image_std"), positive=True)
-    if mean is None or std is None:
-        return None
+    normalises = record.get("do_normalize", True) and mean is not None and std is not None
+    if not normalises and record.get("do_normalize", "do_rescale" not in record):
+        return None  # the processor has a mean of its own, or the file is not about images
     factor = channel_values(f"rescale_factor in {origin}", record.get("rescale_factor"), True)
     found = Normalisation(origin, UNIT.scale if factor is None else round(1 / factor[0], 6))
     if not record.get("do_rescale", True):
         found = replace(found, scale=1)
-    return replace(found, mean=mean, std=std) if record.get("do_normalize", True) else found
+    if normalises and mean is not None and std is not None:
+        found = replace(found, mean=mean, std=std)
+    return found.in_bgr() if record.get("do_flip_channel_order") else found
 
 
 def _from_batch_norm(probe: _ImageProbe) -> Inferred | None:
@@ -184,10 +196,11 @@ def _from_batch_norm(probe: _ImageProbe) -> Inferred | None:
         return Inferred(chosen, f"The running statistics of {norm.name!r} fit {chosen.name}")
     if distances[0] > _CONTRADICTS:
         nearest = tried[distances.index(least)]
-        raise DataError(
+        raise UnknownScaleError(
+            nearest,
             f"the running statistics of {norm.name!r} do not fit the images in "
             f"{probe.images.origin} on any usual scale. The nearest is {nearest.flags}. Give the "
-            "normalisation that the model was trained with: --mean and --std, or --pixel-scale."
+            "normalisation that the model was trained with: --mean and --std, or --pixel-scale.",
         )
     return None
 
@@ -240,10 +253,11 @@ def _refuse_faint_signal(probe: _ImageProbe) -> None:
     spread *= np.mean(IMAGENET.std) / max(float(fed.std), 1e-3)
     if fed.std > 0 and 0 < spread < _FAINT * min(1.0, float(np.median(np.abs(bias)))):
         caffe = f", or {CAFFE.flags} as in Caffe" if probe.images.channels == 3 else ""
-        raise DataError(
+        raise UnknownScaleError(
+            BYTES,
             f"pixels from 0 to 1 hardly move the output of {layer.name!r}, so the model takes "
             "pixels on a scale of 255. It does not show whether a mean is subtracted. Give "
-            f"{BYTES.flags}{caffe}, or the --mean and --std that it was trained with."
+            f"{BYTES.flags}{caffe}, or the --mean and --std that it was trained with.",
         )
 
 

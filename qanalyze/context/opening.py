@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import onnx_ir as ir
 
 from qanalyze.context.cache import Cache
-from qanalyze.context.normalisation import CONFIG_FILES, infer_normalisation
+from qanalyze.context.language import LanguageModel
+from qanalyze.context.normalisation import UnknownScaleError, infer_normalisation
+from qanalyze.context.stand_in import open_stand_ins
 from qanalyze.data import DataOptions, Dataset, DataSource, open_data
 from qanalyze.data.hooks import ModelHooks
 from qanalyze.data.normalisation import Inferred, TrialImages
@@ -32,7 +34,8 @@ class DataOpener:
     given_tokenizer: PathLike | None
     prepared: Callable[[], ir.Model]
     is_decoder: Callable[[], bool]
-    """These two are functions, as they take time and much data opens without them."""
+    language: Callable[[], LanguageModel | None]
+    """These three are functions, as they take time and much data opens without them."""
 
     def open(
         self,
@@ -42,26 +45,35 @@ class DataOpener:
         options: DataOptions,
         states: dict[str, str],
         normalised: Inferred | None,
+        *,
+        stand_in: bool = False,
     ) -> Dataset:
         """Open `source`, and keep it in the cache's `slot`.
 
         `states` are the inputs that outputs feed. Images are `normalised` so, if that is given.
+        Without a source the inputs are random, unless `stand_in` allows samples that suit them.
         """
 
         def normalisation(images: TrialImages) -> Inferred:
-            return normalised or infer_normalisation(self.prepared(), self.runtime, configs, images)
+            try:
+                return normalised or infer_normalisation(
+                    self.prepared(), self.runtime, self.configuration, images
+                )
+            except UnknownScaleError as error:
+                if source is not None:
+                    raise
+                return Inferred(error.nearest)  # the verdict says that this is an assumption
 
         def read() -> Dataset:
             self.cache.claim(source)
-            data = open_data(source, inputs, options, self.refusal, hooks)
+            if source is None and stand_in:
+                data = self._stand_ins(inputs, options, hooks)
+            else:
+                data = open_data(source, inputs, options, self.refusal, hooks)
             if self.runtime.lean:
                 vars(self).pop("_whole", None)
             return data
 
-        is_path = isinstance(source, str | os.PathLike)  # only a path can hold images
-        configs = [
-            file for name in CONFIG_FILES if is_path and (file := self.configuration.file(name))
-        ]
         hooks = ModelHooks(
             tokenizer=self.tokenizer,
             is_decoder=self.is_decoder,
@@ -71,13 +83,28 @@ class DataOpener:
             configuration=self.configuration,
             metadata=self.loaded.model.metadata_props,
         )
-        # Random inputs are fitted to the model itself.
-        origin = self.prepared() if source is None else self.cache.stamp(source)
+        # Generated inputs are fitted to the model itself.
+        origin = (self.prepared(), stand_in) if source is None else self.cache.stamp(source)
         carried = states and (states, self.prepared())
         tokenizer = self.tokenizer and self.cache.stamp(self.tokenizer)
+        is_path = isinstance(source, str | os.PathLike)  # only a path can hold images
         evidence = is_path and (self.loaded, normalised)
         key = origin, inputs, options, tokenizer, carried, evidence, self.configuration.files
         return self.cache.get(slot, key, read, lambda data: self.configuration.files)
+
+    def _stand_ins(
+        self, inputs: list[InputSpec], options: DataOptions, hooks: ModelHooks
+    ) -> Dataset:
+        """Random inputs, where no stand-ins suit the model or it refuses them."""
+        notes = []
+        try:
+            data = open_stand_ins(inputs, options, hooks, self.language, is_large=self.runtime.lean)
+            if data is not None:
+                return data
+        except DataError as error:
+            notes.append(f"Stand-in samples could not be used: {error}")
+        data = open_data(None, inputs, options, self.refusal, hooks)
+        return Dataset(replace(data.source, notes=(*notes, *data.source.notes)), data.inputs)
 
     def run(self, feed: Feed) -> Values:
         """Run the whole float model."""

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from qanalyze.graph.names import as_list
 from qanalyze.recipes.recipe import Rewrite
-from qanalyze.recipes.schemes import DEFAULT_SCHEME, SCHEMES
+from qanalyze.recipes.schemes import DEFAULT_SCHEME, SCHEMES, Scheme
 from qanalyze.recipes.targets import Target
 from qanalyze.rewrite.balancing import balance_groups
 from qanalyze.rewrite.float32 import in_float32
@@ -22,14 +22,17 @@ def wanted_rewrites(options: Mapping[str, Any], target: Target, *, on_cpu: bool)
         return []
     if options["plain"] or options.get("repair"):
         return ["unfuse"]
-    schemes = [
-        SCHEMES.get(str(name)) for name in as_list(options.get("scheme")) or [DEFAULT_SCHEME]
-    ]
-    has_integers = any(scheme and scheme.activations.type == "int" for scheme in schemes)
+    has_integers = any(scheme.activations.type == "int" for scheme in asked_schemes(options))
     is_narrowed = options.get("activation_bits") is not None
     if on_cpu and target.placement == "fused" and (has_integers or is_narrowed):
         return ["unfuse", "float32", "balance-groups"]
     return ["unfuse", "balance-groups"]
+
+
+def asked_schemes(options: Mapping[str, Any]) -> list[Scheme]:
+    """Those that a call without a recipe starts from. An unknown name is refused elsewhere."""
+    names = map(str, as_list(options.get("scheme")) or [DEFAULT_SCHEME])
+    return [SCHEMES[name] for name in names if name in SCHEMES]
 
 
 def rewritten(model: ir.Model, rewrites: Sequence[Rewrite]) -> tuple[ir.Model, list[Rewrite]]:

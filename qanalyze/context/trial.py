@@ -2,10 +2,12 @@
 
 import os
 import warnings
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
 from qanalyze.context.model import ModelContext, runnable_file
@@ -13,7 +15,8 @@ from qanalyze.data import DataOptions, open_data
 from qanalyze.errors import QAnalyzeError, RefusalError
 from qanalyze.execute.runtime import Runtime
 from qanalyze.execute.trial import trial_run
-from qanalyze.files import PathLike
+from qanalyze.files import PathLike, staging
+from qanalyze.folder.writing import Destination
 from qanalyze.graph.inputs import Feed, InputSpec
 from qanalyze.graph.save import ModelFile
 
@@ -68,7 +71,31 @@ class _ModelTrial:
             return next(filter(None, outcomes), str(error))
 
 
-def checked_file(context: ModelContext, model: ir.Model, feed: Feed | None = None) -> ModelFile:
+@dataclass(frozen=True)
+class MadeModel:
+    """A model as a result holds it, to be saved as a file or into a folder."""
+
+    file: ModelFile
+    destination: Destination = field(default_factory=Destination)
+
+    def to_proto(self) -> onnx.ModelProto:
+        return self.file.to_proto()
+
+    def place(self, path: PathLike, inputs: Iterable[PathLike]) -> PathLike:
+        self.destination.check(path, list(inputs))
+        return self.destination.model_file(path)
+
+    def check(self, path: PathLike) -> None:
+        self.file.check(path)
+
+    def save(self, path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
+        with staging(inputs):
+            file = self.destination.model_file(path)
+            self.destination.prepare(path)
+            self.file.save(file)
+
+
+def checked_file(context: ModelContext, model: ir.Model, feed: Feed | None = None) -> MadeModel:
     """A model made from `context`, which is tried when it is saved: on `feed`, or on the data."""
     loaded, runtime = context.loaded, context.runtime
     trial = _ModelTrial(
@@ -78,4 +105,7 @@ def checked_file(context: ModelContext, model: ir.Model, feed: Feed | None = Non
         context.options,
         context.sample_feed if context.has_data else None,
     )
-    return ModelFile(model, partial(trial, feed=feed))
+    destination = Destination()
+    if loaded.files:
+        destination = Destination.like(loaded.files[0], expects_folder=context.folder is not None)
+    return MadeModel(ModelFile(model, partial(trial, feed=feed)), destination)

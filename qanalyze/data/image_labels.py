@@ -11,6 +11,7 @@ from qanalyze.data.dataset import Dataset
 from qanalyze.data.folders import reading
 from qanalyze.data.inputs import channel_axis
 from qanalyze.errors import DataError, listing
+from qanalyze.folder.images import ConfiguredResize
 from qanalyze.graph.inputs import Feed
 from qanalyze.metrics.figures import Array
 
@@ -38,10 +39,15 @@ class ImageFit:
     crops: bool
     height: int
     width: int
+    configured: ConfiguredResize | None = None
+    """The publisher's way to crop, if that was used."""
 
     def place(self, height: int, width: int) -> tuple[Array, Array]:
         """Where an image of this size starts in the input, and its size: x and y, as shares."""
         whole, image = np.array([self.width, self.height]), np.array([width, height])
+        if self.configured is not None:
+            scaled = self.configured.scaled_size(height, width)
+            return -np.flip(self.configured.corner(*scaled)) / whole, np.flip(scaled) / whole
         if self.crops:
             size = image * (whole / image).max()
             return (whole - size) / 2 / whole, size / whole

@@ -1,8 +1,9 @@
-"""A folder of images, fitted to the model's input."""
+"""A folder of images, or pictures that stand in for one, fitted to the model's input."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +13,14 @@ from qanalyze.data.dataset import Feeds, Source
 from qanalyze.data.fit import is_float
 from qanalyze.data.folders import digest_files, inside, reading, short_name
 from qanalyze.data.hooks import ModelHooks
-from qanalyze.data.inputs import Input, batch_size, channel_axis, only_input
+from qanalyze.data.inputs import Input, batch_size, channel_axis, only_input, required
 from qanalyze.data.normalisation import WHITE, Normalisation, TrialImages
 from qanalyze.data.options import DataOptions, channel_values
 from qanalyze.data.sampling import select_samples
+from qanalyze.data.stand_in.pictures import Pictures
 from qanalyze.errors import DataError, OptionError, listing
+from qanalyze.folder.configuration import Configuration
+from qanalyze.folder.images import ConfiguredResize, configured_resize
 from qanalyze.limits import MAX_TENSOR_BYTES
 from qanalyze.metrics.figures import Array
 
@@ -29,6 +33,10 @@ _TRIAL_IMAGES = 24
 _LETTERBOX_GREY = 114
 """The padding that YOLO models are trained with."""
 _FAULTS = (OSError, ValueError, SyntaxError, EOFError, TypeError, Image.DecompressionBombError)
+_LEAST_SIDE = 16
+"""An input with smaller sides is not taken for an image, unless the user gives images."""
+_USUAL_SIDE, _USUAL_STRIP_WIDTH, _HIGHEST_STRIP = 224, 320, 64
+"""For a stand-in picture whose size is open. An input that is lower reads a line of text."""
 _RESIZED = {
     "stretch": "stretched to {}",
     "letterbox": "letterboxed to {}",
@@ -54,12 +62,16 @@ class _Preprocessor:
     resize: str
     normalisation: Normalisation
     scale_given: bool
+    configured: ConfiguredResize | None
+    """The publisher's way to resize, which takes the place of `resize`."""
 
     def __str__(self) -> str:
         colours = "grey" if self.channels == 1 else _MODES[self.channels]
         given = self.normalisation
         steps = [colours.replace("RGB", "BGR") if given.bgr else colours]
-        if self.height and self.width:
+        if self.configured is not None:
+            steps.append(str(self.configured))
+        elif self.height and self.width:
             steps.append(_RESIZED[self.resize].format(f"{self.height}×{self.width}"))
         elif self.height or self.width:
             side = "high" if self.height else "wide"
@@ -73,10 +85,11 @@ class _Preprocessor:
         layout = {-3: ", channels first", -1: ", channels last", None: ""}[self.axis]
         return f"Images were fed as {', '.join(steps)}{layout}."
 
-    def pixels(self, path: Path) -> Array:
+    def pixels(self, image: Path | Image.Image) -> Array:
         """One resized image as float32 [height, width, channels], not yet normalised."""
         # Pillow would multiply the colours by alpha to resize them together.
-        planes = [self._resized(plane, at == 3) for at, plane in enumerate(self._planes(path))]
+        planes = self._planes(image) if isinstance(image, Path) else image.split()
+        planes = [self._resized(plane, at == 3) for at, plane in enumerate(planes)]
         pixels = np.stack([np.asarray(plane, np.float32) for plane in planes], -1)
         if pixels.shape[2] != self.channels:  # deep grey, which Pillow cannot convert to colour
             pixels = np.repeat(pixels, self.channels, 2)
@@ -109,6 +122,11 @@ class _Preprocessor:
         return [Image.fromarray(pixels)]
 
     def _resized(self, image: Image.Image, is_alpha: bool) -> Image.Image:
+        if (configured := self.configured) is not None:
+            high, wide = configured.scaled_size(image.height, image.width)
+            (top, left), crop = configured.corner(high, wide), configured.crop or (high, wide)
+            scaled = image.resize((wide, high), configured.resample)
+            return scaled.crop((left, top, left + crop[1], top + crop[0]))
         bilinear = Image.Resampling.BILINEAR
         ratios = [new / old for new, old in zip((self.width, self.height), image.size) if new]  # noqa: B905
         width, height = (max(1, round(side * min(ratios, default=1))) for side in image.size)
@@ -139,9 +157,17 @@ def _decode(path: Path, mode: str) -> tuple[Image.Image, float | None]:
             ) from error
 
 
-def _preprocessor(specs: Sequence[Input], options: DataOptions, origin: str) -> _Preprocessor:
+def _preprocessor(
+    specs: Sequence[Input], options: DataOptions, configuration: Configuration, origin: str
+) -> _Preprocessor:
     spec = only_input(specs, f"the images in {origin}")
     axis, channels, height, width = _geometry(spec, origin)
+    configured = None
+    if options.resize is None:
+        configured = configured_resize(configuration)
+        configured = configured and configured.for_input(height, width)
+    elif not (height or width) and (published := configured_resize(configuration)):
+        height, width = published.final_size or (None, None)
     if 4 * channels * (height or 1) * (width or 1) > MAX_TENSOR_BYTES:
         raise DataError(f"input {spec.name!r} wants {spec}, past the limit for one tensor.")
     scaled = is_float(spec.dtype)
@@ -163,7 +189,7 @@ def _preprocessor(specs: Sequence[Input], options: DataOptions, origin: str) -> 
     resize = options.resize or "stretch"
     given = Normalisation("the flags", scale, mean or (0,), std or (1,), options.bgr)
     has_scale = options.pixel_scale is not None
-    return _Preprocessor(spec, axis, channels, height, width, resize, given, has_scale)
+    return _Preprocessor(spec, axis, channels, height, width, resize, given, has_scale, configured)
 
 
 def _geometry(spec: Input, origin: str) -> tuple[int | None, int, int | None, int | None]:
@@ -193,21 +219,82 @@ def image_source(
     model: ModelHooks,
 ) -> Source:
     """One sample from each image. Folders inside `folder` name their images' classes."""
-    origin = short_name(folder)
-    preprocessor = _preprocessor(specs, options, origin)
+    origin, names = short_name(folder), [inside(folder, file) for file in files]
+    preprocessor = _preprocessor(specs, options, model.configuration, origin)
+    source = _source(origin, names, files.__getitem__, preprocessor, options, model)
+    positions, settings = np.asarray(source.positions), source.digest()
+    source = replace(
+        source,
+        names=[names[at] for at in positions],
+        digest=lambda: digest_files([files[at] for at in positions]) + settings,
+    )
+    if (folders := _class_folders(names)) is None:
+        return source
+    classes, labels = np.unique(folders, return_inverse=True)
+    return replace(source, labels=labels[positions], classes=tuple(classes.tolist()))
+
+
+def takes_pictures(specs: Sequence[Input], configuration: Configuration) -> bool:
+    """Whether a model's only input is a colour image, by its shape or by its configuration."""
+    if len(required(specs)) != 1:
+        return False
+    (spec,) = required(specs)
+    if spec.sequence or len(spec.shape or ()) not in (3, 4):
+        return False
+    if not (is_float(spec.dtype) or spec.dtype == np.uint8):
+        return False
+    dims = list((spec.shape or ())[-3:])
+    if len(spec.shape or ()) == 3 and spec.batch_axis is not None:
+        return False
+    if 3 not in (dims[0], dims[2]):
+        return not isinstance(dims[0], int) and (
+            spec.name == "pixel_values" or configured_resize(configuration) is not None
+        )
+    dims.remove(3)
+    return all(not isinstance(side, int) or side >= _LEAST_SIDE for side in dims)
+
+
+def picture_source(
+    count: int, specs: Sequence[Input], options: DataOptions, model: ModelHooks
+) -> Source:
+    """So many stand-in pictures, prepared as the user's own images would be."""
+    origin = "the stand-in pictures"
+    preprocessor = _preprocessor(specs, options, model.configuration, origin)
+    height, width = preprocessor.height, preprocessor.width
+    if preprocessor.configured is not None:
+        height, width = preprocessor.configured.scaled_size(_USUAL_SIDE, _USUAL_SIDE)
+    elif height and not width and height <= _HIGHEST_STRIP:
+        width = _USUAL_STRIP_WIDTH
+    pictures = Pictures(
+        height or width or _USUAL_SIDE, width or height or _USUAL_SIDE, options.seed
+    )
+    step = preprocessor.spec.batch or 1
+    names = [f"picture {index}" for index in range(-(-count // step) * step)]
+    source = _source(origin, names, cache(pictures), preprocessor, options, model)
+    identity = f"pictures {options.seed}".encode() + source.digest()
+    return replace(source, digest=lambda: identity)
+
+
+def _source(
+    origin: str,
+    names: Sequence[str],
+    image_at: Callable[[int], Path | Image.Image],
+    preprocessor: _Preprocessor,
+    options: DataOptions,
+    model: ModelHooks,
+) -> Source:
+    """Its digest covers only how the images are prepared."""
     spec = preprocessor.spec
     batched = spec.shape is None or len(spec.shape) == 4 or preprocessor.axis is None
     step = batch_size([spec], options.batch_size) if batched else 1
     fixed = batched and spec.batch is not None
-    taken = select_samples(len(files), options, step, fixed, origin)
-    names = [inside(folder, file) for file in files]
-    folders, positions = _class_folders(names), taken.positions
+    taken = select_samples(len(names), options, step, fixed, origin)
 
     def pixels(rows: Sequence[int]) -> Array:
-        images = [preprocessor.pixels(files[row]) for row in rows]
+        images = [preprocessor.pixels(image_at(row)) for row in rows]
         if len({image.shape for image in images}) > 1:
             raise DataError(
-                f"{listing(files[row].name for row in rows)} differ in size, so they cannot share "
+                f"{listing(names[row] for row in rows)} differ in size, so they cannot share "
                 "a batch. Fix the size with --shape, or leave out --batch-size."
             )
         return np.stack(images) if batched else images[0]
@@ -215,7 +302,7 @@ def image_source(
     def trial_pixels() -> Iterator[Array]:
         """The same images under any --samples and --seed, so that every command chooses alike."""
         few = DataOptions(samples=_TRIAL_IMAGES)
-        tried = select_samples(len(files), few, step if fixed else 1, fixed, origin)
+        tried = select_samples(len(names), few, step if fixed else 1, fixed, origin)
         return (pixels(tried.batch(index)) for index in range(len(tried.sizes)))
 
     def ordered(normalisation: Normalisation) -> Normalisation:
@@ -236,16 +323,15 @@ def image_source(
         for rows in map(taken.batch, indices):
             yield {spec.name: preprocessor.tensor(pixels(rows), preprocessor.normalisation)}
 
-    def digest() -> bytes:
-        return digest_files([files[at] for at in positions]) + str(preprocessor).encode()
-
-    notes = (str(preprocessor), *([inferred.note] if inferred else []), *taken.notes)
-    source = Source(origin, taken.sizes, read, digest, len(files), notes, inferred=inferred)
-    source = replace(source, names=[names[at] for at in positions], positions=positions)
-    if folders is None:
-        return source
-    classes, labels = np.unique(folders, return_inverse=True)
-    return replace(source, labels=labels[positions], classes=tuple(classes.tolist()))
+    notes = [str(preprocessor), *([inferred.note] if inferred else []), *taken.notes]
+    if (configured := preprocessor.configured) is not None and configured.unapplied:
+        notes.append(
+            f"{configured.origin} also sets {listing(configured.unapplied)}, which was not "
+            "applied. To follow it exactly, give the processor's own arrays."
+        )
+    digest = str(preprocessor).encode
+    source = Source(origin, taken.sizes, read, digest, len(names), tuple(notes), inferred=inferred)
+    return replace(source, positions=taken.positions)
 
 
 def _class_folders(names: Sequence[str]) -> list[str] | None:

@@ -38,6 +38,7 @@ _MOST_NEEDED = 100_000
 _FOR_AN_OBJECTION = 3.0
 """In dB. A search that an objection stops tries next with half the noise."""
 _NOTHING_VARIES = "nothing varies between these samples, so a constant would do as well"
+_STAND_IN = "your own data may differ"
 _NO_TASK_SUMS = "these shards are from a release that measured no task. Run them again to grade."
 
 
@@ -70,6 +71,7 @@ def conclude(known: Verdict, sums: VerdictSums) -> Verdict:
         speedup=known.speedup,
         zero_inputs=known.zero_inputs,
         selected=known.selected,
+        stand_in=known.stand_in,
     )
     if known.device is not None:
         figures = [errors.qsnr for errors in sums.simulated.values()]
@@ -95,7 +97,11 @@ def conclude(known: Verdict, sums: VerdictSums) -> Verdict:
     if not graded:
         why = next(iter(problems.values()), "no tensor has values")
         return replace(blank, reason=f"nothing could be compared: {why}.")
-    return _of_the_worst(verdict, graded, sums, list(problems))
+    verdict = _of_the_worst(verdict, graded, sums, list(problems))
+    if known.stand_in:
+        reason = ", and ".join([_STAND_IN, *sums.caveats]) + ". Pass real samples with --data."
+        return replace(verdict, grade="unknown", samples_needed=None, reason=reason)
+    return verdict
 
 
 def lacking_decibels(verdict: Verdict) -> float:

@@ -18,7 +18,6 @@ from qanalyze.data import Labels, read_labels
 from qanalyze.data.image_labels import ImageFit
 from qanalyze.data.labels import read_classes
 from qanalyze.errors import DataError, FormatError, OptionError
-from qanalyze.evaluate.configured import configured_task
 from qanalyze.evaluate.describing import gather_evidence
 from qanalyze.evaluate.evaluator import Evaluator, decision_of
 from qanalyze.evaluate.sets import picked_rows
@@ -33,6 +32,8 @@ from qanalyze.evaluate.tasks.samples import SampleBatch
 from qanalyze.evaluate.tasks.segmentation import Segmentation
 from qanalyze.evaluate.tasks.task import Sign, Task
 from qanalyze.evaluate.variation import Variation
+from qanalyze.folder.images import configured_resize
+from qanalyze.folder.task import configured_classes, configured_pooling, configured_task
 from qanalyze.graph.deciding import Decision
 
 _CONFIG = "config.json"
@@ -113,6 +114,7 @@ def _read(context: ModelContext, options: Mapping[str, Any]) -> Reading:
             rest = replace(rest, decode=None, suppression=None)
             is_plain = options.get("task") == Regression.name and output.is_float
             tasks.append(_as(Regression, output, rest) if is_plain else _recognised(output, rest))
+    tasks = [_pooled_as_configured(context, task, evidence) for task in tasks]
     return Reading(tasks, decision, Variation(context.reference.values, seen.centres))
 
 
@@ -163,6 +165,7 @@ def _main_task(
         if wish
         else _likely(context, options, evidence)
     )
+    names = names or _configured_names(context, task, labels)
     task = replace(task, custom=metric if callable(metric) else None, classes=names)
     if labels is not None:
         try:
@@ -173,12 +176,47 @@ def _main_task(
         except DataError as error:
             if given is not None and not callable(metric):
                 raise
-            unused = "The class folders" if given is None else "In built-in metrics, the labels"
+            unused = "The data's own labels" if given is None else "In built-in metrics, the labels"
             notes = (*task.notes, f"{unused} were not used: {error}")
             task = replace(task, notes=notes, labels=None if given is None else labels)
     if evidence.decode is not None:
         _try(task, first)
     return _with_ks(task, options, context.data.samples)
+
+
+def _configured_names(
+    context: ModelContext, task: Task, labels: Labels | None
+) -> tuple[str, ...] | None:
+    """The classes that the configuration names, if the output and any named labels fit them.
+
+    A label matches in any case, and also the first of several synonyms: "tench, Tinca tinca".
+    """
+    try:
+        names = configured_classes(context.opener.configuration)
+    except FormatError:
+        return None  # a note says so already
+    if names is None or getattr(task, "width", None) != len(names):
+        return None
+    if labels is None or labels.names is None:
+        return names
+    places = {name.partition(",")[0].casefold(): at for at, name in enumerate(names)}
+    places |= {name.casefold(): at for at, name in enumerate(names)}
+    spelt = {places.get(label.casefold()): label for label in labels.names}
+    if None in spelt or len(spelt) < len(labels.names):
+        return None
+    return tuple(spelt.get(at, name) for at, name in enumerate(names))
+
+
+def _pooled_as_configured(context: ModelContext, task: Task, evidence: Evidence) -> Task:
+    """An embedding with the pooling that sentence-transformers has saved beside the model."""
+    if not isinstance(task, Embedding):
+        return task
+    output = next(output for output in evidence.outputs if output.name == task.output)
+    try:
+        pooling = configured_pooling(context.opener.configuration)
+    except FormatError as error:
+        return replace(task, notes=(*task.notes, f"The model's pooling was not used: {error}"))
+    return task if pooling is None or len(output.shape) != 3 else task.pooled_by(pooling, output)
 
 
 def _try(task: Task, first: SampleBatch) -> None:
@@ -200,11 +238,11 @@ def _likely(context: ModelContext, options: Mapping[str, Any], evidence: Evidenc
     """The task of the main output, where the user names none."""
     output = evidence.outputs[0]
     task = _recognised(output, evidence)
-    if (path := context.opener.configuration.file(_CONFIG)) is not None and not options.get(
-        "output"
-    ):
+    if not options.get("output"):
         try:
-            task = _configured(task, configured_task(path), output, evidence)
+            task = _configured(
+                task, configured_task(context.opener.configuration), output, evidence
+            )
         except (DataError, FormatError) as error:
             task = replace(task, notes=(f"The {_CONFIG} beside the model was not used: {error}",))
     # These flags make sense for only one kind of output.
@@ -267,9 +305,18 @@ def _image_fit(context: ModelContext, evidence: Evidence) -> ImageFit | None:
     # Where a side of the input is open, an image keeps its proportions and fills the input.
     sides = (size for spec in context.data.inputs for size in (spec.shape or [None])[-3:])
     is_fixed = all(isinstance(size, int) for size in sides)
-    if resize in (None, "stretch") or evidence.image_size is None or not is_fixed:
-        return None
     if not isinstance(source, str | os.PathLike) or context.data.sample_name(0) is None:
+        return None
+    if evidence.image_size is None or resize == "stretch":
+        return None
+    published = configured_resize(context.opener.configuration)
+    if resize is None:
+        configured = published and published.for_input(*evidence.image_size)
+        is_cropped = configured is not None and configured.crop is not None
+        return (
+            ImageFit(Path(source), True, *evidence.image_size, configured) if is_cropped else None
+        )
+    if not is_fixed and not (published and published.final_size):
         return None
     return ImageFit(Path(source), resize == "crop", *evidence.image_size)
 

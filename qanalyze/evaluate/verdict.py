@@ -113,6 +113,7 @@ class Judge(Observer[VerdictSums]):
             zero_inputs=list(self._recipe.zero_inputs),
             selected=list(reading.decision.selected),
             device=device_run(context),
+            stand_in=context.data.stand_in,
         )
         """The part of the verdict that needs no run. A run adds whether its samples are unseen."""
 
@@ -327,7 +328,10 @@ def _caveats(context: ModelContext) -> Iterator[str]:
         yield f"it does not cover {untaken[0]}{more}, which no sample reaches"
     inferred = context.data.source.inferred
     if inferred is not None and inferred.reason is None:
-        yield "it assumes that the model takes pixels from 0 to 1 (see --mean and --std)"
+        assumed = inferred.normalisation.name
+        yield f"it assumes that the model takes pixels from {assumed} (see --mean and --std)"
+    elif inferred is not None and context.data.stand_in:
+        yield f"it assumes that images are fed as with {inferred.normalisation.flags}"
 
 
 def _untaken(context: ModelContext) -> Iterator[str]:

@@ -1,8 +1,9 @@
 """The files that describe a model: its task, its tokenizer, and how its inputs are prepared."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
 from qanalyze.records import read_json
@@ -25,6 +26,21 @@ _FILES = (
     "1_Pooling/config.json",
 )
 """Those that are read. A change to one of them outdates the data that was prepared by it."""
+_COMPANIONS = re.compile(
+    rf"({MODEL_SUBFOLDER}/)?("
+    r"(generation_|genai_|(video_)?(pre)?processor_|tokenizer_|sentence_\w+_)?config\.json"
+    r"|(config_sentence_transformers|modules|tokenizer|special_tokens_map|added_tokens|normalizer"
+    r"|chat_template|vocab|vocab-src|vocab-tgt|target_vocab)\.json"
+    r"|(vocab|merges)\.txt|chat_template\.jinja|(tokenizer|spiece|spm|sentencepiece(\.bpe)?)\.model"
+    r"|(source|target)\.spm|(LICEN[SC]E|NOTICE)(\.md|\.txt)?)"
+    r"|[1-9]_[A-Z]\w*/(config\.json|model\.safetensors|pytorch_model\.bin)"
+)
+"""The last line has the modules that sentence-transformers runs after the model, as `2_Dense`."""
+
+
+def is_companion(name: PurePosixPath) -> bool:
+    """Whether a loader needs the file of this path inside a model's folder, or it is a licence."""
+    return _COMPANIONS.fullmatch(str(name)) is not None
 
 
 @dataclass(frozen=True)

@@ -155,7 +155,7 @@ class Simulator:
 
     def _branch_notes(self, recipe: Recipe) -> list[str]:
         """Names the branches with weights for which there were no samples."""
-        if not (recipe.subgraphs and self.context.has_data):
+        if not (recipe.subgraphs and self.context.has_samples):
             return []
         labels = [f"{n}/{'else' if taken else 'then'}_branch" for n, taken in self.branches.items()]
         bodies = {k: g for node in self.model.graph for k, g in labelled_bodies(node).items()}
@@ -197,17 +197,17 @@ class Simulator:
         masks = sorted(mask_tensors(graph)) if recipe.masks is None else recipe.masks
         recipe = replace(recipe, masks=masks, branches=dict(self.branches))
         recipe = self._with_unreached(recipe)
-        if self.context.has_data and self._unranged(recipe, only):
+        if self.context.has_samples and self._unranged(recipe, only):
             recipe = self._with_zero_inputs(recipe, only)
         quantizers, missing = self._plan(recipe, only).quantizers, self._unranged(recipe, only)
-        if missing and recipe.ranges and not self.context.has_data:
+        if missing and recipe.ranges and not self.context.has_samples:
             raise DataError(
                 f"the recipe has no range for {listing(q.tensor for q in missing)}. Pass "
                 "samples with --data, so that they can be calibrated."
             )
         to_check = [quantizer.tensor for quantizer in quantizers if quantizer.tensor in maybe_masks]
         tensors = [quantizer.tensor for quantizer in missing]
-        ranged = tensors + to_check if self.context.has_data else tensors
+        ranged = tensors + to_check if self.context.has_samples else tensors
         statistics: list[Statistic[Any]] = [*map(TensorRange, ranged)]
         statistics += map(TensorHistogram, tensors if recipe.calibrator != "minmax" else ())
         sums = self.calibration.gather(statistics) if statistics else {}
@@ -229,9 +229,11 @@ class Simulator:
             elif chosen.seen is None and roomy != (seen.low, seen.high):
                 chosen = Range(*roomy)
             ranges[name] = chosen
-        if len(ranges) > len(recipe.ranges) and self.data.random:
+        is_calibrated = len(ranges) > len(recipe.ranges)
+        is_allowed = self.context.given.get("stand_in")
+        if is_calibrated and (self.data.random or (self.data.stand_in and not is_allowed)):
             recipe = replace(recipe, random_ranges=True)
-        elif len(ranges) > len(recipe.ranges):
+        if is_calibrated and not self.data.random:
             recipe = replace(recipe, seen=self.context.holdout.seen(recipe.seen, self.data))
         recipe = replace(recipe, masks=[*masks, *sorted(found)], ranges=ranges)
         return recipe, self._plan(recipe, only)
@@ -244,7 +246,7 @@ class Simulator:
             k: g for node in reference.nodes for k, g in reference.bodies.graphs(node).items()
         }
         probes = {k: Runs(name_of(made[0])) for k, g in bodies.items() if (made := written(g))}
-        if not (probes and (self.context.has_data or recipe.default.activations.needs_range)):
+        if not (probes and (self.context.has_samples or recipe.default.activations.needs_range)):
             return replace(recipe, unreached=[])
         runs = self.calibration.gather(probes.values(), "Following the branches")
         return replace(
@@ -289,7 +291,7 @@ class Simulator:
         if model is self.model:
             return model, []
         # Adjustments add no operator whose conversion could go wrong, so one check serves them all.
-        key = context.nested, context.calib if context.has_data else context.options
+        key = context.nested, context.calib if context.has_samples else context.options
         check = partial(check_conversion, context, self.model, model)
         return model, [context.cache.get(f"opset {opset} check", key, check)]
 

@@ -202,7 +202,7 @@ class Recipe:
     """Inputs that were zero in all the calibration data. What depends on them stays in float,
     unless it has a range."""
     random_ranges: bool = False
-    """Some ranges were set on random inputs."""
+    """Some ranges were set on random inputs, or on stand-ins without `--stand-in`."""
     seen: str = field(default="", repr=False)
     """Eight hexadecimal digits of a checksum for each sample that calibrated or tuned it."""
     checksum: str | None = field(default=None, compare=False)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from qanalyze.report.formats import MISSING, in_decibels, plural, size
+from qanalyze.report.views.common import generated_kind
 from qanalyze.report.views.validate import figure, is_between_models
 from qanalyze.results.metrics import brief_figure, words_of
 
@@ -50,7 +51,8 @@ def _scheme(row: Any) -> Tile:
 def _common(result: Any) -> Iterator[Tile]:
     if (qsnr := getattr(result, "output_qsnr", None)) is not None:
         measured = (result.held_out or result.search) if result.kind == "tune" else result
-        noun = "random sample" if result.settings.get("random_inputs") else "sample"
+        is_generated = result.settings.get("random_inputs")
+        noun = f"{generated_kind(result)} sample" if is_generated else "sample"
         yield Tile("Output QSNR", in_decibels(qsnr), f"on {plural(measured.samples, noun)}")
     before, after = getattr(result, "bytes_before", None), getattr(result, "bytes_after", None)
     if before and after is not None:

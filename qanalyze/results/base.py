@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from qanalyze.errors import ModelError, RefusalError, UnknownNameError, suggest
-from qanalyze.files import PathLike, check_output, holds_file, write_text
+from qanalyze.files import PathLike, holds_file, write_text
 from qanalyze.records import dumps, to_plain
 from qanalyze.version import __version__
 
@@ -137,6 +137,9 @@ class Writable(Protocol):
 
     def to_proto(self) -> onnx.ModelProto: ...
 
+    def place(self, path: PathLike, inputs: Iterable[PathLike]) -> PathLike:
+        """The model's own file under `path`, which may be a folder. Refuses an unfit place."""
+
     def check(self, path: PathLike) -> None: ...
 
     def save(self, path: PathLike, inputs: Iterable[PathLike] = ()) -> None: ...
@@ -156,6 +159,7 @@ class ModelResult(Result):
     def save(self, path: PathLike, *, force: bool = False) -> None:
         """Write the model, whole or not at all, never over an input, and only if it runs.
 
+        A folder also gets the configuration and the tokenizer that lie beside the float model.
         Without `force`, a quantized model is refused if it is broken or was calibrated on random
         inputs, and a model that missed its target does not replace a file.
         """
@@ -174,9 +178,8 @@ class ModelResult(Result):
         return None
 
     def _refuse(self, path: PathLike, force: bool) -> None:
-        self._made()
-        check_output(path, self._inputs)
-        if not force and (reason := self._refusal(path)):
+        file = self._made().place(path, self._inputs)
+        if not force and (reason := self._refusal(file)):
             raise RefusalError(f"{path} was not written: {reason}")
 
     def _made(self) -> Writable:

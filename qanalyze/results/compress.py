@@ -130,8 +130,9 @@ class CompressResult(ModelResult):
             file.writelines(self._archive.parts)
 
     def _refusal(self, path: PathLike) -> str | None:
-        if self.verdict and self.verdict.grade == "broken" and not self.samples:
-            return f"it is broken: {self.verdict.reason} --no-guard writes it as it is."
+        verdict = self.verdict
+        if verdict and verdict.grade == "broken" and (verdict.stand_in or not self.samples):
+            return f"it is broken: {verdict.reason} --no-guard writes it as it is."
         return self._missed(path, not self.missed, "")
 
 

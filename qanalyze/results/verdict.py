@@ -12,6 +12,8 @@ from qanalyze.units import check_decibels
 
 Grade = Literal["good", "degraded", "broken", "unknown"]
 GOOD_DB, DEGRADED_DB = 20.0, 10.0
+RUINED_DB = 5.0
+"""With 4 bits, some models that are still of use keep only 5 to 10 dB. None keeps less."""
 GOOD_AGREEMENT = 0.97
 """In a gate, the upper end of the 95% interval of an integer output's agreement must reach this."""
 AS_FAST = 0.95
@@ -147,16 +149,18 @@ class Verdict:
     drift: list[DriftPoint] = field(default_factory=list)
     streams: int = 0
     """With `--state`, the number that the samples are steps of."""
+    stand_in: bool = False
+    """The samples were generated, so the figures are an estimate, and give no grade."""
 
     @property
     def fault(self) -> str | None:
         """Why the model's figures are missing or say nothing. That fails every gate."""
-        has_figures = self.task is not None and not self.uncompared
+        has_figures = self.task is not None and not self.uncompared and not self.stand_in
         return None if has_figures else self.reason
 
     @property
     def is_measured(self) -> bool:
-        """Whether real samples ran, even if they were too few to give a grade."""
+        """Whether samples or stand-ins ran, even if they could not give a grade."""
         return self.grade != "unknown" or self.qsnr is not None
 
     @property
@@ -224,11 +228,22 @@ def passes(
 
 def unfit_to_ship(verdict: Verdict | None, recipe: Recipe | None) -> str | None:
     """Why a quantized model is not written unless that is forced, and what to do."""
+    has_stand_ins = verdict is not None and verdict.stand_in
     if recipe is not None and recipe.random_ranges:
+        why = (
+            "stand-in samples, which real ones may not fit. --stand-in accepts that. Or pass"
+            if has_stand_ins
+            else "random inputs, and real ones would not fit them. --stand-in has better ones "
+            "only for images and text. Pass"
+        )
         return (
-            "its activation ranges were set on random inputs, and real ones would not fit them. "
-            "Pass real samples with --calib or --data, or choose a scheme that needs none, such "
-            "as w8 or dynamic. --force writes it even so."
+            f"its activation ranges were set on {why} real samples with --calib or --data, or "
+            "choose a scheme that needs none, such as w8 or dynamic. --force writes it even so."
+        )
+    if verdict and has_stand_ins and verdict.qsnr is not None and verdict.qsnr < RUINED_DB:
+        return (
+            f"even on the stand-in samples it keeps only {verdict.qsnr:.1f} dB. `qanalyze stats` "
+            "shows the cause, and --force writes it as it is."
         )
     if verdict is not None and verdict.grade == "broken":
         why = verdict.fault or (f"{verdict.headline.phrase}." if verdict.headline else "")

@@ -69,7 +69,7 @@ def repaired_recipe(
         notes.append("The head has 8 bits, as 4 cost much perplexity. --weight-bits 4 gives it 4.")
     scheme = recipe.default
     needs_no_data = scheme.weights != FLOAT and not scheme.activations.needs_range
-    if is_default(options) and needs_no_data and not context.has_data:
+    if is_default(options) and needs_no_data and not context.has_samples:
         recipe, more = protected(context.nested, recipe)
         notes += more
     steps = choose_steps(context, recipe, options)

@@ -118,7 +118,8 @@ def choose_recipe(
         }
     if "percentile" in changes and changes.setdefault("calibrator", "percentile") != "percentile":
         raise OptionError("--percentile is for --calibrator percentile. Leave one of them out.")
-    if "calibrator" in changes or get("calib") is not None:
+    is_redone = get("calib") is not None or (get("stand_in") and recipe.random_ranges)
+    if "calibrator" in changes or is_redone:
         changes |= {"ranges": {}, "zero_inputs": [], "random_ranges": False, "unreached": None}
         changes |= {"read_ranges": {}}
         changes |= {} if recipe.adjustments or recipe.bias_corrections else {"seen": ""}

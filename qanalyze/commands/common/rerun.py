@@ -14,6 +14,9 @@ from qanalyze.commands.function_file import NamedFunction
 from qanalyze.commands.options import QuantizeOptions
 from qanalyze.context.cache import is_one_shot
 from qanalyze.context.model import ModelContext
+from qanalyze.data.folders import short_name
+from qanalyze.folder.hub import is_repository
+from qanalyze.folder.opening import is_folder
 from qanalyze.results.findings import RecipeEdit
 
 _FILES = ("calib", "recipe", "tokenizer", "labels", "classes")
@@ -55,13 +58,15 @@ class StatsAgain:
 
 
 def _absolute(source: Any) -> Any:
-    return Path(source).absolute() if isinstance(source, str | os.PathLike) else source
+    is_path = isinstance(source, str | os.PathLike) and not is_repository(source)
+    return Path(source).absolute() if is_path else source
 
 
 def quantize_command(context: ModelContext, options: Mapping[str, Any]) -> str | None:
     """What writes the model of these options. None if one of them is an object from Python."""
     model, data = context.sources
     words = ["qanalyze", "quantize", model, *(() if data is None else ("--data", data))]
+    options = {**options, "stand_in": context.has_samples and not context.has_data}
     for key, option in declared(QuantizeOptions).items():
         value = options.get(key)
         value = value.text if isinstance(value, NamedFunction) else value
@@ -82,4 +87,7 @@ def quantize_command(context: ModelContext, options: Mapping[str, Any]) -> str |
             words += [word for item in values for word in (flag_of(key), item)]
     if not all(isinstance(word, str | int | float | os.PathLike) for word in words):
         return None
-    return shlex.join([*map(str, words), "-o", f"{Path(str(model)).stem}_quantized.onnx"])
+    out = f"{Path(str(model)).stem}_quantized.onnx"
+    if is_folder(model):
+        out = f"{short_name(Path(str(model))).removesuffix('.onnx')}_quantized"
+    return shlex.join([*map(str, words), "-o", out])

@@ -16,7 +16,7 @@ from qanalyze.errors import DataError, ModelError
 from qanalyze.evaluate.evaluator import Evaluator, decision_of
 from qanalyze.graph.weights import is_large
 from qanalyze.quant.simulate import Simulation
-from qanalyze.results.verdict import Verdict
+from qanalyze.results.verdict import RUINED_DB, Verdict
 
 Outputs = str | Sequence[str] | None
 ModelWith = Callable[[list[str]], ir.Model]
@@ -24,8 +24,6 @@ ModelWith = Callable[[list[str]], ir.Model]
 
 _RUINED_DB = 10.0
 """With 8 bits, or under the default rule for codebooks, real models keep 14 dB or more."""
-_RUINED_DB_IF_COARSE = 5.0
-"""With 4 bits, some models that are still of use keep only 5 to 10 dB."""
 _BATCHES_IF_LARGE = 1
 
 
@@ -35,7 +33,7 @@ def simulation_tried(
     """`tried_without_data` for a quantized model.
 
     A recipe that was fitted to real samples knows more than generated inputs do, and one with
-    ranges from generated inputs is refused anyway.
+    ranges from generated inputs has been measured on them.
     """
     recipe = simulation.recipe
     if recipe.seen or recipe.ranges or not simulation.quantized.weights:
@@ -53,7 +51,7 @@ def tried_without_data(
     """
     if context.has_data or verdict.grade != "unknown":
         return verdict, []
-    least = _RUINED_DB_IF_COARSE if coarse else _RUINED_DB
+    least = RUINED_DB if coarse else _RUINED_DB
     try:
         qsnr = _trial_qsnr(context, output, model_with, least)
     except (DataError, ModelError) as error:

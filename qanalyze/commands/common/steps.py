@@ -39,7 +39,7 @@ def choose_steps(
     """
     repairs, added = _repairs(context, options), _user_steps(context, options.get("steps"))
     is_forced = _forces_gptq(context, recipe, options)
-    if is_default(options) and recipe.default.weights.type == "int" and context.has_data:
+    if is_default(options) and recipe.default.weights.type == "int" and context.has_samples:
         unwanted = _unwanted(context, recipe, options, fallback=fallback)
         steps = [step for step in DEFAULT_STEPS if not isinstance(step, unwanted)]
     else:
@@ -77,7 +77,7 @@ def _repairs(context: ModelContext, options: Mapping[str, Any]) -> list[Step]:
     names = comma_separated(options.get("repair"))
     for name in set(names) - REPAIRS.keys():
         raise OptionError(f"there is no repair {name!r}. Choose from {listing(REPAIRS)}.")
-    if names and not context.has_data:
+    if names and not context.has_samples:
         raise OptionError("--repair measures what helps, so it needs samples. Pass --data.")
     return [step for name in REPAIRS if name in names for step in REPAIRS[name]]
 
@@ -91,7 +91,7 @@ def _user_steps(context: ModelContext, given: Any) -> list[Step]:
             f"steps holds {wrong[0]!r:.60}, which is not an instance of qanalyze.steps.Step. Pass "
             "a list such as steps=[qanalyze.steps.Clipping(min_gain=0.1)]."
         )
-    if steps and not context.has_data:
+    if steps and not context.has_samples:
         raise OptionError("a step is kept only if it helps, so steps needs samples. Pass data.")
     return steps
 
@@ -100,7 +100,7 @@ def _forces_gptq(context: ModelContext, recipe: Recipe, options: Mapping[str, An
     rounding, scheme = options.get("rounding"), recipe.default
     if rounding not in (None, "nearest", "gptq"):
         raise OptionError(f"--rounding is {rounding!r}. Choose nearest or gptq.")
-    if rounding == "gptq" and not context.has_data:
+    if rounding == "gptq" and not context.has_samples:
         raise OptionError(
             "--rounding gptq learns from the inputs, so it needs samples. Pass --data."
         )

@@ -1,7 +1,7 @@
 """Embedding: a vector for each sample, or for each of its tokens, that is compared with others."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import ClassVar, Self
 
@@ -15,6 +15,7 @@ from qanalyze.evaluate.tasks.evidence import Centre, Evidence, SeenTensor
 from qanalyze.evaluate.tasks.metric import SIDES, TaskMetric, fixed, mean_metric, ratio
 from qanalyze.evaluate.tasks.samples import SampleBatch
 from qanalyze.evaluate.tasks.task import Limits, Sign, Task, by_position, has_nonfinite
+from qanalyze.folder.task import Pooling
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.task import Estimator, neighbour_recall, row_cosines
 from qanalyze.results.metrics import TaskName
@@ -44,6 +45,8 @@ class Embedding(Task):
     axis: int
     centre: Centre
     neighbours: int | None = None
+    pooling: Pooling | None = None
+    """How the tokens' vectors become one. If that is not known, it is their mean."""
 
     @classmethod
     def recognise(cls, output: SeenTensor, evidence: Evidence) -> Sign | None:
@@ -67,6 +70,29 @@ class Embedding(Task):
             raise cls.unfit(output, "a vector for each sample or each token")
         return cls(output=output.name, axis=class_axis(output), centre=output.centre)
 
+    def pooled_by(self, pooling: Pooling, output: SeenTensor) -> Self:
+        """The same task with a known pooling, and the mean of the vectors that this gives."""
+        task = replace(self, pooling=pooling)
+        if pooling == "mean":
+            return task
+        vectors = [task._pooled(x, np.ones(x.shape, bool)) for x in output.examples]
+        centre = Centre(channels=np.concatenate(vectors).mean(0), axis=self.axis)
+        note = f"The tokens' vectors are pooled by {pooling!r}, as the configuration says."
+        # One vector would be its own mean.
+        centre = centre if sum(map(len, vectors)) > 1 else Centre()
+        return replace(task, centre=centre, notes=(*self.notes, note))
+
+    def _pooled(self, values: Array, counted: Array) -> Array:
+        """[samples, width], from the positions that count."""
+        vectors, kept = by_position(values, self.axis), by_position(counted, self.axis)
+        if self.pooling in (None, "mean") or not vectors.size:
+            return np.asarray(vectors.sum(1, np.float64, where=kept) / np.maximum(kept.sum(1), 1))
+        if self.pooling == "max":
+            return np.asarray(vectors.max(1, where=kept, initial=-np.inf), np.float64)
+        real = np.asarray(kept.any(2))
+        at = real.argmax(1) if self.pooling == "cls" else -1 - real[:, ::-1].argmax(1)
+        return np.asarray(vectors[np.arange(len(vectors)), at], np.float64)
+
     def with_labels(self, labels: Labels, classes: Sequence[str] | None) -> Self:
         raise DataError(
             f"{self.output!r} is an embedding, which {labels.origin} cannot judge. Leave out "
@@ -75,11 +101,9 @@ class Embedding(Task):
 
     def observe(self, batch: SampleBatch, *, detailed: bool) -> Columns:
         x, y, counted = batch.pair(self.output)
-        kept = by_position(counted, self.axis)
         with np.errstate(invalid="ignore", over="ignore"):
             before, after, mean = (
-                by_position(side, self.axis).sum(1, np.float64, where=kept)
-                / np.maximum(kept.sum(1), 1)
+                self._pooled(side, counted)
                 for side in (x, y, np.broadcast_to(self.centre.like(x), x.shape))
             )
             varies = ((before - mean) ** 2).sum(1) > _SAME * (before**2).sum(1)
@@ -90,7 +114,7 @@ class Embedding(Task):
                 "nonfinite": has_nonfinite(x, y, counted),
                 "is_pooled": np.full(len(x), int(x.ndim > 2)),
             }
-        if x.ndim > 2 and x.size:
+        if x.ndim > 2 and x.size and self.pooling is None:
             firsts = (by_position(side, self.axis)[:, 0] for side in (x, y))
             found["first_cosine"] = row_cosines(*firsts)
         if detailed:

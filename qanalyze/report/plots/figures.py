@@ -18,6 +18,7 @@ from qanalyze.report.plots import canvas
 from qanalyze.report.plots.canvas import NothingToDraw, Plot, Style
 from qanalyze.report.plots.drift import DRIFT
 from qanalyze.report.view import module_for
+from qanalyze.report.views.common import generated_kind
 from qanalyze.results.base import Result
 
 INK = "#1f2630"
@@ -126,7 +127,7 @@ def _draw(ax: Axes, chart: Plot, result: Result, options: Mapping[str, Any]) -> 
         ax.text(0.5, 0.5, message, transform=ax.transAxes, **style)
     if result.settings.get("random_inputs") and (title := ax.get_title("left")):
         left = next(text for text in ax.findobj(Text) if text.get_text() == title)
-        left.set_text(f"{title} (random inputs)")
+        left.set_text(f"{title} ({generated_kind(result)} inputs)")
     for text in ax.findobj(Text):  # a name from a model is never a formula
         text.set_parse_math(False)
         text.set_usetex(False)

@@ -17,8 +17,13 @@ _FEW_WEIGHTS = 3
 def samples_phrase(result: Result, samples: int) -> str:
     """Such as "32 samples of photos.npz"."""
     if result.settings.get("random_inputs") and not result.settings.get("calib"):
-        return plural(samples, "random sample")
+        return plural(samples, f"{generated_kind(result)} sample")
     return f"{plural(samples, 'sample')} of {result.settings.get('data')}"
+
+
+def generated_kind(result: Result) -> str:
+    """The word for a result's samples, if it had no data."""
+    return "stand-in" if result.settings.get("stand_in") else "random"
 
 
 def size_change(before: int, after: int | None) -> str:

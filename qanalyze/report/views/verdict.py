@@ -31,7 +31,7 @@ def verdict_block(verdict: Verdict, subject: str = "") -> Text:
         gains.append(joint + speed_phrase(verdict.speedup, "float"))
     sentences += [f"{', '.join(gains)}."] if gains else []
     if verdict.task is not None:
-        sentences.append(_assumed(verdict))
+        sentences.append(task_sentence(verdict))
     if verdict.device and verdict.qsnr is not None:
         sentences.append(_where(verdict.device))
     if verdict.zero_inputs:
@@ -73,7 +73,8 @@ def change_phrase(score: Score) -> str:
     return f"{phrase}, which is within chance" if is_chance else phrase
 
 
-def _assumed(verdict: Verdict) -> str:
+def task_sentence(verdict: Verdict) -> str:
+    """Which task the model was judged by, and why."""
     if verdict.task_basis is None:
         if verdict.headline is not None and len(verdict.tensors) > 1:
             return f"No task was recognised for {verdict.headline.output!r}."
@@ -125,7 +126,8 @@ def _evidence(verdict: Verdict) -> str:
     if (figure := _figure(verdict)) is None:
         return verdict.reason or "nothing could be compared."
     noun = "step" if verdict.streams else "sample"
-    samples = plural(verdict.samples, f"{'unseen' if verdict.unseen else 'calibration'} {noun}")
+    kind = "stand-in" if verdict.stand_in else "unseen" if verdict.unseen else "calibration"
+    samples = plural(verdict.samples, f"{kind} {noun}")
     samples += f" of {plural(verdict.streams, 'stream')}" if verdict.streams else ""
     return f"{figure} on {samples}" + (f", but {verdict.reason}" if verdict.reason else ".")
 

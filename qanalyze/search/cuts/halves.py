@@ -5,12 +5,11 @@ import math
 import onnx_ir as ir
 
 from qanalyze.context.model import ModelContext
-from qanalyze.context.trial import checked_file
+from qanalyze.context.trial import MadeModel, checked_file
 from qanalyze.errors import listing
 from qanalyze.evaluate.evaluator import Evaluator
 from qanalyze.execute.frame import Frame
 from qanalyze.execute.resuming import ResumingExecutor
-from qanalyze.graph.save import ModelFile
 from qanalyze.graph.traverse import name_of
 from qanalyze.graph.types import parse_type
 from qanalyze.progress import track
@@ -20,7 +19,7 @@ from qanalyze.rewrite.cut import Cut, activations, find_cuts, halves
 
 def make_halves(
     context: ModelContext, cut: Cut, frame: Frame
-) -> tuple[tuple[ModelFile, ModelFile], Halves, list[str]]:
+) -> tuple[tuple[MadeModel, MadeModel], Halves, list[str]]:
     """The head and the tail, their figures, and notes. `frame` is that of any batch."""
     model, notes = context.flat, []
     if context.branches:  # halves that keep both branches serve any data

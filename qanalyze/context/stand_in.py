@@ -1,0 +1,101 @@
+"""Choosing the samples that stand in for the user's data, by what the model takes.
+
+| the model | its stand-ins |
+|---|---|
+| a language model | its own writing |
+| any other with a tokenizer | sentences, or pairs of them for a reranker |
+| one whose only input is a colour image | collages of photographs |
+
+Any other model gets random inputs, and so does one that refuses its stand-ins.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from qanalyze.context.language import LanguageModel
+from qanalyze.data import DataOptions, Dataset, open_data
+from qanalyze.data.decoder import role_of, token_input
+from qanalyze.data.generation import Decoder
+from qanalyze.data.hooks import ModelHooks
+from qanalyze.data.images import picture_source, takes_pictures
+from qanalyze.data.inputs import Input, required, resolve_inputs
+from qanalyze.data.stand_in.sentences import sentences
+from qanalyze.data.stand_in.writing import own_writing
+from qanalyze.data.synthetic import is_cache
+from qanalyze.data.tokens import Tokenizer
+from qanalyze.errors import DataError
+from qanalyze.folder.task import configured_task
+from qanalyze.graph.inputs import InputSpec
+
+_SAMPLES = 64
+"""Of pictures or sentences: a quarter are held out, and 48 are enough to set the ranges."""
+_TEXTS, _TOKENS, _OPENING_TOKENS = 16, 64, 4
+"""Of a language model's writing. Each token costs a run of the model."""
+_TEXTS_IF_LARGE, _TOKENS_IF_LARGE = 8, 32
+
+
+def open_stand_ins(
+    inputs: Sequence[InputSpec],
+    options: DataOptions,
+    hooks: ModelHooks,
+    language: Callable[[], LanguageModel | None],
+    *,
+    is_large: bool,
+) -> Dataset | None:
+    """None if no kind of stand-in suits the model. It raises DataError if they do not run."""
+    specs = resolve_inputs(inputs, options.shapes)
+    ids, count = token_input(specs), options.samples or _SAMPLES
+    whole = replace(options, samples=None, column=None)
+    if options.states:
+        return None
+    if takes_pictures(specs, hooks.configuration):
+        source = picture_source(count, specs, whole, hooks)
+        data, what = Dataset(source, required(specs)), "pictures"
+    elif ids is None or not all(spec is ids or role_of(spec) for spec in required(specs)):
+        return None
+    elif (ends := language()) is not None:
+        tokens = _written(specs, ids, ends, options, hooks, is_large=is_large)
+        data, what = open_data({ids.name: tokens}, inputs, whole, model=hooks), "own writing"
+    elif hooks.tokenizer is not None:
+        texts = sentences(2 * count, options.seed)
+        is_paired = configured_task(hooks.configuration) == "ranking"
+        given = list(zip(texts[:count], texts[count:], strict=True)) if is_paired else texts[:count]
+        data, what = open_data(given, inputs, whole, model=hooks), "sentences"
+    else:
+        return None
+    hooks.run(next(iter(data)).feed)
+    title = "the model's own writing" if what == "own writing" else f"generated {what}"
+    notes = tuple(note.replace(data.description, "The stand-in data") for note in data.source.notes)
+    source = replace(data.source, description=title, notes=notes, stand_in=True)
+    return Dataset(source, data.inputs)
+
+
+def _written(
+    specs: Sequence[Input],
+    ids: Input,
+    ends: LanguageModel,
+    options: DataOptions,
+    hooks: ModelHooks,
+    *,
+    is_large: bool,
+) -> np.ndarray:
+    count, length = (_TEXTS_IF_LARGE, _TOKENS_IF_LARGE) if is_large else (_TEXTS, _TOKENS)
+    count = options.samples or count
+    if isinstance(fixed := (ids.shape or (None, None))[1], int):
+        length = fixed
+        # A model whose own graph fixes its length cannot write: only --shape may have fixed it.
+        specs = [replace(s, shape=(None, None)) if s is ids else s for s in specs]
+    if length < 2 or any(is_cache(s) and s.name not in hooks.caches for s in required(specs)):
+        raise DataError("the model's caches cannot be fed back, so it cannot write.")
+    if hooks.tokenizer is not None:
+        tokenizer = Tokenizer(hooks.tokenizer)
+        texts = sentences(count, options.seed)
+        openings = [[*tokenizer.start, *tokenizer(text)[:_OPENING_TOKENS]] for text in texts]
+    else:
+        generator = np.random.default_rng(options.seed)
+        openings = generator.integers(ids.index_limit or 2, size=(count, 1)).tolist()
+    decoder = Decoder(specs, ids.name, ends.logits, hooks.caches, hooks.run)
+    at_once = ids.batch_axis == 0 and ids.batch is None
+    return own_writing(decoder, openings, length, options.seed, at_once=at_once).astype(ids.dtype)

@@ -1,0 +1,90 @@
+"""Collages of the three photographs that scikit-learn and matplotlib install.
+
+A network's ranges follow from edges, textures and flat areas far more than from what an image
+shows, and Gaussian noise has none of those. Crops at many scales, with their colours permuted and
+some lettering, come close to real images.
+"""
+
+import string
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageEnhance, ImageFont
+
+from qanalyze.data.folders import reading
+
+_PHOTOGRAPHS = (
+    ("sklearn", "datasets/images/china.jpg"),
+    ("sklearn", "datasets/images/flower.jpg"),
+    ("matplotlib", "mpl-data/sample_data/grace_hopper.jpg"),
+)
+_MOST_PATCHES = 4
+_LETTERED_SHARE = 0.25
+_STRIP_ASPECT = 3
+"""An input that is this many times as wide as high reads a line of text."""
+
+
+class Pictures:
+    """An endless, seeded series of RGB pictures of one size."""
+
+    def __init__(self, height: int, width: int, seed: int) -> None:
+        self._size, self._seed = (width, height), seed
+        self._photographs = [_installed(package, name) for package, name in _PHOTOGRAPHS]
+
+    def __call__(self, index: int) -> Image.Image:
+        generator = np.random.default_rng([self._seed, index])
+        width, height = self._size
+        picture = self._crop(generator, self._size)
+        for _ in range(generator.integers(_MOST_PATCHES)):
+            shares = generator.uniform(0.25, 0.7, 2)
+            size = max(int(width * shares[0]), 1), max(int(height * shares[1]), 1)
+            left, top = (generator.random(2) * np.subtract(self._size, size)).astype(int).tolist()
+            outline = Image.new("L", size, 255 * int(generator.integers(2)))
+            ImageDraw.Draw(outline).ellipse((0, 0, *size), fill=255)
+            picture.paste(self._crop(generator, size), (left, top), outline)
+        if width >= _STRIP_ASPECT * height:
+            return _lettered(picture, generator, lines=1)
+        if generator.random() < _LETTERED_SHARE:
+            return _lettered(picture, generator, lines=int(generator.integers(4, 16)))
+        return picture
+
+    def _crop(self, generator: np.random.Generator, size: tuple[int, int]) -> Image.Image:
+        """A part of one photograph, which may be mirrored, darker, paler or in other colours."""
+        photograph = self._photographs[generator.integers(len(self._photographs))]
+        zoom = min(np.divide(photograph.size, size)) * generator.uniform(0.25, 1)
+        part = np.multiply(size, zoom)
+        corner = generator.random(2) * (photograph.size - part)
+        box = (corner[0], corner[1], corner[0] + part[0], corner[1] + part[1])
+        crop = photograph.resize(size, Image.Resampling.BILINEAR, box)
+        if generator.integers(2):
+            crop = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        if generator.integers(3):
+            bands = crop.split()
+            crop = Image.merge("RGB", [bands[at] for at in generator.permutation(3)])
+        crop = ImageEnhance.Color(crop).enhance(generator.uniform(0.2, 1.2))
+        return ImageEnhance.Brightness(crop).enhance(generator.uniform(0.7, 1.3))
+
+
+def _lettered(picture: Image.Image, generator: np.random.Generator, lines: int) -> Image.Image:
+    """With words in black or white on some of so many lines, over a faded background."""
+    ink, paper = ("black", "white") if generator.integers(4) else ("white", "black")
+    picture = Image.blend(picture, Image.new("RGB", picture.size, paper), generator.uniform(0.2, 1))
+    pitch = picture.height / lines
+    font = ImageFont.load_default(max(pitch * generator.uniform(0.5, 0.8), 4))
+    letters = list(string.ascii_lowercase * 3 + string.ascii_uppercase + string.digits + " " * 20)
+    for line in range(lines):
+        if lines == 1 or generator.integers(3):
+            words = "".join(generator.choice(letters, generator.integers(4, 30))).strip()
+            place = picture.width * generator.uniform(0, 0.1), pitch * (line + 0.1)
+            ImageDraw.Draw(picture).text(place, words, fill=ink, font=font)
+    return picture
+
+
+def _installed(package: str, name: str) -> Image.Image:
+    """A picture inside a package, which is not imported as that takes long."""
+    found = find_spec(package)
+    assert found is not None
+    path = Path(str(found.origin)).parent / name
+    with reading(path), Image.open(path) as image:
+        return image.convert("RGB")

@@ -1,0 +1,46 @@
+"""The quantized variants of a folder, side by side."""
+
+from qanalyze.report.formats import decibels, size
+from qanalyze.report.view import Block, Column, Display, Facts, Table, Text
+from qanalyze.report.views import common
+from qanalyze.report.views.verdict import task_sentence
+from qanalyze.results.metrics import brief_figure, words_of
+from qanalyze.results.variants import VariantRow, VariantsResult
+
+
+def blocks(result: VariantsResult, display: Display) -> list[Block]:
+    """One row for each variant, and under the table what a grade is due to."""
+    rows = result.variants
+    graded = [row.verdict for row in rows if row.verdict.headline is not None]
+    figure = graded[0].headline.name if graded and graded[0].headline else "qsnr"
+
+    def headline(row: VariantRow) -> float | None:
+        found = row.verdict.headline
+        return found.value if found is not None and found.name == figure != "qsnr" else None
+
+    columns = [
+        Column("variant", "name", name=True),
+        Column("verdict", "grade"),
+        Column(words_of(figure).title, headline, lambda value: brief_figure(figure, value)),
+        Column("dB", "qsnr", decibels, optional=True),
+        Column("size", "bytes", size),
+        Column("speed", "speedup", "{:.2f}×".format),
+    ]
+    subject = (
+        f"{result.settings.get('model')} ({size(result.bytes_before)}), on "
+        f"{common.samples_phrase(result, result.samples)}."
+    )
+    caption = (
+        "Speed is over the float model's. `compare FOLDER VARIANT` shows where one goes wrong."
+    )
+    table = Table("", columns, rows, caption, main=True).without_empty_columns()
+    reasons: dict[str, list[str]] = {}
+    for row in rows:
+        if row.verdict.reason:
+            reasons.setdefault(row.verdict.reason, []).append(row.name)
+    lines = [
+        ("-", f"{'Every variant' if len(names) == len(rows) > 1 else ', '.join(names)}: {reason}")
+        for reason, names in reasons.items()
+    ]
+    shown: list[Block] = [Text(" ".join([subject, *map(task_sentence, graded[:1])])), table]
+    return [*shown, Facts("", lines)] if lines else shown
