@@ -23,7 +23,10 @@ def run(context: ModelContext, options: SplitOptions) -> SplitResult:
     if not isinstance(max_cuts, int) or max_cuts < 1:
         raise OptionError(f"--max-cuts is {max_cuts!r}. Give a whole number, 1 or more.")
     search = CutSearch(context, context.outputs(output), specs, at, max_cuts)
-    search.measure(read_labels(options["labels"], context.data), read_classes(options["classes"]))
+    # The labels beside a file's texts may be for another task, so they must be asked for.
+    is_unasked = options["labels"] is None and context.data.source.own_labels is not None
+    labels = None if is_unasked else read_labels(options["labels"], context.data)
+    search.measure(labels, read_classes(options["classes"]))
     rows = search.rows(floor)
     rows = [link.timed(row) for row in rows] if link else rows
     models = halves = None

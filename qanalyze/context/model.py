@@ -188,7 +188,9 @@ class ModelContext:
     @cached_property
     def timed_data(self) -> Dataset:
         """The data, or else random inputs, which serve as well as stand-ins and cost nothing."""
-        return self.data if self.has_data else self._open("random data", None)
+        if self.has_data:
+            return self.data
+        return self._open("random data", None, self.options.without_preparation)
 
     @cached_property
     def has_samples(self) -> bool:
@@ -311,8 +313,9 @@ class ModelContext:
     @cached_property
     def sample_feed(self) -> Feed:
         """One feed to try a model on. Without data it is random, and no result mentions that."""
-        data = self.calib if self.has_data else self._open("random data", None)
-        return next(iter(data)).feed
+        if self.has_data:
+            return next(iter(self.calib)).feed
+        return next(iter(self._open("random data", None, self.options.without_preparation))).feed
 
     @property
     def has_branches(self) -> bool:
@@ -459,7 +462,8 @@ class ModelContext:
         stand_in: bool = False,
     ) -> Dataset:
         _ = self.mask  # a wrong --mask is refused before any data is read
-        states = {} if self._is_labelled else self.states  # labels are for whole samples
+        # Labels are for whole samples, and not for a decoder's steps.
+        states = {} if self._is_labelled and not self.options.states else self.states
         # Images in the data and in the calibration data are normalised alike.
         follows_data = slot == "calib" and isinstance(source, str | os.PathLike)
         inferred = self.data.source.inferred if follows_data else None

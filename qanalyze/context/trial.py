@@ -102,7 +102,7 @@ def checked_file(context: ModelContext, model: ir.Model, feed: Feed | None = Non
         runnable_file(loaded) or ModelFile(loaded.model),
         replace(runtime, custom_ops=tuple(map(os.path.abspath, runtime.custom_ops))),
         context.inputs,
-        context.options,
+        context.options.without_preparation,
         context.sample_feed if context.has_data else None,
     )
     destination = Destination()

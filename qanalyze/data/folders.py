@@ -51,6 +51,15 @@ def inside(folder: Path, file: Path) -> str:
     return normalize("NFC", file.relative_to(folder).as_posix())
 
 
+def class_folders(names: Sequence[str]) -> list[str] | None:
+    """For each file, its folder at the first level where they differ."""
+    paths = [name.split("/")[:-1] for name in names]
+    for level in zip(*paths, strict=False):
+        if len(set(level)) > 1:
+            return list(level)
+    return None
+
+
 def short_name(path: Path) -> str:
     """The last part of a path, also for `.`."""
     return Path(os.path.abspath(path)).name

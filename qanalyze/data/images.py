@@ -11,7 +11,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from qanalyze.data.dataset import Feeds, Source
 from qanalyze.data.fit import is_float
-from qanalyze.data.folders import digest_files, inside, reading, short_name
+from qanalyze.data.folders import class_folders, digest_files, inside, reading, short_name
 from qanalyze.data.hooks import ModelHooks
 from qanalyze.data.inputs import Input, batch_size, channel_axis, only_input, required
 from qanalyze.data.normalisation import WHITE, Normalisation, TrialImages
@@ -228,7 +228,7 @@ def image_source(
         names=[names[at] for at in positions],
         digest=lambda: digest_files([files[at] for at in positions]) + settings,
     )
-    if (folders := _class_folders(names)) is None:
+    if (folders := class_folders(names)) is None:
         return source
     classes, labels = np.unique(folders, return_inverse=True)
     return replace(source, labels=labels[positions], classes=tuple(classes.tolist()))
@@ -332,12 +332,3 @@ def _source(
     digest = str(preprocessor).encode
     source = Source(origin, taken.sizes, read, digest, len(names), tuple(notes), inferred=inferred)
     return replace(source, positions=taken.positions)
-
-
-def _class_folders(names: Sequence[str]) -> list[str] | None:
-    """For each image, its folder at the first level where they differ."""
-    paths = [name.split("/")[:-1] for name in names]
-    for level in zip(*paths, strict=False):
-        if len(set(level)) > 1:
-            return list(level)
-    return None

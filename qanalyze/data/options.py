@@ -4,8 +4,8 @@ import math
 import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from qanalyze.errors import OptionError
 from qanalyze.files import PathLike
@@ -73,6 +73,12 @@ class DataOptions:
     def columns(self) -> tuple[str, ...]:
         """The names or the numbers given with `column`."""
         return _columns(self.column)
+
+    @property
+    def without_preparation(self) -> Self:
+        """For random inputs, which no flag for images or sound can prepare."""
+        images: dict[str, Any] = dict.fromkeys(("resize", "pixel_scale", "mean", "std"))
+        return replace(self, **images, bgr=False, column=None, sample_rate=None)
 
     def refuse_image_flags(self, found: str) -> None:
         """Refuse the flags that only a folder of images can obey. `found` says what the data is."""

@@ -11,9 +11,8 @@ import numpy as np
 
 from qanalyze.data.dataset import Feeds, Source
 from qanalyze.data.feeds import FeedFile
-from qanalyze.data.folders import digest_files, inside, short_name
+from qanalyze.data.folders import class_folders, digest_files, inside, short_name
 from qanalyze.data.hooks import ModelHooks
-from qanalyze.data.images import _class_folders
 from qanalyze.data.inputs import Input, batch_size
 from qanalyze.data.options import DataOptions
 from qanalyze.data.sampling import select_samples
@@ -129,7 +128,7 @@ def sound_source(
 
     source = Source(origin, taken.sizes, feeds.read, digest, len(files), (*notes, *taken.notes))
     source = replace(source, names=[names[at] for at in positions], positions=positions)
-    if (folders := _class_folders(names)) is None:
+    if (folders := class_folders(names)) is None:
         return source
     classes, labels = np.unique(folders, return_inverse=True)
     return replace(source, labels=labels[positions], classes=tuple(classes.tolist()))

@@ -212,7 +212,6 @@ def test_silero_gets_its_chunks_with_their_context(rate, length, shift):
 
 
 def test_a_zipformer_gets_kaldi_filter_banks_in_overlapping_chunks():
-    pytest.importorskip("kaldi_native_fbank")
     specs, wave = (spec(("N", 13, 80)), spec((4, "N", 2), name="h")), noise(3360)
     given = {"state": "h=new_h", "run": lambda feed: {"new_h": feed["h"]}, "metadata": ZIPFORMER}
     data = opened(write("a.wav", wave), *specs, **given)

@@ -7,6 +7,12 @@ from qanalyze.report.views.verdict import task_sentence
 from qanalyze.results.metrics import brief_figure, words_of
 from qanalyze.results.variants import VariantRow, VariantsResult
 
+_SHORT_TITLES = {
+    "centred_cosine": "cosine",
+    "agreement": "answers kept",
+    "pair_order": "order kept",
+}
+
 
 def blocks(result: VariantsResult, display: Display) -> list[Block]:
     """One row for each variant, and under the table what a grade is due to."""
@@ -21,7 +27,11 @@ def blocks(result: VariantsResult, display: Display) -> list[Block]:
     columns = [
         Column("variant", "name", name=True),
         Column("verdict", "grade"),
-        Column(words_of(figure).title, headline, lambda value: brief_figure(figure, value)),
+        Column(
+            _SHORT_TITLES.get(figure, words_of(figure).title),
+            headline,
+            lambda value: brief_figure(figure, value),
+        ),
         Column("dB", "qsnr", decibels, optional=True),
         Column("size", "bytes", size),
         Column("speed", "speedup", "{:.2f}×".format),
