@@ -36,7 +36,10 @@ def declare_ranks(graph: onnx.GraphProto, model: ir.Model, nodes: Sequence[ir.No
 
 
 def _needed_types(model: ir.Model) -> _Types:
-    """Every size stays open, as the data may vary it, except those of a convolution's weight."""
+    """Sizes stay open, as the data may vary them, except where the rank of a result needs them.
+
+    Those are the length of a vector that may be a shape, and the sizes of a convolution's weight.
+    """
     nodes = list(filter(needs_ranks, all_nodes(model.graph)))
     convolutions = (node for node in nodes if is_op(node, "CausalConvWithState"))
     weights = {name_of(node.inputs[1]) for node in convolutions}
@@ -44,6 +47,7 @@ def _needed_types(model: ir.Model) -> _Types:
     for name in (name_of(value) for node in nodes for value in reads(node)):
         value = inferred[name]
         if isinstance(value.type, ir.TensorType) and value.shape is not None:
-            sizes = [x if isinstance(x, int) and name in weights else None for x in value.shape]
+            is_kept = name in weights or (len(value.shape), value.dtype) == (1, ir.DataType.INT64)
+            sizes = [x if isinstance(x, int) and is_kept else None for x in value.shape]
             types[name] = onnx.helper.make_tensor_type_proto(value.type.dtype, sizes)
     return types

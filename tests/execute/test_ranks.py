@@ -5,6 +5,7 @@ import pytest
 from onnx import helper
 
 import qanalyze
+from qanalyze.execute.program import SEGMENT_NODES
 from tests import kit
 from tests.kit import node, normal, quick_compare, quick_stats
 
@@ -12,7 +13,7 @@ STEP = helper.make_graph(
     [
         node("Unsqueeze", "row axis", "column"),  # ONNX cannot see this axis from inside the body
         node("Add", "before column", "after"),
-        node("Identity", "after", "each"),
+        node("Reshape", "after shape", "each"),
     ],
     "step",
     *(
@@ -35,7 +36,9 @@ CASES = {
     "Scan": [
         node("ReduceMean", "h first", "mean", keepdims=0),
         node("Unsqueeze", "mean axis", "start"),
-        node("Scan", "start h", "state y", body=STEP, num_scan_inputs=1),
+        node("Shape", "start", "shape"),
+        *(node("Relu", f"r{n}" if n else "h", f"r{n + 1}") for n in range(SEGMENT_NODES)),
+        node("Scan", f"start r{SEGMENT_NODES}", "state y", body=STEP, num_scan_inputs=1),
     ],
 }
 
