@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from qanalyze.algorithms.layers import Layer, few_digits
-from qanalyze.algorithms.sites import Kind, find_sites, with_adjustments
+from qanalyze.algorithms.sites import Kind, Site, find_sites, with_adjustments
 from qanalyze.algorithms.state import ModelState
 from qanalyze.algorithms.step import Proposal, Step
 from qanalyze.calibration.calibration import Statistic
@@ -48,19 +48,21 @@ class AWQ(Step):
     """The dB that the scales must gain at their layers."""
 
     def statistics(self, state: ModelState) -> Iterable[Statistic[Any]]:
-        sites = (site for kind in _KINDS for site in find_sites(state, kind, self._suits))
-        return [_power(site.layers[0]) for site in sites]
+        return [_power(site.layers[0]) for _, site in self._sites(state)]
 
     def propose(self, state: ModelState) -> Proposal:
-        train, found = state.gather(self.statistics(state))[0], []
-        for kind in _KINDS:
-            for site in find_sites(state, kind, self._suits):
-                power = train[_power(site.layers[0])].mean
-                if (scales := self._best_scales(site.layers, power)) is not None:
-                    first, *others = (layer.name for layer in site.layers)
-                    found.append((site, Adjustment(kind, first, few_digits(scales), others)))
+        sites, found = self._sites(state), []
+        train = state.gather([_power(site.layers[0]) for _, site in sites])[0]
+        for kind, site in sites:
+            power = train[_power(site.layers[0])].mean
+            if (scales := self._best_scales(site.layers, power)) is not None:
+                first, *others = (layer.name for layer in site.layers)
+                found.append((site, Adjustment(kind, first, few_digits(scales), others)))
         names = [adjustment.node for _, adjustment in found]
         return Proposal(with_adjustments(state.recipe, found), names, "by its input's size")
+
+    def _sites(self, state: ModelState) -> list[tuple[Kind, Site]]:
+        return [(kind, site) for kind in _KINDS for site in find_sites(state, kind, self._suits)]
 
     def _suits(self, layer: Layer) -> bool:
         format = layer.config.weights[1]

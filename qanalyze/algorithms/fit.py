@@ -16,7 +16,7 @@ import numpy as np
 
 from qanalyze.algorithms.bias_correction import by_output_channel
 from qanalyze.algorithms.layers import Layer
-from qanalyze.algorithms.regression import RIDGES, LayerRegression
+from qanalyze.algorithms.regression import WIDEST_FITTED, LayerRegression, is_solvable
 from qanalyze.algorithms.rounding import Effort, RoundingStep
 from qanalyze.algorithms.state import ModelState
 from qanalyze.algorithms.step import Proposal
@@ -29,7 +29,7 @@ from qanalyze.quant.weights import stored_rounding, weight_codes, weight_grid
 from qanalyze.recipes.recipe import Recipe
 
 _COARSE = replace(RoundingStep.coarse, most_rows=16384)
-_FINE = replace(RoundingStep.fine, rows_per_input=32, most_rows=8192, widest_hessian=4608)
+_FINE = replace(RoundingStep.fine, rows_per_input=32, most_rows=8192, widest_hessian=WIDEST_FITTED)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +48,7 @@ class LayerFit(RoundingStep):
     fine: Effort = _FINE
     """A layer with more inputs than `widest_hessian` is left to GPTQ."""
     least_rows: int = 4096
-    ridges: tuple[float, ...] = RIDGES
+    ridges: tuple[float, ...] = (0.25, 2.0, 16.0)
     """Those to try, as shares of the Hessian's diagonal, in units of the inputs over the rows."""
 
     def runs_on(self, context: ModelContext, recipe: Recipe) -> bool:
@@ -61,8 +61,7 @@ class LayerFit(RoundingStep):
 
     def needs(self, layer: Layer) -> InputNeeds | None:
         needs = super().needs(layer)
-        groups, inputs, _ = layer.layout.sizes
-        if needs is None or groups * inputs**2 > needs.widest_hessian**2 or layer.twins:
+        if needs is None or not is_solvable(layer.layout, needs.widest_hessian) or layer.twins:
             return None
         return replace(needs, hessian_rows=max(needs.hessian_rows, self.least_rows), quantized=True)
 

@@ -33,7 +33,9 @@ class ReaderRanges(Step):
 
     def propose(self, state: ModelState) -> Proposal:
         recipe, ranges, read_ranges = state.recipe, {}, {}
-        for tensor, format in _ranged(state).items() if recipe.is_hard or self.always else ():
+        if not (recipe.is_hard or self.always):
+            return Proposal(recipe, [])
+        for tensor, format in _ranged(state).items():
             old = recipe.ranges[tensor]
             low, high = old.bounds(format)
             limits = read_range(state.simulator.reference, tensor, (low, high), format)

@@ -20,12 +20,19 @@ from scipy.linalg.lapack import sposv
 from qanalyze.algorithms.gptq import damped_diagonal
 from qanalyze.algorithms.lockstep import PairedVectors
 from qanalyze.calibration.hessians import InputHessian
+from qanalyze.graph.weight_layout import WeightLayout
 from qanalyze.metrics.figures import Array
 
-RIDGES = (0.25, 2.0, 16.0)
-"""Shares of the Hessian's diagonal, in units of the inputs over the rows."""
+WIDEST_FITTED = 4608
+"""In inputs. Solving for a wider layer takes too long."""
 _LEAST_RIDGE = 0.001
 _SPREAD_ROWS, _MOST_GAIN = 2048, 2.0
+
+
+def is_solvable(layout: WeightLayout, widest: int = WIDEST_FITTED) -> bool:
+    """Whether the Hessians of a layer's groups are no larger than one of `widest` inputs."""
+    groups, inputs, _ = layout.sizes
+    return groups * inputs**2 <= widest**2
 
 
 class LayerRegression:
@@ -54,8 +61,11 @@ class LayerRegression:
             self._wanted /= np.float32(scale)
             self.hessian = InputHessian(power / scale, products, given[1], rows=given[0].shape[1])
 
-    def change(self, ridges: Sequence[float] = RIDGES) -> Array:
-        """Δ. The ridges are tried from the strongest, for as long as the error falls."""
+    def change(self, ridges: Sequence[float]) -> Array:
+        """Δ. The ridges are tried from the strongest, for as long as the error falls.
+
+        They are shares of the Hessian's diagonal, in units of the inputs over the rows.
+        """
         best = np.zeros_like(self._wanted)
         hessian, least = self.hessian, np.square(self._lacking).sum()
         if hessian is None or hessian.covariance is None or not least:

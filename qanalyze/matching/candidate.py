@@ -16,6 +16,17 @@ from qanalyze.rewrite.fusion import Unit
 from qanalyze.rewrite.local import LocalPath
 
 
+def row_limits(
+    limits: ReadRange | None, divisor: Array | None = None
+) -> tuple[Array | None, Array | None] | None:
+    """A quantizer's read range as a row has it: in the units of the reference's tensor."""
+    if limits is None:
+        return None
+    scale = 1.0 if divisor is None else divisor
+    low, high = (None if limit is None else np.asarray(limit * scale) for limit in limits)
+    return low, high
+
+
 @dataclass(frozen=True)
 class TensorQuantizer:
     """An activation quantizer. It is judged on the reference's values."""

@@ -4,14 +4,12 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from qanalyze.context.model import ModelContext
 from qanalyze.execute.resuming import NodeSession
 from qanalyze.graph.operators import is_op, operator
 from qanalyze.graph.save import saved_size
 from qanalyze.graph.traverse import ancestors, name_of, reads, values_by_name
-from qanalyze.matching.candidate import Candidate, RowSpec, TensorQuantizer
+from qanalyze.matching.candidate import Candidate, RowSpec, TensorQuantizer, row_limits
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.adjust import rescale_borrowed, restore_rescaled
 from qanalyze.quant.grid import Grid
@@ -106,11 +104,7 @@ def _read_range(simulation: Simulation, tensor: str) -> tuple[Array | None, Arra
     """That of the recipe, in the units of the float model's tensor."""
     rescaled = simulation.rescaled.get(tensor)
     limits = simulation.recipe.read_ranges.get(rescaled.name if rescaled else tensor)
-    if limits is None:
-        return None
-    divisor = rescaled.divisor if rescaled else np.ones((), np.float32)
-    low, high = (None if limit is None else np.asarray(limit * divisor) for limit in limits)
-    return low, high
+    return row_limits(limits, rescaled.divisor if rescaled else None)
 
 
 def _local_key(

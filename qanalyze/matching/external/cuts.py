@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from qanalyze.execute.program import Reference
-from qanalyze.matching.candidate import Candidate, TensorQuantizer
+from qanalyze.matching.candidate import Candidate, TensorQuantizer, row_limits
 from qanalyze.quant.readers import read_range
 from qanalyze.recipes.recipe import ReadRange
 
@@ -16,13 +16,8 @@ _NEAR_STEPS = 3
 def with_read_ranges(reference: Reference, candidate: Candidate) -> Candidate:
     """The same candidate, whose figures count no error beyond such a cut."""
     quantizers = [replace(q, read=_cut(reference, q)) for q in candidate.quantizers]
-    cuts = {quantizer.tensor: quantizer.read for quantizer in quantizers}
-    rows = []
-    for row in candidate.rows:
-        low, high = (
-            None if x is None else np.array(x) for x in cuts.get(row.tensor) or (None,) * 2
-        )
-        rows.append(row if low is None and high is None else replace(row, read=(low, high)))
+    cuts = {quantizer.tensor: row_limits(quantizer.read) for quantizer in quantizers}
+    rows = [replace(row, read=cuts.get(row.tensor) or row.read) for row in candidate.rows]
     return replace(candidate, quantizers=quantizers, rows=rows)
 
 

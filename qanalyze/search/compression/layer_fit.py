@@ -16,7 +16,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qanalyze.algorithms.lockstep import Lockstep, added_to
-from qanalyze.algorithms.regression import LayerRegression
+from qanalyze.algorithms.regression import LayerRegression, is_solvable
 from qanalyze.calibration.hessians import InputHessian, InputRequest, WeightInput
 from qanalyze.codecs.coded import Coded, signal_and_noise
 from qanalyze.codecs.fitting import Fit
@@ -32,8 +32,6 @@ from qanalyze.search.compression.weight_noise import with_fed_weights
 from qanalyze.search.compression.weights import WeightSite, input_name
 
 _ROWS, _VALIDATION_ROWS, _MOST_SAMPLES = 16384, 2048, 128
-_MOST_INPUTS = 4608
-"""Solving for a wider layer takes too long."""
 _RIDGES = (2.0, 16.0)
 """Stronger than for integers, as a weaker ridge cost answers at one bit a weight."""
 _LEAST_GAIN = 0.03
@@ -142,8 +140,7 @@ def _output(site: WeightSite) -> str:
 
 def _can_fit(site: WeightSite) -> bool:
     """Whether one MatMul, Gemm or Conv alone reads the weight."""
-    groups, inputs, _ = site.view.sizes
-    if len(site.uses) != 1 or site.is_table or groups * inputs**2 > _MOST_INPUTS**2:
+    if len(site.uses) != 1 or site.is_table or not is_solvable(site.view):
         return False
     node, position, _ = site.uses[0]
     return position == 1 and is_op(node, "Conv", "Gemm", "MatMul")
