@@ -28,6 +28,8 @@ from qanalyze.commands.functions import (
     tune,
     validate,
 )
+from qanalyze.commands.record import record
+from qanalyze.commands.replay import replay
 from qanalyze.errors import QAnalyzeError
 from qanalyze.version import __version__
 
@@ -48,6 +50,8 @@ __all__ = [
     "merge",
     "quantize",
     "ranges",
+    "record",
+    "replay",
     "sensitivity",
     "split",
     "stats",

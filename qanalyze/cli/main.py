@@ -4,11 +4,12 @@ import gc
 import os
 import signal
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 import click
 
-from qanalyze.cli import quantizing, saved, shrinking, tensors
+from qanalyze.cli import programs, quantizing, saved, shrinking, tensors
 from qanalyze.cli.console import showing_progress, tell
 from qanalyze.cli.flags import OWN_PROCESS
 from qanalyze.cli.outputs import REPLACING
@@ -21,7 +22,7 @@ COMMANDS = {
         *(quantizing.stats, quantizing.quantize, shrinking.compress_weights, shrinking.decompress),
         *(quantizing.compare, tensors.ranges, quantizing.sensitivity, quantizing.tune),
         *(quantizing.validate, quantizing.bench, quantizing.check),
-        *(shrinking.codecs, shrinking.split),
+        *(shrinking.codecs, shrinking.split, programs.record, programs.replay),
         *(tensors.dump, tensors.diff, saved.show, saved.merge),
     )
     if command.name
@@ -47,8 +48,9 @@ class _Commands(click.Group):
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
+        is_recording = ctx.meta["qanalyze.words"][:1] == ["record"]  # the program has the terminal
         try:
-            with showing_progress():
+            with nullcontext() if is_recording else showing_progress():
                 return super().invoke(ctx)
         except QAnalyzeError as error:
             tell(f"error: {error}", "red")

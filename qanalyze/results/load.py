@@ -17,6 +17,7 @@ from qanalyze.results.dump import DumpResult
 from qanalyze.results.inspect import InspectResult
 from qanalyze.results.quantize import QuantizeResult
 from qanalyze.results.ranges import RangesResult
+from qanalyze.results.replay import ReplayResult
 from qanalyze.results.schemes import SchemesResult
 from qanalyze.results.sensitivity import SensitivityResult
 from qanalyze.results.split import SplitResult
@@ -44,6 +45,7 @@ KINDS: dict[str, type[Result]] = {
     "decompress": DecompressResult,
     "codecs": CodecsResult,
     "split": SplitResult,
+    "replay": ReplayResult,
 }
 
 
