@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import os
 import weakref
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from .feeds import BoundPointer, write_feed
-from .sampling import Sampler
+from .sampling import Sampler, SpooledFeed
 from .sessions import SessionHook
 from .sources import ModelFiles, UnrecordableError, copy_model
 
-_LOST = "had calls that were not recorded"
 _FEED_KEYWORDS = ("input_feed", "input_dict_ort_values")
 
 
@@ -46,37 +46,54 @@ class Recorder(SessionHook):
         return opening
 
     def wrap_run(self, original: Any) -> Any:
-        is_bound = original.__name__ == "run_with_iobinding"
-        feed_of = self._bound_feed if is_bound else _given_feed
+        feed_of = self._bound_feed if original.__name__ == "run_with_iobinding" else _given_feed
 
-        def run(session: Any, *args: Any, **kwargs: Any) -> Any:
+        def any_run(session: Any, *args: Any, **kwargs: Any) -> Any:
             sampler = self.tallies.get(id(session)) or self.first_run(session)
-            chosen = sampler and sampler.choose()
-            if not chosen:
+            if sampler is None or (chosen := sampler.choose()) is None:
                 return original(session, *args, **kwargs)
-            # The feed is written before the call, which may overwrite a bound buffer. It joins the
-            # sample only after the call, which may refuse it.
-            staged = f"{sampler.folder}{os.sep}.{sampler.process}_{chosen.call}"
-            try:
-                inputs = (*session._inputs_meta, *session._overridable_initializers)
-                types = {meta.name: meta.type for meta in inputs}
-                size = write_feed(staged, feed_of(session, args, kwargs), types)
-                finish: Any = partial(sampler.add, chosen._replace(size=size), staged)
-            except Exception as error:
-                finish = partial(self.report, session, _LOST, error)
-            try:
-                outputs = original(session, *args, **kwargs)
-            except BaseException:
-                with suppress(OSError):
-                    os.unlink(staged)
-                raise
-            try:
-                finish()
-            except Exception as error:
-                self.report(session, _LOST, error)
-            return outputs
+            feed = partial(feed_of, session, args, kwargs)
+            with self._keeping(session, sampler, chosen, feed):
+                return original(session, *args, **kwargs)
 
-        return run
+        def run(session: Any, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
+            """The same without `*args`, which would add a twentieth to a tiny model's time."""
+            sampler = self.tallies.get(id(session)) or self.first_run(session)
+            if sampler is None or (chosen := sampler.choose()) is None:
+                return original(session, output_names, input_feed, run_options)
+            with self._keeping(session, sampler, chosen, partial(dict, input_feed)):
+                return original(session, output_names, input_feed, run_options)
+
+        return run if original.__name__ == "run" else any_run
+
+    @contextmanager
+    def _keeping(
+        self, session: Any, sampler: Sampler, chosen: SpooledFeed, feed: Callable[[], Any]
+    ) -> Iterator[None]:
+        """Keep the feed of the call in the block.
+
+        It is written before the call, which may overwrite a bound buffer. It joins the sample only
+        after the call, which may refuse it.
+        """
+        staged = f"{sampler.folder}{os.sep}.{sampler.process}_{chosen.call}"
+        size, fault = 0, None
+        try:
+            inputs = (*session._inputs_meta, *session._overridable_initializers)
+            size = write_feed(staged, feed(), {meta.name: meta.type for meta in inputs})
+        except Exception as error:
+            fault = error
+        try:
+            yield
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(staged)
+            raise
+        try:
+            if fault is not None:
+                raise fault
+            sampler.add(chosen._replace(size=size), staged)
+        except Exception as error:
+            self.report(session, "had calls that were not recorded", error)
 
     def _wrap_binding(self, original: Any) -> Any:
         def bind(binding: Any, name: str, *args: Any, **kwargs: Any) -> None:

@@ -17,6 +17,7 @@ the step before a decoder has a cache.
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import time
 from contextlib import suppress
@@ -25,7 +26,8 @@ from typing import NamedTuple
 
 from .tally import CALLS, Tally
 
-_FIRST_CALL_RANK = 100.0
+_MOST_ROUNDS = 62
+_FIRST_CALL_RANK = _MOST_ROUNDS + 1.0
 _PRUNING_SHARE = 1 / 4
 """A process prunes the sample whenever it has written this share of either limit."""
 
@@ -66,20 +68,19 @@ class Sampler(Tally):
         self.folder.mkdir(exist_ok=True)
         self._limits = samples, max_bytes
         self._least_rank = 0.0
+        self._calls = itertools.count()
         self._next_call = 0
         self._prune()
 
     def choose(self) -> SpooledFeed | None:
         """Count a call. If its feed should be kept, describe that, still without its size."""
-        with self.lock:
-            call = self.counters[CALLS]
-            self.counters[CALLS] = call + 1
-            if call < self._next_call:
-                return None
-            rounds = int(min(self._least_rank, 62))
-            self._next_call = self._winner(rounds, call >> rounds)
-            if self._next_call <= call:
-                self._next_call = self._winner(rounds, (call >> rounds) + 1)
+        call = next(self._calls)  # this is atomic, and a lock would take longer than all the rest
+        self.counters[CALLS] = call + 1
+        if call < self._next_call:
+            return None
+        rounds = int(min(self._least_rank, _MOST_ROUNDS))
+        winner = self._winner(rounds, call >> rounds)
+        self._next_call = winner if winner > call else self._winner(rounds, (call >> rounds) + 1)
         rank = self._rank(call)
         return SpooledFeed(rank, time.time_ns(), call, 0) if rank >= self._least_rank else None
 
