@@ -1,13 +1,18 @@
 """What a release stored opens whole in every later one. Never rewrite a file in formats/."""
 
+import hashlib
 import json
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import qanalyze
+from qanalyze.errors import FormatError
+from qanalyze.programs.recording import MANIFEST, open_recording
 from qanalyze.results.load import KINDS
 from tests.mutation import mutated
 
@@ -64,3 +69,28 @@ def test_a_stored_verdict_reads_as_it_did(run):
     shown = run("show", FOLDER / "validate_result_v1_verdict.json").stdout
     assert shown.startswith("Degraded: 100% of top-1 answers kept (13.8 dB) on 2 unseen samples.")
     assert run("show", FOLDER / "stats_result_v1_verdict.json", "--fail-below", 10).exit_code == 0
+
+
+def test_a_stored_recording_opens_whole():
+    (model,) = open_recording(FOLDER / "recording_v1").models
+    assert (model.name, model.calls) == ("a.onnx", 2)
+    assert model.sha256 == hashlib.sha256(model.file.read_bytes()).hexdigest()
+    assert [np.load(file)["x"].tolist() for file in sorted(model.data.iterdir())] == [[1], [2]]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "Upgrade qanalyze"),
+        ('"a.onnx"', '"../1/a.onnx"', "is not the name of an .onnx file"),
+        ('"a.onnx"', '"b.onnx"', "does not hold models/1/b.onnx"),
+        ('"a.onnx"', '"link.onnx"', "does not hold models/1/link.onnx"),
+        ('"calls": 2', '"calls": "2"', "must be a whole number"),
+    ],
+)
+def test_a_damaged_recording_is_refused(tmp_path, old, new, message):
+    copy = shutil.copytree(FOLDER / "recording_v1", tmp_path / "copy")
+    (copy / "models/1/link.onnx").symlink_to(FOLDER / "recording_v1/models/1/a.onnx")
+    (copy / MANIFEST).write_text((copy / MANIFEST).read_text().replace(old, new))
+    with pytest.raises(FormatError, match=message):
+        open_recording(copy)

@@ -8,7 +8,7 @@ import qanalyze
 
 FUNCTIONS = """bench check
 compare compare_codecs compress_weights decompress diff dump inspect
-load_result merge quantize ranges sensitivity split stats tune validate"""
+load_result merge quantize ranges record replay sensitivity split stats tune validate"""
 
 
 def test_public_names():

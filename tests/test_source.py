@@ -34,7 +34,7 @@ def test_every_imported_package_is_declared():
     extras = project["optional-dependencies"]
     optional = [*extras["hub"], *extras["pandas"], *extras["notebooks"]]
     declared = set(map(normal, project["dependencies"] + optional))
-    modules = [node.module for node in NODES if isinstance(node, ast.ImportFrom)]
+    modules = [node.module for node in NODES if isinstance(node, ast.ImportFrom) and not node.level]
     modules += [a.name for node in NODES if isinstance(node, ast.Import) for a in node.names]
     imported = {name.split(".")[0] for name in modules} - {"qanalyze", *sys.stdlib_module_names}
     providers = packages_distributions()

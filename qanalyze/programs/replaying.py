@@ -39,10 +39,10 @@ class Replay:
         runs = ["with its float models", f"with those in {os.fspath(self.models)}"]
         if not self.quick:
             runs.append("in float again, to find the lines that differ anyway")
-        total = len(runs)
+        total = str(len(runs))
         if self.one_at_a_time and count > 1:
-            runs.insert(2, f"with each of those {count} alone, if the program uses it")
-            total += count
+            total = f"at most {len(runs) + count}"  # a file that it does not use needs no run
+            runs.insert(2, f"with each of those {count} alone")
         return f"The program will run {total} times: {'; '.join(runs[:-1])}; and {runs[-1]}."
 
     def run(self) -> ReplayResult:

@@ -207,6 +207,7 @@ def test_python_shows_and_documents_every_flag(command):
     flags = {p.name for p in COMMANDS[command].params if p.param_type_name == "option"}
     flags -= {*only_in_the_terminal.split(), "data", *["fail_below"] * (name == "merge")}
     flags -= {"force"} if name in ("quantize", "tune") else set()  # a keyword of `.save`
-    for function in (getattr(qanalyze, name), getattr(qanalyze.Analyzer, name)):
+    owners = [qanalyze] if name in ("record", "replay") else [qanalyze, qanalyze.Analyzer]
+    for function in (getattr(owner, name) for owner in owners):
         assert flags <= inspect.signature(function).parameters.keys()
         assert all(f"    {flag}: " in function.__doc__ for flag in flags)

@@ -49,6 +49,9 @@ def result_of(samples, tmp_path_factory):
         "split": lambda: qanalyze.split(
             model, data, codec=["none", "uniform:bits=4"], bandwidth="1Mbps"
         ),
+        "replay": lambda: qanalyze.load_result(
+            samples.parent / "tests/formats/replay_result_v1.json"
+        ),
         "dump": lambda: qanalyze.dump(model, data, folder / "run.npz"),
         "diff": lambda: qanalyze.diff(
             arrays, {"a": arrays["a"] + 0.01, "same": arrays["same"]}, axis=1
