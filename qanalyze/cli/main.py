@@ -48,9 +48,9 @@ class _Commands(click.Group):
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        is_recording = ctx.meta["qanalyze.words"][:1] == ["record"]  # the program has the terminal
+        is_silent = ctx.meta["qanalyze.words"][:1] == ["record"]  # the program has the terminal
         try:
-            with nullcontext() if is_recording else showing_progress():
+            with nullcontext() if is_silent else showing_progress():
                 return super().invoke(ctx)
         except QAnalyzeError as error:
             tell(f"error: {error}", "red")

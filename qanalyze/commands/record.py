@@ -32,7 +32,7 @@ class RecordOptions(TypedDict, total=False):
     samples: Annotated[
         int,
         Option(
-            "Keep this many calls of each model. Default: 256.", "N", int, 256, check=_check_count
+            "Keep this many calls of each model. Default: 128.", "N", int, 128, check=_check_count
         ),
     ]
     max_size: Annotated[

@@ -1,10 +1,10 @@
 """A recording: a folder with a program's models, and a sample of what the program fed each one.
 
-    qanalyze-recording.json    the version, and a row for each model
-    models/1/det.onnx          the first model, with its external data
-    feeds/1/000000.npz         its feeds, in the order of the calls
+    qanalyze-recording.json       the version, and a row for each model
+    models/1/det.onnx             the first model, with its external data
+    feeds/det.feeds/000000.npz    its feeds, in the order of the calls
 
-The folders are numbered by the rows, so the manifest holds no path.
+The folders follow from the rows' numbers and names, so the manifest holds no path.
 """
 
 import os
@@ -77,6 +77,11 @@ class Recording:
         return os.fspath(self.path)
 
 
+def feeds_folder(name: str) -> str:
+    """The folder of a model's feeds. Reports call the data by it, so it has the model's name."""
+    return Path(name).with_suffix(".feeds").name
+
+
 def is_recording(path: PathLike) -> bool:
     """Whether `path` is a folder that `record` wrote."""
     return os.path.isfile(Path(path) / MANIFEST)
@@ -103,7 +108,7 @@ def open_recording(path: PathLike) -> Recording:
         RecordedModel(
             **vars(row),
             file=_part(folder, MODELS, str(number), row.name),
-            data=_part(folder, FEEDS, str(number)),
+            data=_part(folder, FEEDS, feeds_folder(row.name)),
         )
         for number, row in enumerate(manifest.models, 1)
     ]

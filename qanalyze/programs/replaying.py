@@ -16,9 +16,10 @@ from qanalyze.programs.replacements import Replacements
 from qanalyze.programs.rerunning import ProgramRun, Rerunner
 from qanalyze.programs.spool import NO_SESSION, SeenModel
 from qanalyze.progress import waiting
-from qanalyze.results.replay import ReplayResult, ReplayRow
+from qanalyze.results.replay import ChangedLine, ReplayResult, ReplayRow
 
 _MOST_CHANGES = 1000
+_DECIMAL = re.compile(r"\d+\.\d+")
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ class Replay:
                 *_notes_on_runs(floats[0], quantized),
                 *_notes_on_models(rows),
                 *(self.replacements.why_unused(name, floats[0].models) for name in unused),
-                *_notes_on_lines(reference),
+                *_notes_on_lines(reference, difference.changes),
             ],
             _changes_with_text=changes,
             _inputs=tuple(map(Path, self.replacements.files.values())),
@@ -181,7 +182,18 @@ def _notes_on_models(rows: list[ReplayRow]) -> Iterator[str]:
             yield f"The program never ran {row.replacement}, so this says nothing about that model."
 
 
-def _notes_on_lines(reference: FloatLines) -> Iterator[str]:
+def _differs_only_in_decimals(change: ChangedLine) -> bool:
+    if change.text is None or change.quantized_text is None:
+        return False
+    return _DECIMAL.sub("", change.text) == _DECIMAL.sub("", change.quantized_text)
+
+
+def _notes_on_lines(reference: FloatLines, changes: list[ChangedLine]) -> Iterator[str]:
+    if count := sum(map(_differs_only_in_decimals, changes)):
+        yield (
+            f"{count:,} of the {len(changes):,} changed lines differ only in a decimal number, "
+            f"such as a score. To leave those numbers out, add --ignore '{_DECIMAL.pattern}'"
+        )
     total = len(reference.lines)
     if count := len(reference.with_varying_numbers):
         yield (

@@ -1,6 +1,7 @@
 """Running a program several times on the same input, and keeping what it prints."""
 
 import os
+import re
 import stat
 import tempfile
 import threading
@@ -14,6 +15,7 @@ from qanalyze.programs.process import Command, Ending, run_program
 from qanalyze.programs.spool import SeenModel, open_spool
 
 _STDIN = 0
+_COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 _CHUNK_BYTES = 1 << 16
 _ERROR_LINES, _ERROR_LENGTH = 3, 500
 
@@ -88,4 +90,5 @@ def _copy_stdin(descriptor: int, chunks: list[bytes]) -> None:
 
 def _lines(file: IO[bytes]) -> list[str]:
     file.seek(0)
-    return [line.decode("utf-8", "backslashreplace") for line in file.read().splitlines()]
+    lines = _COLOUR.sub(b"", file.read()).splitlines()
+    return [line.decode("utf-8", "backslashreplace") for line in lines]

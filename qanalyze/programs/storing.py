@@ -24,6 +24,7 @@ from qanalyze.programs.recording import (
     VERSION,
     Manifest,
     ManifestRow,
+    feeds_folder,
     is_recording,
 )
 from qanalyze.programs.spool import SeenModel, Spool
@@ -107,7 +108,7 @@ def store(
                     f"The feeds of {model.name} are large, so only {count} of them were kept. "
                     "A larger --max-size keeps more."
                 )
-            (data := staged / FEEDS / str(number)).mkdir(parents=True)
+            (data := staged / FEEDS / feeds_folder(model.name)).mkdir(parents=True)
             in_order = sorted(feeds[:count], key=lambda feed: (feed.nanoseconds, feed.call))
             for position, feed in enumerate(in_order):
                 with suppress(FileNotFoundError):  # a worker that is still running has pruned it

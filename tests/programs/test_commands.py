@@ -150,7 +150,7 @@ options.optimized_model_filepath = ""
 second = InferenceSession(open("b.bin", "rb").read(), options)
 third = InferenceSession("c.onnx", options)
 for line in sys.stdin:
-    print("answer", ask(third, ask(second, ask(first, int(line)))))
+    print("\\x1b[1manswer", float(ask(third, ask(second, ask(first, int(line))))))
 print("process", os.getpid())
 """
 
@@ -176,7 +176,8 @@ def test_replay_finds_the_model_to_blame(program):
     assert result["speedup"] == result["float_seconds"] / result["seconds"]
     assert "Alone, any.onnx changes the most lines." in done.stdout
     assert "c.onnx stayed in float" in done.stdout
-    assert "- 3  answer 3\n  + 3  answer 2\n" in done.stdout
+    assert "- 3  answer 3.0\n  + 3  answer 2.0\n" in done.stdout
+    assert "3 of the 3 changed lines differ only in a decimal number" in done.stdout
     assert max(map(len, done.stdout.splitlines())) <= 80
     assert "answer" not in Path("result.json").read_text()
 

@@ -15,6 +15,8 @@ import numpy as np
 
 from .sources import UnrecordableError
 
+_BUFFER_BYTES = 1 << 13
+"""Naming it saves a system call for each file."""
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "str"}
 
 
@@ -36,7 +38,7 @@ def write_feed(file: str, feed: Any, types: dict[str, str]) -> int:
         if value is not None  # an optional input that is left out
     }
     header = [[name, a.dtype.str, a.shape, a.nbytes] for name, a in arrays.items()]
-    with open(file, "wb") as stream:
+    with open(file, "wb", _BUFFER_BYTES) as stream:
         stream.write(json.dumps(header).encode() + b"\n")
         for array in arrays.values():
             stream.write(array.ravel().view(np.uint8).data)

@@ -14,6 +14,7 @@ from .feeds import BoundPointer, write_feed
 from .sampling import Sampler, SpooledFeed
 from .sessions import SessionHook
 from .sources import ModelFiles, UnrecordableError, copy_model
+from .tally import CALLS
 
 _FEED_KEYWORDS = ("input_feed", "input_dict_ort_values")
 
@@ -50,19 +51,25 @@ class Recorder(SessionHook):
 
         def any_run(session: Any, *args: Any, **kwargs: Any) -> Any:
             sampler = self.tallies.get(id(session)) or self.first_run(session)
-            if sampler is None or (chosen := sampler.choose()) is None:
-                return original(session, *args, **kwargs)
-            feed = partial(feed_of, session, args, kwargs)
-            with self._keeping(session, sampler, chosen, feed):
-                return original(session, *args, **kwargs)
+            if sampler is not None:
+                call = next(sampler.calls)
+                sampler.counters[CALLS] = call + 1
+                if chosen := sampler.choose(call):
+                    feed = partial(feed_of, session, args, kwargs)
+                    with self._keeping(session, sampler, chosen, feed):
+                        return original(session, *args, **kwargs)
+            return original(session, *args, **kwargs)
 
         def run(session: Any, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
-            """The same without `*args`, which would add a twentieth to a tiny model's time."""
+            """The same without `*args` or another call, which count beside a model of 7 µs."""
             sampler = self.tallies.get(id(session)) or self.first_run(session)
-            if sampler is None or (chosen := sampler.choose()) is None:
-                return original(session, output_names, input_feed, run_options)
-            with self._keeping(session, sampler, chosen, partial(dict, input_feed)):
-                return original(session, output_names, input_feed, run_options)
+            if sampler is not None:
+                call = next(sampler.calls)
+                sampler.counters[CALLS] = call + 1
+                if call >= sampler.next_call and (chosen := sampler.choose(call)):
+                    with self._keeping(session, sampler, chosen, partial(dict, input_feed)):
+                        return original(session, output_names, input_feed, run_options)
+            return original(session, output_names, input_feed, run_options)
 
         return run if original.__name__ == "run" else any_run
 

@@ -24,7 +24,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .tally import CALLS, Tally
+from .tally import Tally
 
 _MOST_ROUNDS = 62
 _FIRST_CALL_RANK = _MOST_ROUNDS + 1.0
@@ -68,19 +68,19 @@ class Sampler(Tally):
         self.folder.mkdir(exist_ok=True)
         self._limits = samples, max_bytes
         self._least_rank = 0.0
-        self._calls = itertools.count()
-        self._next_call = 0
+        self.calls = itertools.count()
+        """Numbers the calls. Threads can share it without a lock."""
+        self.next_call = 0
+        """No call before this one can enter the sample."""
         self._prune()
 
-    def choose(self) -> SpooledFeed | None:
-        """Count a call. If its feed should be kept, describe that, still without its size."""
-        call = next(self._calls)  # this is atomic, and a lock would take longer than all the rest
-        self.counters[CALLS] = call + 1
-        if call < self._next_call:
+    def choose(self, call: int) -> SpooledFeed | None:
+        """If the feed of this call should be kept, describe it, still without its size."""
+        if call < self.next_call:
             return None
         rounds = int(min(self._least_rank, _MOST_ROUNDS))
         winner = self._winner(rounds, call >> rounds)
-        self._next_call = winner if winner > call else self._winner(rounds, (call >> rounds) + 1)
+        self.next_call = winner if winner > call else self._winner(rounds, (call >> rounds) + 1)
         rank = self._rank(call)
         return SpooledFeed(rank, time.time_ns(), call, 0) if rank >= self._least_rank else None
 
