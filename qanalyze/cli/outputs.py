@@ -94,22 +94,27 @@ class Outputs:
             )
         self._written.append(path)
 
-    def claim_model(self, model: str, out: str | None) -> PathLike | None:
-        """Check the file or the folder that `-o` names, and give the model's own file there."""
-        from qanalyze.folder.writing import destination_of
+    def claim_model(self, model: str, out: str | None) -> list[PathLike]:
+        """Check the file or the folder that `-o` names, and give each model's own file there."""
+        from qanalyze.context.sources import destinations_of
 
         if out is None:
-            return None
-        destination = destination_of(model)
-        self._read += destination.sources
-        if not destination.is_folder(out):
+            return []
+        destinations = destinations_of(model)
+        self._read += [source for destination in destinations for source in destination.sources]
+        if not destinations[0].is_folder(out):
+            if len(destinations) > 1:
+                raise OptionError(
+                    f"{model} has several models, and {out} is one file. Name a folder."
+                )
             self.claim(out)
-            return out
-        file = destination.model_file(out)
-        destination.check(out, self._read)
-        check_distinct(file, self._written)
-        self._written.append(file)
-        return file
+            return [out]
+        files = [destination.model_file(out) for destination in destinations]
+        for destination, file in zip(destinations, files, strict=True):
+            destination.check(out, self._read)
+            check_distinct(file, self._written)
+        self._written += files
+        return files
 
     def emit(
         self, result: Any, *writers: Callable[[], None] | None, failure: str | None = None
@@ -189,7 +194,8 @@ def failed_gate(result: Any, least: float | None) -> str | None:
         return next(
             (f"--fail-below fails for {name}: {why}" for name, why in failures if why), None
         )
-    for gated in getattr(result, "results", [result]):
+    gated_results: Any = getattr(result, "results", [result])
+    for gated in gated_results.values() if result.kind == "parts" else gated_results:
         if not hasattr(gated, "output_qsnr"):
             raise OptionError(
                 f"--fail-below needs a result with outputs, but this is {gated.kind}."

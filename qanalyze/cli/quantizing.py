@@ -48,6 +48,7 @@ def stats(model: str, save_recipe: str | None, annotate: str | None, **rest: Any
     Repeat --scheme to put several schemes side by side.
     """
     outputs = Outputs(rest, [model], [save_recipe, annotate])
+    _need_one_model(model, save_recipe, annotate)
     if annotate is not None and len(rest["scheme"]) > 1:
         raise OptionError("--annotate saves one scheme's figures. Give --scheme once.")
     if save_recipe is not None and len(rest["scheme"]) > 1:
@@ -60,11 +61,12 @@ def stats(model: str, save_recipe: str | None, annotate: str | None, **rest: Any
 def quantize(model: str, out: str, force: bool, save_recipe: str | None, **rest: Any) -> None:
     """Write the quantized model that stats measures."""
     outputs = Outputs(rest, [model], [save_recipe])
+    _need_one_model(model, save_recipe)
     outputs.claim_model(model, out)
     result = qanalyze.quantize(model, **given(rest))
     if failure := failed_gate(result, rest["fail_below"]):
         outputs.emit(result, failure=f"{failure} {out} was not written.")
-    outputs.emit(result, saver(result, out, force=force), saver(result.recipe, save_recipe))
+    outputs.emit(result, saver(result, out, force=force), _recipe_saver(result, save_recipe))
 
 
 @command(_FLOAT, _OTHER, _SAVE_RECIPE, _ANNOTATE, *flags(CompareOptions, RowFlags))
@@ -80,6 +82,7 @@ def compare(
     if other is None and (save_recipe or annotate):
         raise OptionError("--save-recipe and --annotate are for one variant. Name it as OTHER.")
     outputs = Outputs(rest, [model, other], [save_recipe, annotate])
+    _need_one_model(model, save_recipe, annotate)
     keywords = given(rest)
     result = SingleUseAnalyzer(model, keywords.pop("data", None)).compare(other, **keywords)
     if save_recipe is not None and result.coverage and (gaps := result.coverage.recipe_gaps):
@@ -109,8 +112,9 @@ def tune(model: str, out: str, force: bool, save_recipe: str | None, **rest: Any
     and writes the best model found, though not over a file.
     """
     outputs = Outputs(rest, [model], [save_recipe])
-    file = str(outputs.claim_model(model, out))
-    if save_recipe is None and not is_stream(file):
+    _need_one_model(model, save_recipe)
+    file, *more = map(str, outputs.claim_model(model, out))
+    if save_recipe is None and not is_stream(file) and not more:
         save_recipe = _recipe_beside(out, file)
         outputs.claim(save_recipe)
     result = qanalyze.tune(model, **given(rest))
@@ -118,7 +122,7 @@ def tune(model: str, out: str, force: bool, save_recipe: str | None, **rest: Any
     failure = None if result.target_met else f"{written}, short of the target."
     if failure and not force and save_recipe and holds_file(save_recipe) and not holds_file(file):
         failure, save_recipe = f"Wrote {out}, short of the target. {save_recipe} was kept.", None
-    writers = saver(result, out, force=force), saver(result.recipe, save_recipe)
+    writers = saver(result, out, force=force), _recipe_saver(result, save_recipe)
     outputs.emit(result, *writers, failure=failure)
     tell(f"{written}.")
 
@@ -165,7 +169,22 @@ def _emit_gated(
     if failure := failed_gate(result, flags["fail_below"]):
         unsaved = f" {save_recipe} was not written." if save_recipe else ""
         outputs.emit(result, annotator, failure=failure + unsaved)
-    outputs.emit(result, annotator, saver(getattr(result, "recipe", None), save_recipe))
+    outputs.emit(result, annotator, _recipe_saver(result, save_recipe))
+
+
+def _recipe_saver(result: Any, path: str | None) -> Callable[[], None] | None:
+    return saver(getattr(result, "recipe", None), path)
+
+
+def _need_one_model(model: str, *paths: str | None) -> None:
+    """Refuse --save-recipe and --annotate for several models, before the work."""
+    from qanalyze.context.sources import destinations_of
+
+    if any(paths) and len(destinations := destinations_of(model)) > 1:
+        raise OptionError(
+            "--save-recipe and --annotate are for one model, and there are several. Name one, as "
+            f"in {os.path.join(model, destinations[0].name)}."
+        )
 
 
 def _annotator(

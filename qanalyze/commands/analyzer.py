@@ -138,7 +138,7 @@ class Analyzer:
         """Time the model, and `others` beside it. See `qanalyze.bench`."""
         return cast(
             "BenchResult",
-            self._run("bench", BenchOptions, options, others=list(map(_model_file, others))),
+            self._run("bench", BenchOptions, options, others=others),
         )
 
     @with_keywords(TargetOptions)
@@ -225,18 +225,52 @@ class Analyzer:
         return Cache(watch=self._watches_sources)
 
     def _run(self, name: str, kind: type, given: Mapping[str, Any], **arguments: Any) -> Any:
-        has_other = kind is CompareOptions or arguments.get("other") is not None
-        unfit = QUANT_KEYS if kind is CompressOptions or has_other else ()
+        unfit = QUANT_KEYS if _keeps_float(kind, arguments) else ()
         defaults = {k: v for k, v in self.options.items() if k in declared(kind) and k not in unfit}
-        options, run = resolve(kind, {**defaults, **given}), command(name)
-        from qanalyze.context.model import ModelContext
+        options = {**defaults, **given}
+        resolve(kind, options)
+        command(name)  # the imports, which this makes quicker
+        from qanalyze.commands.several.dispatch import run_several
+        from qanalyze.commands.several.parts import Call
+        from qanalyze.context.cache import Cache
 
-        if "other" in arguments:
-            arguments["other"] = _model_file(arguments["other"])
-        # Without the key "plain", the context leaves the float model as it is.
-        is_float = bool(unfit) or (kind is DumpOptions and not quant_keys_in(options))
-        known = {key: value for key, value in options.items() if key != "plain" or not is_float}
-        return run(ModelContext(self.model, self.data, known, self._cache), options, **arguments)
+        def run_part(name: str, model: Any, data: Any, options: Any, **arguments: Any) -> Any:
+            part_kind = QuantizeOptions if name == "quantize" else kind
+            known = {key: value for key, value in options.items() if key in declared(part_kind)}
+            cache = self._cache if model is self.model else Cache(watch=False)
+            return _run_one(name, part_kind, (model, data), known, cache, arguments)
+
+        call = Call(name, self.model, self.data, options, arguments, run_part)
+        if (result := run_several(call, self._cache)) is not None:
+            return result
+        return _run_one(name, kind, (self.model, self.data), options, self._cache, arguments)
+
+
+def _keeps_float(kind: type, arguments: Mapping[str, Any]) -> bool:
+    """Whether a command quantizes nothing itself."""
+    return kind in (CompressOptions, CompareOptions) or arguments.get("other") is not None
+
+
+def _run_one(
+    name: str,
+    kind: type,
+    sources: tuple[Any, Any],
+    given: Mapping[str, Any],
+    cache: Cache,
+    arguments: Mapping[str, Any],
+) -> Any:
+    """Run a command on one model with its data."""
+    from qanalyze.context.model import ModelContext
+
+    options, arguments = resolve(kind, given), dict(arguments)
+    if "other" in arguments:
+        arguments["other"] = _model_file(arguments["other"])
+    if "others" in arguments:
+        arguments["others"] = list(map(_model_file, arguments["others"]))
+    # Without the key "plain", the context leaves the float model as it is.
+    is_float = _keeps_float(kind, arguments) or (kind is DumpOptions and not quant_keys_in(options))
+    known = {key: value for key, value in options.items() if key != "plain" or not is_float}
+    return command(name)(ModelContext(*sources, known, cache), options, **arguments)
 
 
 def _model_file(source: Any) -> Any:

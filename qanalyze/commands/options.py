@@ -58,7 +58,7 @@ _METRICS = (
 )
 _TASKS = (
     "classification, multilabel, detection, segmentation, embedding, ranking, language, "
-    "transcription, regression or signal. Default: what the model shows."
+    "transcription, generation, regression or signal. Default: what the model shows."
 )
 _LABELS = (
     "The true answers: a file with one for each sample, a folder of YOLO files or of masks, or a "

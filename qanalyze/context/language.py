@@ -60,10 +60,13 @@ def find_language_model(
     return LanguageModel(ids.name, logits)
 
 
-def find_caches(inputs: Sequence[InputSpec], outputs: Sequence[str]) -> dict[str, str]:
+def find_caches(
+    inputs: Sequence[InputSpec], outputs: Sequence[str], *, of_encoder: bool = False
+) -> dict[str, str]:
     """For each input such as past_key_values.0.key, the output such as present.0.key.
 
     States pair alike: past_conv.0 with present_conv.0, or past.0.conv with present.0.conv.
+    `of_encoder` adds the caches of the attention to an encoder, which only a first step fills.
     """
 
     def stem(name: str) -> str:
@@ -72,5 +75,6 @@ def find_caches(inputs: Sequence[InputSpec], outputs: Sequence[str]) -> dict[str
         return " ".join(word for word in words if word not in _TENSES)
 
     by_stem = {stem(name): name for name in outputs}
-    caches = (spec.name for spec in resolve_inputs(inputs, {}) if is_cache(spec))
+    specs = resolve_inputs(inputs, {})
+    caches = (s.name for s in specs if is_cache(s) or (of_encoder and s.name.startswith("past")))
     return {name: by_stem[stem(name)] for name in caches if stem(name) in by_stem}

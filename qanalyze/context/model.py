@@ -16,6 +16,7 @@ from qanalyze.context.language import LanguageModel, find_caches, find_language_
 from qanalyze.context.opening import DataOpener
 from qanalyze.context.rewrites import asked_schemes, rewritten, wanted_rewrites
 from qanalyze.context.shapes import fixed_shapes
+from qanalyze.context.sources import cached_folder, recorded_models
 from qanalyze.data import DataOptions, Dataset, DataSource
 from qanalyze.data.inputs import resolve_inputs
 from qanalyze.data.state_patterns import expand_states
@@ -26,9 +27,7 @@ from qanalyze.execute.program import Reference
 from qanalyze.execute.reach import find_padding
 from qanalyze.execute.runtime import CPU, Runtime
 from qanalyze.files import named_files
-from qanalyze.folder.hub import is_repository
 from qanalyze.folder.layout import ModelFolder
-from qanalyze.folder.opening import open_folder
 from qanalyze.graph.fingerprint import fingerprint
 from qanalyze.graph.inputs import Feed, InputSpec, input_specs
 from qanalyze.graph.load import LoadedModel, ModelSource, load_model
@@ -88,6 +87,13 @@ class ModelContext:
         cache: Cache | None = None,
     ) -> None:
         given = self.given = options or {}
+        recorded = recorded_models(model)
+        self.recorded = recorded[0] if len(recorded) == 1 else None
+        """If the model is a recorded one. Its recorded feeds are the default data."""
+        self.sources = model, data
+        """As they were given."""
+        if self.recorded is not None:
+            model, data = self.recorded.file, self.recorded.data if data is None else data
         self._once: dict[str, Any] = {}
         self.cache = cache or Cache(watch=False)
         self.recipe = None if given.get("recipe") is None else load_recipe(given["recipe"])
@@ -100,8 +106,6 @@ class ModelContext:
         self.has_data = data is not None or calib is not None
         self._calib_given, self._is_labelled = calib is not None, given.get("labels") is not None
         self._model, self._mask = model, given.get("mask")
-        self.sources = model, data
-        """As they were given."""
         self._data: DataSource = calib if data is None else data
         self._calib: DataSource = None if data is None else calib
 
@@ -118,8 +122,7 @@ class ModelContext:
     @cached_property
     def folder(self) -> ModelFolder | None:
         """The folder or the repository, if the model was given as one."""
-        key = self._model if is_repository(self._model) else object()  # a listing costs nothing
-        return self.cache.get("folder", key, partial(open_folder, self._model))
+        return cached_folder(self._model, self.cache)
 
     @cached_property
     def loaded(self) -> LoadedModel:

@@ -86,7 +86,7 @@ def _written(
     if isinstance(fixed := (ids.shape or (None, None))[1], int):
         length = fixed
         # A model whose own graph fixes its length cannot write: only --shape may have fixed it.
-        specs = [replace(s, shape=(None, None)) if s is ids else s for s in specs]
+        specs = [replace(s, shape=(ids.batch, None)) if s is ids else s for s in specs]
     if length < 2 or any(is_cache(s) and s.name not in hooks.caches for s in required(specs)):
         raise DataError("the model's caches cannot be fed back, so it cannot write.")
     if hooks.tokenizer is not None:
@@ -97,5 +97,4 @@ def _written(
         generator = np.random.default_rng(options.seed)
         openings = generator.integers(ids.index_limit or 2, size=(count, 1)).tolist()
     decoder = Decoder(specs, ids.name, ends.logits, hooks.caches, hooks.run)
-    at_once = ids.batch_axis == 0 and ids.batch is None
-    return own_writing(decoder, openings, length, options.seed, at_once=at_once).astype(ids.dtype)
+    return own_writing(decoder, openings, length, options.seed).astype(ids.dtype)

@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from qanalyze.context.model import ModelContext, runnable_file
+from qanalyze.context.sources import recorded_destination
 from qanalyze.data import DataOptions, open_data
 from qanalyze.errors import QAnalyzeError, RefusalError
 from qanalyze.execute.runtime import Runtime
@@ -19,6 +20,7 @@ from qanalyze.files import PathLike, staging
 from qanalyze.folder.writing import Destination
 from qanalyze.graph.inputs import Feed, InputSpec
 from qanalyze.graph.save import ModelFile
+from qanalyze.programs.recording import SOURCE_SHA256
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,9 @@ def checked_file(context: ModelContext, model: ir.Model, feed: Feed | None = Non
         context.sample_feed if context.has_data else None,
     )
     destination = Destination()
-    if loaded.files:
+    if context.recorded is not None:
+        destination, model = recorded_destination(context.recorded), model.clone()
+        model.metadata_props[SOURCE_SHA256] = context.recorded.sha256  # for `replay`
+    elif loaded.files:
         destination = Destination.like(loaded.files[0], expects_folder=context.folder is not None)
     return MadeModel(ModelFile(model, partial(trial, feed=feed)), destination)

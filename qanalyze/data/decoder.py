@@ -67,14 +67,7 @@ def filled(spec: Input, real: Array, types: Array | None = None) -> Array:
     """
     role = role_of(spec)
     if role == "empty caches":
-        shape = list(spec.shape or ())
-        shape[spec.batch_axis or 0] = len(real)
-        if sum(not isinstance(size, int) for size in shape) != 1 and not is_fixed_state(spec):
-            raise DataError(
-                f"the cache {spec.name!r} is {spec}, so its length cannot be left empty. Give "
-                "arrays instead."
-            )
-        return np.zeros([size if isinstance(size, int) else 0 for size in shape], spec.dtype)
+        return empty_cache(spec, len(real))
     if role in ("the branch flag", _LOGITS_KEPT):
         return np.zeros([1] * len(spec.shape or ()), spec.dtype)
     positions = np.maximum(np.cumsum(real != 0, axis=1) - 1, 0)
@@ -83,6 +76,18 @@ def filled(spec: Input, real: Array, types: Array | None = None) -> Array:
     if len(spec.shape or ()) == 3:
         values = np.stack([values] * _POSITION_AXES)
     return np.asarray(values[0] if len(spec.shape or ()) == 1 else values, spec.dtype)
+
+
+def empty_cache(spec: Input, batch: int) -> Array:
+    """A cache before the first token: of no length, or zeros if its size is fixed."""
+    shape = list(spec.shape or ())
+    shape[spec.batch_axis or 0] = batch
+    if sum(not isinstance(size, int) for size in shape) != 1 and not is_fixed_state(spec):
+        raise DataError(
+            f"the cache {spec.name!r} is {spec}, so its length cannot be left empty. Give "
+            "arrays instead."
+        )
+    return np.zeros([size if isinstance(size, int) else 0 for size in shape], spec.dtype)
 
 
 def with_filled(source: Source, specs: Sequence[Input], ids: Input) -> Source:

@@ -64,7 +64,13 @@ def tokenized(
     others = {spec.name: role_of(spec) for spec in required(specs) if spec is not ids}
     if ids is None or None in others.values():
         unknown = listing(name for name, role in others.items() if role is None)
-        raise DataError(f"{origin} is text, which cannot feed {unknown}. Give arrays instead.")
+        is_second_half = "encoder_hidden_states" in others
+        fix = (
+            "Name the folder that holds its encoder too"
+            if is_second_half
+            else "Give arrays instead"
+        )
+        raise DataError(f"{origin} is text, which cannot feed {unknown}. {fix}.")
     if file is None:
         raise DataError(
             f"{origin} is text, and no tokenizer.json lies beside the model. Name one with "

@@ -27,7 +27,7 @@ from qanalyze.metrics.parts import NOISE, varies
 from qanalyze.results.metrics import Score, brief_figure, words_of
 from qanalyze.results.verdict import DEGRADED_DB, GOOD_DB, Grade, Headline, Verdict, VerdictMetric
 
-_WORST_FIRST: tuple[Grade, ...] = ("broken", "degraded", "unknown", "good")
+WORST_FIRST: tuple[Grade, ...] = ("broken", "degraded", "unknown", "good")
 _MOST_SCALED = 2.0
 """If the unseen samples' noise is over this many times the amplitude of that on all the samples,
 the calibration samples say too little of them."""
@@ -98,10 +98,13 @@ def conclude(known: Verdict, sums: VerdictSums) -> Verdict:
         why = next(iter(problems.values()), "no tensor has values")
         return replace(blank, reason=f"nothing could be compared: {why}.")
     verdict = _of_the_worst(verdict, graded, sums, list(problems))
-    if known.stand_in:
-        reason = ", and ".join([_STAND_IN, *sums.caveats]) + ". Pass real samples with --data."
-        return replace(verdict, grade="unknown", samples_needed=None, reason=reason)
-    return verdict
+    return as_estimate(verdict, sums.caveats) if known.stand_in else verdict
+
+
+def as_estimate(verdict: Verdict, caveats: Sequence[str] = ()) -> Verdict:
+    """A verdict on stand-in samples keeps its figures, and has no grade."""
+    reason = ", and ".join([_STAND_IN, *caveats]) + ". Pass real samples with --data."
+    return replace(verdict, grade="unknown", samples_needed=None, reason=reason, stand_in=True)
 
 
 def lacking_decibels(verdict: Verdict) -> float:
@@ -120,9 +123,7 @@ def _of_the_worst(
 ) -> Verdict:
     # An output that is constant, such as a table of anchors, leaves the others to decide.
     telling = [g for g in graded if g.can_be_decided or g.sums.task != Regression.name]
-    worst = min(
-        telling or graded, key=lambda g: (_WORST_FIRST.index(g.grade), g.sums.basis is None)
-    )
+    worst = min(telling or graded, key=lambda g: (WORST_FIRST.index(g.grade), g.sums.basis is None))
     grade, reasons = worst.grade, [worst.reason] if worst.reason else []
     loss = _loss(graded[0])
     further = [*_changed_integers(sums)]
@@ -133,7 +134,7 @@ def _of_the_worst(
         grade, reasons = "degraded", further
     elif uncompared:
         reasons.append(further[-1])
-    needed = _samples_needed(worst.headline, sums.data_samples) if grade == "unknown" else None
+    needed = samples_needed(worst.headline, sums.data_samples) if grade == "unknown" else None
     reasons += sums.caveats
     return replace(
         verdict,
@@ -184,7 +185,7 @@ def _grade(sums: TaskSums) -> _Graded | None:
         grade, headline = "unknown", replace(headline, low=None, high=None)
     if grade == "unknown":
         reason = (
-            kind.nothing_to_judge if headline is None else _doubt(headline, len(every["sample"]))
+            kind.nothing_to_judge if headline is None else doubt(headline, len(every["sample"]))
         )
     return _Graded(sums, grade, headline, reason, varying, every, unseen)
 
@@ -241,7 +242,8 @@ def _noise_ratio(unseen: Columns, every: Columns) -> float:
         return math.sqrt(np.max(new[usual > 0] / usual[usual > 0], initial=1.0))
 
 
-def _doubt(headline: Headline, samples: int) -> str:
+def doubt(headline: Headline, samples: int) -> str:
+    """Why a headline gives no grade, as a clause that follows "but"."""
     if headline.low is None or headline.high is None:
         return _NOTHING_VARIES if samples > 1 else "one sample cannot show that a model is good"
     low, high, limit = (
@@ -251,8 +253,8 @@ def _doubt(headline: Headline, samples: int) -> str:
     return f"the true figure may be anything from {low} to {high}, and good needs {limit}"
 
 
-def _samples_needed(headline: Headline | None, samples: int) -> int | None:
-    """An interval narrows with the root of the number of samples."""
+def samples_needed(headline: Headline | None, samples: int) -> int | None:
+    """About how many would decide. An interval narrows with the root of the number of samples."""
     if headline is None or headline.bounds is None:
         return None
     worst, best = headline.bounds

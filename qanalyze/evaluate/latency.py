@@ -9,6 +9,7 @@ from qanalyze.context.model import ModelContext, runnable_file
 from qanalyze.data import Dataset
 from qanalyze.data.split import thinned
 from qanalyze.errors import DataError, ModelError
+from qanalyze.evaluate.continuations import with_continuations
 from qanalyze.execute.timing import (
     Timer,
     can_be_timed,
@@ -80,9 +81,14 @@ class Stopwatch:
 
 
 def timed(context: ModelContext, verdict: Verdict, model: ir.Model, *, quick: bool) -> Verdict:
-    """The verdict with `model`'s speed. Only a model that has run as deployed is safe to time."""
+    """The verdict with what a plain session shows: the speed, and a decoder's continuations.
+
+    Only a model that has run as deployed is safe to open so.
+    """
     if quick or not verdict.samples or (verdict.grade == "broken" and verdict.qsnr is None):
         return verdict
     key = context.loaded, model, context.data, context.runtime
     measure = partial(Stopwatch(context).speedup, model, tried=True)
-    return replace(verdict, speedup=context.cache.get("speedup", key, measure))
+    verdict = replace(verdict, speedup=context.cache.get("speedup", key, measure))
+    is_large = tensor_bytes(context.loaded.model) > _MOST_BYTES
+    return verdict if is_large else with_continuations(context, verdict, model)

@@ -227,6 +227,10 @@ def _try(task: Task, first: SampleBatch) -> None:
 def _wish(options: Mapping[str, Any]) -> tuple[str, str] | None:
     """The task that the user asks for, and the flag that does so."""
     task = options.get("task")
+    if task == "generation":
+        raise OptionError(
+            "--task generation is for an encoder with its decoder. Name the folder that holds both."
+        )
     if options.get("decode") is not None:
         if task not in (None, "detection"):
             raise OptionError(f"--decode is for detection, but --task is {task}. Leave one out.")

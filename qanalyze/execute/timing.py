@@ -5,10 +5,8 @@ other programs take from it. With more threads or on another device, only the wa
 """
 
 import math
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,10 +16,10 @@ import onnx_ir as ir
 
 from qanalyze.errors import DataError
 from qanalyze.execute.child import Child, ChildError, CrashError
+from qanalyze.execute.plain import on_disk
 from qanalyze.execute.runtime import CPU, Runtime, brief, runner
 from qanalyze.execute.vendors import VendorSession, installed_vendor
 from qanalyze.graph.inputs import Feed
-from qanalyze.graph.save import write_scratch_model
 from qanalyze.metrics.figures import Array
 
 _BURST_SECONDS, _MOST_IN_BURST = 0.03, 20
@@ -52,7 +50,7 @@ class TimedModel:
     """A plain session, and the feeds that make up one pass."""
 
     def __init__(self, model: ir.Model | Path, runtime: Runtime, feeds: Sequence[Feed]) -> None:
-        with _on_disk(model) as path:
+        with on_disk(model) as path:
             session = runtime.plain_session(str(path))
         self._runs = [runner(session, feed) for feed in feeds]
         self._clock = runtime.clock
@@ -84,7 +82,7 @@ def speedup_apart(
     Plain sessions hold a large model twice over, and the child hands all that back.
     """
     try:
-        with _on_disk(pair[0]) as first, _on_disk(pair[1]) as second, Child() as child:
+        with on_disk(pair[0]) as first, on_disk(pair[1]) as second, Child() as child:
             return child.call(_speedup_of_files, (first, second), runtime, feeds, *limits)
     except (ChildError, CrashError):
         return None
@@ -157,16 +155,7 @@ def _median_interval(values: Sequence[float]) -> tuple[float, float]:
 
 def fused_graph(model: ir.Model, runtime: Runtime) -> ir.Graph:
     """The nodes that the runtime makes of a model. The weights' values are left out."""
-    with _on_disk(model) as path:
+    with on_disk(model) as path:
         fused = str(path.with_name("fused.onnx"))
         replace(runtime, provider=CPU, provider_options=()).plain_session(str(path), fused)
         return ir.serde.deserialize_graph(onnx.load(fused, load_external_data=False).graph)
-
-
-@contextmanager
-def _on_disk(model: ir.Model | Path) -> Iterator[Path]:
-    if isinstance(model, Path):
-        yield model
-        return
-    with tempfile.TemporaryDirectory(prefix="qanalyze-", ignore_cleanup_errors=True) as folder:
-        yield write_scratch_model(model, Path(folder))

@@ -12,7 +12,6 @@ from typing import Self
 from qanalyze.errors import OutputError
 from qanalyze.files import PathLike, check_folder, check_output, is_stream, staging
 from qanalyze.folder.configuration import Configuration, is_companion
-from qanalyze.folder.opening import open_folder
 from qanalyze.records import read_json
 
 _MODEL_SUFFIXES = (".onnx", ".qnz")
@@ -84,13 +83,6 @@ class Destination:
                         shutil.copyfileobj(original, file)
                     else:
                         file.write(edited)
-
-
-def destination_of(model: str) -> Destination:
-    """For what the user gave as MODEL. No model is read or downloaded."""
-    if (folder := open_folder(model)) is None:
-        return Destination.like(Path(model), expects_folder=False)
-    return Destination.like(folder.root / folder.main, expects_folder=True)
 
 
 def _companions(root: Path, models: Path) -> Iterator[tuple[str, Path]]:

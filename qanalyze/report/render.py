@@ -28,7 +28,10 @@ def blocks(result: Result, display: Display | None = None) -> list[Block]:
 
 def _opening(result: Result) -> list[Block]:
     verdict = getattr(result, "verdict", None)
-    return [] if verdict is None else [verdict_block(verdict), *language_table(verdict)]
+    if verdict is None:
+        return []
+    subject = getattr(result, "worst_part", None) or ""
+    return [verdict_block(verdict, subject), *language_table(verdict)]
 
 
 def text(result: Result) -> str:

@@ -13,6 +13,7 @@ TaskName = Literal[
     "ranking",
     "language",
     "transcription",
+    "generation",
     "regression",
     "signal",
 ]
@@ -79,6 +80,8 @@ _METRICS = {
     "cer": MetricWords(
         "character error rate", _PERCENT, True, "{} of the transcripts' characters change", "{:.1%}"
     ),
+    "wer": MetricWords("word error rate", _PERCENT, True, "{} of the words change", "{:.1%}"),
+    "identical": MetricWords("identical outputs", _PERCENT, True, brief_form="{:.1%}"),
     "qsnr": MetricWords("QSNR of what varies", _DECIBELS, True, "what varies keeps {}", _DECIBELS),
     "deviation": MetricWords("RMS difference", "{:.4g}", True),
     "cosine": MetricWords("mean cosine", "{:.5f}", True),

@@ -1,6 +1,7 @@
 """The result of `compare` on a folder: every quantized variant that it holds."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from qanalyze.results.base import Result
 from qanalyze.results.verdict import Grade, Verdict
@@ -19,6 +20,19 @@ class VariantRow:
     qsnr: float | None
     verdict: Verdict
     """A variant that does not load or run is broken, and the verdict's `reason` says why."""
+
+    @classmethod
+    def of(cls, name: str, size: int, verdict: Verdict) -> Self:
+        """The row that repeats a verdict's main figures."""
+        return cls(
+            name=name,
+            grade=verdict.grade,
+            bytes=size,
+            size_ratio=verdict.size_ratio,
+            speedup=verdict.speedup,
+            qsnr=verdict.qsnr,
+            verdict=verdict,
+        )
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -16,6 +16,8 @@ RUINED_DB = 5.0
 """With 4 bits, some models that are still of use keep only 5 to 10 dB. None keeps less."""
 GOOD_AGREEMENT = 0.97
 """In a gate, the upper end of the 95% interval of an integer output's agreement must reach this."""
+CONTINUED_TOKENS = 16
+"""The length of the greedy continuations that a language model's verdict compares."""
 AS_FAST = 0.95
 """A speedup between this and its inverse is within the noise of a short timing."""
 

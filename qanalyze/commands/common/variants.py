@@ -43,9 +43,7 @@ def compare_variants(context: ModelContext, options: Mapping[str, Any]) -> Varia
         with remarking(partial(" ({})".format, name)):
             verdict, read = judge_file(context, path, quick=options["quick"])
         size = sum(file.stat().st_size for file in read if file.exists())
-        verdict = sized(verdict, context.loaded.size, size)
-        figures = {key: getattr(verdict, key) for key in ("grade", "size_ratio", "speedup", "qsnr")}
-        rows.append(VariantRow(name=name, bytes=size, verdict=verdict, **figures))
+        rows.append(VariantRow.of(name, size, sized(verdict, context.loaded.size, size)))
         files += read
         context.release_memory()
     gates = [passes(row.verdict, [], options["fail_below"]) for row in rows]

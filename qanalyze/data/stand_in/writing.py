@@ -14,9 +14,9 @@ _LIKELIEST = 50
 
 
 def own_writing(
-    decoder: Decoder, openings: Sequence[Sequence[int]], length: int, seed: int, *, at_once: bool
+    decoder: Decoder, openings: Sequence[Sequence[int]], length: int, seed: int
 ) -> Array:
-    """[openings, length] tokens. Without `at_once`, the model writes one text at a time."""
+    """[openings, length] tokens."""
     generator = np.random.default_rng(seed)
 
     def draw(scores: Array, tokens: Array) -> Array:
@@ -30,8 +30,8 @@ def own_writing(
     shortest = min(*map(len, openings), length - 1)
     prompts = np.array([opening[:shortest] for opening in openings])
     written, steps = [], length - shortest
-    for batch in [prompts] if at_once else prompts[:, None]:
-        growing = islice(generate(decoder, batch, draw), steps)
+    for batch in [prompts] if decoder.takes_batches else prompts[:, None]:
+        growing = islice(generate([decoder], batch, draw), steps)
         *_, whole = track(growing, "Writing stand-in text", steps)
         written.append(whole)
     return np.concatenate(written)

@@ -3,8 +3,8 @@
 from qanalyze.errors import listing
 from qanalyze.report.formats import in_decibels, plural
 from qanalyze.report.view import Column, Table, Text, Tone
-from qanalyze.results.metrics import Score, words_of
-from qanalyze.results.verdict import AS_FAST, DeviceRun, Verdict, VerdictMetric
+from qanalyze.results.metrics import Score, brief_figure, words_of
+from qanalyze.results.verdict import AS_FAST, CONTINUED_TOKENS, DeviceRun, Verdict, VerdictMetric
 
 _TONES: dict[str, Tone] = {"good": "good", "degraded": "warn", "broken": "bad", "unknown": "warn"}
 _LANGUAGE: dict[str, tuple[str, str]] = {
@@ -47,7 +47,12 @@ def _task_sentences(verdict: Verdict) -> list[str]:
     named: dict[str, VerdictMetric] = {metric.name: metric for metric in verdict.metrics}
     if {"perplexity", "perplexity_float"} <= named.keys():
         before, after = named["perplexity_float"].value, named["perplexity"].value
-        return [f"Perplexity goes from {before:.4g} to {after:.4g} ({after / before - 1:+.1%})."]
+        change = f"Perplexity goes from {before:.4g} to {after:.4g} ({after / before - 1:+.1%})."
+        return [change, *_continuations(named)]
+    if "identical" in named:
+        same = round(named["identical"].value * verdict.samples)
+        share = brief_figure("identical", named["identical"].value)
+        return [f"{same:,} of the {verdict.samples:,} outputs ({share}) are identical."]
     if "boxes_kept" in named:
         kept, lost, new = (int(named[f"boxes_{key}"].value) for key in ("kept", "lost", "new"))
         verb = "is" if new == 1 else "are"
@@ -60,6 +65,16 @@ def _task_sentences(verdict: Verdict) -> list[str]:
     if pooled and verdict.headline is None:
         return [f"The pooled vector has a cosine of {min(pooled):.4f}."]
     return []
+
+
+def _continuations(named: dict[str, VerdictMetric]) -> list[str]:
+    if "continuations_kept" not in named:
+        return []
+    kept, changed = (int(named[f"continuations_{key}"].value) for key in ("kept", "changed"))
+    return [
+        f"Of {plural(kept + changed, 'greedy continuation')} of {CONTINUED_TOKENS} tokens, "
+        f"{kept} {'stays' if kept == 1 else 'stay'} the same."
+    ]
 
 
 def change_phrase(score: Score) -> str:

@@ -1,0 +1,274 @@
+"""A command on an encoder and its decoder, judged by the text that they generate.
+
+1. The user's data is read for the encoder. Some of it calibrates, and the rest judges.
+2. The float models generate from it, which gives the decoder its samples.
+3. The command runs on each part.
+4. The loop runs again with the new parts, and the texts are compared.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from qanalyze.commands.several.judging import FloatLoop, Judged, Models
+from qanalyze.commands.several.parts import (
+    WEIGHTS_ONLY,
+    Call,
+    divided_options,
+    joined_fields,
+    names_in,
+    part_row,
+)
+from qanalyze.context.generator import Interface
+from qanalyze.context.model import ModelContext
+from qanalyze.data import DataOptions, Dataset
+from qanalyze.data.decoder import token_input
+from qanalyze.data.split import at_most
+from qanalyze.data.tokens import Tokenizer
+from qanalyze.errors import ModelError, OptionError
+from qanalyze.evaluate.grading import as_estimate
+from qanalyze.evaluate.verdict import NO_DATA, sized
+from qanalyze.folder.generation import GenerationRules
+from qanalyze.folder.layout import ModelFolder, part_of
+from qanalyze.folder.opening import open_folder
+from qanalyze.graph.inputs import Feed
+from qanalyze.graph.load import load_model
+from qanalyze.results.parts import PartRow, PartsResult
+from qanalyze.results.variants import VariantRow, VariantsResult
+from qanalyze.results.verdict import Verdict
+
+_MOST_TEXTS, _MOST_OTHER_INPUTS = 256, 64
+"""Unless `--samples` says otherwise, so many inputs are drawn. Sound and images take far longer."""
+_MOST_JUDGED = 64
+_INPUTS_FOR_SAMPLES = 16
+"""The decoder's samples come from so many texts."""
+_ENCODER_ONLY = {"mask", "calib", "stand_in", *(f.name for f in fields(DataOptions))} - {"seed"}
+_OF_THE_TEXT = ("task", "max_drop", "show_samples")
+"""Options for the verdict on the generated text, which no part gets."""
+_MAKES_MODELS = ("quantize", "stats", "validate", "compress_weights", "tune")
+
+
+@dataclass
+class EncoderDecoderRun:
+    """One call on the folder."""
+
+    call: Call
+    folder: ModelFolder
+    names: Sequence[str]
+    """The encoder, and then the decoders."""
+
+    def __post_init__(self) -> None:
+        call = self.call
+        call.check(f"{self.folder.title.rstrip('/')}/{self.names[0]}")
+        if call.get("task") not in (None, "generation"):
+            raise OptionError(
+                "an encoder with a decoder is judged as generation. Leave --task out."
+            )
+        if call.get("max_drop") is not None and call.command != "validate":
+            raise OptionError(
+                "--max-drop cannot steer a search over several models. Give a limit in dB or a "
+                "size, and then check the text with `qanalyze validate --max-drop`."
+            )
+        self.files = {name: self.folder.path(name) for name in self.names}
+        self.interfaces, self.sizes, names = dict[str, Interface](), dict[str, int](), {}
+        for name, file in self.files.items():
+            loaded = load_model(file)
+            self.interfaces[name], self.sizes[name] = Interface.of(loaded.model), loaded.size
+            names[name] = names_in(loaded.model)
+        takes_text = token_input(self.interfaces[self.names[0]].inputs) is not None
+        most = None if call.data is None else _MOST_TEXTS if takes_text else _MOST_OTHER_INPUTS
+        shared = {key: value for key, value in call.options.items() if key not in _OF_THE_TEXT}
+        shared["samples"] = call.get("samples") or most
+        self.options = divided_options(shared, names, self.sizes)
+        self.notes: list[str] = []
+
+    def result(self) -> PartsResult | VariantsResult:
+        """Run the command."""
+        call, other = self.call, self.call.arguments.get("other")
+        if call.command == "compare" and other is None:
+            return self._variants()
+        results, others = {}, {} if other is None else self._partners(other)
+        if call.command != "validate" or other is None:
+            results = self._run_parts(others)
+        rows = [
+            part_row(name, size, results[name])
+            if results
+            else PartRow(name=name, bytes_before=size)
+            for name, size in self.sizes.items()
+        ]
+        rows = [replace(r, bytes_after=_size(others[r.name])) if others else r for r in rows]
+        joined = joined_fields(call, self.folder.title, rows, results)
+        joined["_inputs"] += (*self._read, *others.values())
+        if not others and (call.command not in _MAKES_MODELS or joined["_model"] is None):
+            return PartsResult(**joined, notes=self.notes)
+        judged = self._judge(others or {name: r._model.file.model for name, r in results.items()})
+        verdict = sized(judged.verdict, joined["bytes_before"], joined["bytes_after"])
+        # A part's own grade is beside the point here, and often says otherwise.
+        alone = judged.changes_alone
+        joined["parts"] = [replace(r, grade=None, changes_alone=alone.get(r.name)) for r in rows]
+        if call.command == "validate":
+            joined |= {"results": {}, "_model": None, **_gate(verdict, call.get("max_drop"))}
+        changed = list(judged.changed) if call.get("show_samples") else []
+        return PartsResult(**joined, verdict=verdict, changed=changed, notes=self.notes)
+
+    @cached_property
+    def _inputs(self) -> tuple[list[Feed], list[Feed], bool]:
+        """The encoder's feeds that calibrate, those that judge, and whether the two differ."""
+        options = self.options[self.names[0]]
+        context = ModelContext(self.files[self.names[0]], self.call.data, options)
+        data = context.data
+        fit = (
+            data
+            if self.call.command == "compare" or self.call.arguments.get("other")
+            else context.fit
+        )
+        unseen = (
+            data if fit is data else context.holdout.unseen(data, context.holdout.seen("", fit))
+        )
+        judged = unseen or data
+        judged = judged if self.call.get("samples") else at_most(judged, _MOST_JUDGED)
+        feeds = _single_feeds(at_most(fit, _INPUTS_FOR_SAMPLES)), _single_feeds(judged)
+        common = context.result_fields()
+        self.notes += common["notes"]
+        self._read, self._is_stand_in = common["_inputs"], data.stand_in
+        self._tokenizer, self._runtime = context.opener.tokenizer, context.runtime
+        self._configuration = context.opener.configuration
+        is_unseen = unseen is not None and (fit is not data or not self._learns)
+        return ([], [], False) if data.random else (*feeds, is_unseen)
+
+    @property
+    def _learns(self) -> bool:
+        return self.call.command in _MAKES_MODELS and self.call.arguments.get("other") is None
+
+    @cached_property
+    def _loop(self) -> FloatLoop:
+        inputs = self._inputs[1]
+        if self._tokenizer is None:
+            self.notes.append("No tokenizer.json lies beside the models, so tokens count as words.")
+        return FloatLoop(
+            self.files,
+            self.interfaces,
+            GenerationRules.of(self._configuration),
+            replace(self._runtime, lean=False),
+            None if self._tokenizer is None else Tokenizer(self._tokenizer),
+            inputs,
+        )
+
+    def _run_parts(self, others: Mapping[str, Path]) -> dict[str, Any]:
+        """Each part is measured quickly, as only the whole loop's speed and text matter."""
+        call, encoder = self.call, self.names[0]
+        call = replace(call, command="quantize") if call.command == "validate" else call
+        samples = self._loop.decoder_samples(self._inputs[0]) if self._inputs[0] else {}
+        self._loop.close()
+        results = {}
+        for name in self.names:
+            options = self.options[name]
+            if name != encoder:
+                options = {key: value for key, value in options.items() if key not in _ENCODER_ONLY}
+                options |= {"scheme": WEIGHTS_ONLY} if self.call.leaves_scheme_open else {}
+            if call.command in ("quantize", "stats", "compare", "compress_weights"):
+                options = options | {"quick": True}
+            data = call.data if name == encoder else samples.pop(name, None) or None
+            second: dict[str, Any] = {"other": others[name]} if others else {}
+            if "others" in call.arguments:
+                second["others"] = [self._partners(x)[name] for x in call.arguments["others"]]
+            part = call if call.command == self.call.command else replace(call, arguments={})
+            result = part.run(name, self.files[name], data, options, **second)
+            if name != encoder and data is not None:
+                result = replace(result, settings=result.settings | {"data": "the generated steps"})
+            results[name] = _into_folder(result)
+            self._loop.close()
+        if self.call.leaves_scheme_open:
+            self.notes.append(
+                "A decoder makes one token at a time, so only its weights are quantized. --scheme "
+                "gives every model the same one."
+            )
+        return results
+
+    def _judge(self, models: Models) -> Judged:
+        if not self._inputs[1]:
+            return Judged(Verdict(reason=NO_DATA), {})
+        loop = self._loop
+        judged = loop.judge(models, unseen=self._inputs[2], quick=bool(self.call.get("quick")))
+        if loop.cut_short:
+            note = f"{loop.cut_short} of the texts were stopped at {loop.rules.longest} tokens."
+            self.notes += [] if note in self.notes else [note]
+        if self._is_stand_in and judged.verdict.headline is not None:
+            return replace(judged, verdict=as_estimate(judged.verdict))
+        return judged
+
+    def _partners(self, other: Any) -> dict[str, Path]:
+        """For each part, the file of the same part in another folder."""
+        if (folder := open_folder(other)) is None:
+            raise OptionError(
+                f"{self.folder.title} has an encoder and a decoder, so the other model must be a "
+                "folder too."
+            )
+        partners = {}
+        for name in self.names:
+            alike = [found for found in folder.names if part_of(found) == part_of(name)]
+            same = [found for found in alike if Path(found).name == Path(name).name]
+            if len(same or alike) != 1:
+                raise ModelError(
+                    f"{folder.title} has {len(alike) or 'no'} files for {part_of(name)}. Give a "
+                    "folder with one for each model."
+                )
+            partners[name] = folder.path((same or alike)[0])
+        return partners
+
+    def _variants(self) -> VariantsResult:
+        """A variant is the files of one precision. A part that lacks it stays in float."""
+        sets: dict[str, dict[str, str]] = {}
+        for name in self.names:
+            for variant in self.folder.variants_of(name):
+                suffix = Path(variant).name.removeprefix(part_of(name))
+                sets.setdefault(f"*{suffix}", {})[name] = variant
+        if not sets:
+            raise ModelError(
+                f"{self.folder.title} holds no quantized variant. Name a second folder, or run "
+                "`qanalyze stats` to see what quantizing would do."
+            )
+        rows, whole, read = [], sum(self.sizes.values()), list[Path]()
+        for title, variants in sets.items():
+            files = {name: self.folder.path(variant) for name, variant in variants.items()}
+            size = sum(_size(files[n]) if n in files else self.sizes[n] for n in self.names)
+            rows.append(VariantRow.of(title, size, sized(self._judge(files).verdict, whole, size)))
+            read += files.values()
+        return VariantsResult(
+            settings={"model": self.folder.title, "data": "the data"},
+            notes=self.notes,
+            samples=len(self._inputs[1]),
+            bytes_before=whole,
+            variants=sorted(rows, key=lambda row: row.bytes),
+            _inputs=(*self._read, *self.files.values(), *read),
+        )
+
+
+def _single_feeds(data: Dataset) -> list[Feed]:
+    return [data.part(batch, slice(at, at + 1)).feed for batch in data for at in range(batch.size)]
+
+
+def _into_folder(result: Any) -> Any:
+    """A part's result, whose model expects a folder, as the user gave one."""
+    if (made := getattr(result, "_model", None)) is None:
+        return result
+    destination = replace(made.destination, expects_folder=True)
+    return replace(result, _model=replace(made, destination=destination))
+
+
+def _size(file: Path) -> int:
+    """With the data files that are named after it."""
+    beside = (other for other in file.parent.iterdir() if other.name.startswith(file.name))
+    return sum(other.stat().st_size for other in beside)
+
+
+def _gate(verdict: Verdict, max_drop: float | None) -> dict[str, Any]:
+    """`--max-drop` limits the word error rate."""
+    if max_drop is None:
+        return {}
+    missed = verdict.fault
+    if missed is None and verdict.headline is not None and verdict.headline.value > max_drop:
+        missed = f"{verdict.headline.phrase}, and --max-drop is {max_drop:g}."
+    return {"target_met": missed is None, "missed": missed}

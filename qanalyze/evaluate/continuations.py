@@ -1,0 +1,75 @@
+"""Whether a language model still writes the same when it always takes its likeliest token."""
+
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+import numpy as np
+import onnx_ir as ir
+
+from qanalyze.context.model import ModelContext
+from qanalyze.data.decoder import role_of
+from qanalyze.data.generation import Decoder, generate
+from qanalyze.data.inputs import resolve_inputs
+from qanalyze.data.split import evenly_spaced
+from qanalyze.errors import QAnalyzeError
+from qanalyze.execute.plain import PlainSession
+from qanalyze.metrics.figures import Array
+from qanalyze.progress import waiting
+from qanalyze.results.verdict import CONTINUED_TOKENS, Verdict, VerdictMetric
+
+_PROMPTS, _PROMPT_TOKENS = 8, 16
+
+
+def with_continuations(context: ModelContext, verdict: Verdict, model: ir.Model) -> Verdict:
+    """The verdict of a language model, with the number of greedy continuations that stay.
+
+    A model that cannot write step by step, such as one of a fixed length, gets no such figure.
+    """
+    if verdict.task != "language" or (ends := context.language) is None:
+        return verdict
+    specs = resolve_inputs(context.inputs, {})
+    expecting = Decoder(specs, ends.tokens, ends.logits, context.states, context.opener.run)
+    prompts = _prompts(context, ends.tokens)
+    try:
+        with waiting("Comparing greedy continuations"):
+            write = partial(_continued, expecting, prompts)
+            expected = context.cache.get("continuations", (context.prepared, context.data), write)
+            other = replace(expecting, run=PlainSession(model, context.runtime).run)
+            kept = sum(_writes(other, text, prompts.shape[1]) for text in expected)
+    except (QAnalyzeError, KeyError):
+        return verdict
+    counts = {"continuations_kept": kept, "continuations_changed": len(expected) - kept}
+    figures = [VerdictMetric(name=n, tensor=ends.logits, value=float(c)) for n, c in counts.items()]
+    return replace(verdict, metrics=[*verdict.metrics, *figures])
+
+
+def _prompts(context: ModelContext, tokens: str) -> Array:
+    """The first tokens of a few samples from all over the data, cut to one length."""
+    data = context.data
+    starts = data.stream_starts
+    masks = [spec.name for spec in data.inputs if role_of(spec) == "the mask"]
+    rows = []
+    for batch in data.subset([starts[at] for at in evenly_spaced(len(starts), _PROMPTS)]):
+        row = batch.feed[tokens][0]
+        rows.append(row[batch.feed[masks[0]][0, -len(row) :] != 0] if masks else row)
+    length = min(int(np.median(list(map(len, rows)))), _PROMPT_TOKENS)
+    return np.array([row[:length] for row in rows if len(row) >= length])
+
+
+def _likeliest(scores: Array, tokens: Array) -> Array:
+    return np.asarray(scores.argmax(1))
+
+
+def _continued(decoder: Decoder, prompts: Array) -> Array:
+    written = []
+    for batch in [prompts] if decoder.takes_batches else prompts[:, None]:
+        *_, whole = islice(generate([decoder], batch, _likeliest), CONTINUED_TOKENS)
+        written.append(whole)
+    return np.concatenate(written)
+
+
+def _writes(decoder: Decoder, text: Array, prompt: int) -> bool:
+    """It stops at the first token that differs."""
+    steps = islice(generate([decoder], text[None, :prompt], _likeliest), len(text) - prompt)
+    return all(tokens[0, -1] == text[tokens.shape[1] - 1] for tokens in steps)
