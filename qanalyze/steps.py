@@ -9,6 +9,7 @@ from qanalyze.algorithms.clipping import Clipping
 from qanalyze.algorithms.fallback import Fallback, FreeFallback, FullFallback
 from qanalyze.algorithms.fit import LayerFit
 from qanalyze.algorithms.float_inputs import FloatInputs
+from qanalyze.algorithms.head_scaling import HeadScaling
 from qanalyze.algorithms.layers import Layer
 from qanalyze.algorithms.reader_ranges import ReaderRanges
 from qanalyze.algorithms.rescaling import Equalization, GatedEqualization, SmoothQuant
@@ -32,6 +33,7 @@ __all__ = [
     "FreeFallback",
     "FullFallback",
     "GatedEqualization",
+    "HeadScaling",
     "InputNeeds",
     "Layer",
     "LayerFit",

@@ -8,6 +8,7 @@ from qanalyze.algorithms.clipping import Clipping
 from qanalyze.algorithms.fallback import BROKEN_DB, Fallback, FreeFallback, FullFallback
 from qanalyze.algorithms.fit import LayerFit
 from qanalyze.algorithms.float_inputs import FloatInputs
+from qanalyze.algorithms.head_scaling import HeadScaling
 from qanalyze.algorithms.reader_ranges import ReaderRanges
 from qanalyze.algorithms.rescaling import Equalization, GatedEqualization, SmoothQuant
 from qanalyze.algorithms.rounding import GPTQ
@@ -23,6 +24,7 @@ DEFAULT_STEPS: tuple[Step, ...] = (
     FreeFallback(),
     Fallback(),
     FullFallback(),
+    HeadScaling(),
     AWQ(),
     Widening(),
     FloatInputs(),

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from qanalyze.context.language import find_caches
 from qanalyze.data.decoder import role_of
-from qanalyze.data.generation import Decoder, generate
+from qanalyze.data.generation import TokenDecoder, generate
 from qanalyze.data.inputs import Input, required, resolve_inputs
 from qanalyze.errors import ModelError, listing
 from qanalyze.folder.generation import GenerationRules
@@ -84,11 +84,11 @@ class Generator:
                 break
         return list(map(int, tokens[0]))
 
-    def _decoder(self, name: str) -> Decoder:
+    def _decoder(self, name: str) -> TokenDecoder:
         interface = self.interfaces[name]
         tokens = next(spec.name for spec in interface.inputs if spec.name in _TOKENS)
         caches = self._caches(interface)
-        return Decoder(interface.inputs, tokens, _LOGITS, caches, self.runs[name])
+        return TokenDecoder(interface.inputs, tokens, _LOGITS, caches, self.runs[name])
 
     def _caches(self, interface: Interface) -> dict[str, str]:
         """The first decoder gives every cache, also those of the attention to the encoder."""

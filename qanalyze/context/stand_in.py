@@ -17,7 +17,7 @@ import numpy as np
 from qanalyze.context.language import LanguageModel
 from qanalyze.data import DataOptions, Dataset, open_data
 from qanalyze.data.decoder import role_of, token_input
-from qanalyze.data.generation import Decoder
+from qanalyze.data.generation import TokenDecoder
 from qanalyze.data.hooks import ModelHooks
 from qanalyze.data.images import picture_source, takes_pictures
 from qanalyze.data.inputs import Input, required, resolve_inputs
@@ -96,5 +96,5 @@ def _written(
     else:
         generator = np.random.default_rng(options.seed)
         openings = generator.integers(ids.index_limit or 2, size=(count, 1)).tolist()
-    decoder = Decoder(specs, ids.name, ends.logits, hooks.caches, hooks.run)
+    decoder = TokenDecoder(specs, ids.name, ends.logits, hooks.caches, hooks.run)
     return own_writing(decoder, openings, length, options.seed).astype(ids.dtype)

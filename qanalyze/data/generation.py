@@ -18,7 +18,7 @@ Choose = Callable[[Array, Array], Array]
 
 
 @dataclass(frozen=True)
-class Decoder:
+class TokenDecoder:
     """A graph that scores the next token."""
 
     inputs: Sequence[Input]
@@ -55,7 +55,7 @@ class Decoder:
 
 
 def generate(
-    decoders: Sequence[Decoder], prompt: Array, choose: Choose, given: Feed | None = None
+    decoders: Sequence[TokenDecoder], prompt: Array, choose: Choose, given: Feed | None = None
 ) -> Iterator[Array]:
     """Yield the tokens, [batch, length], each time that they have grown by one.
 

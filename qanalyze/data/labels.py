@@ -133,8 +133,8 @@ def read_labels(source: LabelSource, data: Dataset, fit: ImageFit | None = None)
     Without a `source`, they are its class folders, or the labels beside its texts.
     `fit` says where each image lies in the model's input, if it does not fill it exactly.
     """
-    own = data.source.own_labels
-    if source is None and (own is None or own.values is None or own.is_guess):
+    beside = data.source.own_labels
+    if source is None and (beside is None or beside.values is None or beside.is_guess):
         if data.labels is None or data.classes is None:
             return None
         names = np.array(data.classes)[data.labels]
@@ -187,9 +187,9 @@ def _of_boxes(boxes: BoxLabels, files: Sequence[Path]) -> Labels:
 
 def _read(source: Any, data: Dataset, fit: ImageFit | None) -> tuple[Labels, bool]:
     """The labels as stored, and whether they were matched to the samples by file name."""
-    own = data.source.own_labels
-    if own is not None and (source is None or _is_same_file(source, own.file)):
-        return _beside_texts(own, data.description), False
+    beside = data.source.own_labels
+    if beside is not None and (source is None or _is_same_file(source, beside.file)):
+        return _beside_texts(beside, data.description), False
     if not isinstance(source, str | os.PathLike):
         if str(getattr(source, "dtype", "")) == "object":  # as in a pandas column
             source = source.tolist()
@@ -214,10 +214,12 @@ def _is_same_file(source: Any, file: Path | None) -> bool:
     return is_file and file is not None and file.samefile(source)
 
 
-def _beside_texts(own: OwnLabels, origin: str) -> Labels:
-    if own.values is None:
-        raise DataError(f"--labels names the file with the texts, but {own.problem}")
-    return Labels(own.values, origin, (f"The labels of {origin} were read from {own.column!r}.",))
+def _beside_texts(beside: OwnLabels, origin: str) -> Labels:
+    if beside.values is None:
+        raise DataError(f"--labels names the file with the texts, but {beside.problem}")
+    return Labels(
+        beside.values, origin, (f"The labels of {origin} were read from {beside.column!r}.",)
+    )
 
 
 def _labels_array(path: Path) -> Array:

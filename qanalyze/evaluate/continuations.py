@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from qanalyze.context.model import ModelContext
 from qanalyze.data.decoder import role_of
-from qanalyze.data.generation import Decoder, generate
+from qanalyze.data.generation import TokenDecoder, generate
 from qanalyze.data.inputs import resolve_inputs
 from qanalyze.data.split import evenly_spaced
 from qanalyze.errors import QAnalyzeError
@@ -29,7 +29,7 @@ def with_continuations(context: ModelContext, verdict: Verdict, model: ir.Model)
     if verdict.task != "language" or (ends := context.language) is None:
         return verdict
     specs = resolve_inputs(context.inputs, {})
-    expecting = Decoder(specs, ends.tokens, ends.logits, context.states, context.opener.run)
+    expecting = TokenDecoder(specs, ends.tokens, ends.logits, context.states, context.opener.run)
     prompts = _prompts(context, ends.tokens)
     try:
         with waiting("Comparing greedy continuations"):
@@ -61,7 +61,7 @@ def _likeliest(scores: Array, tokens: Array) -> Array:
     return np.asarray(scores.argmax(1))
 
 
-def _continued(decoder: Decoder, prompts: Array) -> Array:
+def _continued(decoder: TokenDecoder, prompts: Array) -> Array:
     written = []
     for batch in [prompts] if decoder.takes_batches else prompts[:, None]:
         *_, whole = islice(generate([decoder], batch, _likeliest), CONTINUED_TOKENS)
@@ -69,7 +69,7 @@ def _continued(decoder: Decoder, prompts: Array) -> Array:
     return np.concatenate(written)
 
 
-def _writes(decoder: Decoder, text: Array, prompt: int) -> bool:
+def _writes(decoder: TokenDecoder, text: Array, prompt: int) -> bool:
     """It stops at the first token that differs."""
     steps = islice(generate([decoder], text[None, :prompt], _likeliest), len(text) - prompt)
     return all(tokens[0, -1] == text[tokens.shape[1] - 1] for tokens in steps)

@@ -116,7 +116,10 @@ def apply_adjustments(model: ir.Model, adjustments: Sequence[Adjustment]) -> Adj
             if name in done:
                 raise FormatError(f"the recipe adjusts {name!r} twice. Keep one.")
             done.add(name)
-        _adjust(adjusted, _checked(adjustment, nodes), adjustment, names)
+        if adjustment.kind == "head":
+            _adjust_head(adjusted, _checked_head(adjustment, nodes), adjustment, names)
+        else:
+            _adjust(adjusted, _checked(adjustment, nodes), adjustment, names)
     drop_unused(copy.graph)
     return adjusted
 
@@ -152,13 +155,38 @@ def rescale_borrowed(local: LocalPath, rescaled: Mapping[str, Rescaled]) -> Loca
     return local
 
 
-def _checked(adjustment: Adjustment, nodes: Mapping[str, ir.Node]) -> list[ir.Node]:
+def head_width(node: ir.Node) -> int | None:
+    """The channels of a MatMul's input, or of a table's rows. None for any other node."""
+    is_lookup = is_op(node, "Gather") and not node.attributes.get_int("axis", 0)
+    if not (is_lookup or is_op(node, "MatMul")):
+        return None
+    if is_lookup and node.outputs[0].is_graph_output():
+        return None
+    weight = float_constant(node.inputs[0 if is_lookup else 1])
+    return None if weight is None or weight.ndim != 2 else int(weight.shape[1 if is_lookup else 0])
+
+
+def _named(adjustment: Adjustment, nodes: Mapping[str, ir.Node]) -> list[ir.Node]:
     for name in adjustment.nodes:
         if name not in nodes:
             raise FormatError(
                 f"the recipe adjusts the unknown node {name!r}. {suggest(name, nodes)}"
             )
-    first, *others = found = [nodes[name] for name in adjustment.nodes]
+    return [nodes[name] for name in adjustment.nodes]
+
+
+def _checked_head(adjustment: Adjustment, nodes: Mapping[str, ir.Node]) -> list[ir.Node]:
+    found, size = _named(adjustment, nodes), len(adjustment.scales)
+    for node in (node for node in found if head_width(node) != size):
+        raise FormatError(
+            f"the recipe cannot scale {node.name!r}: it is no MatMul or table of {size} channels. "
+            "Quantize the model again."
+        )
+    return found
+
+
+def _checked(adjustment: Adjustment, nodes: Mapping[str, ir.Node]) -> list[ir.Node]:
+    first, *others = found = _named(adjustment, nodes)
     layouts = list(map(scalable_layout, found))
     sizes = {(layout.inputs, layout.activation_axis) for layout in layouts if layout}
     path = folding_path(first, None if adjustment.shared is None else others)
@@ -212,6 +240,37 @@ def _adjust(
         old, value.name = name_of(value), names.fresh(f"{value.name}{SCALED}")
         adjusted.rescaled[old] = Rescaled(name_of(value), divisor)
         adjusted.divided[name_of(value)] = old, divisor
+
+
+def _adjust_head(
+    adjusted: Adjusted, nodes: Sequence[ir.Node], adjustment: Adjustment, names: Names
+) -> None:
+    """The weights stay equal, or each other's transpose, so that they are still stored once."""
+    scaled: dict[int, Array] = {}
+    originals = [float_constant(node.inputs[0 if is_op(node, "Gather") else 1]) for node in nodes]
+    for node, weight in zip(nodes, map(np.asarray, originals), strict=True):
+        assert node.graph is not None
+        is_lookup, divisor = is_op(node, "Gather"), np.array(adjustment.scales, weight.dtype)
+        if id(weight) not in scaled:
+            scaled[id(weight)] = weight * (divisor if is_lookup else divisor[:, None])
+        replace_constant(
+            adjusted.model.graph, node, 0 if is_lookup else 1, scaled[id(weight)], names
+        )
+        if is_lookup:
+            rows = node.outputs[0]
+            readers, name = list(rows.uses()), name_of(rows)
+            division = _division(node.graph, rows, divisor, f"{node.name}_output", names)
+            node.append(division)
+            rows.name, division.outputs[0].name = names.fresh(f"{name}{SCALED}"), name
+            for reader, index in readers:
+                reader.replace_input_with(index, division.outputs[0])
+        else:
+            source = node.inputs[0]
+            assert source is not None
+            division = _division(node.graph, source, divisor, f"{node.name}_input", names)
+            node.prepend(division)
+            adjusted.divided[name_of(division.outputs[0])] = name_of(source), divisor
+            node.replace_input_with(0, division.outputs[0])
 
 
 def _division(graph: ir.Graph, value: ir.Value, divisor: Array, stem: str, names: Names) -> ir.Node:

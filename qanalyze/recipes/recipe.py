@@ -118,9 +118,10 @@ class WeightScales:
 class Adjustment:
     """Input channel c of `node` is divided by `scales[c]`, and its weights are multiplied by it."""
 
-    kind: Literal["smooth", "equalize", "gate"]
+    kind: Literal["smooth", "equalize", "gate", "head"]
     """To equalize, the layer ahead does the dividing. To smooth, a Mul does, unless the factors
-    of a normalisation can. "gate" equalizes through a HardSwish or a SiLU."""
+    of a normalisation can. "gate" equalizes through a HardSwish or a SiLU. With "head",
+    `shared` has every node that stores the weight, and each gets a Mul: a lookup, after it."""
     node: str
     scales: list[float]
     shared: list[str] | None = None

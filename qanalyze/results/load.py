@@ -15,6 +15,7 @@ from qanalyze.results.compress import CompressResult, DecompressResult
 from qanalyze.results.diff import DiffResult
 from qanalyze.results.dump import DumpResult
 from qanalyze.results.inspect import InspectResult
+from qanalyze.results.parts import PartsResult
 from qanalyze.results.quantize import QuantizeResult
 from qanalyze.results.ranges import RangesResult
 from qanalyze.results.replay import ReplayResult
@@ -31,6 +32,7 @@ KINDS: dict[str, type[Result]] = {
     "quantize": QuantizeResult,
     "stats": StatsResult,
     "compare": StatsResult,
+    "parts": PartsResult,
     "variants": VariantsResult,
     "ranges": RangesResult,
     "sensitivity": SensitivityResult,
@@ -51,7 +53,10 @@ KINDS: dict[str, type[Result]] = {
 
 def read_result(path: PathLike) -> Any:
     """Read a result that `to_json` or `--json` saved. It renders without its model."""
-    data = read_json(path, "result")
+    return _from_record(read_json(path, "result"), path)
+
+
+def _from_record(data: Any, path: PathLike) -> Any:
     if not isinstance(data, dict) or "kind" not in data or "schema" not in data:
         raise FormatError(f"{path} is not a qanalyze result. Save one with --json FILE.")
     if type(data["schema"]) is not int or data["schema"] != SCHEMA:
@@ -63,4 +68,7 @@ def read_result(path: PathLike) -> Any:
     if kind not in KINDS:
         raise FormatError(f"{path} is of the unknown kind {kind!r:.40}. {suggest(kind, KINDS)}")
     result = from_plain(KINDS[kind], data, f"the result {path}", strict=False)
+    if isinstance(result, PartsResult):
+        inner = {name: _from_record(part, path) for name, part in result.results.items()}
+        result = replace(result, results=inner)
     return replace(result, _inputs=(Path(path),))

@@ -5,7 +5,7 @@ from itertools import islice
 
 import numpy as np
 
-from qanalyze.data.generation import Decoder, generate
+from qanalyze.data.generation import TokenDecoder, generate
 from qanalyze.metrics.figures import Array
 from qanalyze.progress import track
 
@@ -14,7 +14,7 @@ _LIKELIEST = 50
 
 
 def own_writing(
-    decoder: Decoder, openings: Sequence[Sequence[int]], length: int, seed: int
+    decoder: TokenDecoder, openings: Sequence[Sequence[int]], length: int, seed: int
 ) -> Array:
     """[openings, length] tokens."""
     generator = np.random.default_rng(seed)
