@@ -40,6 +40,8 @@ def _named(result) -> set[str]:
 def _quality(name: str, result, path: Path) -> str:
     result.save(path, force=True)
     decibels = f"{suite.unseen_qsnr(name, path):.1f} dB"
+    if name in (*CLASSIFIERS, "minilm"):
+        decibels += f", {suite.speedups(name, [path], seconds=1)[0]:.1f}×"
     if name not in CLASSIFIERS:
         return decibels
     expected, found = suite.outputs(name, suite.model(name)), suite.outputs(name, path)

@@ -33,6 +33,8 @@ from qanalyze.results.steps import Action
 
 BROKEN_DB = 13.0
 """Under this QSNR a model is barely usable, and is rescued whatever that costs in time."""
+_LOWER_ON_STAND_INS = 4.0
+"""In dB. An output varies less between stand-ins, so the same noise looks that much worse."""
 _GOOD_ENOUGH_DB = 25.0
 _MOST_SINGLES, _MOST_STRETCHES, _MOST_SAMPLES = 20, 3, 8
 _WEIGHTS_ONLY = (
@@ -67,7 +69,7 @@ class FreeFallback(Step):
     """The step runs for a model with fewer dB than this."""
 
     def propose(self, state: ModelState) -> Proposal | None:
-        if state.recipe.placement != "fused" or not state.is_below(self.below):
+        if state.recipe.placement != "fused" or not _is_below(state, self.below):
             return None
         slower = (nodes for nodes, saved in _region_savings(state).items() if saved <= 0)
         return _falling_back(state, {name for nodes in slower for name in nodes})
@@ -93,7 +95,7 @@ class Fallback(Step):
     """The share of a broken model's noise that a node must cause to be worth any price."""
 
     def propose(self, state: ModelState) -> Proposal | None:
-        if not state.is_below(self.below):
+        if not _is_below(state, self.below):
             return None
         is_fused = state.recipe.placement == "fused"
         return _falling_back(state, self._by_node(state) if is_fused else self._by_tensor(state))
@@ -107,14 +109,14 @@ class Fallback(Step):
             prices.setdefault(frozenset([unit.name]), alone)
         allowance = state.recipe.rules.speed.allowance * (len(state.plan.units) + 1)
         time = costs.work - sum(savings.values()) + allowance
-        if not state.is_below(BROKEN_DB):
+        if not _is_below(state, BROKEN_DB):
             prices = {n: price for n, price in prices.items() if price <= self.max_slowdown * time}
         if not (names := {name for nodes in prices for name in nodes}):
             return set()
         trials, recipe = _trials(state, len(names)), replace(state.recipe, bias_corrections={})
         units = (u for u in trials.reaching_units(state.plan) if u.name in names and u.quantizers)
         bare = [replace(unit, weights={}) for unit in units]
-        if len(bare) > _MOST_SINGLES and not state.is_below(BROKEN_DB):
+        if len(bare) > _MOST_SINGLES and not _is_below(state, BROKEN_DB):
             bare = self._in_noisy_stretches(trials, bare, recipe, prices, time)
         noises = _within(trials.each_alone(bare, recipe, "Weighing each node"), state)
         options = [_Option(nodes, nodes, {nodes: price}) for nodes, price in prices.items()]
@@ -228,7 +230,7 @@ class FullFallback(Step):
     def propose(self, state: ModelState) -> Proposal | None:
         every = {unit.name for unit in state.plan.units}
         if self.below > -math.inf:
-            return _falling_back(state, every) if state.is_below(self.below) else None
+            return _falling_back(state, every) if _is_below(state, self.below) else None
         recipe, costs = state.recipe, state.costs
         is_known = costs.work + recipe.rules.speed.call * len(costs.runs) >= self.least_time
         if not (is_known and recipe.placement == "fused" and recipe.rules.runtime == "onnxruntime"):
@@ -261,6 +263,13 @@ def _wide_format(state: ModelState) -> Format:
     recipe = state.recipe
     is_float = recipe.rules.fallback == "float"
     return FLOAT if is_float else replace(recipe.default.activations, bits=16)
+
+
+def _is_below(state: ModelState, decibels: float) -> bool:
+    """Whether the model has more noise than that, as far as real samples would show."""
+    if state.context.data.stand_in and decibels <= BROKEN_DB:
+        decibels -= _LOWER_ON_STAND_INS
+    return state.is_below(decibels)
 
 
 def _trials(state: ModelState, nodes: int) -> RecipeTrials:

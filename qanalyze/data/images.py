@@ -24,6 +24,8 @@ from qanalyze.folder.images import ConfiguredResize, configured_resize
 from qanalyze.limits import MAX_TENSOR_BYTES
 from qanalyze.metrics.figures import Array
 
+ImageAt = Callable[[int], Path | Image.Image]
+
 _SUFFIXES = ".png .jpg .jpeg .jfif .bmp .gif .tif .tiff .webp .ppm .pgm .pbm".split()  # noqa: SIM905
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -270,7 +272,9 @@ def picture_source(
     )
     step = preprocessor.spec.batch or 1
     names = [f"picture {index}" for index in range(-(-count // step) * step)]
-    source = _source(origin, names, cache(pictures), preprocessor, options, model)
+    source = _source(
+        origin, names, cache(pictures), preprocessor, options, model, pictures.ordinary
+    )
     identity = f"pictures {options.seed}".encode() + source.digest()
     return replace(source, digest=lambda: identity)
 
@@ -278,10 +282,11 @@ def picture_source(
 def _source(
     origin: str,
     names: Sequence[str],
-    image_at: Callable[[int], Path | Image.Image],
+    image_at: ImageAt,
     preprocessor: _Preprocessor,
     options: DataOptions,
     model: ModelHooks,
+    trial_image_at: ImageAt | None = None,
 ) -> Source:
     """Its digest covers only how the images are prepared."""
     spec = preprocessor.spec
@@ -290,7 +295,7 @@ def _source(
     fixed = batched and spec.batch is not None
     taken = select_samples(len(names), options, step, fixed, origin)
 
-    def pixels(rows: Sequence[int]) -> Array:
+    def pixels(rows: Sequence[int], image_at: ImageAt = image_at) -> Array:
         images = [preprocessor.pixels(image_at(row)) for row in rows]
         if len({image.shape for image in images}) > 1:
             raise DataError(
@@ -303,7 +308,8 @@ def _source(
         """The same images under any --samples and --seed, so that every command chooses alike."""
         few = DataOptions(samples=_TRIAL_IMAGES)
         tried = select_samples(len(names), few, step if fixed else 1, fixed, origin)
-        return (pixels(tried.batch(index)) for index in range(len(tried.sizes)))
+        batches = map(tried.batch, range(len(tried.sizes)))
+        return (pixels(rows, trial_image_at or image_at) for rows in batches)
 
     def ordered(normalisation: Normalisation) -> Normalisation:
         return normalisation.in_bgr() if options.bgr else normalisation

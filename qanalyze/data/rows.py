@@ -62,6 +62,11 @@ def rows_source(path: Path, specs: Sequence[Input], options: DataOptions) -> Sou
 
 def _flat_input(path: Path, specs: Sequence[Input]) -> Input:
     spec = only_input(specs, path.name)
+    if spec.unbatched:
+        raise DataError(
+            f"the model combines the rows of {spec.name!r}, as for a point cloud, so the rows of "
+            f"{path.name} are not samples. Save each whole sample as a .npy file."
+        )
     if spec.sequence or spec.dtype.hasobject or _feed_shape(spec, 1).count(-1) > 1:
         raise DataError(
             f"{path.name} holds flat rows of numbers, but input {spec.name!r} wants {spec}. "

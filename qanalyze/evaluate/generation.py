@@ -13,6 +13,8 @@ from qanalyze.metrics.transcripts import edit_distance
 from qanalyze.results.verdict import Verdict, VerdictMetric
 
 LIMITS = Limits("wer", good=0.05, broken=0.5, ideal=0.0)
+_USUAL_CHANGE = 0.25
+"""The share of its words that an output loses if it changes at all, as measured on t5-small."""
 _OUTPUT = "text"
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+")
@@ -50,6 +52,10 @@ class TextChanges:
         errors = share_metric("wer", edits, words, ideal=0.0)
         identical = share_metric("identical", edits == 0, np.ones(samples))
         headline = LIMITS.headline(_OUTPUT, errors.score().candidate, errors.bounds())
+        if not self.changed and headline.high is not None:
+            # Words change together, so the words of a few outputs are little evidence.
+            fewest_kept = (identical.bounds() or (0, 1))[0]
+            headline = replace(headline, high=max(headline.high, _USUAL_CHANGE * (1 - fewest_kept)))
         is_open = headline.grade == "unknown"
         return replace(
             known,

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from qanalyze.graph.names import Names
 from qanalyze.graph.operators import is_op, operator
+from qanalyze.graph.shapes import inferred_values
 from qanalyze.graph.traverse import all_nodes, input_at, name_of, writes
 from qanalyze.graph.weights import constant, float_constant
 from qanalyze.quant.emit import NodeBuilder
@@ -15,7 +16,6 @@ from qanalyze.quant.plan import NodeQuantConfig
 from qanalyze.quant.weights import BIAS_LIMIT
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.rewrite.opset import opset_of
-from qanalyze.rewrite.prepare import inferred_values
 
 _CARRIED_THROUGH = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
 _TYPED_QUANTIZERS = 21

@@ -8,13 +8,14 @@ import onnx_ir as ir
 
 from qanalyze.graph.dependence import constant_nodes, sources_by_value
 from qanalyze.graph.operators import bias_index, is_op, multiplies, quantized_inputs
+from qanalyze.graph.shapes import infer_shapes
 from qanalyze.graph.traverse import all_nodes, input_at, values_by_name, writes
 from qanalyze.graph.weights import constant
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.coding import QDQ, Coding, QdqReader
 from qanalyze.recipes.formats import FLOAT_TYPES
 from qanalyze.rewrite.lowering import drop_identities
-from qanalyze.rewrite.prepare import infer_shapes, inline_functions
+from qanalyze.rewrite.prepare import inline_functions
 
 CODERS = (*QDQ, "DynamicQuantizeLinear")
 _FLOAT_NAMES = {kind.dtype: name for name, kind in FLOAT_TYPES.items()}

@@ -15,8 +15,7 @@ from qanalyze.graph.defaults import set_defaults_aside
 from qanalyze.graph.dependence import constant_nodes
 from qanalyze.graph.names import make_names_unique
 from qanalyze.graph.operators import Role, is_known, is_op, multiplies, role
-from qanalyze.graph.shapes import infer_shapes as infer_shapes
-from qanalyze.graph.shapes import inferred_values as inferred_values
+from qanalyze.graph.shapes import inferred_values
 from qanalyze.graph.traverse import (
     all_graphs,
     all_nodes,

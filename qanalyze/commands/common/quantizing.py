@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from qanalyze.algorithms.headroom import with_room_for_peaks
 from qanalyze.algorithms.pipeline import Pipeline
 from qanalyze.algorithms.rescaling import GatedEqualization
 from qanalyze.algorithms.step import Step
@@ -13,6 +14,7 @@ from qanalyze.commands.common.target import check_target
 from qanalyze.commands.options import is_default
 from qanalyze.context.cache import snapshot
 from qanalyze.context.model import ModelContext
+from qanalyze.data.image_labels import image_size
 from qanalyze.errors import listing
 from qanalyze.evaluate.objectives import Objective
 from qanalyze.graph.names import comma_separated
@@ -86,8 +88,17 @@ def repaired_recipe(
         recipe = with_wide_head(context, replace(recipe, node_overrides={}), options)
     made = _improved(context, recipe, steps, comma_separated(options.get("repair")))
     made = Repaired(snapshot(made.recipe), [*notes, *made.notes], list(made.steps), is_fitted)
+    if is_default(options) and not is_fitted and _has_stand_in_pictures(context):
+        adjusted = Simulator(context, made.recipe).model
+        made = replace(made, recipe=with_room_for_peaks(made.recipe, adjusted))
     context.release_memory()
     return made.with_overrides(exceptions(context, options, scheme))
+
+
+def _has_stand_in_pictures(context: ModelContext) -> bool:
+    if context.has_data or not context.data.stand_in:
+        return False
+    return image_size(next(iter(context.data)).feed) is not None
 
 
 def _improved(

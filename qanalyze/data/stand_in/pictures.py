@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageEnhance, ImageFont
+from PIL import Image, ImageDraw, ImageEnhance, ImageFont, ImageOps
 
 from qanalyze.data.folders import reading
 
@@ -20,7 +20,7 @@ _PHOTOGRAPHS = (
     ("matplotlib", "mpl-data/sample_data/grace_hopper.jpg"),
 )
 _MOST_PATCHES = 4
-_LETTERED_SHARE = 0.25
+_TEXTURED_SHARE, _LETTERED_SHARE = 0.25, 0.125
 _STRIP_ASPECT = 3
 """An input that is this many times as wide as high reads a line of text."""
 
@@ -35,19 +35,27 @@ class Pictures:
     def __call__(self, index: int) -> Image.Image:
         generator = np.random.default_rng([self._seed, index])
         width, height = self._size
-        picture = self._crop(generator, self._size)
+        picture = self._patch(generator, self._size)
         for _ in range(generator.integers(_MOST_PATCHES)):
             shares = generator.uniform(0.25, 0.7, 2)
             size = max(int(width * shares[0]), 1), max(int(height * shares[1]), 1)
             left, top = (generator.random(2) * np.subtract(self._size, size)).astype(int).tolist()
             outline = Image.new("L", size, 255 * int(generator.integers(2)))
             ImageDraw.Draw(outline).ellipse((0, 0, *size), fill=255)
-            picture.paste(self._crop(generator, size), (left, top), outline)
+            picture.paste(self._patch(generator, size), (left, top), outline)
         if width >= _STRIP_ASPECT * height:
             return _lettered(picture, generator, lines=1)
         if generator.random() < _LETTERED_SHARE:
             return _lettered(picture, generator, lines=int(generator.integers(4, 16)))
         return picture
+
+    def ordinary(self, index: int) -> Image.Image:
+        """A picture with the contrast of most photographs, on which to try normalisations."""
+        return self._crop(np.random.default_rng(index), self._size)
+
+    def _patch(self, generator: np.random.Generator, size: tuple[int, int]) -> Image.Image:
+        is_textured = generator.random() < _TEXTURED_SHARE
+        return self._texture(generator, size) if is_textured else self._crop(generator, size)
 
     def _crop(self, generator: np.random.Generator, size: tuple[int, int]) -> Image.Image:
         """A part of one photograph, which may be mirrored, darker, paler or in other colours."""
@@ -64,6 +72,23 @@ class Pictures:
             crop = Image.merge("RGB", [bands[at] for at in generator.permutation(3)])
         crop = ImageEnhance.Color(crop).enhance(generator.uniform(0.2, 1.2))
         return ImageEnhance.Brightness(crop).enhance(generator.uniform(0.7, 1.3))
+
+    def _texture(self, generator: np.random.Generator, size: tuple[int, int]) -> Image.Image:
+        """A small piece of a photograph, at full contrast, repeated and turned.
+
+        Fur, fabric and grilles excite a network more than anything in the three photographs.
+        """
+        photograph = self._photographs[generator.integers(len(self._photographs))]
+        sides = np.exp(generator.uniform(np.log(6), np.log(80), 2))
+        corner = generator.random(2) * (photograph.size - 2 * sides)
+        box = (corner[0], corner[1], corner[0] + 2 * sides[0], corner[1] + 2 * sides[1])
+        piece = photograph.resize((int(sides[0]), int(sides[1])), Image.Resampling.BILINEAR, box)
+        pixels, reach = np.asarray(ImageOps.autocontrast(piece, 2)), 2 * max(size)
+        tiled = np.pad(pixels, ((0, reach), (0, reach), (0, 0)), "symmetric")[:reach, :reach]
+        turned = Image.fromarray(tiled).rotate(generator.uniform(0, 180), Image.Resampling.BILINEAR)
+        left, top = ((reach - side) // 2 for side in size)
+        texture = turned.crop((left, top, left + size[0], top + size[1]))
+        return ImageEnhance.Color(texture).enhance(generator.uniform(0, 1.5))
 
 
 def _lettered(picture: Image.Image, generator: np.random.Generator, lines: int) -> Image.Image:
