@@ -70,6 +70,31 @@ SECTIONS = {
         "scales per channel, `reduce_range` and uint8 activations, and is dynamic for "
         "transformers; NNCF has its transformer preset for those.",
     ),
+    "folders": (
+        "From a folder and raw data",
+        "One `quantize` command on Optimum's export and the raw files, with no other flag but "
+        "`--samples`, and `--labels` for the images. The loop beside it runs the float model and the written folder in plain "
+        "onnxruntime, on the tensors of the publisher's own processor from transformers. Its sound "
+        "is resampled by SciPy, as ours is. The last table loads the written folders in Optimum "
+        "and, if `$QANALYZE_NODE_PACKAGES` names a folder in which `@huggingface/transformers` is "
+        "installed, in Node.js.",
+    ),
+    "stand_in": (
+        "Without data",
+        "`stats --stand-in` without data, beside `stats` on the data of "
+        "[the default model](#the-default-model). Each written model is scored on the real unseen "
+        "samples in plain onnxruntime. These exports have no configuration, so those that do not "
+        "show their preprocessing get it by flags. The last column counts the nodes that both runs "
+        "have among the five that add the most error.",
+    ),
+    "pipelines": (
+        "Encoders with their decoders",
+        "`quantize FOLDER --data ... -o OUT` on Optimum's exports: t5-small with 256 sentences of "
+        "the STS benchmark to put into German, and whisper-tiny with the 20 clips. The written "
+        "folder then runs in a plain greedy loop, on 200 other sentences or on all the clips, of "
+        "which 15 calibrated. Speed is the CPU time of that loop on one thread, for each token. "
+        "onnxruntime's `quantize_dynamic` has its defaults, and also enters the decoder's branches.",
+    ),
     "steps": (
         "What each step gains",
         "`quantize` on the data of [the default model](#the-default-model). Each cell has the dB "

@@ -87,7 +87,8 @@ def tokenizer(repository: str):
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    return Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json")).compile()
+    loaded = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
+    return loaded.compile() if hasattr(loaded, "compile") else loaded  # from version 1 on
 
 
 def photographs(split: str, samples: int, name: str = "input") -> Arrays:

@@ -109,7 +109,7 @@ def _neighbours_kept(outputs: Outputs) -> float:
     return float((_neighbours(outputs)[:, :, None] == _float_neighbours()[:, None]).any(2).mean())
 
 
-def _error_rate(expected: Sequence[Sequence[str]], found: Sequence[Sequence[str]]) -> float:
+def error_rate(expected: Sequence[Sequence[str]], found: Sequence[Sequence[str]]) -> float:
     """Levenshtein's distance, as a share of the expected words or characters."""
     edits = 0
     for wanted, given in zip(expected, found, strict=True):
@@ -140,7 +140,7 @@ def _word_error_rate(outputs: Outputs) -> float:
         return re.findall(r"\w+", text.lower())
 
     found = [words(transcript(encoded)) for encoded in _first(outputs)]
-    return _error_rate(list(map(words, datasets.transcripts())), found)
+    return error_rate(list(map(words, datasets.transcripts())), found)
 
 
 def _character_error_rate(outputs: Outputs) -> float:
@@ -151,7 +151,7 @@ def _character_error_rate(outputs: Outputs) -> float:
         "".join(characters[each] for each in best[np.diff(best, prepend=0) != 0]).strip()
         for best in _first(outputs).argmax(2)
     ]
-    return _error_rate(inputs.phrases("test", len(outputs)), found)
+    return error_rate(inputs.phrases("test", len(outputs)), found)
 
 
 def _captions_found(outputs: Outputs) -> float:

@@ -38,7 +38,7 @@ _LOWER_ON_STAND_INS = 4.0
 _GOOD_ENOUGH_DB = 25.0
 _MOST_SINGLES, _MOST_STRETCHES, _MOST_SAMPLES = 20, 3, 8
 _WEIGHTS_ONLY = (
-    "8-bit activations are not expected to make this model faster, so only its weights are "
+    "8-bit activations are not expected to make this model much faster, so only its weights are "
     "quantized. --ops default keeps them in integers."
 )
 

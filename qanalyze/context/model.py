@@ -207,6 +207,7 @@ class ModelContext:
             raise OptionError(
                 "--stand-in has samples only for models that take colour images, or text with a "
                 f"tokenizer, and none that suit {self.loaded.name}. Pass real ones with --data."
+                + "".join(f" {note}" for note in self.data.source.notes)
             )
         needs_ranges = self.recipe is None and (
             self.given.get("activation_bits") is not None

@@ -102,6 +102,8 @@ class DataOpener:
             if data is not None:
                 return data
         except DataError as error:
+            if options != options.without_preparation:
+                raise  # the flags show that the user wants pictures
             notes.append(f"Stand-in samples could not be used: {error}")
         data = open_data(None, inputs, options, self.refusal, hooks)
         return Dataset(replace(data.source, notes=(*notes, *data.source.notes)), data.inputs)

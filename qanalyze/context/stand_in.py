@@ -31,6 +31,7 @@ from qanalyze.graph.inputs import InputSpec
 
 _SAMPLES = 64
 """Of pictures or sentences: a quarter are held out, and 48 are enough to set the ranges."""
+_PICTURE_SIZES = ((224, 224), (48, 320), (32, 320), (256, 256), (640, 640))
 _TEXTS, _TOKENS, _OPENING_TOKENS = 16, 64, 4
 """Of a language model's writing. Each token costs a run of the model."""
 _TEXTS_IF_LARGE, _TOKENS_IF_LARGE = 8, 32
@@ -51,8 +52,7 @@ def open_stand_ins(
     if options.states:
         return None
     if takes_pictures(specs, hooks.configuration):
-        source = picture_source(count, specs, whole, hooks)
-        data, what = Dataset(source, required(specs)), "pictures"
+        data, what = _pictures(count, specs, whole, hooks), "pictures"
     elif ids is None or not all(spec is ids or role_of(spec) for spec in required(specs)):
         return None
     elif (ends := language()) is not None:
@@ -70,6 +70,21 @@ def open_stand_ins(
     notes = tuple(note.replace(data.description, "The stand-in data") for note in data.source.notes)
     source = replace(data.source, description=title, notes=notes, stand_in=True)
     return Dataset(source, data.inputs)
+
+
+def _pictures(
+    count: int, specs: Sequence[Input], options: DataOptions, hooks: ModelHooks
+) -> Dataset:
+    """Of the first usual size that the model runs on."""
+    refusals = []
+    for size in _PICTURE_SIZES:
+        try:
+            data = Dataset(picture_source(count, size, specs, options, hooks), required(specs))
+            hooks.run(next(iter(data)).feed)
+            return data
+        except DataError as error:
+            refusals.append(error)
+    raise refusals[0]
 
 
 def _written(

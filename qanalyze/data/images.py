@@ -20,7 +20,7 @@ from qanalyze.data.sampling import select_samples
 from qanalyze.data.stand_in.pictures import Pictures
 from qanalyze.errors import DataError, OptionError, listing
 from qanalyze.folder.configuration import Configuration
-from qanalyze.folder.images import ConfiguredResize, configured_resize
+from qanalyze.folder.images import ConfiguredResize, Size, configured_resize
 from qanalyze.limits import MAX_TENSOR_BYTES
 from qanalyze.metrics.figures import Array
 
@@ -37,8 +37,8 @@ _LETTERBOX_GREY = 114
 _FAULTS = (OSError, ValueError, SyntaxError, EOFError, TypeError, Image.DecompressionBombError)
 _LEAST_SIDE = 16
 """An input with smaller sides is not taken for an image, unless the user gives images."""
-_USUAL_SIDE, _USUAL_STRIP_WIDTH, _HIGHEST_STRIP = 224, 320, 64
-"""For a stand-in picture whose size is open. An input that is lower reads a line of text."""
+_HIGHEST_STRIP, _STRIP_WIDTH = 64, 320
+"""An input that is no higher, and of any width, reads a line of text."""
 _RESIZED = {
     "stretch": "stretched to {}",
     "letterbox": "letterboxed to {}",
@@ -257,25 +257,27 @@ def takes_pictures(specs: Sequence[Input], configuration: Configuration) -> bool
 
 
 def picture_source(
-    count: int, specs: Sequence[Input], options: DataOptions, model: ModelHooks
+    count: int, size: Size, specs: Sequence[Input], options: DataOptions, model: ModelHooks
 ) -> Source:
-    """So many stand-in pictures, prepared as the user's own images would be."""
+    """So many stand-in pictures, prepared as the user's own images would be.
+
+    They have this `size`, as far as the model and its configuration leave that open.
+    """
     origin = "the stand-in pictures"
     preprocessor = _preprocessor(specs, options, model.configuration, origin)
     height, width = preprocessor.height, preprocessor.width
     if preprocessor.configured is not None:
-        height, width = preprocessor.configured.scaled_size(_USUAL_SIDE, _USUAL_SIDE)
+        height, width = preprocessor.configured.scaled_size(*size)
     elif height and not width and height <= _HIGHEST_STRIP:
-        width = _USUAL_STRIP_WIDTH
-    pictures = Pictures(
-        height or width or _USUAL_SIDE, width or height or _USUAL_SIDE, options.seed
-    )
+        width = _STRIP_WIDTH
+    size = height or width or size[0], width or height or size[1]
+    pictures = Pictures(*size, options.seed)
     step = preprocessor.spec.batch or 1
     names = [f"picture {index}" for index in range(-(-count // step) * step)]
     source = _source(
         origin, names, cache(pictures), preprocessor, options, model, pictures.ordinary
     )
-    identity = f"pictures {options.seed}".encode() + source.digest()
+    identity = f"pictures {size} {options.seed}".encode() + source.digest()
     return replace(source, digest=lambda: identity)
 
 

@@ -62,11 +62,11 @@ def open_repository(source: str) -> ModelFolder:
 
 def _list_files(repository: str) -> list[PurePosixPath]:
     """In offline mode, those that were downloaded before."""
-    import huggingface_hub as hub
+    from huggingface_hub import constants, list_repo_files, snapshot_download
 
-    if not hub.constants.HF_HUB_OFFLINE:
-        return list(map(PurePosixPath, hub.list_repo_files(repository)))
-    root = Path(str(hub.snapshot_download(repository, allow_patterns=[])))
+    if not constants.HF_HUB_OFFLINE:
+        return list(map(PurePosixPath, list_repo_files(repository)))
+    root = Path(str(snapshot_download(repository, allow_patterns=[])))
     return [PurePosixPath(file.relative_to(root).as_posix()) for file in root.rglob("*.*")]
 
 

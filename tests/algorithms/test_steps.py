@@ -124,6 +124,21 @@ def for_awq():
     return product(), lambda seed: rows(seed) * gains, {"scheme": "w4", "weight_bits": 4}
 
 
+def for_head_scaling():
+    """A head that is tied to its table, and reads one huge channel."""
+    gains = np.where(np.arange(WIDTH) == 3, 200, 1).astype(np.float32)
+    nodes = [node("Gather", "table ids", "e"), node("Tanh", "e", "t"), node("Mul", "t gains", "h")]
+    nodes += [node("Transpose", "table", "tied"), node("MatMul", "h tied", "logits")]
+    nodes += [node("Identity", "logits", "y"), node("Cast", "x", "ids", to=7)]
+    weights = {"table": normal(200, WIDTH) / np.sqrt(gains), "gains": gains}
+    model = kit.model([nodes[-1], *nodes[:-1]], {"x": ["n", 8]}, "y logits", weights)
+
+    def ids(seed):
+        return np.random.default_rng(seed).integers(200, size=(64, 8)).astype(np.float32)
+
+    return model, ids, {"scheme": "w8"}
+
+
 def pictures(seed):
     return normal(32, 8, 8, 8, seed=seed)
 
@@ -173,6 +188,7 @@ CASES = {
     "gptq": for_gptq,
     "layer-fit": for_layer_fit,
     "awq": for_awq,
+    "head-scaling": for_head_scaling,
     "gated-equalization": for_gated_equalization,
     "reader-ranges": for_reader_ranges,
     "full-fallback": for_full_fallback,
@@ -194,6 +210,18 @@ def test_the_default_is_worse_on_unseen_data_without_any_one_step(name):
     never = [replace(step, min_gain=math.inf) for step in DEFAULT_STEPS if step.name in kinds]
     without = quick_quantize(model, calib=data(1), steps=never, **options)
     assert unseen_qsnr(model, made, data) > unseen_qsnr(model, without, data) + 1
+
+
+def test_a_scaled_head_is_still_stored_once_and_its_recipe_gives_the_same_model():
+    model, data, options = for_head_scaling()
+    made = quick_quantize(model, calib=data(1), **options)
+    assert [adjustment.kind for adjustment in made.recipe.adjustments] == ["head"]
+    assert sum(array.size >= 200 * WIDTH for array in kit.stored(made.model).values()) == 1
+    assert quick_quantize(model, recipe=made.recipe).model == made.model
+    result = qanalyze.stats(model, data(1)[:4], recipe=made.recipe, quick=True)
+    assert kit.same_db(
+        result["logits"].qsnr, kit.output_qsnr(model, made.model, {"x": data(1)[:4]})
+    )
 
 
 def test_every_step_of_the_default_has_a_case():

@@ -1,7 +1,7 @@
 """One small result of every kind, and some that are hard to draw."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import matplotlib
 import numpy as np
@@ -49,9 +49,12 @@ def result_of(samples, tmp_path_factory):
         "split": lambda: qanalyze.split(
             model, data, codec=["none", "uniform:bits=4"], bandwidth="1Mbps"
         ),
-        "replay": lambda: qanalyze.load_result(
-            samples.parent / "tests/formats/replay_result_v1.json"
-        ),
+        **{
+            kind: partial(
+                qanalyze.load_result, samples.parent / f"tests/formats/{kind}_result_v1.json"
+            )
+            for kind in ("replay", "variants", "parts")
+        },
         "dump": lambda: qanalyze.dump(model, data, folder / "run.npz"),
         "diff": lambda: qanalyze.diff(
             arrays, {"a": arrays["a"] + 0.01, "same": arrays["same"]}, axis=1

@@ -23,6 +23,10 @@ from qanalyze.recipes.formats import FLOAT
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.recipes.schemes import DEFAULT_SCHEME, SCHEMES
 
+_IN_A_PROGRAM = FullFallback(min_speedup=2.0)
+"""The errors of a program's models add up, and one wrong character changes a whole line. So the
+activations of a recorded model are quantized only where that should gain much speed."""
+
 
 def choose_steps(
     context: ModelContext,
@@ -42,6 +46,8 @@ def choose_steps(
     if is_default(options) and recipe.default.weights.type == "int" and context.has_samples:
         unwanted = _unwanted(context, recipe, options, fallback=fallback)
         steps = [step for step in DEFAULT_STEPS if not isinstance(step, unwanted)]
+        if context.recorded is not None and not options.get("scheme"):
+            steps = [_IN_A_PROGRAM if step == FullFallback() else step for step in steps]
     else:
         steps = repairs
     if is_forced:

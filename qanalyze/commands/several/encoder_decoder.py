@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from qanalyze.commands.several.encoder_data import EncoderData
 from qanalyze.commands.several.judging import FloatLoop, Judged, Models
 from qanalyze.commands.several.parts import (
     WEIGHTS_ONLY,
@@ -23,17 +24,17 @@ from qanalyze.commands.several.parts import (
 )
 from qanalyze.context.generator import Interface
 from qanalyze.context.model import ModelContext
-from qanalyze.data import DataOptions, Dataset
+from qanalyze.data import DataOptions
 from qanalyze.data.decoder import token_input
-from qanalyze.data.split import at_most
+from qanalyze.data.folders import short_name
 from qanalyze.data.tokens import Tokenizer
 from qanalyze.errors import ModelError, OptionError
 from qanalyze.evaluate.grading import as_estimate
 from qanalyze.evaluate.verdict import NO_DATA, sized
 from qanalyze.folder.generation import GenerationRules
+from qanalyze.folder.hub import is_repository
 from qanalyze.folder.layout import ModelFolder, part_of
 from qanalyze.folder.opening import open_folder
-from qanalyze.graph.inputs import Feed
 from qanalyze.graph.load import load_model
 from qanalyze.results.parts import PartRow, PartsResult
 from qanalyze.results.variants import VariantRow, VariantsResult
@@ -41,9 +42,6 @@ from qanalyze.results.verdict import Verdict
 
 _MOST_TEXTS, _MOST_OTHER_INPUTS = 256, 64
 """Unless `--samples` says otherwise, so many inputs are drawn. Sound and images take far longer."""
-_MOST_JUDGED = 64
-_INPUTS_FOR_SAMPLES = 16
-"""The decoder's samples come from so many texts."""
 _ENCODER_ONLY = {"mask", "calib", "stand_in", *(f.name for f in fields(DataOptions))} - {"seed"}
 _OF_THE_TEXT = ("task", "max_drop", "show_samples")
 """Options for the verdict on the generated text, which no part gets."""
@@ -99,7 +97,8 @@ class EncoderDecoderRun:
             for name, size in self.sizes.items()
         ]
         rows = [replace(r, bytes_after=_size(others[r.name])) if others else r for r in rows]
-        joined = joined_fields(call, self.folder.title, rows, results)
+        joined = joined_fields(call, self._title, rows, results)
+        joined["settings"] = self._settings | joined["settings"]
         joined["_inputs"] += (*self._read, *others.values())
         if not others and (call.command not in _MAKES_MODELS or joined["_model"] is None):
             return PartsResult(**joined, notes=self.notes)
@@ -114,53 +113,46 @@ class EncoderDecoderRun:
         return PartsResult(**joined, verdict=verdict, changed=changed, notes=self.notes)
 
     @cached_property
-    def _inputs(self) -> tuple[list[Feed], list[Feed], bool]:
-        """The encoder's feeds that calibrate, those that judge, and whether the two differ."""
-        options = self.options[self.names[0]]
-        context = ModelContext(self.files[self.names[0]], self.call.data, options)
-        data = context.data
-        fit = (
-            data
-            if self.call.command == "compare" or self.call.arguments.get("other")
-            else context.fit
-        )
-        unseen = (
-            data if fit is data else context.holdout.unseen(data, context.holdout.seen("", fit))
-        )
-        judged = unseen or data
-        judged = judged if self.call.get("samples") else at_most(judged, _MOST_JUDGED)
-        feeds = _single_feeds(at_most(fit, _INPUTS_FOR_SAMPLES)), _single_feeds(judged)
-        common = context.result_fields()
-        self.notes += common["notes"]
-        self._read, self._is_stand_in = common["_inputs"], data.stand_in
-        self._tokenizer, self._runtime = context.opener.tokenizer, context.runtime
-        self._configuration = context.opener.configuration
-        is_unseen = unseen is not None and (fit is not data or not self._learns)
-        return ([], [], False) if data.random else (*feeds, is_unseen)
-
-    @property
-    def _learns(self) -> bool:
-        return self.call.command in _MAKES_MODELS and self.call.arguments.get("other") is None
+    def _data(self) -> EncoderData:
+        call, encoder = self.call, self.names[0]
+        context = ModelContext(self.files[encoder], call.data, self.options[encoder])
+        learns = call.command in _MAKES_MODELS and call.arguments.get("other") is None
+        data = EncoderData.of(context, holds_out=learns, judges_all=bool(call.get("samples")))
+        self.notes += data.result_fields["notes"]
+        return data
 
     @cached_property
     def _loop(self) -> FloatLoop:
-        inputs = self._inputs[1]
-        if self._tokenizer is None:
+        data = self._data
+        if data.tokenizer is None:
             self.notes.append("No tokenizer.json lies beside the models, so tokens count as words.")
         return FloatLoop(
             self.files,
             self.interfaces,
-            GenerationRules.of(self._configuration),
-            replace(self._runtime, lean=False),
-            None if self._tokenizer is None else Tokenizer(self._tokenizer),
-            inputs,
+            GenerationRules.of(data.configuration),
+            replace(data.runtime, lean=False),
+            None if data.tokenizer is None else Tokenizer(data.tokenizer),
+            data.judged,
         )
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        return {**self._data.result_fields["settings"], "model": self._title}
+
+    @property
+    def _title(self) -> str:
+        title = self.folder.title
+        return title if is_repository(title) else short_name(Path(title))
+
+    @property
+    def _read(self) -> tuple[Path, ...]:
+        return *self._data.result_fields["_inputs"], *self.files.values()
 
     def _run_parts(self, others: Mapping[str, Path]) -> dict[str, Any]:
         """Each part is measured quickly, as only the whole loop's speed and text matter."""
         call, encoder = self.call, self.names[0]
         call = replace(call, command="quantize") if call.command == "validate" else call
-        samples = self._loop.decoder_samples(self._inputs[0]) if self._inputs[0] else {}
+        samples = self._loop.decoder_samples(self._data.learned_from)
         self._loop.close()
         results = {}
         for name in self.names:
@@ -188,14 +180,14 @@ class EncoderDecoderRun:
         return results
 
     def _judge(self, models: Models) -> Judged:
-        if not self._inputs[1]:
+        if not self._data.judged:
             return Judged(Verdict(reason=NO_DATA), {})
         loop = self._loop
-        judged = loop.judge(models, unseen=self._inputs[2], quick=bool(self.call.get("quick")))
+        judged = loop.judge(models, unseen=self._data.is_unseen, quick=bool(self.call.get("quick")))
         if loop.cut_short:
             note = f"{loop.cut_short} of the texts were stopped at {loop.rules.longest} tokens."
             self.notes += [] if note in self.notes else [note]
-        if self._is_stand_in and judged.verdict.headline is not None:
+        if self._data.is_stand_in and judged.verdict.headline is not None:
             return replace(judged, verdict=as_estimate(judged.verdict))
         return judged
 
@@ -237,17 +229,13 @@ class EncoderDecoderRun:
             rows.append(VariantRow.of(title, size, sized(self._judge(files).verdict, whole, size)))
             read += files.values()
         return VariantsResult(
-            settings={"model": self.folder.title, "data": "the data"},
+            settings=self._settings,
             notes=self.notes,
-            samples=len(self._inputs[1]),
+            samples=len(self._data.judged),
             bytes_before=whole,
             variants=sorted(rows, key=lambda row: row.bytes),
-            _inputs=(*self._read, *self.files.values(), *read),
+            _inputs=(*self._read, *read),
         )
-
-
-def _single_feeds(data: Dataset) -> list[Feed]:
-    return [data.part(batch, slice(at, at + 1)).feed for batch in data for at in range(batch.size)]
 
 
 def _into_folder(result: Any) -> Any:

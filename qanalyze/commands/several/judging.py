@@ -67,7 +67,8 @@ class FloatLoop:
         _, *decoders = self.files
         samples: dict[str, list[Feed]] = {name: [] for name in decoders}
         held: dict[int, int] = {}
-        for steps in track(self._each(self._some_steps, inputs), "Generating", len(inputs)):
+        every = self._each(self._some_steps, inputs) if inputs else ()
+        for steps in track(every, "Generating", len(inputs)):
             for name, feed in steps:
                 samples[name].append(feed)
                 held |= {id(array): array.nbytes for array in feed.values()}
