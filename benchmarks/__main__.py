@@ -73,7 +73,8 @@ SECTIONS = {
     "folders": (
         "From a folder and raw data",
         "One `quantize` command on Optimum's export and the raw files, with no other flag but "
-        "`--samples`, and `--labels` for the images. The loop beside it runs the float model and the written folder in plain "
+        "`--samples`, and `--labels` for the images. The loop beside it runs the float model and "
+        "the written folder in plain "
         "onnxruntime, on the tensors of the publisher's own processor from transformers. Its sound "
         "is resampled by SciPy, as ours is. The last table loads the written folders in Optimum "
         "and, if `$QANALYZE_NODE_PACKAGES` names a folder in which `@huggingface/transformers` is "
@@ -93,7 +94,7 @@ SECTIONS = {
         "the STS benchmark to put into German, and whisper-tiny with the 20 clips. The written "
         "folder then runs in a plain greedy loop, on 200 other sentences or on all the clips, of "
         "which 15 calibrated. Speed is the CPU time of that loop on one thread, for each token. "
-        "onnxruntime's `quantize_dynamic` has its defaults, and also enters the decoder's branches.",
+        "onnxruntime's `quantize_dynamic` has its defaults, and enters the decoder's branches.",
     ),
     "steps": (
         "What each step gains",

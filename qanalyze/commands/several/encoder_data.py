@@ -1,4 +1,4 @@
-"""The user's data as the encoder's feeds: those that the models learn from, and those that judge."""
+"""The user's data as the encoder's feeds: those to learn from, and those to judge by."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
