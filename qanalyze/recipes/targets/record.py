@@ -1,16 +1,11 @@
-"""Targets: what a runtime or a chip accepts, as records. No other code tests a target's name."""
+"""The record that describes a target."""
 
-import os
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from qanalyze.errors import FormatError, OptionError, listing
-from qanalyze.files import PathLike
+from qanalyze.errors import OptionError, listing
 from qanalyze.recipes.formats import FLOAT, FLOAT_TYPES, Format
 from qanalyze.recipes.schemes import SCHEMES, Scheme
-from qanalyze.records import from_plain, read_json, to_plain
 
 Storage = Literal["unsigned", "signed", "mixed"]
 _INTEGERS = [f"{sign}int{bits}" for bits in (4, 8, 16) for sign in ("", "u")]
@@ -18,7 +13,8 @@ TYPES = (*_INTEGERS, *FLOAT_TYPES, "dynamic", "float")
 """What a tensor can be stored as. Dynamic is uint8 with a range that is set at run time."""
 
 
-def _words(text: str) -> list[str]:
+def words(text: str) -> list[str]:
+    """A list of names, written as one string."""
     return text.split()
 
 
@@ -184,129 +180,3 @@ class Target:
         sizes = (replace(w4.weights, block_size=size) for size in self.block_sizes or ())
         every = [*named, *(replace(w4, weights=weights) for weights in sizes)]
         return list(map(self.with_its_scales, every))
-
-
-_MOVES = "Reshape Transpose Gather Slice Split Pad Tile Expand MaxPool"
-_COMMON_OPERATORS = f"""{_MOVES} Abs Add And ArgMax ArgMin AveragePool Cast Clip Concat Conv
-ConvTranspose DepthToSpace Div Elu Equal Exp Flatten GatherND Gelu Gemm GlobalAveragePool
-GlobalMaxPool Greater GreaterOrEqual HardSigmoid HardSwish LeakyRelu Less LessOrEqual Log LogSoftmax
-LpNormalization MatMul Max Min Mul Not Or PRelu ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
-Relu Resize Sigmoid Softmax SpaceToDepth Sqrt Squeeze Sub Tanh TopK Unsqueeze Where"""
-_UNIT, _SIGNED_UNIT = (1 / 256, -128), (1 / 128, 0)
-
-CPU = Target(
-    name="cpu",
-    runtime="onnxruntime",
-    placement="fused",
-    storage="mixed",
-    channel_activations=True,
-    pairs="flat",
-    native_weights=True,
-    fallback="float",
-)
-_BUILT_IN = (
-    CPU,
-    Target(
-        name="openvino",
-        runtime="openvino",
-        placement="fused",
-        storage="mixed",
-        activations=_words("uint8 int8 float"),
-        weights=_words("int8 uint8 float"),
-        weights_only=_words("int4 uint4"),
-        channel_activations=True,
-        block_sizes=[32, 16, 64, 128, 256],
-        pairs="channels",
-        fallback="float",
-    ),
-    Target(
-        name="qnn",
-        runtime="qnn",
-        storage="mixed",
-        activations=_words("uint8 uint16"),
-        weights=_words("int8 uint8 int4"),
-        symmetric_weights=True,
-        per_channel=_words("Conv ConvTranspose Gemm"),
-        block_sizes=[],
-        bias="int32",
-        least_range=1e-4,
-        shared_grid=_words(f"{_MOVES} ReduceMax ReduceMin"),
-        fixed_grids={"Sigmoid": {"uint16": (2**-16, 0)}, "Tanh": {"uint16": (2**-15, 32768)}},
-        narrow_operands=["MatMul"],
-        operators=_words(
-            f"""{_COMMON_OPERATORS} Asin Atan BatchNormalization Ceil Cos CumSum Floor
-            GatherElements GridSample GroupNormalization InstanceNormalization LayerNormalization
-            LRN Mean Neg Pow Reciprocal ReduceL2 RMSNormalization Round ScatterElements ScatterND
-            Sign Sin Softplus Sum Upsample Xor"""
-        ),
-        only_qdq=True,
-        static_shapes=True,
-        fallback="int16",
-    ),
-    Target(
-        name="tensorrt",
-        placement="inputs",
-        activations=_words("int8 fp8-e4m3 float"),
-        weights=_words("int8 fp8-e4m3 float"),
-        weights_only=["int4"],
-        symmetric_activations=True,
-        symmetric_weights=True,
-        block_sizes=[64, 128],
-        bias="float",
-        only_qdq=True,
-        fallback="float",
-    ),
-    Target(
-        name="full-int8",
-        activations=["int8"],
-        weights=["int8"],
-        symmetric_weights=True,
-        narrow_weights=True,
-        per_channel=_words("Conv ConvTranspose Gemm MatMul"),
-        block_sizes=[],
-        bias="int32",
-        shared_grid=_words(
-            f"""{_MOVES} AveragePool Concat DepthToSpace Flatten GlobalAveragePool GlobalMaxPool
-            Max Min ReduceMax ReduceMin Resize SpaceToDepth Squeeze Unsqueeze"""
-        ),
-        fixed_grids={
-            "Sigmoid": {"int8": _UNIT},
-            "Softmax": {"int8": _UNIT},
-            "Tanh": {"int8": _SIGNED_UNIT},
-            "LpNormalization": {"int8": _SIGNED_UNIT},
-            "LogSoftmax": {"int8": (1 / 16, 127)},
-        },
-        operators=_words(_COMMON_OPERATORS),
-        only_qdq=True,
-    ),
-)
-TARGETS = {target.name: target for target in _BUILT_IN}
-TargetSource = Target | Mapping[str, Any] | PathLike
-
-
-def load_target(source: TargetSource | None) -> Target:
-    """A target by its name, or from a JSON file or its content. `like` names one to start from."""
-    if source is None or isinstance(source, Target):
-        return source or CPU
-    if isinstance(source, str) and source in TARGETS:
-        return TARGETS[source]
-    data, where = source, "the target"
-    if isinstance(source, str | os.PathLike):
-        if not (Path(source).suffix or Path(source).is_file()):
-            raise OptionError(
-                f"there is no target {os.fspath(source)!r}. Choose from {listing(TARGETS)}, or "
-                "give a .json file."
-            )
-        data, where = read_json(source, "target"), f"the target {source}"
-    if not isinstance(data, Mapping) or "name" not in data:
-        raise FormatError(f'{where} is not a JSON object with a "name".')
-    like = data.get("like")
-    if like is not None and not (isinstance(like, str) and like in TARGETS):
-        raise FormatError(f'{where}: "like" is {like!r:.40}. Choose from {listing(TARGETS)}.')
-    given = {key: to_plain(value) for key, value in data.items() if key != "like"}
-    return from_plain(Target, (to_plain(TARGETS[like]) if like else {}) | given, where)
-
-
-def stored_target(target: Target) -> Target | str:
-    """What a recipe or a result holds: the name of one of ours, or else the whole record."""
-    return target.name if TARGETS.get(target.name) == target else target

@@ -1,0 +1,49 @@
+"""Targets: what a runtime or a chip accepts, as records. No other code tests a target's name."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from qanalyze.errors import FormatError, OptionError, listing
+from qanalyze.files import PathLike
+from qanalyze.recipes.targets.cpu import CPU
+from qanalyze.recipes.targets.full_int8 import FULL_INT8
+from qanalyze.recipes.targets.openvino import OPENVINO
+from qanalyze.recipes.targets.qnn import QNN
+from qanalyze.recipes.targets.record import Storage, Target
+from qanalyze.recipes.targets.tensorrt import TENSORRT
+from qanalyze.records import from_plain, read_json, to_plain
+
+__all__ = ["CPU", "TARGETS", "Storage", "Target", "TargetSource", "load_target", "stored_target"]
+
+TARGETS = {target.name: target for target in (CPU, OPENVINO, QNN, TENSORRT, FULL_INT8)}
+TargetSource = Target | Mapping[str, Any] | PathLike
+
+
+def load_target(source: TargetSource | None) -> Target:
+    """A target by its name, or from a JSON file or its content. `like` names one to start from."""
+    if source is None or isinstance(source, Target):
+        return source or CPU
+    if isinstance(source, str) and source in TARGETS:
+        return TARGETS[source]
+    data, where = source, "the target"
+    if isinstance(source, str | os.PathLike):
+        if not (Path(source).suffix or Path(source).is_file()):
+            raise OptionError(
+                f"there is no target {os.fspath(source)!r}. Choose from {listing(TARGETS)}, or "
+                "give a .json file."
+            )
+        data, where = read_json(source, "target"), f"the target {source}"
+    if not isinstance(data, Mapping) or "name" not in data:
+        raise FormatError(f'{where} is not a JSON object with a "name".')
+    like = data.get("like")
+    if like is not None and not (isinstance(like, str) and like in TARGETS):
+        raise FormatError(f'{where}: "like" is {like!r:.40}. Choose from {listing(TARGETS)}.')
+    given = {key: to_plain(value) for key, value in data.items() if key != "like"}
+    return from_plain(Target, (to_plain(TARGETS[like]) if like else {}) | given, where)
+
+
+def stored_target(target: Target) -> Target | str:
+    """What a recipe or a result holds: the name of one of ours, or else the whole record."""
+    return target.name if TARGETS.get(target.name) == target else target
