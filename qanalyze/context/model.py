@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import onnx_ir as ir
 
@@ -37,7 +37,7 @@ from qanalyze.graph.operators import is_op, multiplies
 from qanalyze.graph.traverse import all_nodes, inner_nodes, name_of, written
 from qanalyze.graph.weights import is_large, quantized_nodes
 from qanalyze.memory import release_memory
-from qanalyze.recipes.recipe import LATEST_EDITION, Recipe, Rewrite, load_recipe
+from qanalyze.recipes.recipe import LATEST_EDITION, Edition, Recipe, Rewrite, load_recipe
 from qanalyze.recipes.targets import load_target
 from qanalyze.records import to_plain
 from qanalyze.results.base import Skipped
@@ -282,7 +282,7 @@ class ModelContext:
         return self if is_alike else other
 
     @property
-    def edition(self) -> Literal[1, 2]:
+    def edition(self) -> Edition:
         """As in a recipe. Only one that has already made a model stays with the older rules."""
         if (recipe := self.recipe) is None:
             return LATEST_EDITION

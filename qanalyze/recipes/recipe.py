@@ -20,7 +20,8 @@ from qanalyze.recipes.targets import CPU, TARGETS, Storage, Target, load_target
 from qanalyze.records import dumps, from_plain, read_json
 
 VERSION = 1
-LATEST_EDITION: Final = 2
+Edition = Literal[1, 2, 3]
+LATEST_EDITION: Final = 3
 ReadRange = tuple[float | None, float | None]
 Rewrite = Literal["unfuse", "float32", "balance-groups"]
 CALIBRATORS = ("minmax", "percentile", "mse", "entropy")
@@ -170,10 +171,11 @@ class Recipe:
     """Under a weight-only scheme, matrices are stored for onnxruntime's own operators."""
     subgraphs: bool = False
     """Nodes are also quantized in loops, and in every branch of an If."""
-    edition: Literal[1, 2] = 1
+    edition: Edition = 1
     """That of the rules of placement, so that a stored recipe gives the model that it gave. In the
     second, a Concat that only packs tensors of very different ranges together gets no 8-bit scale,
-    a depthwise Conv has no bound on its pairs, and every embedding table has zero points."""
+    a depthwise Conv has no bound on its pairs, and every embedding table has zero points. In the
+    third, more operators are lowered for a chip without floats."""
     rewrites: list[Rewrite] = field(default_factory=list)
     """Made in the float model before anything else. The other keys name the nodes that they leave.
     """

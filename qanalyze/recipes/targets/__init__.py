@@ -41,7 +41,10 @@ def load_target(source: TargetSource | None) -> Target:
     if like is not None and not (isinstance(like, str) and like in TARGETS):
         raise FormatError(f'{where}: "like" is {like!r:.40}. Choose from {listing(TARGETS)}.')
     given = {key: to_plain(value) for key, value in data.items() if key != "like"}
-    return from_plain(Target, (to_plain(TARGETS[like]) if like else {}) | given, where)
+    base = to_plain(TARGETS[like]) if like else {}
+    if base.get("runtime") == "litert":  # many chips have its number formats, but not its kernels
+        base["runtime"] = "none"
+    return from_plain(Target, base | given, where)
 
 
 def stored_target(target: Target) -> Target | str:

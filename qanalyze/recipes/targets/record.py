@@ -55,7 +55,7 @@ class Target:
     """The defaults ask for nothing."""
 
     name: str
-    runtime: Literal["onnxruntime", "openvino", "qnn", "none"] = "none"
+    runtime: Literal["onnxruntime", "openvino", "qnn", "litert", "none"] = "none"
     """What judges a model. With "none", or where it is not installed, the CPU simulates it."""
     placement: Literal["fused", "inputs", "everything"] = "everything"
     """Quantizers go where a CPU's kernels absorb them; on the inputs of weighted operators and on
