@@ -1,0 +1,1 @@
+"""The tensors that a device's tools have saved, in each vendor's layout."""
