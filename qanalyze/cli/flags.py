@@ -42,8 +42,8 @@ class SectionedCommand(click.Command):
     """A command whose help lists its own flags first, and the shared ones under headings."""
 
     def invoke(self, ctx: click.Context) -> Any:
-        for name in ("model", "file"):
-            if ctx.params.get(name, "") is None:
+        for name in (item.name for item in self.params if isinstance(item, click.Argument)):
+            if name in ("model", "file") and ctx.params[name] is None:
                 ctx.params[name] = _only_model()
         if ctx.obj is OWN_PROCESS and "data" in ctx.params:  # a command that runs a model
             # The libraries' objects never die, and would be most of each garbage collection.

@@ -203,10 +203,12 @@ class Analyzer:
 
     @staticmethod
     @with_keywords(DiffOptions)
-    def diff(a: Tensors, b: Tensors, **options: Unpack[DiffOptions]) -> DiffResult:
+    def diff(a: Tensors, b: Tensors | None = None, **options: Unpack[DiffOptions]) -> DiffResult:
         """Compare the tensors in `b` with those of the same names in `a`.
 
-        Each is a .npz, a .npy, a folder of .npy, a dict of arrays or an array.
+        Each is a .npz, a .npy, a folder of .npy, a dict of arrays or an array. It may also be a
+        .tflite, or what the tools of NVIDIA, Qualcomm or Rockchip have saved. With `model`, the
+        result names the first node at which `b` is wrong, and `a` may be left out.
         """
         return cast("DiffResult", command("diff")(a, b, resolve(DiffOptions, options)))
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from qanalyze.data.labels import ClassSource, LabelSource
     from qanalyze.evaluate.tasks.evidence import Decoder
     from qanalyze.evaluate.tasks.task import Metric
+    from qanalyze.graph.load import ModelSource
     from qanalyze.recipes.recipe import RecipeSource
     from qanalyze.recipes.targets import TargetSource
 
@@ -325,9 +326,14 @@ class DumpOptions(QuantOptions, total=False):
     include: Annotated[Names, _globs("Tensors, nodes or weights. Default: inputs and activations.")]
 
 
-class DiffOptions(GateOptions, total=False):
+class DiffOptions(GateOptions, RunOptions, total=False):
     """Of `diff`."""
 
+    model: Annotated[
+        "ModelSource | None",
+        Option("The ONNX model that the device runs. Adds each node's own error.", "MODEL"),
+    ]
+    data: Annotated["DataSource", _run("The samples that the device was fed, in order.", "PATH")]
     include: Annotated[Names, _globs("Compare only these names.")]
     axis: Annotated[Int, Option("Also measure each slice along this axis.", "N", int)]
 
