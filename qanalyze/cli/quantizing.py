@@ -13,6 +13,7 @@ import qanalyze
 from qanalyze.cli.console import tell
 from qanalyze.cli.flags import MODEL, command, flag, flags, given, out_flag
 from qanalyze.cli.outputs import OutputFlags, Outputs, RowFlags, failed_gate, saver
+from qanalyze.cli.tensors import emit_diff
 from qanalyze.commands.analyzer import SingleUseAnalyzer
 from qanalyze.commands.declare import Option
 from qanalyze.commands.options import (
@@ -77,7 +78,7 @@ def compare(
 
     OTHER is FLOAT as any tool quantized it: QDQ, QOperator, dynamic, weight-only, fp16, or
     codebooks. It may also be another float export. Without OTHER, FLOAT is a folder, and every
-    quantized variant in it is judged.
+    quantized variant in it is judged. Given two quantized models, it shows where they part.
     """
     if other is None and (save_recipe or annotate):
         raise OptionError("--save-recipe and --annotate are for one variant. Name it as OTHER.")
@@ -85,6 +86,11 @@ def compare(
     _need_one_model(model, save_recipe, annotate)
     keywords = given(rest)
     result = SingleUseAnalyzer(model, keywords.pop("data", None)).compare(other, **keywords)
+    if result.kind == "diff":
+        if save_recipe or annotate:
+            raise OptionError("--save-recipe and --annotate need the float model as FLOAT.")
+        emit_diff(outputs, result)
+        return
     if save_recipe is not None and result.coverage and (gaps := result.coverage.recipe_gaps):
         note = (
             "The recipe is only close to the other model: it cannot say how that one quantizes "

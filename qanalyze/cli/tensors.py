@@ -30,17 +30,24 @@ def dump(model: str, **rest: Any) -> None:
         outputs.emit(qanalyze.dump(model, **given(rest)))
 
 
-@command(Argument(["a"]), Argument(["b"]), *flags(DiffOptions, RowFlags))
-def diff(a: str, b: str, **rest: Any) -> None:
-    """Compare two saved sets of tensors.
+@command(Argument(["a"]), Argument(["b"], required=False), *flags(DiffOptions, RowFlags))
+def diff(a: str, b: str | None, **rest: Any) -> None:
+    """Compare saved tensors, such as a device's.
 
-    Each is a .npz, a .npy or a folder of .npy files. A is the reference.
+    A is the reference. Each is a .npz, a .npy, a folder of .npy files, a .tflite to run,
+    Polygraphy's JSON, or a folder from Qualcomm's or Rockchip's tools. With --model, the first node
+    at which B is wrong is named, and A may be left out.
     """
     outputs = Outputs(rest, [a, b])
-    result = qanalyze.diff(a, b, **given(rest))
+    emit_diff(outputs, qanalyze.diff(a, b, **given(rest)))
+
+
+def emit_diff(outputs: Outputs, result: Any) -> None:
+    """Show the rows of a `DiffResult`, and fail if it has not passed its gate."""
     failure = None
     if result.target_met is False:
-        floor = rest["fail_below"]
-        failed = [row.name for row in result.tensors if not meets(row.qsnr, floor)]
-        failure = f"Below {floor:g} dB, or not comparable: {listing(failed, 3)}."
+        floor = result.settings["fail_below"]
+        failure = f"The device is wrong at {result.first_wrong!r}."
+        if failed := [row.name for row in result.tensors if not meets(row.qsnr, floor)]:
+            failure = f"Below {floor:g} dB, or not comparable: {listing(failed, 3)}."
     outputs.emit(result, failure=failure)

@@ -34,11 +34,17 @@ class Pairing:
     """The weights that it decodes from codebooks."""
 
 
-def pair_models(context: ModelContext, source: ModelSource, hints: Hints) -> Pairing:
-    """Match a model to the float model, whose data must not have been opened yet."""
+def pair_models(
+    context: ModelContext, source: ModelSource, hints: Hints, *, both_quantized: bool = False
+) -> Pairing:
+    """Match a model to the float model, whose data must not have been opened yet.
+
+    With `both_quantized`, the first model may be quantized if the second is too.
+    """
     loaded, model, codebooks = _read(source, context.runtime)
-    if found := quantized_nodes(context.nested.graph):
-        both = quantized_nodes(loaded.model.graph)
+    found = quantized_nodes(context.nested.graph)
+    both = found and quantized_nodes(loaded.model.graph)
+    if found and not (both and both_quantized):
         fix = "Give the model that it was made from" if both else "Swap the two"
         raise ModelError(
             f"the float model comes first, but {context.loaded.name} is quantized: it has the node "

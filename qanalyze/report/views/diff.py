@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from qanalyze.errors import OptionError, listing
 from qanalyze.report.formats import cosine, count, decibels, number, plural
 from qanalyze.report.view import Block, Column, Display, Facts, Table, Text
+from qanalyze.report.views import own_error
 from qanalyze.report.views.common import excluded_values, sorted_by
 from qanalyze.results.diff import DiffResult, DiffRow
 
@@ -22,8 +23,12 @@ _FIGURES = (
 def blocks(result: DiffResult, display: Display) -> list[Block]:
     """The verdict, the tensors, the worst one's slices, and what was not compared."""
     compared = [row for row in result.tensors if row.qsnr is not None]
-    shown: list[Block] = [_verdict(result, compared)]
-    if compared:
+    has_nodes = result.samples is not None
+    shown: list[Block] = []
+    shown += own_error.summary(result) if has_nodes else [_verdict(result, compared)]
+    if has_nodes and display.sort is None:
+        shown.append(own_error.nodes(result, display))
+    elif compared:
         shown.append(_tensors(compared, display))
     sliced = [row for row in compared if row.slices]
     if display.channels is not None:
@@ -91,6 +96,8 @@ def _not_compared(result: DiffResult, display: Display) -> Iterator[tuple[str, s
     for row in result.tensors:
         if row.not_comparable:
             by_reason.setdefault(row.not_comparable, []).append(row.name)
+    for skipped in result.skipped:
+        by_reason.setdefault(skipped.reason, []).append(skipped.name)
     reasons = display.cut(list(by_reason))
     for reason in reasons:
         names = by_reason[reason]
