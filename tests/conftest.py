@@ -25,8 +25,8 @@ def pytest_collection_finish():
 
 @pytest.fixture
 def without_vendors(monkeypatch):
-    """Stand for a machine on which neither OpenVINO nor Qualcomm's runtime is installed."""
-    for package in ("openvino", "onnxruntime_qnn"):
+    """Stand for a machine on which no vendor's runtime is installed."""
+    for package in ("openvino", "onnxruntime_qnn", "ai_edge_litert"):
         monkeypatch.setitem(sys.modules, package, None)
 
 

@@ -81,6 +81,7 @@ class Outputs:
         written = [path for key, path in self._files.items() if key not in self._printed]
         self._read: list[PathLike] = [*filter(None, inputs), *named_files(flags)]
         self._written: list[PathLike] = []
+        self._target, self._recipe = flags.get("target"), flags.get("recipe")
         for path in (path for path in (*written, *others) if path is not None):
             self.claim(path)
 
@@ -97,6 +98,9 @@ class Outputs:
     def claim_model(self, model: str, out: str | None) -> list[PathLike]:
         """Check the file or the folder that `-o` names, and give each model's own file there."""
         from qanalyze.context.sources import destinations_of
+        from qanalyze.context.tflite import names_tflite, require_litert
+        from qanalyze.recipes.recipe import load_recipe
+        from qanalyze.recipes.targets import load_target
 
         if out is None:
             return []
@@ -108,6 +112,9 @@ class Outputs:
                     f"{model} has several models, and {out} is one file. Name a folder."
                 )
             self.claim(out)
+            if names_tflite(out):
+                stored = load_recipe(self._recipe).target if self._recipe else None
+                require_litert(out, load_target(self._target or stored).runtime)
             return [out]
         files = [destination.model_file(out) for destination in destinations]
         for destination, file in zip(destinations, files, strict=True):

@@ -5,6 +5,7 @@ from qanalyze.context.model import ModelContext
 from qanalyze.errors import listing
 from qanalyze.graph.traverse import name_of
 from qanalyze.graph.weights import quantized_nodes
+from qanalyze.quant.litert import litert_network, micro_notes
 from qanalyze.quant.qdq import QdqGraph
 from qanalyze.quant.rules import saturating, violations
 from qanalyze.recipes.targets import stored_target
@@ -24,6 +25,8 @@ def run(context: ModelContext, options: TargetOptions) -> CheckResult:
         notes.append(
             f"On x86 without VNNI, signed weights may saturate the kernels of {listing(risky, 2)}."
         )
+    if target.runtime == "litert":
+        notes += micro_notes(litert_network(graph.model))
     settings = to_plain({"model": loaded.name, "target": stored_target(target)})
     inputs = (*loaded.files, *context.named_files)
     return CheckResult(settings=settings, notes=notes, violations=found, _inputs=inputs)

@@ -3,6 +3,7 @@
 from qanalyze.commands.common.quantizing import repaired_recipe
 from qanalyze.commands.common.recipe import quant_settings
 from qanalyze.commands.common.ruin import simulation_tried
+from qanalyze.commands.common.tflite import tflite_interface
 from qanalyze.commands.options import QuantizeOptions
 from qanalyze.context.model import ModelContext
 from qanalyze.context.trial import checked_file
@@ -41,10 +42,11 @@ def run(context: ModelContext, options: QuantizeOptions) -> QuantizeResult:
     quantized = [unit.name for unit in (*plan.units, *plan.unmeasured)]
     outside = context.products_outside(simulation.flat)
     unreached = [] if simulation.recipe.subgraphs else outside
+    tflite, tflite_notes = tflite_interface(context, simulation.model)
     settings = quant_settings(simulation.recipe, options)
     settings |= {"output": as_list(output), "fail_below": fail_below}
     return QuantizeResult(
-        **task_fields(context, [*simulation.notes, *notes, *untried], **settings),
+        **task_fields(context, [*simulation.notes, *notes, *untried, *tflite_notes], **settings),
         samples=context.data.samples if evaluation else 0,
         verdict=sized(verdict, context.loaded.size, size),
         output_qsnr=evaluation.qsnr if evaluation else None,
@@ -56,6 +58,7 @@ def run(context: ModelContext, options: QuantizeOptions) -> QuantizeResult:
         weights=list(simulation.quantized.weights),
         skipped=[*simulation.skipped, *(Skipped(name=name, reason=reason) for name in unreached)],
         steps=repaired.steps,
+        tflite=tflite,
         recipe=simulation.recipe,
         _model=checked_file(context, simulation.model),
     )

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from qanalyze.context.model import ModelContext, runnable_file
 from qanalyze.context.sources import recorded_destination
+from qanalyze.context.tflite import TfliteWriter, names_tflite, require_litert
 from qanalyze.data import DataOptions, open_data
 from qanalyze.errors import QAnalyzeError, RefusalError
 from qanalyze.execute.runtime import Runtime
@@ -78,6 +79,7 @@ class MadeModel:
     """A model as a result holds it, to be saved as a file or into a folder."""
 
     file: ModelFile
+    tflite: TfliteWriter
     destination: Destination = field(default_factory=Destination)
 
     def to_proto(self) -> onnx.ModelProto:
@@ -85,6 +87,8 @@ class MadeModel:
 
     def place(self, path: PathLike, inputs: Iterable[PathLike]) -> PathLike:
         self.destination.check(path, list(inputs))
+        if names_tflite(self.destination.model_file(path)):
+            require_litert(path, self.tflite.runtime.deployed_on)
         return self.destination.model_file(path)
 
     def check(self, path: PathLike) -> None:
@@ -94,7 +98,10 @@ class MadeModel:
         with staging(inputs):
             file = self.destination.model_file(path)
             self.destination.prepare(path)
-            self.file.save(file)
+            if names_tflite(file):
+                self.tflite.save(self.file.model, file)
+            else:
+                self.file.save(file)
 
 
 def checked_file(context: ModelContext, model: ir.Model, feed: Feed | None = None) -> MadeModel:
@@ -113,4 +120,6 @@ def checked_file(context: ModelContext, model: ir.Model, feed: Feed | None = Non
         model.metadata_props[SOURCE_SHA256] = context.recorded.sha256  # for `replay`
     elif loaded.files:
         destination = Destination.like(loaded.files[0], expects_folder=context.folder is not None)
-    return MadeModel(ModelFile(model, partial(trial, feed=feed)), destination)
+    return MadeModel(
+        ModelFile(model, partial(trial, feed=feed)), TfliteWriter.of(context), destination
+    )

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from qanalyze.errors import ModelError
 from qanalyze.execute.embeddings import gather_first
+from qanalyze.execute.litert import LiteRtSession
 from qanalyze.execute.runtime import Runtime
 from qanalyze.execute.segment import Segment, with_outputs
 from qanalyze.execute.trial import trial_run
@@ -47,7 +48,8 @@ class OnVendor(Deployed):
 
     @cached_property
     def session(self) -> Segment | ModelError:
+        kind = LiteRtSession if self._runtime.deployed_on == "litert" else VendorSession
         try:
-            return VendorSession(with_outputs(self.model, self._inner), self._runtime)
+            return kind(with_outputs(self.model, self._inner), self._runtime)
         except ModelError as error:
             return error

@@ -97,7 +97,7 @@ def _speedup_of_files(
 def can_be_timed(runtime: Runtime) -> bool:
     """Whether a time on this machine says anything about the target."""
     vendor = installed_vendor(runtime)
-    return runtime.deployed_on == "onnxruntime" or (vendor is not None and not vendor.is_simulator)
+    return runtime.deployed_on == "onnxruntime" or (vendor is not None and vendor.is_timed)
 
 
 def time_in_turn(

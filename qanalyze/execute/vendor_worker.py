@@ -70,6 +70,26 @@ class HtpModel:
         return list(self._session.run(outputs, {name: feed[name] for name in names}))
 
 
+class LiteRtModel:
+    """A .tflite file in LiteRT's interpreter, under its default options."""
+
+    def __init__(self, threads: int | None) -> None:
+        self._open = import_module("ai_edge_litert.interpreter").Interpreter
+        self._threads = threads or 1
+
+    def load(self, content: bytes) -> None:
+        self._interpreter = self._open(model_content=content, num_threads=self._threads)
+        self._interpreter.allocate_tensors()
+
+    def run(self, inputs: list[Any]) -> list[Any]:
+        """The inputs and the outputs are in the file's order, and in its types."""
+        interpreter = self._interpreter
+        for details, array in zip(interpreter.get_input_details(), inputs, strict=True):
+            interpreter.set_tensor(details["index"], array)
+        interpreter.invoke()
+        return [interpreter.get_tensor(item["index"]) for item in interpreter.get_output_details()]
+
+
 def seconds_of_run(model: OpenVinoModel | HtpModel, feed: dict[str, Any]) -> float:
     """The time of one run, without that of sending its inputs and outputs between processes."""
     began = time.perf_counter()

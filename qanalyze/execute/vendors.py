@@ -26,9 +26,10 @@ class Vendor:
 
     title: str
     package: str
-    model_class: type[OpenVinoModel | HtpModel]
-    is_simulator: bool
-    """It is slow, and its time is not the device's."""
+    is_simulator: bool = False
+    """It is slow, so it gets few samples."""
+    is_timed: bool = False
+    """It runs the float model too, and its time is the device's."""
 
     @property
     def is_installed(self) -> bool:
@@ -37,8 +38,13 @@ class Vendor:
 
 
 VENDORS = {
-    "openvino": Vendor("OpenVINO", "openvino", OpenVinoModel, is_simulator=False),
-    "qnn": Vendor("Qualcomm's HTP simulator", "onnxruntime-qnn", HtpModel, is_simulator=True),
+    "openvino": Vendor("OpenVINO", "openvino", is_timed=True),
+    "qnn": Vendor("Qualcomm's HTP simulator", "onnxruntime-qnn", is_simulator=True),
+    "litert": Vendor("LiteRT", "ai-edge-litert"),
+}
+_ONNX_READERS: dict[str, type[OpenVinoModel | HtpModel]] = {
+    "openvino": OpenVinoModel,
+    "qnn": HtpModel,
 }
 
 
@@ -49,24 +55,25 @@ def installed_vendor(runtime: Runtime) -> Vendor | None:
 
 
 class VendorSession(Segment):
-    """A whole model, compiled by the target's runtime."""
+    """A whole model, compiled by a runtime that reads ONNX. LiteRT's is in `litert.py`."""
 
     def __init__(self, model: ir.Model, runtime: Runtime) -> None:
         self.nodes = list(model.graph)
         self.inputs = [name_of(v) for v in model.graph.inputs if not v.is_initializer()]
         self.outputs = list(dict.fromkeys(map(name_of, model.graph.outputs)))
         self._vendor, self._child = VENDORS[runtime.deployed_on], Child()
+        self._model_class = _ONNX_READERS[runtime.deployed_on]
         # Kept for as long as the session, as a runtime may map the weights' file.
         self._folder = tempfile.TemporaryDirectory(prefix="qanalyze-", ignore_cleanup_errors=True)
         weakref.finalize(self, self._folder.cleanup)
         path = write_scratch_model(model, Path(self._folder.name))
         with self._reporting(ModelError, "refuses"):
-            self._child.keep(self._vendor.model_class, str(path), runtime.threads)
+            self._child.keep(self._model_class, str(path), runtime.threads)
 
     def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
         feed = {name: values[name] for name in self.inputs}
         with self._reporting():
-            results = self._child.call(self._vendor.model_class.run, feed, self.outputs)
+            results = self._child.call(self._model_class.run, feed, self.outputs)
         return dict(zip(self.outputs, results, strict=True))
 
     def seconds(self, feed: Mapping[str, Any]) -> float:

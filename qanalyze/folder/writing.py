@@ -14,7 +14,7 @@ from qanalyze.files import PathLike, check_folder, check_output, is_stream, stag
 from qanalyze.folder.configuration import Configuration, is_companion
 from qanalyze.records import read_json
 
-_MODEL_SUFFIXES = (".onnx", ".qnz")
+_MODEL_SUFFIXES = (".onnx", ".qnz", ".tflite")
 _FOR_JAVASCRIPT = "transformers.js_config"
 _PICK_A_FILE = ("dtype", "use_external_data_format", "device_config")
 """These settings would send transformers.js to files that the new folder does not have."""

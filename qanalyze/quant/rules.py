@@ -20,6 +20,7 @@ from qanalyze.graph.weight_layout import weight_axes
 from qanalyze.graph.weights import constant
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.coding import QDQ
+from qanalyze.quant.litert import without_kernel
 from qanalyze.quant.qdq import QdqGraph, QdqOperator, StoredGrid
 from qanalyze.quant.saturation import PAIR_LIMIT, is_depthwise, pair_peaks
 from qanalyze.recipes.targets import Target
@@ -251,6 +252,7 @@ RULES = (
     Rule(
         "operator", _unknown_operators, "Write QDQ, and export the model without other operators."
     ),
+    Rule("kernel", without_kernel, "Export the model with other attributes or fewer axes there."),
     Rule("static-shape", _open_shapes, "Fix every dimension, the batch too."),
     Rule("negative-index", _negative_indices, "Add the axis's length to it."),
     Rule("float", _floats, "Put DequantizeLinear ahead of it, and QuantizeLinear behind."),

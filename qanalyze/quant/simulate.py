@@ -26,6 +26,7 @@ from qanalyze.quant.adjust import Rescaled, apply_adjustments, restore_rescaled
 from qanalyze.quant.calibrators import calibrated_range, with_headroom
 from qanalyze.quant.compact import compacted
 from qanalyze.quant.ort_workarounds import gemm_prone, sum_biases
+from qanalyze.quant.pairing import with_plain_pairs
 from qanalyze.quant.placement import Placement, has_weight
 from qanalyze.quant.plan import ActivationQuantizer, QuantPlan
 from qanalyze.quant.rewrite import Quantized, WeightCache, quantize_model
@@ -60,11 +61,13 @@ class Simulation:
         """The model to write."""
         if self.recipe.edition == 1:
             return self.loaded
+        if self.recipe.edition > 2 and self.recipe.rules.runtime == "litert":
+            return with_plain_pairs(self.loaded)
         return compacted(self.loaded, every_constant="float32" in self.recipe.rewrites)
 
     @property
     def loaded(self) -> ir.Model:
-        """The one to measure: the same, once the runtime has widened what it has in float16."""
+        """The one to measure: it has the same values, but none in float16, and no extra pairs."""
         return self.quantized.model
 
     @property

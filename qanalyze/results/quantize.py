@@ -1,6 +1,7 @@
 """The result of `quantize`."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from qanalyze.files import PathLike
 from qanalyze.recipes.recipe import Recipe
@@ -8,6 +9,21 @@ from qanalyze.results.base import ModelResult, Skipped
 from qanalyze.results.figures import OutputRow, WeightRow
 from qanalyze.results.steps import StepRow
 from qanalyze.results.verdict import Verdict, unfit_to_ship
+
+
+@dataclass(frozen=True, kw_only=True)
+class TfliteTensor:
+    """An input or an output of a .tflite file. Its real value is (q − zero point) × scale."""
+
+    name: str
+    role: Literal["input", "output"]
+    type: str
+    shape: list[int]
+    axes: list[int]
+    """The file's tensor is the ONNX model's after `transpose(axes)`."""
+    scale: float | None
+    zero_point: int | None
+    """These two are None for a tensor that has integers in the float model too."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -27,6 +43,8 @@ class QuantizeResult(ModelResult):
     weights: list[WeightRow]
     skipped: list[Skipped]
     steps: list[StepRow] = field(default_factory=list)
+    tflite: list[TfliteTensor] = field(default_factory=list)
+    """For LiteRT's target: the inputs and outputs that the model has as a .tflite file."""
     recipe: Recipe
     _table = "weights"
 

@@ -16,12 +16,19 @@ from qanalyze.graph.names import Names
 from qanalyze.graph.operators import is_op
 from qanalyze.graph.traverse import drop_unused, input_at, name_of, reads, values_by_name
 from qanalyze.graph.weights import add_constant, constant, float_constant
+from qanalyze.recipes.recipe import Edition
 from qanalyze.rewrite.branches import inline_branches
 from qanalyze.rewrite.formulas import fuse_formulas
 from qanalyze.rewrite.fusion import fold_norms, replace_constant
 from qanalyze.rewrite.masking import soften_masks
+from qanalyze.rewrite.opset import opset_of, raise_opset
 from qanalyze.rewrite.prepare import prepare, store_value
+from qanalyze.rewrite.substitutes import substitute
 from qanalyze.rewrite.unjoining import bypass_joins
+
+_QDQ_OPSET = 13
+_OLD = "Softmax", "LogSoftmax", "Upsample"
+"""Raising the opset replaces these by other nodes, which need quantizers too."""
 
 
 def lower(
@@ -29,13 +36,16 @@ def lower(
     shapes: Mapping[str, Sequence[int]],
     operators: Sequence[str] | None,
     runtime: Runtime,
-    unjoin: bool,
+    edition: Edition,
 ) -> ir.Model:
     """A copy of a prepared model. Only formulas that are among `operators` are fused.
 
-    With `unjoin`, a Split that undoes a Concat reads that one's operands instead.
+    From a recipe's second `edition` on, a Split that undoes a Concat reads that one's operands.
+    From the third on, more is folded, and a node that is not among `operators` may be replaced.
     """
     model = model.clone()
+    if edition > 2 and opset_of(model) < _QDQ_OPSET and any(is_op(n, *_OLD) for n in model.graph):
+        model = prepare(raise_opset(model, _QDQ_OPSET), runtime)
     for value in model.graph.inputs:
         value.shape = ir.Shape(shapes[name_of(value)]) if value.name in shapes else value.shape
     _fold(model, runtime, fixed=bool(shapes))
@@ -45,16 +55,21 @@ def lower(
         if is_op(node, "If") and (condition := constant(node.inputs[0])) is not None
     }:
         inlined = prepare(inline_branches(model, settled), runtime)
-        return lower(inlined, shapes, operators, runtime, unjoin)
-    if unjoin:
+        return lower(inlined, shapes, operators, runtime, edition)
+    if edition > 1:
         bypass_joins(model)
     drop_identities(model.graph)
     model = fuse_formulas(model, operators)
     fold_norms(model)
     names = Names(model.graph)
     for node in list(model.graph):
-        _fold_bias(model.graph, node, names)
+        _fold_bias(model.graph, node, names, transposed=edition > 2)
         _plain_gemm(model.graph, node, names)
+    if edition > 2:
+        fold_norms(model)  # those that came after an Add
+        if operators is not None:
+            substitute(model, operators)
+            drop_identities(model.graph)
     soften_masks(model.graph)
     drop_unused(model.graph)
     return model
@@ -116,11 +131,15 @@ def _fold(model: ir.Model, runtime: Runtime, *, fixed: bool) -> None:
     drop_unused(graph)
 
 
-def _fold_bias(graph: ir.Graph, add: ir.Node, names: Names) -> None:
-    """Make an Add of one value for each channel the bias of the convolution ahead."""
+def _fold_bias(graph: ir.Graph, add: ir.Node, names: Names, *, transposed: bool) -> None:
+    """Make an Add of one value for each channel the bias of the Conv before it.
+
+    With `transposed`, that may also be a ConvTranspose.
+    """
+    kinds = ("Conv", "ConvTranspose") if transposed else ("Conv",)
     for x, other in (add.inputs, add.inputs[::-1]) if is_op(add, "Add") else ():
         conv, bias = x.producer() if x else None, float_constant(other)
-        if x is None or conv is None or bias is None or not is_op(conv, "Conv"):
+        if x is None or conv is None or bias is None or not is_op(conv, *kinds):
             continue
         weight, old = float_constant(conv.inputs[1]), input_at(conv, 2)
         if (
@@ -130,7 +149,9 @@ def _fold_bias(graph: ir.Graph, add: ir.Node, names: Names) -> None:
             or (old and constant(old) is None)
         ):
             continue
-        shape = (len(weight), *[1] * (weight.ndim - 2))
+        groups = conv.attributes.get_int("group", 1)
+        channels = len(weight) if is_op(conv, "Conv") else weight.shape[1] * groups
+        shape = (channels, *[1] * (weight.ndim - 2))
         if bias.shape in (shape, (1, *shape)):
             conv.resize_inputs(3)
             total = bias.ravel() + (np.asarray(constant(old)) if old else 0)

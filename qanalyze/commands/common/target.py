@@ -1,9 +1,11 @@
 """Refusing options and models that the target would not take."""
 
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 
+from qanalyze.commands.common.tflite import require_kernels
 from qanalyze.context.conversion import check_lowering
 from qanalyze.context.model import ModelContext
 from qanalyze.errors import ModelError, OptionError
@@ -47,4 +49,9 @@ def check_target(context: ModelContext, model: ir.Model | None = None) -> None:
         )
     if model is None:
         check_lowering(context)
-    require_accepted(model or context.nested, context.target, None if model else "operator")
+    target = context.target
+    # LiteRT's own rule is applied below, as only the data tells the shapes that it needs.
+    general = replace(target, runtime="none") if target.runtime == "litert" else target
+    require_accepted(model or context.nested, general, None if model else "operator")
+    if model is None and target.runtime == "litert" and context.edition > 2:
+        require_kernels(context)

@@ -3,15 +3,16 @@
 from qanalyze.recipes.targets.record import Target, words
 
 _MOVES = "Reshape Transpose Gather Slice Split Pad Tile Expand MaxPool"
-_COMMON_OPERATORS = f"""{_MOVES} Abs Add And ArgMax ArgMin AveragePool Cast Clip Concat Conv
-ConvTranspose DepthToSpace Div Elu Equal Exp Flatten GatherND Gelu Gemm GlobalAveragePool
-GlobalMaxPool Greater GreaterOrEqual HardSigmoid HardSwish LeakyRelu Less LessOrEqual Log LogSoftmax
-LpNormalization MatMul Max Min Mul Not Or PRelu ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
-Relu Resize Sigmoid Softmax SpaceToDepth Sqrt Squeeze Sub Tanh TopK Unsqueeze Where"""
+_OPERATORS = f"""{_MOVES} Abs Add And ArgMax ArgMin AveragePool Cast Clip Concat Conv ConvTranspose
+DepthToSpace Div Elu Equal Exp Flatten GatherND Gelu Gemm GlobalAveragePool GlobalMaxPool Greater
+GreaterOrEqual HardSigmoid HardSwish LeakyRelu Less LessOrEqual Log LogSoftmax LpNormalization
+MatMul Max Min Mul Not Or PRelu ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Resize
+Sigmoid Softmax SpaceToDepth Sqrt Squeeze Sub Tanh TopK Unsqueeze Where"""
 _UNIT, _SIGNED_UNIT = (1 / 256, -128), (1 / 128, 0)
 
 FULL_INT8 = Target(
     name="full-int8",
+    runtime="litert",
     activations=["int8"],
     weights=["int8"],
     symmetric_weights=True,
@@ -30,6 +31,6 @@ FULL_INT8 = Target(
         "LpNormalization": {"int8": _SIGNED_UNIT},
         "LogSoftmax": {"int8": (1 / 16, 127)},
     },
-    operators=words(_COMMON_OPERATORS),
+    operators=words(_OPERATORS),
     only_qdq=True,
 )

@@ -1,10 +1,10 @@
 """What `quantize` shows."""
 
 from qanalyze.report.formats import plural
-from qanalyze.report.view import Block, Display, Text
+from qanalyze.report.view import Block, Display, Facts, Text
 from qanalyze.report.views import common
 from qanalyze.report.views.steps import steps_table
-from qanalyze.results.quantize import QuantizeResult
+from qanalyze.results.quantize import QuantizeResult, TfliteTensor
 
 
 def blocks(result: QuantizeResult, display: Display) -> list[Block]:
@@ -20,7 +20,24 @@ def blocks(result: QuantizeResult, display: Display) -> list[Block]:
     return [
         Text(headline),
         *common.output_blocks(result.outputs, display),
+        *([_tflite_facts(result.tflite)] if result.tflite else []),
         *([steps] if len(steps.rows) > 1 else []),
         *common.weight_blocks(result.weights, display, main=True),
         *common.skipped_blocks(result.skipped, display, "Not quantized"),
     ]
+
+
+def _tflite_facts(tensors: list[TfliteTensor]) -> Facts:
+    return Facts("As a .tflite file", [(tensor.role, _how_to_use(tensor)) for tensor in tensors])
+
+
+def _how_to_use(tensor: TfliteTensor) -> str:
+    layout = "" if tensor.axes == sorted(tensor.axes) else ", channels last"
+    text = f"{tensor.name!r} is {tensor.type} {tensor.shape}{layout}."
+    if tensor.scale is None or tensor.zero_point is None:
+        return text
+    scale, offset = f"{tensor.scale:.9g}", abs(tensor.zero_point)
+    if tensor.role == "input":
+        sign = "-" if tensor.zero_point < 0 else "+"
+        return f"{text} Feed it clip(round(x / {scale}) {sign} {offset}, -128, 127)."
+    return f"{text} Read it as (q {'+' if tensor.zero_point < 0 else '-'} {offset}) * {scale}."
