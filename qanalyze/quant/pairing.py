@@ -1,7 +1,7 @@
 """The form of QDQ that converters to TFLite turn wholly into int8. It computes the same values.
 
 NXP's converter makes an integer operator only of a node that QuantizeLinear follows directly, and
-whose DequantizeLinears have no other reader.
+whose DequantizeLinears have no other reader. It has none for HardSigmoid.
 """
 
 import numpy as np
@@ -9,9 +9,14 @@ import onnx_ir as ir
 
 from qanalyze.graph.names import Names
 from qanalyze.graph.operators import is_op
-from qanalyze.graph.traverse import drop_unused, name_of
+from qanalyze.graph.traverse import drop_unused, input_at, name_of
 from qanalyze.graph.weights import constant
+from qanalyze.quant.emit import NodeBuilder
+from qanalyze.quant.grid import Grid
+from qanalyze.recipes.formats import Format
 from qanalyze.rewrite.fusion import clamp_limits
+
+_INT8 = Format(bits=8)
 
 
 def with_plain_pairs(model: ir.Model) -> ir.Model:
@@ -19,7 +24,9 @@ def with_plain_pairs(model: ir.Model) -> ir.Model:
     model = model.clone()
     graph, names = model.graph, Names(model.graph)
     for node in list(graph):
-        if is_op(node, "QuantizeLinear"):
+        if is_op(node, "HardSigmoid"):
+            _spell_out(node, names)
+        elif is_op(node, "QuantizeLinear"):
             _absorb_clamp(node)
     drop_unused(graph)
     for node in list(graph):
@@ -28,22 +35,55 @@ def with_plain_pairs(model: ir.Model) -> ir.Model:
     return model
 
 
+def _parameters(quantizer: ir.Node) -> tuple[float, int] | None:
+    """The scale and the zero point of a QuantizeLinear to int8."""
+    scale, zero_point = (constant(input_at(quantizer, index)) for index in (1, 2))
+    if scale is None or zero_point is None or zero_point.dtype != np.int8:
+        return None
+    return (scale.item(), zero_point.item()) if is_op(quantizer, "QuantizeLinear") else None
+
+
+def _clamps(scale: float, zero_point: int, limits: tuple[float, float]) -> bool:
+    """Whether the ends of int8 do all the work of clamping to these limits."""
+    low, high = np.rint(np.divide(limits, scale)) + zero_point
+    return bool(low <= _INT8.limits[0] and high >= _INT8.limits[1])
+
+
 def _absorb_clamp(quantizer: ir.Node) -> None:
-    """Skip a Relu or a Clip whose work is done by the limits of the quantizer's integers."""
-    source, scale, zero_point = quantizer.inputs[0], *map(constant, quantizer.inputs[1:])
+    source, parameters = quantizer.inputs[0], _parameters(quantizer)
     clamp = source.producer() if source else None
-    if clamp is None or not is_op(clamp, "Relu", "Clip") or scale is None or zero_point is None:
+    if clamp is None or not is_op(clamp, "Relu", "Clip") or parameters is None:
         return
     raw = clamp.inputs[0]
-    if (
-        raw is None
-        or is_op(raw.producer(), "DequantizeLinear")
-        or zero_point.dtype.kind not in "iu"
-    ):
-        return
-    low, high = np.rint(np.divide(clamp_limits(clamp), scale)) + zero_point
-    if low <= np.iinfo(zero_point.dtype).min and high >= np.iinfo(zero_point.dtype).max:
+    is_fused = raw is not None and not is_op(raw.producer(), "DequantizeLinear")
+    if is_fused and _clamps(*parameters, clamp_limits(clamp)):
         quantizer.replace_input_with(0, raw)
+
+
+def _spell_out(node: ir.Node, names: Names) -> None:
+    """A HardSigmoid as (x + β/α) × α. With the output's scale over α, the sum has its integers."""
+    alpha, beta = node.attributes.get_float("alpha", 0.2), node.attributes.get_float("beta", 0.5)
+    x, (quantizer, *others) = node.inputs[0], node.outputs[0].consumers() or [node]
+    parameters = None if others else _parameters(quantizer)
+    if x is None or parameters is None or alpha <= 0 or not _clamps(*parameters, (0, 1)):
+        return
+    builder = NodeBuilder(node, names, name_of(node), "signed", qdq=True)
+
+    def grid(scale: float, zero_point: int = 0) -> Grid:
+        return Grid(_INT8, np.array(scale, np.float32), np.array(zero_point, np.int32))
+
+    def exact(value: float) -> ir.Value:
+        most = _INT8.limits[1]
+        code = builder.constant("constant", np.array([np.sign(value) * most], np.int8))
+        return builder.decode(code, 1, ir.DataType.FLOAT, grid(abs(value) / most or 1))
+
+    total = builder.node("Add", [x, exact(beta / alpha)])
+    total = builder.round(total, ir.DataType.FLOAT, grid(parameters[0] / alpha, parameters[1]))
+    node.op_type = "Mul"
+    node.attributes.clear()
+    node.resize_inputs(2)
+    node.replace_input_with(1, exact(alpha))
+    builder.feed(0, total)
 
 
 def _repeat_pair(graph: ir.Graph, decoder: ir.Node, names: Names) -> None:

@@ -51,7 +51,8 @@ class Qdq:
 
     def encoder(self, item):
         """The quantizer of a node's output, behind a Relu if one is fused into it."""
-        (reader,) = self.readers(item.output[0])
+        reader, *copies = self.readers(item.output[0])
+        assert all((c.op_type, c.input) == (reader.op_type, reader.input) for c in copies)
         return self.encoder(reader) if reader.op_type == "Relu" else reader
 
     def grid(self, coder):

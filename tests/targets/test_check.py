@@ -159,7 +159,14 @@ def full_weights(file):
     return item.name
 
 
+def dilated_pool(file):
+    (item,) = file.of("MaxPool")
+    item.attribute.append(helper.make_attribute("dilations", [1, 2]))
+    return item.name
+
+
 PLANTED = [
+    ("kernel", "full-int8", dilated_pool),
     ("operator", "qnn", operator),
     ("static-shape", "qnn", open_shape),
     ("negative-index", "qnn", negative_index),

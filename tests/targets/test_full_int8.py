@@ -55,6 +55,13 @@ def test_the_pairs_are_plain_but_an_older_recipe_gives_what_it_gave():
     assert np.array_equal(*outputs)
 
 
+def test_a_hard_sigmoid_is_spelt_out_with_the_same_integers():
+    model, result = quantized([node("HardSigmoid", "x", "y", alpha=0.37, beta=0.4)], {})
+    older = kit.quick_quantize(model, recipe=result.to_dict()["recipe"] | {"edition": 2})
+    assert (computing(result), computing(older)) == (["Add", "Mul"], ["HardSigmoid"])
+    assert np.array_equal(*(kit.tensors(r.model, DATA, ["y"])["y"] for r in (result, older)))
+
+
 def test_what_tflite_micro_lacks_is_named():
     _, result = quantized([node("Tanh", "x", "t"), node("Exp", "t", "y")], {})
     for notes in (result.notes, qanalyze.check(result.model, target="full-int8").notes):
