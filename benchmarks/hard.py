@@ -28,7 +28,7 @@ def classifier(name: str, path: Path) -> list[object]:
     return cells
 
 
-def _is_found(box: np.ndarray, others: np.ndarray) -> bool:
+def is_found(box: np.ndarray, others: np.ndarray) -> bool:
     others = others[others[:, 5] == box[5]]
     sides = np.minimum(box[2:4], others[:, 2:4]) - np.maximum(box[:2], others[:, :2])
     shared = sides.clip(0).prod(1)
@@ -43,7 +43,7 @@ def detector(path: Path) -> Iterator[list[object]]:
         _quantize(name, path, flags)
         pairs = zip(expected, map(decode.fastestdet, suite.outputs(name, path)), strict=True)
         kept = [
-            _is_found(box, found) for boxes, found in pairs for box in boxes if box[4] >= CONFIDENT
+            is_found(box, found) for boxes, found in pairs for box in boxes if box[4] >= CONFIDENT
         ]
         share = f"{sum(kept)} of {len(kept)} ({np.mean(kept):.1%})"
         yield [label, share, suite.speedups(name, [path])[0], round(path.stat().st_size / 1e3)]
