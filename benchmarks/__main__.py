@@ -157,6 +157,15 @@ SECTIONS = {
         "each vendor's runtime under its default options. HTP may not fall back to the CPU. It "
         "needs the extras `openvino` and `qnn`.",
     ),
+    "tflite": (
+        "TFLite",
+        "`quantize --target full-int8`, saved as ONNX and as `.tflite`. The shares are of the "
+        "float model's top-1 answers on unseen samples, and for FastestDet of its confident boxes "
+        "as in [the next section](#without-floats-and-at-four-bits). LiteRT runs under its default "
+        "options. Vela compiles for an Ethos-U55-128, and the counts are its own. It needs the "
+        "extra `litert`, and `ethos-u-vela` and `tflite-micro` in this interpreter or in the one "
+        "that `$QANALYZE_DEVICE_PYTHON` names.",
+    ),
     "hard": (
         "Without floats, and at four bits",
         "`quantize` on 64 images, and the written file in plain onnxruntime on the CPU, for `qnn` "
