@@ -17,7 +17,14 @@ def run(context: ModelContext, options: TargetOptions) -> CheckResult:
     """Read the model as it is. Nothing runs."""
     loaded, target = context.loaded, context.target
     graph, notes = QdqGraph(loaded.model), []
-    found = violations(graph, target)
+    broken = violations(graph, target)
+    found = [violation for violation in broken if violation.rule not in target.advisory]
+    notes += [
+        f"At {listing(violation.nodes, 2)}, {violation.problem}. That alone does not stop the "
+        "compiler, but it may cost speed or accuracy."
+        for violation in broken
+        if violation.rule in target.advisory
+    ]
     if not quantized_nodes(graph.model.graph):
         notes.append("The model has no quantizer.")
     risky = [name_of(node) for node, _ in saturating(graph, target)]

@@ -17,6 +17,7 @@ from qanalyze.context.opening import DataOpener
 from qanalyze.context.rewrites import asked_schemes, rewritten, wanted_rewrites
 from qanalyze.context.shapes import fixed_shapes
 from qanalyze.context.sources import cached_folder, recorded_models
+from qanalyze.context.spelling import check_spelling
 from qanalyze.data import DataOptions, Dataset, DataSource
 from qanalyze.data.inputs import resolve_inputs
 from qanalyze.data.state_patterns import expand_states
@@ -97,7 +98,10 @@ class ModelContext:
         self._once: dict[str, Any] = {}
         self.cache = cache or Cache(watch=False)
         self.recipe = None if given.get("recipe") is None else load_recipe(given["recipe"])
-        self.target = load_target(given.get("target") or (self.recipe or Recipe()).target)
+        target = given.get("target") or (self.recipe or Recipe()).target
+        self.target = load_target(target, self.edition)
+        if self.edition > 2:  # an older recipe must still give its model
+            check_spelling(self.target)
         self._runtime = replace(Runtime.of(given), deployed_on=self.target.runtime)
         names = {field.name for field in fields(DataOptions)}
         self.options = DataOptions(**{key: given[key] for key in given if key in names})

@@ -66,7 +66,8 @@ class HtpModel:
             raise ValueError(f"it leaves {names}{more} to the CPU") from None
 
     def run(self, feed: dict[str, Any], outputs: list[str]) -> list[Any]:
-        names = (given.name for given in self._session.get_inputs())
+        inputs = (*self._session.get_inputs(), *self._session.get_overridable_initializers())
+        names = {given.name for given in inputs} & feed.keys()
         return list(self._session.run(outputs, {name: feed[name] for name in names}))
 
 

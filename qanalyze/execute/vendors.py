@@ -71,7 +71,8 @@ class VendorSession(Segment):
             self._child.keep(self._model_class, str(path), runtime.threads)
 
     def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        feed = {name: values[name] for name in self.inputs}
+        # The file holds the default of an input that is not fed.
+        feed = {name: values[name] for name in self.inputs if name in values}
         with self._reporting():
             results = self._child.call(self._model_class.run, feed, self.outputs)
         return dict(zip(self.outputs, results, strict=True))

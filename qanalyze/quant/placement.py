@@ -21,6 +21,7 @@ from qanalyze.graph.traverse import (
     writes,
 )
 from qanalyze.graph.weights import float_constant, is_embedding, is_mask
+from qanalyze.quant.float_outputs import with_float_outputs
 from qanalyze.quant.native import native_format, suits_half_scales
 from qanalyze.quant.overrides import enclosing_names, unit_overrides
 from qanalyze.quant.plan import ActivationQuantizer, NodeQuantConfig, QuantPlan
@@ -31,6 +32,7 @@ from qanalyze.quant.wrapping import Wrapping, weight_format
 from qanalyze.recipes.formats import FLOAT, Format
 from qanalyze.recipes.recipe import DEFAULT_OPS, Override, Recipe
 from qanalyze.recipes.schemes import Scheme
+from qanalyze.recipes.targets import Target
 from qanalyze.rewrite.fusion import Unit, find_units
 from qanalyze.rewrite.unjoining import find_undone
 
@@ -150,6 +152,9 @@ class Placement:
             if config.quantizers or config.weights:
                 configs[unit.name] = config
                 on_grid.update(quantizer.tensor for quantizer in config.outputs)
+        if recipe.placement == "fused" and recipe.rules.float_outputs:
+            overridden = {name for name, choice in choices.items() if choice.overridden}
+            configs = with_float_outputs(self.units, configs, overridden)
         outside = self._choices(self._unmeasured, recipe)
         for unit in self._unmeasured:
             if config := self._weights_alone(unit, outside.get(unit.name), recipe, configs):
@@ -218,7 +223,7 @@ class Placement:
             # Only onnxruntime decodes a recurrent layer's weights ahead of building it.
             apart = role(head) is Role.RECURRENT and recipe.rules.runtime != "onnxruntime"
             if (has_weight(head) and not apart) or link:
-                scheme, default = _fusing(head, scheme)
+                scheme, default = _fusing(head, scheme, recipe.rules)
                 chosen = default if output is None else output
                 return _NodeSettings(
                     scheme, inputs, chosen, bool(overrides), link and not overrides
@@ -348,7 +353,7 @@ def has_weight(node: ir.Node) -> bool:
     return stored and (_takes_weights(node) or role(node) is Role.RECURRENT)
 
 
-def _fusing(node: ir.Node, scheme: Scheme) -> tuple[Scheme, bool]:
+def _fusing(node: ir.Node, scheme: Scheme, target: Target) -> tuple[Scheme, bool]:
     """The formats under which a node gains from its quantizers, and whether its output needs one.
 
     Without an integer kernel for it, only its weight is quantized.
@@ -356,7 +361,10 @@ def _fusing(node: ir.Node, scheme: Scheme) -> tuple[Scheme, bool]:
     activations, weight = scheme.activations, float_constant(input_at(node, 1))
     if not has_weight(node):
         return scheme, activations != FLOAT
-    if is_op(node, "Conv") and weight is not None and not activations.dynamic:
+    convolves = is_op(node, "Conv") or (
+        is_op(node, "ConvTranspose") and target.integer_deconvolution
+    )
+    if convolves and weight is not None and not activations.dynamic:
         return scheme, activations != FLOAT
     matrix = weight is not None and weight.ndim == 2 and not node.attributes.get_int("transA", 0)
     return scheme if is_op(node, "MatMul", "Gemm") and matrix else Scheme(
@@ -369,12 +377,9 @@ def _for_target(node: ir.Node, config: NodeQuantConfig, recipe: Recipe) -> NodeQ
     if target.block_sizes is not None or target.per_channel is not None or target.only_qdq:
         weights = {index: weight_format(node, index, f, target) for index, f in weights.items()}
     kernel = float_constant(node.inputs[1]) if is_op(node, "Conv") and config.inputs else None
-    if (
-        target.pairs == "channels"
-        and kernel is not None
-        and kernel.shape[1] % 2
-        and kernel.shape[1] > 1
-    ):
+    is_odd = kernel is not None and kernel.shape[1] % 2 and kernel.shape[1] > 1
+    deconvolves = target.integer_deconvolution and is_op(node, "ConvTranspose") and config.inputs
+    if target.pairs == "channels" and (is_odd or deconvolves):
         # Its kernel pairs other neighbours than `saturation.py` does. In 7 bits, any two fit.
         weights = {index: replace(f, bits=min(f.bits, 7)) for index, f in weights.items()}
     if recipe.native and recipe.default.activations == FLOAT and not config.quantizers:

@@ -14,11 +14,19 @@ from qanalyze.graph.weights import constant
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.coding import QDQ, Coding, QdqReader
 from qanalyze.recipes.formats import FLOAT_TYPES
+from qanalyze.recipes.targets.record import FP4
 from qanalyze.rewrite.lowering import drop_identities
 from qanalyze.rewrite.prepare import inline_functions
 
 CODERS = (*QDQ, "DynamicQuantizeLinear")
 _FLOAT_NAMES = {kind.dtype: name for name, kind in FLOAT_TYPES.items()}
+_FLOAT_NAMES[ir.DataType.FLOAT4E2M1] = FP4
+_DYNAMIC_TYPES = {
+    "DynamicQuantizeLinear": "dynamic",
+    "TRT_FP4DynamicQuantize": FP4,
+    "TRT_MXFP8DynamicQuantize": "fp8-e4m3",
+}
+"""The operators that find their scales at run time, and the type that each gives."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -81,10 +89,14 @@ class QdqGraph:
         dtypes = {name: v.dtype for name, v in values_by_name(model.graph).items() if v.dtype}
         self._reader = QdqReader(dtypes=dtypes)
         self._fixed = constant_nodes(all_nodes(model.graph))
-        sources = sources_by_value(model.graph)
+        self._sources = sources = sources_by_value(model.graph)
         top = (node for node in model.graph if any(value in sources for value in node.outputs))
         self.nodes = [node for node in all_nodes(top) if node not in self._fixed]
         self.operators = list(self._operators())
+
+    def varies(self, value: ir.Value) -> bool:
+        """Whether a value depends on the numbers in an input, and not only on its shape."""
+        return value in self._sources
 
     def _operators(self) -> Iterator[QdqOperator]:
         fused: set[ir.Node] = set()
@@ -129,7 +141,7 @@ class QdqGraph:
         return StoredGrid(
             **vars(coding),
             node=node,
-            type="dynamic" if is_op(maker, "DynamicQuantizeLinear") else name,
+            type=_DYNAMIC_TYPES.get(maker.op_type, name) if maker else name,
             codes=codes,
             shape=None if weight is None else weight.shape,
         )

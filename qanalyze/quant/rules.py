@@ -20,6 +20,7 @@ from qanalyze.graph.weight_layout import weight_axes
 from qanalyze.graph.weights import constant
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.coding import QDQ
+from qanalyze.quant.limits import broken_limits
 from qanalyze.quant.litert import without_kernel
 from qanalyze.quant.qdq import QdqGraph, QdqOperator, StoredGrid
 from qanalyze.quant.saturation import PAIR_LIMIT, is_depthwise, pair_peaks
@@ -36,10 +37,11 @@ def _unknown_operators(graph: QdqGraph, target: Target) -> Faults:
             yield node, f"it takes QuantizeLinear and DequantizeLinear, but no {node.op_type}"
         elif target.operators is not None and node.op_type not in target.operators:
             yield node, f"it has no {node.op_type}"
-        elif target.operators is not None and is_op(node, "LayerNormalization"):
-            rank = len((node.inputs[0] and node.inputs[0].shape) or ())
-            if node.attributes.get_int("axis", -1) not in (-1, rank - 1):
-                yield node, "it normalises only along the last axis"
+    yield from broken_limits(graph, target, on_types=False)
+
+
+def _operator_types(graph: QdqGraph, target: Target) -> Faults:
+    return broken_limits(graph, target, on_types=True)
 
 
 def _open_shapes(graph: QdqGraph, target: Target) -> Faults:
@@ -105,7 +107,9 @@ def _scales(graph: QdqGraph, target: Target) -> Faults:
     for op, grid in _grids(graph):
         least_scale = target.least_range / 2**grid.dtype.bitwidth
         if grid.scale is None:
-            if target.only_qdq and grid.type != "dynamic":
+            # The scales of blocks may be quantized themselves, as in NVFP4.
+            is_nested = grid.block and grid.type in target.blocks_by_type
+            if target.only_qdq and grid.type != "dynamic" and not is_nested:
                 yield op.node, "a scale is not a constant"
         elif not ((scale := grid.scale.astype(np.float64)) > 0).all() or np.isinf(scale).any():
             if target.only_qdq or not (np.isfinite(scale) & (scale != 0)).all():
@@ -126,24 +130,25 @@ def _granularity(graph: QdqGraph, target: Target) -> Faults:
         if not target.channel_activations and not all(grid.is_single for grid in varying):
             yield node, "an activation has more than one scale"
         for index, grid in op.inputs.items():
-            if (
-                grid
-                and grid.shape
-                and not grid.is_single
-                and (fault := _of_scales(node, index, grid, target))
-            ):
+            if grid and grid.shape and (fault := _of_scales(node, index, grid, target)):
                 yield node, fault
 
 
 def _of_scales(node: ir.Node, index: int, grid: StoredGrid, target: Target) -> str | None:
     shape = grid.shape or ()
     axis = grid.axis % len(shape)
-    if grid.block:
-        if target.block_sizes is None:
-            return None
-        if grid.block not in target.block_sizes:
+    sizes = target.blocks_by_type.get(grid.type)
+    if sizes is not None and grid.block not in sizes:
+        wanted = " or ".join(f"blocks of {size}" if size else "no blocks" for size in sizes)
+        return f"a weight of {grid.type} needs {wanted}"
+    if grid.block and (sizes or target.block_sizes is not None):
+        if grid.block not in (sizes or target.block_sizes or ()):
             return f"a weight has blocks of {grid.block}"
+        if sizes and axis < len(shape) - 2:
+            return "a weight's blocks do not lie along one of its last two axes"
         return "a weight's last block is short" if shape[axis] % grid.block else None
+    if grid.block or grid.is_single:
+        return None
     if target.per_channel is not None and node.op_type not in target.per_channel:
         return f"the weight of a {node.op_type} has more than one scale"
     is_direct = grid.node.outputs[0] is node.inputs[index] and multiplies(node)
@@ -249,9 +254,8 @@ class Rule:
 
 
 RULES = (
-    Rule(
-        "operator", _unknown_operators, "Write QDQ, and export the model without other operators."
-    ),
+    Rule("operator", _unknown_operators, "Write QDQ, and export the model without such nodes."),
+    Rule("operator-types", _operator_types, "Quantize these nodes in a way that it takes."),
     Rule("kernel", without_kernel, "Export the model with other attributes or fewer axes there."),
     Rule("static-shape", _open_shapes, "Fix every dimension, the batch too."),
     Rule("negative-index", _negative_indices, "Add the axis's length to it."),
@@ -261,7 +265,7 @@ RULES = (
     Rule("zero-point", _zero_points, "Quantize symmetrically."),
     Rule("scale", _scales, "Store positive scales, and widen the range of a dead channel."),
     Rule("power-of-two", _powers_of_two, "Round each scale up to a power of two."),
-    Rule("granularity", _granularity, "Use one scale for the tensor."),
+    Rule("granularity", _granularity, "Use one scale for the tensor, or the blocks that it takes."),
     Rule("weight-range", _weight_range, "Leave the lowest integer unused."),
     Rule("bias", _biases, "Store the bias in that form."),
     Rule("shared-grid", _shared_grids, "Give them one grid that holds all their ranges."),
@@ -291,6 +295,8 @@ def require_accepted(model: ir.Model, target: Target, only: str | None = None) -
         advice = (
             "Cut the model ahead of them with `qanalyze split`"
             if only
+            else "Choose another --scheme, or other settings for these nodes"
+            if all(violation.rule == "operator-types" for violation in broken)
             else "Remove any --exclude or other flag that keeps them in float"
         )
         raise ModelError(

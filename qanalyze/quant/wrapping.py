@@ -145,7 +145,10 @@ class Wrapping:
                 factor = Format(symmetric=signed, pow2=self._target.pow2_scales)
                 weights[index] = format if multiplies(node) else factor
             elif scheme.activations != FLOAT:
-                operands[index] = scheme.activations
+                narrow = index == 1 and node.op_type in self._target.narrow_operands
+                operands[index] = (
+                    replace(scheme.activations, bits=8) if narrow else scheme.activations
+                )
         return {i: format for i, format in weights.items() if scheme.weights != FLOAT}, operands
 
     def _grid(self, tensor: str, format: Format) -> _SharedGrid:

@@ -175,7 +175,8 @@ class Recipe:
     """That of the rules of placement, so that a stored recipe gives the model that it gave. In the
     second, a Concat that only packs tensors of very different ranges together gets no 8-bit scale,
     a depthwise Conv has no bound on its pairs, and every embedding table has zero points. In the
-    third, more operators are lowered for a chip without floats."""
+    third, more operators are lowered for a chip without floats, and the vendors' records are those
+    that agree with their compilers."""
     rewrites: list[Rewrite] = field(default_factory=list)
     """Made in the float model before anything else. The other keys name the nodes that they leave.
     """
@@ -246,7 +247,7 @@ class Recipe:
     @property
     def rules(self) -> Target:
         """Those of its target."""
-        return load_target(self.target)
+        return load_target(self.target, self.edition)
 
     def save(self, path: PathLike) -> None:
         """Write the recipe as JSON, whole or not at all."""

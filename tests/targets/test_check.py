@@ -7,6 +7,7 @@ from onnx import helper
 
 import qanalyze
 from qanalyze.quant.rules import RULES
+from qanalyze.recipes.targets import TARGETS
 from tests import kit
 from tests.kit import node, normal
 from tests.matching import tools
@@ -168,6 +169,7 @@ def dilated_pool(file):
 PLANTED = [
     ("kernel", "full-int8", dilated_pool),
     ("operator", "qnn", operator),
+    ("operator-types", "qnn", shifted_weight),
     ("static-shape", "qnn", open_shape),
     ("negative-index", "qnn", negative_index),
     ("float", "full-int8", left_in_float),
@@ -179,7 +181,7 @@ PLANTED = [
     ("scale", "qnn", scaled(1e-6)),
     ("scale", "tensorrt", computed_scale),
     ("granularity", "tensorrt", by_channel("Conv", 0, 3, np.int8)),
-    ("granularity", "qnn", by_channel("MatMul", 1, 10, np.int8)),
+    ("granularity", "qnn", wrong_axis),
     ("granularity", "tensorrt", wrong_axis),
     ("granularity", "tensorrt", blocks(5)),
     ("granularity", "tensorrt", blocks(64)),
@@ -215,7 +217,11 @@ def test_every_rule_is_planted():
 def test_it_names_the_rule_and_the_node(rule, target, plant):
     file = Qdq(written(target).model)
     name = plant(file)
-    (found,) = qanalyze.check(file.model, target=target).violations
+    result = qanalyze.check(file.model, target=target)
+    if rule in TARGETS[target].advisory:
+        assert (result.passed, name in " ".join(result.notes)) == (True, True)
+        result = qanalyze.check(file.model, target={"name": "strict", "like": target})
+    (found,) = result.violations
     assert (found.rule, found.nodes) == (rule, [name])
 
 

@@ -100,7 +100,7 @@ def test_full_int8_has_floats_only_after_the_last_arithmetic():
     ]
     assert floats == ["n_joined", "n_y"]
     assert any("joined in float: 'n_joined'" in note for note in result.notes)
-    assert "float" in {v.rule for v in qanalyze.check(result.model, target="qnn").violations}
+    assert "is not quantized" in " ".join(qanalyze.check(result.model, target="qnn").notes)
 
 
 def test_check_accepts_no_float_arithmetic_after_the_join():

@@ -133,3 +133,20 @@ def test_a_large_gap_is_traced_to_the_first_node(monkeypatch):
     assert (result.verdict.device.parts_at, result.target_met) == ("n_bent", False)
     assert result.verdict.device.simulated_qsnr > 20 > result.verdict.qsnr
     assert np.isfinite(result.verdict.qsnr)
+
+
+@pytest.mark.parametrize("target", ["openvino", "qnn"])
+def test_an_input_with_a_default_needs_no_data(target):
+    """Old exports of PyTorch list a counter that nothing reads among the inputs."""
+    needs(target)
+    inputs = {"x": [1, 8], "batches": (np.int64, [])}
+    weights = {"w": normal(8, 8), "batches": np.array(100)}
+    model = kit.model([node("MatMul", "x w", "y")], inputs, "y", weights)
+    verdict = kit.quick_quantize(model, normal(16, 8), target=target).verdict
+    assert (verdict.device.runtime is not None, verdict.qsnr > 20) == (True, True)
+
+
+def test_htp_runs_a_prelu_in_16_bits():
+    needs("qnn")
+    model = kit.model([node("PRelu", "x slope", "y")], {"x": [1, 8]}, "y", {"slope": normal(8)})
+    assert kit.plain_quantize(model, normal(16, 8), target="qnn", scheme="w8a16").verdict.qsnr > 10

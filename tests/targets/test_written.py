@@ -139,7 +139,7 @@ def test_qnn_wraps_everything_in_fixed_shapes(scheme, dtype):
         [1, 3, 8, 8],
         [1, 10],
     ]
-    assert file.grid(file.decoder(file.of("MatMul")[0].input[1]))[0].shape == ()
+    assert file.grid(file.decoder(file.of("MatMul")[0].input[1]))[0].shape == (10,)
     assert not file.decoder(file.of("Relu")[0].input[0])
     if scheme:
         fixed = {"Sigmoid": (2**-16, 0), "Tanh": (2**-15, 32768)}

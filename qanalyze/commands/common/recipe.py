@@ -33,8 +33,17 @@ from qanalyze.recipes.formats import FLOAT
 from qanalyze.recipes.recipe import DEFAULT_OPS, KEEP_FLOAT, Override, Recipe, load_recipe
 from qanalyze.recipes.schemes import DEFAULT_SCHEME, SCHEMES, Scheme, resized, scheme_named
 from qanalyze.recipes.targets import Target, stored_target
+from qanalyze.recipes.targets.record import words
 from qanalyze.records import to_plain
 from qanalyze.rewrite.unfusing import PART_OF
+
+_EARLIER_TARGET_KEYS = words(
+    """name runtime placement storage activations weights weights_only symmetric_activations
+    symmetric_weights narrow_weights pow2_scales channel_activations per_channel block_sizes bias
+    least_range pairs shared_grid fixed_grids narrow_operands operators only_qdq native_weights
+    static_shapes fallback speed"""
+)
+"""The keys of a target's record, in order, in a recipe of the second edition."""
 
 
 def sealed(recipe: Recipe, quantized: ir.Model) -> Recipe:
@@ -42,6 +51,8 @@ def sealed(recipe: Recipe, quantized: ir.Model) -> Recipe:
     digest = hashlib.sha256(fingerprint(quantized).encode())
     plain = to_plain(replace(recipe, checksum=None))
     # Older recipes lack some keys, and must keep their checksums.
+    if recipe.edition < 3 and isinstance(recipe.target, Target):
+        plain["target"] = {key: plain["target"][key] for key in _EARLIER_TARGET_KEYS}
     if recipe.edition == 1:
         for key in ("edition", "rewrites", "read_ranges"):
             del plain[key]

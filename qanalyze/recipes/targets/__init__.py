@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,24 +10,30 @@ from qanalyze.errors import FormatError, OptionError, listing
 from qanalyze.files import PathLike
 from qanalyze.recipes.targets.cpu import CPU
 from qanalyze.recipes.targets.full_int8 import FULL_INT8
-from qanalyze.recipes.targets.openvino import OPENVINO
-from qanalyze.recipes.targets.qnn import QNN
+from qanalyze.recipes.targets.openvino import EARLIER_OPENVINO, OPENVINO
+from qanalyze.recipes.targets.qnn import EARLIER_QNN, QNN
 from qanalyze.recipes.targets.record import Storage, Target
-from qanalyze.recipes.targets.tensorrt import TENSORRT
+from qanalyze.recipes.targets.tensorrt import EARLIER_TENSORRT, TENSORRT
 from qanalyze.records import from_plain, read_json, to_plain
 
 __all__ = ["CPU", "TARGETS", "Storage", "Target", "TargetSource", "load_target", "stored_target"]
 
 TARGETS = {target.name: target for target in (CPU, OPENVINO, QNN, TENSORRT, FULL_INT8)}
+_EARLIER = {target.name: target for target in (EARLIER_OPENVINO, EARLIER_QNN, EARLIER_TENSORRT)}
+"""The records with which recipes of the first two editions still give the models that they gave."""
 TargetSource = Target | Mapping[str, Any] | PathLike
 
 
-def load_target(source: TargetSource | None) -> Target:
-    """A target by its name, or from a JSON file or its content. `like` names one to start from."""
+def load_target(source: TargetSource | None, edition: int | None = None) -> Target:
+    """A target by its name, or from a JSON file or its content. `like` names one to start from.
+
+    `edition` is that of the recipe which it is for.
+    """
+    known = TARGETS | _EARLIER if edition in (1, 2) else TARGETS
     if source is None or isinstance(source, Target):
         return source or CPU
     if isinstance(source, str) and source in TARGETS:
-        return TARGETS[source]
+        return known[source]
     data, where = source, "the target"
     if isinstance(source, str | os.PathLike):
         if not (Path(source).suffix or Path(source).is_file()):
@@ -41,7 +48,7 @@ def load_target(source: TargetSource | None) -> Target:
     if like is not None and not (isinstance(like, str) and like in TARGETS):
         raise FormatError(f'{where}: "like" is {like!r:.40}. Choose from {listing(TARGETS)}.')
     given = {key: to_plain(value) for key, value in data.items() if key != "like"}
-    base = to_plain(TARGETS[like]) if like else {}
+    base = to_plain(replace(known[like], advisory=[])) if like else {}
     if base.get("runtime") == "litert":  # many chips have its number formats, but not its kernels
         base["runtime"] = "none"
     return from_plain(Target, base | given, where)
@@ -49,4 +56,5 @@ def load_target(source: TargetSource | None) -> Target:
 
 def stored_target(target: Target) -> Target | str:
     """What a recipe or a result holds: the name of one of ours, or else the whole record."""
-    return target.name if TARGETS.get(target.name) == target else target
+    is_ours = target in (TARGETS.get(target.name), _EARLIER.get(target.name))
+    return target.name if is_ours else target

@@ -9,7 +9,8 @@ from qanalyze.recipes.schemes import SCHEMES, Scheme
 
 Storage = Literal["unsigned", "signed", "mixed"]
 _INTEGERS = [f"{sign}int{bits}" for bits in (4, 8, 16) for sign in ("", "u")]
-TYPES = (*_INTEGERS, *FLOAT_TYPES, "dynamic", "float")
+FP4 = "fp4-e2m1"
+TYPES = (*_INTEGERS, *FLOAT_TYPES, FP4, "dynamic", "float")
 """What a tensor can be stored as. Dynamic is uint8 with a range that is set at run time."""
 
 
@@ -50,6 +51,34 @@ class SpeedModel:
             raise OptionError("its times must be finite, and not negative.")
 
 
+Values = list[int | float | str]
+TYPE_PROPERTIES = words(
+    """activations activation_types activation_scales activation_zero_points second_input weights
+    weight_scales weight_zero_points last_block bias quantized_inputs unstored_inputs"""
+)
+"""The properties of a node that depend on how it is quantized."""
+PROPERTIES = TYPE_PROPERTIES + words(
+    """domain rank axis changed_axes last_window padded pad_value shuffle matrix_product input_count
+    computed_inputs outputs"""
+)
+
+
+@dataclass(frozen=True)
+class Limit:
+    """What a target asks of some operators, in terms of their attributes and other properties.
+
+    `Limit(["Pad"], {"mode": ["constant"]}, where={"rank": [5]})` says that a tensor of rank 5 can
+    only be padded with a constant. `quant/limits.py` has the properties.
+    """
+
+    operators: list[str] | None
+    """None: all."""
+    allows: dict[str, Values]
+    """The values that each property may have."""
+    where: dict[str, Values] = field(default_factory=dict)
+    """The limit holds only for the nodes whose properties have one of these values each."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Target:
     """The defaults ask for nothing."""
@@ -60,6 +89,11 @@ class Target:
     placement: Literal["fused", "inputs", "everything"] = "everything"
     """Quantizers go where a CPU's kernels absorb them; on the inputs of weighted operators and on
     residual branches; or around every operator, so that nothing stays in float."""
+    float_outputs: bool = False
+    """Its integer kernels can give floats, and absorb the elementwise nodes that follow. So with
+    "fused", an output is quantized only if another integer node reads it."""
+    integer_deconvolution: bool = False
+    """With "fused", a ConvTranspose has an integer kernel too."""
     storage: Storage = "signed"
     activations: list[str] = field(default_factory=lambda: list(TYPES))
     weights: list[str] = field(default_factory=lambda: list(TYPES))
@@ -78,6 +112,8 @@ class Target:
     """The operators whose weights may have a scale for each output channel. None: all."""
     block_sizes: list[int] | None = None
     """Those that a matrix may have, if they divide it evenly. None: any, for any weight."""
+    blocks_by_type: dict[str, list[int]] = field(default_factory=dict)
+    """The types that have sizes of their own. Unless 0 is among those, the type needs blocks."""
     bias: Literal["int32", "float"] | None = None
     least_range: float = 0.0
     pairs: Literal["flat", "channels"] | None = None
@@ -91,6 +127,11 @@ class Target:
     """The operators whose second input has 8 bits, whatever the first has."""
     operators: list[str] | None = None
     """Those that it runs. None: all."""
+    limits: list[Limit] = field(default_factory=list)
+    """The ranks, attributes and types with which it runs them."""
+    advisory: list[str] = field(default_factory=list)
+    """The rules that our models follow, but that its compiler does not insist on. `check` gives a
+    note for them. A record that is `like` another does not inherit this."""
     only_qdq: bool = False
     """It has no operators that read integers, such as QLinearConv."""
     native_weights: bool = False
@@ -102,7 +143,8 @@ class Target:
 
     def __post_init__(self) -> None:
         fixed = [kind for grids in self.fixed_grids.values() for kind in grids]
-        for kind in {*self.activations, *self.weights, *self.weights_only, *fixed} - set(TYPES):
+        named = {*self.activations, *self.weights, *self.weights_only, *self.blocks_by_type, *fixed}
+        for kind in named - set(TYPES):
             raise OptionError(f"there is no type {kind!r}. Choose from {listing(TYPES, 20)}.")
         scales = [scale for grids in self.fixed_grids.values() for scale, _ in grids.values()]
         if not all(
@@ -134,6 +176,9 @@ class Target:
         if self.type_of(weights, weight=True) not in (*self.weights, *more):
             return False
         if self.type_of(activations, weight=False) not in self.activations:
+            return False
+        sizes = self.blocks_by_type.get(self.type_of(weights, weight=True))
+        if sizes is not None and (weights.block_size or 0) not in sizes:
             return False
         if weights.block_size and self.block_sizes is not None:
             return weights.block_size in self.block_sizes
