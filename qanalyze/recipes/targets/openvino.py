@@ -6,7 +6,7 @@ computes wrongly. `tests/targets/test_sweeps.py` compares them with its compiler
 
 from dataclasses import replace
 
-from qanalyze.recipes.targets.record import Limit, SpeedModel, Target, words
+from qanalyze.recipes.targets.record import Limit, Target, words
 
 _STANDARD = words(
     """Abs Acos Acosh Add Affine AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh Attention
@@ -81,8 +81,6 @@ OPENVINO = Target(
     ],
     advisory=["type", "granularity"],
     fallback="float",
-    # It converts inside its kernels, and its integer depthwise Conv is the faster one.
-    speed=SpeedModel(convolution_conversion=6.0, grouped_saving=0.25),
 )
 EARLIER_OPENVINO = replace(
     OPENVINO,
@@ -90,5 +88,4 @@ EARLIER_OPENVINO = replace(
     integer_deconvolution=False,
     operators=None,
     limits=[],
-    speed=SpeedModel(),
 )
