@@ -1,5 +1,6 @@
 """Running a QDQ model on LiteRT, as the .tflite file that would be written from it."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from qanalyze.execute.runtime import Runtime
 from qanalyze.execute.segment import Segment
 from qanalyze.execute.vendor_worker import LiteRtModel
 from qanalyze.execute.vendors import VENDORS, VendorSession
+from qanalyze.graph.defaults import defaults
 from qanalyze.graph.traverse import name_of
 from qanalyze.graph.types import type_name
 from qanalyze.metrics.figures import Array
@@ -34,14 +36,17 @@ class LiteRtSession(VendorSession):
         self.inputs = [name_of(v) for v in model.graph.inputs if not v.is_initializer()]
         self.outputs = list(dict.fromkeys(map(name_of, model.graph.outputs)))
         self._vendor, self._child = VENDORS["litert"], Child()
-        self._model, self._runtime = model, runtime
+        self._model, self._runtime, self._lock = model, runtime, threading.Lock()
         self._shapes: dict[str, tuple[int, ...]] | None = None
         self._tail: Segment | None = None
         with self._reporting(ModelError):
             self._child.keep(LiteRtModel, runtime.threads)
 
     def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        feed = {name: values[name] for name in self.inputs}
+        with self._lock:  # another thread's shapes may need another file
+            return self._run({name: values[name] for name in self.inputs if name in values})
+
+    def _run(self, feed: dict[str, Any]) -> dict[str, Any]:
         if (shapes := {name: np.shape(array) for name, array in feed.items()}) != self._shapes:
             self._load(convert(self._model, shapes))
             self._shapes = shapes
@@ -49,7 +54,8 @@ class LiteRtSession(VendorSession):
         encoded = [_encoded(view, feed[name]) for name, view in inputs.items()]
         with self._reporting():
             results = self._child.call(LiteRtModel.run, encoded)
-        found = feed | {
+        found = defaults(self._model.graph) | feed
+        found |= {
             name: _decoded(view, array)
             for (name, view), array in zip(outputs.items(), results, strict=True)
         }

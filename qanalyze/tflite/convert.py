@@ -31,6 +31,7 @@ from qanalyze.tflite.tensors import (
 )
 
 CONVERTERS = layers.CONVERTERS | arithmetic.CONVERTERS | moves.CONVERTERS | resizing.CONVERTERS
+_FLOAT = ir.DataType.FLOAT
 OPEN_SHAPE = "it needs a fixed shape for every tensor"
 _STAND_IN = Quantization((1 / 128,))
 _ON_IMAGES = "Conv", "ConvTranspose", "MaxPool", "AveragePool", "DepthToSpace", "SpaceToDepth"
@@ -73,7 +74,7 @@ class _Conversion:
         for node in (node for node in self.graph if not needed.isdisjoint(node.outputs)):
             self.visit(node, [value for value in node.outputs if value in needed])
         outputs: dict[str, TensorView] = {}
-        for value in (value for value in ends if value in self.views):
+        for value in (value for value in ends if value in self.known.shapes):
             outputs[name_of(value)] = self.finish(value, [*inputs.values(), *outputs.values()])
         operations = self.live([view.tensor for view in outputs.values()])
         faults = [(op.node, why) for op in operations if op.node and (why := refusal(op))]
@@ -126,7 +127,7 @@ class _Conversion:
 
     def finish(self, value: ir.Value, others: Sequence[TensorView]) -> TensorView:
         """An output, in a tensor of its own. It has its channels last, or else ONNX's order."""
-        view = self.views[value]
+        view = self.view_of(value)
         view = view if view.order == channels_last(view.rank) else view.arranged()
         tensor = view.tensor
         if tensor.source is None or any(tensor is other.tensor for other in others):
@@ -138,8 +139,12 @@ class _Conversion:
 
     def visit(self, node: ir.Node, wanted: Sequence[ir.Value]) -> None:
         shapes = self.known.shapes
-        if wanted[0] in self.known.constants or not all(v in shapes for v in node.inputs if v):
-            return  # an earlier node is at fault, if any is
+        if wanted[0] in self.known.constants:
+            return
+        if not all(value in shapes for value in node.inputs if value):
+            if not self.faults:  # otherwise an earlier node is the cause
+                self.faults.append((node, OPEN_SHAPE))
+            return
         try:
             if not is_op(node, *CONVERTERS, "QuantizeLinear", "DequantizeLinear"):
                 raise UnsupportedError(f"it has no {node.op_type}")
@@ -174,9 +179,12 @@ class _Conversion:
 
     def keep(self, value: ir.Value, view: TensorView, node: ir.Node) -> None:
         """Name a result as the model names it after its quantizer, which is the float name."""
-        quantizer = self.quantizer_of(value)
+        quantizer = self.quantizer_of(value) if view.tensor.quantization else None
         if quantizer is not None and not is_op(node, "DequantizeLinear"):
             view = view.holding(requantize(view.tensor, self.quantization(quantizer)))
+        takes_any_type = all(is_op(reader, "Gather", "Cast") for reader in value.consumers())
+        if self.known.dtypes[value] == np.int64 != view.tensor.dtype and not takes_any_type:
+            view = view.holding(apply("CAST", [view.tensor], view.tensor.shape, self.like(value)))
         decoded = quantizer.outputs[0].consumers() if quantizer else ()
         tensor = view.tensor
         if tensor.source is not None and tensor.source.node in (None, node):
@@ -255,5 +263,8 @@ class _Conversion:
 def _readers(value: ir.Value) -> Iterator[ir.Node]:
     readers = [node for node in value.consumers() if not is_op(node, "Shape", "Size")]
     yield from readers
-    if len(readers) == 1 and is_op(readers[0], "Relu", "Clip", "Identity"):
+    if len(readers) != 1:
+        return
+    stays_float = is_op(readers[0], "Cast") and readers[0].attributes.get_int("to") == _FLOAT
+    if stays_float or is_op(readers[0], "Relu", "Clip", "Identity"):
         yield from _readers(readers[0].outputs[0])

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from qanalyze.tflite.tensors import LiteOperation
 
 
@@ -15,10 +17,11 @@ class Kernel:
     most_axes: int = 8
     micro_axes: int = 6
     """The same on TFLite Micro. It is 0 if that has no int8 kernel for the operator."""
+    takes_int64: bool = True
 
 
 KERNELS = {
-    "ABS": Kernel(2),
+    "ABS": Kernel(2, takes_int64=False),
     "ADD": Kernel(2, "AddOptions"),
     "ARG_MAX": Kernel(2, "ArgMaxOptions"),
     "ARG_MIN": Kernel(2, "ArgMinOptions"),
@@ -29,7 +32,7 @@ KERNELS = {
     "CONV_2D": Kernel(3, "Conv2DOptions"),
     "DEPTHWISE_CONV_2D": Kernel(3, "DepthwiseConv2DOptions"),
     "DEPTH_TO_SPACE": Kernel(2, "DepthToSpaceOptions"),
-    "DIV": Kernel(2, "DivOptions"),
+    "DIV": Kernel(2, "DivOptions", takes_int64=False),
     "ELU": Kernel(1),
     "EQUAL": Kernel(2),
     "EXP": Kernel(2, micro_axes=0),
@@ -72,13 +75,13 @@ KERNELS = {
     "SOFTMAX": Kernel(2, "SoftmaxOptions"),
     "SPACE_TO_DEPTH": Kernel(2, "SpaceToDepthOptions"),
     "SQRT": Kernel(2, micro_axes=0),
-    "STRIDED_SLICE": Kernel(2, "StridedSliceOptions"),
+    "STRIDED_SLICE": Kernel(2, "StridedSliceOptions", micro_axes=5),
     "SUB": Kernel(2, "SubOptions"),
     "SUM": Kernel(2, "ReducerOptions", 6),
     "TANH": Kernel(2),
     "TILE": Kernel(1, micro_axes=0),
     "TOPK_V2": Kernel(2, micro_axes=0),
-    "TRANSPOSE": Kernel(2),
+    "TRANSPOSE": Kernel(2, micro_axes=5),
     "TRANSPOSE_CONV": Kernel(3, "TransposeConvOptions"),
 }
 
@@ -87,15 +90,21 @@ def _rank(operation: LiteOperation) -> int:
     return max(len(tensor.shape) for tensor in (*operation.inputs, *operation.outputs))
 
 
+def _has_int64(operation: LiteOperation) -> bool:
+    return any(tensor.dtype == np.int64 for tensor in (*operation.inputs, *operation.outputs))
+
+
 def refusal(operation: LiteOperation) -> str | None:
     """Why LiteRT's kernel would not take these tensors."""
     kernel = KERNELS[operation.kernel]
     if _rank(operation) > kernel.most_axes:
         return f"its {operation.kernel} takes at most {kernel.most_axes} axes"
+    if not kernel.takes_int64 and _has_int64(operation):
+        return f"its {operation.kernel} takes no int64"
     return None
 
 
 def runs_on_micro(operation: LiteOperation) -> bool:
     """Whether TFLite Micro has a kernel for it too."""
     most = KERNELS[operation.kernel].micro_axes
-    return most > 0 and _rank(operation) <= most
+    return most > 0 and not _has_int64(operation) and _rank(operation) <= most

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from qanalyze.graph.defaults import default_of
 from qanalyze.graph.dependence import is_random
 from qanalyze.graph.operators import is_op
 from qanalyze.graph.traverse import name_of
@@ -34,6 +35,8 @@ class FixedShapes:
             if value.name in inputs and value.dtype is not None:
                 self.shapes[value] = tuple(inputs[name_of(value)])
                 self.dtypes[value] = value.dtype.numpy()
+            elif (default := default_of(value)) is not None:
+                self._keep(value, default.numpy())
         for value in model.graph.initializers.values():
             if value not in self.shapes:
                 self._keep(value, constant(value))

@@ -164,6 +164,12 @@ for op in ("ArgMax", "ArgMin"):
     add(op, IMAGE, axis=1, dtype=np.int64)
     add(op, MATRIX, axis=-1, keepdims=0, dtype=np.int64)
     add(op, MATRIX, select_last_index=1, dtype=np.int64, refused="last index")
+for op in ("Equal", "Add", "Div", "Max", "Abs", "Neg", "ReduceSum", "ReduceMean", "Transpose"):
+    operands = "i c" if op in ("Equal", "Add", "Div", "Max") else "i"
+    nodes = [node("ArgMax", "x", "i", axis=1), node(op, operands, "y0")]
+    output, refused = (bool if op == "Equal" else int, None), op in ("Div", "Abs") and "no int64"
+    graph(f"{op} of indices", nodes, MATRIX, {"y0": output}, {"c": ints(2)}, refused)
+graph("Cast to float", [node("Cast", "x", "f", to=1), node("Tanh", "f", "y")], MATRIX)
 add("TopK", IMAGE, ints(2), axis=1, outputs=2)
 add("TopK", MATRIX, ints(2), largest=0, outputs=2, refused="smallest")
 

@@ -106,7 +106,9 @@ def test_what_cannot_run_is_refused_by_check_and_before_quantizing(name):
     converted = network_of(model, x)
     with pytest.raises(ModelError, match=words):
         serialized(converted)
-    if "axes" in words:  # the file can be made even so, and LiteRT may abort on it
+    if (
+        "axes" in words or "int64" in words
+    ):  # the file can be made even so, and LiteRT may abort on it
         content = serialized(replace(converted, faults=[]))
         done = subprocess.run([sys.executable, "-c", INVOKE], input=content, capture_output=True)
         assert (done.stdout.strip(), done.returncode != 0) == (b"started", True)
@@ -216,6 +218,18 @@ def test_each_length_is_judged_and_a_recipe_alone_needs_a_shape(tmp_path):
     qanalyze.quantize(model, recipe=result.recipe, shape="x:1x2x9").save(tmp_path / "model.tflite")
     interpreter = litert.Interpreter(str(tmp_path / "model.tflite"))
     assert interpreter.get_output_details()[0]["shape"].tolist() == [1, 7, 3]
+
+
+def test_bytes_stay_an_input_and_a_default_that_is_not_fed_becomes_a_constant(tmp_path):
+    nodes = [node("Cast", "x", "f", to=1), node("Mul", "f gain", "g"), conv("g", "y")]
+    weights = {"w": normal(2, 3, 3, 3), "gain": np.array([0.01], np.float32)}
+    model = kit.model(nodes, {"x": (np.uint8, [1, 3, 5, 5]), "gain": [1]}, "y", weights)
+    pictures = np.random.default_rng(0).integers(0, 256, (4, 3, 5, 5), np.uint8)
+    result = kit.plain_quantize(model, {"x": pictures}, target="full-int8")
+    assert result.verdict.qsnr > 30
+    result.save(tmp_path / "model.tflite")
+    (fed,) = litert.Interpreter(str(tmp_path / "model.tflite")).get_input_details()
+    assert (fed["dtype"], fed["shape"].tolist()) == (np.uint8, [1, 5, 5, 3])
 
 
 def test_a_file_that_does_not_run_replaces_nothing(tmp_path, monkeypatch):

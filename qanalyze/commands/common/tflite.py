@@ -63,8 +63,13 @@ def _tail_notes(network: Network) -> list[str]:
             steps.append(f"joins {operands} along ONNX's axis {axis} into {node.outputs[0].name!r}")
         else:
             steps.append(f"applies the {node.op_type} {node.name!r}")
+    if any(is_op(node, "Concat") for node in network.tail):
+        lead = (
+            "has the operands of the final Concat as separate outputs, as they cannot share a scale"
+        )
+    else:
+        lead = "ends with the last int8 tensors"
     note = (
-        "In a .tflite file, the operands of the final Concat are separate outputs, as they cannot "
-        f"share a scale. After dequantizing them, the ONNX model {', then '.join(steps)}."
+        f"A .tflite file {lead}. After dequantizing them, the ONNX model {', then '.join(steps)}."
     )
     return [note] if steps else []
