@@ -10,6 +10,8 @@ import onnxruntime as ort
 import qanalyze
 from benchmarks import measure, peers, suite
 
+IN_OPENVINO = ("resnet18", "mobilenet", "minilm", "text_recogniser", "text_detector", "fastestdet")
+
 
 @cache
 def _htp_options() -> tuple[list, dict[str, str]]:
@@ -60,7 +62,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as work:
         measure.print_table(
             ["OpenVINO", "qanalyze", "NNCF"],
-            (openvino(name, Path(work)) for name in ("resnet18", "mobilenet", "minilm")),
+            (openvino(name, Path(work)) for name in IN_OPENVINO),
         )
         measure.print_table(
             ["HTP simulator, dB", "qanalyze", "the same on the CPU", "onnxruntime's configuration"],

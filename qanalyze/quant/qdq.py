@@ -85,7 +85,10 @@ class QdqGraph:
         self.model = model = model.clone()
         inline_functions(model)
         drop_identities(model.graph)
+        maps = [node for node in model.graph if node.op_type == "ZipMap"]
         infer_shapes(model)
+        for node in maps:  # inference has made each an Identity, which every target takes
+            node.domain, node.op_type = "ai.onnx.ml", "ZipMap"
         dtypes = {name: v.dtype for name, v in values_by_name(model.graph).items() if v.dtype}
         self._reader = QdqReader(dtypes=dtypes)
         self._fixed = constant_nodes(all_nodes(model.graph))
@@ -96,7 +99,7 @@ class QdqGraph:
 
     def varies(self, value: ir.Value) -> bool:
         """Whether a value depends on the numbers in an input, and not only on its shape."""
-        return value in self._sources
+        return value in self._sources and not value.is_initializer()
 
     def _operators(self) -> Iterator[QdqOperator]:
         fused: set[ir.Node] = set()

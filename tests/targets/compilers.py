@@ -32,6 +32,15 @@ def on_htp(model, feed):
     return _htp()(model).run(None, feed)
 
 
+def openvino_lacks(model):
+    """Whether it has no conversion for the operator, whatever else is wrong with the node."""
+    try:
+        _openvino().read_model(model)
+    except Exception as error:
+        return "No conversion rule" in str(error)
+    return False
+
+
 def in_openvino(model, feed):
     options = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
     compiled = _openvino().compile_model(_openvino().read_model(model), "CPU", options)

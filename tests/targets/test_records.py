@@ -78,6 +78,12 @@ def test_tensorrt_takes_nvfp4_as_its_model_optimizer_writes_it(block):
     assert problems(model, "tensorrt") == expected
 
 
+def test_tensorrt_has_the_operators_of_ordinary_models(samples):
+    for name in kit.SAMPLE_NAMES:
+        assert problems(kit.sample(samples, name, 1)[0], "tensorrt") == []
+    assert problems(case("Slice", IMAGE, [1], [4], [2], type=None).build()[0], "tensorrt") == []
+
+
 @pytest.mark.parametrize("op", ["Gelu", "QuickGelu"])
 def test_tensorrt_lacks_onnxruntimes_operators(op):
     model = kit.model([node(op, "x", "y", domain="com.microsoft")], {"x": [1, 4]}, "y")

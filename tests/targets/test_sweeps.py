@@ -7,6 +7,7 @@ import onnx
 import onnx.compose
 import pytest
 from onnx.reference import ReferenceEvaluator
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 import qanalyze
 from qanalyze.execute.child import Child, ChildError, CrashError
@@ -109,3 +110,33 @@ def test_check_agrees_with_the_compiler(target, compiler, cases):
         if graph.prefix in problems and not compiler.failures([graph])
     ]
     assert not differences, "\n".join(differences)
+
+
+def test_check_knows_which_operators_openvino_has():
+    """Those of ONNX and of onnxruntime. What it does with sequences depends on the pattern."""
+    needs("openvino")
+    schemas = {
+        (schema.domain, schema.name): schema.min_input
+        for schema in (*get_all_operator_schema(), *onnx.defs.get_all_schemas())
+        if schema.domain in ("", "ai.onnx.ml", "com.microsoft") and "Sequence" not in schema.name
+    }
+    nodes = [
+        kit.node(op, ["x"] * max(inputs, 1), f"{domain}.{op}", domain=domain)
+        for (domain, op), inputs in schemas.items()
+        if op != "Constant"
+    ]
+
+    def model(nodes):
+        outputs = " ".join(item.output[0] for item in nodes)
+        return kit.model(nodes, {"x": [1, 2, 2, 2]}, outputs, opset=24, ir_version=10)
+
+    child, lacking = Child(), set()
+    for item in nodes:
+        try:
+            if child.call(compilers.openvino_lacks, model([item]).SerializeToString()):
+                lacking.add(item.name)
+        except CrashError:  # it has a conversion, which did not expect these inputs
+            child = Child()
+    found = qanalyze.check(model(nodes), target="openvino").violations
+    about_names = (v for v in found if "it has no" in v.problem or "domain" in v.problem)
+    assert {name for violation in about_names for name in violation.nodes} == lacking

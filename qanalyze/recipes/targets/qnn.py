@@ -97,8 +97,7 @@ _TYPES = [
     Limit(["MatMul"], {"rank": [1, 2, 3, 4]}, where={"weights": _NARROW_WEIGHTS}),
     Limit(["MatMul"], {"computed_inputs": [0]}, where={"activations": ["int16"]}),
     Limit(["PRelu"], {"second_input": ["uint8", "int8"]}),
-    Limit(["LayerNormalization"], {"weights": ["uint8"]}, where={"activations": ["uint8"]}),
-    Limit(["LayerNormalization"], {"weights": ["uint8", "uint16"]}, {"activations": ["uint16"]}),
+    Limit(["LayerNormalization"], {"weights": ["uint8"]}, {"activations": ["uint8", "uint16"]}),
     Limit(["ConvTranspose", "LayerNormalization", "Gather"], {"activation_types": ["same"]}),
     Limit(_PICKS, {"activation_scales": ["same"]}),
 ]

@@ -22,7 +22,7 @@ _OPERATORS = words(
     ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
     ReduceSumSquare Relu Reshape Resize ReverseSequence RMSNormalization RNN RoiAlign
     RotaryEmbedding Round ScaledTanh Scan Scatter ScatterElements ScatterND Selu Shrink Sigmoid Sign
-    Sin Sinh Softmax Softplus Softsign SpaceToDepth Split Sqrt Squeeze STFT Sub Sum Tan Tanh
+    Sin Sinh Slice Softmax Softplus Softsign SpaceToDepth Split Sqrt Squeeze STFT Sub Sum Tan Tanh
     TensorScatter ThresholdedRelu Tile TopK Transpose Trilu Unsqueeze Upsample Where Xor"""
 )
 _ITS_OWN = words(
