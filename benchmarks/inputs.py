@@ -87,8 +87,7 @@ def tokenizer(repository: str):
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    loaded = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
-    return loaded.compile() if hasattr(loaded, "compile") else loaded  # from version 1 on
+    return Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
 
 
 def photographs(split: str, samples: int, name: str = "input") -> Arrays:
@@ -263,9 +262,9 @@ def noisy_speech(model: Path, split: str, samples: int) -> Arrays:
 
 def _bert_tokens(texts: list, length: int) -> Arrays:
     """Texts or pairs, cut or padded to `length`. Our encoders all use BERT's uncased vocabulary."""
-    from tokenizers import Truncation
-
-    encoded = tokenizer(MINILM_REPOSITORY).encode_batch(texts, truncation=Truncation(length))
+    cutting = tokenizer(MINILM_REPOSITORY)
+    cutting.enable_truncation(length)
+    encoded = cutting.encode_batch(texts)
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     padded = {k: np.array([getattr(e, v) for e in encoded], np.int64) for k, v in fields.items()}
     return {name: array[:, :length] for name, array in padded.items()}  # the tokenizer pads to 128

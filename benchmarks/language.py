@@ -81,7 +81,7 @@ def tokenizer():
     """SmolLM2's."""
     from tokenizers import Tokenizer
 
-    return Tokenizer.from_file(str(decoder("smollm2").with_name("tokenizer.json"))).compile()
+    return Tokenizer.from_file(str(decoder("smollm2").with_name("tokenizer.json")))
 
 
 def tokens(split: str) -> list[int]:

@@ -19,7 +19,7 @@ PREPROCESSING = {
     "ultraface": _SIGNED,
     "classifier": _SIGNED | {"shape": "x:1x3x48x192"},
     "text_recogniser": _SIGNED,
-    "text_detector": _IMAGENET,
+    "text_detector": _SIGNED | {"bgr": True},
 }
 """What the publisher's folder would say. These exports lie in the cache without one."""
 TOKENIZERS = {
