@@ -97,7 +97,7 @@ class Outputs:
 
     def claim_model(self, model: str, out: str | None) -> list[PathLike]:
         """Check the file or the folder that `-o` names, and give each model's own file there."""
-        from qanalyze.context.sources import destinations_of
+        from qanalyze.context.sources import check_place, destinations_of
         from qanalyze.context.tflite import names_tflite, require_litert
         from qanalyze.recipes.recipe import load_recipe
         from qanalyze.recipes.targets import load_target
@@ -118,7 +118,7 @@ class Outputs:
             return [out]
         files = [destination.model_file(out) for destination in destinations]
         for destination, file in zip(destinations, files, strict=True):
-            destination.check(out, self._read)
+            check_place(destination, out, self._read)
             check_distinct(file, self._written)
         self._written += files
         return files
@@ -133,6 +133,8 @@ class Outputs:
         """
         context = click.get_current_context()
         words = context.meta["qanalyze.words"]
+        if words[0] == "replay":  # the result names the program, without its arguments
+            words = words[: words.index("--")]
         if words[0] != "show":
             result = replace(result, command=shlex.join(["qanalyze", *words]))
         with staging([*self._read, *result._inputs]), warnings.catch_warnings(record=True) as told:

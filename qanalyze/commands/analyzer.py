@@ -83,7 +83,7 @@ class Analyzer:
             else type(source).__name__
             for source in (self.model, self.data)
         )
-        return f"<Analyzer of {model}, on {'generated inputs' if self.data is None else data}>"
+        return f"<Analyzer of {model}, on {'its default data' if self.data is None else data}>"
 
     @with_keywords(StatsOptions)
     def stats(self, **options: Unpack[StatsOptions]) -> Any:

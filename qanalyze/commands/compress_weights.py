@@ -8,13 +8,13 @@ from typing import Any, Final
 import onnx_ir as ir
 
 from qanalyze.commands.common.metric import refuse_unused_metric
-from qanalyze.commands.common.ruin import tried_without_data
+from qanalyze.commands.common.ruin import ESTIMATED_BATCHES, tried_without_data
 from qanalyze.commands.options import CompressOptions
 from qanalyze.context.conversion import check_conversion
 from qanalyze.context.model import ModelContext
 from qanalyze.context.trial import checked_file
 from qanalyze.data.split import thinned
-from qanalyze.errors import DataError, ModelError, OptionError
+from qanalyze.errors import ModelError, OptionError
 from qanalyze.evaluate.latency import timed
 from qanalyze.evaluate.recognition import checked_reading, task_fields
 from qanalyze.evaluate.references import check_metric
@@ -40,7 +40,6 @@ _RECORDED = (
     *("bits", "auto", "min_output_qsnr", "force", "no_guard"),
     *("sparse", "threshold", "archive"),
 )
-_ESTIMATED_BATCHES = 16
 _LISTS: Final = ("include", "exclude", "output")
 
 
@@ -78,12 +77,8 @@ def run(context: ModelContext, options: CompressOptions) -> CompressResult:
     notes = [*plan.notes, *(evaluation.notes if evaluation else ())]
     verdict, missed = plan.verdict, plan.missed
     samples = plan.samples
-    if (
-        compressed.coded
-        and not (context.has_data or context.runtime.lean)
-        and _has_stand_ins(context)
-    ):
-        some = thinned(context.data, _ESTIMATED_BATCHES)
+    if compressed.coded and not context.runtime.lean and context.has_stand_ins:
+        some = thinned(context.data, ESTIMATED_BATCHES)
         (evaluation, verdict), samples = (
             compressed.measure(context, as_list(output), some),
             some.samples,
@@ -124,14 +119,6 @@ def run(context: ModelContext, options: CompressOptions) -> CompressResult:
             table_bits=options["table_bits"] if request.has_budget else request.fit.table_bits,
         ),
     )
-
-
-def _has_stand_ins(context: ModelContext) -> bool:
-    """A model that runs on no generated input can still be compressed."""
-    try:
-        return context.data.stand_in
-    except (DataError, ModelError):
-        return False
 
 
 def _source(context: ModelContext) -> ir.Model:

@@ -2,11 +2,12 @@
 
 from qanalyze.commands.common.quantizing import repaired_recipe
 from qanalyze.commands.common.recipe import quant_settings
-from qanalyze.commands.common.ruin import simulation_tried
+from qanalyze.commands.common.ruin import ESTIMATED_BATCHES, simulation_tried
 from qanalyze.commands.common.tflite import tflite_interface
 from qanalyze.commands.options import QuantizeOptions
 from qanalyze.context.model import ModelContext
 from qanalyze.context.trial import checked_file
+from qanalyze.data.split import thinned
 from qanalyze.evaluate.device import traced
 from qanalyze.evaluate.evaluator import Evaluator
 from qanalyze.evaluate.latency import timed
@@ -29,10 +30,13 @@ def run(context: ModelContext, options: QuantizeOptions) -> QuantizeResult:
     simulation = repaired.simulate(context)
     evaluation, verdict = None, Verdict(reason=NO_DATA)
     notes = list[str]()
-    if context.has_samples or simulation.has_calibrated or fail_below is not None:
+    is_needed = context.has_samples or simulation.has_calibrated or fail_below is not None
+    is_small = context.recipe is None and not context.runtime.lean
+    if is_needed or (is_small and context.has_stand_ins):
+        data = context.data if is_needed else thinned(context.data, ESTIMATED_BATCHES)
         model = simulation.with_float_names(evaluator.names)
         judge = Judge(context, model, None, simulation.recipe)
-        evaluation, verdict = judge.measure(evaluator, model, context.data)
+        evaluation, verdict = judge.measure(evaluator, model, data)
         context.release_memory()
         verdict = timed(context, verdict, simulation.model, quick=options["quick"])
         verdict, notes = traced(context, verdict, simulation.model), evaluation.notes
@@ -47,7 +51,7 @@ def run(context: ModelContext, options: QuantizeOptions) -> QuantizeResult:
     settings |= {"output": as_list(output), "fail_below": fail_below}
     return QuantizeResult(
         **task_fields(context, [*simulation.notes, *notes, *untried, *tflite_notes], **settings),
-        samples=context.data.samples if evaluation else 0,
+        samples=data.samples if evaluation else 0,
         verdict=sized(verdict, context.loaded.size, size),
         output_qsnr=evaluation.qsnr if evaluation else None,
         target_met=passes(verdict, rows, fail_below),

@@ -137,6 +137,8 @@ def run(
 def _missed(main: Score, max_drop: float, verdict: Verdict) -> str | None:
     """Why the main metric fails `--max-drop`, with or without the runtime's optimisations."""
     if main.candidate_optimized is None or verdict.stand_in or verdict.reason in VOID_REASONS:
+        if verdict.stand_in:
+            return f"--max-drop needs real samples, as {verdict.reason}"
         return verdict.reason or "the deployed model could not be scored."
     assert main.candidate_unoptimized is not None
     plain = replace(main, change=main.candidate_unoptimized - main.reference)

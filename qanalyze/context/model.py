@@ -22,7 +22,7 @@ from qanalyze.data import DataOptions, Dataset, DataSource
 from qanalyze.data.inputs import resolve_inputs
 from qanalyze.data.state_patterns import expand_states
 from qanalyze.data.synthetic import is_cache
-from qanalyze.errors import ModelError, OptionError
+from qanalyze.errors import DataError, ModelError, OptionError
 from qanalyze.execute.frame import Padding, choose_mask
 from qanalyze.execute.program import Reference
 from qanalyze.execute.reach import find_padding
@@ -198,6 +198,14 @@ class ModelContext:
         if self.has_data:
             return self.data
         return self._open("random data", None, self.options.without_preparation)
+
+    @cached_property
+    def has_stand_ins(self) -> bool:
+        """Whether they take the data's place. A model may also run on no generated input at all."""
+        try:
+            return not self.has_data and self.data.stand_in
+        except (DataError, ModelError):
+            return False
 
     @cached_property
     def has_samples(self) -> bool:

@@ -156,8 +156,6 @@ def _from_configuration(configuration: Configuration, channels: int) -> Inferred
 
 
 def _configured(record: Mapping[str, Any], origin: str) -> Normalisation | None:
-    if record.get("include_top") or record.get("rescale_offset"):
-        return None  # EfficientNet's processor has steps of its own
     mean = channel_values(f"the mean in {origin}", record.get("image_mean"))
     std = channel_values(f"the std in {origin}", record.get("image_std"), positive=True)
     normalises = record.get("do_normalize", True) and mean is not None and std is not None
@@ -169,6 +167,11 @@ def _configured(record: Mapping[str, Any], origin: str) -> Normalisation | None:
         found = replace(found, scale=1)
     if normalises and mean is not None and std is not None:
         found = replace(found, mean=mean, std=std)
+    # EfficientNet's processor may also subtract 1 first, and divide by the std once more.
+    if record.get("rescale_offset") and record.get("do_rescale", True):
+        found = replace(found, mean=tuple(value + 1 for value in found.mean))
+    if record.get("include_top") and std is not None:
+        found = replace(found, std=tuple(np.multiply(found.std, std).tolist()))
     return found.in_bgr() if record.get("do_flip_channel_order") else found
 
 

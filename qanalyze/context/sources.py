@@ -5,13 +5,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from qanalyze.context.cache import Cache
-from qanalyze.errors import ModelError, suggest
+from qanalyze.errors import ModelError, OutputError, suggest
+from qanalyze.files import PathLike
 from qanalyze.folder.hub import is_repository
 from qanalyze.folder.layout import ModelFolder
 from qanalyze.folder.opening import open_folder
 from qanalyze.folder.writing import Destination
+from qanalyze.graph.load import load_model
+from qanalyze.graph.operators import is_op
+from qanalyze.graph.traverse import all_nodes
+from qanalyze.graph.weights import quantized_nodes
 from qanalyze.programs.recording import RecordedModel, is_recording, open_recording
+from qanalyze.rewrite.packed.model import is_packed
 
 
 def recorded_models(source: Any) -> list[RecordedModel]:
@@ -48,3 +56,33 @@ def destinations_of(source: str) -> list[Destination]:
 def recorded_destination(model: RecordedModel) -> Destination:
     """The folder gets the model alone, under the name that the program knows."""
     return Destination(model.name, expects_folder=True, sources=(model.file,))
+
+
+def check_place(destination: Destination, path: PathLike, inputs: list[PathLike]) -> None:
+    """`Destination.check`, and that no model is lost whose name the user has not typed.
+
+    In a folder, only a quantized or compressed model is replaced, as that of an earlier run is.
+    """
+    destination.check(path, inputs)
+    if not destination.is_folder(path):
+        return
+    if is_recording(path):
+        raise OutputError(f"{path} is a recording, and holds only what was recorded. Name another.")
+    file = Path(destination.model_file(path))
+    if file.is_symlink() or (file.exists() and not _is_reduced(file)):
+        kind = "a link to another file" if file.is_symlink() else "not a quantized model"
+        raise OutputError(
+            f"{file} is in the way: it is {kind}. Name another folder, or remove that file."
+        )
+
+
+def _is_reduced(file: Path) -> bool:
+    """Whether a model is quantized or compressed, or has narrow floats."""
+    try:
+        model = load_model(file).model
+    except ModelError:
+        return False
+    casts = (node for node in all_nodes(model.graph) if is_op(node, "Cast"))
+    types = {ir.DataType(node.attributes.get_int("to", 0)) for node in casts}
+    has_halves = not types.isdisjoint((ir.DataType.FLOAT16, ir.DataType.BFLOAT16))
+    return has_halves or bool(quantized_nodes(model.graph)) or is_packed(model)

@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from qanalyze.context.model import ModelContext, runnable_file
-from qanalyze.context.sources import recorded_destination
+from qanalyze.context.sources import check_place, recorded_destination
 from qanalyze.context.tflite import TfliteWriter, names_tflite, require_litert
 from qanalyze.data import DataOptions, open_data
 from qanalyze.errors import QAnalyzeError, RefusalError
@@ -86,7 +86,7 @@ class MadeModel:
         return self.file.to_proto()
 
     def place(self, path: PathLike, inputs: Iterable[PathLike]) -> PathLike:
-        self.destination.check(path, list(inputs))
+        check_place(self.destination, path, list(inputs))
         if names_tflite(self.destination.model_file(path)):
             require_litert(path, self.tflite.runtime.deployed_on)
         return self.destination.model_file(path)

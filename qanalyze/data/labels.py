@@ -101,8 +101,8 @@ class Labels:
         for name in found:
             if name not in index:
                 raise DataError(
-                    f"{self.origin} holds the class {name!r}, which --classes does not list. "
-                    + suggest(name, names)
+                    f"{self.origin} holds the class {name!r}, which neither --classes nor the "
+                    "model's configuration lists. " + suggest(name, names)
                 )
         values = np.array([index[name] for name in self.values.flat]).reshape(self.values.shape)
         return replace(self, values=values, notes=notes, names=tuple(names))

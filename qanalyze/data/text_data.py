@@ -15,7 +15,7 @@ from qanalyze.data.hooks import ModelHooks
 from qanalyze.data.inputs import Input, required
 from qanalyze.data.options import DataOptions
 from qanalyze.data.table import HEAD_ROWS, TABLE_SUFFIXES, read_lines
-from qanalyze.data.text import Texts, find_texts, is_text
+from qanalyze.data.text import Text, Texts, find_texts, is_text
 from qanalyze.data.text_columns import Columns, Kind, is_text_name
 from qanalyze.data.text_labels import labels_of
 from qanalyze.data.text_records import (
@@ -28,6 +28,8 @@ from qanalyze.data.text_records import (
 from qanalyze.data.text_table import read_text_table
 from qanalyze.data.tokens import tokenized
 from qanalyze.errors import DataError, OptionError
+from qanalyze.folder.configuration import Configuration
+from qanalyze.folder.task import configured_task
 
 
 def text_data(
@@ -50,6 +52,8 @@ def text_data(
         return None
     options.refuse_image_flags(f"{records.origin} is text")
     texts = find_texts(records, options.columns)
+    if not options.columns and any(isinstance(t, tuple) and len(t) == 2 for t in texts.texts):
+        texts = _pairs_for(texts, records.origin, model.configuration)
     made, kept = tokenized(texts.texts, records.origin, specs, options, model)
     labels = _own_labels(records, texts, kept, path)
     notes = [*texts.notes, *made.notes]
@@ -59,6 +63,27 @@ def text_data(
         notes.append(f"If {labels.column!r} holds the labels, name {path.name} with --labels too.")
     files = made.files if path is None else (path, *made.files)
     return replace(made, files=files, notes=tuple(notes), own_labels=labels)
+
+
+def _pairs_for(texts: Texts, origin: str, configuration: Configuration) -> Texts:
+    """Pairs, as this model reads them. Only a classifier or a reranker joins the two texts."""
+    task = configured_task(configuration)
+    names = ("config.json", "generation_config.json")
+    generates = any(
+        configuration.record(n).get("decoder_start_token_id") is not None for n in names
+    )
+    if generates and task in (None, "language"):
+        raise DataError(
+            f"{origin} has two texts in each row, and one is probably the answer. Name the "
+            "model's input with --column."
+        )
+    if task != "embedding":
+        return texts
+    singles: list[Text] = []
+    for text in texts.texts:
+        singles += [(part,) for part in text] if isinstance(text, tuple) else [text]
+    note = "An embedder reads each text of a pair alone. Give --column twice to join them."
+    return Texts(singles, [], False, [*texts.notes, note])
 
 
 def _own_labels(

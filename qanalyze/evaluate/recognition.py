@@ -177,7 +177,8 @@ def _main_task(
             if given is not None and not callable(metric):
                 raise
             unused = "The data's own labels" if given is None else "In built-in metrics, the labels"
-            notes = (*task.notes, f"{unused} were not used: {error}")
+            why = str(error).partition(" Leave out --labels")[0] if given is None else error
+            notes = (*task.notes, f"{unused} were not used: {why}")
             task = replace(task, notes=notes, labels=None if given is None else labels)
     if evidence.decode is not None:
         _try(task, first)
@@ -189,7 +190,8 @@ def _configured_names(
 ) -> tuple[str, ...] | None:
     """The classes that the configuration names, if the output and any named labels fit them.
 
-    A label matches in any case, and also the first of several synonyms: "tench, Tinca tinca".
+    A label matches in any case, and also the first of several synonyms: "tench, Tinca tinca". If
+    only some labels match, the task then refuses the others.
     """
     try:
         names = configured_classes(context.opener.configuration)
@@ -202,8 +204,8 @@ def _configured_names(
     places = {name.partition(",")[0].casefold(): at for at, name in enumerate(names)}
     places |= {name.casefold(): at for at, name in enumerate(names)}
     spelt = {places.get(label.casefold()): label for label in labels.names}
-    if None in spelt or len(spelt) < len(labels.names):
-        return None
+    if spelt.keys() == {None}:
+        return None  # such as ImageNet's folders, whose sorted order is the model's
     return tuple(spelt.get(at, name) for at, name in enumerate(names))
 
 

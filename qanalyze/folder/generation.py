@@ -81,6 +81,11 @@ class GenerationRules:
         position = tokens.shape[1]
         if position in self.forced:
             allowed = np.array(self.forced[position])
+            if allowed.max() >= scores.shape[1]:
+                raise FormatError(
+                    f"the settings for generating force the token {allowed.max()}, but the decoder "
+                    f"has only {scores.shape[1]:,}. Use the model's own generation_config.json."
+                )
             return np.asarray(allowed[scores[:, allowed].argmax(1)])
         banned = [*self.suppressed, *(self.suppressed_first if position == self.text_start else ())]
         if banned:

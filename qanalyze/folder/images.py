@@ -131,8 +131,9 @@ def _of_timm(settings: Mapping[str, Any]) -> ConfiguredResize | None:
 def _of_transformers(settings: Mapping[str, Any]) -> ConfiguredResize | None:
     size, crop = settings.get("size"), settings.get("crop_size")
     kind = str(settings.get("image_processor_type") or settings.get("feature_extractor_type"))
+    crop = _size(crop) if crop is not None and settings.get("do_center_crop") else None
     if size is None or not settings.get("do_resize", True):
-        return None
+        return crop and ConfiguredResize(origin="preprocessor_config.json", crop=crop)
     if isinstance(size, int) and kind.startswith(_SIZE_IS_SHORT_SIDE):
         size = {"shortest_edge": size, "longest_edge": settings.get("max_size")}
     unapplied = [key for key in _OTHER_STEPS if settings.get(key)]
@@ -140,7 +141,7 @@ def _of_transformers(settings: Mapping[str, Any]) -> ConfiguredResize | None:
         unapplied.append("do_pad")
     found = ConfiguredResize(
         origin="preprocessor_config.json",
-        crop=_size(crop) if crop is not None and settings.get("do_center_crop") else None,
+        crop=crop,
         resample=int(settings.get("resample", ConfiguredResize.resample)),
         unapplied=tuple(unapplied),
     )

@@ -13,8 +13,8 @@ from pathlib import Path, PurePosixPath
 from qanalyze.errors import ModelError, listing
 
 _PRECISION = re.compile(
-    r"[._-](quant(i[sz]ed)?|qdq|dynamic|static|awq|gptq|q?u?int\d+|q\d\w*|w\d\w*|bnb\d|half"
-    r"|(bf|fp?|float)(8|16)|O[1-4]|opt(imi[sz]ed)?|(?P<full>(fp?|float)32))(?![a-z0-9])",
+    r"[._-](quant(i[sz]ed)?|qdq|awq|gptq|q?u?int\d+|q\d\w*|w[248](a\d+)?|bnb\d"
+    r"|(bf|fp?|float)(8|16)|O[1-4]|(?P<full>(fp?|float)32))(?![a-z0-9])",
     re.IGNORECASE,
 )
 _MAIN_PARTS = ("model", "decoder_model_merged", "decoder_model")
@@ -86,13 +86,18 @@ class ModelFolder:
         parts = self.float_parts
         if (several := self.encoder_decoder) is not None:
             candidates = several.names
+        elif "encoder_model" in parts and any("decoder_model" in name for name in self.names):
+            raise ModelError(
+                f"{self.title} has a float encoder, but no float decoder. Export that too, or name "
+                f"the encoder alone: {self.title.rstrip('/')}/{parts['encoder_model']}."
+            )
         elif usual := [parts[part] for part in _MAIN_PARTS if part in parts]:
             candidates = usual[:1]
         else:
             candidates = [parts[p] for p in parts if not any(_extends(p, other) for other in parts)]
         if len(candidates) == 1:
             return candidates[0]
-        held = "several float models" if candidates else "no float model, but several others"
+        held = "several models" if candidates else "no float model, but several others"
         candidates = candidates or list(self.names)
         raise ModelError(
             f"{self.title} holds {held}: {listing(candidates)}. Name one, as in "
@@ -123,4 +128,4 @@ def _is_float(name: str) -> bool:
 
 def _extends(part: str, other: str) -> bool:
     """Whether one name is another with a remark, as `model_mine` is."""
-    return part.startswith((f"{other}_", f"{other}-", f"{other}."))
+    return part.startswith((f"{other}_", f"{other}."))

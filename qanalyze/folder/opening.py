@@ -1,6 +1,7 @@
 """Opening what the user gives as MODEL, if that is a folder or a repository on the Hub."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from qanalyze.folder.configuration import MODEL_SUBFOLDER
 from qanalyze.folder.hub import is_repository, open_repository
 from qanalyze.folder.layout import ModelFolder
 
+_HUB_NAME = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*/[\w.-]+)/?")
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth")
 
 
@@ -27,6 +29,11 @@ def holds_models(source: Any) -> bool:
 def open_folder(source: Any) -> ModelFolder | None:
     """None for a file, and for a model in memory."""
     if not is_folder(source):
+        named = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
+        if named and not os.path.lexists(source) and not source.endswith((".onnx", ".qnz")):
+            raise ModelError(
+                f"the model {source} does not exist. For the Hub, write hf:{named[1]}."
+            )
         return None
     if is_repository(source):
         return open_repository(source)

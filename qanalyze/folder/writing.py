@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Self
 
 from qanalyze.errors import OutputError
-from qanalyze.files import PathLike, check_folder, check_output, is_stream, staging
+from qanalyze.files import PathLike, check_folder, check_output, is_stream, same_file, staging
 from qanalyze.folder.configuration import Configuration, is_companion
 from qanalyze.records import read_json
 
@@ -57,8 +57,17 @@ class Destination:
             check_output(path, inputs)
             return
         check_folder(Path(path))
-        if Path(path, self.name).parent.is_dir():
-            check_output(Path(path, self.name), inputs)
+        file = Path(path, self.name)
+        if file.parent.is_dir():
+            check_output(file, inputs)
+        if same_file(path, [source.parent for source in self.sources]):
+            raise OutputError(f"{path} holds the float model. Name another folder.")
+        merged = file.with_name("decoder_model_merged.onnx")
+        if file.name == "decoder_model.onnx" and merged.exists():
+            raise OutputError(
+                f"{merged} is in the way: loaders would take it in place of the new decoder. Name "
+                "another folder, or remove that file."
+            )
         for name, source in self.companions.items():
             if (target := Path(path, name)).exists() and not _is_copy(target, source):
                 raise OutputError(

@@ -98,19 +98,25 @@ class Replay:
             changes=changes if self.show_samples else numbered,
             settings={
                 "model": os.fspath(self.models),
-                "program": shlex.join(os.fspath(word) for word in self.command),
+                "program": self._shown_command(),
                 "ignore": [pattern.pattern for pattern in self.ignore],
                 "quick": self.quick,
             },
             notes=[
-                *_notes_on_runs(floats[0], quantized),
-                *_notes_on_models(rows),
+                *_notes_on_runs(floats[0], quantized, shows_errors=self.show_samples),
+                *_notes_on_models(rows, has_failed=quantized.ending.failure is not None),
                 *(self.replacements.why_unused(name, floats[0].models) for name in unused),
                 *_notes_on_lines(reference, difference.changes),
             ],
             _changes_with_text=changes,
+            _last_words=_last_words(quantized),
             _inputs=tuple(map(Path, self.replacements.files.values())),
         )
+
+    def _shown_command(self) -> str:
+        """Its arguments may hold data or a password, so a result keeps only the first."""
+        words = [os.fspath(word) for word in self.command]
+        return shlex.join(words if self.show_samples else words[:2])
 
     def _float_run(self, program: Rerunner) -> ProgramRun:
         with waiting("Running the program with its float models"):
@@ -168,16 +174,21 @@ def _last_words(run: ProgramRun) -> str:
     return f" Its stderr ends with: {run.last_errors}" if run.last_errors else ""
 
 
-def _notes_on_runs(float_run: ProgramRun, quantized: ProgramRun) -> Iterator[str]:
+def _notes_on_runs(
+    float_run: ProgramRun, quantized: ProgramRun, *, shows_errors: bool
+) -> Iterator[str]:
     if failure := quantized.ending.failure:
-        yield f"With the quantized models, the program {failure}.{_last_words(quantized)}"
+        errors = _last_words(quantized) if shows_errors else ""
+        yield f"With the quantized models, the program {failure}.{errors}"
     yield from dict.fromkeys([*float_run.problems, *quantized.problems])
 
 
-def _notes_on_models(rows: list[ReplayRow]) -> Iterator[str]:
+def _notes_on_models(rows: list[ReplayRow], *, has_failed: bool) -> Iterator[str]:
     for row in rows:
         if row.replacement is None:
             yield f"{row.name} stayed in float, as no file stands for it."
+        elif not row.calls and has_failed:
+            yield f"The program finished no call of {row.replacement}, which may be the cause."
         elif not row.calls:
             yield f"The program never ran {row.replacement}, so this says nothing about that model."
 

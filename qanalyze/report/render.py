@@ -30,7 +30,8 @@ def _opening(result: Result) -> list[Block]:
     verdict = getattr(result, "verdict", None)
     if verdict is None:
         return []
-    subject = getattr(result, "worst_part", None) or ""
+    worst = getattr(result, "worst_part", None)
+    subject = f"The whole, by its worst model {worst}," if worst else ""
     return [verdict_block(verdict, subject), *language_table(verdict)]
 
 

@@ -65,6 +65,8 @@ class ReplayResult(Result):
     """The first 1,000 changed lines. They have their text only with `show_samples`."""
     _changes_with_text: list[ChangedLine] | None = field(default=None, compare=False)
     """For the terminal and a notebook. The text is the user's data, so no file gets it unasked."""
+    _last_words: str = field(default="", compare=False)
+    """What the quantized run last wrote to stderr, as a sentence. Likewise for the terminal."""
     _table = "models"
 
     def to_html(self, path: PathLike | None = None) -> str:

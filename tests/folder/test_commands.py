@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import qanalyze
-from qanalyze.errors import OutputError
+from qanalyze.errors import DataError, OutputError
 from tests import kit
 from tests.kit import node, normal
 
@@ -95,6 +95,8 @@ def test_named_labels_follow_the_configurations_order_of_classes(tmp_path):
     labels = np.array(["zebra", "ant", "moth"])[(DATA["x"] @ normal(32, 3)).argmax(1)]
     result = qanalyze.validate(tmp_path, data=DATA, labels=labels, scheme="fp16", quick=True)
     assert (result.metrics[0].name, result.metrics[0].reference) == ("top1", 1)
+    with pytest.raises(DataError, match="'moths'"):
+        qanalyze.validate(tmp_path, data=DATA, labels=np.char.replace(labels, "moth", "moths"))
 
 
 @pytest.mark.parametrize(

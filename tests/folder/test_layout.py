@@ -29,6 +29,8 @@ def folder(names):
         ),
         ("model_O3 model model_qint8_avx512_vnni", "model", "model_O3 model_qint8_avx512_vnni"),
         ("net.int8 net_fp32", "net_fp32", "net.int8"),
+        ("hrnet_w18 hrnet_w18_int8", "hrnet_w18", "hrnet_w18_int8"),
+        ("facebook-opt-125m facebook-opt-125m_w4", "facebook-opt-125m", "facebook-opt-125m_w4"),
         ("qwen3 qwen3_mine", "qwen3", "qwen3_mine"),
         ("model text_model text_model_fp16", "model", ""),
         (
@@ -46,7 +48,7 @@ def test_the_float_model_and_its_variants_are_told_by_name(names, main, variants
 
 
 @pytest.mark.parametrize(
-    ("names", "words"), [("det rec", "several float models"), ("a_q4 a_int8", "no float model")]
+    ("names", "words"), [("det rec", "several models"), ("a_q4 a_int8", "no float model")]
 )
 def test_a_folder_without_one_float_model_asks_for_a_name(names, words):
     with pytest.raises(ModelError, match=f"{words}.*Name one, as in here/"):

@@ -194,6 +194,11 @@ def test_a_model_that_does_not_load_fails_the_replay(run, program):
     assert "a.onnx did not load in the program's onnxruntime" in outcome.stderr
 
 
+def test_a_program_without_the_separator_keeps_its_flags(run, tmp_path):
+    outcome = run("record", "-o", tmp_path / "a", sys.executable, "app.py", "-o", tmp_path / "b")
+    assert "put -- before the program" in outcome.stderr
+
+
 def seen(name, model, file_name):
     digest = hashlib.sha256(model.SerializeToString()).hexdigest()
     return SeenModel(name=name, sha256=digest, file_names={file_name}, calls=1, seconds=1)

@@ -87,6 +87,14 @@ def test_each_precision_of_a_folder_is_one_variant(tmp_path):
     onnx.save(translator.merged_decoder(), source / "decoder_model_merged_fp16.onnx")
     rows = qanalyze.compare(source, TEXTS, quick=True).variants
     assert {row.name: row.grade for row in rows} == {"*_q4.onnx": "broken", "*_fp16.onnx": "good"}
+    with pytest.raises(OptionError, match="no QSNR"):
+        qanalyze.compare(source, TEXTS, fail_below=90)
+
+
+def test_a_table_of_sources_and_answers_asks_for_the_column(run, folder, tmp_path):
+    rows = (f"{text} w1 w2\t{text} w3 w4" for text in TEXTS)
+    (tmp_path / "pairs.tsv").write_text("\n".join(["en\tde", *rows]))
+    assert "with --column" in run("validate", folder, "--data", tmp_path / "pairs.tsv").stderr
 
 
 def test_a_broken_pair_is_not_written(folder, tmp_path):

@@ -42,6 +42,7 @@ def test_quantize_writes_each_float_model_on_the_feeds_that_it_got(run, recordin
     stamps = {x.key: x.value for x in onnx.load(out / "second.onnx").metadata_props}
     assert stamps[SOURCE_SHA256] == open_recording(recording).models[1].sha256
     checked = qanalyze.validate(recording, out, quick=True)
+    assert not checked.verdict.unseen
     assert (checked.verdict.grade, list(checked.results)) == ("good", list(MODELS))
 
 
@@ -54,3 +55,19 @@ def test_one_model_of_a_recording_is_named_as_a_file_in_it(recording):
         qanalyze.split(recording)
     with pytest.raises(OptionError, match="has the data"):
         qanalyze.stats(recording, ROWS)
+
+
+def test_a_faulty_or_missing_second_model_never_passes_a_gate(run, recording, tmp_path):
+    (tmp_path / "out").mkdir()
+    onnx.save(MODELS["first.onnx"], tmp_path / "out/first.onnx")
+    gate = "validate", recording, tmp_path / "out", "--quick", "--max-drop", 1
+    assert "has no second.onnx" in run(*gate).stderr
+    (tmp_path / "out/second.onnx").write_text("junk")
+    assert run(*gate).exit_code == 2
+
+
+def test_neither_the_recording_nor_the_programs_own_models_are_written_over(run, recording):
+    before = (recording.parent / "first.onnx").read_bytes()
+    assert "not a quantized model" in run("quantize", recording, "-o", recording.parent).stderr
+    assert (recording.parent / "first.onnx").read_bytes() == before
+    assert "is a recording" in run("quantize", recording, "-o", recording).stderr

@@ -25,6 +25,8 @@ ModelWith = Callable[[list[str]], ir.Model]
 _RUINED_DB = 10.0
 """With 8 bits, or under the default rule for codebooks, real models keep 14 dB or more."""
 _BATCHES_IF_LARGE = 1
+ESTIMATED_BATCHES = 16
+"""So many stand-ins give the estimate for a model that has not learned from them."""
 
 
 def simulation_tried(

@@ -8,11 +8,13 @@ from typing import Any
 from qanalyze.commands.common.other_model import with_inner_tensors
 from qanalyze.commands.declare import flag_of
 from qanalyze.context.model import ModelContext
+from qanalyze.data.folders import short_name
 from qanalyze.errors import ModelError, OptionError
 from qanalyze.evaluate.grading import conclude
 from qanalyze.evaluate.latency import timed
 from qanalyze.evaluate.recognition import reading_of, task_fields
 from qanalyze.evaluate.verdict import Judge, sized
+from qanalyze.folder.hub import is_repository
 from qanalyze.matching.outputs import given_model
 from qanalyze.progress import remarking
 from qanalyze.results.variants import VariantRow, VariantsResult
@@ -47,8 +49,9 @@ def compare_variants(context: ModelContext, options: Mapping[str, Any]) -> Varia
         files += read
         context.release_memory()
     gates = [passes(row.verdict, [], options["fail_below"]) for row in rows]
+    title = folder.title if is_repository(folder.title) else short_name(folder.root)
     return VariantsResult(
-        **task_fields(context, [], files, fail_below=options["fail_below"]),
+        **task_fields(context, [], files, fail_below=options["fail_below"], folder=title),
         samples=context.data.samples,
         bytes_before=context.loaded.size,
         variants=sorted(rows, key=lambda row: row.bytes),

@@ -87,6 +87,8 @@ class EncoderDecoderRun:
         call, other = self.call, self.call.arguments.get("other")
         if call.command == "compare" and other is None:
             return self._variants()
+        if call.command == "check":  # which needs no data
+            return self._checked()
         results, others = {}, {} if other is None else self._partners(other)
         if call.command != "validate" or other is None:
             results = self._run_parts(others)
@@ -111,6 +113,14 @@ class EncoderDecoderRun:
             joined |= {"results": {}, "_model": None, **_gate(verdict, call.get("max_drop"))}
         changed = list(judged.changed) if call.get("show_samples") else []
         return PartsResult(**joined, verdict=verdict, changed=changed, notes=self.notes)
+
+    def _checked(self) -> PartsResult:
+        call = self.call
+        results = {
+            name: call.run(name, file, None, call.options) for name, file in self.files.items()
+        }
+        rows = [part_row(name, size, results[name]) for name, size in self.sizes.items()]
+        return PartsResult(**joined_fields(call, self._title, rows, results))
 
     @cached_property
     def _data(self) -> EncoderData:
@@ -212,6 +222,11 @@ class EncoderDecoderRun:
 
     def _variants(self) -> VariantsResult:
         """A variant is the files of one precision. A part that lacks it stays in float."""
+        if self.call.get("fail_below") is not None:
+            raise OptionError(
+                "these variants are judged by their text, which has no QSNR for --fail-below. Gate "
+                "one with `qanalyze validate FOLDER OTHER --max-drop 0.05`."
+            )
         sets: dict[str, dict[str, str]] = {}
         for name in self.names:
             for variant in self.folder.variants_of(name):
@@ -247,16 +262,18 @@ def _into_folder(result: Any) -> Any:
 
 
 def _size(file: Path) -> int:
-    """With the data files that are named after it."""
-    beside = (other for other in file.parent.iterdir() if other.name.startswith(file.name))
-    return sum(other.stat().st_size for other in beside)
+    """With its data files."""
+    try:
+        return load_model(file).size
+    except ModelError:
+        return file.stat().st_size  # the verdict says what is wrong with it
 
 
 def _gate(verdict: Verdict, max_drop: float | None) -> dict[str, Any]:
     """`--max-drop` limits the word error rate."""
     if max_drop is None:
         return {}
-    missed = verdict.fault
+    missed = verdict.fault and f"--max-drop cannot be met: {verdict.fault}"
     if missed is None and verdict.headline is not None and verdict.headline.value > max_drop:
         missed = f"{verdict.headline.phrase}, and --max-drop is {max_drop:g}."
     return {"target_met": missed is None, "missed": missed}

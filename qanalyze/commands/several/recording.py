@@ -1,5 +1,6 @@
 """A command on each model of a recording, with the feeds that the program gave it."""
 
+import math
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -24,9 +25,11 @@ from qanalyze.evaluate.grading import WORST_FIRST
 from qanalyze.evaluate.verdict import sized
 from qanalyze.folder.opening import is_folder
 from qanalyze.graph.load import load_model
+from qanalyze.graph.weights import quantized_nodes
 from qanalyze.memory import release_memory
 from qanalyze.programs.recording import RecordedModel, open_recording
 from qanalyze.results.parts import PartRow, PartsResult
+from qanalyze.results.verdict import Verdict
 
 _LOOKED_AT_FEEDS = 8
 
@@ -51,6 +54,9 @@ def run(call: Call) -> PartsResult:
             results[model.name] = _run_part(call, model, options[model.name], notes)
             rows.append(part_row(model.name, sizes[model.name], results[model.name]))
         except ModelError as error:
+            # A second model that is missing or faulty must never pass for one that was left out.
+            if _has_second_models(call) and not quantized_nodes(load_model(model.file).model.graph):
+                raise
             rows.append(
                 PartRow(name=model.name, bytes_before=sizes[model.name], skipped=str(error))
             )
@@ -63,13 +69,21 @@ def run(call: Call) -> PartsResult:
     verdicts = {n: r.verdict for n, r in results.items() if getattr(r, "verdict", None)}
     if not verdicts:
         return PartsResult(**fields, notes=notes)
-    worst = min(verdicts, key=lambda name: WORST_FIRST.index(verdicts[name].grade))
+    worst = min(verdicts, key=lambda name: _rank(verdicts[name]))
     notes.append(
         "Each model is judged alone. `qanalyze replay` shows what the program then prints."
     )
     verdict = replace(verdicts[worst], speedup=None)
     verdict = sized(verdict, fields["bytes_before"], fields["bytes_after"])
     return PartsResult(**fields, verdict=verdict, worst_part=worst, notes=notes)
+
+
+def _rank(verdict: Verdict) -> tuple[int, float]:
+    return WORST_FIRST.index(verdict.grade), math.inf if verdict.qsnr is None else verdict.qsnr
+
+
+def _has_second_models(call: Call) -> bool:
+    return call.arguments.get("other") is not None or bool(call.arguments.get("others"))
 
 
 def run_only_model(call: Call, model: RecordedModel) -> Any:
@@ -88,6 +102,13 @@ def _run_part(call: Call, model: RecordedModel, options: dict[str, Any], notes: 
     def run_with(**scheme: str) -> Any:
         return call.run(model.name, source, call.data, options | scheme, **others)
 
+    if others.get("other") is not None and call.data is None:
+        # A model that was made from this recording has seen most of its feeds.
+        result = run_with()
+        verdict = getattr(result, "verdict", None)
+        return (
+            result if verdict is None else replace(result, verdict=replace(verdict, unseen=False))
+        )
     if not call.leaves_scheme_open:
         return run_with()
     if _decodes_single_tokens(ModelContext(source)):

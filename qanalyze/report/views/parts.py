@@ -19,7 +19,7 @@ def blocks(result: PartsResult, display: Display) -> list[Block]:
     columns = [
         Column("model", "name", name=True),
         Column("scheme", "scheme"),
-        Column("float", "bytes_before", size, optional=True),
+        Column("before", "bytes_before", size, optional=True),
         Column("size", "bytes_after", size),
         Column("verdict", "grade"),
         Column("dB", "qsnr", decibels),

@@ -40,9 +40,10 @@ def blocks(result: VariantsResult, display: Display) -> list[Block]:
         f"{result.settings.get('model')} ({size(result.bytes_before)}), on "
         f"{common.samples_phrase(result, result.samples)}."
     )
-    caption = (
-        "Speed is over the float model's. `compare FOLDER VARIANT` shows where one goes wrong."
-    )
+    captions = ["Speed is over the float model's."] if any(row.speedup for row in rows) else []
+    if (folder := result.settings.get("folder")) is not None:
+        captions.append(f"For a variant's nodes, run `qanalyze compare {folder} {folder}/VARIANT`.")
+    caption = " ".join(captions)
     table = Table("", columns, rows, caption, main=True).without_empty_columns()
     reasons: dict[str, list[str]] = {}
     for row in rows:
