@@ -269,7 +269,7 @@ class ModelContext:
         model = self._rewritten[0]
         if self.target.placement != "everything" and not self.target.static_shapes:
             return model
-        arguments = model, self.shapes, self.target.operators, self.runtime, self.edition
+        arguments = model, self.shapes, self.target, self.runtime, self.edition
         return self.cache.get("lowered", arguments, lambda: lower(*arguments))
 
     @property

@@ -17,6 +17,7 @@ from qanalyze.graph.operators import is_op
 from qanalyze.graph.traverse import drop_unused, input_at, name_of, reads, values_by_name
 from qanalyze.graph.weights import add_constant, constant, float_constant
 from qanalyze.recipes.recipe import Edition
+from qanalyze.recipes.targets import Target
 from qanalyze.rewrite.branches import inline_branches
 from qanalyze.rewrite.formulas import fuse_formulas
 from qanalyze.rewrite.fusion import fold_norms, replace_constant
@@ -34,14 +35,14 @@ _OLD = "Softmax", "LogSoftmax", "Upsample"
 def lower(
     model: ir.Model,
     shapes: Mapping[str, Sequence[int]],
-    operators: Sequence[str] | None,
+    target: Target,
     runtime: Runtime,
     edition: Edition,
 ) -> ir.Model:
-    """A copy of a prepared model. Only formulas that are among `operators` are fused.
+    """A copy of a prepared model. Only formulas that the target has are fused.
 
     From a recipe's second `edition` on, a Split that undoes a Concat reads that one's operands.
-    From the third on, more is folded, and a node that is not among `operators` may be replaced.
+    From the third on, more is folded, and a node that does not suit the target may be replaced.
     """
     model = model.clone()
     if edition > 2 and opset_of(model) < _QDQ_OPSET and any(is_op(n, *_OLD) for n in model.graph):
@@ -55,11 +56,11 @@ def lower(
         if is_op(node, "If") and (condition := constant(node.inputs[0])) is not None
     }:
         inlined = prepare(inline_branches(model, settled), runtime)
-        return lower(inlined, shapes, operators, runtime, edition)
+        return lower(inlined, shapes, target, runtime, edition)
     if edition > 1:
         bypass_joins(model)
     drop_identities(model.graph)
-    model = fuse_formulas(model, operators)
+    model = fuse_formulas(model, target.operators)
     fold_norms(model)
     names = Names(model.graph)
     for node in list(model.graph):
@@ -67,9 +68,8 @@ def lower(
         _plain_gemm(model.graph, node, names)
     if edition > 2:
         fold_norms(model)  # those that came after an Add
-        if operators is not None:
-            substitute(model, operators)
-            drop_identities(model.graph)
+        substitute(model, target)
+        drop_identities(model.graph)
     soften_masks(model.graph)
     drop_unused(model.graph)
     return model

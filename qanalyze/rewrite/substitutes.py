@@ -1,6 +1,6 @@
-"""Expressing an operator that a chip lacks in those that it has."""
+"""Expressing an operator that a chip lacks, or would round badly, in others that it has."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,27 @@ from qanalyze.graph.shapes import inferred_values
 from qanalyze.graph.traverse import name_of, writes
 from qanalyze.graph.weights import add_constant, constant, float_constant
 from qanalyze.metrics.figures import Array
+from qanalyze.recipes.targets import Target
+from qanalyze.rewrite.opset import opset_of
+
+_AXES_AS_INPUT = 18
 
 
-def substitute(model: ir.Model, operators: Collection[str]) -> None:
-    """Replace what can be replaced among the nodes that are not of these `operators`.
+def substitute(model: ir.Model, target: Target) -> None:
+    """Replace what can be replaced among the nodes that the target lacks, or would round badly.
 
     The last of the new nodes keeps the old one's name and output.
     """
+    if (operators := target.operators) is None:
+        return
     graph = _Graph(model)
+    has_free_mean = "ReduceMean" in operators and "ReduceMean" not in target.shared_grid
     for node in list(model.graph):
         if is_op(node, "Div"):
             _multiply_by_inverse(graph, node)
+        elif is_op(node, "GlobalAveragePool") and node.op_type in target.shared_grid:
+            if has_free_mean:
+                _mean(graph, node)
         elif is_op(node, *_SUBSTITUTES) and node.op_type not in operators:
             _SUBSTITUTES[node.op_type](graph, node)
 
@@ -30,6 +40,7 @@ def substitute(model: ir.Model, operators: Collection[str]) -> None:
 class _Graph:
     def __init__(self, model: ir.Model) -> None:
         self._model, self._names = model, Names(model.graph)
+        self.opset = opset_of(model)
         self._inferred: dict[str, ir.Value] = {}
 
     def inferred(self, value: ir.Value | None) -> ir.Value:
@@ -62,6 +73,18 @@ def _multiply_by_inverse(graph: _Graph, node: ir.Node) -> None:
     divisor = float_constant(node.inputs[1])
     if divisor is not None and (np.abs(divisor) >= np.finfo(divisor.dtype).tiny).all():
         _become(node, "Mul", [node.inputs[0], graph.constant(node, np.asarray(1 / divisor))])
+
+
+def _mean(graph: _Graph, node: ir.Node) -> None:
+    """A pool would keep its input's scale, though averages have a much narrower range."""
+    x = node.inputs[0]
+    if (shape := graph.inferred(x).shape) is None:
+        return
+    axes = list(range(2, len(shape)))
+    if graph.opset < _AXES_AS_INPUT:
+        _become(node, "ReduceMean", [x], axes=axes, keepdims=1)
+    else:
+        _become(node, "ReduceMean", [x, graph.constant(node, np.array(axes, np.int64))], keepdims=1)
 
 
 def _batch_norm(graph: _Graph, node: ir.Node) -> None:

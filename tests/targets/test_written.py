@@ -73,7 +73,9 @@ def test_full_int8_follows_the_rules_of_tflite():
     file = Qdq(written("full-int8").model)
     assert_wrapped(file, np.int8)
     assert_integer_biases(file)
-    assert_shared(file, "Concat", "Pad", "MaxPool", "GlobalAveragePool", "Flatten")
+    assert_shared(file, "Concat", "Pad", "MaxPool", "Flatten")
+    (mean,) = file.of("ReduceMean")  # unlike a pool, it may have a finer scale than its input
+    assert file.grid(file.encoder(mean))[0] < file.grid(file.decoder(mean.input[0]))[0]
     for item in file.of(*WEIGHTED):
         decoder = file.decoder(item.input[1])
         codes, (scale, zero_point) = file.arrays[decoder.input[0]], file.grid(decoder)
