@@ -35,8 +35,10 @@ class DiffRow(Figures):
     """The node's own error: B's values against the node's, when it runs on B's inputs."""
     local_steps: float | None = None
     """The largest difference between those, in steps of the tensor's scale."""
+    local_factor: float | None = None
+    """Set where B's values are the node's times this factor, as under a wrong scale."""
     wrong: bool | None = None
-    """Whether that is more than rounding explains. None if the node's inputs are not known."""
+    """Whether the own error is more than rounding explains. None if the inputs are not known."""
     scale_a: float | None = None
     scale_b: float | None = None
     """Its scale in the model, and in B if B states one."""
@@ -44,6 +46,11 @@ class DiffRow(Figures):
     """Between two quantized models: B's weight against A's."""
     differs_in: list[Literal["weight", "scale", "values"]] = field(default_factory=list)
     """Between two quantized models: what parts them at this node. Any of these sets `wrong`."""
+
+    @property
+    def shown_name(self) -> str:
+        """Its node, where a model has given one, and else its tensor."""
+        return self.node or self.name
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -75,7 +82,7 @@ class DiffResult(Result):
 
 def first_wrong(rows: Sequence[DiffRow]) -> str | None:
     """The first node, or input, whose own error is more than rounding explains."""
-    return next((row.node or row.name for row in rows if row.wrong), None)
+    return next((row.shown_name for row in rows if row.wrong), None)
 
 
 def passes_gate(rows: Sequence[DiffRow], fail_below: float | None) -> bool | None:

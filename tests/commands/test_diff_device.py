@@ -67,6 +67,17 @@ def test_without_the_input_the_other_nodes_are_still_checked(tmp_path):
     assert ["--data" in note for note in result.notes] == [True]
 
 
+def test_an_open_size_is_taken_from_the_saved_input_and_never_guessed():
+    nodes = [kit.node("Relu", "x", "a"), kit.node("Neg", "a", "y")]
+    model, x = kit.model(nodes, {"x": [1, 2, "length"]}, "y"), kit.normal(1, 2, 5)
+    saved = {"a": channels_last(x.clip(0)), "y": channels_last(-x.clip(0))}
+    assert qanalyze.diff(saved | {"x": channels_last(x)}, model=model)["y"].qsnr == np.inf
+    assert qanalyze.diff({"x": x}, saved, model=model)["y"].qsnr == np.inf
+    assert qanalyze.diff(saved, model=model, shape="x:1x2x5")["y"].wrong is False
+    with pytest.raises(DataError, match="--shape"):
+        qanalyze.diff(saved, model=model)
+
+
 def test_another_input_is_blamed_and_not_the_first_node():
     result = qanalyze.diff(run_device(), model=MODEL, data={"x": DATA["x"][::-1]})
     assert (result.first_wrong, wrong_nodes(result)) == ("x", [None])
@@ -85,6 +96,7 @@ def test_our_own_dump_gives_the_inputs_and_the_reference(tmp_path, run):
     saved = qanalyze.load_result(tmp_path / "r.json")
     direct = qanalyze.diff(folder, model=model, data=DATA)
     assert [row.qsnr for row in saved.tensors] == [row.qsnr for row in direct.tensors]
+    assert saved.to_html().count("<tr data-row=") == len(saved.tensors)
     assert "conv_a" in [text.get_text() for text in saved.plot().texts]
 
 
@@ -110,6 +122,7 @@ def test_a_float_model_allows_for_the_devices_own_precision(kind):
         saved[name] = values
     result = qanalyze.diff(saved, model=model, data=data)
     assert result.first_wrong == ("fc1" if kind == "fault" else None)
+    assert result["y"].local_factor == (pytest.approx(1.1, abs=0.001) if kind == "fault" else None)
     assert any("has quantized" in note for note in result.notes) == (kind == "8 bits")
 
 

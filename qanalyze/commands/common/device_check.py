@@ -51,8 +51,8 @@ class _Matched:
 class DeviceCheck:
     """Measures a `device`'s total error and each node's own.
 
-    The total is against `reference`, or without one against the model's own run. The model's
-    inputs come from the data, or else from `reference`, or else from `device`.
+    The total is against `reference`, if that has more than inputs, or else the model's own run.
+    The model's inputs come from the data, or else from `reference`, or else from `device`.
     """
 
     def __init__(self, context: ModelContext, reference: Dump | None, device: Dump) -> None:
@@ -60,9 +60,8 @@ class DeviceCheck:
         self._graph = graph = DeviceGraph(Reference(context.prepared, context.runtime))
         saved, self.skipped = graph.find(device)
         self._device = _Matched(device, saved)
-        self._reference = (
-            None if reference is None else _Matched(reference, graph.find(reference)[0])
-        )
+        in_reference, strays = graph.find(reference) if reference else ({}, [])
+        self._reference = None if reference is None else _Matched(reference, in_reference)
         self.notes: list[str] = []
         self.samples = 0
         self._inputs = {tensor.name: tensor for tensor in graph.view.inputs}
@@ -75,12 +74,9 @@ class DeviceCheck:
                 f"{listing(map(graph.label, graph.tensors), 2)}. Give the model that was converted "
                 "for the device as --model."
             )
-        if reference is not None and self._reference is not None:
-            ours = {one.name for t, one in self._reference.saved.items() if t not in saved}
-            ours |= {one.name for one in graph.find(reference)[1]} - device.tensors.keys()
-            self.skipped += [
-                Skipped(name=name, reason="only in A") for name in reference.tensors if name in ours
-            ]
+        lone = [one.name for t, one in in_reference.items() if t.step and t not in saved]
+        lone += [one.name for one in strays if one.name not in device.tensors]
+        self.skipped += [Skipped(name=name, reason="only in A") for name in lone]
 
     def _set_pixels_aside(self) -> None:
         """Rockchip's runtime saves an image before it applies the mean and the deviation."""
@@ -102,9 +98,16 @@ class DeviceCheck:
         errors = OwnErrors(self._graph, self._device.saved, axis)
         convention = self._convention()
         device, reference = self._sides(convention)
+        if reference is not None and not any(tensor.step for tensor in reference.saved):
+            reference = None  # it has only the inputs
         for inputs, blanks, samples in track(self._runs(convention, device), "Running each node"):
             errors.add(inputs, blanks, device, reference)
             self.samples += samples
+        if errors.has_unread and (guessed := self._guessed_shapes()):
+            raise DataError(
+                f"the size of the input {listing(guessed, 3)} is open, and the device has not "
+                "saved it. Give the device's samples with --data, or their size with --shape."
+            )
         if device.has_more:
             self.notes.append(
                 f"The device has saved more samples than the {self.samples:,} that were compared."
@@ -124,6 +127,12 @@ class DeviceCheck:
             replace(row, not_comparable=row.not_comparable or lacking) if row.qsnr is None else row
             for row in errors.rows().values()
         ]
+
+    def _guessed_shapes(self) -> list[str]:
+        """The unknown inputs whose stand-ins may not have the size that the device ran on."""
+        specs = [spec for spec in self._context.inputs if spec.name in self._unknown]
+        lacking = [spec.name for spec in specs if _input_shape(spec, None, 1) is None]
+        return [] if self._context.given.get("shape") else lacking
 
     def _sides(self, convention: Convention) -> tuple[Side, Side | None]:
         matched = self._reference

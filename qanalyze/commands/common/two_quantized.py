@@ -5,7 +5,7 @@ alone on the second's tensors, which shows where a difference begins.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeVar
 
@@ -76,7 +76,7 @@ def compare_quantized(
         feed = context.reference.constants | batch.feed
         inputs = {tensor: feed[tensor.name] for tensor in graph.view.inputs}
         errors.add(inputs, {}, Side(DumpReader(Dump(run)), keys), None)
-    weights = counterparts.weight_qsnr()
+    weights = counterparts.weight_qsnr(pairs)
     rows = [_explained(row, weights) for row in errors.rows().values()]
     covered = {name for row in rows for name in (row.node, *row.fused)}
     lone = [s.name for s in graph.view.steps if s.name not in covered and s.outputs[0].is_real]
@@ -149,17 +149,22 @@ class _Counterparts:
                 found[ours] = theirs
         return found
 
-    def weight_qsnr(self) -> dict[str, float | None]:
-        """For each node of the first model, the second's weight against its own."""
+    def weight_qsnr(self, paired: Collection[Tensor]) -> dict[str, float | None]:
+        """For each node of the first model, the second's weight against its own.
+
+        A weight whose input is not `paired` is left out, as it may undo a rescaling of that input.
+        """
         found, alignment = {}, self.matching.alignment
         for step, other in alignment.heads.items():
-            around = [[*one.sources, *one.outputs] for one in (step, other)]
-            if _are_rescaled(*around) or not self.matching.rescaled.isdisjoint(around[0]):
+            ours, theirs = self.in_order(step, other)
+            is_smoothed = any(source in alignment.smoothed for source in other.sources)
+            is_comparable = all(source in paired or not source.is_real for source in ours.sources)
+            if not (is_comparable or is_smoothed) or _are_rescaled(ours.outputs, theirs.outputs):
                 continue
             for index in stored.weight_indices(step)[:1]:
                 if (pair := pair_weight(alignment, step, index)) is not None:
                     x, y = map(np.ascontiguousarray, self.in_order(pair.ref, pair.other))
-                    found[self.in_order(step, other)[0].name] = compare_arrays(x, y).qsnr
+                    found[ours.name] = compare_arrays(x, y).qsnr
         return found
 
 

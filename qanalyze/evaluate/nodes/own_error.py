@@ -187,6 +187,7 @@ class OwnErrors:
         evidence.shape = list(reading.values.shape)
         self.exceptions += reading.is_exception
         evidence.scale = stored.scale
+        evidence.noise.looks_quantized |= bool(stored.scale and not self._step(tensor))
         if expected is not None:
             x, y = map(np.ascontiguousarray, (expected, reading.values))
             evidence.local.add(x, y, sentinels=sentinels_in([x]))
@@ -194,9 +195,9 @@ class OwnErrors:
         return reading.values
 
     def _step(self, tensor: Tensor) -> float | None:
-        """The coarser of the model's step and the device's."""
-        steps = step_of(self._saved[tensor].operand), self._evidence[tensor].scale
-        return max(filter(None, steps), default=None)
+        """The coarser of the model's step and the device's. None if the model has a float there."""
+        step = step_of(self._saved[tensor].operand)
+        return step and max(step, self._evidence[tensor].scale or 0.0)
 
     def _is_requantized(self, tensor: Tensor) -> bool:
         """Whether the saved values lie on another grid than the one that the next nodes read."""
@@ -212,6 +213,11 @@ class OwnErrors:
         return np.asarray(values + signs * np.float32(step))
 
     @property
+    def has_unread(self) -> bool:
+        """Whether any saved tensor did not fit the model's."""
+        return any(evidence.problem for evidence in self._evidence.values())
+
+    @property
     def device_quantizes(self) -> bool:
         """Whether the device has quantized nodes that the model leaves in float."""
         return any(evidence.noise.looks_quantized for evidence in self._evidence.values())
@@ -222,7 +228,7 @@ class OwnErrors:
         for tensor, evidence in self._evidence.items():
             saved, label = self._saved[tensor], self._graph.label(tensor)
             head, others, reads_input = self._nodes_of(tensor)
-            is_checked = evidence.local.qsnr is not None
+            wrong = None if evidence.local.qsnr is None else evidence.noise.is_wrong(quantizes)
             total = evidence.total.fields() if evidence.total and not evidence.problem else {}
             rows[tensor] = DiffRow(
                 **{"not_comparable": evidence.problem, **total},
@@ -239,7 +245,8 @@ class OwnErrors:
                 scale_b=evidence.scale,
                 local_qsnr=evidence.local.qsnr,
                 local_steps=evidence.noise.steps,
-                wrong=evidence.noise.is_wrong(quantizes) if is_checked else None,
+                local_factor=evidence.noise.factor if wrong else None,
+                wrong=wrong,
             )
         return rows
 

@@ -23,6 +23,8 @@ _RARE_SHARE, _RARE_COUNT = 0.005, 2
 """So many values may be two steps off, as where a tie meets an approximated function."""
 _SLACK_MARGIN = 2.0
 """The slack is one random draw, and the device's rounding is another."""
+_LEFT_BY_FACTOR = 0.05
+"""A factor explains an error if it leaves no more than this share of the squared error."""
 _BYTE_LEVELS = 256
 _MASKED = -1000.0
 
@@ -40,6 +42,8 @@ class RoundingNoise:
     _is_far: bool = False
     _has_spike: bool = False
     _signal: float = 0.0
+    _product: float = 0.0
+    _energy: float = 0.0
     _unexplained: float = 0.0
 
     def add(self, expected: Array, found: Array, shaken: Array | None, step: float | None) -> None:
@@ -60,6 +64,9 @@ class RoundingNoise:
 
     def _add(self, x: Array, y: Array, slack: Array, step: float | None) -> None:
         error = np.abs(x - y)
+        self._signal += float(x @ x)
+        self._product += float(x @ y)
+        self._energy += float(y @ y)
         if step:
             self.steps = max(self.steps or 0.0, round(float(error.max()) / step, 2))
             excess = (error - slack.max()) / step
@@ -67,12 +74,21 @@ class RoundingNoise:
             self._beyond += int(np.count_nonzero(excess > 1.5))
             self._is_far |= bool(excess.max() > 2.5 or _rms(error) > 1.5 * step + _rms(slack))
             return
-        self._signal += float(x @ x)
         self._unexplained += float(error @ error) - x.size * _rms(slack) ** 2
         self._has_spike |= bool(error.max() - slack.max() > _PEAK_SHARE * np.abs(x).max())
         if not self.looks_quantized and error.any() and x.size > _BYTE_LEVELS:
             levels = len(np.unique(y))
             self.looks_quantized = 2 < levels <= _BYTE_LEVELS and len(np.unique(x)) > 2 * levels
+
+    @property
+    def factor(self) -> float | None:
+        """The device's values over the expected ones, if one such factor explains the error."""
+        if not self._signal:
+            return None
+        factor = self._product / self._signal
+        error = self._signal - 2 * self._product + self._energy
+        left = self._energy - factor * self._product
+        return factor if factor and left < _LEFT_BY_FACTOR * error else None
 
     def is_wrong(self, device_quantizes: bool = False) -> bool:
         """With `device_quantizes`, float nodes get the allowance of 8 bits."""

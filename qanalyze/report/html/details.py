@@ -38,7 +38,7 @@ class Details:
         rows = getattr(result, "cuts", None) or getattr(result, "tensors", None) or result._rows()
         self._unlisted: dict[str, deque[Any]] = defaultdict(deque)
         for row in rows:
-            self._unlisted[getattr(row, "name", "")].append(row)
+            self._unlisted[getattr(row, "shown_name", getattr(row, "name", ""))].append(row)
         self._rows: list[Any] = []
         self._places: dict[str, int] = {}
         self._result = result

@@ -52,6 +52,10 @@ def _fault(rows: Sequence[DiffRow]) -> Text:
             text += f" Given its own input, it is first wrong at {later[0]}."
         return Text(text, "bad")
     text = f"The device is first wrong at {first.node} ({first.op}): its own error is {size}."
+    if first.local_factor:
+        text += (
+            f" Its values are {number(first.local_factor)} times the right ones: check the scales."
+        )
     if first.fused:
         text += f" That covers {listing(first.fused, 3)} too, as no tensor between was saved."
     if first.reads_input:
@@ -78,7 +82,7 @@ def _difference(row: DiffRow) -> str:
     if "scale" in row.differs_in:
         steps = (number(scale) if scale else "float" for scale in (row.scale_a, row.scale_b))
         reasons.append(f"its scales are {' and '.join(steps)}")
-    return f"{row.node or row.name} ({row.op}): {'; '.join(reasons)}"
+    return f"{row.shown_name} ({row.op}): {'; '.join(reasons)}"
 
 
 def _steps(value: float) -> str:
@@ -105,7 +109,7 @@ def nodes(result: DiffResult, display: Display) -> Table:
         shown = [rows[at] for at in sorted({*near, *wrong})]
     shown = list(display.cut(shown))
     columns = [
-        Column("node", lambda row: row.node or row.name, name=True),
+        Column("node", "shown_name", name=True),
         Column("op", "op", optional=True),
         Column("own dB", "local_qsnr", decibels),
         Column("steps", "local_steps", _steps),
