@@ -65,5 +65,6 @@ def _require_separator(program: tuple[str, ...]) -> None:
     words = click.get_current_context().meta["qanalyze.words"]
     if "--" not in words or tuple(words[words.index("--") + 1 :]) != program:
         raise OptionError(
-            f"put -- before the program, as in `-- {program[0]} ...`, so that its flags stay its own."
+            f"put -- before the program, as in `-- {program[0]} ...`, so that its flags stay "
+            "its own."
         )
