@@ -1,12 +1,14 @@
 """Activation-aware scaling (AWQ, Lin et al., 2024), for weights whose scales are per block.
 
-The inputs of one block share a step, though an error costs far more where the input is large. So
-each input channel is divided by a power of its size, and its weights are multiplied by the same.
-They then span more of the block's steps. A normalisation does the dividing where it can, and else
-a Mul. The kernel's own rounding of its inputs gains too, as their outliers shrink.
+The weights of one block share a step, though a rounding error costs far more where the input is
+large. So each input channel is divided by a power of its magnitude, and its weights are multiplied
+by the same. They then span more of the block's steps. A normalisation node does the dividing where
+it can, and otherwise a Mul is added. The kernel's own rounding of its inputs gains too, as their
+outliers shrink.
 
 1. Take each channel's mean square from the training samples.
-2. For a few powers, work out the layers' error: each block's step² times its inputs' mean squares.
+2. For a few powers, estimate the layers' error: each block's step² times its inputs' mean squares.
+3. Propose the power with the least error, if it gains enough over no scaling.
 """
 
 from collections.abc import Iterable
@@ -28,20 +30,21 @@ from qanalyze.results.steps import Action
 
 _KINDS: tuple[Kind, ...] = ("smooth", "equalize")
 _SAMPLED_OUTPUTS = 128
-_QUIETEST, _LOUDEST = 0.1, 1e8
-"""A channel's mean square counts as within these multiples of the median one."""
+_QUIETEST = 0.1
+_LOUDEST = 1e8
+"""A channel's mean square is clipped to between these multiples of the median channel's."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class AWQ(Step):
-    """Gives the weights of large inputs finer steps."""
+    """Scales up the weights that meet large inputs, so that they are rounded more finely."""
 
     name: ClassVar[str] = "awq"
     action: ClassVar[Action] = "smooth"
 
     min_gain: float = 0.2
     widest: int = 5
-    """Weights of more bits than this have too little to gain."""
+    """Weights with more bits than this are left alone, as they have too little to gain."""
     powers: tuple[float, ...] = (0.25, 0.5)
     """The powers of each channel's root mean square to try."""
     min_layer_gain: float = 0.3
@@ -84,7 +87,7 @@ def _power(layer: Layer) -> ChannelPower:
 
 
 def _noise(layer: Layer, power: Array, scales: Array) -> float:
-    """Twelve times the squared error of all the layer's outputs, estimated from some of them."""
+    """Estimate the squared error of all the layer's outputs (times 12) from a sample of them."""
     (matrix,), format = layer.matrices(layer.weight), layer.config.weights[1]
     stride = max(matrix.shape[1] // _SAMPLED_OUTPUTS, 1)
     steps = Grid.of_weight(format, matrix[:, ::stride] * scales[:, None], 0).scale

@@ -23,7 +23,7 @@ from qanalyze.results.steps import Action
 
 @dataclass(frozen=True, kw_only=True)
 class BiasCorrection(LayerStep):
-    """Shifts the output channels of each layer."""
+    """Adds back the mean error of each output channel, through the layer's bias."""
 
     name: ClassVar[str] = "bias-correction"
     action: ClassVar[Action] = "correct"
@@ -32,7 +32,8 @@ class BiasCorrection(LayerStep):
     min_saving: float = 0.05
     """The share of a layer's squared error that its correction must remove."""
     adds_nodes: bool = False
-    """Also correct the layers that have no bias, each for the time of one Add."""
+    """Also correct the layers that have no bias. Each of them then costs one more Add at run
+    time."""
 
     def needs(self, layer: Layer) -> InputNeeds | None:
         has_place = self.adds_nodes or operator(layer.node).bias is not None
@@ -58,7 +59,7 @@ class BiasCorrection(LayerStep):
 
 
 def by_output_channel(layer: Layer, shift: Array) -> Array:
-    """From the mean error in each column of the layer's matrices."""
+    """Turn the mean error in each column of the layer's matrices into one shift per channel."""
     if not is_op(layer.node, "ConvTranspose"):
         return shift * layer.node.attributes.get_float("alpha", 1.0)
     # Each tap of the kernel has a column, and a stride spreads the taps over as many outputs.

@@ -20,7 +20,7 @@ from qanalyze.recipes.recipe import Range
 from qanalyze.results.steps import Action
 
 _FAR_OUTSIDE = 4
-"""Outliers make a range at least this many times as wide."""
+"""With `outliers`, a range is clipped only if it is this many times as wide as the new one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,16 +33,17 @@ class Clipping(Step):
     min_gain: float = 0.7
     """Other data may exceed a narrow range, so a small gain is not worth the risk."""
     hard_allowance: float = 1.2
-    """So much less is asked of a model that `LayerFit` will repair. Until then its other errors
-    hide what clipping gains."""
+    """For a recipe that `is_hard`, `min_gain` is lowered by this many dB. `LayerFit` repairs such a
+    model later, and until then its other errors hide what clipping gains."""
     min_saving: float = 0.1
     """The share of a tensor's squared error that a new range must remove."""
     max_extra_work: float = 3e10
     """A tensor that an earlier step has rescaled needs another pass for its histogram. It is left
     alone if that would take more multiply-accumulates than this, unless it has under 8 bits."""
     outliers: bool = False
-    """Instead, cut off rare values that lie far outside all the others. That raises the tensor's
-    own error, and helps only if the model ignores them, as after a Tanh."""
+    """Cut off rare values that lie far outside all the others, instead of minimising the squared
+    error. That raises the tensor's own error, and helps only if the model ignores those values, as
+    it does after a Tanh."""
 
     def needed_gain(self, state: ModelState) -> float:
         return self.min_gain - (self.hard_allowance if state.recipe.is_hard else 0)
@@ -70,7 +71,7 @@ class Clipping(Step):
         return Proposal(replace(recipe, ranges=recipe.ranges | ranges), list(ranges), calibrator)
 
     def _clippable(self, state: ModelState) -> dict[str, Format]:
-        """Each range, with the narrowest of the formats that use it."""
+        """The tensors whose range may be clipped, each with the narrowest format that uses it."""
         is_slow = state.simulator.divided and (
             state.costs.work * state.samples.all.samples > self.max_extra_work
         )

@@ -31,34 +31,43 @@ _SAMPLE_ELEMENTS = 1 << 16
 _SAMPLE_OUTPUTS = 96
 _EXTREME_OUTPUTS = 24
 _OUTLIER_WORTH = 32 * 2 * math.log(2)
-"""Mean squared errors that an outlier's 32 bits would save if spread over the other elements."""
+"""An outlier is stored in 32 bits. Spread over the other elements instead, those bits would save
+this many mean squared errors, so only a larger error is worth an outlier."""
 _UNIFORM_REACH = 127
-_GAUSSIAN_WIDTH = math.sqrt(2 * math.pi * math.e)  # steps of this × σ / n take log2(n) bits
+# For Gaussian values, steps of this × σ / n have an entropy of log2(n) bits.
+_GAUSSIAN_WIDTH = math.sqrt(2 * math.pi * math.e)
 _SCALE_OCTAVES = 12
 _TRELLIS_LEVELS = {False: (2, 128), True: (3, 54)}
-"""By `uniform`. Above, a table cannot hold twice the levels. Below, equal steps need a zero.
-A codebook of three levels has no trellis, and so lies between those of one bit and of two."""
+"""The least and the most levels that can use a trellis, by `CodebookConfig.uniform`.
+
+A trellis needs a table of twice the levels, which sets the upper limit. With very few equal steps
+one level must be zero, which sets the lower limit. A codebook of three levels has no trellis, so
+that its error lies between those of one bit and of two.
+"""
 _DEAD_ZONE = 0.15
-"""Equal steps without a trellis round toward zero by this much more of a step. The coder saves more
-on the commoner zeros than their error costs."""
-_SHRINKS, _SHRINK_SAMPLE = (1.0, 0.92, 0.85, 0.78), 8192
-_TRELLIS_NOISE = 2.7  # over that of the nearest of its doubled levels
+"""With equal steps and no trellis, values round toward zero by this extra share of a step. Zeros
+become more common, which saves the entropy coder more than the added error costs."""
+_SHRINKS = (1.0, 0.92, 0.85, 0.78)  # the factors that are tried on the levels of a trellis
+_SHRINK_SAMPLE = 8192  # the number of values that they are tried on
+# A trellis's error, as a multiple of the error of the nearest level in its doubled table.
+_TRELLIS_NOISE = 2.7
 
 
 @dataclass(frozen=True)
 class CodebookConfig:
-    """How a weight is coded, whatever its width."""
+    """The options for coding a weight, apart from its number of levels."""
 
     damping: float | None = None
-    """Of the Hessian's diagonal, for error feedback. None is no feedback."""
+    """The share by which the Hessian's diagonal is raised. None turns error feedback off."""
     outlier_share: float = 0.0
-    """The tails that the codebook leaves to a sparse list."""
+    """The share of extreme values that k-means ignores, as they will be stored as outliers."""
     in_scales: bool = False
     out_scales: bool = False
     uniform: bool = False
-    """Equal steps, finer for important inputs, which suit an entropy coder."""
+    """Use equal steps in place of k-means, finer for important inputs. They suit an entropy
+    coder."""
     trellis: bool = False
-    """At the widths that allow it."""
+    """Use trellis coding wherever the number of levels allows it."""
 
     def has_trellis(self, levels: float) -> bool:
         least, most = _TRELLIS_LEVELS[self.uniform]
@@ -67,14 +76,14 @@ class CodebookConfig:
 
 @dataclass(frozen=True)
 class CodingEstimate:
-    """An estimate for the whole tensor, from some of its output channels."""
+    """The error and size of a whole coded tensor, estimated from some of its output channels."""
 
     error: float
-    """At the layer's output. Its unit differs between configs with and without `out_scales`."""
+    """The squared error at the layer's output. Its unit depends on the config's `out_scales`."""
     index_bits: float
-    """The entropy of an index, for a uniform config."""
+    """The bits per index: their entropy for a uniform config, and otherwise log2 of the levels."""
     other_bytes: float
-    """The table, the scales and the outliers."""
+    """The bytes of the table, the scales and the outliers."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +118,7 @@ class CodebookEncoder:
         self._importance = feedback.importance * self._in_scale[feedback.order] ** 2
 
     def trial(self, levels: float) -> CodingEstimate:
-        """What `encode` would cost, in error and in bytes."""
+        """Estimate the error and the size that `encode` would give."""
         table, done = self._round(levels, self._sample)
         error = self._layer.hessian.error(done.errors, self._feedback.order)
         error = error / self._out_scale[:, self._sample] ** 2 @ self._multiplicity
@@ -125,7 +134,7 @@ class CodebookEncoder:
         return CodingEstimate(float(error.sum()), bits, other)
 
     def encode(self, levels: float, dtype: np.dtype[np.floating]) -> Coded:
-        """The whole tensor with this many levels, or in steps of the same entropy."""
+        """Code the whole tensor with this many levels, or with equal steps of the same entropy."""
         view, order = self._layer.view, self._feedback.order
         table, done = self._round(levels, slice(None))
         if (frequent := self._layer.hessian.frequent) is not None:
@@ -141,7 +150,7 @@ class CodebookEncoder:
             apart = apart.astype(np.float16)
         if self.config.uniform:
             low, high = int(indices.min()), int(indices.max())
-            if trellis:  # the subsets stay as they are, and the table stays symmetric
+            if trellis:  # Trim the table so that it stays symmetric and keeps its subsets.
                 low = min(low, 255 - high, 124) // SUBSETS * SUBSETS
                 high = 255 - low
             indices -= np.uint8(low)
@@ -209,11 +218,12 @@ class CodebookEncoder:
         return _weighted(sample.ravel(), counts.ravel(), weights.ravel(), self.config.outlier_share)
 
     def _scales(self) -> tuple[Array, Array]:
-        """[inputs] and [groups, outputs], around 1."""
+        """The input scales as [inputs] and the output scales as [groups, outputs], all near 1."""
         squares = np.square(self._values)
         groups, inputs, outputs = squares.shape
         in_scale, out_scale = np.ones(inputs, np.float32), np.ones((groups, outputs), np.float32)
-        steps = 3 if self.config.uniform else 8  # in an octave; few deflate better
+        # The number of distinct scales in an octave. Fewer of them compress better.
+        steps = 3 if self.config.uniform else 8
         if self.config.out_scales:
             out_scale = _near_one(squares.mean(axis=1), steps)
         power = np.ones(inputs)
@@ -244,7 +254,10 @@ class CodebookEncoder:
 
 
 def _shrunk(levels: Array, bins: Bins) -> Array:
-    """Levels drawn towards the mean as far as that helps a trellis, on values like those binned."""
+    """Shrink the levels toward the mean by the factor that gives the trellis the least error.
+
+    The factors are tried on values drawn from `bins`.
+    """
     passed = np.cumsum(bins.weight)
     shares = (np.random.default_rng(0).permutation(_SHRINK_SAMPLE) + 0.5) / _SHRINK_SAMPLE
     values = bins.mean[np.searchsorted(passed, shares * passed[-1])].astype(np.float32)
@@ -253,7 +266,8 @@ def _shrunk(levels: Array, bins: Bins) -> Array:
 
 
 def _near_one(power: Array, steps: int) -> Array:
-    """The roots of `power` over their median, on a logarithmic grid that float16 holds exactly."""
+    """The square roots of `power` over their median, rounded to `steps` float16 values an
+    octave."""
     live = power[power > 0]
     with np.errstate(divide="ignore"):
         octaves = np.log2(power / (np.median(live) if live.size else 1)) / 2
@@ -262,7 +276,7 @@ def _near_one(power: Array, steps: int) -> Array:
 
 
 def _sample_outputs(peaks: Array, size: int) -> tuple[Array, Array]:
-    """Some output channels, the most extreme ones among them, and how many each stands for."""
+    """Pick some output channels, including the most extreme, and say how many each stands for."""
     wanted = max(_SAMPLE_OUTPUTS, _SAMPLE_ELEMENTS * peaks.size // size)
     if peaks.size <= wanted + _EXTREME_OUTPUTS:
         return np.arange(peaks.size), np.ones(peaks.size)
@@ -273,7 +287,7 @@ def _sample_outputs(peaks: Array, size: int) -> tuple[Array, Array]:
 
 
 def _weighted(values: Array, counts: Array, weights: Array, share: float) -> KMeans:
-    """k-means of weighted values, less the `share` of their count that lies farthest out."""
+    """Set up weighted k-means, leaving out the `share` of the values that lie farthest out."""
     order = np.argsort(values)
     passed = np.cumsum(counts[order])
     first, last = np.searchsorted(passed, passed[-1] * np.array([share / 2, 1 - share / 2]))

@@ -1,4 +1,4 @@
-"""The lists of steps: that of the default model, and those that `--repair` names."""
+"""The steps that make the default model, and the steps that each `--repair` name stands for."""
 
 import math
 
@@ -37,10 +37,10 @@ DEFAULT_STEPS: tuple[Step, ...] = (
 )
 
 FORCED_GPTQ = GPTQ(min_gain=-math.inf, widest=16)
-"""What `--rounding gptq` asks for."""
+"""The step that `--rounding gptq` runs. Its result is kept whatever it gains."""
 
 _ASKED_GAIN = 0.05
-"""A repair that the user names is kept for any gain, in dB, that is more than rounding."""
+"""The dB that a repair named by the user must gain: just enough to rule out float rounding."""
 REPAIRS: dict[str, tuple[Step, ...]] = {
     Equalization.name: (Equalization(min_gain=_ASKED_GAIN, weight_noise=1),),
     SmoothQuant.name: (SmoothQuant(min_gain=_ASKED_GAIN, weight_noise=1, enough=60),),
@@ -50,4 +50,4 @@ REPAIRS: dict[str, tuple[Step, ...]] = {
     ),
     BiasCorrection.name: (BiasCorrection(min_gain=_ASKED_GAIN, adds_nodes=True),),
 }
-"""By the name that `--repair` takes, in the order in which they run."""
+"""The steps for each name that `--repair` takes, in the order in which they run."""

@@ -1,16 +1,16 @@
-"""Leaving 8-bit activations out where they cost much accuracy and gain little time.
+"""Float fallback: dropping 8-bit activations where they cost much accuracy and save little time.
 
-A node that falls back keeps its integer weight, which is decoded at load, and computes in float.
-On a target without floats, it gets 16-bit activations.
+A node that falls back keeps its integer weight, which is decoded at load, and computes in float. On
+a target without floats, it gets 16-bit activations.
 
-The times come from the target's `speed`. Convolutions that hand integers to each other are weighed
-together too.
+The times are estimated from the target's `speed`. Nodes that pass integers straight to each other
+form a region, which may also fall back as a whole.
 
-- `FreeFallback` takes out the nodes whose integers gain no time.
-- `Fallback` measures at the model's output the noise that each other node's activation quantizers
-  cause. It takes out what gains least time for its noise: while the price stays small, or for as
-  long as the model would be broken.
-- `FullFallback` takes out every node of a model that integers make no faster, or that stays broken.
+- `FreeFallback` takes the regions that integers make no faster.
+- `Fallback` measures the output noise that each other node's activation quantizers cause. It takes
+  the nodes that save the least time for their noise. It stops when the slowdown is no longer small,
+  unless the model would still be broken.
+- `FullFallback` takes every node, if integers make the model no faster or it is still broken.
 """
 
 import math
@@ -34,16 +34,22 @@ from qanalyze.results.steps import Action
 BROKEN_DB = 13.0
 """Under this QSNR a model is barely usable, and is rescued whatever that costs in time."""
 _LOWER_ON_STAND_INS = 4.0
-"""In dB. An output varies less between stand-ins, so the same noise looks that much worse."""
+"""The dB by which `BROKEN_DB` is lowered for generated samples. An output varies less between those
+than between real ones, so the same noise gives a lower QSNR."""
 _GOOD_ENOUGH_DB = 25.0
-_MOST_SINGLES, _MOST_STRETCHES, _MOST_SAMPLES = 20, 3, 8
+_MOST_SINGLES = 20
+"""With more candidate nodes than this, runs of neighbours are measured first, to save time."""
+_MOST_STRETCHES = 3
+"""Only in this many of the noisiest runs is each node then measured alone."""
+_MOST_SAMPLES = 8
+"""The most validation samples that a node is measured on."""
 _WEIGHTS_ONLY = (
     "8-bit activations are not expected to make this model much faster, so only its weights are "
     "quantized. --ops default keeps them in integers."
 )
 
 _Prices = dict[frozenset[str], float]
-"""For some sets of nodes, the time that falling back adds."""
+"""The time that falling back adds, for each set of nodes that may fall back together."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +58,9 @@ class _Option:
 
     nodes: frozenset[str]
     removes: frozenset[str]
-    """The nodes or the tensors whose noise goes."""
+    """The nodes or tensors whose quantization noise this option removes."""
     times: Mapping[Hashable, float]
-    """The time that falling back adds, by the parts that several options may share."""
+    """The time that falling back adds, split into parts. A part that options share is paid once."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +72,7 @@ class FreeFallback(Step):
 
     min_gain: float = 0.2
     below: float = _GOOD_ENOUGH_DB
-    """The step runs for a model with fewer dB than this."""
+    """The step runs only if the model's output QSNR is below this many dB."""
 
     def propose(self, state: ModelState) -> Proposal | None:
         if state.recipe.placement != "fused" or not _is_below(state, self.below):
@@ -84,15 +90,15 @@ class Fallback(Step):
 
     min_gain: float = 0.2
     below: float = _GOOD_ENOUGH_DB
-    """The step runs for a model with fewer dB than this."""
+    """The step runs only if the model's output QSNR is below this many dB."""
     enough: float = _GOOD_ENOUGH_DB
-    """No more nodes fall back once the model is expected to have these dB."""
+    """No more nodes fall back once the model is expected to reach this QSNR, in dB."""
     max_slowdown: float = 0.04
-    """The share of its time that a model may lose, unless it is broken."""
+    """The share by which the run time may grow. A broken model has no such limit."""
     decibels_for_time: float = 50.0
-    """The dB that doubling the time would have to gain. A hundredth of it must gain 0.5 dB."""
+    """The price of time in dB. At 50, each 1% of added run time must gain 0.5 dB."""
     min_rescue: float = 0.02
-    """The share of a broken model's noise that a node must cause to be worth any price."""
+    """In a broken model, a node that causes this share of the noise falls back at any price."""
 
     def propose(self, state: ModelState) -> Proposal | None:
         if not _is_below(state, self.below):
@@ -118,7 +124,7 @@ class Fallback(Step):
         bare = [replace(unit, weights={}) for unit in units]
         if len(bare) > _MOST_SINGLES and not _is_below(state, BROKEN_DB):
             bare = self._in_noisy_stretches(trials, bare, recipe, prices, time)
-        noises = _within(trials.each_alone(bare, recipe, "Weighing each node"), state)
+        noises = _scaled_to_total(trials.each_alone(bare, recipe, "Weighing each node"), state)
         options = [_Option(nodes, nodes, {nodes: price}) for nodes, price in prices.items()]
         return self._worth_it(options, noises, state.evaluation.noise, time)
 
@@ -130,7 +136,7 @@ class Fallback(Step):
         prices: _Prices,
         time: float,
     ) -> list[NodeQuantConfig]:
-        """Measure neighbours together, and give those of the few stretches in which a node may pay.
+        """Measure runs of neighbouring units together, and return the units of the noisiest runs.
 
         So the number of runs grows only with the square root of the model's depth.
         """
@@ -152,7 +158,10 @@ class Fallback(Step):
         return gain_from(1.0, noise) >= self.decibels_for_time * time
 
     def _by_tensor(self, state: ModelState) -> set[str]:
-        """For a device. A quantizer's noise goes only if all the nodes that have it fall back."""
+        """Choose the nodes tensor by tensor, for a device on which every tensor is quantized.
+
+        A tensor's noise is removed only if all the nodes that quantize it fall back.
+        """
         trials = _trials(state, len(state.plan.units))
         holders: dict[str, list[NodeQuantConfig]] = defaultdict(list)
         for unit in (unit for unit in state.plan.units if trials.runner.reaches(unit.name)):
@@ -166,7 +175,7 @@ class Fallback(Step):
 
         recipe = replace(state.recipe, bias_corrections={})
         alone = {source: (only(units[0], source), recipe) for source, units in holders.items()}
-        noises = _within(trials.alone(alone, "Weighing each tensor"), state)
+        noises = _scaled_to_total(trials.alone(alone, "Weighing each tensor"), state)
         times = {unit.name: state.costs.time(unit.name) + 1 for unit in state.plan.units}
         options = [
             _Option(
@@ -181,7 +190,11 @@ class Fallback(Step):
     def _worth_it(
         self, options: Sequence[_Option], noises: dict[str, float], noise: float, time: float
     ) -> set[str]:
-        """`noises` has each cause's part of `noise`, and `time` is the whole model's."""
+        """Pick options greedily by the noise that they remove for their time, and return their
+        nodes.
+
+        `noise` and `time` are the whole model's. `noises` has the part of each node or tensor.
+        """
         chosen: set[str] = set()
         paid: set[Hashable] = set()
         room = self.max_slowdown * time
@@ -219,13 +232,14 @@ class FullFallback(Step):
     min_gain: float = -3.0
     """Leaving quantizers out adds no error, though on so few samples it may seem to."""
     below: float = -math.inf
-    """The step runs for a model with fewer dB than this, whatever that costs in time."""
+    """If this is set, the step runs whenever the output QSNR is below it, whatever the slowdown."""
     min_speedup: float = 1.1
-    """It also runs if integers are not expected to make the model this many times as fast. Without
-    VNNI, such a model is slower than float."""
+    """Without `below`, the step runs if integers are expected to give less speed-up than this. On a
+    CPU without VNNI, such a model is slower than float."""
     least_time: float = 5e7
-    """In multiply-accumulates, with the calls of its nodes. A smaller model runs in microseconds,
-    which the model of speed cannot tell apart, and keeps its integers."""
+    """A model with less work than this, in multiply-accumulates, keeps its integers. It runs in
+    microseconds, which is too short for the speed estimate. The cost of calling each node
+    counts."""
 
     def propose(self, state: ModelState) -> Proposal | None:
         every = {unit.name for unit in state.plan.units}
@@ -244,7 +258,7 @@ class FullFallback(Step):
 def _falling_back(state: ModelState, chosen: set[str]) -> Proposal:
     recipe, wide = state.recipe, _wide_format(state)
     narrow = (u for u in state.plan.units if any(q.format != wide for q in u.quantizers))
-    # Between float layers, the fused placement leaves the other nodes in float unasked.
+    # With the fused placement, nodes without weights follow their layers into float by themselves.
     named = (unit.name for unit in narrow if unit.weights or recipe.placement != "fused")
     names = [name for name in named if name in chosen]
     if wide == FLOAT and not (recipe.weight_scales or recipe.bias_corrections):
@@ -266,21 +280,21 @@ def _wide_format(state: ModelState) -> Format:
 
 
 def _is_below(state: ModelState, decibels: float) -> bool:
-    """Whether the model has more noise than that, as far as real samples would show."""
+    """Whether the model's QSNR is below `decibels`, allowing for generated samples."""
     if state.context.data.stand_in and decibels <= BROKEN_DB:
         decibels -= _LOWER_ON_STAND_INS
     return state.is_below(decibels)
 
 
 def _trials(state: ModelState, nodes: int) -> RecipeTrials:
-    """On as many of the validation samples as can be afforded for so many nodes."""
+    """Set up trials on as many validation samples as are affordable for this number of nodes."""
     affordable = math.ceil(2 * QUICK_SCREEN_WORK / (state.costs.work * nodes + 1))
     most = min(affordable, _MOST_SAMPLES if nodes < 24 else 2)
     return state.trials(at_most(state.samples.validation, most))
 
 
-def _within(noises: dict[str, float], state: ModelState) -> dict[str, float]:
-    """Scaled so that they add up to no more than the whole model's."""
+def _scaled_to_total(noises: dict[str, float], state: ModelState) -> dict[str, float]:
+    """Scale the noises down so that they add up to no more than the whole model's noise."""
     scale = min(state.evaluation.noise / (sum(noises.values()) or 1), 1)
     return {name: scale * noise for name, noise in noises.items()}
 

@@ -46,13 +46,15 @@ class LayerFit(RoundingStep):
     gains little for the time. The second gains only on the very kind of text that it was given."""
     coarse: Effort = _COARSE
     fine: Effort = _FINE
-    """A layer with more inputs than `widest_hessian` is left to GPTQ."""
+    """`LayerFit` skips a layer with more inputs than `widest_hessian`, which leaves it to
+    `GPTQ`."""
     least_rows: int = 4096
     ridges: tuple[float, ...] = (0.25, 2.0, 16.0)
-    """Those to try, as shares of the Hessian's diagonal, in units of the inputs over the rows."""
+    """The ridge strengths to try. Each is multiplied by the layer's inputs over its rows, and the
+    Hessian's diagonal is raised by that share."""
 
     def runs_on(self, context: ModelContext, recipe: Recipe) -> bool:
-        """Whether it fits a model under this recipe."""
+        """Whether this step applies to the model under this recipe."""
         return self.always or (recipe.is_hard and context.language is None)
 
     def propose(self, state: ModelState) -> Proposal:

@@ -1,4 +1,4 @@
-"""Leaving onnxruntime's MatMulNBits where its rounding of the inputs is most of a model's error.
+"""Avoiding onnxruntime's MatMulNBits where its rounding of the inputs is most of a model's error.
 
 That operator rounds each block of its input to 8 bits. With 8-bit weights, a model with outliers
 in its activations then loses far more to that than to the weights. Its weights are stored in
@@ -29,9 +29,9 @@ class FloatInputs(Step):
     min_gain: float = 3.0
     """The model loses its speed, so the inputs must cause at least half of the noise."""
     below: float = 25.0
-    """A model with at least this many dB is left as it is."""
+    """A model whose output QSNR is at least this many dB is left as it is."""
     block_size: int = 16
-    """The inputs that share a scale. Without the kernel, small blocks cost no time."""
+    """The number of weights that share a scale. Without MatMulNBits, small blocks cost no time."""
 
     def propose(self, state: ModelState) -> Proposal | None:
         recipe, weights = state.recipe, state.recipe.default.weights

@@ -4,7 +4,8 @@
 2. Round the input channels one after another, the strongest first.
 3. Move each one's error to the channels not yet rounded, as the Cholesky factor says.
 
-The levels may be a codebook's, also along a trellis, or the equal steps of an integer grid.
+The weight is rounded either to integers with a scale and zero point, or to the levels of a
+codebook, optionally along a trellis.
 """
 
 from collections.abc import Callable
@@ -19,9 +20,11 @@ from qanalyze.jit import vector_kernel
 from qanalyze.metrics.figures import Array
 
 _BLOCK = 32
-"""Channels that one call of a kernel rounds. Between blocks, errors move by matrix products."""
+"""The input channels that one kernel call rounds. Errors pass between blocks in one matmul."""
 _NO_FACTOR = np.zeros((0, 0, 0), np.float32)
-_LEAST_POWER = 0.01  # of the mean: a channel that was silent in the samples may not stay so
+# The floor on a channel's mean square, as a share of the median. A channel that was silent in the
+# samples may not stay so.
+_LEAST_POWER = 0.01
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class ErrorFeedback:
     order: Array
     """[groups, inputs]: the channels in the order of rounding."""
     importance: Array
-    """[groups, inputs], in that order: what a unit of squared error costs after the feedback."""
+    """[groups, inputs], in rounding order: the cost of a unit of squared error after feedback."""
     cholesky: Array | None = None
     """float32 [groups, inputs, inputs]: the lower triangular L of the damped Hessian, which is
     Lᵀ·diag(importance)·L. Row i says how much of each earlier channel's error channel i takes over.
@@ -39,13 +42,13 @@ class ErrorFeedback:
 
     @classmethod
     def none(cls, power: Array) -> Self:
-        """No feedback: each channel counts by the mean square of its input."""
+        """Make a feedback that moves no errors. A channel's importance is its mean square."""
         order = np.broadcast_to(np.arange(power.shape[1]), power.shape)
         return cls(order, _floored(power))
 
     @classmethod
     def of(cls, hessian: Array, damping: float) -> Self:
-        """From a [groups, inputs, inputs] Hessian, singular or not.
+        """Factor a [groups, inputs, inputs] Hessian, which may be singular.
 
         `damping` raises the diagonal by about that share, so that the correlations count for less.
         """
@@ -58,7 +61,7 @@ class ErrorFeedback:
             matrix = hessian[group].take(rising, axis=0).take(rising, axis=1)
             np.fill_diagonal(matrix, diagonal[group, rising])
             transposed, failed = spotrf(matrix.T, lower=True, overwrite_a=True)
-            if failed:  # rounding in a huge channel outweighed the damping
+            if failed:  # float rounding in a huge channel outweighed the damping
                 return cls.none(power)
             lower = transposed.T[::-1, ::-1]
             roots[group] = lower.diagonal()
@@ -67,7 +70,7 @@ class ErrorFeedback:
 
 
 def damped_diagonal(power: Array, damping: float) -> Array:
-    """A Hessian's [groups, inputs] diagonal, raised by that share. A quiet input rises further."""
+    """Raise a Hessian's [groups, inputs] diagonal by the share `damping`, more for quiet inputs."""
     power = _floored(power)
     return np.asarray(power + damping * np.sqrt(power * np.median(power, axis=1, keepdims=True)))
 
@@ -85,7 +88,7 @@ of the block and the one after its last."""
 def _round_with_feedback(
     values: Array, feedback: ErrorFeedback, round_block: Callable[[_Block], None]
 ) -> tuple[Array, Array]:
-    """The GPTQ loop. It gives the values after feedback, and the original less the rounded ones.
+    """Run the GPTQ loop. Return the values after feedback, and the errors (original − rounded).
 
     It rounds the first half of the inputs, moves all their errors to the second half in one matrix
     product, and then rounds that half. `round_block` rounds a few inputs, and writes their errors.
@@ -121,16 +124,16 @@ def _fed_back(block: _Block, group: int, row: int) -> Array:
 
 @dataclass(frozen=True)
 class CodebookGrid:
-    """Where [groups, inputs, outputs] values may go. Inputs are in the order of rounding."""
+    """The codebook and scales to round [groups, inputs, outputs] values to, in rounding order."""
 
     levels: Array
-    """float32, sorted."""
+    """The codebook's levels, as sorted float32."""
     in_scale: Array
     out_scale: Array
     limit: Array
     """For each input: an element whose scaled error passes this is kept apart as an outlier."""
     keeps_zeros: bool
-    """Zeros take no feedback. One of the levels must then be zero."""
+    """Whether zeros stay zero, and so take no feedback. One of the levels must then be zero."""
     trellis: bool = False
     """Each input's indices follow the trellis along the outputs."""
     dead_zone: float = 0.0
@@ -139,15 +142,16 @@ class CodebookGrid:
 
 @dataclass(frozen=True)
 class Rounded:
-    """Each array is [groups, inputs, outputs], in the order of rounding."""
+    """A weight rounded to a codebook. Each array is [groups, inputs, outputs], in rounding
+    order."""
 
     indices: Array
     outliers: Array
-    """bool: where the wanted value itself is stored."""
+    """True where the wanted value itself is stored in place of a level."""
     wanted: Array
     """Each value after feedback, divided by its scales."""
     errors: Array
-    """The original less the decoded values."""
+    """The original values minus the decoded ones."""
 
 
 def round_to_grid(values: Array, feedback: ErrorFeedback, grid: CodebookGrid) -> Rounded:
@@ -208,16 +212,18 @@ def _round_to_levels(
 
 @dataclass(frozen=True)
 class IntegerGrid:
-    """Equal steps for [groups, inputs, outputs] values. Inputs are in the order of rounding."""
+    """The scales and zero points to round [groups, inputs, outputs] values with, in rounding
+    order."""
 
     scale: Array
     zero_point: Array
-    """Both float32 [groups, blocks, outputs]."""
+    """This and `scale` are float32 [groups, blocks, outputs]."""
     block: Array
     """[groups, inputs]: the block of each input."""
     limits: tuple[int, int]
     partner: Array
-    """[groups, inputs]: the input with which each must sum to at most `pair_limit`, or −1."""
+    """[groups, inputs]: the input that each is paired with, or −1. The integers of a pair must sum
+    to at most `pair_limit` in magnitude."""
     pair_limit: int
 
 

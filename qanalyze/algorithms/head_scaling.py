@@ -1,14 +1,14 @@
-"""Scaling the input channels of a decoder's head, whose weights have scales by block.
+"""Scaling the input channels of a decoder's head, whose weights have a scale per block.
 
 The last hidden state often has a few channels that are a hundred times as large as the rest. The
 kernel rounds each block of its input to 8 bits, so those channels take the precision of all their
 neighbours, and a weight's error costs most there too. That can be most of a decoder's error.
 
-AWQ cannot help, as the head is often tied to the embedding table, or stands in two branches of an
+AWQ cannot help, as the head is often tied to the embedding table, or appears in both branches of an
 If. Here every node that stores the weight gets the same scales, so it is still stored once.
 
 1. Take each channel's root mean square, in the head's input and in its weight.
-2. Move scale from the one to the other, until both are about as uneven.
+2. Move scale from the input to the weight, until both are about equally uneven.
 """
 
 from collections.abc import Iterable
@@ -44,9 +44,9 @@ class HeadScaling(Step):
 
     min_gain: float = 0.5
     power: float = 0.5
-    """The power of each channel's size in the input, over its size in the weight."""
+    """A channel's scale is (its size in the input / its size in the weight) to this power."""
     outlier: float = 16.0
-    """It is tried if some input channel is this many times as large as the median one."""
+    """The step runs only if some input channel is this many times as large as the median one."""
 
     def statistics(self, state: ModelState) -> Iterable[Statistic[Any]]:
         return _powers(state, _head(state))
@@ -77,7 +77,7 @@ class HeadScaling(Step):
 
 
 def _head(state: ModelState) -> list[ir.Node]:
-    """The nodes that store the head's weight, a MatMul first. None, unless this step suits it."""
+    """The nodes that store the head's weight, a MatMul first. Empty if the step does not apply."""
     model, recipe = state.simulator.model, state.recipe
     units = {unit.name: unit for unit in (*state.plan.units, *state.plan.unmeasured)}
     names = set(head_nodes(model, "logits"))

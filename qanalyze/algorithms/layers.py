@@ -36,7 +36,7 @@ class Layer:
     twins: Sequence[ir.Node] = ()
     """The other nodes that multiply by the same weight."""
     is_shared: bool = False
-    """Some other node stores it too, if only in a branch that was ruled out."""
+    """Whether another node stores the same weight, even one in a branch that was ruled out."""
 
     @property
     def name(self) -> str:
@@ -44,7 +44,7 @@ class Layer:
 
     @property
     def source(self) -> str:
-        """The tensor that it multiplies."""
+        """The name of the input tensor that the weight multiplies."""
         return name_of(self.node.inputs[0])
 
     @property
@@ -60,7 +60,7 @@ class Layer:
         return weight_use(self.node, 1, self.weight.shape, config.weights[1], **limits)
 
     def matrices(self, weight: Array) -> Array:
-        """An array of its weight's size as [groups, inputs, outputs], without a copy."""
+        """View an array of the weight's size as [groups, inputs, outputs], without a copy."""
         return self.layout.matrices(weight.reshape(self.weight.shape))
 
     def quantized_weight(self, recipe: Recipe) -> Array:
@@ -70,14 +70,15 @@ class Layer:
         return grid.decode(weight_codes(self.weight, use, grid, given)).reshape(self.weight.shape)
 
     def rounded_input(self, values: Array, recipe: Recipe) -> Array:
-        """Values of its input, as its own quantizer hands them on if that has a fixed range."""
+        """Round values of the layer's input as its input quantizer does, if that has a fixed
+        range."""
         quantizer = self.config.inputs.get(0)
         if quantizer is None or not quantizer.format.needs_range:
             return values
         return activation_grid(quantizer, recipe).round_trip(values)
 
     def correction(self, shift: Array) -> BiasShift:
-        """What a recipe needs to add `shift` to its output channels."""
+        """Make the bias correction that adds `shift` to the layer's output channels."""
         if shift.size != self.layout.outputs:
             raise OptionError(
                 f"a step corrects {shift.size} channels of {self.name!r}, which has "
@@ -87,12 +88,12 @@ class Layer:
 
 
 def few_digits(values: Array) -> list[float]:
-    """Numbers for a recipe, which is stored as text."""
+    """Round values to a few significant digits, to keep the recipe's text short."""
     return [float(f"{value:.{_DIGITS}g}") for value in values.ravel().tolist()]
 
 
 def find_layers(simulator: Simulator, plan: QuantPlan) -> Iterable[Layer]:
-    """Those of a plan, apart from the nodes that share a weight but not its format."""
+    """Yield the layers of a plan. A weight that nodes share in different formats is left out."""
     heads = {unit.name: unit.head for unit in simulator.placement.units}
     configs = {unit.name: unit for unit in (*plan.units, *plan.unmeasured) if unit.weights}
     folded = {name_of(node): node for node in all_nodes(simulator.folded(plan).graph)}

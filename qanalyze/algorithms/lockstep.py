@@ -1,10 +1,11 @@
 """Carrying the float and the quantized activations through the graph together, layer by layer.
 
-Each layer runs on the quantized activations as it has just been refined, so that the next one sees
-the error that really reaches it.
+Once a layer is refined, it runs on the quantized activations, so that the next layer sees the error
+that really reaches it.
 
 The early tensors of a CNN are large, and give a layer many vectors from few samples. So only as
-many batches take part as fit in memory, and the others join, from the start, once there is room.
+many batches take part as fit in memory. The others catch up from the model's input once the tensors
+have shrunk enough.
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
@@ -26,23 +27,26 @@ from qanalyze.graph.weights import constant
 from qanalyze.metrics.figures import Array
 from qanalyze.parallel import in_parallel
 
-_HELD_BYTES, _LEAST_BATCHES = 3 << 27, 8
-"""The tensors of both models that wait between two layers take about this much at most."""
+_HELD_BYTES = 3 << 27
+"""The memory for the activations of both models that are held between two layers."""
+_LEAST_BATCHES = 8
+"""This many batches always take part, even if they need more than `_HELD_BYTES`."""
 _MOST_VALUES = 1 << 25
-"""In the vectors of one layer and one part of the samples."""
+"""The most values to sample for one layer, from the training or from the validation samples."""
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _ADDING_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 
 
 class PairedVectors(NamedTuple):
-    """The same places of some samples in both models, each array as [groups, rows, channels]."""
+    """Vectors from the same positions in both models, each array as [groups, rows, channels]."""
 
     exact: Array
     """What a layer's weight multiplies in the float model."""
     quantized: Array
     """The same in the model as it is quantized so far, before the layer's own quantizer."""
     residual: Array | None
-    """If the layer's output is added to a tensor that is already known: what that has lost."""
+    """If the layer's output is added to a tensor that is already computed, this is the error of
+    that tensor (float − quantized)."""
 
 
 @dataclass(eq=False)
@@ -57,7 +61,8 @@ class _BatchRun:
 
 
 class Lockstep:
-    """Advances two forms of one staged model on the training and on the validation samples."""
+    """Advances the float and the quantized model stage by stage, on training and validation
+    data."""
 
     def __init__(
         self,
@@ -67,7 +72,7 @@ class Lockstep:
         exact: Stages,
         parts: Sequence[Dataset],
     ) -> None:
-        """`exact` has the float model's sessions, as far as it must run."""
+        """`exact` has the float model's sessions, up to the last stage that is needed."""
         self._executor, self._exact = executor, exact
         self._runs = _runs(reference, padding, parts)
         self._stages = list(exact)
@@ -82,7 +87,8 @@ class Lockstep:
         """For each stage, the number of batches that can take part from there on."""
 
     def advance(self, stop: int, quantized: Callable[[int, int], Stages]) -> None:
-        """Go on to the input of a stage. `quantized` gives the sessions between two stages."""
+        """Run up to the input of stage `stop`. `quantized(start, stop)` gives the quantized
+        sessions."""
         start, executor = self._stage, self._executor
         self._stages[start:stop] = quantized(start, stop)[start:stop]
 
@@ -102,9 +108,10 @@ class Lockstep:
     def vectors(
         self, request: InputRequest, added: str | None, rows: Sequence[int]
     ) -> list[PairedVectors] | None:
-        """About so many `rows` of each part, for the next layer. `added` is from `added_to`.
+        """Sample the next layer's input: about `rows[i]` vectors from part i of the samples.
 
-        None if the two models differ in a shape there, or if a part has nothing to give.
+        `added` is the residual tensor that `added_to` found. The result is None if the tensor's
+        shape differs between the two models, or if a part gives no vectors.
         """
         found, most = [], _MOST_VALUES // np.prod(request.view.sizes[:2])
         for part, wanted in enumerate(rows):
@@ -128,7 +135,7 @@ class Lockstep:
 def _runs(
     reference: Reference, padding: Padding | None, parts: Sequence[Dataset]
 ) -> list[_BatchRun]:
-    """In an order whose every start draws on both parts, and from all over each."""
+    """Order the batches so that any prefix is spread evenly over both parts, and within each."""
     ranked: list[tuple[float, _BatchRun]] = []
     for part, data in enumerate(parts):
         made = list(_frames(reference, padding, list(data)))
@@ -138,7 +145,7 @@ def _runs(
 
 
 def _frames(reference: Reference, padding: Padding | None, batches: list[Batch]) -> Iterator[Frame]:
-    """A frame knows where a tensor has padding only once a batch of its shapes has run."""
+    """Yield each batch's frame. One batch of each padded shape is run, to locate the padding."""
     layouts: dict[Hashable, Mapping[str, Any]] = {}
     for batch in batches:
         frame = Frame(batch, padding)
@@ -150,7 +157,9 @@ def _frames(reference: Reference, padding: Padding | None, batches: list[Batch])
 
 
 def added_to(output: ir.Value, weights: Collection[str] = ()) -> str | None:
-    """The tensor that a layer's output joins, at once or after a bias, if it goes nowhere else.
+    """The residual tensor that a layer's output is added to, if the output is used nowhere else.
+
+    A bias may be added in between.
 
     `weights` names the constants that the model takes as inputs.
     """
@@ -177,7 +186,7 @@ def _sample(
     rows, residual = [each.at(places) for each in vectors], None
     if added in run.values[0]:
         wanted, found = (vectors[0].outputs_at(values[added], places) for values in run.values)
-        # A Gemm multiplies its product by α before the residual branch joins.
+        # A Gemm multiplies its result by α before the residual branch is added.
         if (
             wanted is not None
             and found is not None

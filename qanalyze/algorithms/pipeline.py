@@ -51,7 +51,8 @@ class Pipeline:
         self.rows: list[StepRow] = []
         self.changes: list[Change] = []
         self._notes: dict[str, str] = {}
-        """By the kind of change. A later step's note takes the place of an earlier one's."""
+        """The notes, by kind of change. A later step's note replaces an earlier one of that
+        kind."""
         self.stopped: Stop | None = None
 
     @property
@@ -70,20 +71,21 @@ class Pipeline:
         return None if self._state is None else self._state.samples.train
 
     def run(self, steps: Sequence[Step]) -> None:
-        """Take the steps in order."""
-        # With one thread in each matrix multiplication, the cores do not change the integers.
+        """Run the steps in order, and keep each proposal that gains enough."""
+        # With one BLAS thread, the integers do not depend on the number of cores.
         with threadpool_limits(1):
             if self._state is None and steps:
                 steps = self._calibrate(steps)
             for step in steps:
                 assert self._state is not None
                 with remarking(partial(_so_far, self._state)):
-                    self._take(step, self._state)
+                    self._run_step(step, self._state)
                 if self.rows[-1].changes:
                     self._context.release_memory()
 
     def run_until_stopped(self, steps: Sequence[Step]) -> None:
-        """`run`, but once the start is measured, the deadline or Ctrl-C only ends it early."""
+        """Like `run`, but after calibration the deadline or Ctrl-C ends it early without an
+        error."""
         try:
             self.run(steps)
         except OutOfTimeError:
@@ -94,7 +96,7 @@ class Pipeline:
             self.stopped = "interrupted"
 
     def refitted(self, recipe: Recipe, units: Iterable[NodeQuantConfig]) -> Recipe:
-        """`recipe` with the rounding and the biases worked out again for units in new formats."""
+        """Return `recipe` with the rounding and biases of `units` redone for their new formats."""
         listed = list(units)
         names = {unit.name for unit in listed}
         ours = names - self._start.weight_scales.keys()
@@ -103,14 +105,16 @@ class Pipeline:
             weight_scales={n: s for n, s in recipe.weight_scales.items() if n not in ours},
             bias_corrections={n: c for n, c in recipe.bias_corrections.items() if n not in names},
         )
+        if not listed:
+            return recipe
         with threadpool_limits(1):
-            for step in self._refining if listed else ():
+            for step in self._refining:
                 assert self._state is not None
                 recipe = step.refined(self._state, recipe, listed)[0]
         return recipe
 
     def _calibrate(self, steps: Sequence[Step]) -> Sequence[Step]:
-        """Make the first state, and give the steps for which there are enough samples."""
+        """Calibrate and measure the starting recipe. Return the steps that have enough samples."""
         context, calib, recipe = self._context, self._calib, self._start
         parts = context.holdout.for_fitting(calib, _MOST_VALIDATED)
         if parts is None and (judged := [step for step in steps if step.min_gain > -math.inf]):
@@ -133,15 +137,19 @@ class Pipeline:
         state = state.following(replace(recipe, seen=context.holdout.seen(recipe.seen, calib)))
         self.rows.append(_row(state, None, None, 0, kept=True))
         self._state = state
-        samples.deadline.at = self._deadline.at  # only now, as the start is always measured in full
+        # The deadline applies only from here on, since the starting recipe is always measured in
+        # full.
+        samples.deadline.at = self._deadline.at
         return steps
 
-    def _take(self, step: Step, state: ModelState) -> None:
+    def _run_step(self, step: Step, state: ModelState) -> None:
         self._deadline.check()
         proposal = _proposal_of(step, state)
         if proposal is None or not proposal.changed:
             self.rows.append(_row(state, state, step, 0, kept=False))
-            if isinstance(step, LayerStep) and self.has_fitted:  # that left it nothing to do
+            # An earlier fit left this step nothing to do, but it must still run on layers that
+            # change format.
+            if isinstance(step, LayerStep) and self.has_fitted:
                 self._note_refining(step)
             return
         tried = state.following(proposal.recipe)
@@ -179,7 +187,10 @@ class Pipeline:
 
 
 def _proposal_of(step: Step, state: ModelState) -> Proposal | None:
-    """A user's step gets a copy of the recipe, which it may change, and its answer is checked."""
+    """Ask a step for its proposal.
+
+    A user's own step gets a copy of the recipe, which it may change, and its answer is checked.
+    """
     if type(step).__module__.startswith("qanalyze."):
         return step.propose(state)
     proposal = step.propose(replace(state, recipe=snapshot(state.recipe)))
@@ -208,7 +219,7 @@ def _decibels(before: float, after: float) -> float:
 def in_new_formats(
     before: Iterable[NodeQuantConfig], after: Iterable[NodeQuantConfig]
 ) -> list[NodeQuantConfig]:
-    """The units of `after` whose weights or inputs are stored otherwise than they were."""
+    """The units of `after` whose weight or input format differs from that in `before`."""
     earlier = {unit.name: (unit.formats, unit.paired) for unit in before}
     return [unit for unit in after if earlier.get(unit.name) != (unit.formats, unit.paired)]
 
@@ -216,7 +227,10 @@ def in_new_formats(
 def _row(
     state: ModelState, before: ModelState | None, step: Step | None, changes: int, *, kept: bool
 ) -> StepRow:
-    """The figures of `state`, which `step` has made of `before`. The start has neither."""
+    """Make the result row for `step`, which turned `before` into `state`.
+
+    For the starting row, both `step` and `before` are None.
+    """
     evaluation, costs = state.evaluation, state.costs
     return StepRow(
         name="start" if step is None else step.name,

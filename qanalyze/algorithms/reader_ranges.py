@@ -1,6 +1,6 @@
-"""Ranges that know their reader: no step is spent on values that the next operators ignore.
+"""Cutting from each range the values that the next operators ignore, such as a Relu's negatives.
 
-`quant/readers.py` finds those values.
+The quantization steps are then spent only on values that matter. `quant/readers.py` finds them.
 """
 
 from dataclasses import dataclass, replace
@@ -18,18 +18,19 @@ from qanalyze.results.steps import Action
 
 @dataclass(frozen=True, kw_only=True)
 class ReaderRanges(Step):
-    """Cuts each range down to the values that its readers tell apart."""
+    """Narrows each range to the values that make a difference to the nodes that read it."""
 
     name: ClassVar[str] = "reader-ranges"
     action: ClassVar[Action] = "calibrate"
 
     min_gain: float = -3.0
-    """The cut loses nothing on any data. Any new scale moves the figure of a poor model on so few
-    samples by a dB or so either way, and only a clear loss undoes it."""
+    """The cut loses nothing on any data. But on so few samples, any new scale moves a poor model's
+    QSNR by a dB or so either way, so only a clear loss rejects it."""
     min_saving: float = 0.1
-    """The share of a range that must go."""
+    """A range is cut only if that removes this share of its width."""
     always: bool = False
-    """Also cut in a model whose noisy layers can fall back to float, where it gains nothing."""
+    """Also cut in a model whose noisy layers can fall back to float, though it gains nothing
+    there."""
 
     def propose(self, state: ModelState) -> Proposal:
         recipe, ranges, read_ranges = state.recipe, {}, {}
@@ -50,7 +51,7 @@ class ReaderRanges(Step):
 
 
 def _ranged(state: ModelState) -> dict[str, Format]:
-    """The tensors whose range sets a scale, each with its widest format. None is judged itself."""
+    """The tensors whose range sets a scale, each with its widest format, except judged outputs."""
     quantizers = sorted(state.plan.quantizers, key=lambda quantizer: quantizer.format.bits)
     formats = {q.tensor: q.format for q in quantizers if q.format.is_static_int and not q.fixed}
     judged = set(state.objective.tensors)

@@ -24,9 +24,10 @@ from qanalyze.graph.weight_layout import WeightLayout
 from qanalyze.metrics.figures import Array
 
 WIDEST_FITTED = 4608
-"""In inputs. Solving for a wider layer takes too long."""
+"""The most inputs that a fitted layer may have. Solving for a wider one takes too long."""
 _LEAST_RIDGE = 0.001
-_SPREAD_ROWS, _MOST_GAIN = 2048, 2.0
+_SPREAD_ROWS = 2048  # about this many training rows are kept for `lost_spread`
+_MOST_GAIN = 2.0  # `lost_spread` stays within this factor of 1
 
 
 def is_solvable(layout: WeightLayout, widest: int = WIDEST_FITTED) -> bool:
@@ -36,10 +37,11 @@ def is_solvable(layout: WeightLayout, widest: int = WIDEST_FITTED) -> bool:
 
 
 class LayerRegression:
-    """The fit of one layer. Every array is [groups, inputs, outputs], or has rows for inputs."""
+    """The fit of one layer. Weights are [groups, inputs, outputs], and samples [groups, rows,
+    …]."""
 
     def __init__(self, weight: Array, parts: Sequence[PairedVectors], *, centred: bool) -> None:
-        """`parts` are of the training and of the validation samples."""
+        """`parts` has the vectors of the training samples, then those of the validation samples."""
         given = [part.quantized for part in parts]
         lacking = [(part.exact - part.quantized) @ weight for part in parts]
         for rows, part in zip(lacking, parts, strict=True):
@@ -55,16 +57,18 @@ class LayerRegression:
             products, self._wanted = (given[0].swapaxes(1, 2) @ x for x in (given[0], lacking[0]))
         power = np.einsum("gii->gi", products).astype(np.float64)
         self.hessian: InputHessian | None = None
-        """With a mean diagonal of 1. None if the input is constant, or if a sum overflows."""
+        """X̃ᵀX̃, scaled to a mean diagonal of 1. None if the input is constant or a sum
+        overflows."""
         if 0 < (scale := power.mean()) < np.inf and np.isfinite(self._wanted).all():
             products /= np.float32(scale)
             self._wanted /= np.float32(scale)
             self.hessian = InputHessian(power / scale, products, given[1], rows=given[0].shape[1])
 
     def change(self, ridges: Sequence[float]) -> Array:
-        """Δ. The ridges are tried from the strongest, for as long as the error falls.
+        """Solve for the change of weight Δ, with the ridge that is best on the validation samples.
 
-        They are shares of the Hessian's diagonal, in units of the inputs over the rows.
+        The ridges are tried from the strongest down, for as long as the error falls. Each is
+        multiplied by the inputs over the rows, and the Hessian's diagonal is raised by that share.
         """
         best = np.zeros_like(self._wanted)
         hessian, least = self.hessian, np.square(self._lacking).sum()
@@ -84,7 +88,7 @@ class LayerRegression:
         return float(np.square(self._lacking - self._given @ change).sum())
 
     def lost_spread(self, weight: Array, change: Array) -> Array:
-        """For each output channel, its spread in the float model over that after the change."""
+        """For each output channel, its float standard deviation over the one after the change."""
         given, lacking = self._trained
         unchanged = given @ weight
         wanted, found = (np.std(unchanged + x, axis=1) for x in (lacking, given @ change))
@@ -99,7 +103,7 @@ class LayerRegression:
 
 
 def _solved(hessians: Array, diagonals: Array, wanted: Array) -> Array:
-    """For each group, the solution with its Hessian under another diagonal. Zero if that fails."""
+    """Solve each group's system with the Hessian's diagonal replaced. A failed group gets zeros."""
     solution = np.zeros_like(wanted)
     for group, hessian in enumerate(hessians):
         matrix = hessian.copy()

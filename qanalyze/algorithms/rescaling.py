@@ -1,8 +1,8 @@
 """SmoothQuant (Xiao et al., 2023) and cross-layer equalization (Nagel et al., 2019).
 
 Both divide each input channel of a layer by a scale, and multiply its weights by the same. That
-moves an activation's outliers into the weight. In equalization, the layer before does the dividing
-for free. In SmoothQuant a Mul does, or a normalisation if that feeds nothing else. Gated
+moves an activation's outliers into the weight. In equalization, the previous layer does the
+dividing for free. In SmoothQuant a Mul does it, or a normalisation that feeds nothing else. Gated
 equalization carries the division through a HardSwish or a SiLU (`quant/gates.py`).
 
 1. Take each channel's largest activation a and its largest weight w from the training samples.
@@ -38,9 +38,9 @@ _WEIGHT_FLOOR = 0.01
 """A channel of a weight counts as at least this share of the median one."""
 _WEIGHED_SAMPLES = 3
 _GATE_STEPS = 64
-"""A gate's Mul may store its factors in 8 bits. So many equal steps fit those of any format."""
+"""A gate's scales are multiples of 1/64, so that its Mul can store them in any 8-bit format."""
 _PAIRED_STEP = 1.3
-"""How much wider a weight's step is where its pairs are bounded."""
+"""The factor by which a weight's step grows where pairs of weights must not saturate the kernel."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,11 +60,11 @@ class _Rescaling(Step):
     headroom: float = 2.0
     """A quiet channel may grow by this factor on other data before it is clipped."""
     min_layer_gain: float = 0.3
-    """The dB that free scales must gain at their layer."""
+    """The dB that a layer must gain from scales that add no node."""
     min_layer_gain_with_mul: float = 1.0
-    """The same for scales that cost a Mul."""
+    """The dB that a layer must gain from scales that add a Mul."""
     enough: float = 40.0
-    """A layer that has more dB than this is not worth a Mul."""
+    """A layer whose own QSNR is already above this many dB is not worth a Mul."""
     weight_noise: float = 0.5
     """The share of the weights' noise that later steps will leave. It is 1 without GPTQ."""
 
@@ -95,7 +95,8 @@ class _Rescaling(Step):
         return Proposal(recipe, [adjustment.node for _, adjustment in found], "by its own error")
 
     def _worth_it(self, state: ModelState, found: list[Choice]) -> list[Choice]:
-        """Those of the scales that gain at their layers which are worth their price."""
+        """Filter the choices that help their own layer. A subclass may drop those that cost too
+        much."""
         return found
 
     def _sites(self, state: ModelState) -> Iterator[Site]:
@@ -125,7 +126,7 @@ class _Rescaling(Step):
         return Adjustment(self.kind, first, few_digits(best), others)
 
     def _with_headroom(self, scales: Array, peaks: Array) -> Array:
-        """No channel is stretched so far that other data would clip it.
+        """Raise the scales so that no channel is stretched far enough for other data to clip it.
 
         A quiet channel had room to spare. Fitted to its own peak, it would clip as soon as the
         inputs differ a little from the samples, and so would every other.
@@ -146,7 +147,7 @@ class SmoothQuant(_Rescaling):
 
 @dataclass(frozen=True, kw_only=True)
 class Equalization(_Rescaling):
-    """Moves scale between two layers that only Relu, pooling and the like lie between."""
+    """Moves scale between two layers that have only Relu, pooling and the like between them."""
 
     name: ClassVar[str] = "equalization"
     action: ClassVar[Action] = "equalize"
@@ -158,7 +159,7 @@ class Equalization(_Rescaling):
 
 @dataclass(frozen=True, kw_only=True)
 class GatedEqualization(_Rescaling):
-    """Moves scale between two layers that a HardSwish or a SiLU lies between.
+    """Moves scale between two layers that have a HardSwish or a SiLU between them.
 
     It adds two or three elementwise nodes. So it is for the noisiest layers of a model that cannot
     leave them in float.
@@ -169,12 +170,13 @@ class GatedEqualization(_Rescaling):
     kind = "gate"
 
     min_gain: float = -1.0
-    """Each layer has already gained much. Until they are rounded well, coarse weights hide that."""
+    """Each chosen layer has already gained much. The whole model may not show that until its
+    weights are rounded well, so only a clear loss rejects the step."""
     min_layer_gain_with_mul: float = 4.0
     enough: float = 28.0
     quietest: float = 0.1
     enough_alone: float = 27.0
-    """A place gets no more nodes if the model keeps these dB when only that input is rounded."""
+    """A site is skipped if quantizing its input alone leaves the output above this QSNR, in dB."""
 
     def _sites(self, state: ModelState) -> Iterator[Site]:
         return super()._sites(state) if state.recipe.is_hard else iter(())
@@ -195,7 +197,10 @@ def _storable(scales: Array) -> Array:
 
 
 def _extremes(state: ModelState, site: Site, sums: Sums) -> Array | None:
-    """Those of each channel that a range must hold. Before a gate, that is further below zero."""
+    """The extremes of each channel that the range must hold, as in `Channels.extremes`.
+
+    At a gated site they are those of the gate's input, which reaches further below zero.
+    """
     first = site.layers[0]
     found: Array | None = sums[_channel_sample(state, first, first.source)].extremes
     if site.gated is None or found is None:
@@ -209,14 +214,16 @@ def _extremes(state: ModelState, site: Site, sums: Sums) -> Array | None:
 def _with_gate_range(
     recipe: Recipe, state: ModelState, site: Site, adjustment: Adjustment
 ) -> Recipe:
-    """With a range for the gate's divided input that leaves out what each channel's gate shuts."""
+    """Add a range for the gate's divided input, without the low values that the gate turns to
+    zero."""
     assert site.gated is not None
     first, source = site.layers[0], name_of(site.gated.source)
     parts = state.gather(_channel_sample(state, first, name) for name in (first.source, source))
     known = [ends for part in parts if (ends := _extremes(state, site, part)) is not None]
     low, high = (np.max(known, axis=0) / adjustment.scales).max(axis=1).tolist()
     if (name := source + adjust.SCALED) in state.simulator.reference.values:
-        return recipe  # the divided tensor gets another name, and so its whole range
+        # The name is taken, so the divided tensor gets another one and keeps its whole range.
+        return recipe
     bounds = reaching((-low, high), (-low, None), first.config.inputs[0].format)
     ranges, read_ranges = {name: Range(*bounds)}, {name: (-low, None)}
     return replace(
@@ -234,7 +241,7 @@ def _channel_sample(state: ModelState, layer: Layer, tensor: str) -> ChannelSamp
 
 
 class _NoiseModel:
-    """Gives a site's noise, as a share of its signal, under any scales."""
+    """Estimates a site's noise, as a share of its signal, for any channel scales."""
 
     def __init__(self, site: Site, extremes: Array, rows: Array, weight_noise: float) -> None:
         self._weight_noise = weight_noise
@@ -278,16 +285,17 @@ class _NoiseModel:
         return total / len(self._layers)
 
     def _from_upstream(self, scales: Array) -> Array | float:
-        """Each channel's error from the weight that computes it, if one scale serves them all."""
+        """The error that the upstream layer's weight adds to each channel, if it has a single
+        scale."""
         upstream, peaks = self._upstream, self.upstream_peaks
         if upstream is None or peaks is None or upstream.config.weights[1].per != "tensor":
             return 0.0
         step = (peaks / scales).max() / upstream.config.weights[1].limits[1]
-        usual = peaks / scales / 3  # a channel's usual weight, from its largest
+        usual = peaks / scales / 3  # a typical weight is taken as a third of the largest
         return np.asarray(self._variance * self._weight_noise * (step / usual) ** 2 / 12)
 
 
 def _floored(sizes: Array, floor: float = _WEIGHT_FLOOR) -> Array:
-    """Sizes of channels, none under a share of the median one."""
+    """Raise each channel's size to at least `floor` times the median of the nonzero sizes."""
     live = sizes[sizes > 0].astype(np.float64)
     return np.maximum(sizes, floor * np.median(live)) if live.size else np.ones(sizes.shape)

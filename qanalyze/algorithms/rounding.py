@@ -1,8 +1,8 @@
 """Rounding each layer's weight to integers by GPTQ.
 
-1. Search for the scales that leave the least error, weighted by each input's power.
-2. Round by GPTQ (`gptq.py`) with the Hessian of the training samples, within the bound on pairs
-   where there is one.
+1. Search for the scales that leave the least error, weighted by each input's mean square.
+2. Round by GPTQ (`gptq.py`) with the Hessian of the training samples. Where the kernel adds pairs
+   of products in 16 bits, keep each pair of weights small enough not to saturate.
 3. Keep that only if it beats the nearest integers on example inputs of the validation samples.
 """
 
@@ -26,7 +26,8 @@ from qanalyze.quant.weights import stored_rounding, weight_grid
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.results.steps import Action
 
-_FINE_BITS, _LEAST_ROWS = 6, 512
+_FINE_BITS = 6  # weights with at least this many bits get the `fine` effort
+_LEAST_ROWS = 512  # even a narrow layer's Hessian gets this many input vectors
 
 
 @dataclass(frozen=True)
@@ -34,30 +35,31 @@ class Effort:
     """How much work a weight's rounding gets."""
 
     rows_per_input: int
-    """The input vectors that go into the Hessian, for each of the layer's inputs."""
+    """The Hessian gets this many input vectors for each of the layer's input channels."""
     most_rows: int
-    """The limit on their total."""
+    """The Hessian gets no more vectors than this in all."""
     widest_hessian: int
     """A Hessian with more inputs keeps only blocks of at most this size along its diagonal."""
     shrinks: tuple[float, ...]
     """The factors on each min-max scale that are tried."""
     damping: float = 0.5
-    """The share by which the Hessian's diagonal is raised, in units of its inputs over its rows.
-    With more, the rounding gains a little less on the samples, and suits other data better."""
+    """The Hessian's diagonal is raised by this share, times its inputs over its rows. With more
+    damping, the rounding gains a little less on the samples, and suits other data better."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RoundingStep(LayerStep):
-    """What the steps that round by GPTQ have in common."""
+    """The base of the steps that round by GPTQ."""
 
     action: ClassVar[Action] = "round"
 
     widest: int = WIDEST_REPAIRED
     """Weights of more bits than this keep their nearest integers."""
     coarse: Effort = Effort(64, 32768, 4608, tuple(1 - step / 20 for step in range(10)), 2.0)
-    """For weights of under 6 bits."""
+    """The effort for weights of under 6 bits."""
     fine: Effort = Effort(16, 4096, 768, (1,))
-    """For the others, which have far less to gain, and nothing from smaller scales."""
+    """The effort for wider weights, which have far less to gain, and nothing from smaller
+    scales."""
 
     def needs(self, layer: Layer) -> InputNeeds | None:
         if layer.config.weights[1].bits > self.widest or is_op(layer.node, "ConvTranspose"):
@@ -74,7 +76,7 @@ class RoundingStep(LayerStep):
         """The scales and the integers of a layer's weight."""
         use = layer.use
         grid = weight_grid(layer.weight, use, None)
-        # One scale for a whole tensor is coarse for most of its channels.
+        # One scale for a whole tensor is coarse for most channels, so it gets the coarse effort.
         effort = self.coarse if use.axis is None and use.order is None else self._effort(layer)
         shrinks = (1, 0.5) if use.format.pow2 else effort.shrinks
         if shrinks != (1,):
@@ -94,7 +96,8 @@ class GPTQ(RoundingStep):
 
     min_gain: float = -1.5
     """Each layer's rounding has already won on the validation samples. Until the biases are
-    corrected, the whole model's figure varies by a dB or so, and only a clear loss undoes it."""
+    corrected, the whole model's QSNR varies by a dB or so, so only a clear loss rejects the
+    step."""
 
     def refine(self, layer: Layer, inputs: LayerInputs, recipe: Recipe) -> Iterator[LayerResult]:
         hessian, weight = inputs.exact, layer.weight.reshape(layer.use.shape)
@@ -120,7 +123,7 @@ def _by_block(layer: Layer, parameter: Array) -> Array:
 
 
 def _with_best_scales(layer: Layer, grid: Grid, power: Array, shrinks: tuple[float, ...]) -> Grid:
-    """Each scale shrunk by the factor that leaves the least error, with the nearest integers."""
+    """Shrink each scale by the factor that leaves the least error when rounding to nearest."""
     format, values = grid.format, np.ascontiguousarray(layer.matrices(layer.weight))
     groups, inputs, _ = values.shape
     powers = power.reshape(groups, inputs).astype(np.float32)
@@ -157,7 +160,7 @@ def _nearest_errors(
 
 
 def _gptq(layer: Layer, grid: Grid, hessian: InputHessian, damping: float) -> Array:
-    """The integers, in the shape in which the weight is stored."""
+    """Round a layer's weight by GPTQ, and return the integers in the weight's stored shape."""
     use, values = layer.use, layer.matrices(layer.weight)
     (groups, inputs, outputs), (parts, width) = values.shape, hessian.power.shape
     if hessian.covariance is None:

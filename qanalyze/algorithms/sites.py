@@ -23,9 +23,10 @@ class Site:
 
     layers: Sequence[Layer]
     path: Sequence[str]
-    """The tensors that are divided with it, if a node upstream can do that for free."""
+    """The upstream tensors that are divided too. Empty unless an upstream node can do the
+    dividing."""
     upstream: Layer | None
-    """That node, if its weight is quantized too."""
+    """The upstream layer that does the dividing, if its weight is quantized too."""
     gated: Gated | None = None
     """The gated activation on that path, if any."""
 
@@ -34,7 +35,7 @@ Choice = tuple[Site, Adjustment]
 
 
 def find_sites(state: ModelState, kind: Kind, suits: Callable[[Layer], bool]) -> Iterator[Site]:
-    """The places for one kind of adjustment, at the layers that suit the caller."""
+    """Yield the sites that allow this kind of adjustment, among the layers that `suits` accepts."""
     placement, plan = state.simulator.placement, state.plan
     nodes = {name_of(node): node for node in all_nodes(state.simulator.model.graph)}
     layers = {
@@ -72,7 +73,7 @@ def find_sites(state: ModelState, kind: Kind, suits: Callable[[Layer], bool]) ->
 
 
 def with_adjustments(recipe: Recipe, found: Sequence[Choice]) -> Recipe:
-    """`recipe` with more adjustments, and without what they make wrong."""
+    """Add the adjustments to `recipe`, and drop the ranges, scales and biases that they outdate."""
     layers = (x for site, _ in found for x in (*site.layers, site.upstream) if x is not None)
     recipe = _without_refinements(recipe, {layer.name for layer in layers})
     gone = {name for site, _ in found for name in site.path}
@@ -91,7 +92,8 @@ def _without_refinements(recipe: Recipe, nodes: Collection[str]) -> Recipe:
 
 
 def without_rescaling(model: ir.Model, recipe: Recipe, nodes: Collection[str]) -> Recipe:
-    """A recipe for `model`, less the rescaling of these nodes and the ranges that it needed."""
+    """Remove the rescaling of these nodes from `recipe`, with the ranges of the tensors it
+    added."""
     adjustments = [kept for kept in recipe.adjustments if not set(kept.nodes) <= set(nodes)]
     if len(adjustments) == len(recipe.adjustments):
         return recipe

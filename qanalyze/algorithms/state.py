@@ -29,7 +29,7 @@ Sums = dict[Statistic[Any], Any]
 
 
 class FloatModel:
-    """The float model under some adjustments, with all that is known of it on the samples."""
+    """The float model with a recipe's adjustments applied, and its statistics on the samples."""
 
     def __init__(self, context: ModelContext, recipe: Recipe, samples: Samples) -> None:
         self.simulator = simulator = Simulator(context, recipe, samples.all)
@@ -39,7 +39,8 @@ class FloatModel:
         self.sweep = Sweep(simulator, samples)
 
     def inherit(self, earlier: Self) -> None:
-        """Take over the statistics of the model before some more adjustments, to spare a pass."""
+        """Reuse the statistics of the same model with fewer adjustments, to save a calibration
+        pass."""
         for part, known in zip(self.parts, earlier.parts, strict=True):
             part.adopt(known.known)
             part.adopt(ranges_after_dividing(known.known, self.simulator.divided))
@@ -47,7 +48,8 @@ class FloatModel:
         self.share_ranges()
 
     def share_ranges(self) -> None:
-        """Hand the simulator the ranges that the parts of the samples have shown."""
+        """Merge the ranges of the training and the validation samples, and give them to the
+        simulator."""
         first, *others = (part.known for part in self.parts)
         ranges = [s for s in first if isinstance(s, TensorRange) and all(s in o for o in others)]
         self.simulator.calibration.join(self.parts, ranges)
@@ -55,7 +57,7 @@ class FloatModel:
 
 @dataclass(frozen=True, eq=False)
 class ModelState:
-    """One recipe of the model. Its figures are measured when they are first asked for."""
+    """The model under one recipe. Its figures are measured when they are first asked for."""
 
     recipe: Recipe
     plan: QuantPlan
@@ -70,7 +72,7 @@ class ModelState:
         return cls(recipe, float_model.simulator.plan(recipe), samples, objective, float_model)
 
     def following(self, recipe: Recipe) -> Self:
-        """The state of a changed recipe, with any range that it lacks."""
+        """Return the state for a changed recipe, after calibrating any range that it lacks."""
         float_model = self._float_model
         if recipe.adjustments != self.simulator.adjustments:
             float_model = FloatModel(self.context, recipe, self.samples)
@@ -101,7 +103,7 @@ class ModelState:
         return list(find_layers(self.simulator, self.plan))
 
     def layers_of(self, units: Iterable[NodeQuantConfig]) -> list[Layer]:
-        """Those among some units, in the formats that the units have."""
+        """The layers among `units`, each in the formats that its unit has."""
         known = {layer.name: layer for layer in self.layers}
         integer = (u for u in units if 1 in u.weights and u.weights[1].type == "int")
         return [replace(known[unit.name], config=unit) for unit in integer if unit.name in known]
@@ -114,13 +116,14 @@ class ModelState:
         return found[0], found[-1]
 
     def trials(self, data: Dataset) -> RecipeTrials:
-        """For measuring at the output what single nodes do, on each of these samples."""
+        """Set up trials that measure the output noise of single nodes on `data`."""
         evaluator = self.objective.evaluator
         return RecipeTrials(evaluator, self.recipe, data, self.simulator, self.samples.deadline)
 
     @cached_property
     def evaluation(self) -> Evaluation:
-        """The whole quantized model on the validation samples, or on half if it is slow."""
+        """Measure the quantized model on the validation samples, or on as few as half if it is
+        slow."""
         evaluator = self.objective.evaluator
         require_kept(self.simulator, self.plan, evaluator.names)
         model = self.simulator.simulate(self.recipe).with_float_names(evaluator.tensors)
@@ -131,5 +134,5 @@ class ModelState:
         return evaluator.measure(model, data, optimize=False, label="Measuring a candidate")
 
     def is_below(self, decibels: float) -> bool:
-        """Whether the model has more noise than this QSNR allows."""
+        """Whether the model's output QSNR is below `decibels`."""
         return self.evaluation.noise > 10 ** (-decibels / 10)

@@ -36,7 +36,7 @@ class Step(ABC):
     """An algorithm. A subclass is a frozen dataclass, whose fields are its parameters."""
 
     name: ClassVar[str] = "custom"
-    """What a result calls the step."""
+    """The step's name in results."""
     action: ClassVar[Action] = "other"
     """The kind of change that it makes."""
 
@@ -44,16 +44,17 @@ class Step(ABC):
     """The dB by which the whole model must improve for the proposal to be kept."""
 
     def needed_gain(self, state: ModelState) -> float:
-        """`min_gain`, unless a step asks less of some models."""
+        """The dB that the proposal must gain. It is `min_gain`, unless a subclass overrides
+        this."""
         return self.min_gain
 
     def statistics(self, state: ModelState) -> Iterable[Statistic[Any]]:
-        """What `propose` will ask `state.gather` for. One pass gathers those of all the steps."""
+        """Declare what `propose` will ask `state.gather` for, so that one pass serves all steps."""
         return ()
 
     @abstractmethod
     def propose(self, state: ModelState) -> Proposal | None:
-        """A change to `state.recipe`. Any range that it lacks is calibrated afterwards."""
+        """Propose a change to `state.recipe`, or None. Missing ranges are calibrated afterwards."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +64,8 @@ class LayerStep(Step):
     detail: ClassVar[str] = ""
     """What each changed layer gets, as in `Proposal`."""
     is_local: ClassVar[bool] = True
-    """Its result depends on no other layer, so it is run again when a layer gets another format."""
+    """Whether a layer's result depends on no other layer. If so, the step is run again for any
+    layer that later gets another format."""
 
     def needs(self, layer: Layer) -> InputNeeds | None:
         """What `refine` must know of a layer's inputs. None leaves the layer out."""
@@ -87,7 +89,8 @@ class LayerStep(Step):
     def refined(
         self, state: ModelState, recipe: Recipe, units: Iterable[NodeQuantConfig]
     ) -> tuple[Recipe, list[str]]:
-        """`recipe` with these units refined in the formats given, and those that changed."""
+        """Refine these units in their own formats. Return the new recipe and the layers that
+        changed."""
         layers = [layer for layer in state.layers_of(units) if not self.is_done(layer, recipe)]
         wanted = {layer: needs for layer in layers if (needs := self.needs(layer)) is not None}
         return state.sweep.refine(wanted, self.refine, recipe, f"Running {self.name}")

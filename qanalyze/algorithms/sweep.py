@@ -31,10 +31,14 @@ from qanalyze.recipes.recipe import BiasShift, Recipe, WeightScales
 LayerResult = WeightScales | BiasShift
 
 _HELD_BYTES = 1 << 28
-_EXAMPLE_ROWS, _ROWS_FOR_ONE_JUDGING = 192, 6
-_LEAST_SAMPLES, _MOST_SAMPLES = 8, 128
+_EXAMPLE_ROWS = 192  # example vectors per layer, from each part of the samples
+_TRAINING_ROWS_PER_VALIDATION_ROW = (
+    6  # a fit gets one validation vector for this many training vectors
+)
+_LEAST_SAMPLES = 8
+_MOST_SAMPLES = 128  # the training samples of one sweep, which bound its time
 _SERVED_WEIGHTS = 0.9
-"""The sweep takes enough samples to give the layers with this share of the weights their rows."""
+"""The sweep takes enough samples to fill the Hessians of layers with this share of the weights."""
 
 
 @dataclass(frozen=True)
@@ -46,11 +50,11 @@ class Samples:
     validation: Dataset
     """The same as `train` if the data cannot be divided."""
     deadline: Deadline
-    """Every run on them checks it."""
+    """Every run on these samples stops at this deadline."""
 
     @property
     def parts(self) -> list[Dataset]:
-        """Those that together are all the samples."""
+        """The disjoint parts that make up all the samples."""
         return [self.train] if self.validation is self.train else [self.train, self.validation]
 
 
@@ -59,12 +63,13 @@ class InputNeeds:
     """What a step must know of one layer's input, besides a few hundred example vectors."""
 
     hessian_rows: int = 0
-    """The vectors that go into its Hessian. One that an earlier step has left may have more."""
+    """The number of vectors for the Hessian. One that is reused from an earlier step may have
+    more."""
     widest_hessian: int = 1536
     """A Hessian with more inputs keeps only blocks of at most this size along its diagonal."""
     quantized: bool = False
-    """It needs that many vectors themselves, of the float and of the quantized model, and no
-    Hessian. That takes a run of each model."""
+    """Ask for `hessian_rows` input vectors from both the float and the quantized model, in place of
+    a Hessian. That takes a run of each model."""
 
 
 @dataclass(frozen=True)
@@ -72,17 +77,17 @@ class LayerInputs:
     """The vectors that a layer's weight multiplies."""
 
     exact: InputHessian
-    """In the float model."""
+    """The Hessian and the example inputs in the float model."""
     paired: tuple[PairedVectors, PairedVectors] | None = None
-    """Of the training and of the validation samples, if the step needs the quantized input. A layer
-    inside an If or a Loop has none, and is left out."""
+    """The vectors of the training and of the validation samples, if the step needs the quantized
+    input. Such a step skips the layers inside an If or a Loop."""
 
 
 Refine = Callable[[Layer, LayerInputs, Recipe], Iterable[LayerResult]]
 
 
 class Sweep:
-    """Sweeps one float model. It keeps the layers' inputs if they are small, and every result."""
+    """Sweeps one float model. It caches every result, and the layers' inputs if they are small."""
 
     def __init__(self, simulator: Simulator, samples: Samples) -> None:
         self._simulator, self._samples = simulator, samples
@@ -92,25 +97,28 @@ class Sweep:
     def refine(
         self, layers: Mapping[Layer, InputNeeds], refine: Refine, recipe: Recipe, label: str
     ) -> tuple[Recipe, list[str]]:
-        """`recipe` with what `refine` gives for each layer, and the layers that it changed."""
+        """Apply `refine` to each layer. Return the new recipe and the names of the changed
+        layers."""
         # The weight of a grouped ConvTranspose has no form as matrices.
         layers = {x: n for x, n in layers.items() if x.layout.outputs_first or x.layout.groups == 1}
         if any(needs.quantized for needs in layers.values()):
-            results = dict(track(self._in_turn(layers, refine, recipe), label, len(layers)))
+            results = dict(track(self._refine_in_order(layers, refine, recipe), label, len(layers)))
         else:
             keys = {layer: _result_key(layer, refine, recipe) for layer in layers}
             new = {layer: layers[layer] for layer in layers if keys[layer] not in self._known}
-            for layer, found in track(self._side_by_side(new, refine, recipe), label, len(new)):
+            for layer, found in track(
+                self._refine_in_parallel(new, refine, recipe), label, len(new)
+            ):
                 self._known[keys[layer]] = found
             results = {layer: self._known[keys[layer]] for layer in layers}
         for layer in layers:
             recipe = _with_results(recipe, layer, results[layer])
         return recipe, [layer.name for layer in layers if results[layer]]
 
-    def _side_by_side(
+    def _refine_in_parallel(
         self, layers: Mapping[Layer, InputNeeds], refine: Refine, recipe: Recipe
     ) -> Iterator[tuple[Layer, list[LayerResult]]]:
-        """Layers that need only the float input do not depend on each other."""
+        """Refine layers in parallel. They need only their float inputs, so they are independent."""
         if not layers:
             return
         collector, requests = self._collector_for(layers), _requests(layers)
@@ -123,7 +131,7 @@ class Sweep:
             group = [layer for layer in layers if requests[layer] in ready]
             yield from in_parallel(work, group, self._simulator.context.runtime.workers)
 
-    def _in_turn(
+    def _refine_in_order(
         self, layers: Mapping[Layer, InputNeeds], refine: Refine, recipe: Recipe
     ) -> Iterator[tuple[Layer, list[LayerResult]]]:
         simulator, holder = self._simulator, self._simulator.placement.holder
@@ -150,7 +158,7 @@ class Sweep:
             self._samples.deadline.check()
             lockstep.advance(stages[layer.name], quantized)
             rows = max(request.rows, _EXAMPLE_ROWS)
-            counts = rows, max(rows // _ROWS_FOR_ONE_JUDGING, _EXAMPLE_ROWS)
+            counts = rows, max(rows // _TRAINING_ROWS_PER_VALIDATION_ROW, _EXAMPLE_ROWS)
             found = lockstep.vectors(
                 request, added_to(reference.values[layer.config.tensor]), counts
             )
@@ -167,7 +175,7 @@ class Sweep:
             yield layer, results
 
     def _parts(self, samples: float = _MOST_SAMPLES) -> tuple[Dataset, Dataset]:
-        """About so many training samples, and a third as many validation samples."""
+        """Take about `samples` training samples, and a third as many validation samples."""
         simulator, train, validation = (
             self._simulator,
             self._samples.train,
@@ -179,7 +187,7 @@ class Sweep:
         return at_most(train, samples), at_most(validation, max(samples / 3, 2))
 
     def _collector_for(self, layers: Mapping[Layer, InputNeeds]) -> HessianCollector:
-        """The one that holds all that is needed, or else a new one with enough samples."""
+        """Reuse the last collector if it holds all that the layers need, or else make a new one."""
         if not (self._collector and all(map(self._collector.holds, _requests(layers).values()))):
             self._collector = HessianCollector(
                 self._simulator.context,
@@ -192,7 +200,8 @@ class Sweep:
         return self._collector
 
     def _samples_for(self, layers: Mapping[Layer, InputNeeds]) -> float:
-        """A sample of a large picture or a long sound gives a layer thousands of vectors."""
+        """The number of samples that the Hessians need. One large picture gives thousands of
+        vectors."""
         context = self._simulator.context
         if context.padding is not None or not any(n.hessian_rows for n in layers.values()):
             return _MOST_SAMPLES
@@ -213,7 +222,7 @@ def _requests(layers: Mapping[Layer, InputNeeds]) -> dict[Layer, InputRequest]:
 
 
 def _result_key(layer: Layer, refine: Refine, recipe: Recipe) -> Any:
-    """Equal wherever a step would refine a layer alike. A search asks again and again."""
+    """A cache key for a layer's result. A search refines the same layer many times."""
     config, quantizer = layer.config, layer.config.inputs.get(0)
     scales, grid = config.scales_in(recipe), quantizer and activation_grid(quantizer, recipe).key
     return refine, layer.name, config.formats, config.paired, grid, scales and scales.rounding

@@ -26,15 +26,17 @@ from qanalyze.recipes.recipe import Recipe
 
 K = TypeVar("K")
 _MOST_MEASURED = 24
-SCREEN_WORK, _LEAST_SCREENED, _MOST_SCREENED = 2.5e11, 8, 64
-"""Trying something on every node should take about this many multiply-accumulates."""
+_LEAST_SCREENED = 8  # the fewest samples that single nodes are tried on, at the full effort
+_MOST_SCREENED = 64
+SCREEN_WORK = 2.5e11
+"""The multiply-accumulates that trying one change on every node should take in all."""
 QUICK_SCREEN_WORK = 4e10
 _SESSION_WORK = 3e6
 """The cost of running one more session, in multiply-accumulates."""
 
 
 def gain_from(noise: float, saved: float) -> float:
-    """The dB gained if `saved` of `noise` went. Noises add only roughly, so it is 20 at most."""
+    """The dB gained by removing `saved` from `noise`, capped at 20 as noises add only roughly."""
     return -10 * math.log10(max(1 - saved / noise, 0.01)) if noise else 0.0
 
 
@@ -44,7 +46,7 @@ class OutOfTimeError(Exception):
 
 @dataclass
 class Deadline:
-    """A time by `time.monotonic`."""
+    """The time at which work must stop, on the clock of `time.monotonic`."""
 
     at: float = math.inf
 
@@ -88,11 +90,12 @@ class RecipeTrials:
 
     @cached_property
     def first_evaluation(self) -> Evaluation:
-        """The whole model of the first recipe."""
+        """The measurement of the whole model under the first recipe."""
         try:
             return self.measure(self.first_recipe, self.first_plan)
         except ModelError:
-            self.simulator.converted(self.first_plan.opset)  # it tells if that is the cause
+            # If converting the opset is the cause, this raises an error that says so.
+            self.simulator.converted(self.first_plan.opset)
             raise
 
     def simulator_for(self, recipe: Recipe) -> Simulator:
@@ -101,7 +104,8 @@ class RecipeTrials:
         return self.simulator if same else Simulator(self.context, recipe, self.calib)
 
     def use(self, recipe: Recipe) -> None:
-        """Have the simulator and the runner hold the float model as `recipe` adjusts it."""
+        """Switch the simulator and the runner to the float model with the adjustments of
+        `recipe`."""
         if (simulator := self.simulator_for(recipe)) is not self.simulator:
             simulator.calibration.adopt(self.simulator.calibration.known)
             self.simulator = simulator
@@ -114,7 +118,7 @@ class RecipeTrials:
         return self.simulator.complete(recipe)
 
     def measure(self, recipe: Recipe, plan: QuantPlan, data: Dataset | None = None) -> Evaluation:
-        """The whole model of the recipe in use, on `data` or else on `self.data`."""
+        """Measure the whole model under the recipe in use, on `data` or else on `self.data`."""
         whole, label = self.runner.variant(plan.units, recipe), "Measuring a candidate"
         if data is None:
             return self.runner.measure(whole, [whole], self._references, label, whole)[0]
@@ -128,11 +132,11 @@ class RecipeTrials:
 
     @staticmethod
     def measures_all(variants: int) -> bool:
-        """Whether so few are measured as quickly as they would be estimated."""
+        """Whether this many variants are as quick to measure as to estimate."""
         return variants <= _MOST_MEASURED
 
     def estimate(self, variants: Mapping[K, Variant]) -> dict[K, float]:
-        """`screen`, but only estimated if there are many."""
+        """Like `screen`, but the noises are only estimated if there are many variants."""
         if self.measures_all(len(variants)):
             return self.screen(variants, "Weighing each node")
         return estimate_noises(self.runner, variants, self._screened)
@@ -140,7 +144,8 @@ class RecipeTrials:
     def alone(
         self, trials: Mapping[K, tuple[NodeQuantConfig, Recipe]], label: str
     ) -> dict[K, float]:
-        """The output noise with just one unit quantized, for each trial. It is remembered."""
+        """Measure the output noise with only one unit quantized, for each trial. Results are
+        cached."""
         variants = {key: self.runner.variant([unit], how) for key, (unit, how) in trials.items()}
         sessions = {key: tuple(variant.values()) for key, variant in variants.items()}
         new = {sessions[key]: variants[key] for key in trials if sessions[key] not in self._alone}
@@ -154,7 +159,8 @@ class RecipeTrials:
         return self.alone({unit.name: (unit, recipe) for unit in units}, label)
 
     def reaching_units(self, plan: QuantPlan) -> list[NodeQuantConfig]:
-        """The units that reach an output, each without the quantizers that a later one repeats."""
+        """The units that affect an output, each without the quantizers that a later unit
+        repeats."""
         repeated: set[str] = set()
         parts = []
         for unit in reversed(plan.units):
@@ -191,7 +197,7 @@ class RecipeTrials:
 def sharing_groups(
     simulator: Simulator, units: Sequence[NodeQuantConfig]
 ) -> list[list[NodeQuantConfig]]:
-    """The units, with those that store one weight together, even if one reads it transposed."""
+    """Group the units that store the same weight, even if one of them reads it transposed."""
     groups: dict[str, list[NodeQuantConfig]] = {}
     for unit in units:
         key = simulator.placement.sharing.first_with(unit.name) if unit.weights else unit.name

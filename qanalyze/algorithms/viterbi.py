@@ -35,11 +35,12 @@ def follow_trellis(values: Array, levels: Array, limit: np.float32, at: Array) -
     totals[0] = 0
     came = np.empty((count, _HALF), np.int32)
     for i in range(count):
-        # Less the least, so that a huge error does not round the later ones away.
+        # Subtract the least cost, so that one huge error does not round the later ones away.
         least = min(costs[i, 0], costs[i, 1], costs[i, 2], costs[i, 3])
         c0, c1 = costs[i, 0] - least, costs[i, 1] - least
         c2, c3 = costs[i, 2] - least, costs[i, 3] - least
-        for state in range(_HALF):  # it and state + _HALF lead to 2 × state and the next
+        # Both state and state + _HALF lead to 2 × state and to 2 × state + 1.
+        for state in range(_HALF):
             low, high = (c1, c3) if _IS_ODD[state] else (c0, c2)
             straight, crossed = (high, low) if _IS_HIGH[state] else (low, high)
             upper, lower = totals[state], totals[state + _HALF]

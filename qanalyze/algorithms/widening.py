@@ -1,10 +1,10 @@
 """Giving 8 bits to the 4-bit weights that need them most.
 
-1. A language model's head always gets them, and so does a table that is tied to it. Its noise is
+1. A language model's head always gets 8 bits, and so does a table that is tied to it. Its noise is
    white, so it reaches the likely tokens in full and costs far more perplexity than its dB suggest.
 2. Estimate the noise that each other weight causes at the output.
-3. Widen those that lose most noise for their bytes, while they beat the average by far, and those
-   other weights together have grown by no more than a ninth.
+3. Widen the weights that remove the most noise per added byte. Stop when they no longer beat the
+   average clearly, or when the 4-bit weights together would grow by more than a ninth.
 """
 
 from dataclasses import dataclass, replace

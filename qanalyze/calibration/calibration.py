@@ -35,7 +35,7 @@ class Statistic(Observer[S]):
 
 
 class UniqueStatistic(Statistic[S]):
-    """A statistic that holds state, and so is gathered each time that it is asked for."""
+    """A statistic that holds state. It equals no other one, and so is gathered anew each time."""
 
     def __eq__(self, other: object) -> bool:
         return self is other
@@ -59,9 +59,11 @@ class Calibration:
         label: str = "Calibrating",
         check: Callable[[], None] = lambda: None,
     ) -> dict[Statistic[Any], Any]:
-        """The sums of each statistic, with one pass if any is new. `check` may raise to stop."""
+        """Return each statistic's sums, running one pass if any is new. `check` may raise to
+        stop."""
         wanted = dict.fromkeys(statistics)
-        # A tensor's statistics come from one run, as adopted ones differ by float rounding.
+        # All statistics of a tensor must come from one run, as adopted ones differ by float
+        # rounding.
         lacking = {s.tensor for s in wanted if s not in self.known}
         found: dict[Any, Any] = {s: self.known[s] for s in wanted if s.tensor not in lacking}
         if new := [statistic for statistic in wanted if statistic not in found]:
@@ -71,11 +73,12 @@ class Calibration:
         return found
 
     def adopt(self, known: Mapping[Statistic[Any], Any]) -> None:
-        """Take over what is known of a model whose tensors of the same names are the same."""
+        """Reuse the statistics of another model in which tensors of the same name have equal
+        values."""
         self.known = {**known, **self.known}
 
     def join(self, parts: Sequence[Self], statistics: Iterable[Statistic[Any]]) -> None:
-        """Take what `parts`, which together have this one's batches, know of these statistics."""
+        """Merge these statistics from `parts`, whose batches together are this calibration's."""
         for statistic in statistics:
             self.known[statistic] = total = statistic.start()
             for part in parts:

@@ -15,31 +15,31 @@ from qanalyze.execute.program import Reference
 from qanalyze.memory import release_memory
 
 _GROUPS = 6
-"""If the Hessians do not all fit, a group takes this many times less memory than is allowed."""
+"""If the Hessians do not all fit in `held_bytes`, each group gets that budget divided by this."""
 
 
 @dataclass(eq=False)
 class HessianCollector:
-    """Hands out what the weights of one float model multiply."""
+    """Gathers the Hessians and the example inputs for the weights of one float model."""
 
     context: ModelContext
     reference: Reference
     parts: tuple[Dataset, Dataset]
-    """The samples for the Hessians, and those for the examples that judge a rounding."""
+    """The training samples, which give the Hessians, and the validation samples."""
     held_bytes: int
     """If all the results take no more than this, they are kept for later requests."""
     examples: tuple[int, int]
     """The number of example vectors to take from each part."""
     check: Callable[[], None] = lambda: None
     augment: Callable[[Dataset], Iterable[Batch]] = iter
-    """It may add batches to those of a part."""
+    """A function that yields the batches of a part, and may add more of its own."""
 
     def __post_init__(self) -> None:
         self._held: dict[Any, InputHessian] = {}
         self._requests: dict[Any, InputRequest] = {}
 
     def __getitem__(self, request: InputRequest) -> InputHessian:
-        """The result of a request that `gather` has just named as ready."""
+        """The result for a request that `gather` has just yielded."""
         return self._held[request.key]
 
     def gather(self, requests: Iterable[InputRequest]) -> Iterator[list[InputRequest]]:
@@ -62,7 +62,7 @@ class HessianCollector:
                 room = self.held_bytes if fits else self.held_bytes // _GROUPS
             groups[-1].append(HessianSums(request))
             room -= size
-        # The examples alone are often small enough to keep, which spares a later step the run.
+        # The examples alone are often small enough to keep, which saves a later step a run.
         keeps_examples = (
             sum(r.example_bytes(sum(self.examples)) for r in ordered) <= self.held_bytes
         )
@@ -107,7 +107,7 @@ class HessianCollector:
 
 @dataclass(frozen=True, eq=False)
 class _InputObserver(Observer[None]):
-    """Adds so many `rows` of each batch to a Hessian, and keeps so many `examples`."""
+    """Adds `rows` vectors of each batch to a Hessian, and keeps `examples` of them."""
 
     total: HessianSums
     use: WeightInput

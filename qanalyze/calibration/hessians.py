@@ -15,19 +15,19 @@ from qanalyze.graph.weight_layout import WeightLayout, weight_axes
 from qanalyze.metrics.figures import Array
 
 MOST_INPUTS = 8192
-"""Past this, factoring one Hessian takes gigabytes, so only its diagonal is kept."""
+"""With more inputs than this, factoring a Hessian takes gigabytes, so only its diagonal is kept."""
 _LEAST_ADDED = 512
-"""Vectors wait until so many can be added in one matrix product."""
+"""Vectors are buffered until at least this many can be added in one matmul."""
 _MOST_EXAMPLES = 4096
-"""A long loop would pass this."""
+"""The most example vectors to keep. A layer inside a long Loop would otherwise exceed this."""
 
 
 @dataclass(frozen=True)
 class InputHessian:
-    """What a weight's inputs are like."""
+    """The second moments of a weight's inputs, and some example inputs."""
 
     power: Array
-    """[groups, inputs]: the mean square of each."""
+    """[groups, inputs]: the mean square of each input."""
     covariance: Array | None = None
     """[groups, inputs, inputs]: their second moments, if there was room."""
     examples: Array | None = None
@@ -40,7 +40,10 @@ class InputHessian:
     """The number of vectors in the moments."""
 
     def error(self, errors: Array, order: Array) -> Array:
-        """[groups, outputs]: the squared error that weight `errors`, in `order`, cause."""
+        """The squared output error, as [groups, outputs], that errors in the weight cause.
+
+        `errors` is [groups, inputs, outputs], with its inputs permuted by `order`.
+        """
         if self.examples is None:
             power = np.take_along_axis(self.power, order, axis=1)
             return np.asarray(np.einsum("gi,gio->go", power, np.square(errors, dtype=np.float64)))
@@ -55,23 +58,24 @@ class WeightInput(NamedTuple):
     tensor: str
     node: ir.Node
     position: int
-    """That of the weight among the node's inputs."""
+    """The index of the weight among the node's inputs."""
 
 
 @dataclass(frozen=True, eq=False)
 class InputRequest:
-    """Asks for what one weight multiplies. Weights that multiply the same vectors share it."""
+    """A request for the Hessian of one weight. Weights with the same inputs share the result."""
 
     uses: tuple[WeightInput, ...]
     view: WeightLayout
     rows: int
     """The vectors that go into the Hessian. With none, only examples are gathered."""
     widest: float = math.inf
-    """A Hessian with more inputs is cut into unrelated blocks of at most this size."""
+    """A Hessian with more inputs keeps only blocks of at most this size along its diagonal."""
 
     @cached_property
     def key(self) -> Any:
-        """Equal for weights that multiply the same vectors, such as those of queries and keys."""
+        """A key that is equal for weights with the same inputs, such as the query and key
+        weights."""
         kernel = self.view.shape[2:]
         uses = [(u.tensor, u.position, u.node.op_type, u.node.attributes) for u in self.uses]
         return repr((uses, kernel, self.view.sizes[:2]))
@@ -98,16 +102,17 @@ class InputRequest:
         return 4 * blocks * inputs * rows if self.rows else 0
 
     def example_bytes(self, count: int) -> int:
-        """The memory that so many example vectors take."""
+        """The memory that `count` example vectors take."""
         return 4 * math.prod(self.shape) * count
 
     def sample(self, use: WeightInput, x: Array, frame: Frame, most: int) -> Array:
-        """At most so many vectors of one batch."""
+        """Sample at most `most` input vectors from one batch."""
         vectors = InputVectors(use.node, use.position, self.view, x)
         return vectors.at(self.places(vectors, use, frame, most))
 
     def places(self, vectors: "InputVectors", use: WeightInput, frame: Frame, most: int) -> Array:
-        """At most so many places without padding, the same in any model's tensor."""
+        """Draw at most `most` positions outside the padding. Any model's tensor gets the same
+        ones."""
         region = frame.region(use.tensor, vectors.shape)
         keep = None if region.is_whole else region.keep().reshape(vectors.shape)
         rng = np.random.default_rng([frame.batch.first, math.prod(vectors.shape)])
@@ -121,10 +126,10 @@ class HessianSums:
     request: InputRequest
     rows: int = 0
     examples: tuple[list[Array], list[Array]] = field(default_factory=lambda: ([], []))
-    """Of the training and of the validation samples."""
+    """The example vectors of the training and of the validation samples."""
     _waiting: list[Array] = field(default_factory=list)
     _total: Array | None = None
-    """The products, or only their diagonal for very many inputs."""
+    """The sum Σxxᵀ, or only its diagonal if there are very many inputs."""
 
     def add(self, rows: Array) -> None:
         """Add [groups, rows, inputs] vectors to the Hessian."""
@@ -141,7 +146,7 @@ class HessianSums:
             self.examples[part].append(rows)
 
     def finish(self) -> InputHessian:
-        """Hand the sums over."""
+        """Return the Hessian, scaled to a mean diagonal of 1, and release the sums."""
         self._flush()
         train, validation = (np.concatenate(x, axis=1) if x else None for x in self.examples)
         total, self._total, self.examples = self._total, None, ([], [])
@@ -175,7 +180,7 @@ class InputVectors:
     def __init__(self, node: ir.Node, position: int, view: WeightLayout, x: Array) -> None:
         self.shape, self._view = x.shape, view
         self._axis: int | None = None
-        """That of the channels in `x`, unless the vectors are patches."""
+        """The channel axis of `x`, or None if the vectors are patches."""
         if is_op(node, "Conv"):
             self._vectors = _patches(node, view.shape[2:], x)
         else:
@@ -187,10 +192,10 @@ class InputVectors:
                 self._axis = -1
             self._vectors = np.moveaxis(x, self._axis, -1)[None]
         self._lengths = self._vectors.shape[: x.ndim - (self._axis is None)]
-        """Those of the axes that tell the vectors apart."""
+        """The lengths of the axes that index the vectors."""
 
     def draw(self, keep: Array | None, most: int, rng: np.random.Generator) -> Array:
-        """At most `most` of their places. `keep` is False at padding."""
+        """Draw the positions of at most `most` vectors. `keep` is False at padding."""
         if keep is None or self._axis is None:
             places = np.arange(math.prod(self._lengths))
         else:
@@ -198,11 +203,15 @@ class InputVectors:
         return np.sort(rng.choice(places, most, replace=False)) if places.size > most else places
 
     def at(self, places: Array) -> Array:
-        """float32 [groups, rows, inputs], with zeros for values that are not finite."""
+        """The vectors at `places`, as float32 [groups, rows, inputs]. Non-finite values become
+        0."""
         return self._grouped(self._vectors[np.unravel_index(places, self._lengths)], 1)
 
     def outputs_at(self, tensor: Array, places: Array) -> Array | None:
-        """[groups, rows, outputs] of a tensor with the shape of the layer's output, or None."""
+        """Read the same `places` from a tensor, as [groups, rows, outputs].
+
+        The result is None unless the tensor has the shape of the layer's output.
+        """
         if tensor.ndim != len(self.shape):
             return None
         moved = np.moveaxis(tensor, 1, -1) if self._axis is None else tensor[None]
@@ -225,11 +234,12 @@ def _patches(node: ir.Node, kernel: tuple[int, ...], x: Array) -> Array:
     spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True)]
     pads = list(node.attributes.get_ints("pads") or [0] * 2 * rank)
     mode = node.attributes.get_string("auto_pad", "NOTSET")
-    for axis in range(rank) if mode.startswith("SAME") else ():
-        length, stride = x.shape[2 + axis], strides[axis]
-        total = max((-(-length // stride) - 1) * stride + spans[axis] - length, 0)
-        pads[axis] = (total + (mode == "SAME_LOWER")) // 2
-        pads[rank + axis] = total - pads[axis]
+    if mode.startswith("SAME"):
+        for axis in range(rank):
+            length, stride = x.shape[2 + axis], strides[axis]
+            total = max((-(-length // stride) - 1) * stride + spans[axis] - length, 0)
+            pads[axis] = (total + (mode == "SAME_LOWER")) // 2
+            pads[rank + axis] = total - pads[axis]
     widths = [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)]
     padded = np.pad(x, widths) if any(pads) else x
     windows = sliding_window_view(padded, spans, tuple(range(2, 2 + rank)))

@@ -15,17 +15,18 @@ from qanalyze.metrics.region import Region, split_shape
 from qanalyze.metrics.sentinels import SENTINEL
 from qanalyze.recipes.recipe import Range
 
-_SAMPLED_VALUES, _LEAST_ROWS = 1 << 16, 128
+_SAMPLED_VALUES = 1 << 16  # a `ChannelSample` keeps about this many values in all
+_LEAST_ROWS = 128  # but no fewer vectors than this, however many channels there are
 
 
 @dataclass
 class RangeStats:
-    """The least and greatest finite value, padding apart."""
+    """The least and the greatest finite value of a tensor, ignoring its padding."""
 
     low: float = math.inf
     high: float = -math.inf
     has_sentinels: bool = False
-    """Whether any value, padding too, was as low as a mask's."""
+    """Whether any value, even in the padding, was as low as an attention mask's fill value."""
 
     def merge(self, other: Self) -> None:
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
@@ -66,7 +67,7 @@ class Channels:
 
     ends: Array | None = None
     parts: dict[int, Array] = field(default_factory=dict)
-    """By the first sample of their batch, so that their order is that of the data."""
+    """The vectors, keyed by the first sample of their batch so that they sort in data order."""
 
     def merge(self, other: Self) -> None:
         known = [ends for ends in (self.ends, other.ends) if ends is not None]
@@ -75,7 +76,7 @@ class Channels:
 
     @property
     def extremes(self) -> Array | None:
-        """[2, channels]: minus each channel's least value, and its greatest, zero included.
+        """[2, channels]: each channel's negated minimum and its maximum, both at least zero.
 
         None if nothing was seen, or if something is not finite.
         """
@@ -83,7 +84,7 @@ class Channels:
 
     @property
     def rows(self) -> Array | None:
-        """float32 [rows, channels]. None if there are none."""
+        """The sampled vectors as float32 [rows, channels], or None if there are none."""
         parts = [self.parts[first] for first in sorted(self.parts)]
         return np.concatenate(parts) if sum(map(len, parts)) else None
 
@@ -127,14 +128,14 @@ class Squares:
 
     @property
     def mean(self) -> Array | None:
-        """None if nothing was seen, or if something is not finite."""
+        """Each channel's mean square. None if nothing was seen, or if something is not finite."""
         is_sound = self.count and np.isfinite(self.total).all()
         return np.asarray(self.total / self.count) if is_sound else None
 
 
 @dataclass(frozen=True)
 class ChannelPower(Statistic[Squares]):
-    """A tensor's `Squares`, padding apart."""
+    """The mean square of each channel of a tensor, ignoring its padding."""
 
     axis: int
 
@@ -150,7 +151,7 @@ class ChannelPower(Statistic[Squares]):
 def ranges_after_dividing(
     known: Mapping[Statistic[Any], Any], divided: Mapping[str, tuple[str, Array]]
 ) -> dict[Statistic[Any], Any]:
-    """The ranges, without a run, of tensors that are others divided channel by channel.
+    """Derive the ranges of tensors that are other tensors divided per channel, without a run.
 
     `divided` gives the source and the divisor of each.
     """
@@ -177,7 +178,7 @@ class RunCount:
 
 
 class Runs(Statistic[RunCount]):
-    """Tells whether the data reaches a branch."""
+    """Counts how often a tensor is computed, which shows whether the data reaches its branch."""
 
     def start(self) -> RunCount:
         return RunCount()
