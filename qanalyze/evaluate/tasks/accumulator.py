@@ -16,7 +16,7 @@ from qanalyze.metrics.merging import Mergeable, unchanged
 
 
 class MetricAccumulator(Mergeable):
-    """What a task's metrics need of each sample. Two of them merge."""
+    """Collects the per-sample numbers that a task's metrics need. Two accumulators can merge."""
 
     merge_rules: ClassVar = {"task": unchanged}
 
@@ -36,7 +36,7 @@ class MetricAccumulator(Mergeable):
             ]
 
     def columns(self) -> Columns:
-        """All that was seen, in the order of the samples."""
+        """The columns of all the samples added so far, in the order of the data."""
         return self._columns.columns()
 
     def metrics(self, main: str | Metric | None) -> list[TaskMetric]:
@@ -46,7 +46,8 @@ class MetricAccumulator(Mergeable):
         names = [metric.name for metric in found]
         if callable(main):
             return [self._custom(columns, main, names), *found]
-        # No drop can be measured from an ideal that is infinite.
+        # A metric whose float value is infinite, such as PSNR, cannot be the main one: it has no
+        # drop.
         once = np.ones(len(columns["sample"]), np.int64)
         usable = [m.name for m in found if main is None or not math.isinf(m.reference(once))]
         if main is not None and main not in usable:
@@ -58,14 +59,15 @@ class MetricAccumulator(Mergeable):
         return sorted(found, key=lambda metric: metric.name != main)
 
     def _joined(self, side: int) -> Array:
-        """One model's outputs: an array of arrays if their shapes differ."""
+        """Join the outputs of one model (0 is float). If their shapes differ, give an object
+        array."""
         batches = [self._outputs[first][side] for first in sorted(self._outputs)]
         if len({batch.shape[1:] for batch in batches}) == 1:
             return np.concatenate(batches)
         return np.fromiter((sample for batch in batches for sample in batch), object)
 
     def _custom(self, columns: Columns, metric: Metric, taken: list[str]) -> TaskMetric:
-        """Without labels, the float model's outputs stand in for them."""
+        """Wrap the user's metric function. Without labels, it gets the float outputs as labels."""
         outputs, labels = [self._joined(side) for side in (0, 1)], self.task.labels
         truth = outputs[0] if labels is None else labels.values[columns["sample"]]
         name = getattr(getattr(metric, "func", metric), "__name__", "")

@@ -46,7 +46,7 @@ _MARGINS_PER_SAMPLE = 8
 _MOST_MARGINS = 4096
 _MOST_CLASSES = 1 << 20
 _RARE = 0.2
-"""If all but the commonest class make up under this share of the answers, they are rare."""
+"""The classes other than the commonest count as rare if together they have under this share."""
 _LEAST_RIVAL = 0.05
 """A probability under this share of the highest is too coarsely rounded to show its noise."""
 
@@ -60,12 +60,12 @@ class Classification(Task):
     estimates_flips: ClassVar[bool] = True
 
     axis: int | None
-    """That of the classes, counted from the end. None: each element is an answer of its own."""
+    """The axis of the classes, counted from the end. With None, each element is its own answer."""
     width: int
     decided: bool = False
-    """The output holds classes, not scores."""
+    """Whether the output holds class numbers rather than scores."""
     is_top_k: bool = False
-    """It holds the best few classes in order, of which the first is the answer."""
+    """Whether the output holds the best few classes in order, of which the first is the answer."""
     probabilities: bool = False
     logits: Deciding | None = None
     top_k: int | None = None
@@ -108,7 +108,7 @@ class Classification(Task):
 
     def with_labels(self, labels: Labels, classes: Sequence[str] | None) -> Self:
         count = max(self.width, 2)
-        if self.decided:  # the number of classes does not show in such an output
+        if self.decided:  # such an output does not show the number of classes
             count = (
                 len(classes or labels.names or ()) or int(np.nan_to_num(labels.values).max()) + 1
             )
@@ -140,11 +140,16 @@ class Classification(Task):
                 found |= self._details(found, scores, answers)
             found |= self.observe_answers(batch, answers, real)
             if (truth := self.answers_for(batch)) is not None:
-                found |= self._against(truth, scores, answers, real, batch.positions, detailed)
+                found |= self._labelled_columns(
+                    truth, scores, answers, real, batch.positions, detailed
+                )
         return found
 
     def by_class(self, batch: SampleBatch) -> list[Array]:
-        """Both models' values, and which of them count, as [samples, positions, width]."""
+        """The float values, the quantized ones and a mask of those that count.
+
+        Each has the shape [samples, positions, width].
+        """
         sides = batch.pair(self.output)
         if self.axis is not None and sides[0].ndim <= -self.axis:
             raise DataError(
@@ -154,7 +159,7 @@ class Classification(Task):
         return [by_position(side[..., :1] if self.is_top_k else side, self.axis) for side in sides]
 
     def observe_answers(self, batch: SampleBatch, answers: Sequence[Array], real: Array) -> Columns:
-        """More columns, from each model's answers as [samples, positions]."""
+        """Make further columns from the two models' answers, each given as [samples, positions]."""
         if not self.estimates_flips or answers[0].dtype.kind not in "fiub":
             return {}
         # The answers may be any numbers, such as ids or lengths, and only small ones are classes.
@@ -173,7 +178,11 @@ class Classification(Task):
         return np.where(counted, values, 0 if self.probabilities else -np.inf)
 
     def _margins(self, batch: SampleBatch, scores: Sequence[Array], real: Array) -> Columns:
-        """From the logits if both models have them, as a Softmax's output may be rounded."""
+        """The margins between the best classes, from which changed answers are estimated.
+
+        They are taken from the logits if both models have them, as a Softmax's output may be
+        rounded.
+        """
         found: Columns = {}
         if self.logits and self.logits.name != self.output and self.logits.name in batch.found:
             x, y, counted = batch.pair(self.logits.name)
@@ -205,7 +214,7 @@ class Classification(Task):
                 details[f"{side}_confidence"] = np.exp(logs.max(-1))
         return details
 
-    def _against(
+    def _labelled_columns(
         self,
         truth: Array,
         scores: Sequence[Array],
@@ -214,7 +223,7 @@ class Classification(Task):
         samples: Array,
         detailed: bool,
     ) -> Columns:
-        """The columns that need labels."""
+        """Compare both models' answers with the labels, and return those columns."""
         self.check_count(truth, real.shape[1], "predictions")
         counted = real & (truth >= 0)
         right = [(classes == truth) & counted for classes in answers]
@@ -293,8 +302,8 @@ class Classification(Task):
         sizes = len(every["sample"]), len(unseen["sample"])
         new_rows = unseen["margins"][:, 1:]
         flips, count = estimate_flips(rows, new_rows, *sizes)
-        # What was counted overrules an estimate that it contradicts. Its bounds first make room
-        # for the unseen samples having more close calls than the others, or fewer.
+        # The estimate is clipped to the interval of the counted agreement. That interval is first
+        # widened, since the unseen samples may have more close calls than the others, or fewer.
         excess = excess_flips(rows, new_rows)
         low, high = (counted.low or 0) + min(excess, 0), (counted.high or 1) + max(excess, 0)
         kept = float(np.clip(1 - flips, low, high))
@@ -330,7 +339,7 @@ def _sums_to_one(output: SeenTensor, axis: int) -> bool:
 
 
 def confusion(truth: Array, classes: Array, counted: Array, samples: Array) -> Array:
-    """A table of sample, true class, predicted class, and how often they occur together."""
+    """Count the confusions, as rows of sample, true class, predicted class and count."""
     predicted = np.maximum(classes[counted].astype(np.int64), metrics.NO_CLASS) + 1
     rows = np.nonzero(counted)[0], np.maximum(truth[counted].astype(np.int64), 0), predicted
     sizes = [int(row.max(initial=0)) + 1 for row in rows]
@@ -340,7 +349,7 @@ def confusion(truth: Array, classes: Array, counted: Array, samples: Array) -> A
 
 
 def _divergences(scores: Sequence[Array], real: Array, probabilities: bool) -> Array:
-    """Each sample's sum over its positions."""
+    """The KL divergence of each sample, summed over its positions."""
     x, y = (side.reshape(-1, side.shape[-1]) if real.all() else side[real] for side in scores)
     return np.bincount(np.nonzero(real)[0], metrics.divergences(x, y, probabilities), len(real))
 

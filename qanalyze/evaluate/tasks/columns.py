@@ -8,17 +8,22 @@ import numpy as np
 from qanalyze.metrics.figures import Array
 
 Columns = dict[str, Array]
-"""A vector has one entry for each sample, and "sample" says which samples those are. A table may
-have any number of rows for a sample, and each row starts with that sample."""
+"""Named arrays of per-sample numbers.
+
+A 1-D array (a vector) has one entry for each sample, and the vector "sample" holds the samples'
+indices. A 2-D array (a table) may have any number of rows for a sample, and each row starts with
+that sample's index.
+"""
 
 ENERGIES = "energies"
-"""A table that the verdict adds: the sample, a part's number, and that part's three energies."""
+"""The name of a table that the verdict adds. Each row has the sample, the number of a part of the
+output, and that part's three energies (see `metrics/parts.py`)."""
 _MOST_PIECES = 256
 
 
 @dataclass(eq=False)
 class SampleColumns:
-    """Columns that grow batch by batch, in any order. Two of them merge."""
+    """Columns that grow batch by batch, in any order. Two such objects can merge."""
 
     pieces: dict[str, list[Array]] = field(default_factory=dict)
 
@@ -26,9 +31,9 @@ class SampleColumns:
         """Add some samples."""
         for name, values in columns.items():
             pieces = self.pieces.setdefault(name, [])
-            if len(values):  # a shard stores them as numbers
+            if len(values):  # A shard stores booleans as numbers, so they are converted here.
                 pieces.append(values.astype(np.int8) if values.dtype == bool else values)
-            if len(pieces) > _MOST_PIECES:  # each array costs more than the numbers in it
+            if len(pieces) > _MOST_PIECES:  # many small arrays waste memory
                 pieces[:] = [np.concatenate(pieces)]
 
     def merge(self, other: Self) -> None:
@@ -57,12 +62,12 @@ class SampleColumns:
 
 
 def table(samples: Array, rows: Array) -> Array:
-    """`rows` as a table. `samples` has the sample of each row, or one for them all."""
+    """Make a table of `rows`. `samples` gives the sample of each row, or one for all the rows."""
     return np.column_stack([np.broadcast_to(samples, len(rows)), rows]).astype(np.float64)
 
 
 def owners(columns: Columns, name: str) -> Array:
-    """For each row of a table, the place of its sample in the vectors."""
+    """For each row of the table `name`, the index of its sample in the vectors."""
     return np.searchsorted(columns["sample"], columns[name][:, 0])
 
 
@@ -75,7 +80,7 @@ def select(columns: Columns, chosen: Array) -> Columns:
 
 
 def energies_by_sample(columns: Columns) -> Array:
-    """[samples, parts, 3]: the table `ENERGIES`, as `metrics/parts.py` orders them."""
+    """The table `ENERGIES` as [samples, parts, 3], in the order of `metrics/parts.py`."""
     parts = columns[ENERGIES][:, 1].astype(int)
     found = np.zeros((len(columns["sample"]), parts.max() + 1, 3))
     found[owners(columns, ENERGIES), parts] = columns[ENERGIES][:, 2:]

@@ -36,7 +36,7 @@ class Detection(Task):
 
     head: Head
     judged: Sequence[str]
-    """The outputs that hold the boxes, or that follow from the tensors which do."""
+    """The outputs that hold the boxes, or that are computed from the tensors that hold them."""
     image_size: tuple[int, int] | None
     examples: Array
     """The float model's boxes on the surveyed samples."""
@@ -98,12 +98,14 @@ class Detection(Task):
         truth = self.truth_for(batch)
         least = metrics.LEAST_COMPARED if truth is None else 0
         sides = [self._boxes(batch, side, least) for side in (batch.expected, batch.found)]
-        # Finished boxes have passed a threshold of the model's own, which the lowest score shows.
+        # If the model does its own post-processing, its boxes have already passed a score
+        # threshold. The lowest score that was seen estimates that threshold.
         is_cut = self.head.classes is None and len(self.examples)
         cutoff = self.examples[:, SCORE].min() if is_cut else 0
         pairs = zip(*sides, strict=True)
         counts = np.array([metrics.kept_lost_new(x, y, cutoff) for x, y in pairs])
-        if len(counts) != len(batch.positions):  # the first sample stands for the whole batch
+        # The boxes cannot be split by image, so the whole batch is counted under its first sample.
+        if len(counts) != len(batch.positions):
             if truth is not None:
                 raise DataError(
                     f"{self.output!r} does not say which image of a batch each box is in, so the "
@@ -125,7 +127,8 @@ class Detection(Task):
         return found
 
     def _boxes(self, batch: SampleBatch, outputs: Outputs, least: float) -> list[Array]:
-        """Those of each image in the batch."""
+        """The boxes of each image in the batch, or one list for the batch if they cannot be
+        split."""
         images = batch.frame.batch.size
         with np.errstate(all="ignore"):
             if images == 1:
@@ -139,7 +142,7 @@ class Detection(Task):
             return [self.head.boxes(sample, least) for sample in each]
 
     def _matches(self, batch: SampleBatch, found: Array, truth: Array) -> Array:
-        """`truth` has the rows of `BoxLabels`, whose corners are shares of the input."""
+        """Match one image's boxes to `truth`: rows of `BoxLabels`, with corners from 0 to 1."""
         if self.head.in_pixels:
             height, width = image_size(batch.frame.batch.feed) or self.image_size or (1, 1)
             found = found / [width, height, width, height, 1, 1]

@@ -23,18 +23,18 @@ from qanalyze.results.metrics import TaskName
 EMBEDDING_NAMES = "embed|hidden|feature|pool"
 DEFAULT_NEIGHBOURS = 10
 MOST_QUERIES = 2000
-"""The samples whose neighbours are looked for, among all the others."""
+"""The most samples whose nearest neighbours are searched for, among all the others."""
 _LEAST_WIDTH = 8
-"""A shorter vector of length 1 is a direction or a rotation."""
+"""A unit vector with fewer elements is more likely a direction or a rotation than an embedding."""
 _SAME = 1e-12
-"""A vector that differs from the mean by under this share of its energy is that mean."""
+"""A vector counts as equal to the mean if they differ by under this share of its energy."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Embedding(Task):
-    """Graded by the cosine of the pooled vectors, with the mean that they all share removed.
+    """Graded by the cosine of the pooled vectors, after subtracting the mean of all samples.
 
-    That mean can be most of each vector, and it tells no sample from another.
+    That mean can be most of each vector, and it does not help to tell samples apart.
     """
 
     name: ClassVar[TaskName] = "embedding"
@@ -46,7 +46,7 @@ class Embedding(Task):
     centre: Centre
     neighbours: int | None = None
     pooling: Pooling | None = None
-    """How the tokens' vectors become one. If that is not known, it is their mean."""
+    """How the tokens' vectors are pooled into one. With None, their mean is taken."""
 
     @classmethod
     def recognise(cls, output: SeenTensor, evidence: Evidence) -> Sign | None:
@@ -71,19 +71,20 @@ class Embedding(Task):
         return cls(output=output.name, axis=class_axis(output), centre=output.centre)
 
     def pooled_by(self, pooling: Pooling, output: SeenTensor) -> Self:
-        """The same task with a known pooling, and the mean of the vectors that this gives."""
+        """Return the task with a known pooling, centred on the mean of the vectors pooled that
+        way."""
         task = replace(self, pooling=pooling)
         if pooling == "mean":
             return task
         vectors = [task._pooled(x, np.ones(x.shape, bool)) for x in output.examples]
         centre = Centre(channels=np.concatenate(vectors).mean(0), axis=self.axis)
         note = f"The tokens' vectors are pooled by {pooling!r}, as the configuration says."
-        # One vector would be its own mean.
+        # A single vector would be its own mean and centre to zero, so it is not centred.
         centre = centre if sum(map(len, vectors)) > 1 else Centre()
         return replace(task, centre=centre, notes=(*self.notes, note))
 
     def _pooled(self, values: Array, counted: Array) -> Array:
-        """[samples, width], from the positions that count."""
+        """Pool the positions that count into one vector for each sample, as [samples, width]."""
         vectors, kept = by_position(values, self.axis), by_position(counted, self.axis)
         if self.pooling in (None, "mean") or not vectors.size:
             return np.asarray(vectors.sum(1, np.float64, where=kept) / np.maximum(kept.sum(1), 1))
@@ -138,7 +139,8 @@ class Embedding(Task):
 
     @classmethod
     def objection(cls, output: str, columns: Columns) -> str | None:
-        """Many programs take the first token's vector in place of the mean."""
+        """Object if the first token's vector is broken, as many programs use it and not the
+        mean."""
         cosine = np.mean(columns.get("first_cosine", 1.0))
         if cosine >= cls.limits.broken:
             return None

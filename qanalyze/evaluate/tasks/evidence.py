@@ -20,17 +20,18 @@ _MOST_VALUES = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class Centre:
-    """What is the same in every sample of a tensor: its mean in the float model."""
+    """The mean of a tensor in the float model, which is the part that all samples share."""
 
     elements: Array | None = None
-    """Of each element. None if the samples differ in shape, or have padding."""
+    """The mean of each element. None if the samples differ in shape, or have padding."""
     channels: Array | None = None
     axis: int = -1
-    """That of the channels, counted from the end."""
+    """The axis of the channels, counted from the end."""
     overall: float = 0.0
 
     def like(self, values: Array) -> Array | float:
-        """The finest of those means that fits `values`, whose samples lie along axis 0."""
+        """The most detailed mean that fits the shape of `values`, whose samples lie along axis
+        0."""
         if self.elements is not None and self.elements.shape == values.shape[1:]:
             return self.elements
         has_axis = values.ndim > -self.axis
@@ -45,36 +46,37 @@ class SeenTensor:
 
     name: str
     examples: Sequence[Array]
-    """A few batches of it, each with its samples along axis 0."""
+    """A few batches of the tensor, each with its samples along axis 0."""
     centre: Centre
     has_tokens: bool = False
-    """One of its axes runs over tokens, of which some may be padding."""
+    """Whether one of its axes runs over tokens, of which some may be padding."""
     step: str | None = None
     """The operator that computes its values, such as Softmax."""
     step_axis: int | None = None
     """That operator's axis, counted from the end, if this tensor still has it there."""
     is_ranked: bool = False
-    """A Softmax or an ArgMax reads it."""
+    """Whether a Softmax or an ArgMax reads it."""
     parts: int = 1
     """The number of operands that a final Concat joins into it."""
     logits: Deciding | None = None
-    """The scores that it follows from, if a Softmax, an ArgMax or a TopK makes it."""
+    """The scores that it is computed from, if it comes from a Softmax, an ArgMax or a TopK."""
     is_cast: bool = False
-    """It holds integers or booleans, which were only cast to float. `step` is what made those."""
+    """Whether it holds integers or booleans that were only cast to float. If so, `step` is the
+    operator that made those."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of its first batch."""
+        """The shape of its first batch."""
         return tuple(self.examples[0].shape)
 
     @property
     def is_float(self) -> bool:
-        """Whether it holds quantities or scores, and not answers."""
+        """Whether it holds real quantities or scores, rather than discrete answers."""
         return self.examples[0].dtype.kind == "f" and not self.is_cast
 
     @cached_property
     def values(self) -> Array:
-        """Its finite values in no order, or an even choice of them if there are very many."""
+        """Its finite values, flattened. If there are very many, they are subsampled evenly."""
         step = sum(batch.size for batch in self.examples) // _MOST_VALUES | 1
         values = np.concatenate([batch.reshape(-1)[::step] for batch in self.examples])
         return (
@@ -92,7 +94,8 @@ class SeenTensor:
         return not self.is_float and self.step == "Cast" and not self.is_unit_range
 
     def rows(self, axis: int = -1) -> Array:
-        """[rows, width]: its vectors along an axis, from every batch that has the first's width."""
+        """Its vectors along `axis` as [rows, width], from every batch that is as wide as the
+        first."""
         width = self.shape[axis]
         fitting = (b for b in self.examples if b.ndim >= -axis and b.shape[axis] == width)
         return np.concatenate([np.moveaxis(b, axis, -1).reshape(-1, width) for b in fitting])
@@ -109,15 +112,15 @@ class Suppression:
     boxes: SeenTensor
     scores: SeenTensor
     has_centres: bool
-    """Its boxes are given by centre and size, not by their corners."""
+    """Whether its boxes are given by centre and size, rather than by their corners."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
-    """The model as a whole."""
+    """What is known of the whole model, for recognising its tasks."""
 
     outputs: Sequence[SeenTensor]
-    """Those that are judged and that no task has taken yet."""
+    """The outputs that are to be judged, and that no task has claimed yet."""
     tokens: str | None = None
     """The input that takes token ids."""
     segments: str | None = None

@@ -1,4 +1,4 @@
-"""Telling a detector's head from the shapes and the values of its outputs."""
+"""Recognising a detector's head from the shapes and the values of its outputs."""
 
 import math
 from collections.abc import Iterator
@@ -24,21 +24,21 @@ _LEAST_ANCHORS = 8
 _MOST_QUERIES = 1000
 """A head of DETR's kind predicts up to this many boxes, and needs no suppression."""
 _LEAST_VALID = 0.98
-"""The share of a head's boxes that have a positive width and height."""
+"""At least this share of a head's boxes must have a width and a height that are not negative."""
 _LEAST_REACH = 0.05
-"""Coordinates in pixels reach past this share of the image. Distances in grid cells do not."""
+"""Pixel coordinates reach past this share of the image's side. Offsets in grid cells do not."""
 _PADDING = -1
-"""The score of a row that only fills the output, if that is not 0."""
+"""Some models pad their list of boxes with rows that have this score, and others with 0."""
 _SCORE_NAMES = "logit|score|prob|cls|class|conf|label"
 _ROW_LAYOUTS = {
     6: ((0, 4, 5, None), (2, 1, 0, None), (0, 5, 4, None)),
     7: ((1, 6, 5, 0), (1, 5, 6, 0), (3, 2, 1, 0), (2, 6, 1, 0)),
 }
-"""By the width of the rows: the columns of the box's start, the score, the class and the image."""
+"""The known layouts for each row width, as the columns of (box start, score, class, image)."""
 
 
 def find_head(evidence: Evidence, *, is_certain: bool) -> Head | None:
-    """The head of a model. If it `is_certain` to be a detector, less evidence will do."""
+    """Find the model's detection head. With `is_certain` that it has one, less evidence will do."""
     if evidence.decode is not None:
         names = [output.name for output in evidence.outputs]
         head = UsersHead(tensors=names, basis="--decode", decode=evidence.decode)
@@ -54,7 +54,7 @@ def find_head(evidence: Evidence, *, is_certain: bool) -> Head | None:
 
 
 def _row_heads(evidence: Evidence, is_certain: bool) -> Iterator[Head]:
-    """One output with a box, a score and a class in each row."""
+    """Yield the heads that are one output with a box, a score and a class in each row."""
     for output in (o for o in evidence.outputs if o.is_float and o.shape[-1] in _ROW_LAYOUTS):
         is_picked = output.name in evidence.selected
         is_list = len(output.shape) > 2 and math.prod(output.shape[1:-2]) == 1
@@ -81,7 +81,7 @@ def _row_heads(evidence: Evidence, is_certain: bool) -> Iterator[Head]:
 
 
 def _list_heads(evidence: Evidence, is_certain: bool) -> Iterator[Head]:
-    """An output of boxes, and others with one score and one class for each box."""
+    """Yield the heads that have one output of boxes, and others with a score or class for each."""
     numeric = [o for o in evidence.outputs if o.examples[0].dtype.kind in "fiu"]
     for output in (o for o in numeric if o.is_float and o.shape[-1] in (4, 5)):
         width, rows = output.shape[-1], output.rows()
@@ -96,7 +96,7 @@ def _list_heads(evidence: Evidence, is_certain: bool) -> Iterator[Head]:
         if not (is_certain and is_picked) and not _are_boxes(rows[:, :4], evidence):
             continue
         lists = [o for o in numeric if [batch.size for batch in o.examples] == counts]
-        # A list of integers may also be the images or the anchors that the boxes come from.
+        # A list of integers may also hold the image or the anchor that each box comes from.
         whole = [o for o in lists if (o.values % 1 == 0).all() and not o.is_named("ind|idx|batch")]
         labels = sorted(whole, key=lambda o: not o.is_named("label|class|cls"))[:1]
         scores = [
@@ -119,7 +119,7 @@ def _list_heads(evidence: Evidence, is_certain: bool) -> Iterator[Head]:
 
 
 def _suppressed_heads(evidence: Evidence, is_certain: bool) -> Iterator[Head]:
-    """Where the outputs cannot be read, what the model's NonMaxSuppression reads stands in."""
+    """Yield a head that reads the inputs of the NonMaxSuppression, for unreadable outputs."""
     if (found := evidence.suppression) is not None:
         yield SeparateHead(
             tensors=[found.boxes.name, found.scores.name],
@@ -156,7 +156,7 @@ def _paired(boxes: SeenTensor, scores: SeenTensor, evidence: Evidence) -> Iterat
     score_axis = box_axis if scores.shape[-3 - box_axis] == anchors else -3 - box_axis
     corners, rows = boxes.rows(box_axis), scores.rows(score_axis)
     if not _are_boxes(corners, evidence):
-        return  # offsets from anchors, which only the user's code can read
+        return  # these are offsets from anchors, which only --decode can read
     is_picked, squash, background = boxes.name in evidence.selected, None, None
     if not are_scores(scores.values):
         if not scores.is_named(_SCORE_NAMES) and not boxes.is_named("box"):
@@ -194,7 +194,8 @@ def _background_logit(logits: Array, is_picked: bool) -> int | None:
     if len(wins) < 2 or np.median(logits.max(1)) <= 0:
         return None
     is_last, is_clear = winner == len(wins) - 1, wins[winner] > 0.5
-    # DETR's is the last. Where a TopK picks the queries, as in RT-DETR, Sigmoids are the rule.
+    # DETR's background is the last class. Models in which a TopK picks the queries, such as
+    # RT-DETR, normally use Sigmoids.
     return winner if not is_picked and (is_last or (winner == 0 and is_clear)) else None
 
 
@@ -215,12 +216,12 @@ def _joined(output: SeenTensor, axis: int, evidence: Evidence, is_certain: bool)
     end, boxes = 4 + [*is_score, False].index(False), rows[:, :4]
     if end == 4 or not _are_boxes(boxes, evidence):
         return None
-    # Features behind a Relu are positive too, but many of them are zero.
+    # Features after a Relu are positive too, but many of them are zero.
     has_zeros = np.mean(boxes == 0) > 0.1 or not rows[:, 4].any()
     if output.step in ("Relu", "Softmax") or (has_zeros and not is_certain):
         return None
-    # Rows whose values all lie from 0 to 1 are too common to tell a detector by. In a trained one,
-    # the boxes lie all over the image, and most have a low score.
+    # Many models give rows of values from 0 to 1, so that alone is no sign of a detector. In a
+    # trained detector the boxes lie all over the image, and most have a low score.
     is_spread = (abs(boxes[:, :2].mean(0) - 0.5) < 0.2) & (boxes[:, :2].std(0) > 0.15)
     is_marked = are_pixels(boxes) or (is_spread.all() and np.median(rows[:, 4]) < 0.05)
     has_image, is_joined = evidence.image_size is not None, output.parts > 1
@@ -244,10 +245,14 @@ def _joined(output: SeenTensor, axis: int, evidence: Evidence, is_certain: bool)
 
 
 def _has_objectness(scores: Array, axis: int) -> bool:
-    """Beside an objectness, the classes' scores sum to about 1 even where there is no object."""
+    """Whether the first score is an objectness, as in YOLOv5.
+
+    With one, the classes' scores sum to about 1 even where there is no object.
+    """
     if scores.shape[1] < 2 or np.median(scores[:, 1:].sum(1)) < 0.4:
         return False
-    # YOLOv5 has its columns last, and YOLOv8 first. There it takes a far lower first score too.
+    # YOLOv5 has its columns on the last axis, and YOLOv8 on the one before. In YOLOv8's layout, the
+    # first score must also be far lower than the others to count as an objectness.
     usual = np.median(scores, 0)
     return axis == -1 or bool(usual[0] < 0.2 * usual[1:].min())
 
@@ -257,14 +262,14 @@ def _are_padded_scores(values: Array) -> bool:
 
 
 def _are_boxes(boxes: Array, evidence: Evidence) -> bool:
-    """Whether rows of four values are places in the image, and no offsets from anchors."""
+    """Whether rows of four values are boxes in the image, rather than offsets from anchors."""
     side = min(evidence.image_size or (0,))
     is_in_cells = IN_PIXELS < reach(boxes) < _LEAST_REACH * side
     return not is_in_cells and (_are_corners(boxes) or _have_centres(boxes))
 
 
 def _have_centres(boxes: Array) -> bool:
-    """Whether each is a centre and a size, and not two corners."""
+    """Whether each box is a centre and a size, rather than two corners."""
     boxes = boxes[(boxes != _PADDING).any(1)]
     has_sizes = len(boxes) and np.mean((boxes[:, 2:] >= 0).all(1)) >= _LEAST_VALID
     return bool(has_sizes) and not _are_corners(boxes[boxes.any(1)])

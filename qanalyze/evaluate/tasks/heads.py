@@ -20,9 +20,9 @@ from qanalyze.metrics.figures import Array
 from qanalyze.metrics.task import log_probabilities
 
 _LEAST_SCORE = 0.001
-"""A head with a box for every anchor is read from this score, as is usual for mAP."""
+"""Anchors that score less than this are dropped, as is usual for mAP."""
 IN_PIXELS = 2.5
-"""Coordinates that are shares of the image stay under this."""
+"""Coordinates that are relative to the image's size stay under this. Larger ones are pixels."""
 _ROUNDING = 1e-5
 """onnxruntime's Sigmoid can pass 0 and 1 by a little."""
 _DECODED_ROWS = (
@@ -37,16 +37,16 @@ class Head(ABC):
 
     tensors: Sequence[str]
     basis: str
-    """Words that follow "from", for the verdict."""
+    """What the head was recognised from, worded to follow "from" in the verdict."""
     presumed: bool = False
-    """Another kind of model could have such outputs too."""
+    """Whether this is a guess, as another kind of model could have such outputs too."""
     in_pixels: bool = False
     classes: int | None = None
-    """None if the head gives each box a class number, and no score for each class."""
+    """The number of classes. None if each box has a class number instead of a score per class."""
     has_first_background: bool = False
-    """The model's class 0 is the background, so its own class numbers are one higher."""
+    """Whether the model's class 0 is the background, so that its class numbers are one higher."""
     extra_columns: tuple[int, int] | None = None
-    """The axis and the first of any columns beside boxes and scores, such as key points."""
+    """The axis and the first index of any columns besides boxes and scores, such as key points."""
     has_centres: bool = False
     suppresses: bool = False
 
@@ -62,7 +62,8 @@ class Head(ABC):
         return None
 
     def examples(self, evidence: Evidence) -> Array:
-        """The boxes on the surveyed samples. Of a box for every anchor, only the confident ones."""
+        """The boxes on the surveyed samples. A head that scores every anchor gives only confident
+        ones."""
         tensors = [tensor for tensor in seen_tensors(evidence) if tensor.name in self.tensors]
         found = [np.zeros((0, 6))]
         for batches in zip(*(tensor.examples for tensor in tensors), strict=False):
@@ -75,7 +76,7 @@ class Head(ABC):
         return self.boxes(sample, 0 if self.classes is None else CONFIDENT)
 
     def _detections(self, rows: Array, least: float) -> Array:
-        """The boxes, from rows of four coordinates as the model gives them, a score and a class."""
+        """Turn rows of four raw coordinates, a score and a class into corner boxes over `least`."""
         if self.has_centres:
             centres, sizes = rows[:, :2], rows[:, 2:4]
             rows = np.hstack([centres - sizes / 2, centres + sizes / 2, rows[:, 4:]])
@@ -85,7 +86,8 @@ class Head(ABC):
         return suppressed(rows) if self.suppresses else rows
 
     def with_classes(self, count: int) -> Self:
-        """The head of a model for which `--classes` lists so many names."""
+        """Return the head for a model with `count` names in `--classes`, or raise if they do not
+        fit."""
         if self.classes not in (None, count):
             raise DataError(
                 f"--classes holds {count} names, but the model has {self.classes} classes. Give "
@@ -96,7 +98,7 @@ class Head(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class UsersHead(Head):
-    """Read by the function of `--decode`."""
+    """A head that the user's `--decode` function reads."""
 
     decode: Decoder
 
@@ -129,7 +131,7 @@ class UsersHead(Head):
         return np.zeros((0, 6))
 
     def checked(self, evidence: Evidence) -> Self:
-        """The head with the unit of its boxes. Columns in a wrong order are refused."""
+        """Check the function's scores and classes, and find out whether its boxes are in pixels."""
         rows = self.examples(evidence)
         if len(rows) and not are_scores(rows[:, SCORE]):
             raise OptionError(f"--decode gave the score {rows[:, SCORE].max():g}. {_DECODED_ROWS}")
@@ -173,7 +175,7 @@ class JoinedHead(Head):
         return self._detections(_best_class(rows[:, :4], scores, least), least)
 
     def with_classes(self, count: int) -> Self:
-        """The number of classes settles what the values may leave open."""
+        """Use the number of classes to tell whether there is an objectness, or extra columns."""
         spare = self.end - 4 - count
         if spare < 0:
             return super().with_classes(count)
@@ -188,12 +190,12 @@ class FinishedHead(Head):
     """A row for each detection, as after a NonMaxSuppression or a TopK in the model."""
 
     widths: Sequence[int]
-    """Of each of `tensors`. Side by side, they are the rows."""
+    """The number of columns in each of `tensors`. Joined side by side, they form the rows."""
     box: int
     score: int
     label: int | None
     image: int | None = None
-    """The column with the place of the box's image in the batch."""
+    """The column that holds the index of the box's image in the batch."""
 
     def boxes(self, outputs: Outputs, least: float) -> Array:
         return self._from_rows(self._rows(outputs), least)
@@ -253,6 +255,6 @@ def are_pixels(boxes: Array) -> bool:
 
 
 def reach(boxes: Array) -> float:
-    """How far most coordinates go. Rows of padding do not count."""
+    """The 90th percentile of the coordinates, ignoring rows of padding."""
     real = boxes[(boxes > 0).any(1) & np.isfinite(boxes).all(1)]
     return float(np.quantile(real, 0.9)) if len(real) else 0.0

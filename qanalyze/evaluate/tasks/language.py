@@ -67,7 +67,7 @@ class Language(Classification):
 
     @classmethod
     def further_figures(cls, tensor: str, columns: Columns) -> Iterator[VerdictMetric]:
-        """Each model's perplexity, with an interval of its own."""
+        """Yield each model's perplexity, with its confidence interval."""
         for side, name in zip(SIDES[::-1], ("perplexity", "perplexity_float"), strict=True):
             if np.any(columns.get("predicted", 0)):
                 mean = RunningMean.of(columns[f"{side}_surprisal"], columns["predicted"])

@@ -11,14 +11,17 @@ from qanalyze.evaluate.tasks.task import LEAST_RARE_F1
 from qanalyze.metrics.task import Z_BOUND, share_interval
 
 ANSWERS = "answers"
-_LEAST_SAMPLES, _MOST_KEPT = 3, 0.2
-"""A class is lost if it occurs in this many samples, and under this share of it is kept."""
+_LEAST_SAMPLES = 3
+"""A class can count as lost only if the float model gives it in this many samples."""
+_MOST_KEPT = 0.2
+"""A class is lost if under this share of its answers is kept."""
 _LEAST_LOST = 2
-"""One answer that changes may be any close call."""
+"""At least this many answers must change, as a single one may be just a close call."""
 
 
 def lost_class(columns: Columns, least_answers: float = 0) -> int | None:
-    """A class that the float model gives more than `least_answers` times, and the other hardly."""
+    """Find a class that the float model gives over `least_answers` times and the other rarely
+    keeps."""
     if not len(columns.get(ANSWERS, ())):
         return None
     samples, before, after, counts = columns[ANSWERS].T.astype(np.int64)
@@ -29,7 +32,7 @@ def lost_class(columns: Columns, least_answers: float = 0) -> int | None:
 
 
 def positives(columns: Columns) -> tuple[float, float, float]:
-    """The answers outside the float model's commonest class that are kept, lost and new."""
+    """Count the kept, the lost and the new answers outside the float model's commonest class."""
     if not len(columns.get(ANSWERS, ())):
         return 0, 0, 0
     before, after, counts = columns[ANSWERS][:, 1:].T

@@ -25,12 +25,12 @@ from qanalyze.results.metrics import Score
 
 SIDES = ("reference", "candidate")
 FEW_RESAMPLES = 200
-"""For a metric that is slow to compute, and for a variance alone."""
+"""The bootstrap resamples for a metric that is slow to compute, or for just a variance."""
 
 
 @dataclass(frozen=True)
 class TaskMetric:
-    """One metric for both models, as functions of how often each sample counts."""
+    """One metric for both models. Each is a function of the samples' weights, for the bootstrap."""
 
     name: str
     samples: int
@@ -39,13 +39,14 @@ class TaskMetric:
     higher_is_better: bool = True
     k: int | None = None
     spread: Callable[[float], Interval | None] | None = None
-    """Gives the ends of the change so many standard errors away. Without it, it is resampled."""
+    """Takes a number of standard errors, and gives the interval of the change. If this is None, the
+    interval comes from a bootstrap."""
     resamples: int = 1000
     is_binomial: bool = False
-    """Each sample is one hit or one miss, so the variance needs no estimate."""
+    """Whether each sample is one hit or one miss, so that the variance needs no estimate."""
 
     def score(self, seed: int | None = None) -> Score:
-        """The figures on the samples as they are; with a `seed`, their 95% interval too."""
+        """Score both models on all the samples. With a `seed`, add the change's 95% interval."""
         once = np.ones(self.samples, np.int64)
         before, after = self.reference(once), self.candidate(once)
         interval = None
@@ -67,7 +68,7 @@ class TaskMetric:
         )
 
     def bounds(self) -> Interval | None:
-        """Of a metric between the models: the two bounds that each hold with 95% confidence."""
+        """The lower and the upper one-sided 95% bound of a metric that compares the two models."""
         if self.spread is None or self.samples < 2:
             return None
         ends = self.spread(Z_BOUND if self.is_binomial else student_bound(self.samples))
@@ -83,7 +84,7 @@ class TaskMetric:
 
 
 def ratio(totals: Array, counts: Array, power: float = 1) -> Estimator:
-    """The sum of the samples' totals over the sum of their counts, to a power."""
+    """Make an estimator of (the sum of the samples' totals / the sum of their counts) ** power."""
     terms, sizes = totals.astype(np.float64), counts.astype(np.float64)
 
     def statistic(weights: Array) -> float:
@@ -95,14 +96,14 @@ def ratio(totals: Array, counts: Array, power: float = 1) -> Estimator:
 
 
 def fixed(value: float) -> Estimator:
-    """The figure of a model against itself."""
+    """Make an estimator with a constant value, such as the float model's agreement with itself."""
     return lambda weights: value
 
 
 def both_ratios(
     columns: Columns, name: str, counts: Array, power: float = 1
 ) -> tuple[Estimator, Estimator]:
-    """`ratio` of the columns reference_NAME and candidate_NAME."""
+    """Make a `ratio` for each of the columns reference_NAME and candidate_NAME."""
     before, after = (ratio(columns[f"{side}_{name}"], counts, power) for side in SIDES)
     return before, after
 
@@ -125,7 +126,7 @@ def share_metric(name: str, hits: Array, counts: Array, ideal: float = 1.0) -> T
 
     def spread(z: float) -> Interval | None:
         mean = RunningMean.of(hits, counts)
-        # A rate of errors can pass 1, as a transcript may gain more characters than it had.
+        # An error rate can exceed 1, as a transcript may gain more characters than it had.
         ends = mean.share_interval(z) if (mean.mean or 0) <= 1 else mean.interval(z)
         return ends and (max(ends[0], 0) - ideal, ends[1] - ideal)
 
@@ -143,7 +144,10 @@ def share_metric(name: str, hits: Array, counts: Array, ideal: float = 1.0) -> T
 def pooled_share(
     name: str, samples: int, statistic: Estimator, elements: float, variance: float | None = None
 ) -> TaskMetric:
-    """A share of so many `elements` that is no plain ratio. A variance not given is resampled."""
+    """Make a metric for a share that is not a plain ratio of sums, such as a mean IoU.
+
+    `elements` is the number of things that it counts. Without a `variance`, that is bootstrapped.
+    """
 
     def spread(z: float) -> Interval | None:
         found = _resampled_variance(statistic, samples) if variance is None else variance

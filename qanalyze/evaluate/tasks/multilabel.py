@@ -21,9 +21,10 @@ from qanalyze.results.metrics import TaskName
 from qanalyze.results.verdict import Headline
 
 _CLOSE = 3.0
-"""A label whose logit is nearer to 0 may flip. Further out, a probability is too coarsely rounded
-to show its noise."""
-_LEAST_CALLS, _MOST_CALLS = 4, 512
+"""A label whose logit is within this of 0 is a close call, and may flip. Further out, a probability
+is too coarsely rounded to show its noise."""
+_LEAST_CALLS = 4  # an estimate needs this many close calls among the unseen samples
+_MOST_CALLS = 512  # more close calls than this are subsampled, to save time
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -35,7 +36,7 @@ class MultiLabel(Task):
     nothing_to_judge = "the float model gives no sample a label"
 
     threshold: float
-    """A label applies from a probability of 0.5, which is a logit of 0."""
+    """A label applies above this score: 0.5 for probabilities, and 0 for logits."""
 
     @classmethod
     def recognise(cls, output: SeenTensor, evidence: Evidence) -> Sign | None:
@@ -100,13 +101,13 @@ class MultiLabel(Task):
             part["margins"][:: len(part["margins"]) // _MOST_CALLS + 1, 1:]
             for part in (every, unseen)
         )
-        # The labels of one sample go together, so only a few of them count as evidence.
+        # The labels of one sample are correlated, so at most four per sample count as evidence.
         sides = zip((calls, new_calls), sizes, strict=True)
         flips, count = estimate_flips(calls, new_calls, *(min(len(c), 4 * n) for c, n in sides))
         per_label = len(every["margins"]) / every["given"].sum()
         ends = share_interval(flips * count, count, Z_BOUND)
         high, value, low = (max(1 - per_label * share, 0.0) for share in (ends[0], flips, ends[1]))
-        # What was counted overrules an estimate that it contradicts.
+        # An estimate outside the interval of the counted figure is dropped.
         if not (counted.low or 0) <= value <= (counted.high or 1):
             return None
         return cls.limits.estimated(
@@ -132,5 +133,5 @@ class MultiLabel(Task):
 
 
 def _matches(one: Array, other: Array) -> Columns:
-    """F1 is the share of the labels that either side gives which the other side gives too."""
+    """Count the numerator ("matched") and the denominator ("given") of each sample's F1."""
     return {"matched": 2 * (one & other).sum(1), "given": one.sum(1) + other.sum(1)}

@@ -19,8 +19,12 @@ from qanalyze.metrics.figures import Array
 from qanalyze.metrics.task import Estimator, variance_over_pairs
 from qanalyze.results.metrics import TaskName
 
-_QUERY, _BEFORE, _AFTER, _RELEVANCE = 1, 2, 3, 4
-"""The columns of the table "results"."""
+# The columns of the table "results", after that of the sample.
+_QUERY = 1
+_BEFORE = 2  # the float model's score
+_AFTER = 3  # the quantized model's score
+_RELEVANCE = 4
+"""The column of the labels, if there are any."""
 _MOST_PAIRS = 50_000
 
 
@@ -38,7 +42,7 @@ class Ranking(Task):
 
     tokens: str | None = None
     segments: str | None = None
-    """The inputs that tell which query a pair of texts has."""
+    """This input and `tokens` show which query each pair of texts belongs to."""
 
     @classmethod
     def recognise(cls, output: SeenTensor, evidence: Evidence) -> Sign | None:
@@ -69,7 +73,7 @@ class Ranking(Task):
         return found | {"nonfinite": has_nonfinite(x, y, counted)}
 
     def _queries(self, batch: SampleBatch, width: int) -> Array:
-        """For each sample, a number that it shares with those of the same query."""
+        """An id for each sample's query, which is equal for samples that have the same query."""
         if width > 1 or self.tokens is None or self.segments is None:
             return batch.positions
         tokens, segments = (batch.frame.batch.feed[name] for name in (self.tokens, self.segments))
@@ -99,7 +103,7 @@ class Ranking(Task):
 
 
 def _pairs(results: Array, order: int, *, only_near: bool) -> Array:
-    """[2, pairs]: the rows to compare, which differ in the column `order`."""
+    """Choose pairs of rows that differ in the column `order`, as indices of shape [2, pairs]."""
     _, queries, sizes = np.unique(results[:, _QUERY], return_inverse=True, return_counts=True)
     by_query = np.mean(sizes[queries] > 1) >= 0.5
     if not by_query:
@@ -123,11 +127,12 @@ def _same_order(results: Array, pairs: Array, order: int, scores: int) -> Array:
     """For each pair, 1 if the column `scores` puts it in the order of the column `order`."""
     with np.errstate(invalid="ignore"):
         wanted, given = (np.sign(np.subtract(*results[pairs, at])) for at in (order, scores))
-    return np.asarray((wanted == given) + 0.5 * (given == 0))  # a tie falls either way
+    return np.asarray((wanted == given) + 0.5 * (given == 0))  # a tie counts as half
 
 
 def _mean(kept: Array, samples: Array) -> Estimator:
-    """The share of the pairs that are kept, where `samples` [2, pairs] names those of each."""
+    """Make an estimator of the share of pairs kept. `samples` [2, pairs] has each pair's
+    samples."""
 
     def statistic(weights: Array) -> float:
         first, second = weights[samples]

@@ -1,4 +1,4 @@
-"""Regression, and any output whose task is not known: each value counts for itself."""
+"""Regression, and any output whose task is not known. Its values are compared one by one."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -29,24 +29,27 @@ from qanalyze.results.verdict import DEGRADED_DB, GOOD_DB, Headline
 
 _RARE = 0.1
 """Positives are rare if they are under this share of the values."""
-_CLEAR_PROBABILITY, _CLEAR_SPREAD = 0.1, 0.25
-"""A value that passes the threshold by a smaller change has merely crossed it. For probabilities it
-is in points, and for logits a share of their standard deviation, well over the noise of `good`."""
+_CLEAR_PROBABILITY = 0.1
+"""A probability that crosses the threshold counts as changed only if it moves by more than this."""
+_CLEAR_SPREAD = 0.25
+"""The same margin for logits, as a share of their standard deviation. Both margins are well above
+the noise of a model that is graded good."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Regression(Task):
-    """Graded by the QSNR of what varies between samples, in the output's worst part."""
+    """Graded by the QSNR of the output's worst part, after subtracting what all samples share."""
 
     name: ClassVar[TaskName] = "regression"
     limits = Limits("qsnr", good=GOOD_DB, broken=DEGRADED_DB, ideal=math.inf)
     counts_answers = False
 
     threshold: float | None = None
-    """If the output may be probabilities or logits: the value above which one is a positive."""
+    """If the output may be probabilities or logits, a value above this counts as a positive."""
     margin: float = _CLEAR_PROBABILITY
     centre: Centre | None = None
-    """The output's mean, if the headline is of the logits before its Sigmoid or Softmax."""
+    """The output's mean. It is set only if the grade is of the logits before a Sigmoid or
+    Softmax."""
 
     @classmethod
     def recognise(cls, output: SeenTensor, evidence: Evidence) -> Sign | None:
@@ -110,7 +113,9 @@ class Regression(Task):
 
     @classmethod
     def metrics(cls, columns: Columns) -> Iterator[TaskMetric]:
-        if "deviation" not in columns:  # rows in no fixed order are judged by what decides them
+        # Rows that come in no fixed order have no such column. The tensor that decides them is
+        # judged.
+        if "deviation" not in columns:
             return
         samples, elements = len(columns["sample"]), columns["elements"]
         if "reference_rmse" in columns:
@@ -132,13 +137,14 @@ class Regression(Task):
             worst = by_sample[:, sums.worst]
             signal = worst[:, VARYING if varies(sums.energies[sums.worst]) else WHOLE]
             elements = columns.get("elements", np.array(math.inf)).sum()
-            reach = _reach(signal, worst[:, NOISE], elements) if math.isfinite(qsnr) else 0.0
+            reach = _half_width(signal, worst[:, NOISE], elements) if math.isfinite(qsnr) else 0.0
             bounds = qsnr - reach, qsnr + reach
         return cls.limits.headline(output, qsnr, bounds)
 
     @classmethod
     def objection(cls, output: str, columns: Columns) -> str | None:
-        """What the QSNR before a Sigmoid can hide: the output itself, and a heat map's peaks."""
+        """Check what the headline can hide: the output after its Sigmoid, and a heat map's
+        peaks."""
         if "deviation" not in columns:
             return None
         if "varying" in columns:
@@ -155,10 +161,12 @@ class Regression(Task):
         return f"{output!r} loses {lost:,.0f} of its {positives:,.0f} rare positives"
 
 
-def _reach(signal: Array, noise: Array, elements: float) -> float:
-    """The dB from the QSNR of these samples' energies to each of its bounds."""
+def _half_width(signal: Array, noise: Array, elements: float) -> float:
+    """The half-width, in dB, of the confidence interval of the QSNR of these per-sample
+    energies."""
     count = len(signal)
     variance = np.sum((noise / noise.sum() - signal / signal.sum()) ** 2) * count / (count - 1)
-    # A few samples may agree by chance, but a sum of so many normal squares varies this much.
+    # A few samples may agree by chance. So the variance is at least that of a sum of this many
+    # squared normal values.
     error = math.sqrt(max(variance, 2 / max(elements, 1)))
     return 10 / math.log(10) * student_bound(count) * error

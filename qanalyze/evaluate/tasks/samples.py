@@ -44,11 +44,11 @@ class SampleBatch:
         """Each sample's index in the data."""
 
     def reading(self, names: Collection[str]) -> "SampleBatch":
-        """The same batch, for reading other tensors."""
+        """A view of the same batch for reading other tensors."""
         return SampleBatch(self.frame, self.expected, self.found, self._sentinels, names)
 
     def split(self, values: Any) -> Array:
-        """A tensor by sample. Axes keep their places when they are counted from the end."""
+        """Put a tensor's samples along axis 0. Axes counted from the end keep their places."""
         values = as_array(values)
         values = np.zeros(0, np.float32) if values is None else np.asarray(values)
         count = len(self.positions)
@@ -64,7 +64,10 @@ class SampleBatch:
         return None if one == other else f"shapes differ: {one} and {other}"
 
     def pair(self, name: str) -> tuple[Array, Array, Array]:
-        """Both models' values, and which elements count: not padding, nor a mask's sentinels."""
+        """The float values, the quantized ones, and a mask of the elements that count.
+
+        Padding does not count, and nor do the huge negative values of an attention mask.
+        """
         if problem := self.mismatch(name):
             raise DataError(
                 f"in {name!r}, at sample {self.positions[0]}, the two models' {problem}. Choose a "

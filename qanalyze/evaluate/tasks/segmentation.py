@@ -28,9 +28,9 @@ from qanalyze.results.metrics import TaskName
 
 _MASK_NAMES = "logit|mask|seg"
 _LEAST_PRESENT = 0.001
-"""A class with under this share of the foreground's pixels is a few strays, and is not present."""
+"""A class with under this share of the foreground's pixels is taken for strays, and left out."""
 _CLEAR = 0.2
-"""A probability within this of 0 or 1 is a clear answer. Most of a mask's are."""
+"""A probability within this of 0 or 1 is a clear answer. Most pixels of a mask are clear."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -43,7 +43,8 @@ class Segmentation(Classification):
     nothing_to_judge = "the float model's masks hold only one class on this data"
 
     overlapping: int | None = None
-    """The axis of the channels, from the end, if each is a mask of its own behind a Sigmoid."""
+    """The axis of the channels, counted from the end, if each is a separate mask after a
+    Sigmoid."""
     masks: MaskFiles | None = None
 
     @classmethod
@@ -58,7 +59,8 @@ class Segmentation(Classification):
         if output.is_unit_range:
             clear = np.mean((output.values < _CLEAR) | (output.values > 1 - _CLEAR))
             is_colour = _has_channels(output) and output.shape[_channel_axis(output, evidence)] == 3
-            # A dark image or a map of depths has few values near 1, among those over a half.
+            # In a dark image or a depth map, few of the values over 0.5 are near 1. In a mask, many
+            # are.
             is_sharp = np.sum(output.values > 1 - _CLEAR) > np.sum(output.values > 0.5) / 3
             is_mask = output.step == "Sigmoid" and not is_colour and bool(clear > 0.5 and is_sharp)
             has_both = 0 < np.mean(output.values > 0.5) < 1
@@ -147,7 +149,8 @@ def _has_pixels(output: SeenTensor, evidence: Evidence) -> bool:
 
 
 def _channel_axis(output: SeenTensor, evidence: Evidence) -> int:
-    """The first axis or the last: whichever leaves a map with the proportions of the image."""
+    """The axis of the classes: whichever of the first and last leaves a map shaped like the
+    image."""
     if len(output.shape) == 4 and output.step not in ("Softmax", "LogSoftmax"):
         height, width = evidence.image_size or (1, 1)
         maps = {-3: output.shape[2:], -1: output.shape[1:3]}
@@ -162,7 +165,10 @@ def _has_channels(output: SeenTensor) -> bool:
 
 
 def _mean_iou(columns: Columns, name: str, least_pixels: float) -> Estimator:
-    """Over the classes that either side of a confusion table gives to over `least_pixels`."""
+    """Make an estimator of the mean IoU from the confusion table `name`.
+
+    It averages over the classes whose union has more than `least_pixels` pixels.
+    """
     truth, predicted, counts = columns[name][:, 1:].T.astype(np.int64)
     owner, made = owners(columns, name), predicted >= 0
     size = int(max(truth.max(), predicted.max())) + 1

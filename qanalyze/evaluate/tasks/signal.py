@@ -19,8 +19,10 @@ from qanalyze.metrics.task import Estimator
 from qanalyze.results.metrics import TaskName
 
 _LEAST_SIDE = 8
-_LEAST_FRAME, _LEAST_SOUND = 64, 2000
-"""The values in a stream's frame of sound, and in a waveform that can be told by its values."""
+_LEAST_FRAME = 64
+"""The fewest values in an output that is recognised as sound by its name, such as a frame."""
+_LEAST_SOUND = 2000
+"""The fewest values in an output that is recognised as a waveform by its values alone."""
 _PEAKS = (1.0, 2.0, 255.0)
 """The usual ranges of pixels: 0 to 1, −1 to 1, and 0 to 255."""
 _OVERSHOOT = 1.5
@@ -62,7 +64,7 @@ class Signal(Regression):
         return replace(task, peak=next(peaks, span))
 
     def unjudged_columns(self, batch: SampleBatch, tensor: str) -> tuple[int, int] | None:
-        """An image's colours must each hold. A sound's columns are only its moments or bands."""
+        """An image's colour channels are each judged. A sound's columns are only times or bands."""
         return None if self.peak is None else super().unjudged_columns(batch, tensor)
 
     def observe(self, batch: SampleBatch, *, detailed: bool) -> Columns:
@@ -93,7 +95,7 @@ def _is_image(output: SeenTensor) -> bool:
 
 
 def _is_waveform(output: SeenTensor) -> bool:
-    """A long row of values around zero, each much like the one before it."""
+    """Whether the output is a long row of values around zero, each much like the one before."""
     if output.shape[-1] < _LEAST_SOUND or math.prod(output.shape[1:-1]) > 2:
         return False
     rows = output.rows().astype(np.float64)

@@ -25,22 +25,22 @@ from qanalyze.results.metrics import TaskName
 from qanalyze.results.verdict import Headline, VerdictMetric
 
 Metric = Callable[[Any, Any], float]
-"""Takes the labels, then the outputs, of all samples."""
+"""A user's metric function. It takes the labels and the outputs of all the samples."""
 
 MOST_ESTIMATED = 256
-"""From this many unseen samples on, a count is tight enough, and needs no model of the noise."""
+"""With this many unseen samples, counting changed answers is precise enough without an estimate."""
 LEAST_RARE_F1 = 0.92
-"""Rare positives, such as a mask's foreground, must be kept as well as a good detector's boxes."""
+"""The F1 that rare positives, such as a mask's foreground, must keep. It is a good detector's."""
 _MOST_QUANTITIES = 32
 
 
 class Sign(NamedTuple):
-    """What shows that an output has a task."""
+    """The evidence that an output has a certain task."""
 
     basis: str | None
-    """Words that follow "from", such as "its Softmax". None if nothing shows any task."""
+    """The evidence, worded to follow "from", such as "its Softmax". None if there is none."""
     presumed: bool = False
-    """It is a guess, such as a name allows."""
+    """Whether the task is only a guess, such as one from the output's name."""
 
 
 NO_SIGN = Sign(None)
@@ -48,14 +48,14 @@ NO_SIGN = Sign(None)
 
 @dataclass(frozen=True)
 class Limits:
-    """The figure that a task's grade rests on, and where the grades part."""
+    """The metric that a task is graded by, and the thresholds between the grades."""
 
     metric: str
     good: float
     broken: float
     ideal: float
     decibels_per_decade: float = 20.0
-    """By how many dB the noise must fall for a tenth of the distance from `ideal`.
+    """The dB by which the noise must fall to bring the metric ten times closer to `ideal`.
 
     Answers change in proportion to the noise's amplitude, and a divergence to its power.
     """
@@ -63,7 +63,7 @@ class Limits:
     def headline(
         self, output: str, value: float, bounds: Interval | None, *, estimated: bool = False
     ) -> Headline:
-        """A figure with these limits."""
+        """Make the headline figure for a value of this metric."""
         low, high = bounds or (None, None)
         return Headline(
             name=self.metric,
@@ -79,14 +79,17 @@ class Limits:
     def estimated(
         self, counted: Headline, value: float, bounds: Interval, *, is_all_counted: bool
     ) -> Headline:
-        """An estimate in place of a count. If every sample was counted, and the estimate's bounds
-        allow that count, the count stays, as it is the plainer figure."""
+        """Make a headline from an estimate, to replace the `counted` one.
+
+        If every sample was counted and the count lies within the estimate's bounds, the count stays
+        as the value, since it is the plainer figure.
+        """
         if is_all_counted and bounds[0] <= counted.value <= bounds[1]:
             value = counted.value
         return self.headline(counted.output, value, bounds, estimated=value != counted.value)
 
     def lacking(self, value: float) -> float:
-        """About how many dB the noise must fall for a figure to be good. Negative if it is."""
+        """Estimate the dB by which the noise must fall for a good grade. Negative if it is good."""
         if math.isinf(self.ideal):
             return self.good - value
         distance = abs(self.ideal - value) / abs(self.ideal - self.good)
@@ -100,11 +103,12 @@ class Task(ABC):
     name: ClassVar[TaskName]
     limits: ClassVar[Limits]
     counts_answers: ClassVar[bool] = True
-    """Its headline counts answers that change, so calibration samples can lend it their margins."""
+    """Whether the headline counts changed answers. If so, the calibration samples' margins can
+    sharpen it."""
     measures_variation: ClassVar[bool] = True
-    """The verdict also measures what varies in its tensors."""
+    """Whether the verdict also measures the QSNR of what varies between samples in its tensors."""
     nothing_to_judge: ClassVar[str] = "the float model gives no values on this data"
-    """Why there is no headline, if there is none."""
+    """The reason that the verdict gives if the samples yield no headline."""
 
     output: str
     sign: Sign = NO_SIGN
@@ -123,7 +127,7 @@ class Task(ABC):
     @classmethod
     @abstractmethod
     def of(cls, output: SeenTensor, evidence: Evidence) -> Self:
-        """The task for an output. It raises a DataError if the output cannot be read so."""
+        """Set up the task for an output. Raise a DataError if the output does not suit the task."""
 
     @abstractmethod
     def with_labels(self, labels: Labels, classes: Sequence[str] | None) -> Self:
@@ -131,7 +135,8 @@ class Task(ABC):
 
     @abstractmethod
     def observe(self, batch: SampleBatch, *, detailed: bool) -> Columns:
-        """A batch's columns. `detailed` adds those that only `validate` and `--metric` need.
+        """Reduce a batch to columns. `detailed` adds those that only `validate` and `--metric`
+        need.
 
         Among them is `distance`, which says how far each sample moved.
         """
@@ -157,7 +162,7 @@ class Task(ABC):
         return ()
 
     def unjudged_columns(self, batch: SampleBatch, tensor: str) -> tuple[int, int] | None:
-        """The axis and the first of a tensor's columns that the headline does not vouch for.
+        """The axis and the first index of any columns of a tensor that the headline does not cover.
 
         Where a few scores are only presumed to give an answer, each may be a quantity of its own.
         """
@@ -177,17 +182,17 @@ class Task(ABC):
 
     @classmethod
     def estimate(cls, counted: Headline, unseen: Columns, every: Columns) -> Headline | None:
-        """A tighter headline than the one `counted` on the unseen samples, if the task has one."""
+        """Estimate a headline with tighter bounds than the one `counted` on the unseen samples."""
         return None
 
     @classmethod
     def objection(cls, output: str, columns: Columns) -> str | None:
-        """What rules out `good` whatever the headline, if anything does."""
+        """A reason why the output cannot be graded good whatever its headline is, or None."""
         return None
 
     @classmethod
     def further_figures(cls, tensor: str, columns: Columns) -> Iterator[VerdictMetric]:
-        """What a verdict gives beside the metrics between the models, such as the boxes lost."""
+        """Yield further figures for the verdict, such as the number of boxes lost."""
         yield from ()
 
     @classmethod
@@ -205,7 +210,7 @@ class Task(ABC):
         return None if self.truth is None else np.asarray(self.truth[batch.positions])
 
     def labelled(self, labels: Labels, truth: Array) -> Self:
-        """The task with labels that it has read."""
+        """Return the task with its labels, and with `truth` as it has read them."""
         return replace(self, labels=labels, truth=truth, notes=(*self.notes, *labels.notes))
 
     def check_count(self, truth: Array, wanted: int, what: str) -> None:
@@ -227,7 +232,8 @@ class Task(ABC):
 
 
 def by_position(values: Array, axis: int | None) -> Array:
-    """[samples, positions, width]: the vectors along `axis`. Without one, each element alone."""
+    """Reshape to [samples, positions, width], with `axis` as the width. With None, the width is
+    1."""
     moved = values[..., None] if axis is None else np.moveaxis(values, axis, -1)
     return moved.reshape(len(values), math.prod(moved.shape[1:-1]), moved.shape[-1])
 

@@ -59,7 +59,7 @@ class Transcription(Classification):
         edits, lengths = np.zeros((2, len(real)))
         for sample, frames in enumerate(real):
             expected, found = (collapsed(side[sample][frames], self.blank) for side in answers)
-            # A sample without a character still counts its insertions.
+            # A sample with an empty transcript gets a tiny length, so that its insertions count.
             edits[sample] = edit_distance(expected, found)
             lengths[sample] = len(expected) or np.finfo(float).eps
         return {"edits": edits, "characters": lengths}
@@ -77,7 +77,7 @@ def _has_frames(output: SeenTensor) -> bool:
 
 
 def _character_axis(output: SeenTensor) -> int:
-    """The usual one, unless bare scores show a blank only as [batch, characters, frames]."""
+    """The axis of the characters: the usual one, unless raw scores show a blank only on axis −2."""
     axis = class_axis(output)
     if len(output.shape) != 3 or scores_sign(output) or _blank(output, axis) is not None:
         return axis
@@ -85,7 +85,8 @@ def _character_axis(output: SeenTensor) -> int:
 
 
 def _blank(output: SeenTensor, axis: int) -> int | None:
-    """Whichever of the first and the last class the float model gives more often, if often."""
+    """The CTC blank: the first or the last class, whichever wins more frames. None if it is
+    rare."""
     scores = output.rows(axis)
     answers = scores.argmax(1)
     shares = {end: np.mean(answers == end) for end in (0, scores.shape[1] - 1)}
