@@ -1,4 +1,4 @@
-"""Comparing logits without the mean of each row, and outputs that are not float, in one batch."""
+"""Comparing one batch of logits, with each row's mean removed, or of outputs that are not float."""
 
 import math
 from collections import Counter
@@ -18,7 +18,7 @@ _ELEMENTS_AT_ONCE = 1 << 19
 
 
 class ScorePair:
-    """Both models' values of a deciding tensor. They have one shape, and some elements."""
+    """Both models' values of a deciding tensor. They must have the same shape, and not be empty."""
 
     def __init__(
         self, tensor: Deciding, x: Array, y: Array, region: Region, sentinels: Sentinels
@@ -30,7 +30,7 @@ class ScorePair:
         self._shape = (outer, classes * inner, 1) if tensor.flattens else (outer, classes, inner)
 
     def add_errors(self, sums: ErrorSums) -> None:
-        """Add the two as the verdict compares them: logits less the mean of each row."""
+        """Add the error between the two to `sums`. Logits first have each row's mean subtracted."""
         if not (self._tensor.centred and self._shape[1] > 1):
             sums.add(self._pair[0], self._pair[1], self._region, self._sentinels)
             return
@@ -71,9 +71,10 @@ class ScorePair:
 
 
 def add_equal(agreement: RunningMean, x: Array, y: Array, region: Region, *, ordered: bool) -> None:
-    """Add which elements of two outputs that are not float are equal.
+    """Count the elements that are equal in two outputs that are not float.
 
-    Where their order means nothing, or their number differs, the rows that both have are counted.
+    If their order means nothing, the rows that both outputs have are counted instead. Ordered
+    outputs of different shapes count as wholly different.
     """
     if ordered and x.shape == y.shape:
         if x.size:
@@ -87,7 +88,7 @@ def add_equal(agreement: RunningMean, x: Array, y: Array, region: Region, *, ord
 
 
 def _rows(values: Array) -> Array:
-    """Leading axes of size 1 are a batch. [1, n] is a list, and [n, 3] a table."""
+    """Reshape to one row for each item. [1, n] is a list of n items, and [n, 3] has n rows."""
     is_table = values.ndim > 2 or (values.ndim == 2 and values.shape[1] == 3)
     width = values.shape[-1] if is_table else 1
     return values.reshape(math.prod(values.shape) // max(width, 1), width)

@@ -1,4 +1,4 @@
-"""Whether a language model still writes the same when it always takes its likeliest token."""
+"""Whether a language model still writes the same text under greedy decoding."""
 
 from dataclasses import replace
 from functools import partial
@@ -18,11 +18,12 @@ from qanalyze.metrics.figures import Array
 from qanalyze.progress import waiting
 from qanalyze.results.verdict import CONTINUED_TOKENS, Verdict, VerdictMetric
 
-_PROMPTS, _PROMPT_TOKENS = 8, 16
+_PROMPTS = 8  # the number of samples that are continued
+_PROMPT_TOKENS = 16  # the most tokens of each that make its prompt
 
 
 def with_continuations(context: ModelContext, verdict: Verdict, model: ir.Model) -> Verdict:
-    """The verdict of a language model, with the number of greedy continuations that stay.
+    """Add to a language model's verdict how many greedy continuations stay the same.
 
     A model that cannot write step by step, such as one of a fixed length, gets no such figure.
     """
@@ -70,6 +71,7 @@ def _continued(decoder: TokenDecoder, prompts: Array) -> Array:
 
 
 def _writes(decoder: TokenDecoder, text: Array, prompt: int) -> bool:
-    """It stops at the first token that differs."""
+    """Whether `decoder` continues the first `prompt` tokens as `text` does. It stops early if
+    not."""
     steps = islice(generate([decoder], text[None, :prompt], _likeliest), len(text) - prompt)
     return all(tokens[0, -1] == text[tokens.shape[1] - 1] for tokens in steps)

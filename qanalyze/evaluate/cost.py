@@ -28,7 +28,7 @@ _COUNTED_BATCHES = 8
 
 
 def costs_of(context: ModelContext, data: Dataset) -> "ComputeCosts":
-    """The costs on a few batches of the data."""
+    """The model's costs, counted on a few batches of the data and cached."""
     key = context.reference, data, context.padding, context.target.speed
     return context.cache.get(
         "costs", key, lambda: ComputeCosts(context, thinned(data, _COUNTED_BATCHES))
@@ -36,7 +36,8 @@ def costs_of(context: ModelContext, data: Dataset) -> "ComputeCosts":
 
 
 class ComputeCosts:
-    """Counts for one sample, averaged over some data. Adjustments change none of them."""
+    """The work of each node for one sample, averaged over some data. Adjustments do not change
+    it."""
 
     def __init__(self, context: ModelContext, data: Dataset) -> None:
         reference = context.reference
@@ -45,10 +46,10 @@ class ComputeCosts:
         self._outputs = {unit.name: unit.outputs for unit in self._units}
         self.macs: dict[str, float] = defaultdict(float)
         self.elements: dict[str, float] = defaultdict(float)
-        """In each unit's output."""
+        """The number of elements in each unit's output."""
         self.input_elements: dict[tuple[str, int], float] = defaultdict(float)
         self.runs: dict[str, float] = defaultdict(float)
-        """More than one in a loop."""
+        """How often each unit runs for one sample, which is more than once in a loop."""
         top = [unit for unit in self._units if unit.head.graph is reference.model.graph]
         alike: dict[Hashable, list[Batch]] = defaultdict(list)
         for batch in data:
@@ -71,16 +72,17 @@ class ComputeCosts:
         """The time of the float model, in multiply-accumulates."""
 
     def time(self, node: str) -> float:
-        """The time of one node in float."""
+        """The time of one node in float, in multiply-accumulates."""
         return self.macs[node] + self._speed.element * self.elements[node] + self._reading(node)
 
     def _reading(self, node: str) -> float:
-        """The time of reading a layer's weights in float. Of a table, only a few rows are read."""
+        """The time to read a layer's float weights. A lookup reads only a few rows, and counts as
+        0."""
         values = sum(self.weight_values(node, at) for at in (0, 1)) if self.macs[node] else 0
         return self._speed.weight * values
 
     def integer_saving(self, unit: NodeQuantConfig) -> float:
-        """The time that a node saves in integers, if what it reads and gives are integers too."""
+        """The time that a node saves in integers, if its inputs and outputs are integers too."""
         speed, head = self._speed, self._heads[unit.name]
         is_grouped = unit.op == "Conv" and head.attributes.get_int("group", 1) > 1
         share = speed.grouped_saving if is_grouped else speed.integer_saving
@@ -91,10 +93,11 @@ class ComputeCosts:
         return sum(self._conversions(region).values())
 
     def speedup(self, regions: Sequence[Sequence[NodeQuantConfig]]) -> float:
-        """How many times as fast as float the whole model is, with these regions in integers.
+        """Estimate the whole model's speed-up over float, with these regions in integers.
 
-        Beyond each node's saving and each conversion, it counts what adds up over a whole CNN:
-        the calls of the conversions, the narrow Convs, and the float model's own changes of layout.
+        Besides each node's saving and each conversion, it counts what adds up over a whole CNN: the
+        cost of calling the conversions, the narrow Convs that gain nothing, and the changes of
+        layout that the float model makes anyway.
         """
         saved = 0.0
         for region in regions:
@@ -109,7 +112,7 @@ class ComputeCosts:
         return weight is not None and max(len(weight), weight[0].size) <= self._speed.narrow
 
     def _conversions(self, region: Sequence[NodeQuantConfig]) -> dict[ir.Value | None, float]:
-        """The time for each tensor at the edge of some nodes."""
+        """The conversion time of each tensor that enters or leaves a region."""
         speed, names = self._speed, {unit.name for unit in region}
         made = {quantizer.source for unit in region for quantizer in unit.outputs}
         edge: dict[str, tuple[ir.Value | None, float]] = {}
@@ -120,7 +123,9 @@ class ComputeCosts:
                 if quantizer.source not in made:
                     time = price * self.input_elements[unit.name, index]
                     edge[quantizer.source] = self._heads[unit.name].inputs[index], time
-            for value in self._outputs[unit.name] if unit.outputs else ():
+            if not unit.outputs:
+                continue
+            for value in self._outputs[unit.name]:
                 readers = (node for node in value.consumers() if not operator(node).keeps_scale)
                 if value.is_graph_output() or not names.issuperset(map(name_of, readers)):
                     edge[name_of(value)] = value, price * self.elements[unit.name]
@@ -142,17 +147,18 @@ class ComputeCosts:
 
     def cost(self, plan: QuantPlan) -> float:
         """Σ multiply-accumulates × weight bits × activation bits."""
-        return sum(macs * one.bits * other.bits for macs, one, other in self._products(plan))
+        return sum(macs * one.bits * other.bits for macs, one, other in self._layer_formats(plan))
 
     def share(self, cost: float) -> float:
         """A cost as a share of the float model's."""
         return cost / self.of_float if self.of_float else 1.0
 
     def mix(self, plan: QuantPlan) -> list[FormatShare]:
-        """The multiply-accumulates by their operands' formats, most first."""
+        """Break the multiply-accumulates down by their operands' formats, the largest share
+        first."""
         macs: dict[str, float] = defaultdict(float)
         nodes: Counter[str] = Counter()
-        for count, one, other in self._products(plan):
+        for count, one, other in self._layer_formats(plan):
             label = f"{one.label} x {other.label}"
             macs[label] += count
             nodes[label] += 1
@@ -180,8 +186,8 @@ class ComputeCosts:
                 bits[weight, width] = width * self.weight_values(unit.name, index)
         return int(sum(bits.values()) // 8)
 
-    def _products(self, plan: QuantPlan) -> Iterator[tuple[float, Format, Format]]:
-        """For each product, its count and the formats of its weight and of its activation."""
+    def _layer_formats(self, plan: QuantPlan) -> Iterator[tuple[float, Format, Format]]:
+        """Yield each layer's multiply-accumulates, weight format and activation format."""
         configs = {unit.name: unit for unit in plan.units}
         on_grid: dict[str, Format] = {}
         for unit in self._units:
@@ -211,7 +217,7 @@ def _changes_layout_anyway(value: ir.Value | None) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class _ShapeObserver(Observer[None]):
-    """Tells the shapes of a unit's tensors each time that it runs."""
+    """Reports the shapes of a unit's tensors each time that the unit runs."""
 
     unit: Unit
     tell: Callable[[Mapping[str, tuple[int, ...]]], None]
@@ -231,7 +237,8 @@ class _ShapeObserver(Observer[None]):
 
 
 def stored_bits(format: Format, *, half_scales: bool = False) -> float:
-    """The bits that a weight's value takes in the file, with its share of a block's parameters."""
+    """The bits of one weight value in the file, with its share of a block's scale and zero
+    point."""
     if format.type != "int":
         return format.bits
     width = format.container_bits(weight=True)

@@ -44,7 +44,7 @@ def gather_evidence(context: ModelContext, decision: Decision, seen: Survey) -> 
 
 
 def _importance(output: SeenTensor) -> tuple[bool, bool, bool]:
-    """Scores come first, then other floats, then classes, and then the scores that a TopK picks."""
+    """A sort key: scores first, then other floats, then classes, then scores that a TopK picks."""
     is_picked = output.is_float and output.step == "TopK"
     return is_picked, not output.is_float, not output.is_named(SCORE_NAMES)
 

@@ -7,11 +7,11 @@ from qanalyze.results.verdict import DriftPoint
 
 _MOST_POINTS = 48
 StepSums = dict[str, dict[str, list[float]]]
-"""By tensor, and by step: the signal and the noise."""
+"""The signal and the noise energy, by tensor and then by step."""
 
 
 def drift_points(sums: StepSums) -> list[DriftPoint]:
-    """The worst tensor's QSNR, over stretches of equal length."""
+    """The worst tensor's QSNR along the stream, pooled over equal runs of steps."""
     steps = max((int(step) + 1 for by_step in sums.values() for step in by_step), default=0)
     if steps < 2:
         return []

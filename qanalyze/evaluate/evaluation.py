@@ -29,7 +29,7 @@ class OutputSums(Mergeable):
     compared: int = 0
     optimizer_error: str | None = None
     answers: RunningMean = field(default_factory=RunningMean)
-    """Of an output that is not float: which elements are equal, as the model is deployed."""
+    """For an output that is not float: the share of equal elements, with the model as deployed."""
 
     def row(self, name: str, is_float: bool) -> OutputRow:
         """The figures so far."""
@@ -50,21 +50,23 @@ class OutputSums(Mergeable):
 
 @dataclass(eq=False)
 class Evaluation(Mergeable):
-    """One model against the reference, over any number of batches. Two of them merge."""
+    """The sums of one model against the float model, over any number of batches. They can merge."""
 
     sums: dict[str, OutputSums]
     floats: Sequence[str]
     """The outputs that have a QSNR."""
     energies: list[Array] | None = None
-    """On request, for each batch: the signal and the noise of each float output."""
+    """If requested, the signal and the noise of each of `errors`, batch by batch."""
     task: MetricAccumulator | None = None
     task_optimized: MetricAccumulator | None = None
     deciding: dict[str, ErrorSums] = field(default_factory=dict)
-    """For a search: the tensors of the verdict that are not simply outputs."""
+    """For a search: the errors of the verdict's tensors that are not simply outputs."""
     varying: dict[str, PartSums] = field(default_factory=dict)
-    """Those of them whose QSNR in the verdict is that of what varies, in their worst part."""
+    """The verdict's tensors that are measured by what varies between samples, in their worst
+    part."""
     watched: dict[str, PartSums] = field(default_factory=dict)
-    """The same measure of other tensors. It adds to the noise, but no target in dB is for it."""
+    """Other tensors that are measured like `varying`. They count in `noise`, but a target in dB
+    does not apply to them."""
     merge_rules: ClassVar = {
         "floats": unchanged,
         "energies": lambda a, b: a if a is None else a + b,
@@ -75,7 +77,7 @@ class Evaluation(Mergeable):
         return [sums.row(name, name in self.floats) for name, sums in self.sums.items()]
 
     def optimized(self) -> Self:
-        """The same model under onnxruntime's default optimisations."""
+        """The evaluation of the same model under onnxruntime's default optimisations."""
         sums = {
             name: OutputSums(ErrorSums() if both.optimizer_error else both.optimized)
             for name, both in self.sums.items()
@@ -101,22 +103,22 @@ class Evaluation(Mergeable):
 
     @property
     def qsnr(self) -> float | None:
-        """The one number that stands for a model: the worst float output's, if each has one."""
+        """The QSNR of the worst float output. None if any of them has no QSNR."""
         return least([self.sums[name].plain.qsnr for name in self.floats])
 
     @property
     def worst(self) -> float | None:
-        """That of the float outputs and the deciding tensors together."""
+        """The least QSNR among the float outputs and the deciding tensors."""
         return least([sums.qsnr for sums in self.errors[: self._gated]])
 
     @property
     def worst_noise(self) -> float:
-        """The greatest of `noises` that a target in dB is for."""
+        """The greatest of `noises`, among the tensors that a target in dB applies to."""
         return max(self.noises[: self._gated])
 
     @property
     def worst_deciding(self) -> float | None:
-        """The least QSNR of all that a verdict's grade follows from, watched tensors included."""
+        """The least QSNR of the tensors that a verdict's grade rests on, including `watched`."""
         others = self.errors[len(self.floats) :]
         return least([sums.qsnr for sums in others or self.errors])
 
@@ -126,7 +128,7 @@ class Evaluation(Mergeable):
 
     @property
     def cos(self) -> float | None:
-        """The least cosine of a float output, if each has one; with none, of a deciding tensor."""
+        """The least cosine of the float outputs, or of the deciding tensors if there are none."""
         errors = [self.sums[name].plain for name in self.floats] or self.deciding.values()
         return least([s.figures().cos if s.noise < math.inf else None for s in errors])
 
@@ -143,9 +145,10 @@ class Evaluation(Mergeable):
 
     @property
     def noise(self) -> float:
-        """The sum of `noises`, over the outputs, the deciding tensors or what varies: the greatest.
+        """One figure for the noise, in which separate causes roughly add up.
 
-        The noise from separate causes is roughly additive.
+        `noises` is summed over the outputs, over the deciding tensors, and over the tensors that
+        are measured by what varies. This is the greatest of those three sums.
         """
         ends = np.cumsum([len(self.floats), len(self.deciding)])
         return max(float(group.sum()) for group in np.split(np.array(self.noises), ends))
@@ -157,7 +160,8 @@ class Evaluation(Mergeable):
 
     @property
     def relative_variance(self) -> float:
-        """The variance of the noise over its square: near 1 if one batch causes it all."""
+        """The variance of the total noise over its square. It is near 1 if one batch causes it
+        all."""
         errors = self.batch_noises
         total = errors.sum()
         return float(np.sum((errors / total) ** 2) - 1 / len(errors)) if 0 < total < math.inf else 0
@@ -174,13 +178,13 @@ class Evaluation(Mergeable):
 
     @property
     def errors(self) -> list[ErrorSums | PartSums]:
-        """The sums of the float outputs, of the deciding tensors, and of what varies in those."""
+        """The sums of the float outputs, then those of `deciding`, `varying` and `watched`."""
         outputs = (self.sums[name].plain for name in self.floats)
         return [*outputs, *self.deciding.values(), *self.varying.values(), *self.watched.values()]
 
 
 def gain(before: float | None, after: float | None) -> float | None:
-    """The dB from one QSNR to another. From an infinite one to the same, nothing is gained."""
+    """The dB gained from one QSNR to another. It is 0 if both are infinite."""
     if before is None or after is None:
         return None
     return 0.0 if before == after else after - before

@@ -34,7 +34,9 @@ from qanalyze.metrics.sentinels import NO_SENTINELS, Sentinels
 from qanalyze.metrics.sums import ErrorSums
 from qanalyze.progress import track
 
-UNCUT_FLOAT_MODEL, _PLAIN = "uncut float model", "judged model"
+# The names of two graphs in a paired run.
+UNCUT_FLOAT_MODEL = "uncut float model"
+_PLAIN = "judged model"
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,18 +47,20 @@ class Evaluator:
     names: Sequence[str]
     """The outputs, or the tensors that `--output` picks."""
     task: Task | None = None
-    """Also score this task, whose output need not be among `names`."""
+    """A task to score as well. Its output need not be among `names`."""
     deciding: Sequence[Deciding] = ()
-    """Also compare these as a verdict does."""
+    """Further tensors to compare, in the way that a verdict does."""
     variation: Variation | None = None
     varying: frozenset[str] = frozenset()
     watched: frozenset[str] = frozenset()
-    """The tensors in which to measure what varies. See the same fields of `Evaluation`."""
+    """This and `varying` name the tensors for the fields of the same names in `Evaluation`."""
     ordered: Mapping[str, set[str]] = field(default_factory=dict)
-    """As in `Decision`. Such rows are matched first, except for the outputs' own figures."""
+    """The tensors whose rows a TopK orders, as in `Decision`. Their rows are matched to the float
+    model's before they are compared, except in the outputs' own figures."""
 
     def __post_init__(self) -> None:
-        _ = self._selected  # now, as the context's cache is not for the threads that compare
+        # Compute it now, as the threads that compare batches must not use the context's cache.
+        _ = self._selected
 
     @cached_property
     def floats(self) -> list[str]:
@@ -65,17 +69,19 @@ class Evaluator:
 
     @cached_property
     def tensors(self) -> list[str]:
-        """All that a run must give."""
+        """Every tensor that a run must return for this evaluator."""
         more = [tensor.name for tensor in self.deciding] + sorted(self.watched)
         wanted = dict.fromkeys([*self.names, *more, *(self.task.tensors if self.task else ())])
         return [name for name in wanted if self.context.reference.hands_out(name)]
 
     def start(self, *, detailed: bool = False, by_batch: bool = False) -> Evaluation:
-        """Empty sums. `detailed` adds those of each channel, and `by_batch` each batch's noise."""
+        """Make empty sums. `detailed` adds those of each channel, and `by_batch` each batch's
+        noise."""
         sums = {name: OutputSums(ErrorSums(per_channel=detailed)) for name in self.names}
         tasks = [MetricAccumulator(self.task) if self.task else None for _ in range(2)]
         energies: list[Array] | None = [] if by_batch else None
-        # Without a float output, a target for the cosine is for the whole of a deciding tensor.
+        # Without a float output, a cosine target applies to the deciding tensors, so all need plain
+        # sums.
         whole_ones = (
             t.name for t in self.deciding if t.name not in self.varying or not self.floats
         )
@@ -110,7 +116,8 @@ class Evaluator:
         found: Outputs,
         optimized: Outputs | None = None,
     ) -> None:
-        """Add one batch. `optimized` has the same model's values, or the error that it gave."""
+        """Add one batch. `optimized` has the values under default optimisations, or that run's
+        error."""
         optimized = optimized or {}
         for name, sums in evaluation.sums.items():
             x, y, fast = (as_array(side.get(name)) for side in (expected, found, optimized))
@@ -152,7 +159,7 @@ class Evaluator:
     def samples(
         self, frame: Frame, expected: Outputs, found: Outputs, names: Sequence[str]
     ) -> SampleBatch:
-        """One batch, for reading these tensors sample by sample."""
+        """Wrap one batch for reading these tensors sample by sample."""
         return SampleBatch(frame, expected, found, self.sentinels, names)
 
     def add_deciding(
@@ -186,7 +193,8 @@ class Evaluator:
         optimize: bool = True,
         label: str = "Measuring the outputs",
     ) -> Evaluation:
-        """Run `model` beside the reference. `pairs` gives its names, where they differ."""
+        """Run `model` beside the float model. `pairs` maps tensor names to its own, if they
+        differ."""
         observer = OutputObserver(self, model, pairs, optimize=optimize)
         executor = PairedExecutor(
             self.context.reference, [observer], observer.graphs, self.context.padding
@@ -203,12 +211,13 @@ class Evaluator:
         return find_sentinels(self.context.reference.model.graph)
 
     def sentinels(self, name: str) -> Sentinels:
-        """The values of a reference tensor that are a mask's."""
+        """The fill values of an attention mask that a float tensor may hold, which are not
+        compared."""
         return self._masks.get(name, NO_SENTINELS)
 
 
 class OutputObserver(Observer[Evaluation]):
-    """An evaluator in a paired run. The executor must also run `graphs`."""
+    """Feeds an `Evaluator` during a paired run. The executor must also run `self.graphs`."""
 
     def __init__(
         self,
@@ -219,7 +228,7 @@ class OutputObserver(Observer[Evaluation]):
         *,
         optimize: bool = True,
     ) -> None:
-        """`pairs` gives `model`'s value for each reference tensor that it has.
+        """`pairs` maps each float tensor that `model` has to its name in `model`.
 
         `running` gives the same values in a graph that runs anyway, which spares a run.
         """
@@ -257,10 +266,11 @@ class OutputObserver(Observer[Evaluation]):
 
 
 def expected_key(context: ModelContext, name: str) -> Key:
-    """Where a tensor's true values come from. `UNCUT_FLOAT_MODEL` is `context.original`, run whole.
+    """The graph and the name from which a tensor's true values are read.
 
-    The reference will not do if it was lowered for a target. Nor will it in float16, which
-    onnxruntime keeps in float32 within a session, so that cuts would change the values.
+    That is usually the reference. It is `context.original`, run whole, if the tensor was lowered
+    for a target or if the model has float16. onnxruntime keeps float16 in float32 within a session,
+    so cutting such a model into segments would change its values.
     """
     is_changed = context.reference.has_float16 or name in context.lowered_tensors
     return UNCUT_FLOAT_MODEL if is_changed else REFERENCE, name
@@ -269,7 +279,7 @@ def expected_key(context: ModelContext, name: str) -> Key:
 def deployed_graph(
     context: ModelContext, model: ir.Model, values: Sequence[str]
 ) -> dict[str, PairedGraph]:
-    """`model` as it is deployed, under a name. Observers that read the same values share it."""
+    """The graph that runs `model` as deployed. Observers that read the same values share it."""
     inner = sorted(set(values) - set(map(name_of, model.graph.outputs)))
     name = "deployed with inner tensors" if inner else "deployed"
     make = partial(Deployed, model, context.runtime, inner, context.sample_feed)
@@ -278,7 +288,7 @@ def deployed_graph(
 
 
 def decision_of(context: ModelContext, patterns: str | Sequence[str] | None = None) -> Decision:
-    """What decides the model's answers, unless `--output` says."""
+    """Find the tensors that decide the model's answers, or take those that `--output` names."""
     is_float, reference = partial(is_float_output, context), context.reference
     if patterns:
         return as_given(context.outputs(patterns), is_float)
@@ -286,7 +296,8 @@ def decision_of(context: ModelContext, patterns: str | Sequence[str] | None = No
 
     def find() -> Decision:
         carried = set(context.states.values())
-        if context.language is not None:  # one that takes no cache gives it for another that does
+        # A model that takes no cache may still output one, for a second model that does.
+        if context.language is not None:
             caches = (v for v in outputs if v.shape is None or len(v.shape) > 3)
             carried.update(filter(is_named_as_cache, map(name_of, caches)))
         return find_decision(reference.model, outputs, is_float, carried, context.softened_tensors)

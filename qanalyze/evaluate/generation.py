@@ -14,7 +14,7 @@ from qanalyze.results.verdict import Verdict, VerdictMetric
 
 LIMITS = Limits("wer", good=0.05, broken=0.5, ideal=0.0)
 _USUAL_CHANGE = 0.25
-"""The share of its words that an output loses if it changes at all, as measured on t5-small."""
+"""The share of words that differ in an output that changes at all, as measured on t5-small."""
 _OUTPUT = "text"
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+")
@@ -23,7 +23,7 @@ _WORD = re.compile(f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+")
 
 @dataclass(frozen=True)
 class TextChanges:
-    """For each output: its words in the float model's text, and the edits to the other's."""
+    """For each generated text: the float model's word count, and the other model's word edits."""
 
     edits: Sequence[int]
     words: Sequence[int]
@@ -36,24 +36,24 @@ class TextChanges:
 
     @property
     def changed(self) -> list[int]:
-        """The outputs that differ."""
+        """The indices of the texts that differ."""
         return [at for at, edits in enumerate(self.edits) if edits]
 
     def verdict(self, *, unseen: bool) -> Verdict:
-        """Graded by the word error rate. Case and punctuation count."""
+        """Grade the texts by their word error rate. Case and punctuation count."""
         edits, samples = np.array(self.edits, float), len(self.edits)
         known = Verdict(
             task="generation", task_basis="its encoder and decoder", samples=samples, unseen=unseen
         )
         if not sum(self.words):
             return Verdict(samples=samples, reason="the float model writes nothing for this data.")
-        # An output without a word still counts its insertions.
+        # An empty text gets a tiny length, so that its insertions count.
         words = np.maximum(self.words, np.finfo(float).eps)
         errors = share_metric("wer", edits, words, ideal=0.0)
         identical = share_metric("identical", edits == 0, np.ones(samples))
         headline = LIMITS.headline(_OUTPUT, errors.score().candidate, errors.bounds())
         if not self.changed and headline.high is not None:
-            # Words change together, so the words of a few outputs are little evidence.
+            # The words of one text change together, so the bound rests on the number of texts.
             fewest_kept = (identical.bounds() or (0, 1))[0]
             headline = replace(headline, high=max(headline.high, _USUAL_CHANGE * (1 - fewest_kept)))
         is_open = headline.grade == "unknown"

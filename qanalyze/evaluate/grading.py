@@ -1,6 +1,6 @@
-"""From a verdict's sums to its grade. A whole run and merged shards both end here.
+"""Turning a verdict's sums into its grade, both for a whole run and for merged shards.
 
-1. Each task gives its headline on the unseen samples.
+1. Each task gives its headline figure on the unseen samples.
 2. If those are too few to decide, the calibration samples help: they show how close the float
    model's calls are, while the noise is still taken from the unseen ones.
 3. The headline's limits give a grade, and any objection lowers `good` to `degraded`.
@@ -29,14 +29,17 @@ from qanalyze.results.verdict import DEGRADED_DB, GOOD_DB, Grade, Headline, Verd
 
 WORST_FIRST: tuple[Grade, ...] = ("broken", "degraded", "unknown", "good")
 _MOST_SCALED = 2.0
-"""If the unseen samples' noise is over this many times the amplitude of that on all the samples,
-the calibration samples say too little of them."""
-_CHANGES_PER_NOISE, _LEAST_FOR_NOISE = 3.0, 16
+"""The calibration samples are not used for an estimate if the noise's amplitude on the unseen
+samples is over this many times that on all the samples."""
+_CHANGES_PER_NOISE = 3.0
 """With evenly spread margins, the share of answers that change is about the noise's amplitude over
-the signal's. This many times that is taken as a bound, once so many samples have borne it out."""
+the signal's. This many times that ratio is taken as an upper bound."""
+_LEAST_FOR_NOISE = 16
+"""That bound is used only with at least this many samples."""
 _MOST_NEEDED = 100_000
 _FOR_AN_OBJECTION = 3.0
-"""In dB. A search that an objection stops tries next with half the noise."""
+"""The dB that a model is said to lack if only an objection keeps it from `good`. A search then
+tries next with half the noise."""
 _NOTHING_VARIES = "nothing varies between these samples, so a constant would do as well"
 _STAND_IN = "your own data may differ"
 _NO_TASK_SUMS = "these shards are from a release that measured no task. Run them again to grade."
@@ -51,18 +54,19 @@ class _Graded:
     headline: Headline | None
     reason: str | None
     varying: Headline | None
-    """The QSNR of what varies."""
+    """The QSNR of what varies between samples."""
     every: Columns
     unseen: Columns
 
     @property
     def can_be_decided(self) -> bool:
-        """Whether more accuracy, or more such samples, could give it a grade."""
+        """Whether it has a grade, or could get one from a more accurate model or from more
+        samples."""
         return self.grade != "unknown" or bool(self.headline and self.headline.bounds)
 
 
 def conclude(known: Verdict, sums: VerdictSums) -> Verdict:
-    """A verdict with its grade and its figures. `known` has the part that needs no run."""
+    """Complete a verdict with its grade and figures. `known` has the part that needs no run."""
     blank = Verdict(
         tensors=known.tensors,
         samples=sums.samples,
@@ -97,20 +101,20 @@ def conclude(known: Verdict, sums: VerdictSums) -> Verdict:
     if not graded:
         why = next(iter(problems.values()), "no tensor has values")
         return replace(blank, reason=f"nothing could be compared: {why}.")
-    verdict = _of_the_worst(verdict, graded, sums, list(problems))
+    verdict = _with_worst_grade(verdict, graded, sums, list(problems))
     return as_estimate(verdict, sums.caveats) if known.stand_in else verdict
 
 
 def as_estimate(verdict: Verdict, caveats: Sequence[str] = ()) -> Verdict:
-    """A verdict on stand-in samples keeps its figures, and has no grade."""
+    """Mark a verdict as made on generated samples. It keeps its figures, but has no grade."""
     reason = ", and ".join([_STAND_IN, *caveats]) + ". Pass real samples with --data."
     return replace(verdict, grade="unknown", samples_needed=None, reason=reason, stand_in=True)
 
 
 def lacking_decibels(verdict: Verdict) -> float:
-    """About how many dB the noise must fall for the verdict to be good. If it is, 0 or less."""
+    """Estimate the dB by which the noise must fall for a good verdict. It is at most 0 if good."""
     headline = verdict.headline
-    if headline is None:  # no figure of the task can show that a model is good
+    if headline is None:  # the task gives no figure, so the QSNR is used
         return math.inf if verdict.qsnr is None else GOOD_DB - verdict.qsnr
     limits = next(task.limits for task in TASKS.values() if task.limits.metric == headline.name)
     lacking = limits.lacking(headline.bounds[0] if headline.bounds else headline.value)
@@ -118,7 +122,7 @@ def lacking_decibels(verdict: Verdict) -> float:
     return _FOR_AN_OBJECTION if is_objected else lacking
 
 
-def _of_the_worst(
+def _with_worst_grade(
     verdict: Verdict, graded: Sequence[_Graded], sums: VerdictSums, uncompared: list[str]
 ) -> Verdict:
     # An output that is constant, such as a table of anchors, leaves the others to decide.
@@ -152,7 +156,7 @@ def _of_the_worst(
 
 
 def _grade(sums: TaskSums) -> _Graded | None:
-    """None if there is nothing of this task to grade."""
+    """Grade one task. The result is None if the task has nothing to grade."""
     every = sums.samples.columns()
     if sums.problem or not np.any(every.get("unseen", 0)):
         return None
@@ -168,7 +172,8 @@ def _grade(sums: TaskSums) -> _Graded | None:
     grade: Grade = "unknown" if headline is None else headline.grade
     reason = None
     if sums.presumed and varying is not None and headline is not varying:
-        # If the answer never changes, keeping it shows nothing, and the guess is in more doubt.
+        # If the answer never changes, keeping it proves nothing, and the guessed task is in more
+        # doubt.
         needed = GOOD_DB if kind.gives_one_answer(every) else DEGRADED_DB
         if grade == "broken" and varying.value >= DEGRADED_DB:
             grade, reason = "degraded", f"the task is only presumed, and {varying.phrase}"
@@ -218,7 +223,7 @@ def _headline(kind: type[Task], output: str, unseen: Columns, every: Columns) ->
 def _bounded_by_noise(
     kind: type[Task], headline: Headline, varying: Headline, samples: int
 ) -> Headline:
-    """A count of a few answers has wide bounds, but very little noise can change only very few."""
+    """Tighten an undecided headline's bounds, as very little noise can change only few answers."""
     if headline.grade != "unknown" or varying.low is None or samples < _LEAST_FOR_NOISE:
         return headline
     reach = _CHANGES_PER_NOISE * 10 ** (-max(varying.low, 0) / 20)
@@ -228,7 +233,7 @@ def _bounded_by_noise(
 
 
 def _is_constant(columns: Columns) -> bool:
-    """Copies of one sample are no more evidence than that one."""
+    """Whether nothing varies between the samples, so that they are worth no more than one."""
     has_energies = len(columns.get(ENERGIES, ())) > 0
     return has_energies and not varies(energies_by_sample(columns).sum(0)).any()
 
@@ -254,13 +259,13 @@ def doubt(headline: Headline, samples: int) -> str:
 
 
 def samples_needed(headline: Headline | None, samples: int) -> int | None:
-    """About how many would decide. An interval narrows with the root of the number of samples."""
+    """Estimate how many samples would decide the grade. An interval narrows with their root."""
     if headline is None or headline.bounds is None:
         return None
     worst, best = headline.bounds
     reach = abs((worst if headline.band(headline.value) == "good" else best) - headline.value)
     ratio = reach / max(abs(headline.value - headline.good_from), 1e-9)
-    # The bounds of a figure that is perfect so far close in faster.
+    # The bounds of a figure that is perfect so far narrow as 1/n, and others as 1/√n.
     is_perfect = headline.value == best
     needed = min(samples * max(ratio if is_perfect else ratio**2, 2), _MOST_NEEDED)
     step = 10 ** max(math.floor(math.log10(needed)) - 1, 1)
@@ -268,7 +273,10 @@ def samples_needed(headline: Headline | None, samples: int) -> int | None:
 
 
 def _loss(graded: _Graded) -> Score | None:
-    """Calibration uses no label, so every sample counts."""
+    """The change in the main metric against the labels, or None without labels.
+
+    Calibration uses no labels, so the calibration samples count too.
+    """
     metrics = TASKS[graded.sums.task].metrics(graded.every)
     main = next(metrics, None)
     if main is None or words_of(main.name).between_models:
@@ -285,7 +293,8 @@ def _changed_integers(sums: VerdictSums) -> Iterator[str]:
 
 
 def _qsnr(sums: VerdictSums, graded: Sequence[_Graded]) -> float | None:
-    """That of the worst deciding tensor: of what varies, where that is the task's own figure."""
+    """The QSNR of the worst deciding tensor. For regression and signals it is that of what
+    varies."""
     plain = [g for g in graded if issubclass(TASKS[g.sums.task], Regression) and g.varying]
     measured = {name for found in plain for name in found.sums.tensors}
     figures = [errors.qsnr for name, errors in sums.errors.items() if name not in measured]

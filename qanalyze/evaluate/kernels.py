@@ -1,4 +1,5 @@
-"""Which of a model's products run in integers, as the runtime's fused graph shows, and why not."""
+"""Which layers run in integer kernels, as the runtime's fused graph shows, and why others do
+not."""
 
 import re
 from collections import defaultdict
@@ -32,7 +33,7 @@ _decoder = QdqReader().dequantizer
 
 @dataclass(frozen=True)
 class KernelReport:
-    """The matrix work of one model."""
+    """How much of a model's matrix work runs in integer kernels, and which nodes do not."""
 
     integer_share: float | None
     float_nodes: list[FloatNode]
@@ -43,7 +44,7 @@ class KernelReport:
 
 
 def integer_kernels(model: ir.Model, runtime: Runtime, data: Dataset) -> KernelReport:
-    """Of the products that `data` reaches."""
+    """Report which of the layers that `data` reaches run in integer kernels."""
     model = model.clone()
     inline_functions(model)
     flat = inline_branches(model, find_branches(model, [data], runtime))
@@ -81,7 +82,7 @@ def integer_kernels(model: ir.Model, runtime: Runtime, data: Dataset) -> KernelR
 
 
 def _marked(model: ir.Model, nodes: Sequence[ir.Node]) -> tuple[ir.Model, dict[str, ir.Node]]:
-    """A copy with a mark for a name on each of these. A kernel's name holds those that it runs."""
+    """Copy the model, and give these nodes unique names that a fused kernel's name will contain."""
     marked, marks = model.clone(), {f"product{at}mark": node for at, node in enumerate(nodes)}
     names = {node.name: mark for mark, node in marks.items()}
     for node in all_nodes(marked.graph):
@@ -116,7 +117,7 @@ def _work(
 
 
 def _reason(node: ir.Node, kernels: Sequence[ir.Node], folded: Collection[ir.Node]) -> str:
-    """The first thing that keeps a product out of an integer kernel."""
+    """The first reason why a layer does not get an integer kernel."""
     if node.op_type in ("MatMulNBits", "MatMulBnb4"):
         return "only its weight is quantized, and it is decoded in every run"
     sides = operands(node)[:2]
@@ -135,7 +136,7 @@ def _reason(node: ir.Node, kernels: Sequence[ir.Node], folded: Collection[ir.Nod
 
 
 def _of_weight(weight: ir.Value) -> str:
-    """For a product whose activation is float."""
+    """The reason for a layer whose activation is float, from how its weight is stored."""
     makers = ancestors([weight])
     if any(node.op_type == "DequantizeLinear" for node in makers):
         return "only its weight is quantized, and it is decoded in every run"
@@ -146,7 +147,7 @@ def _of_weight(weight: ir.Value) -> str:
 
 
 def _why_unfused(node: ir.Node, kernels: Sequence[ir.Node]) -> str:
-    """For a product of two 8-bit operands."""
+    """The reason for a layer that stays in float though both its operands have 8 bits."""
     decoders = [_decoder(value) for value in operands(node)]
     users = node.outputs[0].consumers()
     ends = [user for user in users if user.op_type == "QuantizeLinear"]

@@ -24,9 +24,10 @@ from qanalyze.progress import waiting
 from qanalyze.results.verdict import Verdict
 
 TIMED_BATCHES = 4
-_SECONDS, _MOST_ROUNDS = 0.2, 15
+_SECONDS = 0.2  # the time to spend on measuring a speed-up
+_MOST_ROUNDS = 15
 _MOST_BYTES = 1 << 30
-"""Timing has both models in memory once more. A larger one is left to `bench`."""
+"""A larger model is not timed, as that loads both models once more. `bench` still times it."""
 
 
 def timed_feeds(data: Dataset) -> list[Feed]:
@@ -81,9 +82,9 @@ class Stopwatch:
 
 
 def timed(context: ModelContext, verdict: Verdict, model: ir.Model, *, quick: bool) -> Verdict:
-    """The verdict with what a plain session shows: the speed, and a decoder's continuations.
+    """Add the measured speed-up to a verdict, and a decoder's greedy continuations.
 
-    Only a model that has run as deployed is safe to open so.
+    This opens the model in our own process, which is safe only once it has run as deployed.
     """
     if quick or not verdict.samples or (verdict.grade == "broken" and verdict.qsnr is None):
         return verdict

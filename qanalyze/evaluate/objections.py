@@ -1,6 +1,6 @@
-"""What rules out `good` though the headline allows it, so that a verdict never hides a ruin.
+"""Checks that rule out `good` although the headline allows it, as an average can hide damage.
 
-Each objection is a clause that follows "but".
+Each objection is worded as a clause that follows "but" in the verdict.
 """
 
 from collections.abc import Iterator
@@ -18,14 +18,16 @@ from qanalyze.results.verdict import DEGRADED_DB
 
 MOST_LOSS = 0.02
 """A loss against the labels that is clearly over two points rules out `good`."""
-_LEAST_GROUP, _LEAST_SHARE = 2, 0.05
-"""Fewer ruined samples, or a smaller share of them, are the tail that any noise has."""
+_LEAST_GROUP = 2
+"""It takes at least this many ruined samples to object."""
+_LEAST_SHARE = 0.05
+"""They must also be this share of all samples. Fewer are just the tail that any noise has."""
 _FEW_COLUMNS = 16
 _GROUPS = {"branch": "that take one branch of an If", "folder": "of one class folder"}
 
 
 def objections(kind: type[Task], sums: TaskSums, columns: Columns) -> Iterator[str]:
-    """Those to one task. `columns` are of every sample, seen or not."""
+    """Yield the objections to one task. `columns` cover every sample, seen or unseen."""
     if found := kind.objection(sums.output, columns):
         yield found
     for tensor, energies in sums.by_column.items():
@@ -66,7 +68,7 @@ def _decibels(qsnr: float) -> str:
 
 
 def _vouches(kind: type[Task], sums: TaskSums, columns: Columns, least: str) -> bool:
-    """Whether the task's own figure on these samples has at least that grade."""
+    """Whether the task's own metric on these samples has at least the grade `least`."""
     if issubclass(kind, Regression):
         return False
     headline = kind.headline(sums.output, columns)
@@ -74,7 +76,10 @@ def _vouches(kind: type[Task], sums: TaskSums, columns: Columns, least: str) -> 
 
 
 def _ruined_column(tensor: str, sums: Array) -> Iterator[str]:
-    """Among many, a column that is mostly zero is a unit that seldom fires, and no quantity."""
+    """Object if one column is ruined.
+
+    In a wide tensor, a column that is mostly zero is a unit that seldom fires, and is ignored.
+    """
     if not len(sums):
         return
     energies, nonzero, counts = sums[:, :3], sums[:, 3], sums[:, 4]
@@ -89,9 +94,11 @@ def _ruined_groups(
     kind: type[Task], sums: TaskSums, columns: Columns, by_sample: Array, key: str, words: str
 ) -> Iterator[str]:
     groups = np.unique(columns.get(key, ()))
-    for group in groups if len(groups) > 1 else ():
+    if len(groups) <= 1:
+        return
+    for group in groups:
         members = columns[key] == group
-        # The mean of the other groups is no measure of this one, so its whole signal counts.
+        # The overall mean says nothing about one group, so the group's whole signal counts.
         energies = by_sample[members].sum(0)
         qsnr = min(qsnr_of(part[WHOLE], part[NOISE]) for part in energies.tolist())
         is_enough = members.sum() >= _LEAST_GROUP or key == "branch"
@@ -101,7 +108,10 @@ def _ruined_groups(
 
 
 def _ruined_samples(by_sample: Array) -> Array:
-    """A sample that lies near the mean has little signal, so a typical one's is the least."""
+    """Mark the samples whose QSNR is degraded in some part.
+
+    A sample near the mean has little signal, so each is given at least a typical sample's signal.
+    """
     signal = np.where(varies(by_sample.sum(0)), by_sample[..., VARYING], by_sample[..., WHOLE])
     signal = np.maximum(signal, np.quantile(signal, 0.75, axis=0))
     return np.asarray((qsnr_each(signal, by_sample[..., NOISE]) < DEGRADED_DB).any(1))

@@ -1,4 +1,4 @@
-"""What a search lowers the noise of: the outputs, what decides them, and each of their parts."""
+"""The tensors whose noise a search lowers: the outputs, what decides them, and their parts."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +12,7 @@ from qanalyze.evaluate.tasks.task import Task
 
 
 def deciding_evaluator(context: ModelContext, *, automatic: bool = False) -> Evaluator:
-    """Of the tensors that decide the answers, as the verdict measures them."""
+    """Make an evaluator of the tensors that decide the answers, as the verdict measures them."""
     reading = reading_of(context, automatic=automatic)
     varying, watched = set[str](), set[str]()
     for task in reading.tasks:
@@ -35,7 +35,10 @@ def deciding_evaluator(context: ModelContext, *, automatic: bool = False) -> Eva
 def search_evaluator(
     context: ModelContext, task: Task | None = None, *, automatic: bool = False
 ) -> Evaluator:
-    """Of every float tensor for which a target in dB must hold. `automatic` is `reading_of`'s."""
+    """Make an evaluator of every float tensor that a target in dB applies to.
+
+    With `automatic`, options such as `--output` are ignored, as in `reading_of`.
+    """
     evaluator, hands_out = (
         deciding_evaluator(context, automatic=automatic),
         context.reference.hands_out,
@@ -60,11 +63,11 @@ def search_evaluator(
 
 @dataclass(frozen=True, eq=False)
 class Objective:
-    """What steps are judged by. Only its `evaluator` has to look at the model's outputs."""
+    """What steps are judged by. Only `evaluator` needs to run the model, so it is made lazily."""
 
     context: ModelContext
     automatic: bool = False
-    """Ignore `--output` and `--task`, so that a model is the same however it is judged."""
+    """Whether to ignore `--output` and `--task`, so that the model does not depend on them."""
 
     @property
     def tensors(self) -> list[str]:
@@ -75,7 +78,7 @@ class Objective:
 
     @cached_property
     def evaluator(self) -> Evaluator:
-        """A language model's caches only serve its logits, so the automatic one leaves them out."""
+        """The evaluator for steps. With `automatic`, it leaves out a language model's caches."""
         evaluator = search_evaluator(self.context, automatic=self.automatic)
         has_caches = self.automatic and self.context.language is not None and evaluator.deciding
         return replace(evaluator, names=[]) if has_caches else evaluator

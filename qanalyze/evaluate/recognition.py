@@ -42,10 +42,10 @@ _OPTIONS = ("output", "task", "decode", "labels", "classes", "metric", "top_k", 
 
 @dataclass(frozen=True, eq=False)
 class Reading:
-    """How a model's outputs are judged."""
+    """The tasks of a model, with all that is needed to judge its outputs."""
 
     tasks: Sequence[Task]
-    """The main one first."""
+    """The tasks, with the main one first."""
     decision: Decision
     variation: Variation
 
@@ -92,7 +92,7 @@ def check_reading_options(context: ModelContext) -> None:
 
 
 def checked_reading(context: ModelContext) -> Reading | None:
-    """`reading_of`, if there are samples or labels."""
+    """Return `reading_of(context)` if there are samples or labels, and otherwise None."""
     return (
         reading_of(context) if context.has_data or context.given.get("labels") is not None else None
     )
@@ -121,7 +121,7 @@ def _read(context: ModelContext, options: Mapping[str, Any]) -> Reading:
 def _survey(context: ModelContext, decision: Decision, options: Mapping[str, Any]) -> Survey:
     names = [*decision.sources, *(tensor.name for tensor in decision.tensors)]
     names = list(dict.fromkeys(names))
-    # A language model's logits are large, and nothing but their width is needed of them.
+    # A language model's logits are large, and only their width is needed, so one sample will do.
     is_language = context.language is not None and names == [context.language.logits]
     samples = 1 if is_language and options.get("task") in (None, "language") else SURVEYED_SAMPLES
     run = partial(survey, context, names, Evaluator(context, []).sentinels, samples)
@@ -130,7 +130,7 @@ def _survey(context: ModelContext, decision: Decision, options: Mapping[str, Any
 
 
 def _is_covered(output: SeenTensor, tasks: Sequence[Task], decision: Decision) -> bool:
-    """Whether a task judges it, or judges the answers that it follows from."""
+    """Whether some task already judges this output, or the tensors that decide it."""
     if any(output.name in task.outputs for task in tasks):
         return True
     answers = (name for task in tasks if not isinstance(task, Regression) for name in task.outputs)
@@ -143,7 +143,7 @@ def _as(kind: type[Task], output: SeenTensor, evidence: Evidence, basis: str = "
 
 
 def _recognised(output: SeenTensor, evidence: Evidence) -> Task:
-    """The first task that finds a sign of itself. Regression always does."""
+    """The first task that recognises the output. Regression, which is last, recognises any."""
     is_empty = not output.examples[0].size
     kinds: Sequence[type[Task]] = [Detection, Regression] if is_empty else list(TASKS.values())
     signs = ((kind, kind.recognise(output, evidence)) for kind in kinds)
@@ -155,7 +155,7 @@ def _main_task(
     context: ModelContext, options: Mapping[str, Any], evidence: Evidence, first: SampleBatch
 ) -> Task:
     output = evidence.outputs[0]
-    wish, metric, given = _wish(options), options.get("metric"), options.get("labels")
+    wish, metric, given = _requested_task(options), options.get("metric"), options.get("labels")
     names = read_classes(options.get("classes"))
     labels = read_labels(given, context.data, _image_fit(context, evidence))
     if wish is None and labels is not None and (labels.boxes or labels.masks):
@@ -171,7 +171,7 @@ def _main_task(
         try:
             labelled = task if wish else _fitting_labels(task, labels, output, evidence)
             labelled = replace(labelled, custom=task.custom).with_labels(labels, names)
-            _try(labelled, first)
+            _check_on_batch(labelled, first)
             task = labelled
         except DataError as error:
             if given is not None and not callable(metric):
@@ -181,8 +181,8 @@ def _main_task(
             notes = (*task.notes, f"{unused} were not used: {why}")
             task = replace(task, notes=notes, labels=None if given is None else labels)
     if evidence.decode is not None:
-        _try(task, first)
-    return _with_ks(task, options, context.data.samples)
+        _check_on_batch(task, first)
+    return _with_top_k_and_neighbours(task, options, context.data.samples)
 
 
 def _configured_names(
@@ -196,7 +196,7 @@ def _configured_names(
     try:
         names = configured_classes(context.opener.configuration)
     except FormatError:
-        return None  # a note says so already
+        return None  # another note already reports the bad file
     if names is None or getattr(task, "width", None) != len(names):
         return None
     if labels is None or labels.names is None:
@@ -205,12 +205,13 @@ def _configured_names(
     places |= {name.casefold(): at for at, name in enumerate(names)}
     spelt = {places.get(label.casefold()): label for label in labels.names}
     if spelt.keys() == {None}:
-        return None  # such as ImageNet's folders, whose sorted order is the model's
+        # No label matches, as with ImageNet's folders, whose sorted order is the model's.
+        return None
     return tuple(spelt.get(at, name) for at, name in enumerate(names))
 
 
 def _pooled_as_configured(context: ModelContext, task: Task, evidence: Evidence) -> Task:
-    """An embedding with the pooling that sentence-transformers has saved beside the model."""
+    """Give an embedding task the pooling that sentence-transformers has saved beside the model."""
     if not isinstance(task, Embedding):
         return task
     output = next(output for output in evidence.outputs if output.name == task.output)
@@ -221,13 +222,13 @@ def _pooled_as_configured(context: ModelContext, task: Task, evidence: Evidence)
     return task if pooling is None or len(output.shape) != 3 else task.pooled_by(pooling, output)
 
 
-def _try(task: Task, first: SampleBatch) -> None:
-    """Labels or a function that do not fit the output are refused before any long work."""
+def _check_on_batch(task: Task, first: SampleBatch) -> None:
+    """Run the task on one batch, to refuse unsuitable labels or functions before any long work."""
     task.observe(first.reading(task.tensors), detailed=False)
 
 
-def _wish(options: Mapping[str, Any]) -> tuple[str, str] | None:
-    """The task that the user asks for, and the flag that does so."""
+def _requested_task(options: Mapping[str, Any]) -> tuple[str, str] | None:
+    """The task that the user asks for, and the flag that asks for it."""
     task = options.get("task")
     if task == "generation":
         raise OptionError(
@@ -264,7 +265,10 @@ def _likely(context: ModelContext, options: Mapping[str, Any], evidence: Evidenc
 
 
 def _configured(task: Task, name: str | None, output: SeenTensor, evidence: Evidence) -> Task:
-    """A configuration describes the whole network, and the export may lack its head."""
+    """Replace a guessed task with the one in config.json, if the output fits it.
+
+    A configuration describes the whole network, and the export may lack its head.
+    """
     if name is None or (not task.sign.presumed and not isinstance(task, Regression)):
         return task
     is_vector = output.is_named(EMBEDDING_NAMES)
@@ -287,7 +291,8 @@ def _fitting_labels(task: Task, labels: Labels, output: SeenTensor, evidence: Ev
     kind: type[Task] = Regression
     is_like_output = values[0].size == output.examples[0][0].size and width > 1
     if is_like_output and not is_binary:
-        pass  # targets, even if they are whole numbers, as an image's pixels are
+        # These are regression targets, even if they are whole numbers, as an image's pixels are.
+        pass
     elif has_rows and is_binary and not is_named:
         is_one_hot = bool((values.sum(-1) == 1).all()) and task.name != "multilabel"
         kind = Classification if is_one_hot else TASKS["multilabel"]
@@ -295,7 +300,7 @@ def _fitting_labels(task: Task, labels: Labels, output: SeenTensor, evidence: Ev
         has_pixels = values.ndim > 2 and len(output.shape) > 2
         kind = Segmentation if has_pixels else Classification
     if kind is Classification and isinstance(task, Embedding):
-        return task  # which refuses them
+        return task  # its `with_labels` will refuse them
     if isinstance(task, kind):
         return replace(task, sign=Sign("the labels")) if _is_guess(task) else task
     return _as(kind, output, evidence, "the labels")
@@ -327,7 +332,7 @@ def _image_fit(context: ModelContext, evidence: Evidence) -> ImageFit | None:
     return ImageFit(Path(source), resize == "crop", *evidence.image_size)
 
 
-def _with_ks(task: Task, options: Mapping[str, Any], samples: int) -> Task:
+def _with_top_k_and_neighbours(task: Task, options: Mapping[str, Any], samples: int) -> Task:
     top_k, neighbours = options.get("top_k"), options.get("neighbours")
     for flag, k in (("--top-k", top_k), ("--neighbours", neighbours)):
         if k is not None and not (isinstance(k, int | np.integer) and k > 0):

@@ -16,20 +16,22 @@ from qanalyze.quant.grid import Grid
 from qanalyze.quant.losses import CLIPPED, COUNT, Losses
 from qanalyze.results.inspect import InspectedTensor
 
-_POINTS, _SPACED, _WORST = 1200, 500, 20
+_POINTS = 1200  # pairs of a float and a quantized value that are kept for the scatter plot
+_SPACED = 500  # of those, the number that are spread evenly over the range
+_WORST = 20  # and the number with the largest errors; the rest are random
 
 
 @dataclass(eq=False)
 class TensorRecorder:
-    """One tensor of the reference, and what the node sees or makes in its place."""
+    """Records one tensor in the float model, and the same tensor at the quantized node."""
 
     value: ir.Value
     side: str
     grid: Grid | None
-    """The node's quantizer on it."""
+    """The scale and zero point with which the node quantizes it."""
     sentinels: Sentinels
     divisor: Array | None = None
-    """What the tensor is divided by ahead of that."""
+    """What the tensor is divided by before it is quantized."""
     size: int = 0
     _batches: list[tuple[Array, Array]] = field(default_factory=list)
     _points: list[Array] = field(default_factory=list)
@@ -82,13 +84,13 @@ class TensorRecorder:
             format=None if self.grid is None else self.grid.format.label,
             points=[
                 (x, y) for x, y in sorted(points.T.tolist())
-            ],  # in order, they would be a sample
+            ],  # sorted, so that their order does not give away a sample
             **vars(self._sums.figures()) | figures,
         )
 
 
 def _grid_for(grid: Grid, values: Array) -> Grid:
-    """A dynamic quantizer takes its range from the batch."""
+    """The scale and zero point for these values. A dynamic quantizer takes them from the batch."""
     if not grid.format.dynamic:
         return grid
     finite = values[np.isfinite(values)]
@@ -96,7 +98,7 @@ def _grid_for(grid: Grid, values: Array) -> Grid:
 
 
 def _thinned(x: Array, y: Array, sentinels: Sentinels) -> Array:
-    """[2, n]: at most `_POINTS` finite pairs, some spaced over the range, some drawn, the worst."""
+    """Pick at most `_POINTS` finite pairs as [2, n]: evenly spaced, random, and the worst."""
     if x.size and not (
         x.min() > sentinels.floor and np.isfinite([x.max(), y.min(), y.max()]).all()
     ):

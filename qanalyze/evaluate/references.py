@@ -76,7 +76,8 @@ class ReferenceOutputs:
         return part
 
     def check_padding(self, batch: ReferenceBatch, run: Run) -> None:
-        """If `run` gives the very same figures without a batch's padding, trim it from now on."""
+        """Trim a batch's padding from now on, if `run` gives exactly the same figures without
+        it."""
         frame = batch.frame
         if frame.batch.first in self._lengths:
             return
@@ -112,7 +113,7 @@ class ReferenceOutputs:
 def check_metric(
     context: ModelContext, task: Task, metric: str | Metric | None, *, limits_a_search: bool = True
 ) -> str:
-    """The main metric's name. A few float samples show, before the work, whether it suits."""
+    """Check on a few float samples that the main metric suits the task, and return its name."""
     evaluator = Evaluator(context, [], task)
     evaluation = evaluator.start()
     assert evaluation.task is not None

@@ -1,7 +1,7 @@
 """Estimating each node's harm to the output, in a time that grows only linearly with the depth.
 
-1. Run each variant only a few stages on, to a place where little is live, and take its relative
-   noise there. By then it has joined any residual path.
+1. Run each variant for only a few stages, to a place where few tensors are live, and take its
+   relative noise there. By then it has joined any residual path.
 2. Measure a few long stretches of the graph at the output, each with all its variants together.
    That tells how much of such noise gets through, and so scales the figures of its members.
 """
@@ -21,8 +21,10 @@ from qanalyze.parallel import in_parallel
 from qanalyze.progress import track
 
 K = TypeVar("K")
-_NEAREST, _FURTHEST = 8, 12
-"""In stages."""
+_NEAREST = 8
+"""The fewest stages that a variant runs for, before its noise is taken."""
+_FURTHEST = 12
+"""The most stages that a variant runs for."""
 _STRETCHES = 16
 
 
@@ -51,7 +53,7 @@ def estimate_noises(
 def _disjoint(
     keys: Sequence[K], variants: Mapping[K, Variant]
 ) -> list[tuple[list[K], dict[str, NodeSession]]]:
-    """Groups, each with its variants as one. Those that replace one stage cannot run together."""
+    """Split variants into groups that can run as one. Two that replace the same stage cannot."""
     parts: list[tuple[list[K], dict[str, NodeSession]]] = []
     for key in keys:
         free = next((part for part in parts if part[1].keys().isdisjoint(variants[key])), None)
@@ -103,14 +105,15 @@ def _live_floats(values: Values) -> int:
 
 
 def _relative_noise(expected: Values, found: Values) -> float:
-    """The mean over the tensors that differ."""
+    """Noise over signal, averaged over the tensors that differ."""
     shares = []
     for name, x in expected.items():
         if (y := found.get(name)) is not None and y is not x and _is_float(x):
             sums = ErrorSums(per_channel=False)
             sums.add(x, y, None, Sentinels())
             ruined = sums.problem or not sums.noise <= RUINED * sums.signal
-            shares += (
-                [RUINED if ruined else sums.noise / sums.signal] if ruined or sums.noise else []
-            )
+            if ruined:
+                shares.append(RUINED)
+            elif sums.noise:
+                shares.append(sums.noise / sums.signal)
     return float(np.mean(shares)) if shares else 0.0

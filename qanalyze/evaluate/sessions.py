@@ -20,7 +20,7 @@ from qanalyze.rewrite.opset import opset_of
 
 
 class NodeSessions:
-    """Uses the rewrite that makes whole models, so that the sessions compute the same bits."""
+    """Builds sessions with the rewrite that makes whole models, so that both give the same bits."""
 
     def __init__(self, simulator: Simulator, judged: Collection[str]) -> None:
         """A session also gives the tensors inside it that are among `judged`."""
@@ -36,9 +36,10 @@ class NodeSessions:
         self._weights: WeakValueDictionary[Any, Any] = WeakValueDictionary()
 
     def of_units(self, name: str, units: Sequence[NodeQuantConfig], recipe: Recipe) -> NodeSession:
-        """The session of the unit `name`, in which `units` are quantized: it, or those inside it.
+        """Get the session of the unit `name`, with `units` quantized: itself, or the units inside
+        it.
 
-        It is made once for each way in which it is asked for.
+        Sessions are cached by their formats, ranges, scales and bias corrections.
         """
         ranges = [activation_grid(q, recipe).key for unit in units for q in unit.quantizers]
         given = [(u.scales_in(recipe), recipe.bias_corrections.get(u.name)) for u in units]
@@ -75,7 +76,7 @@ class NodeSessions:
         return ir.Model(view.clone(), ir_version=model.ir_version)
 
     def _shared(self, array: Any) -> Any:
-        """One copy of a weight serves all the sessions that read it."""
+        """Return the one copy of a weight that all the sessions which read it share."""
         key = array.shape, array.dtype, hashlib.sha1(np.ascontiguousarray(array).data).digest()
         return self._weights.setdefault(key, array)
 

@@ -30,7 +30,7 @@ def picked_rows(frame: Frame, shape: tuple[int, ...], picks: set[str]) -> bool:
 def in_float_order(
     frame: Frame, ordered: Mapping[str, set[str]], expected: Outputs, found: Outputs
 ) -> Outputs:
-    """`found`, with such rows moved to the places of the float model's nearest rows."""
+    """Reorder the rows that a TopK has ordered in `found`, to match the float model's rows."""
     by_size: dict[tuple[int, ...], list[str]] = {}
     for name, picks in ordered.items():
         x, y = expected.get(name), found.get(name)
@@ -53,7 +53,8 @@ def in_float_order(
 
 
 def _matching(pairs: list[tuple[Array, Array]]) -> Array:
-    """For each float row, the other model's. Each tensor weighs by how much its rows differ."""
+    """The index of the other model's row for each float row. Each tensor is scaled by its
+    variance."""
     from scipy.optimize import linear_sum_assignment
 
     distances = np.zeros((len(pairs[0][0]),) * 2)

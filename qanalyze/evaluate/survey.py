@@ -19,8 +19,9 @@ from qanalyze.metrics.sentinels import Sentinels
 from qanalyze.progress import track
 
 SURVEYED_SAMPLES = 64
-"""A mean of so many adds under 0.1 dB to what varies in the other samples."""
-_EXAMPLE_BYTES, _PADDED_EXAMPLES = 1 << 24, 4
+"""Taking the mean from this many samples adds under 0.1 dB to what varies in the other samples."""
+_EXAMPLE_BYTES = 1 << 24  # the memory for the example batches of one tensor
+_PADDED_EXAMPLES = 4  # with padding, only this many batches run at their full length
 
 
 @dataclass
@@ -74,7 +75,7 @@ class TensorSurvey:
 
 @dataclass(frozen=True, eq=False)
 class Survey:
-    """Shards survey the same samples of the whole data, so they agree on every mean."""
+    """The examples and means of some tensors. All shards survey the same samples, so they agree."""
 
     examples: dict[str, list[Array]]
     centres: dict[str, Centre]
@@ -89,7 +90,7 @@ def survey(
     sentinels: Callable[[str], Sentinels],
     samples: int,
 ) -> Survey:
-    """Run the float model on about so many samples from all over the data."""
+    """Run the float model on about `samples` samples, spread over the whole data."""
     data = context.data
     some = thinned(data, math.ceil(samples * len(data) / data.samples))
     keys = [(REFERENCE, name) for name in names]

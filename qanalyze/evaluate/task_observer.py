@@ -18,7 +18,7 @@ from qanalyze.metrics.figures import Array
 
 
 class TaskObserver:
-    """One task, with the tensors that the judged model has of it."""
+    """Gathers one task's columns, from those of its tensors that the judged model has."""
 
     def __init__(
         self, task: Task, reading: Reading, available: Sequence[Deciding], has: Mapping[str, str]
@@ -26,7 +26,7 @@ class TaskObserver:
         self.task, self._variation = task, reading.variation
         wanted = {*reading.deciding(task), *task.outputs}
         self.tensors = [t.name for t in available if t.name in wanted and t.name in has]
-        """Those that decide its outputs."""
+        """The tensors that decide the task's outputs."""
         # Rows in no fixed order cannot be compared one by one, unless they are read as boxes.
         is_unordered = task.output in reading.decision.selected and task.output not in self.tensors
         self._observes = not (is_unordered and isinstance(task, Regression))
@@ -49,7 +49,7 @@ class TaskObserver:
         )
 
     def add(self, sums: TaskSums, batch: SampleBatch, groups: Columns) -> None:
-        """Add one batch. `groups` are further columns, with one entry for it or for each sample."""
+        """Add one batch. `groups` are further columns, with one entry per batch or per sample."""
         if self._missing:
             return
         task, compared = self.task, self.task.tensors if self._observes else ()

@@ -29,7 +29,7 @@ Variant = Mapping[str, NodeSession]
 """By node name, what runs in that node's stage. Every other stage runs in float."""
 
 _MOST_NODES = 128
-"""In one stage."""
+"""The most nodes in one stage."""
 
 
 class VariantRunner:
@@ -49,7 +49,7 @@ class VariantRunner:
         self._workers = simulator.context.weight_workers
         self._stage_of: dict[str, int] = {}
         self._owner = {name: name_of(top) for name, top in simulator.placement.holder.items()}
-        """A node inside an If, a Loop or a Scan runs in the stage of that."""
+        """The If, Loop or Scan that each inner node lies in. The node runs in that one's stage."""
         nodes = {self._owner.get(name, name) for name in nodes}
         needed = set(ancestors(reference.values[name] for name in outputs))
         units = enumerate(unit for unit in simulator.placement.units if unit.head in needed)
@@ -76,7 +76,7 @@ class VariantRunner:
         return self._stage_of[self._owner.get(node, node)]
 
     def span(self, variant: Variant) -> tuple[int, int]:
-        """The first and the last stage that it changes."""
+        """The first and the last stage that a variant changes."""
         stages = [self._stage_of[name] for name in variant]
         return min(stages), max(stages)
 
@@ -140,13 +140,14 @@ class VariantRunner:
         totals = [references.evaluator.start(by_batch=by_batch) for _ in variants]
         done = in_parallel(run, references, executor.workers, room=room, stop=stop)
         with closing(done):
-            for found in track(done, label, len(references)) if variants else ():
-                for index, evaluation in found.items():
-                    totals[index].merge(evaluation)
+            if variants:
+                for found in track(done, label, len(references)):
+                    for index, evaluation in found.items():
+                        totals[index].merge(evaluation)
         return totals
 
     def stages(self, variant: Variant) -> Stages:
-        """What runs in every stage."""
+        """The session that runs in each stage under a variant."""
         changed = {self._stage_of[name]: session for name, session in variant.items()}
         return [changed.get(at, session) for at, session in enumerate(self.executor.stages)]
 

@@ -16,11 +16,11 @@ from qanalyze.graph.parts import joined_parts, part_numbers
 from qanalyze.metrics.figures import Array
 
 _MOST_COLUMNS = 256
-"""A wider axis holds features or moments of time, of which no single one is an answer."""
+"""A wider axis holds features or time steps, so its columns are not checked one by one."""
 
 
 class Variation:
-    """Knows the mean and the parts of some tensors of the float model."""
+    """Measures what varies in some tensors, given their means and parts in the float model."""
 
     def __init__(self, values: Mapping[str, ir.Value], centres: Mapping[str, Centre]) -> None:
         self._values, self._centres = values, centres

@@ -51,9 +51,11 @@ from qanalyze.rewrite.branches import inline_branches
 NO_DATA = "there were no samples to judge by. Pass them with --data."
 _RANDOM = "random inputs grade nothing. Pass real samples with --data."
 _BLANK = "the data is all zeros. Pass real samples with --data."
-_ON_VENDOR, _MOST_SIMULATED = "on the target's runtime", 32
+_ON_VENDOR = "on the target's runtime"
+_MOST_SIMULATED = 32
+"""The most samples to judge on a vendor's simulator, which is slow."""
 _MOST_BORROWED = 128
-"""Where the unseen samples cannot decide, up to this many others run too. See `grading.py`."""
+"""If the unseen samples cannot decide, up to this many others run too. See `grading.py`."""
 VOID_REASONS = (NO_DATA, _RANDOM, _BLANK)
 
 
@@ -70,7 +72,7 @@ class Judge(Observer[VerdictSums]):
         optimize: bool = True,
         on_vendor: bool = True,
     ) -> None:
-        """`pairs` gives `model`'s value for each reference tensor that it has, if names differ.
+        """`pairs` maps each float tensor that `model` has to its name there, if names differ.
 
         `recipe` tells the samples that the model has seen. Without `on_vendor`, the CPU
         simulates the target even if its runtime is here.
@@ -82,7 +84,7 @@ class Judge(Observer[VerdictSums]):
         self._tensors = _available(context, reading.decision, has)
         self._tasks = [TaskObserver(task, reading, self._tensors, has) for task in reading.tasks]
         self.exhibits: Exhibits | None = None
-        """Set it to keep the worst samples."""
+        """A caller sets this to keep the worst samples."""
         self._unseen = np.ones(context.data.source_samples, bool)
         self._in_unseen_stream = self._unseen.copy()
         self._integers = [name for name in reading.decision.integers if name in has]
@@ -204,7 +206,8 @@ class Judge(Observer[VerdictSums]):
                 self._evaluator.add_varying(sums.simulated_varying[name], name, batch)
 
     def _groups(self, frame: Frame, conditions: Sequence[Any]) -> Columns:
-        """The groups that a batch's samples belong to: one number for them all, or one for each."""
+        """Number the If branch and the class folder of a batch's samples, per batch or per
+        sample."""
         groups, folders = {}, self._context.data.labels
         if conditions:
             code = sum(bool(np.any(taken)) << at for at, taken in enumerate(conditions))
@@ -222,9 +225,11 @@ class Judge(Observer[VerdictSums]):
         *,
         only_unseen: bool = False,
     ) -> tuple[dict[Observer[Any], Any], VerdictSums]:
-        """The sums of other observers on all of `data`, and the verdict's.
+        """Run the model, and return the sums of `observers` on all of `data` and the verdict's
+        sums.
 
-        `only_unseen` is enough for the verdict's QSNR, though not always for its grade.
+        With `only_unseen`, the verdict covers only the unseen samples. That is enough for its QSNR,
+        though not always for its grade.
         """
         context = self._context
 
@@ -256,7 +261,8 @@ class Judge(Observer[VerdictSums]):
     def _parts(
         self, data: Dataset, observers: Sequence[Observer[Any]], *, only_unseen: bool
     ) -> list[Dataset]:
-        """What the judge runs on. It also marks the unseen samples, which fill whole batches."""
+        """Choose the datasets to judge, and mark the unseen samples. No batch mixes seen and
+        unseen."""
         context, holdout, seen = self._context, self._context.holdout, self._recipe.seen
         part = data if data.random else holdout.unseen(data, seen)
         # A shard may hold only seen samples, though the whole data has others.
@@ -279,7 +285,7 @@ class Judge(Observer[VerdictSums]):
         return [part, data.select(np.setdiff1d(data.sample_positions, part.sample_positions))]
 
     def _to_borrow(self, parts: Sequence[Dataset], sums: VerdictSums) -> Dataset | None:
-        """Samples of the data that have not run, if the verdict needs their help."""
+        """Pick samples that have not run yet, if the verdict is undecided and they can help."""
         data = self._context.data
         ran = np.concatenate([part.sample_positions for part in parts])
         rest = np.setdiff1d(data.sample_positions, ran)
@@ -303,7 +309,7 @@ class Judge(Observer[VerdictSums]):
         optimize: bool = True,
         label: str = "Measuring the outputs",
     ) -> tuple[Evaluation, Verdict]:
-        """`Evaluator.measure`, and the verdict with it."""
+        """Like `Evaluator.measure`, but return the verdict from the same run too."""
         observer = OutputObserver(evaluator, model, pairs, optimize=optimize)
         found, sums = self.run(data, [observer], observer.graphs, label)
         evaluation: Evaluation = found[observer]
@@ -312,12 +318,12 @@ class Judge(Observer[VerdictSums]):
 
 
 def sized(verdict: Verdict, before: int, after: int | None) -> Verdict:
-    """With the ratio of the files' sizes."""
+    """Add the ratio of the two files' sizes to a verdict."""
     return replace(verdict, size_ratio=after / before if before and after is not None else None)
 
 
 def _conditions(context: ModelContext) -> list[str]:
-    """Of the Ifs that take both branches on the data."""
+    """The condition tensors of the If nodes that take both branches on the data."""
     names = (name_of(node.inputs[0]) for node in context.flat.graph if is_op(node, "If"))
     return [name for name in dict.fromkeys(names) if name in context.reference.stage]
 
@@ -335,8 +341,10 @@ def _caveats(context: ModelContext) -> Iterator[str]:
 
 
 def _untaken(context: ModelContext) -> Iterator[str]:
-    """The branches with layers that no sample takes."""
-    for node in all_nodes(context.nested.graph) if context.branches else ():
+    """Describe each branch that has layers, and that no sample takes."""
+    if not context.branches:
+        return
+    for node in all_nodes(context.nested.graph):
         if (is_taken := context.branches.get(name_of(node))) is not None:
             other = "else" if is_taken else "then"
             if any(map(multiplies, all_nodes(node.attributes[f"{other}_branch"].as_graph()))):
@@ -346,7 +354,7 @@ def _untaken(context: ModelContext) -> Iterator[str]:
 def _reachable(
     context: ModelContext, model: ir.Model, decision: Decision, pairs: Mapping[str, str] | None
 ) -> tuple[ir.Model, dict[str, str]]:
-    """The model, with its branches inlined if they hide a tensor, and its value for each name."""
+    """Inline the branches that hide a judged tensor. Return that model, and its name for each."""
     wanted = [*(tensor.name for tensor in decision.tensors), *decision.sources]
     values = {n: n if pairs is None else pairs[n] for n in wanted if pairs is None or n in pairs}
     model = with_visible(context, model, values.values())
@@ -365,14 +373,19 @@ def _top_level(model: ir.Model) -> set[str]:
 
 
 def _available(context: ModelContext, decision: Decision, has: Mapping[str, str]) -> list[Deciding]:
-    """The deciding tensors. Where the model lacks one, the float outputs behind it stand in."""
-    behind = defaultdict(list)
+    """The deciding tensors. If the model lacks one, the float outputs computed from it are used."""
+    downstream = defaultdict(list)
     for output, sources in decision.sources.items():
-        for source in sources if output in has and is_float_output(context, output) else ():
-            behind[source].append(Deciding(output))
+        if output in has and is_float_output(context, output):
+            for source in sources:
+                downstream[source].append(Deciding(output))
     answered = {s for name in decision.integers if name in has for s in decision.sources[name]}
     found: dict[str, Deciding] = {}
     for tensor in decision.tensors:
-        others = behind[tensor.name] or [tensor] * (tensor.name not in answered)
-        found |= {t.name: t for t in ([tensor] if tensor.name in has else others)}
+        if tensor.name in has:
+            found[tensor.name] = tensor
+        elif downstream[tensor.name]:
+            found |= {output.name: output for output in downstream[tensor.name]}
+        elif tensor.name not in answered:
+            found[tensor.name] = tensor  # so that it is reported as missing
     return list(found.values())

@@ -30,16 +30,17 @@ class TaskSums:
     basis: str | None
     presumed: bool
     tensors: list[str]
-    """Those that decide the output."""
+    """The tensors that decide the output."""
     logits: str | None = None
     samples: SampleColumns = field(default_factory=SampleColumns)
     by_column: dict[str, Array] = field(default_factory=dict)
-    """By tensor: `variation.by_column`, for the columns that the headline does not vouch for."""
+    """For each tensor, the `variation.by_column` sums of columns that the headline does not
+    cover."""
     problem: str | None = None
     """Why the output could not be compared."""
 
     def add_columns(self, tensor: str, energies: Array) -> None:
-        """Add more samples' energies. Columns whose number changes are no columns."""
+        """Add more samples' energies. If the number of columns changes, the tensor keeps none."""
         known = self.by_column.get(tensor, np.zeros_like(energies))
         self.by_column[tensor] = known + energies if known.shape == energies.shape else known[:0]
 
@@ -53,23 +54,23 @@ class TaskSums:
 
 @dataclass(eq=False)
 class VerdictSums(Mergeable):
-    """Apart from `tasks` and `steps`, they cover only the unseen samples."""
+    """The sums of a verdict. Apart from `tasks` and `steps`, they cover only the unseen samples."""
 
     samples: int = 0
     tasks: list[TaskSums] = field(default_factory=list)
     errors: dict[str, ErrorSums] = field(default_factory=dict)
-    """Of each deciding tensor."""
+    """The error of each deciding tensor."""
     means: dict[str, dict[str, RunningMean]] = field(default_factory=dict)
     """By metric, and then by tensor: the agreement of each output that is not float."""
     unjudged: list[str] = field(default_factory=list)
-    """Those of them that follow from no task's answers, such as a length."""
+    """The outputs that are not float and that no task covers, such as a length."""
     failure: str | None = None
     """Why the model does not load or run."""
     void: str | None = None
-    """Why the figures say nothing."""
+    """Why the figures mean nothing, as with random inputs."""
     simulated: dict[str, ErrorSums] = field(default_factory=dict)
     simulated_varying: dict[str, PartSums] = field(default_factory=dict)
-    """The verdict's QSNR on the CPU, by tensor, if the other sums are a vendor's runtime's."""
+    """When the other sums come from a vendor's runtime, this and `simulated` hold the CPU's."""
     steps: StepSums = field(default_factory=dict)
     streams: int = 0
     worst: list[WorstSample] = field(default_factory=list)

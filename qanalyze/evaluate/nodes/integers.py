@@ -1,4 +1,4 @@
-"""Finding, in a quantized graph of any form, the integers that a row's product multiplies."""
+"""Finding, in a quantized graph of any form, the integers that a layer multiplies."""
 
 from dataclasses import dataclass, field, replace
 
@@ -20,25 +20,26 @@ _BYTE: Span = (0, 255)
 
 
 class NoAccumulator(Exception):
-    """The product is not one sum of integers. The message says why."""
+    """The layer does not compute one sum of integers. The message says why."""
 
 
 @dataclass(frozen=True)
 class IntegerOperand:
-    """One side of a product."""
+    """One of the two inputs that a layer multiplies."""
 
     value: ir.Value
     scale: ir.Value | None
     zero_point: ir.Value | None
     limits: Span | None
-    """The stored integers' range. None: that of `value`'s type."""
+    """The range of the stored integers. None means the whole range of `value`'s type."""
     constant: bool
     decoded: bool = False
-    """`value` is dequantized already."""
+    """Whether `value` is already dequantized."""
     axis: int | None = None
     """With `decoded`: the axis of the scales, if there are several."""
     dynamic: bool = False
-    """Its scale and zero point follow the data. Without a `scale`, the node works them out."""
+    """Whether the scale and zero point follow the data. Without a `scale`, the node computes
+    them."""
     problem: str | None = None
 
 
@@ -53,13 +54,13 @@ class IntegerProduct:
     """Set when `bias` holds integers that a DequantizeLinear reads."""
     bias_gain: float = 1.0
     flat_bias: bool = True
-    """The bias is the node's own input, so a convolution's is one value a channel."""
+    """Whether the bias is the node's own input, so that a Conv's has one value per channel."""
     rescales: list[ir.Value] = field(default_factory=list)
-    """For a node that yields bare sums: what they are multiplied by ahead of the bias."""
+    """For a node that outputs raw integer sums: the factors applied to them before the bias."""
 
 
 class ProductFinder:
-    """Reads the products of one candidate."""
+    """Finds the integer operands of each layer in one quantized model."""
 
     def __init__(self, candidate: Candidate, runtime: Runtime) -> None:
         self._values = values_by_name(candidate.model.graph)
@@ -68,11 +69,11 @@ class ProductFinder:
         self._conversions = Conversions(self._constants, {})
 
     def constant(self, value: ir.Value) -> Array | None:
-        """A value that the inputs do not affect."""
+        """The array of a value that does not depend on the inputs, or else None."""
         return self._constants.find(value)
 
     def find(self, spec: RowSpec) -> IntegerProduct:
-        """The product that a row's value comes from, looking no further back than other rows."""
+        """Find the layer that computes a row's value, looking no further back than other rows."""
         if spec.alone is not None:
             raise NoAccumulator("it is inside a subgraph")
         nodes = self._trace(self._values[spec.value])
@@ -95,12 +96,14 @@ class ProductFinder:
             return self._with_added_bias(replace(found, bias_gain=1 / alpha), nodes)
         found = replace(found, bias=bias, bias_gain=node.attributes.get_float("beta", 1.0) / alpha)
         decoder = self._conversions.dequantizer(bias, lambda node: is_op(node, "Cast"))
-        if decoder and decoder.coding.dtype == ir.DataType.INT32:  # which float32 cannot hold
+        # Take an int32 bias before it is dequantized, as float32 cannot hold it exactly.
+        if decoder and decoder.coding.dtype == ir.DataType.INT32:
             return replace(found, bias=decoder.node.inputs[0], bias_scale=decoder.node.inputs[1])
         return found
 
     def _trace(self, value: ir.Value) -> list[ir.Node]:
-        """The product, then the nodes from there to `value`. Empty if there is none."""
+        """The layer that computes `value`, then the nodes that lead from it. Empty if there is
+        none."""
         node = value.producer()
         if node is None or value in self._constants:
             return []
@@ -109,7 +112,9 @@ class ProductFinder:
         passes = role(node) in (Role.ELEMENTWISE, Role.RESHAPE) or is_known(
             node, *QDQ, "BatchNormalization", "QLinearAdd", "QLinearMul"
         )
-        for source in node.inputs if passes else ():
+        if not passes:
+            return []
+        for source in node.inputs:
             if source and source not in self._row_ends and (nodes := self._trace(source)):
                 return [*nodes, node]
         return []
@@ -141,7 +146,8 @@ class ProductFinder:
         return self._decoded(_uncast(value))
 
     def _decoded(self, value: ir.Value) -> IntegerOperand | None:
-        """A float operand that comes from a DequantizeLinear, by way of moves at most."""
+        """Describe a float operand that is a DequantizeLinear's output, at most reshaped or
+        cast."""
         decoder = self._conversions.dequantizer(value, lambda n: only_moves(n) or is_op(n, "Cast"))
         if decoder is None or not decoder.coding.dtype.is_integer():
             return None

@@ -39,7 +39,10 @@ from qanalyze.results.base import Skipped
 from qanalyze.results.figures import OutputRow
 from qanalyze.results.stats import Shard, StatsResult
 
-CANDIDATE, UNCUT, UNCUT_FLOAT = "candidate", "uncut candidate", "uncut reference"
+# The names of the graphs in the paired run.
+CANDIDATE = "candidate"
+UNCUT = "uncut candidate"
+UNCUT_FLOAT = "uncut reference"
 
 
 def measure_nodes(
@@ -49,7 +52,7 @@ def measure_nodes(
     recipe: Recipe | None = None,
     **settings: Any,
 ) -> StatsResult:
-    """Measure `candidate` against the float model. `settings` join those in the result.
+    """Measure `candidate` against the float model. `settings` are added to the result's.
 
     `recipe` is the one that made the candidate, if we did.
     """
@@ -101,7 +104,7 @@ def _judge(context: ModelContext, candidate: Candidate, recipe: Recipe | None) -
 def _limited(
     context: ModelContext, candidate: Candidate, limit: int | None
 ) -> tuple[Candidate, bool]:
-    """The candidate up to a step, and whether that left anything out."""
+    """Cut the candidate off after step `limit`, and say whether that left anything out."""
     if units_up_to(context.reference, limit) is None or limit is None:
         return candidate, False
     steps = step_numbers(context.reference)

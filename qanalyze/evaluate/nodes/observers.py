@@ -22,14 +22,14 @@ class ErrorObserver(Observer[ErrorSums]):
     """The error of a candidate's value against a float one."""
 
     tensor: str
-    """The reference tensor, which tells the layout."""
+    """The name of the reference tensor, which gives the layout and the padding."""
     expected: Key
     found: Key
     sentinels: Sentinels
     grid: Grid | None
-    """The float value is first rounded to this."""
+    """If given, the float value is first rounded with this scale and zero point."""
     read: tuple[Array | None, Array | None] | None = None
-    """Both are first clipped to these limits."""
+    """If given, both values are first clipped to these limits."""
 
     @property
     def keys(self) -> Sequence[Key]:

@@ -1,4 +1,5 @@
-"""The observer that repeats each integer product exactly, on the candidate's own integers."""
+"""The observer that recomputes each layer's integer sums exactly, to count accumulator
+overflows."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -33,7 +34,7 @@ _SAME_SCALE = 1e-3
 
 
 class OverflowObserver(Observer[AccumulatorSums]):
-    """Counts the sums of one product that do not fit the accumulator."""
+    """Counts the sums of one layer that do not fit the accumulator."""
 
     needs_padding = True  # the worst case of a sum over tokens depends on their number
 
@@ -99,7 +100,8 @@ class OverflowObserver(Observer[AccumulatorSums]):
 def overflow_observers(
     candidate: Candidate, graph: str, runtime: Runtime, bits: int
 ) -> list[OverflowObserver | AccumulatorSums | None]:
-    """For each row its observer, or sums that say why a product has none, or None."""
+    """For each row: an observer, sums that say why its layer has none, or None if it is no
+    layer."""
     finder, small = ProductFinder(candidate, runtime), not is_large(candidate.model)
 
     def observer(spec: RowSpec) -> OverflowObserver | AccumulatorSums:
@@ -127,7 +129,7 @@ def _channel_axis(site: IntegerProduct, index: int, shape: tuple[int, ...]) -> i
 
 
 def operand_integers(site: IntegerProduct, index: int, arrays: Operands) -> Array:
-    """An operand's integers less their zero point, as float32."""
+    """An operand's integers minus their zero point, as float32."""
     operand = site.operands[index]
     values = arrays[operand.value].astype(np.float32, copy=False)
     if operand.decoded and operand.scale is None:
@@ -153,14 +155,14 @@ def operand_integers(site: IntegerProduct, index: int, arrays: Operands) -> Arra
 
 
 def dynamic_grid(values: Array) -> tuple[Any, Any]:
-    """The scale and zero point that DynamicQuantizeLinear takes."""
+    """The scale and zero point that DynamicQuantizeLinear would compute for these values."""
     low, high = values.min(initial=0), values.max(initial=0)
     scale = (high - low) / np.float32(255) if high != low else np.float32(1)
     return scale, np.rint(np.clip(-low / scale, 0, 255))
 
 
 def _spans(operand: IntegerOperand, arrays: Operands) -> list[Span]:
-    """The ranges that an activation's integers, less their zero point, can have."""
+    """The ranges that an activation's integers can have, after subtracting the zero point."""
     if operand.limits is None:
         kind = np.iinfo(arrays[operand.value].dtype)
         low, high = kind.min, kind.max
@@ -194,7 +196,9 @@ def _integer_bias(site: IntegerProduct, arrays: Operands, output: tuple[int, ...
 def _unit(site: IntegerProduct, arrays: Operands, output: tuple[int, ...]) -> Array:
     """s_x·s_w: the real value of 1 in the accumulator."""
     factors = [arrays[value].astype(np.float64) for value in site.rescales]
-    for index, operand in enumerate(() if factors else site.operands):
+    if factors:
+        return np.asarray(math.prod(factors))
+    for index, operand in enumerate(site.operands):
         if operand.scale is None:
             scale = dynamic_grid(arrays[operand.value])[0] if operand.decoded else 1.0
         else:

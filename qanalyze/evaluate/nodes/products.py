@@ -1,4 +1,4 @@
-"""The exact integer sums of a convolution or a matrix product.
+"""The exact integer sums of a convolution or a matrix multiplication.
 
 Operands are integers less their zero points, held in float arrays. BLAS adds them exactly as long
 as no partial sum passes 2^24 in float32 or 2^53 in float64, so the bound picks the type.
@@ -34,7 +34,8 @@ class Product:
         self.group = self.node.attributes.get_int("group", 1)
         self.transposed = [self.node.attributes.get_int(key, 0) for key in ("transA", "transB")]
         self.convolves = op in ("Conv", "ConvTranspose")
-        """Whether its output channels lie on axis 1, ahead of spatial axes."""
+        """Whether it is a convolution, whose output channels lie on axis 1, before the spatial
+        axes."""
 
     def dots(self, x: Array, w: Array, bound: float) -> Array:
         """Σ x·w for each output element, given that no partial sum is beyond `bound`."""

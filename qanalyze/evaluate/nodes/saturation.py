@@ -1,4 +1,4 @@
-"""The integer oracle for x86 kernels without VNNI, which add two u8×s8 products in 16 bits.
+"""Simulating the x86 kernels without VNNI, which add two u8×s8 products in 16 bits.
 
 It repeats a few of a product's sums as those kernels do, so it finds the fault on any CPU.
 """
@@ -27,17 +27,20 @@ from qanalyze.matching.candidate import Candidate, RowSpec
 from qanalyze.metrics.means import RunningMean
 from qanalyze.quant.saturation import PAIR_LIMIT, is_depthwise, partners
 
-_SIGNED, _UNSIGNED = (-128, 127), (0, 255)
+_SIGNED = (-128, 127)
+_UNSIGNED = (0, 255)
 _INT16 = np.iinfo(np.int16)
-_PRODUCTS, _LEAST_ROWS, _MOST_ROWS = 1 << 16, 2, 64
-"""About so many pairs are added up for each batch."""
+_LEAST_ROWS = 2  # input vectors that are checked in each batch
+_MOST_ROWS = 64
+_PRODUCTS = 1 << 16
+"""About this many pairs of weights are checked in each batch."""
 
 
 class SaturationObserver(Observer[RunningMean]):
-    """Its mean is the noise that saturation adds to one product, over the signal."""
+    """Measures the noise that saturation adds to one layer, as a share of its signal."""
 
     def __init__(self, spec: RowSpec, graph: str, finder: ProductFinder) -> None:
-        """Raises NoAccumulator if no input could saturate the product."""
+        """Raise NoAccumulator if no input could saturate the layer."""
         site = finder.find(spec)
         x, w = site.operands
         parts = (value for value in (w.value, w.scale, w.zero_point) if value is not None)
@@ -105,7 +108,7 @@ class SaturationObserver(Observer[RunningMean]):
 
 
 def _zero_point(operand: IntegerOperand, arrays: dict[ir.Value, Any]) -> float:
-    """As for unsigned storage."""
+    """The operand's zero point once its integers are stored as unsigned."""
     if operand.decoded and operand.scale is None:
         return float(dynamic_grid(arrays[operand.value])[1])
     zero = 0 if operand.zero_point is None else np.mean(arrays[operand.zero_point])
@@ -115,7 +118,7 @@ def _zero_point(operand: IntegerOperand, arrays: dict[ir.Value, Any]) -> float:
 def saturation_observers(
     candidate: Candidate, graph: str, runtime: Runtime
 ) -> list[SaturationObserver | None]:
-    """For each row its observer, if its weights could saturate a kernel."""
+    """For each row an observer, or None if its weights cannot saturate a kernel."""
     finder = ProductFinder(candidate, runtime)
 
     def observer(spec: RowSpec) -> SaturationObserver | None:

@@ -36,7 +36,7 @@ class MeasureSettings:
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
-        """From a command's keywords."""
+        """Build the settings from a command's keywords."""
         given = {field.name: options[field.name] for field in fields(cls)}
         given["local"] = options["local"] and not options["no_local"]
         return cls(**given)
@@ -54,7 +54,7 @@ class MeasureSettings:
         return index or count, count
 
     def share(self, data: Dataset) -> Dataset:
-        """The batches to measure."""
+        """The batches that this shard measures, or all of them without `--shard`."""
         if self.part is None:
             return data
         index, count = self.part
@@ -65,6 +65,7 @@ class MeasureSettings:
         return data.subset(range(*(starts[at * parts // count] for at in (index - 1, index))))
 
     def settings(self) -> dict[str, Any]:
-        """What a result records. The shard has a key of its own there."""
+        """The settings that a result records. The shard is left out, as it has a field of its
+        own."""
         recorded = {key: item for key, item in vars(self).items() if key not in ("shard", "quick")}
         return recorded | {"output": as_list(self.output)}

@@ -1,4 +1,4 @@
-"""From sums to figures. A whole run and merged shards both end here."""
+"""Turning the running sums into figures, both for a whole run and for merged shards."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -30,7 +30,8 @@ class Totals(Mergeable):
     """None where the local error was not measured."""
     quantizers: list[Losses]
     accumulators: list[AccumulatorSums | None] = field(default_factory=list)
-    """Empty without `--acc-bits`. None for a node that is not a product."""
+    """Empty without `--acc-bits`. An entry is None for a node that is not a MatMul, Gemm or
+    Conv."""
     verdict: VerdictSums | None = None
     saturation: list[RunningMean | None] = field(default_factory=list)
 
