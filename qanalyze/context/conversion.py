@@ -1,4 +1,4 @@
-"""Checking that a model means the same after its opset was raised, or it was lowered."""
+"""Checking that a model computes the same after its opset is raised, or after it is lowered."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,9 +16,9 @@ from qanalyze.rewrite.masking import MASKED
 from qanalyze.rewrite.opset import opset_of
 
 _CONVERTED_QSNR = 50.0
-"""A conversion that changes an output by more than this has changed the model's meaning."""
+"""If an output's QSNR after a conversion is under this many dB, the model's meaning has changed."""
 _CHANGED_ANSWERS = 0.01
-"""So has one that changes a larger share of an integer output."""
+"""The same holds if more than this share of an integer output changes."""
 
 
 def check_conversion(context: ModelContext, model: ir.Model, converted: ir.Model) -> str:

@@ -19,8 +19,11 @@ from qanalyze.graph.traverse import name_of
 from qanalyze.metrics.figures import Array
 
 Run = Callable[[Feed], Mapping[str, Any]]
-_TOKENS, _LOGITS = ("input_ids", "decoder_input_ids"), "logits"
-_ENCODED, _ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"
+# The names that Optimum gives a decoder's inputs and output.
+_TOKENS = ("input_ids", "decoder_input_ids")
+_LOGITS = "logits"
+_ENCODED = "encoder_hidden_states"
+_ENCODER_MASK = "encoder_attention_mask"
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,10 @@ class Interface:
 
 @dataclass(frozen=True)
 class Generator:
-    """The parts are named by their files: the encoder, the decoder, and any decoder with past."""
+    """Generates text with an encoder, a decoder, and optionally a decoder with past.
+
+    `interfaces` and `runs` are keyed by the parts' file names, in that order.
+    """
 
     interfaces: Mapping[str, Interface]
     runs: Mapping[str, Run]
@@ -61,7 +67,7 @@ class Generator:
         return replace(self, runs={**self.runs, **runs})
 
     def __call__(self, feed: Feed, like: Sequence[int] | None = None) -> list[int]:
-        """The tokens for one input of the encoder, from the start token to the end token.
+        """Generate the tokens for one input of the encoder, from the start token to the end token.
 
         With `like`, the loop does all its work but goes on with those tokens, so that two
         generators can be timed on the same steps.
@@ -91,6 +97,6 @@ class Generator:
         return TokenDecoder(interface.inputs, tokens, _LOGITS, caches, self.runs[name])
 
     def _caches(self, interface: Interface) -> dict[str, str]:
-        """The first decoder gives every cache, also those of the attention to the encoder."""
+        """Map each cache input to an output of the first decoder, which gives all the caches."""
         _, first, *_ = self.interfaces.values()
         return find_caches(interface.inputs, first.outputs, of_encoder=True)

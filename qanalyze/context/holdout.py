@@ -23,17 +23,19 @@ from qanalyze.graph.inputs import Feed
 from qanalyze.metrics.figures import Array
 
 _LEAST_SAMPLES = 8
-"""Fewer are all needed for the ranges."""
-_HELD_OUT_EVERY, _MOST_HELD_OUT = 4, 1024
+"""With fewer samples, none is held out, as all are needed for the ranges."""
+_HELD_OUT_EVERY = 4  # one sample in this many is held out
+_MOST_HELD_OUT = 1024
 _KEPT_INDEXES = 1
-"""Besides the newest: one is of the data, and one of the calibration data."""
+"""The indexes to keep besides the newest, so that the data and the calibration data have one
+each."""
 
 
 class Holdout:
-    """Splits datasets of one model. What it learns of each is kept in the cache."""
+    """Splits the datasets of one model. Their indexes and splits are kept in the cache."""
 
     def __init__(self, cache: Cache, runs: Callable[[Feed], bool]) -> None:
-        """`runs` tells whether the model takes a feed."""
+        """`runs` tells whether the model runs on a feed."""
         self._cache, self._runs = cache, runs
 
     def index(self, data: Dataset) -> tuple[SampleIndex, Array]:
@@ -46,7 +48,7 @@ class Holdout:
         return known[-1], np.ones(data.samples, bool)
 
     def split(self, data: Dataset, held_out: int, validation: int = 0) -> DataSplit:
-        """Set about so many samples aside, with their near-duplicates."""
+        """Set about `held_out` samples aside, together with their near-duplicates."""
 
         def make() -> DataSplit:
             index, rows = self.index(data)
@@ -58,13 +60,13 @@ class Holdout:
         )
 
     def calibrating(self, data: Dataset) -> Dataset:
-        """The part that sets ranges, if the rest is to judge them."""
+        """The samples to calibrate on. The rest are held out for the verdict."""
         if data.samples < _LEAST_SAMPLES or data.random:
             return data
         return self.split(data, min(data.samples // _HELD_OUT_EVERY, _MOST_HELD_OUT)).fit
 
     def for_fitting(self, data: Dataset, most_validated: int) -> tuple[Dataset, Dataset] | None:
-        """A training part, and a validation part of a quarter or `most_validated` samples.
+        """Split into a training part, and a validation part of a quarter, up to `most_validated`.
 
         None if the samples are too few, or are all near-duplicates of each other.
         """
@@ -79,7 +81,7 @@ class Holdout:
         return checksums_to_text(np.concatenate([checksums_from_text(earlier), *parts]))
 
     def unseen(self, data: Dataset, seen: str) -> Dataset | None:
-        """The samples that are not in that record. None if there are none."""
+        """The samples that are not in a recipe's record `seen`, or None if there are none."""
         if not seen:
             return data
         index, rows = self.index(data)
@@ -92,7 +94,7 @@ class Holdout:
         return data.select(index.positions[rows & ~known]) if (rows & ~known).any() else None
 
     def _indivisible(self, data: Dataset) -> Array:
-        """For each sample, a number that it shares with those that can only run with it."""
+        """A group id for each sample. Those of one stream or one fixed batch cannot run apart."""
         if data.steps is not None:
             return stream_groups(data)
         sizes = data.sizes

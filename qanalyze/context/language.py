@@ -21,7 +21,7 @@ _TENSES = ("", "past", "present", "in", "out", "new", "next")
 
 @dataclass(frozen=True)
 class LanguageModel:
-    """The names of its ends."""
+    """The names of its token input and of its logits output."""
 
     tokens: str
     logits: str
@@ -30,7 +30,10 @@ class LanguageModel:
 def find_language_model(
     model: ir.Model, inputs: Sequence[InputSpec], run: Callable[[Feed], Values]
 ) -> LanguageModel | None:
-    """It has a score for each token of its vocabulary, and no score depends on a later token."""
+    """Recognise a language model, or return None.
+
+    It must give a score for each token of its vocabulary, and no score may depend on a later token.
+    """
     specs = resolve_inputs(inputs, {})
     if (ids := token_input(specs)) is None:
         return None
@@ -63,7 +66,7 @@ def find_language_model(
 def find_caches(
     inputs: Sequence[InputSpec], outputs: Sequence[str], *, of_encoder: bool = False
 ) -> dict[str, str]:
-    """For each input such as past_key_values.0.key, the output such as present.0.key.
+    """Map each cache input, such as past_key_values.0.key, to its output, such as present.0.key.
 
     States pair alike: past_conv.0 with present_conv.0, or past.0.conv with present.0.conv.
     `of_encoder` adds the caches of the attention to an encoder, which only a first step fills.

@@ -65,16 +65,17 @@ def runnable_file(loaded: LoadedModel) -> Path | None:
 
 
 def tensor_of(output: ir.Value) -> str:
-    """An output's name; for a map of scores or a cast to bfloat16, that of the tensor behind it."""
+    """An output's name, or that of the tensor before it if it is a ZipMap or a cast to bfloat16."""
     node = output.producer()
     narrow = is_op(node, "Cast") and output.dtype == ir.DataType.BFLOAT16
     return name_of(node.inputs[0] if node and (narrow or node.op_type == "ZipMap") else output)
 
 
 _DATASETS = ("data", "timed_data", "calib")
-_SMALL_BYTES, _SIZEABLE_BYTES = 1 << 23, 1 << 27
+_SMALL_BYTES = 1 << 23  # the weights of a smaller model are not worth several threads
+_SIZEABLE_BYTES = 1 << 27  # for a larger model, memory is released between phases
 _MOST_WEIGHT_WORKERS = 4
-"""Each holds a few copies of its weight."""
+"""The limit is low because each worker holds a few copies of its weight."""
 
 
 class ModelContext:
@@ -90,9 +91,10 @@ class ModelContext:
         given = self.given = options or {}
         recorded = recorded_models(model)
         self.recorded = recorded[0] if len(recorded) == 1 else None
-        """If the model is a recorded one. Its recorded feeds are the default data."""
+        """The model's entry in a recording, if it has one. Its recorded feeds are the default
+        data."""
         self.sources = model, data
-        """As they were given."""
+        """The model and the data, as the user gave them."""
         if self.recorded is not None:
             model, data = self.recorded.file, self.recorded.data if data is None else data
         self._once: dict[str, Any] = {}
@@ -100,7 +102,8 @@ class ModelContext:
         self.recipe = None if given.get("recipe") is None else load_recipe(given["recipe"])
         target = given.get("target") or (self.recipe or Recipe()).target
         self.target = load_target(target, self.edition)
-        if self.edition > 2:  # an older recipe must still give its model
+        # A recipe of an older edition is not checked, so that it still gives its model.
+        if self.edition > 2:
             check_spelling(self.target)
         self._runtime = replace(Runtime.of(given), deployed_on=self.target.runtime)
         names = {field.name for field in fields(DataOptions)}
@@ -139,12 +142,13 @@ class ModelContext:
     def runtime(self) -> Runtime:
         """The settings of its sessions."""
         runtime = replace(self._runtime, lean=is_large(self.loaded.model))
-        # The sessions that the cache keeps have told that one which provider took their nodes.
+        # Reuse the cached object, as the cached sessions have recorded their providers in it.
         return self.cache.get("runtime", runtime, lambda: runtime)
 
     @cached_property
     def inputs(self) -> list[InputSpec]:
-        """What the data must fit. A second model may narrow it, before the data is opened."""
+        """The inputs that the data must fit. A second model may narrow them before data is
+        opened."""
         return input_specs(self.loaded.model)
 
     @cached_property
@@ -164,7 +168,7 @@ class ModelContext:
 
     @property
     def fingerprint(self) -> str:
-        """What a recipe knows the model by."""
+        """The fingerprint by which a recipe recognises its model."""
         return self.cache.get("fingerprint", self.loaded, lambda: fingerprint(self.loaded.model))
 
     def release_memory(self) -> None:
@@ -174,7 +178,8 @@ class ModelContext:
 
     @property
     def weight_workers(self) -> int:
-        """How many weights to work on at once. Small ones would only fight over the interpreter."""
+        """How many weights to work on at once. Threads on small ones would only fight for the
+        GIL."""
         is_medium = self.loaded.size > _SMALL_BYTES and not self.runtime.lean
         return min(self.runtime.workers, _MOST_WEIGHT_WORKERS) if is_medium else 1
 
@@ -188,20 +193,21 @@ class ModelContext:
 
     @cached_property
     def data(self) -> Dataset:
-        """What is measured."""
+        """The samples that are measured. Without `--data`, they are generated or random."""
         slot = "first data" if self.options.keep_first else "data"
         return self._open(slot, self._data, stand_in=not self._is_labelled)
 
     @cached_property
     def timed_data(self) -> Dataset:
-        """The data, or else random inputs, which serve as well as stand-ins and cost nothing."""
+        """The inputs for timing: the data, or else random inputs, which serve as well for that."""
         if self.has_data:
             return self.data
         return self._open("random data", None, self.options.without_preparation)
 
     @cached_property
     def has_stand_ins(self) -> bool:
-        """Whether they take the data's place. A model may also run on no generated input at all."""
+        """Whether generated pictures or text take the place of the data, and the model runs on
+        them."""
         try:
             return not self.has_data and self.data.stand_in
         except (DataError, ModelError):
@@ -211,7 +217,8 @@ class ModelContext:
     def has_samples(self) -> bool:
         """Whether there are samples for the steps to learn from.
 
-        Stand-ins count if `--stand-in` says so, and where ranges must come from them in any case.
+        Generated samples count if `--stand-in` asks for them, or if the ranges must come from them
+        anyway.
         """
         if self.has_data:
             return True
@@ -235,20 +242,21 @@ class ModelContext:
 
     @cached_property
     def calib(self) -> Dataset:
-        """What may set ranges; the very same object as `data` unless it was given apart."""
+        """The calibration data. It is the same object as `data`, unless `--calib` was given."""
         if self._calib is None or self._calib is self._data:
             return self.data
         return self._open("calib", self._calib, replace(self.options, keep_first=False))
 
     @cached_property
     def holdout(self) -> Holdout:
-        """Splits the data."""
+        """Splits the data into the samples that calibrate and those that are held out."""
         fixed = self.target.static_shapes  # a batch then cannot be divided
         return Holdout(self.cache, lambda feed: not fixed and self.opener.refusal(feed) is None)
 
     @cached_property
     def fit(self) -> Dataset:
-        """What really sets ranges: `calib` if that was given, and else most of `data`."""
+        """The samples that actually set the ranges: `calib` if it was given, or else most of
+        `data`."""
         return self.calib if self._calib_given else self.holdout.calibrating(self.data)
 
     @cached_property
@@ -274,7 +282,7 @@ class ModelContext:
 
     @property
     def rewrites(self) -> list[Rewrite]:
-        """As in a recipe."""
+        """The rewrites that changed the model, as a recipe records them."""
         return list(self._rewritten[1])
 
     @cached_property
@@ -295,7 +303,10 @@ class ModelContext:
 
     @property
     def edition(self) -> Edition:
-        """As in a recipe. Only one that has already made a model stays with the older rules."""
+        """The edition of the quantization rules to follow.
+
+        It is the latest, unless a recipe that has already made a model names an older one.
+        """
         if (recipe := self.recipe) is None:
             return LATEST_EDITION
         needs_no_ranges = recipe.model is not None and not recipe.default.activations.needs_range
@@ -303,7 +314,8 @@ class ModelContext:
 
     @cached_property
     def shapes(self) -> dict[str, list[int]]:
-        """Of the inputs, if the target needs them fixed: the data's, or else the recipe's."""
+        """The input shapes, if the target needs them fixed. They come from the data or the
+        recipe."""
         if not self.target.static_shapes:
             return {}
         if self.recipe and self.recipe.shapes and not self.has_data:
@@ -340,7 +352,7 @@ class ModelContext:
 
     @cached_property
     def branches(self) -> dict[str, bool]:
-        """The Ifs that take one branch on all the data."""
+        """The If nodes that take the same branch on all the data, with True for the then branch."""
         if not self.has_branches:
             return {}
         arguments = self.nested, list(dict.fromkeys([self.data, self.calib])), self.runtime
@@ -348,7 +360,7 @@ class ModelContext:
 
     @cached_property
     def flat(self) -> ir.Model:
-        """`nested` with those branches inlined. Its nodes are the ones that get rows."""
+        """`nested` with `branches` inlined. Its nodes are the ones that get rows in a result."""
         arguments = self.nested, self.branches
         return self.cache.get("flat", arguments, lambda: inline_branches(*arguments))
 
@@ -393,7 +405,8 @@ class ModelContext:
         return select(patterns, known, "--output", "output or tensor")
 
     def unreached(self, measured: Collection[str] = ()) -> list[Skipped]:
-        """The nodes in loop bodies and in branches that were not inlined, unless `measured`."""
+        """List the nodes in loop bodies and in branches that were not inlined, except
+        `measured`."""
         top = {*map(name_of, self.flat.graph), *measured}
         held: dict[str, str] = {}
         for node in self.flat.graph:
@@ -408,7 +421,7 @@ class ModelContext:
         ]
 
     def products_outside(self, model: ir.Model) -> list[str]:
-        """The products and convolutions that are not in the main graph of the inlined `model`."""
+        """The MatMul, Gemm and Conv nodes that are not in the main graph of the inlined `model`."""
         reached = set(map(name_of, model.graph))
         products = map(name_of, filter(multiplies, all_nodes(self.nested.graph)))
         return [name for name in products if name not in reached]
@@ -416,7 +429,8 @@ class ModelContext:
     def result_fields(
         self, notes: Sequence[str] = (), files: Iterable[Path] = (), **settings: Any
     ) -> dict[str, Any]:
-        """The fields that every result has. Call it after the work. `files` were read too."""
+        """The fields that every result has. Call it after the work. `files` are further input
+        files."""
         used = list(dict.fromkeys(vars(self)[k] for k in _DATASETS if k in vars(self)))
         told = [RANDOM_NOTE] if any(dataset.random for dataset in used) else []
         told += [STAND_IN_NOTE.format(dataset.description) for dataset in used if dataset.stand_in]

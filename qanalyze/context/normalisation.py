@@ -44,22 +44,25 @@ from qanalyze.graph.types import type_name
 from qanalyze.graph.weights import constant
 from qanalyze.metrics.figures import Array
 
-_FITS, _CONTRADICTS = 0.6, 1.0
-"""Limits on `_distance`. Photographs on the right scale gave 0.12 to 0.44 on trained networks, and
-twice or half that scale is at log 2 = 0.69 or more."""
+_FITS = 0.6
+"""A normalisation fits if its `_distance` is at most this. Photographs on the right scale gave 0.12
+to 0.44 on trained networks, and twice or half that scale is at log 2 = 0.69 or more."""
+_CONTRADICTS = 1.0
+"""If the `_distance` of pixels from 0 to 1 is over this, the statistics rule that scale out."""
 _EXACT = 0.1
-"""So small a distance is no accident."""
+"""A distance this small is no accident, so it needs no further check."""
 _AS_NEAR = 1.5
 """A normalisation that is within this factor of the least distance fits as well as the best."""
 _LEAST_CORRELATION = 0.6
-"""Of the channels' spreads with those of a BatchNormalization, if it was trained on such images."""
+"""The correlation needed between the channels' measured spreads and a BatchNormalization's. Below
+it, the network was trained on other kinds of images."""
 _FAINT = 0.02
-"""A first layer's spread that is too small, alone and as a share of its biases. On the right scale,
-trained networks have spreads from 0.2, and shares from 0.09."""
+"""The first layer's output is too faint if its standard deviation is under this, both outright and
+as a share of its biases. On the right scale, trained networks have at least 0.2 and 0.09."""
 _IMAGENET_SHAPES = ([1000], [1001])
 """The scores of one image. TensorFlow's classifiers have one more class, for the background."""
 _CLEARLY_SURER = 2.5
-"""In standard errors of the mean gain in confidence."""
+"""Another scale is chosen if its mean gain in confidence is this many standard errors."""
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 
 
@@ -114,7 +117,8 @@ class _ImageProbe:
     def run(
         self, value: ir.Value, tried: Sequence[Normalisation], reduce: Callable[[Array], Array]
     ) -> list[Array]:
-        """For each normalisation, the rows that `reduce` makes of a tensor in all the batches."""
+        """For each normalisation, apply `reduce` to a tensor in every batch, and join the
+        results."""
         name, types = name_of(value), {self.images.input: type_name(self.input.type)}
         session = None
         if nodes := ancestors([value]):
@@ -130,7 +134,7 @@ class _ImageProbe:
     def moments(
         self, value: ir.Value, tried: Sequence[Normalisation], *, by_channel: bool = True
     ) -> list[_Moments]:
-        """Of a tensor whose channels lie along axis 1, under each normalisation."""
+        """Measure a tensor under each normalisation. Its channels must lie along axis 1."""
 
         def of_batch(values: Array) -> Array:
             axes = tuple(axis for axis in range(values.ndim) if axis != 1 or not by_channel)
@@ -209,7 +213,11 @@ def _from_batch_norm(probe: _ImageProbe) -> Inferred | None:
 
 
 def _distance(measured: _Moments, stored: _Moments, alive: Array) -> float:
-    """The root mean square of each channel's shift, in standard deviations, and log of scale."""
+    """How far the measured moments are from the stored ones, as an RMS over the channels.
+
+    It combines the shift of the mean, in standard deviations, and the log of the ratio of the
+    standard deviations.
+    """
     shift = (measured.mean - stored.mean)[alive] / stored.std[alive]
     scale = np.log(measured.std[alive] / stored.std[alive])
     return float(np.sqrt(np.mean(shift**2 + scale**2)))
@@ -244,7 +252,7 @@ def _from_arithmetic(probe: _ImageProbe) -> Inferred | None:
 
 
 def _refuse_faint_signal(probe: _ImageProbe) -> None:
-    """Weights that were trained on bytes are so small that pixels up to 1 drown in the biases."""
+    """Raise if pixels from 0 to 1 drown in the first Conv's biases, as when it expects 0 to 255."""
     layer = probe.layer
     if layer is None or not is_op(layer, "Conv") or len(layer.inputs) < 3:
         return
@@ -252,7 +260,7 @@ def _refuse_faint_signal(probe: _ImageProbe) -> None:
         return
     (fed,) = probe.moments(probe.input, [UNIT], by_channel=False)
     spread = float(np.median(probe.moments(layer.outputs[0], [UNIT])[0].std))
-    # As it would be on images with the contrast of ordinary photographs.
+    # Scale it to what images with the contrast of ordinary photographs would give.
     spread *= np.mean(IMAGENET.std) / max(float(fed.std), 1e-3)
     if fed.std > 0 and 0 < spread < _FAINT * min(1.0, float(np.median(np.abs(bias)))):
         caffe = f", or {CAFFE.flags} as in Caffe" if probe.images.channels == 3 else ""
@@ -265,7 +273,8 @@ def _refuse_faint_signal(probe: _ImageProbe) -> None:
 
 
 def _from_imagenet_classes(probe: _ImageProbe) -> Inferred | None:
-    """Nearly all ImageNet classifiers take ImageNet's mean and std, or else −1 to 1."""
+    """Choose a scale for an ImageNet classifier: its mean and std, unless it is surer on
+    another."""
     scores, *others = probe.model.graph.outputs
     dims = [dim for dim in list(scores.shape or ())[1:] if dim != 1]
     if others or probe.images.channels != 3 or dims not in _IMAGENET_SHAPES:

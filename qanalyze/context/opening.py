@@ -35,7 +35,7 @@ class DataOpener:
     prepared: Callable[[], ir.Model]
     is_decoder: Callable[[], bool]
     language: Callable[[], LanguageModel | None]
-    """These three are functions, as they take time and much data opens without them."""
+    """This and the two fields above are functions, since they are slow and often not needed."""
 
     def open(
         self,
@@ -48,10 +48,11 @@ class DataOpener:
         *,
         stand_in: bool = False,
     ) -> Dataset:
-        """Open `source`, and keep it in the cache's `slot`.
+        """Open `source`, and keep it in the cache under `slot`.
 
-        `states` are the inputs that outputs feed. Images are `normalised` so, if that is given.
-        Without a source the inputs are random, unless `stand_in` allows samples that suit them.
+        `states` maps each input that carries a state to the output that feeds it. `normalised`, if
+        given, is how images are normalised. Without a source the inputs are random, unless
+        `stand_in` allows generated pictures or text and those suit the model.
         """
 
         def normalisation(images: TrialImages) -> Inferred:
@@ -95,7 +96,7 @@ class DataOpener:
     def _stand_ins(
         self, inputs: list[InputSpec], options: DataOptions, hooks: ModelHooks
     ) -> Dataset:
-        """Random inputs, where no stand-ins suit the model or it refuses them."""
+        """Generate pictures or text. Fall back to random inputs if the model cannot use those."""
         notes = []
         try:
             data = open_stand_ins(inputs, options, hooks, self.language, is_large=self.runtime.lean)
@@ -122,7 +123,7 @@ class DataOpener:
 
     @cached_property
     def tokenizer(self) -> Path | None:
-        """The one given, or else the one beside the model."""
+        """The tokenizer file: the one that the user gave, or else the one beside the model."""
         given = self.given_tokenizer
         return self.configuration.file("tokenizer.json") if given is None else Path(given)
 

@@ -17,7 +17,7 @@ _REWRITES = {"unfuse": unfuse, "float32": in_float32, "balance-groups": balance_
 
 
 def wanted_rewrites(options: Mapping[str, Any], target: Target, *, on_cpu: bool) -> list[Rewrite]:
-    """Those for a call without a recipe. One that quantizes nothing sees the model as it is."""
+    """The rewrites for a call without a recipe. A command that quantizes nothing gets none."""
     if "plain" not in options:
         return []
     if options["plain"] or options.get("repair"):
@@ -30,13 +30,13 @@ def wanted_rewrites(options: Mapping[str, Any], target: Target, *, on_cpu: bool)
 
 
 def asked_schemes(options: Mapping[str, Any]) -> list[Scheme]:
-    """Those that a call without a recipe starts from. An unknown name is refused elsewhere."""
+    """The schemes that a call without a recipe asks for. An unknown name is refused elsewhere."""
     names = map(str, as_list(options.get("scheme")) or [DEFAULT_SCHEME])
     return [SCHEMES[name] for name in names if name in SCHEMES]
 
 
 def rewritten(model: ir.Model, rewrites: Sequence[Rewrite]) -> tuple[ir.Model, list[Rewrite]]:
-    """A prepared model after some rewrites, and those that found something to change."""
+    """Apply rewrites to a prepared model. Return it, with the rewrites that changed something."""
     applied = []
     for name in rewrites:
         if (changed := _REWRITES[name](model)) is not model:

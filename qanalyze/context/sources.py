@@ -23,7 +23,8 @@ from qanalyze.rewrite.packed.model import is_packed
 
 
 def recorded_models(source: Any) -> list[RecordedModel]:
-    """All those of a recording, or the one that `RECORDING/NAME` picks. Else there are none."""
+    """The models of a recording, or the one that `RECORDING/NAME` picks. Empty for other
+    sources."""
     if not isinstance(source, str | os.PathLike):
         return []
     path = Path(source)
@@ -38,13 +39,13 @@ def recorded_models(source: Any) -> list[RecordedModel]:
 
 
 def cached_folder(source: Any, cache: Cache) -> ModelFolder | None:
-    """`open_folder`. The Hub is asked only once, while a folder on disk is listed each time."""
+    """Call `open_folder`, cached for a Hub repository. A folder on disk is listed each time."""
     key = source if is_repository(source) else object()
     return cache.get("folder", key, partial(open_folder, source))
 
 
 def destinations_of(source: str) -> list[Destination]:
-    """Where each of the models goes in a folder that `-o` names. None is read or downloaded."""
+    """Where each model goes in a folder that `-o` names. No model is read or downloaded."""
     if recorded := recorded_models(source):
         return list(map(recorded_destination, recorded))
     if (folder := open_folder(source)) is None:
@@ -54,12 +55,12 @@ def destinations_of(source: str) -> list[Destination]:
 
 
 def recorded_destination(model: RecordedModel) -> Destination:
-    """The folder gets the model alone, under the name that the program knows."""
+    """A recorded model is saved alone into the folder, under the name that the program uses."""
     return Destination(model.name, expects_folder=True, sources=(model.file,))
 
 
 def check_place(destination: Destination, path: PathLike, inputs: list[PathLike]) -> None:
-    """`Destination.check`, and that no model is lost whose name the user has not typed.
+    """Run `Destination.check`, and refuse to overwrite a model that the user has not named.
 
     In a folder, only a quantized or compressed model is replaced, as that of an earlier run is.
     """

@@ -11,11 +11,12 @@ from qanalyze.recipes.targets import TARGETS, Target
 from qanalyze.recipes.targets.record import PROPERTIES
 
 _NEARLY_THE_SAME = 0.85
-"""The likeness at which a name counts as a slip, as "Sofmax" does, and not as a custom operator."""
+"""A name this similar to a known operator's, as "Sofmax" is, is a typo and not a custom
+operator."""
 
 
 def check_spelling(target: Target) -> None:
-    """Only `operators` may introduce a name that is not known, for a custom operator."""
+    """Refuse unknown operator and property names. Only `operators` may list a custom operator."""
     if target in TARGETS.values():
         return
     schemas = onnx.defs.get_all_schemas_with_history()

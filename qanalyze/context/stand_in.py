@@ -30,11 +30,16 @@ from qanalyze.folder.task import configured_task
 from qanalyze.graph.inputs import InputSpec
 
 _SAMPLES = 64
-"""Of pictures or sentences: a quarter are held out, and 48 are enough to set the ranges."""
+"""The number of pictures or sentences. A quarter are held out, and 48 are enough for the ranges."""
 _PICTURE_SIZES = ((224, 224), (48, 320), (32, 320), (256, 256), (640, 640))
-_TEXTS, _TOKENS, _OPENING_TOKENS = 16, 64, 4
-"""Of a language model's writing. Each token costs a run of the model."""
-_TEXTS_IF_LARGE, _TOKENS_IF_LARGE = 8, 32
+_TEXTS = 16
+"""The number of texts that a language model writes."""
+_TOKENS = 64
+"""The length of each text. Every token costs a run, so a large model writes less."""
+_OPENING_TOKENS = 4
+"""The tokens of a generated sentence that start each text."""
+_TEXTS_IF_LARGE = 8
+_TOKENS_IF_LARGE = 32
 
 
 def open_stand_ins(
@@ -45,7 +50,10 @@ def open_stand_ins(
     *,
     is_large: bool,
 ) -> Dataset | None:
-    """None if no kind of stand-in suits the model. It raises DataError if they do not run."""
+    """Generate samples for the model, or return None if no kind suits it.
+
+    It raises a DataError if the model does not run on them.
+    """
     specs = resolve_inputs(inputs, options.shapes)
     ids, count = token_input(specs), options.samples or _SAMPLES
     whole = replace(options, samples=None, column=None)
@@ -75,7 +83,7 @@ def open_stand_ins(
 def _pictures(
     count: int, specs: Sequence[Input], options: DataOptions, hooks: ModelHooks
 ) -> Dataset:
-    """Of the first usual size that the model runs on."""
+    """Generate pictures of the first usual size that the model runs on."""
     refusals = []
     for size in _PICTURE_SIZES:
         try:
@@ -100,7 +108,7 @@ def _written(
     count = options.samples or count
     if isinstance(fixed := (ids.shape or (None, None))[1], int):
         length = fixed
-        # A model whose own graph fixes its length cannot write: only --shape may have fixed it.
+        # Writing needs an open length. That works if only --shape has fixed it, and not the graph.
         specs = [replace(s, shape=(ids.batch, None)) if s is ids else s for s in specs]
     if length < 2 or any(is_cache(s) and s.name not in hooks.caches for s in required(specs)):
         raise DataError("the model's caches cannot be fed back, so it cannot write.")

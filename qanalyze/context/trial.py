@@ -26,7 +26,7 @@ from qanalyze.programs.recording import SOURCE_SHA256
 
 @dataclass(frozen=True)
 class _ModelTrial:
-    """All that a trial needs. It holds no session, so a result can keep it and be pickled."""
+    """A trial run of a model. It holds no session, so a result can keep it and be pickled."""
 
     source: Path | ModelFile
     """The user's model, which shows whether a failure is ours."""
@@ -105,7 +105,7 @@ class MadeModel:
 
 
 def checked_file(context: ModelContext, model: ir.Model, feed: Feed | None = None) -> MadeModel:
-    """A model made from `context`, which is tried when it is saved: on `feed`, or on the data."""
+    """Wrap a model made from `context`, so that saving first runs it on `feed` or on the data."""
     loaded, runtime = context.loaded, context.runtime
     trial = _ModelTrial(
         runnable_file(loaded) or ModelFile(loaded.model),

@@ -25,7 +25,7 @@ _FILES = (
     "modules.json",
     "1_Pooling/config.json",
 )
-"""Those that are read. A change to one of them outdates the data that was prepared by it."""
+"""The files that are read. If one of them changes, the cached data is prepared again."""
 _COMPANIONS = re.compile(
     rf"({MODEL_SUBFOLDER}/)?("
     r"(generation_|genai_|(video_)?(pre)?processor_|tokenizer_|sentence_\w+_)?config\.json"
@@ -35,11 +35,12 @@ _COMPANIONS = re.compile(
     r"|(source|target)\.spm|(LICEN[SC]E|NOTICE)(\.md|\.txt)?)"
     r"|[1-9]_[A-Z]\w*/(config\.json|model\.safetensors|pytorch_model\.bin)"
 )
-"""The last line has the modules that sentence-transformers runs after the model, as `2_Dense`."""
+"""The files that are copied along with a model. The last line matches the modules that
+sentence-transformers runs after the model, such as `2_Dense`."""
 
 
 def is_companion(name: PurePosixPath) -> bool:
-    """Whether a loader needs the file of this path inside a model's folder, or it is a licence."""
+    """Whether this file in a model's folder is a licence, or something that a loader needs."""
     return _COMPANIONS.fullmatch(str(name)) is not None
 
 
@@ -52,13 +53,13 @@ class Configuration:
 
     @classmethod
     def beside(cls, model: Path) -> Self:
-        """Those in the model's folder; or above it, as a hub has `onnx/model.onnx`."""
+        """The configuration in the model's folder, and in the one above for `onnx/model.onnx`."""
         folder = model.absolute().parent
         return cls((folder, folder.parent) if folder.name == MODEL_SUBFOLDER else (folder,))
 
     @property
     def files(self) -> list[Path]:
-        """Those that exist."""
+        """The configuration files that exist."""
         return [file for name in _FILES if (file := self.file(name)) is not None]
 
     def file(self, name: str) -> Path | None:

@@ -1,4 +1,4 @@
-"""How an encoder-decoder starts, goes on and ends a text, as generation_config.json says.
+"""How an encoder-decoder starts, continues and ends a text, as generation_config.json says.
 
 Decoding is greedy. Settings for beams, sampling and penalties are not followed.
 """
@@ -14,26 +14,26 @@ from qanalyze.errors import FormatError
 from qanalyze.folder.configuration import Configuration
 
 _MOST_TOKENS = 224
-"""As many as Whisper writes for a clip. It bounds the time of a model that never stops."""
+"""The longest text, which is Whisper's limit. It bounds the time of a model that never stops."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationRules:
-    """Positions count from the start token, which is at 0."""
+    """The rules for choosing each next token. Positions count from the start token, at 0."""
 
     start: int
     ends: Sequence[int]
     forced: Mapping[int, Sequence[int]]
-    """By position: the tokens to choose from there, such as one task or any language."""
+    """The tokens that are allowed at some positions, such as one task or any language."""
     suppressed: Sequence[int]
     suppressed_first: Sequence[int]
-    """Those that may not begin the text."""
+    """The tokens that may not begin the text."""
     longest: int
-    """The most tokens, with the start token."""
+    """The greatest length in tokens, including the start token."""
 
     @classmethod
     def of(cls, configuration: Configuration) -> Self:
-        """From generation_config.json, or from config.json, where older exports have them."""
+        """Read the rules from generation_config.json, or from config.json for older exports."""
         model = configuration.record("config.json")
         decoder = model.get("decoder")
         settings: dict[str, Any] = {}
@@ -95,7 +95,7 @@ class GenerationRules:
 
 
 def _forced(settings: Mapping[str, Any]) -> dict[int, list[int]]:
-    """Whisper detects the language, transcribes, and writes no timestamps."""
+    """The tokens allowed by position. Whisper's default is to transcribe without timestamps."""
     pairs = settings.get("forced_decoder_ids", ())
     forced = {int(position): [int(token)] for position, token in pairs if token is not None}
     if "forced_bos_token_id" in settings:

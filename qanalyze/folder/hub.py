@@ -61,7 +61,7 @@ def open_repository(source: str) -> ModelFolder:
 
 
 def _list_files(repository: str) -> list[PurePosixPath]:
-    """In offline mode, those that were downloaded before."""
+    """List a repository's files. In offline mode, list those that were downloaded before."""
     from huggingface_hub import constants, list_repo_files, snapshot_download
 
     if not constants.HF_HUB_OFFLINE:

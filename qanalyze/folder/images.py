@@ -11,7 +11,8 @@ Size = tuple[int, int]
 """A height and a width."""
 
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
-"""In the order of Pillow's numbers for them, which is how transformers saves one."""
+"""The resampling filters, in the order of Pillow's numbers, which is how transformers saves
+them."""
 _SIZE_IS_SHORT_SIDE = ("CLIP", "ChineseCLIP", "Bit", "ConvNext", "MobileNet", "MobileViT", "Detr")
 """These processors read a lone number as the shorter side. The others read it as a square."""
 _CONVNEXT_STRETCHES_FROM = 384
@@ -21,21 +22,21 @@ _PADS_ONLY_BATCHES = ("Detr", "Yolos")
 
 @dataclass(frozen=True, kw_only=True)
 class ConfiguredResize:
-    """An image is scaled to `size`, or else until its shorter side is `shortest`, and cropped."""
+    """An image is resized to `size` or to a shorter side of `shortest`, and then cropped."""
 
     origin: str
-    """The name of the file that says so."""
+    """The name of the file that these settings come from."""
     size: Size | None = None
     shortest: int | None = None
     longest: int | None = None
-    """With `shortest`: a bound on the longer side."""
+    """The limit on the longer side, when `shortest` is used."""
     crop: Size | None = None
-    """What is kept of the middle."""
+    """The size of the centre crop."""
     resample: int = _FILTERS.index("bilinear")
     rounds_corner: bool = False
-    """Where a crop cannot lie exactly in the middle, timm rounds, and transformers rounds down."""
+    """Whether an off-centre crop's corner is rounded (timm) or rounded down (transformers)."""
     unapplied: tuple[str, ...] = ()
-    """The settings that ask for further steps."""
+    """The settings that ask for further steps, which we do not apply."""
 
     def __str__(self) -> str:
         scaled = f"scaled to a shorter side of {self.shortest}" if self.shortest else "unscaled"
@@ -47,7 +48,7 @@ class ConfiguredResize:
 
     @property
     def final_size(self) -> Size | None:
-        """None if it depends on the image."""
+        """The size after resizing and cropping, or None if it depends on the image."""
         return self.crop or self.size
 
     def scaled_size(self, height: int, width: int) -> Size:
@@ -67,7 +68,7 @@ class ConfiguredResize:
         return top, left
 
     def for_input(self, height: int | None, width: int | None) -> Self | None:
-        """The same steps for an input that fixes its sides. None if it fixes just one."""
+        """Adapt the steps to a model input of this size. None if the input fixes just one side."""
         if (height, width) in ((None, None), self.final_size):
             return self
         if height is None or width is None:
@@ -89,14 +90,14 @@ def timm_settings(configuration: Configuration) -> Mapping[str, Any]:
 
 
 def processor_settings(configuration: Configuration) -> Mapping[str, Any]:
-    """Those of transformers' image processor, which may be one part of a larger processor."""
+    """The settings of transformers' image processor, which may be part of a larger processor."""
     nested = configuration.record("processor_config.json").get("image_processor")
     alone = configuration.record("preprocessor_config.json")
     return alone or (nested if isinstance(nested, Mapping) else {})
 
 
 def configured_resize(configuration: Configuration) -> ConfiguredResize | None:
-    """None if the folder does not say."""
+    """Read how the folder's configuration resizes images. None if it does not say."""
     try:
         found = _of_transformers(processor_settings(configuration))
         found = found or _of_timm(timm_settings(configuration))

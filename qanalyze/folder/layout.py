@@ -27,13 +27,13 @@ class EncoderDecoder:
 
     encoder: str
     decoder: str
-    """It takes the first step. A merged decoder takes the later ones too."""
+    """The decoder for the first step. A merged decoder takes the later steps too."""
     decoder_with_past: str | None = None
     """In a split export, the decoder for the later steps."""
 
     @property
     def names(self) -> list[str]:
-        """In the order in which they run."""
+        """The file names, in the order in which the models run."""
         return [self.encoder, self.decoder, *filter(None, [self.decoder_with_past])]
 
 
@@ -47,12 +47,12 @@ class ModelFolder:
     names: Sequence[str]
     """The paths of its ONNX files inside it, with forward slashes."""
     fetch: Callable[[str], object] = str
-    """Makes sure that the model of this name is on disk."""
+    """A function that makes sure that the model of a given name is on disk."""
     chosen: str | None = None
-    """The one that the user named, as in `hf:OWNER/NAME/FILE`."""
+    """The model that the user named, as in `hf:OWNER/NAME/FILE`."""
 
     def path(self, name: str) -> Path:
-        """Where one of its models lies."""
+        """The path of one of its models, which is downloaded first if need be."""
         self.fetch(name)
         return self.root / name
 
@@ -80,7 +80,7 @@ class ModelFolder:
 
     @property
     def main(self) -> str:
-        """Its float model, or else its only one."""
+        """The model that stands for the folder: the chosen one, the only one, or its float one."""
         if self.chosen is not None or len(self.names) == 1:
             return self.chosen or self.names[0]
         parts = self.float_parts
@@ -127,5 +127,5 @@ def _is_float(name: str) -> bool:
 
 
 def _extends(part: str, other: str) -> bool:
-    """Whether one name is another with a remark, as `model_mine` is."""
+    """Whether `part` is `other` with a suffix, as `model_mine` is `model` with one."""
     return part.startswith((f"{other}_", f"{other}."))

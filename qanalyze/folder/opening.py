@@ -22,12 +22,12 @@ def is_folder(source: Any) -> bool:
 
 
 def holds_models(source: Any) -> bool:
-    """Whether it is a folder of models, where a folder of data could be meant too."""
+    """Whether the source is a repository or a folder with models, rather than a folder of data."""
     return is_repository(source) or (is_folder(source) and bool(model_names(Path(source))))
 
 
 def open_folder(source: Any) -> ModelFolder | None:
-    """None for a file, and for a model in memory."""
+    """Open a folder or a repository. Return None for a file, or for a model in memory."""
     if not is_folder(source):
         named = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
         if named and not os.path.lexists(source) and not source.endswith((".onnx", ".qnz")):
@@ -51,7 +51,7 @@ def open_folder(source: Any) -> ModelFolder | None:
 
 
 def model_names(root: Path) -> list[str]:
-    """The ONNX files at the top of a folder, and then those in its subfolder for them."""
+    """The ONNX files at the top of a folder, and then those in its `onnx` subfolder."""
     files = (
         file
         for folder in (root, root / MODEL_SUBFOLDER)
