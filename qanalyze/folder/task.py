@@ -27,7 +27,7 @@ _PROBLEMS: dict[str, TaskName] = {
 _POOLINGS: dict[str, Pooling] = {
     "mean": "mean",
     "mean_tokens": "mean",
-    "mean_sqrt_len_tokens": "mean",  # the same direction
+    "mean_sqrt_len_tokens": "mean",  # it has the same direction as the mean
     "cls": "cls",
     "cls_token": "cls",
     "max": "max",
@@ -37,7 +37,7 @@ _POOLINGS: dict[str, Pooling] = {
 
 
 def configured_task(configuration: Configuration) -> TaskName | None:
-    """As transformers, sentence-transformers and timm save it. None if the folder does not say."""
+    """The task that transformers, sentence-transformers or timm has saved, or None if none has."""
     if configuration.file("1_Pooling/config.json") is not None:
         return "embedding"
     config = configuration.record("config.json")
@@ -57,7 +57,7 @@ def configured_task(configuration: Configuration) -> TaskName | None:
 
 
 def configured_classes(configuration: Configuration) -> tuple[str, ...] | None:
-    """The names in the order of the output. Placeholders such as LABEL_0 are no names."""
+    """The class names in the order of the output. None if they are placeholders such as LABEL_0."""
     config = configuration.record("config.json")
     names = config.get("label_names")
     if isinstance(numbered := config.get("id2label"), Mapping):

@@ -25,17 +25,18 @@ class Destination:
     """Where a model goes if `-o` is a folder, and what goes with it."""
 
     name: str = "model.onnx"
-    """Its path inside the folder."""
+    """The model's path inside the folder."""
     companions: Mapping[str, Path] = field(default_factory=dict)
     """The configuration and the tokenizer, by their paths inside the folder."""
     expects_folder: bool = False
-    """The source was a folder, so a new path that is not named as a model is a folder too."""
+    """Whether the source was a folder. If so, a new path without a model's suffix is a folder
+    too."""
     sources: tuple[Path, ...] = ()
     """The float model's file."""
 
     @classmethod
     def like(cls, model: Path, *, expects_folder: bool) -> Self:
-        """The layout of the folder that `model` lies in."""
+        """Make a destination with the layout of the folder that `model` lies in."""
         root = Configuration.beside(model).folders[-1]
         name = model.absolute().relative_to(root).with_suffix(".onnx").as_posix()
         return cls(name, dict(_companions(root, model.absolute().parent)), expects_folder, (model,))
@@ -95,7 +96,8 @@ class Destination:
 
 
 def _companions(root: Path, models: Path) -> Iterator[tuple[str, Path]]:
-    """Only files of known names are copied, as the folder may also hold the user's own."""
+    """Yield the files to copy. Only known names count, as the folder may hold the user's own
+    too."""
     files = {*root.glob("*"), *models.glob("*"), *root.glob("[0-9]_*/*")}
     for file in sorted(files):
         name = file.relative_to(root).as_posix()
@@ -104,7 +106,7 @@ def _companions(root: Path, models: Path) -> Iterator[tuple[str, Path]]:
 
 
 def _edited(source: Path) -> bytes | None:
-    """The content of a configuration that cannot be copied as it is."""
+    """The edited content of a config.json that cannot be copied as it is, or else None."""
     if source.name != "config.json" or _FOR_JAVASCRIPT.encode() not in source.read_bytes():
         return None
     config = read_json(source, "model's configuration")

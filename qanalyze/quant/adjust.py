@@ -1,4 +1,4 @@
-"""Moving scale from a node's input channels into its weight, which leaves its output alone."""
+"""Moving scale from a node's input channels into its weight, which leaves its output unchanged."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,9 +20,10 @@ from qanalyze.rewrite.fusion import replace_constant
 from qanalyze.rewrite.local import LocalPath
 
 SCALED = "_scaled"
-"""A tensor that is divided where it is made gets this behind its name."""
+"""The suffix for the name of a tensor that its producer now divides."""
 _SCALES_THROUGH = ("Relu", "LeakyRelu", "PRelu", "Identity")
-"""f(x / s) = f(x) / s for any s > 0. Pools do the same, for the channels of an image."""
+"""Operators for which f(x / s) = f(x) / s, for any s > 0. That also holds for pools, per
+channel."""
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,17 @@ class Rescaled:
 
     name: str
     divisor: Array
-    """Shaped to broadcast against it."""
+    """The divisor, shaped to broadcast against the tensor."""
 
 
 @dataclass(frozen=True)
 class Adjusted:
-    """A float model, and what became of the tensors that it no longer has, by their old names."""
+    """An adjusted float model. `rescaled` has the tensors that it replaced, by their old names."""
 
     model: ir.Model
     rescaled: dict[str, Rescaled]
     divided: dict[str, tuple[str, Array]]
-    """For each new tensor: the one of the original model, and what that is divided by."""
+    """For each new tensor: the original model's tensor, and the divisor that gives the new one."""
 
 
 def scalable_layout(node: ir.Node) -> WeightLayout | None:
@@ -63,7 +64,7 @@ def folding_path(node: ir.Node, others: Collection[ir.Node] | None = None) -> li
 
 
 def gated_path(node: ir.Node) -> tuple[list[ir.Node], Gated | None]:
-    """Like `folding_path`, but through a gated activation, which is given too (`gates.py`)."""
+    """Like `folding_path`, but through a gated activation, which is returned too (`gates.py`)."""
     if (gated := find_gated(node.inputs[0])) is None:
         return [], None
     gates = [] if gated.gate in gated.products else [gated.gate]
@@ -127,7 +128,8 @@ def apply_adjustments(model: ir.Model, adjustments: Sequence[Adjustment]) -> Adj
 def restore_rescaled(
     model: ir.Model, rescaled: Mapping[str, Rescaled], wanted: Collection[str] | None = None
 ) -> ir.Model:
-    """A copy that also has the `wanted` tensors as they were before dividing; or `model`."""
+    """Return a copy that also computes the `wanted` tensors undivided, or `model` if none is
+    divided."""
     lost = [name for name in rescaled if wanted is None or name in wanted]
     if not lost:
         return model
@@ -245,7 +247,7 @@ def _adjust(
 def _adjust_head(
     adjusted: Adjusted, nodes: Sequence[ir.Node], adjustment: Adjustment, names: Names
 ) -> None:
-    """The weights stay equal, or each other's transpose, so that they are still stored once."""
+    """Scale a head and its tied table alike, so that their weight is still stored only once."""
     scaled: dict[int, Array] = {}
     originals = [float_constant(node.inputs[0 if is_op(node, "Gather") else 1]) for node in nodes]
     for node, weight in zip(nodes, map(np.asarray, originals), strict=True):
@@ -295,7 +297,8 @@ def _can_divide(node: ir.Node, axis: int, size: int) -> bool:
     if not arrays or arrays[0] is None or arrays[-1] is None:
         return False
     factor = arrays[0]
-    if is_op(node, "BatchNormalization"):  # its channels are last only in a matrix, as from a Gemm
+    # A BatchNormalization has its channels last only in a matrix, as from a Gemm.
+    if is_op(node, "BatchNormalization"):
         ahead = node.inputs[0].producer() if node.inputs[0] is not None else None
         return factor.shape == (size,) and (axis < -1 or is_op(ahead, "Gemm"))
     if is_op(node, "LayerNormalization", "RMSNormalization"):

@@ -13,12 +13,13 @@ from qanalyze.recipes.recipe import DEFAULT_PERCENTILE, Range, ReadRange
 Bounds = tuple[float, float]
 
 _SHARES = np.concatenate([np.linspace(1, 0.5, 26), np.geomspace(0.5, 0.005, 50)[1:]])
-"""The parts of the whole range that a search tries, widest first so that a tie clips least."""
+"""The shares of the whole range that a search tries, widest first so that a tie clips least."""
 _BINS_IN_A_STEP = 4
-"""With fewer, the histogram cannot tell where in a step the values lie."""
+"""If a step spans fewer bins than this, the histogram cannot tell where in it the values lie."""
 _MARGIN_STEPS = 0.55
 _MOST_CLIPPED = 0.01
-"""Divergence ignores distance, so unbounded it may give up a tensor's whole tail."""
+"""The largest share of values that the entropy calibrator may clip. KL divergence ignores distance,
+so without a limit it may give up a tensor's whole tail."""
 
 
 def _percentile(histogram: Histogram, percentile: float) -> Bounds:
@@ -27,7 +28,7 @@ def _percentile(histogram: Histogram, percentile: float) -> Bounds:
 
 
 def squared_errors(histogram: Histogram, format: Format, ranges: Sequence[Bounds]) -> Array:
-    """The error of a histogram's values under each of some ranges."""
+    """The total squared error of a histogram's values under each of these ranges."""
     centres, counts = _filled(histogram)
     lows, highs = np.transpose(ranges)
     grid = Grid.fit(format, lows, highs, axis=0)
@@ -85,7 +86,7 @@ def _filled(histogram: Histogram) -> tuple[Array, Array]:
 
 
 def _narrowed(histogram: Histogram) -> list[Bounds]:
-    """The range cut at ever smaller magnitudes."""
+    """Candidate ranges, cut off at ever smaller magnitudes."""
     reach = max(-histogram.min, histogram.max) * _SHARES
     return [(max(histogram.min, -end), min(histogram.max, end)) for end in reach.tolist()]
 
@@ -107,14 +108,14 @@ def choose_range(
 def calibrated_range(
     histogram: Histogram, format: Format, calibrator: str, percentile: float
 ) -> Range:
-    """`choose_range` for a recipe. A clipped range also records the whole one."""
+    """Choose a range for a recipe. A clipped `Range` also records the unclipped one."""
     whole = min(histogram.min, 0.0), max(histogram.max, 0.0)
     chosen = choose_range(histogram, format, calibrator, percentile)
     return Range(*whole) if chosen == whole else Range(*chosen, format.bits, whole)
 
 
 def reaching(bounds: Bounds, limits: ReadRange, format: Format) -> Bounds:
-    """A range whose last integer lies past each limit of what the tensor's readers tell apart.
+    """Move a range's ends to just past `limits`, outside which the tensor's readers see no change.
 
     Rounding the zero point moves the ends by up to half a step. If one fell short of its limit,
     all the values beyond would get the same error: HardSwish(−2.9) is not 0.
@@ -125,9 +126,10 @@ def reaching(bounds: Bounds, limits: ReadRange, format: Format) -> Bounds:
 
 
 def with_headroom(bounds: Range, format: Format) -> Bounds:
-    """A range that clips nothing, made twice as wide for 16-bit integers.
+    """Widen an unclipped range to twice its width for int16, and leave it as it is for other
+    formats.
 
-    They can spare that bit, and the first value past the calibrated range would cost them far more.
+    int16 can spare that bit, and a value past the calibrated range would cost it far more.
     """
     low, high = bounds.low, bounds.high
     spare = (high - low) / (2 if low < 0 < high else 1) if format.label == "int16" else 0

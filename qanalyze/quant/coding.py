@@ -22,7 +22,7 @@ class Coding:
 
     dtype: ir.DataType
     scale: Array | None
-    """None when the model works it out at run time."""
+    """None if the model computes the scale at run time."""
     zero_point: Array | None = None
     axis: int = 1
     block: int = 0
@@ -30,7 +30,7 @@ class Coding:
     """The lowest and highest integer in use, where a Clip narrows the type's range."""
 
     def decode(self, stored: Array) -> Array:
-        """The real values, for one scale or one a channel."""
+        """Dequantize stored values, with one scale or with one for each channel."""
         # Widen first: in int8, subtracting the zero point would wrap.
         real: Array = stored.astype(np.float64 if stored.itemsize > 2 else np.float32)
         if self.zero_point is not None:
@@ -55,7 +55,8 @@ class Coding:
         return self.levels or (int(self.dtype.min), int(self.dtype.max))
 
     def equals(self, other: Coding) -> bool:
-        """Whether both put values on the same grid, or both work theirs out at run time."""
+        """Whether both have the same type, scale and zero point, or the same type and are
+        dynamic."""
         if (self.dtype, self.levels) != (other.dtype, other.levels):
             return False
         if self.scale is None or other.scale is None:
@@ -64,7 +65,7 @@ class Coding:
         return self.scale.tobytes() == other.scale.tobytes() and bool(np.all(zero == other_zero))
 
     def span(self) -> tuple[float, float] | None:
-        """The lowest and highest real value, for a fixed grid of integers."""
+        """The lowest and highest real value. None unless it is integers with a fixed scale."""
         if self.scale is None or not self.dtype.is_integer():
             return None
         zero = 0 if self.zero_point is None else self.zero_point.astype(np.float64)

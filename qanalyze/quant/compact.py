@@ -1,4 +1,4 @@
-"""Storing in float16 the float32 constants that it holds exactly. The runtime widens them at load.
+"""Storing as float16 the float32 constants that lose nothing by it. They are widened at load.
 
 These are the scales of large blocked weights, and whatever a float16 source keeps in float.
 """
@@ -19,7 +19,10 @@ _BLOCKED = "MatMulNBits", "GatherBlockQuantized"
 
 
 def compacted(model: ir.Model, *, every_constant: bool) -> ir.Model:
-    """A copy with such scales in float16, or with `every_constant`; or else the model itself."""
+    """Return a copy with block scales in float16, or the model itself if there are none.
+
+    With `every_constant`, other large constants that float16 holds exactly are narrowed too.
+    """
 
     def narrowed(graph: ir.Graph) -> list[ir.Value]:
         values = graph.initializers.values()

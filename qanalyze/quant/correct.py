@@ -17,9 +17,10 @@ from qanalyze.rewrite.fusion import replace_constant
 def correct_bias(
     main: ir.Graph, node: ir.Node, correction: BiasShift, names: Names
 ) -> list[ir.Value]:
-    """Shift a node whose norm has been folded. One without a bias input gets an Add behind it.
+    """Add a correction to a node's bias, or with an Add after it if it takes no bias.
 
-    Returns the value that has taken over the node's output, if any.
+    Any BatchNormalization must be folded in already. The result has the value that has taken over
+    the node's output, or is empty.
     """
     layout = weight_layout(node)
     axis, size = (layout.activation_axis, layout.outputs) if layout else (0, 0)

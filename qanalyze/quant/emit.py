@@ -16,7 +16,7 @@ _FLOAT = ir.DataType.FLOAT
 
 
 def to_storage(codes: Array, grid: Grid, storage: str, *, weight: bool) -> Array:
-    """Signed codes or zero points in the ONNX type that stores them."""
+    """Convert signed integers or zero points to the ONNX type that stores them."""
     if grid.format.type != "int":
         return codes
     bits = grid.format.container_bits(weight=weight)
@@ -51,7 +51,8 @@ class NodeBuilder:
         self._names, self._stem, self._storage = names, stem, storage
 
     def constant(self, part: str, array: Array) -> ir.Value:
-        """A new initializer. The optimiser fails on one that lies in an outer graph."""
+        """Add an initializer to this graph. The optimiser fails on one that lies in an outer
+        graph."""
         return add_constant(self.graph, self._names.fresh(f"{self._stem}_{part}"), array)
 
     def node(
@@ -69,7 +70,7 @@ class NodeBuilder:
         return value if source == target else self.node("Cast", [value], to=int(target))
 
     def round(self, value: ir.Value, dtype: ir.DataType, grid: Grid) -> ir.Value:
-        """An activation of type `dtype`, quantized and dequantized."""
+        """Quantize and dequantize an activation of type `dtype`."""
         format, kind = grid.format, grid.format.float_type
         if kind is not None and not kind.scaled:
             return self.cast(self.cast(value, dtype, kind.dtype), kind.dtype, dtype)
@@ -77,9 +78,8 @@ class NodeBuilder:
         if format.dynamic:
             self.node("DynamicQuantizeLinear", [value], outputs=3)
             value = self.node("DequantizeLinear", list(self.nodes[-1].outputs))
-        elif (
-            kind is not None and not self._qdq
-        ):  # as Q and DQ, the optimiser would drop a Relu ahead of it
+        elif kind is not None and not self._qdq:
+            # If float8 were written as Q and DQ, the optimiser would drop a Relu before it.
             scale = self.constant("scale", grid.scale)
             narrow = self.cast(self.node("Div", [value, scale]), _FLOAT, kind.dtype)
             value = self.node("Mul", [self.cast(narrow, kind.dtype, _FLOAT), scale])
@@ -94,14 +94,14 @@ class NodeBuilder:
         return self.cast(value, _FLOAT, dtype)
 
     def parameters(self, grid: Grid, *, weight: bool) -> list[ir.Value]:
-        """The scale and the zero point of a grid."""
+        """Add the scale and the zero point as initializers."""
         zero_point = to_storage(grid.zero_point, grid, self._storage, weight=weight)
         if (kind := grid.format.float_type) is not None:
             zero_point = zero_point.astype(kind.dtype.numpy())
         return [self.constant("scale", grid.scale), self.constant("zero_point", zero_point)]
 
     def decode(self, codes: ir.Value, rank: int, dtype: ir.DataType, grid: Grid) -> ir.Value:
-        """The values of a stored weight, in the type `dtype`."""
+        """Dequantize a stored weight to the type `dtype`."""
         kind = grid.format.float_type
         if kind is None or (kind.scaled and self._qdq):
             inputs = [codes, *self.parameters(grid, weight=True)]
@@ -124,10 +124,10 @@ class NodeBuilder:
         grid: Grid,
         keep: Callable[[str, Array], ir.Value],
     ) -> ir.Value:
-        """The same for signed integers, in nodes that onnxruntime folds to a float weight.
+        """Dequantize a weight of signed integers, in nodes that onnxruntime folds at load.
 
-        It runs a DequantizeLinear every time, which makes the model slower than it was in float.
-        `keep` stores the parameters of blocks.
+        A DequantizeLinear would run every time, which makes the model slower than it was in float.
+        `keep` stores the scales and zero points of a blocked weight.
         """
 
         def spread(part: str, array: Array) -> ir.Value:
@@ -143,7 +143,7 @@ class NodeBuilder:
         return self.cast(self.node("Mul", [value, spread("scale", grid.scale)]), _FLOAT, dtype)
 
     def feed(self, index: int, value: ir.Value) -> None:
-        """Insert the nodes ahead of `near`, and make `value` its input `index`."""
+        """Insert the nodes before `near`, and make `value` its input `index`."""
         self.graph.insert_before(self._near, self.nodes)
         self._near.replace_input_with(index, value)
 

@@ -17,7 +17,7 @@ from qanalyze.rewrite.fusion import Unit
 def with_float_outputs(
     units: Sequence[Unit], configs: Mapping[str, NodeQuantConfig], overridden: Collection[str]
 ) -> dict[str, NodeQuantConfig]:
-    """`configs` without those quantizers. The nodes that the user has `overridden` keep theirs."""
+    """Drop those quantizers from `configs`, except on the nodes that the user has `overridden`."""
     as_integers = {q.tensor for config in configs.values() for q in config.inputs.values()}
     for unit in reversed(units):
         if operator(unit.head).keeps_scale and as_integers & set(map(name_of, unit.outputs)):

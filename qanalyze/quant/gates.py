@@ -1,8 +1,9 @@
 """Dividing the channels of a gated activation, such as HardSwish or SiLU.
 
-f(x) = x·g(x) does not commute with a scale, so equalization cannot pass it. But f(x) / s is
-(x / s)·g(x). The layer before gives x / s, and one Mul gives x back to the gate alone. That copy
-needs only the narrow range in which the gate moves, so the quiet channels keep their precision.
+f(x) = x·g(x) does not commute with a scale, so equalization cannot pass through it. But f(x) / s is
+(x / s)·g(x). The previous layer computes x / s, and one Mul restores x for the gate alone. That
+copy needs only the narrow range in which the gate moves, so the small channels keep their
+precision.
 """
 
 from collections.abc import Collection
@@ -18,7 +19,7 @@ from qanalyze.metrics.figures import Array
 
 _HARD_SWISH = {"alpha": 1 / 6, "beta": 0.5}
 _SIGMOID_REACH = 7.0
-"""x·sigmoid(x) is under 0.007 in magnitude below minus this."""
+"""For x below the negative of this, x·sigmoid(x) is under 0.007 in magnitude."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Gated:
 
     @property
     def reach(self) -> float:
-        """f(x) is 0, or nearly, for any x under minus this."""
+        """The magnitude of the negative x below which f(x) is 0, or nearly."""
         if is_op(self.gate, "Sigmoid"):
             return _SIGMOID_REACH
         given = self.gate.attributes
@@ -43,7 +44,7 @@ class Gated:
 
 
 def find_gated(value: ir.Value | None) -> Gated | None:
-    """The gated activation that gives `value`, at once or times another tensor."""
+    """The gated activation that computes `value`, directly or through one more Mul."""
     if (found := _activation(value)) is not None or value is None:
         return found
     product = value.producer()
@@ -60,9 +61,11 @@ def _activation(value: ir.Value | None) -> Gated | None:
     node = None if value is None or value.is_graph_output() else value.producer()
     if node is not None and is_op(node, "HardSwish") and node.inputs[0] is not None:
         return Gated(node.inputs[0], node, (node,))
-    for x, other in (node.inputs, node.inputs[::-1]) if node and is_op(node, "Mul") else ():
+    if node is None or not is_op(node, "Mul"):
+        return None
+    for x, other in (node.inputs, node.inputs[::-1]):
         gate = other.producer() if other else None
-        if node and x and gate and is_op(gate, "Sigmoid", "HardSigmoid") and gate.inputs[0] is x:
+        if x and gate and is_op(gate, "Sigmoid", "HardSigmoid") and gate.inputs[0] is x:
             rises = gate.attributes.get_float("alpha", 0.2) > 0
             return Gated(x, gate, (node,)) if rises and gate.graph is node.graph else None
     return None
@@ -71,7 +74,7 @@ def _activation(value: ir.Value | None) -> Gated | None:
 def restore_for_others(
     gated: Gated, readers: Collection[ir.Node], divisor: Array, main: ir.Graph, names: Names
 ) -> None:
-    """Once x is divided: multiply it back for the gate, and f(x) for any node but the `readers`."""
+    """After x was divided, multiply it back for the gate, and f(x) for all nodes but `readers`."""
 
     def restored(value: ir.Value) -> ir.Value:
         name, maker = names.fresh(f"{value.name}_restored"), value.producer()

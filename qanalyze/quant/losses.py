@@ -17,15 +17,15 @@ COUNT, SIGNAL, NOISE, CLIPPED, CLIP_NOISE, FLUSHED, NONZERO, CROWDED = range(8)
 Sums = tuple[float, ...]
 """One batch's sums, at the positions above."""
 CROWD = 32
-"""A value is crowded if it is not zero, but this many times smaller than the grid's far end."""
+"""A nonzero value is crowded if it is this many times smaller than the range's larger end."""
 _ROUNDS_DOWN = 1 + 2**-5
-"""A value this far past a float8 grid's end still rounds to it, and is not clipped."""
+"""A value up to this factor past a float8 range's end still rounds to it, and is not clipped."""
 _EXPONENT_BITS = 0x7F800000
 
 
 @vector_kernel
 def _integer_losses(values: Array, scale: float, least: float, most: float) -> Sums:
-    """`least` and `most` are the integer limits less the zero point."""
+    """The sums for an integer format. `least` and `most` are its limits minus the zero point."""
     step, low, high = np.float32(scale), np.float32(least), np.float32(most)
     near = np.float32(max(most, -least) * abs(scale) / CROWD)
     signal = noise = clip_noise = 0.0
@@ -51,7 +51,7 @@ def _integer_losses(values: Array, scale: float, least: float, most: float) -> S
 def _float_losses(
     values: Array, scale: float, eps: float, tiny: float, most: float, saturates: bool
 ) -> Sums:
-    """`eps`, `tiny` and `most` are the narrow type's precision and its normal range."""
+    """The sums for a narrow float format, of precision `eps` and normal range `tiny` to `most`."""
     unit, end = np.float32(scale), np.float32(most)
     least, precision = np.float32(tiny), np.float32(eps)
     beyond = end if saturates else np.float32(np.inf)
@@ -86,7 +86,10 @@ def _widest(old: Array | None, new: Array | None) -> Array | None:
 
 @dataclass(eq=False)
 class Losses(Mergeable):
-    """Padding, NaN and infinities stay out. In a float format, clipped means overflowed."""
+    """One quantizer's losses, without padding, NaN and infinities.
+
+    In a float format, a clipped value is one that overflowed.
+    """
 
     sums: Array = field(default_factory=lambda: np.zeros(CROWDED + 1))
     extremes: Array | None = None
@@ -100,7 +103,7 @@ class Losses(Mergeable):
             raise ValueError("these are not the sums of a quantizer.")
 
     def add(self, array: Array, region: Region, grid: Grid, sentinels: Sentinels) -> None:
-        """Round one batch of a tensor to `grid`."""
+        """Add the losses of rounding one batch of a tensor with `grid`."""
         if not array.size:
             return
         if grid.format.dynamic:

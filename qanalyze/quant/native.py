@@ -19,18 +19,23 @@ from qanalyze.quant.emit import NodeBuilder
 from qanalyze.quant.grid import Grid
 from qanalyze.recipes.formats import Format
 
-DOMAIN, NATIVE_OPSET = "com.microsoft", 11
+DOMAIN = "com.microsoft"
+NATIVE_OPSET = 11  # the standard opset that a model with these operators needs
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
 _FOR_CHANNELS = 64
-"""The kernel also rounds each block of its input to 8 bits, so a block should not be long."""
+"""The block size for a per-channel format. The kernel also rounds each block of its input to 8
+bits, so a block should not be long."""
 _MOST_PADDING = 1 / 3
-_PROBED, _LEAST_USUAL, _MOST_USUAL = 1024, 1e-3, 10.0
+_PROBED = 1024  # about this many values are sampled for a weight's mean magnitude
+# If that mean lies between these two, the weight's scales fit well within float16.
+_LEAST_USUAL = 1e-3
+_MOST_USUAL = 10.0
 _INT8_INPUTS = 4
-"""The accuracy_level. At any other, 8-bit weights are unpacked whole on every run."""
+"""The accuracy_level for 8-bit inputs. At any other, 8-bit weights are unpacked on every run."""
 
 
 def has_native_form(format: Format) -> bool:
-    """Whether the operators can hold it."""
+    """Whether MatMulNBits and GatherBlockQuantized support this format."""
     return format.type == "int" and format.bits <= 8 and format.block_size in _BLOCK_SIZES
 
 
@@ -54,7 +59,7 @@ def native_format(node: ir.Node, index: int, format: Format) -> Format | None:
 
 
 def suits_half_scales(node: ir.Node, index: int, format: Format) -> bool:
-    """Whether a weight is float16, or has many scales that lie well within the range of that."""
+    """Whether to store a weight's scales in float16: it is float16, or has many that fit well."""
     weight = np.asarray(float_constant(node.inputs[index]))
     if weight.dtype == np.float16 or weight.size < LEAST_HALF_SCALES * (format.block_size or 1):
         return bool(weight.dtype == np.float16)
@@ -81,11 +86,11 @@ class NativeWeight:
     format: Format
     outputs: int
     length: int
-    """Of the summed axis."""
+    """The length of the axis that is summed over."""
 
 
 def packed_codes(codes: Array, grid: Grid) -> Array:
-    """uint8 [outputs, blocks, bytes], from a matrix's signed integers."""
+    """Pack a matrix's signed integers as uint8 [outputs, blocks, bytes]."""
     rows, size = np.moveaxis(codes, grid.axis or 0, -1), grid.format.block_size or 1
     return _packed(rows, grid.format, size).reshape(len(rows), -(-rows.shape[1] // size), -1)
 
@@ -93,8 +98,8 @@ def packed_codes(codes: Array, grid: Grid) -> Array:
 def packed_parameters(grid: Grid, dtype: np.dtype[np.generic]) -> dict[str, Array]:
     """The scales and any zero points, by output channel.
 
-    The scales must be stored in the input's type. Behind a Cast, MatMulNBits gives wrong values
-    unless the optimiser has folded that.
+    The scales must be stored in the input's type. If they come from a Cast, MatMulNBits gives wrong
+    values unless the optimiser has folded that Cast.
     """
     scale, zero_point = (np.moveaxis(x, grid.axis or 0, -1) for x in (grid.scale, grid.zero_point))
     found = {"scale": np.ascontiguousarray(scale, dtype)}
@@ -108,7 +113,7 @@ def _width(format: Format) -> int:
 
 
 def _packed(rows: Array, format: Format, multiple: int) -> Array:
-    """Unsigned, padded to a `multiple`, and with the first of two integers in the low bits."""
+    """Pack rows as unsigned, padded to a `multiple`. Of two 4-bit integers, the first is low."""
     width = _width(format)
     values = np.zeros((len(rows), rows.shape[1] + -rows.shape[1] % multiple), np.uint8)
     values[:, : rows.shape[1]] = rows.astype(np.int8, copy=False).view(np.uint8)
@@ -117,9 +122,10 @@ def _packed(rows: Array, format: Format, multiple: int) -> Array:
 
 
 def middle_zero_points(grid: Grid, builder: NodeBuilder) -> ir.Value:
-    """Those of a symmetric table, from a node that the runtime folds, so that they take no room.
+    """Make a symmetric table's zero points with a ConstantOfShape, so that they take no room.
 
-    Without them, onnxruntime's CPU kernel assumes these, but its CUDA kernel has assumed 0.
+    They cannot be left out: onnxruntime's CPU kernel then assumes the middle value, but its CUDA
+    kernel has assumed 0.
     """
     by_row = np.moveaxis(grid.zero_point, grid.axis or 0, -1)
     packed = _packed(by_row, grid.format, 8 // _width(grid.format))

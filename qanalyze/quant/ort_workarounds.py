@@ -23,10 +23,10 @@ _TYPED_QUANTIZERS = 21
 
 
 def repeat_quantizers(model: ir.Model, names: Names, *, typed: bool) -> None:
-    """Repeat a quantizer after the float nodes that only move its values, which stay the same.
+    """Repeat a quantizer after the float nodes that only move its values, which changes nothing.
 
-    Else the optimiser adds such a pair itself. It then fails on a `typed` one, and aborts the
-    process on one that a subgraph reads.
+    Otherwise the optimiser adds such a pair itself. It then fails if the pair is `typed` (see
+    `has_typed_quantizers`), and aborts the process if a subgraph reads the pair.
     """
     for node in all_nodes(model.graph):
         source = input_at(node, 0) if operator(node).keeps_scale else None
@@ -34,7 +34,9 @@ def repeat_quantizers(model: ir.Model, names: Names, *, typed: bool) -> None:
         if decoder is None or not is_op(decoder, "DequantizeLinear"):
             continue
         codes, *parameters = (value for value in decoder.inputs if value is not None)
-        for value in _moved(node) if is_op(codes.producer(), "QuantizeLinear") else ():
+        if not is_op(codes.producer(), "QuantizeLinear"):
+            continue
+        for value in _moved(node):
             users = value.consumers()
             ends = users and all(
                 is_op(n, "QuantizeLinear") and n.graph is node.graph for n in users
@@ -64,10 +66,10 @@ def _enters_subgraph(value: ir.Value) -> bool:
 
 
 def shield_outputs(model: ir.Model, names: Names) -> None:
-    """Put a Sum of one input between an output and a quantizer that reads it moved.
+    """Put a one-input Sum between a graph output and a quantizer that reads it after a reshape.
 
-    The optimiser carries a quantizer back through a Transpose or a Reshape, and puts it ahead of
-    the output too. A decoder's cache of keys would then be rounded.
+    The optimiser moves a quantizer upstream through a Transpose or a Reshape, and then applies it
+    to the output too. A decoder's cache of keys would be rounded.
     """
     for quantizer in [node for node in all_nodes(model.graph) if is_op(node, "QuantizeLinear")]:
         value = quantizer.inputs[0]
@@ -79,11 +81,12 @@ def shield_outputs(model: ir.Model, names: Names) -> None:
 
 
 def keep_apart(rounded: ir.Value, names: Names, *, fused: bool) -> None:
-    """Put a Sum of one input behind a quantizer that the optimiser would fuse to no good end.
+    """Put a one-input Sum after a quantizer that the optimiser would fuse harmfully.
 
-    It takes a Cast into the LayerNorm that follows, and has none for bfloat16. Its integer
-    AveragePool does not know dilations. And it gives each reader of a DequantizeLinear a copy,
-    after which a decomposed GELU or LayerNorm no longer fuses. That matters if `fused`.
+    - It fuses a Cast into the LayerNorm that follows, but has no LayerNorm for bfloat16.
+    - Its integer AveragePool does not support dilations.
+    - It gives each reader of a DequantizeLinear its own copy, after which a decomposed GELU or
+      LayerNorm no longer fuses. That matters only with the `fused` placement.
     """
     last, users = rounded.producer(), rounded.consumers()
     pools = [node for node in users if is_op(node, "AveragePool")]
@@ -100,10 +103,10 @@ def keep_apart(rounded: ir.Value, names: Names, *, fused: bool) -> None:
 
 
 def keep_bias_apart(node: ir.Node, least_scale: float, names: Names, *, typed: bool) -> None:
-    """Keep a MatMul of integers from fusing with the Add behind it, where that would break it.
+    """Keep an integer MatMul from fusing with the Add after it into a Gemm, if that would break it.
 
-    The optimiser rounds a Gemm's bias to int32, whether or not it fits. And it fails on the Reshape
-    that it puts ahead, if the quantizer there is `typed`.
+    The optimiser rounds a Gemm's bias to int32, whether or not it fits. It also fails on the
+    Reshape that it inserts before the Gemm, if the quantizer there is `typed`.
     """
     product = node.outputs[0]
     adds = [user for user in product.consumers() if is_op(user, "Add")]
@@ -134,7 +137,7 @@ def gemm_prone(model: ir.Model) -> set[str]:
 
 
 def sum_biases(model: ir.Model, products: Collection[str]) -> None:
-    """Make the Add behind each of these MatMuls a Sum, which gives the same bits but no Gemm."""
+    """Turn the Add after each of these MatMuls into a Sum, which is the same but does not fuse."""
     for node in (node for node in all_nodes(model.graph) if node.name in products):
         for user in node.outputs[0].consumers():
             user.op_type = "Sum" if is_op(user, "Add") else user.op_type
@@ -158,9 +161,10 @@ def loses_when_fused(node: ir.Node, grid: Grid, unit: NodeQuantConfig, recipe: R
 
 
 def breaks_when_fused(node: ir.Node, index: int, grid: Grid, unit: NodeQuantConfig) -> bool:
-    """The integer MatMul takes scales by channel only for a matrix on the right.
+    """Whether the optimiser would fuse this weight into an integer MatMul that then fails.
 
-    The optimiser fuses other weights even so, and then fails, unless a Reshape is in the way.
+    That kernel takes per-channel scales only for a matrix on the right. A Reshape in between
+    prevents the fusion.
     """
     integers = any(quantizer.format.type == "int" for quantizer in unit.inputs.values())
     unsupported = grid.axis is not None and (index, grid.axis) != (1, 1)
@@ -178,7 +182,8 @@ def kernel_rank(node: ir.Node) -> int | None:
 def split_off_bias(
     node: ir.Node, unit: NodeQuantConfig, rank: int | None, names: Names
 ) -> ir.Value | None:
-    """Add a float bias apart from an integer product, or the optimiser would requantize it.
+    """Move an integer layer's float bias into an Add of its own, or the optimiser would requantize
+    it.
 
     Returns the value that has taken over the node's output, if any.
     """

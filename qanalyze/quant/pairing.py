@@ -1,7 +1,7 @@
-"""The form of QDQ that converters to TFLite turn wholly into int8. It computes the same values.
+"""The form of QDQ that TFLite converters can turn wholly into int8. It computes the same values.
 
-NXP's converter makes an integer operator only of a node that QuantizeLinear follows directly, and
-whose DequantizeLinears have no other reader. It has none for HardSigmoid.
+NXP's converter makes a node an integer operator only if a QuantizeLinear follows it directly, and
+its DequantizeLinears have no other reader. It has no integer HardSigmoid.
 """
 
 import numpy as np
@@ -44,7 +44,7 @@ def _parameters(quantizer: ir.Node) -> tuple[float, int] | None:
 
 
 def _clamps(scale: float, zero_point: int, limits: tuple[float, float]) -> bool:
-    """Whether the ends of int8 do all the work of clamping to these limits."""
+    """Whether quantizing to int8 already clamps to these limits, so that a Clip is not needed."""
     low, high = np.rint(np.divide(limits, scale)) + zero_point
     return bool(low <= _INT8.limits[0] and high >= _INT8.limits[1])
 
@@ -61,7 +61,10 @@ def _absorb_clamp(quantizer: ir.Node) -> None:
 
 
 def _spell_out(node: ir.Node, names: Names) -> None:
-    """A HardSigmoid as (x + β/α) × α. With the output's scale over α, the sum has its integers."""
+    """Rewrite a HardSigmoid as (x + β/α) × α.
+
+    The sum is quantized with the output's scale over α, so it has the output's integers.
+    """
     alpha, beta = node.attributes.get_float("alpha", 0.2), node.attributes.get_float("beta", 0.5)
     x, (quantizer, *others) = node.inputs[0], node.outputs[0].consumers() or [node]
     parameters = None if others else _parameters(quantizer)
@@ -87,7 +90,8 @@ def _spell_out(node: ir.Node, names: Names) -> None:
 
 
 def _repeat_pair(graph: ir.Graph, decoder: ir.Node, names: Names) -> None:
-    """The first reader keeps the pair, and with it the tensor's name. An output counts as first."""
+    """Give each reader of a QDQ pair its own copy. The first, or a graph output, keeps the
+    original."""
 
     def copy(node: ir.Node, source: ir.Value | None, reader: ir.Node) -> ir.Value:
         output = ir.Value(name=names.fresh(f"{node.outputs[0].name}_copy"))

@@ -44,14 +44,16 @@ class _NodeSettings:
     output: bool | None
     overridden: bool
     is_link: bool = False
-    """It joins convolutions, and runs in integers only if its inputs are integers already."""
+    """Whether it only links convolutions, and so runs in integers only if its inputs are
+    integers."""
 
 
 class Placement:
-    """Plans for one graph. What does not depend on the recipe is worked out once."""
+    """Makes plans for one graph. What does not depend on the recipe is worked out once."""
 
     def __init__(self, reference: Reference, whole: ir.Model | None = None) -> None:
-        """With `whole`, the model before its branches were inlined, subgraphs are planned too."""
+        """If `whole`, the model before its branches were inlined, is given, subgraphs are planned
+        too."""
         self._types, self._graph = reference.types, reference.model.graph
         self._model = reference.model
         nodes = reference.bodies.unfolded(reference.nodes) if whole else reference.nodes
@@ -96,7 +98,8 @@ class Placement:
 
     @cached_property
     def _packing(self) -> list[ir.Node]:
-        """The Concats on whose whole result nothing computes, and the nodes that move it."""
+        """The nodes that only pack tensors: Concats that no arithmetic reads whole, and their
+        reshapes."""
         nodes = set(final_joins(self._graph))
         for piece in find_undone(self._model)[0].values():
             nodes.update(piece.nodes())
@@ -125,7 +128,7 @@ class Placement:
                 del choices[name]
         masks, spared = set(recipe.masks or ()), []
         configs, unranged = {}, self.behind(recipe.zero_inputs) - recipe.ranges.keys()
-        on_grid: set[str] = set()
+        already_quantized: set[str] = set()
         for unit in self.units:
             if recipe.unreached and self._bodies.get(unit.name) in recipe.unreached:
                 if config := self._weights_alone(unit, choices.get(unit.name), recipe):
@@ -134,9 +137,9 @@ class Placement:
             sources = {name_of(v) for _, v in data_inputs(unit.head) if self._varies(v)}
             choice = choices.get(unit.name)
             # Between float nodes, the quantizers of a residual Add or a pool would only cost time.
-            if choice is None or (choice.is_link and not sources <= on_grid):
-                if operator(unit.head).keeps_scale and sources and sources <= on_grid:
-                    on_grid.update(map(name_of, unit.outputs))
+            if choice is None or (choice.is_link and not sources <= already_quantized):
+                if operator(unit.head).keeps_scale and sources and sources <= already_quantized:
+                    already_quantized.update(map(name_of, unit.outputs))
                 continue
             config = self._inputs(unit, choice)
             config = replace(config, outputs=list(self._outputs(unit, choices)))
@@ -151,7 +154,7 @@ class Placement:
                 config = replace(config, inputs=inputs)
             if config.quantizers or config.weights:
                 configs[unit.name] = config
-                on_grid.update(quantizer.tensor for quantizer in config.outputs)
+                already_quantized.update(quantizer.tensor for quantizer in config.outputs)
         if recipe.placement == "fused" and recipe.rules.float_outputs:
             overridden = {name for name, choice in choices.items() if choice.overridden}
             configs = with_float_outputs(self.units, configs, overridden)
@@ -176,7 +179,10 @@ class Placement:
         recipe: Recipe,
         planned: Mapping[str, NodeQuantConfig] | None = None,
     ) -> NodeQuantConfig | None:
-        """For a unit without ranges. A weight that a `planned` unit reads keeps its format."""
+        """Quantize only the weights of a unit that has no ranges.
+
+        A weight that it shares with a `planned` unit gets that unit's format.
+        """
         if choice is None:
             return None
         config = self._inputs(unit, replace(choice, scheme=Scheme(choice.scheme.weights, FLOAT)))
@@ -220,7 +226,7 @@ class Placement:
         asked = head.op_type in recipe.ops or any(o.inputs is not None for o in overrides)
         if recipe.placement == "fused" and DEFAULT_OPS in recipe.ops and not asked:
             link = in_trunk and not weighted
-            # Only onnxruntime decodes a recurrent layer's weights ahead of building it.
+            # Only onnxruntime decodes a recurrent layer's weights before it builds the layer.
             apart = role(head) is Role.RECURRENT and recipe.rules.runtime != "onnxruntime"
             if (has_weight(head) and not apart) or link:
                 scheme, default = _fusing(head, scheme, recipe.rules)
@@ -243,7 +249,8 @@ class Placement:
         return _NodeSettings(scheme, inputs, output, bool(overrides))
 
     def _skip_inputs(self, add: Unit) -> list[int]:
-        """The inputs of a residual Add, but for the one whose convolution it can be fused into."""
+        """The inputs of a residual Add, except the one from a layer that the Add can be fused
+        into."""
 
         def is_convolved(value: ir.Value | None) -> bool:
             unit = self._unit_of.get(node) if value and (node := value.producer()) else None
@@ -279,8 +286,10 @@ class Placement:
     ) -> Iterator[ActivationQuantizer]:
         choice = choices[unit.name]
         format = choice.scheme.activations
+        if format == FLOAT:
+            return
         used = [value for value in unit.outputs if value.uses() or value.is_graph_output()]
-        for value in filter(self._varies, used) if format != FLOAT else ():
+        for value in filter(self._varies, used):
             if choice.output or (choice.output is None and self._is_usual(unit, value, choices)):
                 yield self._quantizer(value, format)
 
@@ -289,7 +298,7 @@ class Placement:
         format = choices[unit.name].scheme.activations
         users = [self._unit_of.get(node) for node in value.consumers()]
         chosen = [choices[user.name] for user in users if user and user.name in choices]
-        # A user that was given more precision would gain nothing behind this quantizer.
+        # A reader that was given more precision would gain nothing after this quantizer.
         if not _is_static(format) or any(c.scheme.activations != format for c in chosen):
             return False
         if format.float_type is not None and not format.float_type.scaled:
@@ -303,8 +312,9 @@ class Placement:
         return ActivationQuantizer(name, format, name, self._types[name])
 
     def _share_ranges(self, configs: dict[str, NodeQuantConfig]) -> list[NodeQuantConfig]:
-        """Values that are on a grid already keep it, as a second grid would round them again."""
-        on_grid: dict[str, ActivationQuantizer] = {}
+        """Let values that are already quantized keep their scale, so that they are not rounded
+        twice."""
+        already_quantized: dict[str, ActivationQuantizer] = {}
 
         def shared(
             quantizer: ActivationQuantizer, known: ActivationQuantizer | None
@@ -316,16 +326,20 @@ class Placement:
         units = []
         for unit in self.units:
             config = configs.get(unit.name)
-            passed = on_grid.get(name_of(unit.head.inputs[0])) if unit.head.inputs else None
+            passed = (
+                already_quantized.get(name_of(unit.head.inputs[0])) if unit.head.inputs else None
+            )
             if config is not None:
-                inputs = {i: shared(q, on_grid.get(q.tensor)) for i, q in config.inputs.items()}
+                inputs = {
+                    i: shared(q, already_quantized.get(q.tensor)) for i, q in config.inputs.items()
+                }
                 passed = inputs.get(0, passed)
             passed = passed if operator(unit.head).keeps_scale else None
             if passed is not None:
-                on_grid.update(dict.fromkeys(map(name_of, unit.outputs), passed))
+                already_quantized.update(dict.fromkeys(map(name_of, unit.outputs), passed))
             if config is not None:
                 outputs = [shared(quantizer, passed) for quantizer in config.outputs]
-                on_grid.update((quantizer.tensor, quantizer) for quantizer in outputs)
+                already_quantized.update((quantizer.tensor, quantizer) for quantizer in outputs)
                 units.append(replace(config, inputs=inputs, outputs=outputs))
         return units
 
@@ -336,8 +350,10 @@ class Placement:
             if choice is None or not choice.overridden or not _takes_weights(head):
                 continue
             format = choice.scheme.weights
+            if format == FLOAT:
+                continue
             weights = [value for _, value in data_inputs(head) if value.is_initializer()]
-            for value in weights if format != FLOAT else ():
+            for value in weights:
                 other, wanted = first.setdefault(value, (unit.name, format))
                 if wanted.label != format.label:
                     raise OptionError(
@@ -348,7 +364,7 @@ class Placement:
 
 
 def has_weight(node: ir.Node) -> bool:
-    """Whether a node is a product with a constant operand, an embedding or a recurrent layer."""
+    """Whether a node has a constant weight: a Conv, MatMul, Gemm, embedding or recurrent layer."""
     stored = any(float_constant(value) is not None for _, value in data_inputs(node))
     return stored and (_takes_weights(node) or role(node) is Role.RECURRENT)
 
@@ -367,9 +383,9 @@ def _fusing(node: ir.Node, scheme: Scheme, target: Target) -> tuple[Scheme, bool
     if convolves and weight is not None and not activations.dynamic:
         return scheme, activations != FLOAT
     matrix = weight is not None and weight.ndim == 2 and not node.attributes.get_int("transA", 0)
-    return scheme if is_op(node, "MatMul", "Gemm") and matrix else Scheme(
-        scheme.weights, FLOAT
-    ), False
+    if is_op(node, "MatMul", "Gemm") and matrix:
+        return scheme, False
+    return Scheme(scheme.weights, FLOAT), False
 
 
 def _for_target(node: ir.Node, config: NodeQuantConfig, recipe: Recipe) -> NodeQuantConfig:
@@ -380,7 +396,8 @@ def _for_target(node: ir.Node, config: NodeQuantConfig, recipe: Recipe) -> NodeQ
     is_odd = kernel is not None and kernel.shape[1] % 2 and kernel.shape[1] > 1
     deconvolves = target.integer_deconvolution and is_op(node, "ConvTranspose") and config.inputs
     if target.pairs == "channels" and (is_odd or deconvolves):
-        # Its kernel pairs other neighbours than `saturation.py` does. In 7 bits, any two fit.
+        # This kernel pairs other neighbours than `saturation.py` does. In 7 bits, any two weights
+        # fit.
         weights = {index: replace(f, bits=min(f.bits, 7)) for index, f in weights.items()}
     if recipe.native and recipe.default.activations == FLOAT and not config.quantizers:
         for index, format in weights.items():
@@ -391,7 +408,7 @@ def _for_target(node: ir.Node, config: NodeQuantConfig, recipe: Recipe) -> NodeQ
 
 
 def _without_ranges(config: NodeQuantConfig, tensors: Collection[str]) -> NodeQuantConfig:
-    """Less the quantizers that would need a range for one of these tensors."""
+    """Drop the quantizers that would need a range for one of these tensors."""
 
     def stays(quantizer: ActivationQuantizer) -> bool:
         return not (quantizer.format.needs_range and quantizer.tensor in tensors)

@@ -24,7 +24,8 @@ class ActivationQuantizer:
     fixed: tuple[float, int] | None = None
     """The scale, and the zero point as signed, where the target sets them."""
     clamp: tuple[float, float] = (-math.inf, math.inf)
-    """The limits of the Relu or Clip ahead. Its range stays within them, and so does their work."""
+    """The limits of the Relu or Clip before it. The range stays within them, so it clamps as
+    well."""
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,14 @@ class NodeQuantConfig:
     weights: dict[int, Format]
     outputs: list[ActivationQuantizer] = field(default_factory=list)
     paired: bool = False
-    """Its weight is bounded in pairs, so that it cannot saturate a kernel."""
+    """Whether its weight is bounded in pairs, so that it cannot saturate a kernel
+    (`saturation.py`)."""
     operands: dict[int, Format] = field(default_factory=dict)
-    """The constants that are stored like activations, as one that is added."""
+    """The constant inputs that are stored like activations, such as the constant of an Add."""
     native: bool = False
-    """Its weight is stored for an operator of `native.py`, if that has its format."""
+    """Whether its weight is stored for an operator of `native.py`, if that supports the format."""
     half_scales: bool = False
-    """The scales of that weight are numbers that float16 holds, and so take half the room."""
+    """Whether that weight's scales are rounded to float16, and so take half the room."""
     twin: str | None = None
     """An earlier unit with the same weight. The two are rounded alike, and so stored once."""
 
@@ -79,15 +81,16 @@ class QuantPlan:
 
     units: list[NodeQuantConfig]
     masks: list[str]
-    """The tensors that would have had a quantizer, were they not masks."""
+    """The tensors that get no quantizer only because they are masks."""
     passed_over: list[str] = field(default_factory=list)
     """Operator types that hold weights, but that nothing selects."""
     enclosed: list[str] = field(default_factory=list)
-    """The products and convolutions that stay in float, as they are inside a subgraph."""
+    """The layers that stay in float because they are inside a subgraph."""
     unmeasured: list[NodeQuantConfig] = field(default_factory=list)
-    """Weights outside the graph that is measured: those of the branches that were ruled out."""
+    """The units of branches that the data never takes. Only their weights are quantized."""
     joins: dict[str, Format] = field(default_factory=dict)
-    """Where every operator is wrapped: the Concats that 8 bits would ruin, with their format."""
+    """With the placement "everything": the Concats that 8 bits would ruin, and their wider
+    format."""
 
     @property
     def quantizers(self) -> list[ActivationQuantizer]:

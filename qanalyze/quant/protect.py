@@ -16,10 +16,10 @@ from qanalyze.recipes.recipe import KEEP_FLOAT, Adjustment, Recipe
 
 
 def protected(model: ir.Model, recipe: Recipe) -> tuple[Recipe, list[str]]:
-    """`recipe` with the changes that the prepared `model` calls for, and notes on them.
+    """Return `recipe` with the changes that the prepared `model` calls for, and notes on them.
 
-    A weight that feeds Sin, Log or the like stays in float. A layer with uneven input channels
-    gets a scale for each, or stays in float if it is of a kind that cannot.
+    A weight that feeds Sin, Log or the like stays in float. A layer whose input channels differ
+    greatly in scale gets them evened out, or stays in float if that is not possible.
     """
     layers = [node for node in all_nodes(model.graph) if has_weight(node)]
     layers = [node for node in layers if recipe.node_overrides.get(name_of(node)) != KEEP_FLOAT]
@@ -57,7 +57,8 @@ def protected(model: ir.Model, recipe: Recipe) -> tuple[Recipe, list[str]]:
 
 
 def _can_be_evened(node: ir.Node) -> bool:
-    """In float16, the factors and the scaled inputs might not fit, and no sample can tell."""
+    """Whether a layer's input can be rescaled. In float16 that might overflow, unseen without
+    data."""
     weight = float_constant(node.inputs[1])
     return weight is not None and weight.dtype != np.float16 and scalable_layout(node) is not None
 

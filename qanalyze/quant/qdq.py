@@ -56,30 +56,30 @@ class StoredGrid(Coding):
 
 @dataclass(frozen=True, eq=False)
 class QdqOperator:
-    """A node that computes on the inputs, with None for each side of it that is float."""
+    """A node that computes on the model's inputs, with its quantizers. None means float."""
 
     node: ir.Node
     inputs: dict[int, StoredGrid | None]
     bias: dict[int, StoredGrid | None]
     outputs: list[StoredGrid | None]
-    """They lie behind any Relu or Clip that is fused into it."""
+    """The quantizers of its outputs, after any Relu or Clip that is fused into it."""
 
     @property
     def weights(self) -> dict[int, StoredGrid]:
-        """The stored factors of a product or a normalisation."""
+        """The quantized weights of a Conv, a MatMul or a normalisation, by input position."""
         weighted = multiplies(self.node) or bias_index(self.node) is not None
         return {i: g for i, g in self.inputs.items() if weighted and g and g.shape is not None}
 
     @property
     def activations(self) -> list[StoredGrid]:
-        """The grids of its other inputs, and of its outputs."""
+        """The quantizers of its other inputs, and of its outputs."""
         weights = self.weights
         inputs = (grid for index, grid in self.inputs.items() if index not in weights)
         return [grid for grid in (*inputs, *self.outputs) if grid is not None]
 
 
 class QdqGraph:
-    """A model, at any depth, without what depends only on constants and shapes."""
+    """A model's nodes at any depth, except those that depend only on constants and shapes."""
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model = model.clone()
@@ -87,7 +87,8 @@ class QdqGraph:
         drop_identities(model.graph)
         maps = [node for node in model.graph if node.op_type == "ZipMap"]
         infer_shapes(model)
-        for node in maps:  # inference has made each an Identity, which every target takes
+        # Shape inference has made each ZipMap an Identity, which every target would accept.
+        for node in maps:
             node.domain, node.op_type = "ai.onnx.ml", "ZipMap"
         dtypes = {name: v.dtype for name, v in values_by_name(model.graph).items() if v.dtype}
         self._reader = QdqReader(dtypes=dtypes)
@@ -132,7 +133,9 @@ class QdqGraph:
     def _written(self, value: ir.Value) -> list[StoredGrid | None]:
         users = [user for user in value.consumers() if not is_op(user, "Shape", "Size")]
         grids = [self._grid(n) if n.op_type == "QuantizeLinear" else None for n in users]
-        return [*grids, *[None] * value.is_graph_output()]
+        if value.is_graph_output():
+            grids.append(None)  # the graph's output is one more reader, and takes floats
+        return grids
 
     def _grid(self, node: ir.Node) -> StoredGrid:
         coding = self._reader.coding_of(node)
@@ -150,6 +153,7 @@ class QdqGraph:
         )
 
     def _is_float(self, value: ir.Value) -> bool:
-        """A value counts as one where inference has lost its type, as after a custom operator."""
+        """Whether a value is float. One of unknown type, as after a custom operator, counts as
+        float."""
         dtype = self._reader.dtype(value)
         return dtype is None or dtype.is_floating_point()

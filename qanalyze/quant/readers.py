@@ -1,11 +1,11 @@
-"""The values of a tensor that its readers tell apart.
+"""Finding the range of a tensor's values that makes a difference to the nodes that read it.
 
 HardSwish gives 0 for everything under −3, HardSigmoid is constant outside ±3, and SiLU is nearly 0
-under −7. Such a function may also be spelt out in several nodes, so it is probed and not looked up:
+under −7. Such a function may also be spelt out in several nodes, so it is probed, not looked up:
 
-1. Collect the elementwise nodes that compute from the tensor and from single numbers alone.
+1. Collect the elementwise nodes that compute only from the tensor and from scalars.
 2. Run them on values from all over a range.
-3. Cut off each end over which all that they hand on changes by under a quarter of a step.
+3. Cut off each end over which all their results change by under a quarter of a step.
 """
 
 import numpy as np
@@ -30,13 +30,16 @@ _PROBES = 2048
 _USUAL_SPAN = 8.0
 """A function's output counts as no wider than this, as clipping may narrow its range later."""
 _LEAST_CUT = 0.025
-"""The share of the range that an end must lose."""
+"""An end is cut only if that removes at least this share of the range."""
 
 
 def read_range(
     reference: Reference, tensor: str, bounds: tuple[float, float], format: Format
 ) -> ReadRange:
-    """The limits that lie within `bounds`. They have zero between them, as every range does."""
+    """The lower and upper limit within `bounds` past which readers see no change, or None for each.
+
+    The limits have zero between them, as every range does.
+    """
     value = reference.values.get(tensor)
     if value is None or not (nodes := _function_of(value)):
         return None, None
@@ -49,7 +52,10 @@ def read_range(
 
 
 def _function_of(source: ir.Value) -> list[ir.Node]:
-    """The nodes that depend on it alone. Empty if others read it too, or if none can flatten it."""
+    """The elementwise nodes that compute a function of `source` alone.
+
+    The list is empty if other nodes read `source` too, or if none of these can saturate.
+    """
     known, nodes = {source}, []
     pending = list(source.consumers())
     while pending:
@@ -72,7 +78,8 @@ def _leaves(value: ir.Value, nodes: list[ir.Node]) -> bool:
 
 
 def _results(reference: Reference, nodes: list[ir.Node], source: ir.Value, probes: Array) -> Array:
-    """[tensors, probes]: what the nodes hand on."""
+    """Run the nodes on the probes, and return what other nodes read of them as [tensors,
+    probes]."""
     handed_on = [value for value in written(nodes) if _leaves(value, nodes)]
     ordered = ancestors(handed_on, lambda value: value is source)
     name, outputs = name_of(source), list(map(name_of, handed_on))

@@ -41,12 +41,12 @@ _NATIVE = "native"
 
 @dataclass(frozen=True)
 class Quantized:
-    """A quantized model. A tensor with an output quantizer keeps its name behind it."""
+    """A quantized model. A tensor's name now belongs to the result of its output quantizer."""
 
     model: ir.Model
     grids: dict[ActivationQuantizer, Grid]
     raw: dict[str, str]
-    """For each tensor with an output quantizer, the value ahead of that quantizer."""
+    """For each tensor with an output quantizer, the name of the value before that quantizer."""
     weights: list[WeightRow]
     nonfinite: list[str]
     """The weights that stay in float because they hold NaN or infinity."""
@@ -59,20 +59,21 @@ class WeightCache:
     encoded: dict[Any, tuple[Array, WeightRow]] = field(default_factory=dict)
 
     def trim(self, model: ir.Model) -> None:
-        """Forget all, once it takes more memory than the float model that it is for."""
+        """Empty the cache if it takes more memory than the float model that it is for."""
         if sum(codes.nbytes for codes, _ in self.encoded.values()) > tensor_bytes(model):
             self.encoded.clear()
 
 
 def activation_grid(quantizer: ActivationQuantizer, recipe: Recipe) -> Grid:
-    """The grid of a quantizer. That of a dynamic one only carries its format."""
+    """The scale and zero point of a quantizer. For a dynamic one, only the format matters."""
     format = quantizer.format
     if quantizer.fixed is not None:
         scale, zero_point = quantizer.fixed
         return Grid(format, np.array(scale, np.float32), np.array(zero_point, np.int32))
     ends = [0.0]
-    for covered in (quantizer.source, *quantizer.covers) if format.needs_range else ():
-        ends += recipe.ranges[covered].bounds(format) if isinstance(covered, str) else [covered]
+    if format.needs_range:
+        for covered in (quantizer.source, *quantizer.covers):
+            ends += recipe.ranges[covered].bounds(format) if isinstance(covered, str) else [covered]
     return _wide_enough(
         Grid.fit(format, *np.clip([min(ends), max(ends)], *quantizer.clamp)), recipe
     )
@@ -101,7 +102,8 @@ class _Rewrite:
         self.model, self.plan, self.recipe, self.cache = model, plan, recipe, cache
         self.storage, self.fused = recipe.storage, recipe.placement == "fused"
         self.qdq = recipe.placement in ("inputs", "everything")
-        """It is for another runtime, which wants plain QDQ and none of onnxruntime's detours."""
+        """Whether to write plain QDQ for another runtime, without the workarounds for
+        onnxruntime."""
         self.names, self.target = Names(model.graph), recipe.rules
         self.grids = {q: activation_grid(q, recipe) for q in plan.quantizers}
         self.raw: dict[str, str] = {}
@@ -170,7 +172,8 @@ class _Rewrite:
         self, builder: NodeBuilder, value: ir.Value, quantizer: ActivationQuantizer
     ) -> ir.Value:
         rounded = builder.round(value, element_type(quantizer.dtype), self.grids[quantizer])
-        self.rounded += [rounded] if builder.nodes else []
+        if builder.nodes:
+            self.rounded.append(rounded)
         return rounded
 
     def quantize_input(self, node: ir.Node, index: int, quantizer: ActivationQuantizer) -> None:
@@ -193,7 +196,8 @@ class _Rewrite:
         wrapped = self.recipe.placement == "everything"
         if wrapped and last is not None and last is not node and is_op(last, "Relu", "Clip"):
             limits = clamp_limits(last)
-            # Unless the quantizer's own limits do its work, it is an operator like any other.
+            # Unless the quantizer already clamps to the same limits, the clamp needs an input
+            # quantizer.
             if limits[0] or grid.encode(np.array(limits)).tolist() != list(grid.format.limits):
                 self.quantize_input(last, 0, quantizer)
         builder = self.builder(node, value)
@@ -320,7 +324,7 @@ class _Rewrite:
         grid: Grid,
         given: WeightScales | None,
     ) -> tuple[Array, WeightRow]:
-        """`key` ends with the storage."""
+        """A weight's stored integers and its result row, cached. `key` ends with the storage."""
         storage, known_as = key[1], (key, self.target.narrow_weights)
         if known_as not in self.cache.encoded:
             codes = weights.weight_codes(array, use, grid, given)
@@ -340,7 +344,10 @@ class _Rewrite:
     def quantize_bias(
         self, node: ir.Node, weight: Grid, activation: Grid
     ) -> tuple[Grid, dict[str, Any]]:
-        """Store the bias as int32 if it can be. Returns the weight's grid, and its row's fields."""
+        """Store the bias as int32 if possible.
+
+        Returns the weight's scales, which may have been widened, and further fields for its row.
+        """
         index = bias_index(node) if self.qdq else operator(node).bias
         value = input_at(node, index)
         bias = float_constant(value)

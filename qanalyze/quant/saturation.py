@@ -16,7 +16,7 @@ PAIR_LIMIT = 128
 
 
 def is_depthwise(convolution: ir.Node, shape: tuple[int, ...]) -> bool:
-    """Whether it has one input and one output in each group. That kernel widens before it adds."""
+    """Whether a Conv has one input and one output per group. That kernel cannot saturate."""
     return shape[1] == 1 and shape[0] == convolution.attributes.get_int("group", 1) > 1
 
 

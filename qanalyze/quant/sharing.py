@@ -20,7 +20,7 @@ Configs = dict[str, NodeQuantConfig]
 
 
 def weight_key(node: ir.Node, index: int) -> object:
-    """Equal for the nodes that store one weight, even if one reads it transposed."""
+    """A key that is equal for nodes that store the same weight, even if one reads it transposed."""
     array = float_constant(node.inputs[index])
     if array is None or array.ndim < 2 or not array.size:
         return node
@@ -34,7 +34,7 @@ def _has_depthwise_weight(node: ir.Node) -> bool:
 
 
 class Sharing:
-    """Who shares a weight among some units."""
+    """Finds which of some units share a weight."""
 
     def __init__(self, units: Sequence[Unit]) -> None:
         self._units = {unit.name: unit for unit in units}
@@ -44,13 +44,13 @@ class Sharing:
         return self._groups.get(name, [name])
 
     def first_with(self, name: str) -> str:
-        """The first of them."""
+        """The first unit that stores this one's weight."""
         return self.group(name)[0]
 
     def with_pairs(self, configs: Configs, *, depthwise: bool) -> Configs:
-        """Bound each weight that an 8-bit kernel reads, and any that is stored once with it.
+        """Mark as `paired` each weight that an 8-bit kernel reads, and every unit that shares it.
 
-        That of a depthwise Conv needs no bound, and gets one only with `depthwise`.
+        A depthwise Conv cannot saturate, so it is marked only with `depthwise`.
         """
         wide = [c for c in configs.values() if c.formats[0].label == "int8"]
         heads = {c.name: self._units[c.name].head for c in wide if c.formats[0].per != "block"}
@@ -65,7 +65,7 @@ class Sharing:
         }
 
     def with_twins(self, configs: Configs) -> Configs:
-        """Have each unit follow the first that reads the same numbers in the same way."""
+        """Set each unit's `twin` to the first unit that reads the same weight in the same way."""
         return configs | {
             name: replace(configs[name], twin=first)
             for name, first in self._twins.items()

@@ -50,7 +50,7 @@ class Simulation:
     rescaled: dict[str, Rescaled]
     """The float model's tensors that the recipe's adjustments have replaced."""
     divided: dict[str, tuple[str, Array]]
-    """For each tensor that they have made: the float model's, and what that is divided by."""
+    """For each tensor that they have added: the float model's tensor, and its divisor."""
     flat: ir.Model
     """The float model with the branches that are quantized inlined."""
     has_calibrated: bool
@@ -67,7 +67,8 @@ class Simulation:
 
     @property
     def loaded(self) -> ir.Model:
-        """The one to measure: it has the same values, but none in float16, and no extra pairs."""
+        """The model to measure. It computes the same as `model`, without float16 storage or extra
+        pairs."""
         return self.quantized.model
 
     @property
@@ -111,7 +112,8 @@ class Simulator:
         self.weights = cached("weights", self.model, WeightCache)
         self.weights.trim(self.model)
         self.padding = None if recipe.placement == "everything" else context.padding
-        """What stays out of the ranges. Where a mask is quantized too, they must hold it."""
+        """The padding to leave out of the ranges. If every tensor is quantized, they must include
+        it."""
         self.has_calibrated = False
         known = values_by_name(self.model.graph)
         for name in (*recipe.ranges, *(recipe.masks or ())):
@@ -140,7 +142,7 @@ class Simulator:
         notes = [*notes, *plan_notes(plan), *self._branch_notes(recipe), *_weight_notes(quantized)]
         source, kept = context.loaded.model, set(map(name_of, model.graph.inputs))
         gone = [name for name in map(name_of, source.graph.inputs) if name not in kept]
-        if gone and source.ir_version > 3:  # before that, every weight had to be listed
+        if gone and source.ir_version > 3:  # up to IR version 3, every weight had to be an input
             notes.append(
                 f"Weights that were listed as inputs are now constants: {listing(gone, 2)}."
             )
@@ -157,7 +159,7 @@ class Simulator:
         )
 
     def _branch_notes(self, recipe: Recipe) -> list[str]:
-        """Names the branches with weights for which there were no samples."""
+        """A note that names the branches with weights which no sample reached."""
         if not (recipe.subgraphs and self.context.has_samples):
             return []
         labels = [f"{n}/{'else' if taken else 'then'}_branch" for n, taken in self.branches.items()]
@@ -171,7 +173,8 @@ class Simulator:
         return [note] if named else []
 
     def folded(self, plan: QuantPlan, model: ir.Model | None = None) -> ir.Model:
-        """The float model, or a `model` of another opset, with the norms that `plan` folds."""
+        """The float model, or `model` if given, with the BatchNormalizations of `plan` folded
+        in."""
         source = model or self.model
         names = {unit.name for unit in (*plan.units, *plan.unmeasured) if unit.weights}
 
@@ -194,7 +197,7 @@ class Simulator:
     def complete(
         self, recipe: Recipe, only: Collection[str] | None = None
     ) -> tuple[Recipe, QuantPlan]:
-        """`recipe` with its masks, its branches and every range that it needs, and its plan."""
+        """Fill in a recipe's masks, branches and missing ranges. Return it with its plan."""
         graph = self.reference.model.graph
         maybe_masks = find_sentinels(graph) if recipe.masks is None else {}
         masks = sorted(mask_tensors(graph)) if recipe.masks is None else recipe.masks
@@ -261,7 +264,8 @@ class Simulator:
         return [q for q in quantizers if q.format.needs_range and q.tensor not in recipe.ranges]
 
     def _with_zero_inputs(self, recipe: Recipe, only: Collection[str] | None) -> Recipe:
-        """With the inputs that say nothing of a range that is still to be set."""
+        """Record the inputs that are always zero in the data, if a missing range depends on
+        them."""
         fed = {spec.name for spec in self.data.inputs}
         unfed = {n: x for n, x in defaults(self.model.graph).items() if n not in fed}
         zeros = [n for n, x in unfed.items() if x.dtype.kind == "f" and x.size and not x.any()]
@@ -289,7 +293,7 @@ class Simulator:
         return self.context.cache.get(f"opset {opset}", self.model, convert)
 
     def converted(self, opset: int) -> tuple[ir.Model, list[str]]:
-        """The same, checked against the original, and what to tell the user about that."""
+        """Like `at_opset`, but checked against the original. It also returns notes for the user."""
         context, model = self.context, self.at_opset(opset)
         if model is self.model:
             return model, []

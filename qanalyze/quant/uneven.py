@@ -16,15 +16,17 @@ from qanalyze.recipes.recipe import Range
 from qanalyze.recipes.targets import Target
 
 _MOST_RATIO = 4.0
-"""Of the joined range to that of the narrowest operand, which then loses two of its eight bits."""
+"""The limit on the joined range over the narrowest operand's. At 4, that loses two of eight
+bits."""
 
 _Bounds = tuple[float, float]
 
 
 def uneven_joins(nodes: Sequence[ir.Node], ranges: Mapping[str, Range]) -> list[str]:
-    """Those of `nodes` that hold such operands together. They only join or move, in graph order.
+    """The names of the nodes whose result holds operands of very different ranges.
 
-    Nested Concats are judged by the operands of the innermost ones.
+    `nodes` must be in graph order, and only join or move values. Nested Concats are judged by the
+    operands of the innermost ones.
     """
     parts: dict[ir.Value, set[_Bounds]] = {}
     found = []
@@ -43,7 +45,8 @@ def uneven_joins(nodes: Sequence[ir.Node], ranges: Mapping[str, Range]) -> list[
 
 
 def _bounds(value: ir.Value, ranges: Mapping[str, Range]) -> list[_Bounds]:
-    """A tensor's range before any clipping, with zero. One that is all zeros fits any scale."""
+    """A tensor's unclipped range, including zero. It is empty for all zeros, which fit any
+    scale."""
     low = high = 0.0
     if (array := float_constant(value)) is not None and array.size:
         low, high = float(array.min()), float(array.max())
@@ -53,7 +56,7 @@ def _bounds(value: ir.Value, ranges: Mapping[str, Range]) -> list[_Bounds]:
 
 
 def joining_format(format: Format, target: Target) -> Format:
-    """What such a node computes in, where others have `format`."""
+    """The format for an uneven Concat where other nodes have `format`: 16 bits, or float."""
     if not format.is_static_int or format.bits > 8:
         return format
     return replace(format, bits=16) if target.joins_in_16_bits else FLOAT

@@ -19,7 +19,7 @@ from qanalyze.recipes.recipe import WeightScales
 from qanalyze.results.figures import WeightRow
 
 BIAS_LIMIT = 2**30
-"""Half of int32: the other half is for the sum that the bias is added to."""
+"""The largest integer bias. It is half of int32's range, leaving the other half for the sum."""
 
 
 def describe_weight(
@@ -73,7 +73,7 @@ class WeightUse:
     half_scales: bool = False
 
     def storable(self, exact: Array) -> Array:
-        """The nearest scales that it can have, and that are no smaller."""
+        """Round scales up to the nearest ones that this use can store."""
         scale = stored_scale(self.format, exact)
         if not self.half_scales:
             return scale
@@ -106,7 +106,7 @@ def weight_use(
 
 
 def weight_grid(weight: Array, use: WeightUse, given: WeightScales | None) -> Grid:
-    """The min-max grid, or the recipe's scales if they are for this format."""
+    """The recipe's scales for a weight if they suit this format, and otherwise min-max scales."""
     grid = Grid.of_weight(use.format, weight.reshape(use.shape), use.axis)
     if (stored := _stored_grid(given, grid)) is not None:
         return stored
@@ -118,7 +118,7 @@ def weight_grid(weight: Array, use: WeightUse, given: WeightScales | None) -> Gr
 
 
 def weight_codes(weight: Array, use: WeightUse, grid: Grid, given: WeightScales | None) -> Array:
-    """The nearest integers, moved as the recipe says wherever its scales still hold."""
+    """The nearest integers, plus the recipe's rounding changes wherever its scales still apply."""
     codes = grid.encode(weight.reshape(use.shape))
     if given is not None and given.rounding and (stored := _stored_grid(given, grid)):
         moves = unpack(given.rounding, "i1", codes.size).reshape(codes.shape)
@@ -131,7 +131,7 @@ def weight_codes(weight: Array, use: WeightUse, grid: Grid, given: WeightScales 
 
 
 def stored_rounding(weight: Array, grid: Grid, codes: Array) -> WeightScales:
-    """What a recipe needs to give these `codes` again. `weight` has their shape."""
+    """Record scales and `codes` for a recipe. `weight` must have the shape of `codes`."""
     moves = np.clip(codes.astype(np.int32) - grid.encode(weight), -127, 127).astype(np.int8)
     rounding = pack(moves) if moves.any() else ""
     return WeightScales.of(grid.format.bits, grid.scale, grid.zero_point, rounding)
@@ -160,7 +160,7 @@ def takes_integer_bias(
 
 
 def widen_for_bias(weight: Grid, bias: Array, input_scale: float) -> tuple[Grid, int]:
-    """A grid under which the bias fits in int32, and the number of scales that had to grow."""
+    """Widen a weight's scales until the bias fits in int32, and count those that had to grow."""
     size = np.abs(bias.astype(np.float64)).reshape(-1, weight.scale.size).max(axis=0)
     least = np.maximum(size / BIAS_LIMIT, 2 * float(np.finfo(np.float32).tiny)) / input_scale
     least = least.reshape(weight.scale.shape)

@@ -1,4 +1,4 @@
-"""The placement for chips without floats: a quantizer on all that each operator reads and gives."""
+"""The placement for chips without floats: a quantizer on every input and output of each node."""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -19,7 +19,7 @@ from qanalyze.rewrite.fusion import Unit, clamp_limits
 
 @dataclass(eq=False)
 class _SharedGrid:
-    """The tensors that must have one scale. Those that were joined lead to the same root."""
+    """A set of tensors that must share one scale. Merged sets have the same root (union-find)."""
 
     format: Format
     covers: list[str | float] = field(default_factory=list)
@@ -36,7 +36,7 @@ class _SharedGrid:
 
 
 def weight_format(node: ir.Node, index: int, format: Format, target: Target) -> Format:
-    """`format`, with no finer scales than the target has for this weight."""
+    """Coarsen `format`'s scales to what the target supports for this weight."""
     array = np.asarray(float_constant(node.inputs[index]))
     is_matrix = is_op(node, "Gemm", "MatMul") and (index, array.ndim) == (1, 2)
     if format.block_size and target.block_sizes is not None:

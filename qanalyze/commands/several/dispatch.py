@@ -8,7 +8,7 @@ from qanalyze.context.sources import cached_folder, recorded_models
 
 
 def run_several(call: Call, cache: Cache) -> Any:
-    """The result for a recording or an encoder-decoder. None for any other model."""
+    """Run a call on a recording or an encoder-decoder. Return None for any other model."""
     if recorded := recorded_models(call.model):
         from qanalyze.commands.several import recording
 

@@ -14,12 +14,13 @@ from qanalyze.graph.inputs import Feed
 
 _MOST_JUDGED = 64
 _MOST_LEARNED_FROM = 16
-"""The decoder's samples come from the texts for so many inputs."""
+"""The decoder's samples come from the texts that are generated for this many inputs."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderData:
-    """Each feed is one sample. Random inputs give no feeds, as their texts would say nothing."""
+    """The encoder's feeds, one sample each. Random inputs give none, as their texts mean
+    nothing."""
 
     learned_from: list[Feed]
     judged: list[Feed]
@@ -34,9 +35,10 @@ class EncoderData:
 
     @classmethod
     def of(cls, context: ModelContext, *, holds_out: bool, judges_all: bool) -> Self:
-        """With `holds_out`, the judged samples are those that the encoder does not calibrate on.
+        """Split the context's data into the feeds to learn from and those to judge by.
 
-        Without `judges_all`, there is a bound on their number.
+        With `holds_out`, the judged samples are those that the encoder does not calibrate on.
+        Unless `judges_all` is set, there are at most `_MOST_JUDGED` of them.
         """
         data, holdout = context.data, context.holdout
         fit = context.fit if holds_out else data

@@ -40,8 +40,10 @@ from qanalyze.results.parts import PartRow, PartsResult
 from qanalyze.results.variants import VariantRow, VariantsResult
 from qanalyze.results.verdict import Verdict
 
-_MOST_TEXTS, _MOST_OTHER_INPUTS = 256, 64
-"""Unless `--samples` says otherwise, so many inputs are drawn. Sound and images take far longer."""
+_MOST_TEXTS = 256
+"""The number of texts that are drawn from the data, unless `--samples` says otherwise."""
+_MOST_OTHER_INPUTS = 64
+"""The same for sound and images, which take far longer."""
 _ENCODER_ONLY = {"mask", "calib", "stand_in", *(f.name for f in fields(DataOptions))} - {"seed"}
 _OF_THE_TEXT = ("task", "max_drop", "show_samples")
 """Options for the verdict on the generated text, which no part gets."""
@@ -106,7 +108,7 @@ class EncoderDecoderRun:
             return PartsResult(**joined, notes=self.notes)
         judged = self._judge(others or {name: r._model.file.model for name, r in results.items()})
         verdict = sized(judged.verdict, joined["bytes_before"], joined["bytes_after"])
-        # A part's own grade is beside the point here, and often says otherwise.
+        # A part's own grade is left out, as only the text matters and the two often disagree.
         alone = judged.changes_alone
         joined["parts"] = [replace(r, grade=None, changes_alone=alone.get(r.name)) for r in rows]
         if call.command == "validate":
@@ -159,7 +161,8 @@ class EncoderDecoderRun:
         return *self._data.result_fields["_inputs"], *self.files.values()
 
     def _run_parts(self, others: Mapping[str, Path]) -> dict[str, Any]:
-        """Each part is measured quickly, as only the whole loop's speed and text matter."""
+        """Run the command on each part, with `quick`, as only the whole loop's speed and text
+        matter."""
         call, encoder = self.call, self.names[0]
         call = replace(call, command="quantize") if call.command == "validate" else call
         samples = self._loop.decoder_samples(self._data.learned_from)
@@ -196,7 +199,8 @@ class EncoderDecoderRun:
         judged = loop.judge(models, unseen=self._data.is_unseen, quick=bool(self.call.get("quick")))
         if loop.cut_short:
             note = f"{loop.cut_short} of the texts were stopped at {loop.rules.longest} tokens."
-            self.notes += [] if note in self.notes else [note]
+            if note not in self.notes:
+                self.notes.append(note)
         if self._data.is_stand_in and judged.verdict.headline is not None:
             return replace(judged, verdict=as_estimate(judged.verdict))
         return judged
@@ -221,7 +225,10 @@ class EncoderDecoderRun:
         return partners
 
     def _variants(self) -> VariantsResult:
-        """A variant is the files of one precision. A part that lacks it stays in float."""
+        """Compare the folder's variants.
+
+        A variant is all the files of one precision. A part that has no such file stays in float.
+        """
         if self.call.get("fail_below") is not None:
             raise OptionError(
                 "these variants are judged by their text, which has no QSNR for --fail-below. Gate "
@@ -254,7 +261,7 @@ class EncoderDecoderRun:
 
 
 def _into_folder(result: Any) -> Any:
-    """A part's result, whose model expects a folder, as the user gave one."""
+    """Make a part's model save into a folder, since the user gave a folder."""
     if (made := getattr(result, "_model", None)) is None:
         return result
     destination = replace(made.destination, expects_folder=True)
@@ -262,7 +269,7 @@ def _into_folder(result: Any) -> Any:
 
 
 def _size(file: Path) -> int:
-    """With its data files."""
+    """A model's size in bytes, including its external data files."""
     try:
         return load_model(file).size
     except ModelError:
@@ -270,7 +277,7 @@ def _size(file: Path) -> int:
 
 
 def _gate(verdict: Verdict, max_drop: float | None) -> dict[str, Any]:
-    """`--max-drop` limits the word error rate."""
+    """Check the word error rate against `--max-drop`, and return the result's fields for that."""
     if max_drop is None:
         return {}
     missed = verdict.fault and f"--max-drop cannot be met: {verdict.fault}"

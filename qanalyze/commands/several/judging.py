@@ -26,13 +26,16 @@ from qanalyze.results.parts import ChangedText
 from qanalyze.results.verdict import Verdict
 
 Models = Mapping[str, ir.Model | Path]
-"""By the name of the part that each takes the place of."""
+"""Replacement models, by the name of the part that each replaces."""
 
 _LATER_STEPS = 3
-"""Of each text, so many steps through the cache become samples, beside the first step."""
+"""Besides its first step, each text gives this many later steps as samples for the decoder."""
 _MOST_SAMPLE_BYTES = 1 << 28
-"""A step's feed holds every cache, which for a clip of sound takes tens of megabytes."""
-_TIMED_INPUTS, _SECONDS, _MOST_ROUNDS = 2, 1.0, 5
+"""The memory for the decoder's samples. Each holds every cache, which for a clip of sound takes
+tens of megabytes."""
+_TIMED_INPUTS = 2  # each costs a whole generated text in every round
+_SECONDS = 1.0  # the time to spend on measuring the speed-up
+_MOST_ROUNDS = 5
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,8 @@ class Judged:
 
     verdict: Verdict
     changes_alone: Mapping[str, int]
-    """For each of them: how many of the changed outputs change with only that one swapped."""
+    """For each replaced part: how many of the changed texts also change with only that part
+    replaced."""
     changed: Sequence[ChangedText] = ()
 
 
@@ -91,13 +95,12 @@ class FloatLoop:
             verdict = replace(verdict, speedup=self._speedup(other))
         changed = changes.changed
         alone = {}
-        for name in runs if changed else ():
-            one, inputs = (
-                self._generator.swapped({name: runs[name]}),
-                [self.inputs[i] for i in changed],
-            )
-            texts = map(self._text, self._generate(one, inputs, "Finding the cause"))
-            alone[name] = len(TextChanges.of([expected[i] for i in changed], list(texts)).changed)
+        if changed:
+            inputs, wanted = [self.inputs[i] for i in changed], [expected[i] for i in changed]
+            for name in runs:
+                one = self._generator.swapped({name: runs[name]})
+                texts = map(self._text, self._generate(one, inputs, "Finding the cause"))
+                alone[name] = len(TextChanges.of(wanted, list(texts)).changed)
         shown = [ChangedText(expected=expected[i], found=found[i]) for i in changed]
         return Judged(verdict, alone, shown)
 
@@ -140,7 +143,8 @@ class FloatLoop:
         return [first, *(later[at] for at in evenly_spaced(len(later), _LATER_STEPS, seed))]
 
     def _open(self, name: str, model: ir.Model | Path) -> Run:
-        """Another tool's file is loaded in a child process first, as it may crash the runtime."""
+        """Open a session. A file is first loaded in a child process, as it may crash the
+        runtime."""
         if isinstance(model, Path) and (problem := trial_run(model, self.runtime, None)):
             raise ModelError(f"{model.name} does not load: {problem}")
         session = PlainSession(model, self.runtime)
@@ -149,7 +153,7 @@ class FloatLoop:
         return session.run
 
     def _text(self, tokens: Sequence[int]) -> str:
-        """Without a tokenizer, each token's number stands for a word."""
+        """Decode tokens into text. Without a tokenizer, each token's number stands for a word."""
         written = [
             token for token in tokens[self.rules.text_start :] if token not in self.rules.ends
         ]
@@ -158,7 +162,8 @@ class FloatLoop:
         return str(self.tokenizer.decode(written)).strip()
 
     def _speedup(self, other: Generator) -> float | None:
-        """Of the whole loop, for inputs of about the median length. Both take the same steps."""
+        """Time the whole loop on inputs of about the median length. Both loops take the same
+        steps."""
         by_length = sorted(range(len(self.inputs)), key=lambda at: len(self._expected[at]))
         timed = by_length[(len(by_length) - 1) // 2 :][:_TIMED_INPUTS]
 

@@ -46,7 +46,7 @@ class Call:
     options: Mapping[str, Any]
     """The keywords that were given, not yet checked."""
     arguments: Mapping[str, Any]
-    """Any second models, and the like."""
+    """The command's other arguments, such as a second model."""
     run_one: RunOne
 
     def get(self, key: str) -> Any:
@@ -61,7 +61,7 @@ class Call:
         return quantizes and not is_given and self.arguments.get("other") is None
 
     def check(self, example: str) -> None:
-        """Refuse what makes sense for only one model, such as `example`."""
+        """Refuse commands and options that need a single model. The message suggests `example`."""
         fix = f"Name one, as in {example}."
         if self.command in ("inspect", "dump", "split"):
             raise ModelError(f"{self.command} takes one model, and this folder has several. {fix}")
@@ -77,7 +77,7 @@ class Call:
 
 
 def names_in(model: ir.Model) -> set[str]:
-    """All that a glob could select."""
+    """The names of all the nodes and tensors, which a glob could select."""
     return {*map(name_of, all_nodes(model.graph)), *values_by_name(model.graph)}
 
 
@@ -110,7 +110,7 @@ def _matches(glob: str, names: set[str]) -> bool:
 
 
 def part_row(name: str, size: int, result: Any) -> PartRow:
-    """From the command's result for that part."""
+    """Make a part's row from the command's result for that part."""
     row = PartRow(
         name=name,
         scheme=result.settings.get("scheme"),

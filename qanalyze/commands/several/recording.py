@@ -35,7 +35,7 @@ _LOOKED_AT_FEEDS = 8
 
 
 def run(call: Call) -> PartsResult:
-    """A model that the command cannot use is left out, and its row says why."""
+    """Run the command on each recorded model. One that it cannot use gets a row that says why."""
     recording = open_recording(call.model)
     models = recording.models
     call.check(os.path.join(call.model, models[0].name))
@@ -54,7 +54,7 @@ def run(call: Call) -> PartsResult:
             results[model.name] = _run_part(call, model, options[model.name], notes)
             rows.append(part_row(model.name, sizes[model.name], results[model.name]))
         except ModelError as error:
-            # A second model that is missing or faulty must never pass for one that was left out.
+            # A missing or faulty second model is an error, and must not just be listed as skipped.
             if _has_second_models(call) and not quantized_nodes(load_model(model.file).model.graph):
                 raise
             rows.append(
@@ -94,7 +94,11 @@ def run_only_model(call: Call, model: RecordedModel) -> Any:
 
 
 def _run_part(call: Call, model: RecordedModel, options: dict[str, Any], notes: list[str]) -> Any:
-    """Integers are the default. Weights only take their place where those cost too much."""
+    """Run the command on one recorded model.
+
+    If the user chose no scheme, int8 is tried first. Only the weights are quantized if int8 falls
+    short, or if the model decodes one token at a time.
+    """
     is_only = recorded_models(call.model) == [model]
     source = call.model if is_only else Path(call.model, model.name)
     others = _second_models(call, model)
