@@ -59,7 +59,7 @@ class LazyArray:
 
     @property
     def is_compressed(self) -> bool:
-        """Whether reading a part of it means inflating all that lies before that part."""
+        """Whether it is compressed, so that reading a part means inflating all that precedes it."""
         member = None if self._stored is None else self._stored[0].member
         return member is not None and member.compress_type != zipfile.ZIP_STORED
 
@@ -73,12 +73,12 @@ class LazyArray:
         return values.reshape(self.shape, order="F" if header.fortran else "C")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It is pickled with its values, and not with the place that they come from."""
+        """Pickle the array's values, rather than the file that they come from."""
         return type(self), (self.dtype, self.shape, None, self.load())
 
     @contextmanager
     def slicer(self, axis: int = 0) -> Iterator[Slicer]:
-        """Open the array for reading slices along `axis`, best in ascending order."""
+        """Open the array for reading slices along `axis`. Ascending order is the fastest."""
         if self._stored is None:
             before = (slice(None),) * axis
             yield lambda start, stop: np.asarray(self._held[(*before, slice(start, stop))])
@@ -92,7 +92,7 @@ class LazyArray:
                 yield _slicer(cursor, self.dtype, self.shape, axis)
 
     def blocks(self, rows: int) -> Iterator[Array]:
-        """The array in parts of `rows` along axis 0. A scalar is one part."""
+        """Yield the array in parts of `rows` along axis 0. A scalar is one part."""
         if not self.shape:
             yield self.load()
             return

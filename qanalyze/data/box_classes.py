@@ -19,30 +19,31 @@ _COCO_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
 
 @dataclass(frozen=True)
 class ModelClasses:
-    """What is known of a detector's classes. They are counted without a background."""
+    """What is known of a detector's classes, which are counted without any background class."""
 
     count: int | None
     names: Sequence[str] | None
     after_background: bool
-    """The model's own numbers are one higher, as its class 0 is the background."""
+    """Whether the model's own numbers are one higher, because its class 0 is the background."""
     seen: Array
     """The class of each box that the float model gives on some samples."""
     is_confident: Array
 
     @property
     def least(self) -> int:
-        """How many classes it has at any rate."""
+        """The least number of classes that the model must have."""
         return self.count or int(self.seen.max(initial=0)) + 1
 
 
 class _Numbering(NamedTuple):
     numbers: dict[int, int]
     how: str | None
-    """Words that follow "were", for a note. None if there is nothing to say."""
+    """How the classes were numbered, worded to follow "were" in a note. None if it needs no
+    note."""
 
 
 def numbered(labels: BoxLabels, model: ModelClasses) -> tuple[Array, list[str]]:
-    """An array of each sample's rows, with the model's class numbers; and notes on those."""
+    """Renumber the labels' classes as the model does. Return each sample's rows, and any notes."""
     used = np.concatenate([rows[:, LABEL] for rows in labels.images]).astype(int)
     count = len(model.names) if model.names else model.count
     numberings = list(_numberings(labels, sorted(set(used.tolist())), model))
@@ -64,7 +65,7 @@ def numbered(labels: BoxLabels, model: ModelClasses) -> tuple[Array, list[str]]:
 
 
 def _numberings(labels: BoxLabels, used: list[int], model: ModelClasses) -> Iterator[_Numbering]:
-    """Those that could hold, the most usual first."""
+    """Yield the numberings that could apply, the most usual first."""
     shift = int(model.after_background)
     if labels.categories is None:
         yield _Numbering({key: key for key in range(max(used, default=0) + 1)}, None)
@@ -101,7 +102,7 @@ def _first_outside(used: Array, numbers: dict[int, int], count: int | None) -> i
 
 
 def _fit(numbers: dict[int, int], used: Array, model: ModelClasses) -> tuple[bool, float]:
-    """Whether it has each class that the model gives, and how alike the classes' shares are."""
+    """Score a numbering: whether it covers the model's classes, and how alike their shares are."""
     given = model.seen[model.is_confident]
     keys, counts = np.unique(used, return_counts=True)
     shares = (np.sum(given == numbers[key]) / max(len(given), 1) for key in keys.tolist())

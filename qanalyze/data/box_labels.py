@@ -17,9 +17,9 @@ from qanalyze.metrics.figures import Array
 LABEL = 4
 """The column of the class in the rows of `BoxLabels`."""
 _MOST_SHARE = 1.5
-"""A box may reach a little past its image. A greater coordinate is in pixels."""
+"""A relative coordinate may reach a little past 1. One that is over this must be in pixels."""
 _CLASS_LISTS = ("classes.txt", "labels.txt")
-"""Labelling tools leave the names of the classes in these, beside the boxes."""
+"""Labelling tools put the class names in these files, beside the files of boxes."""
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,13 @@ class BoxLabels:
     origin: str
     notes: tuple[str, ...] = ()
     categories: Mapping[int, str] | None = None
-    """COCO's names by id. Its ids are not the model's class numbers, as YOLO's are."""
+    """COCO's class names by id. Unlike YOLO's, those ids are not the model's class numbers."""
 
 
 def read_yolo(
     folder: Path, files: Sequence[Path], data: Dataset, fit: ImageFit | None
 ) -> BoxLabels:
-    """A text file for each image, with a line for each box. An image without one has no box."""
+    """Read YOLO labels: a text file per image, with a line per box. No file means no boxes."""
     files = [file for file in files if file.name.lower() not in _CLASS_LISTS]
     origin = f"the folder {short_name(folder)}"
     places = match_names([inside(folder, file) for file in files], data, origin)
@@ -101,7 +101,7 @@ def _yolo_row(line: Sequence[float], has_key_points: bool) -> list[float]:
 def read_coco(
     record: Mapping[str, Any], path: Path, data: Dataset, fit: ImageFit | None
 ) -> BoxLabels:
-    """A COCO file's `images`, `annotations` and `categories`."""
+    """Read the boxes from a COCO file's `images`, `annotations` and `categories`."""
     try:
         categories = {
             int(item["id"]): str(item.get("name")).strip() for item in record["categories"]
@@ -159,7 +159,7 @@ def _coco_boxes(record: Mapping[str, Any], categories: Mapping[int, str], name: 
 
 
 def _fitted(images: Sequence[Array], data: Dataset, fit: ImageFit | None) -> list[Array]:
-    """The boxes where they lie in the model's input. A crop leaves some out."""
+    """Move the boxes to where they lie in the model's input. A crop drops those outside it."""
     if fit is None:
         return list(images)
     found = []

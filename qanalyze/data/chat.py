@@ -34,7 +34,7 @@ class Chat:
 
     @classmethod
     def of(cls, turns: Sequence[Any], place: str, tools: Any = None) -> Self:
-        """From such messages, or from ShareGPT's, which have `from` and `value`."""
+        """Make a chat from OpenAI-style messages, or from ShareGPT's with `from` and `value`."""
         messages = [_message(turn, place) for turn in turns]
         return cls(messages, place, tools if isinstance(tools, list) else None)
 
@@ -58,9 +58,9 @@ def _message(turn: Any, place: str) -> dict[str, Any]:
 
 
 def chat_writer(configuration: Configuration, origin: str) -> Callable[[Chat], str]:
-    """A function that gives a chat's text, with its special tokens.
+    """Make a function that writes a chat out as text, with its special tokens.
 
-    The template is a stranger's program, so it runs in jinja2's sandbox.
+    The template is untrusted code, so it runs in jinja2's sandbox.
     """
     from jinja2 import TemplateError
     from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -113,7 +113,7 @@ def _template(configuration: Configuration, origin: str) -> str:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """jinja2's own filter would escape HTML, and sort the keys."""
+    """The `tojson` filter as in transformers. jinja2's own would escape HTML and sort the keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

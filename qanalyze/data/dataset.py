@@ -36,12 +36,13 @@ class Batch:
     feed: Feed
     """C-contiguous arrays of the model's types; None for an optional input that is left out."""
     positions: Array
-    """The index of each sample among all that --samples took, also in a subset."""
+    """The index of each sample among all those that --samples took. A subset keeps these
+    indices."""
     step: StreamStep | None = None
 
     @property
     def size(self) -> int:
-        """The samples in this feed. They lie along axis 0 when there are several."""
+        """The number of samples in this feed. They lie along axis 0 when there are several."""
         return len(self.positions)
 
     @property
@@ -59,9 +60,9 @@ class OwnLabels:
     """One for each sample, before --samples draws any."""
     column: str = ""
     problem: str = ""
-    """Why there are no values."""
+    """The reason why `values` is None."""
     is_guess: bool = False
-    """Whether the column is not named as labels are. Only `--labels` then uses it."""
+    """Whether the column lacks a usual name for labels. It is then used only with `--labels`."""
 
 
 @dataclass(frozen=True)
@@ -86,15 +87,15 @@ class Source:
     classes: tuple[str, ...] | None = None
     random: bool = False
     stand_in: bool = False
-    """The samples were generated to look like real ones: pictures, or text."""
+    """Whether the samples are pictures or text that were generated to look like real ones."""
     steps: Sequence[StreamStep] | None = None
-    """For each batch, if the data is streams. Each batch is then one sample."""
+    """Each batch's place in its stream, if the data is streams. Each batch is then one sample."""
     states: tuple[str, ...] = ()
     """The inputs that carry a stream's state."""
     inferred: Inferred | None = None
-    """For images without flags, the normalisation that the model chose."""
+    """The normalisation that was inferred from the model, for images that came without flags."""
     own_labels: OwnLabels | None = None
-    """For text. Unlike class folders, these do not put the samples in groups."""
+    """The labels that came with texts. Unlike class folders, they do not put samples in groups."""
 
 
 class Dataset:
@@ -169,15 +170,17 @@ class Dataset:
 
     @property
     def stream_starts(self) -> list[int]:
-        """The batches that do not go on from an earlier one."""
+        """The indices of the batches that do not continue an earlier one."""
         steps = self.steps
         return [at for at, i in enumerate(self._indices) if steps is None or not steps[i].index]
 
     def from_the_start(self) -> Self:
-        """Its batches, with every earlier step of their streams."""
+        """Extend the dataset with all the earlier steps of the streams that its batches are in."""
+        if self.steps is None:
+            return self
         needed: set[int] = set()
-        for index in reversed(self._indices) if self.steps is not None else ():
-            if index not in needed and self.steps is not None:
+        for index in reversed(self._indices):
+            if index not in needed:
                 needed.update(range(index - self.steps[index].index, index + 1))
         return self if len(needed) <= len(self) else self.whole.select(np.array(sorted(needed)))
 
@@ -224,13 +227,15 @@ class Dataset:
         return part
 
     def part(self, batch: Batch, rows: Array | slice) -> Batch:
-        """Some samples of a batch. An input without a batch axis serves them as it is."""
+        """Take some samples of a batch. An input without a batch axis is kept as it is."""
         picked = np.arange(batch.size)[rows]
         feed = dict(batch.feed)
-        for spec in self.inputs if len(picked) < batch.size else ():
-            value, axis = feed[spec.name], spec.batch_axis
-            if axis is not None and getattr(value, "shape", ())[axis : axis + 1] == (batch.size,):
-                feed[spec.name] = value.take(picked, axis)
+        if len(picked) < batch.size:
+            for spec in self.inputs:
+                value, axis = feed[spec.name], spec.batch_axis
+                shape = getattr(value, "shape", ())
+                if axis is not None and shape[axis : axis + 1] == (batch.size,):
+                    feed[spec.name] = value.take(picked, axis)
         return Batch(feed, batch.positions[picked], batch.step)
 
     def sample_name(self, index: int) -> str | None:

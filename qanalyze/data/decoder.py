@@ -1,6 +1,6 @@
-"""The inputs beside a text's tokens, and the steps in which a decoder reads them.
+"""Filling the inputs that go with a text's tokens, and splitting a decoder's text into steps.
 
-They are filled as the exports of Optimum, transformers.js and onnxruntime-genai expect them.
+The inputs are filled as the exports of Optimum, transformers.js and onnxruntime-genai expect.
 """
 
 import math
@@ -21,8 +21,11 @@ from qanalyze.graph.inputs import Feed
 from qanalyze.metrics.figures import Array
 
 _DECODED_TOKENS = 4
-_LEAST_DECODING, _MOST_DECODING, _MOST_CACHED_BYTES = 4, 8, 1 << 29
-"""Each decoding step keeps its cache in a temporary file, so only some windows have any."""
+# Between these numbers of prompts end in decoding steps, as far as the bytes below allow.
+_LEAST_DECODING = 4
+_MOST_DECODING = 8
+_MOST_CACHED_BYTES = 1 << 29
+"""The most bytes for all those steps' caches, which are kept in a temporary file."""
 _POSITION_AXES = 3
 _LOGITS_KEPT = "the number of logits to keep"
 _ONE_TOKEN = (
@@ -48,7 +51,7 @@ def token_input(specs: Sequence[Input]) -> Input | None:
 
 
 def role_of(spec: Input) -> str | None:
-    """What an input is, if it can be filled."""
+    """The role of an input that we can fill, such as "the mask". None for any other input."""
     if is_cache(spec):
         return "empty caches"
     if counts_logits(spec):
@@ -61,7 +64,7 @@ def role_of(spec: Input) -> str | None:
 
 
 def filled(spec: Input, real: Array, types: Array | None = None) -> Array:
-    """Its value for a prompt. `real` is [batch, tokens], and 0 at padding.
+    """The value of such an input for a prompt. `real` is [batch, tokens], and 0 at padding.
 
     `types` are the token types, where some samples are pairs of texts.
     """
@@ -79,7 +82,7 @@ def filled(spec: Input, real: Array, types: Array | None = None) -> Array:
 
 
 def empty_cache(spec: Input, batch: int) -> Array:
-    """A cache before the first token: of no length, or zeros if its size is fixed."""
+    """A cache as it is before the first token: of length 0, or zeros if its size is fixed."""
     shape = list(spec.shape or ())
     shape[spec.batch_axis or 0] = batch
     if sum(not isinstance(size, int) for size in shape) != 1 and not is_fixed_state(spec):
@@ -91,7 +94,7 @@ def empty_cache(spec: Input, batch: int) -> Array:
 
 
 def with_filled(source: Source, specs: Sequence[Input], ids: Input) -> Source:
-    """Token ids that came as arrays, with the inputs that they lack."""
+    """Fill the inputs that are missing from token ids that came as arrays."""
     with closing(source.read([0])) as feeds:
         given = next(feeds)
     lacking = [spec for spec in required(specs) if spec.name not in given]
@@ -113,7 +116,7 @@ def with_filled(source: Source, specs: Sequence[Input], ids: Input) -> Source:
 
 
 def with_decoding(source: Source, specs: Sequence[Input], model: ModelHooks) -> Source:
-    """Prompts with empty caches, of which the first few end in steps of one token each."""
+    """Make the first few prompts end in decoding steps of one token each, through the cache."""
     ids, prompts = token_input(specs), Dataset(source, specs)
     caches = [spec for spec in specs if is_cache(spec)]
     if ids is None or not caches:
@@ -148,7 +151,7 @@ def _is_empty(cache: Input, value: Array) -> bool:
 
 
 def _bytes_after(cache: Input, empty: Array, tokens: int) -> int:
-    """The size of a cache once it has read so many tokens."""
+    """The bytes of a cache after it has read this number of tokens."""
     size = empty.itemsize * math.prod(filter(None, empty.shape))
     return size if is_fixed_state(cache) else size * max(tokens, 1)
 

@@ -23,7 +23,7 @@ from qanalyze.graph.inputs import Feed
 from qanalyze.metrics.figures import Array
 
 LazyFeed = dict[str, list[LazyArray]]
-"""A feed whose values are not yet read. A tensor is a list of one."""
+"""A feed whose values are not yet read. Each input is a list: a sequence, or just one tensor."""
 _FEEDS_GIVEN = "the feeds given"
 _FIRST = (
     "The data can only be read in order, so --samples took its first samples. If it is sorted, "
@@ -127,7 +127,7 @@ class _DrawnFeeds:
 
     indices: list[int]
     positions: Array
-    """Of their samples, among the samples of all the feeds."""
+    """The positions of their samples, among the samples of all the feeds."""
     available: int
     notes: list[str]
 

@@ -16,7 +16,7 @@ _PROBE_BYTES = 1 << 14
 
 
 def natural_key(name: str) -> tuple[list[int | str], str]:
-    """Sort 2.npy ahead of 10.npy."""
+    """A sort key that puts 2.npy before 10.npy."""
     parts = re.split(r"([0-9]+)", name.casefold())
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 

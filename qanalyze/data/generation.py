@@ -14,7 +14,7 @@ from qanalyze.metrics.figures import Array
 
 _OF_ENCODER = re.compile("encoder|cross")
 Choose = Callable[[Array, Array], Array]
-"""Takes the last scores, [batch, vocabulary], and the tokens so far. Gives each row's next one."""
+"""Takes the last scores as [batch, vocabulary] and the tokens so far, and gives the next tokens."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class TokenDecoder:
     inputs: Sequence[Input]
     tokens: str
     logits: str
-    """The names of its two ends."""
+    """The name of the logits output. `tokens` is the name of the token input."""
     caches: Mapping[str, str]
     """For each input that carries a state from step to step, the output that feeds it."""
     run: Callable[[Feed], Mapping[str, Any]]
@@ -36,7 +36,8 @@ class TokenDecoder:
         return spec.batch_axis == 0 and spec.batch is None
 
     def feed(self, tokens: Array, done: int, given: Feed) -> Feed:
-        """For the tokens from `done` on. The earlier ones are in the caches, which are `given`."""
+        """Make the feed for the tokens from index `done` on. `given` has the earlier ones'
+        caches."""
         feed, real = {}, np.ones_like(tokens)
         for spec in required(self.inputs):
             if spec.name == self.tokens:

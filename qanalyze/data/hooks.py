@@ -12,7 +12,7 @@ from qanalyze.graph.inputs import Feed
 
 @dataclass(frozen=True)
 class ModelHooks:
-    """The defaults are those of a model that takes no text and has no state."""
+    """What readers may ask of the model. The defaults suit one without text or state."""
 
     tokenizer: Path | None = None
     """The file that was given, or else the one that lies beside the model."""

@@ -1,4 +1,4 @@
-"""What labels of images share: which file is whose, and where an image lies in the input."""
+"""Shared by the readers of image labels: matching files, and locating an image in the input."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,8 +15,10 @@ from qanalyze.folder.images import ConfiguredResize
 from qanalyze.graph.inputs import Feed
 from qanalyze.metrics.figures import Array
 
-_ORIENTATION, _SIDEWAYS = 274, (5, 6, 7, 8)
-"""The EXIF tag, and those of its values that swap an image's width and height."""
+_ORIENTATION = 274
+"""The EXIF tag for an image's orientation."""
+_SIDEWAYS = (5, 6, 7, 8)
+"""The values of that tag which swap an image's width and height."""
 _LEAST_SIDE = 4
 
 
@@ -27,7 +29,8 @@ def image_size(feed: Feed) -> tuple[int, int] | None:
         axis = channel_axis(values.shape)
         if axis is not None and (values.ndim == 4 or values.shape[axis] == 3):
             height, width = np.delete(values.shape[-3:], axis).tolist()
-            sizes += [(height, width)] if min(height, width) >= _LEAST_SIDE else []
+            if min(height, width) >= _LEAST_SIDE:
+                sizes.append((height, width))
     return max(sizes, default=None)
 
 
@@ -43,7 +46,7 @@ class ImageFit:
     """The publisher's way to crop, if that was used."""
 
     def place(self, height: int, width: int) -> tuple[Array, Array]:
-        """Where an image of this size starts in the input, and its size: x and y, as shares."""
+        """The (x, y) start and the size of such an image in the input, as shares of the input."""
         whole, image = np.array([self.width, self.height]), np.array([width, height])
         if self.configured is not None:
             scaled = self.configured.scaled_size(height, width)
@@ -51,9 +54,8 @@ class ImageFit:
         if self.crops:
             size = image * (whole / image).max()
             return (whole - size) / 2 / whole, size / whole
-        size = np.maximum(
-            np.rint(image * (whole / image).min()), 1
-        )  # a letterbox takes whole pixels
+        # A letterbox takes whole pixels.
+        size = np.maximum(np.rint(image * (whole / image).min()), 1)
         return (whole - size) // 2 / whole, size / whole
 
     def place_of(self, name: str) -> tuple[Array, Array]:
@@ -68,9 +70,9 @@ class ImageFit:
 
 
 def match_names(names: Sequence[str], data: Dataset, origin: str) -> list[int | None]:
-    """For each sample, the place in `names` of its labels. None for a sample that has none.
+    """For each sample, the index in `names` of its labels, or None if it has none.
 
-    Samples that are files go by their names without the suffix, and any others by their order.
+    Samples that are files are matched by name without the suffix, and any others by their order.
     """
     if data.sample_name(0) is None:
         available = data.available or data.source_samples

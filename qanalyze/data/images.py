@@ -31,14 +31,16 @@ _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _DEEP_WHITE = 65535.0
 _TRIAL_IMAGES = 24
-"""So many images are enough for a model to show which normalisation it takes."""
+"""This many images are enough for a model to show which normalisation it takes."""
 _LETTERBOX_GREY = 114
 """The padding that YOLO models are trained with."""
 _FAULTS = (OSError, ValueError, SyntaxError, EOFError, TypeError, Image.DecompressionBombError)
 _LEAST_SIDE = 16
 """An input with smaller sides is not taken for an image, unless the user gives images."""
-_HIGHEST_STRIP, _STRIP_WIDTH = 64, 320
-"""An input that is no higher, and of any width, reads a line of text."""
+_HIGHEST_STRIP = 64
+"""An input of open width that is at most this many pixels high is taken to read a line of text."""
+_STRIP_WIDTH = 320
+"""The width of the pictures that are generated for such an input."""
 _RESIZED = {
     "stretch": "stretched to {}",
     "letterbox": "letterboxed to {}",
@@ -65,7 +67,7 @@ class _Preprocessor:
     normalisation: Normalisation
     scale_given: bool
     configured: ConfiguredResize | None
-    """The publisher's way to resize, which takes the place of `resize`."""
+    """The publisher's way to resize. If it is given, `resize` is ignored."""
 
     def __str__(self) -> str:
         colours = "grey" if self.channels == 1 else _MODES[self.channels]
@@ -93,7 +95,8 @@ class _Preprocessor:
         planes = self._planes(image) if isinstance(image, Path) else image.split()
         planes = [self._resized(plane, at == 3) for at, plane in enumerate(planes)]
         pixels = np.stack([np.asarray(plane, np.float32) for plane in planes], -1)
-        if pixels.shape[2] != self.channels:  # deep grey, which Pillow cannot convert to colour
+        # Pillow cannot convert grey of more than 8 bits to colour.
+        if pixels.shape[2] != self.channels:
             pixels = np.repeat(pixels, self.channels, 2)
             pixels[..., 3:] = max(WHITE, self.normalisation.scale)
         return pixels
@@ -108,7 +111,7 @@ class _Preprocessor:
         return np.ascontiguousarray(values)
 
     def _planes(self, path: Path) -> Sequence[Image.Image]:
-        """Each channel from 0 to 255, unless the scale or the input's type asks for deep pixels."""
+        """Read an image's channels, from 0 to 255 unless the scale or the input needs more bits."""
         image, white = _decode(path, _MODES[self.channels])
         if white == WHITE:
             return image.split()
@@ -144,7 +147,7 @@ class _Preprocessor:
 
 
 def _decode(path: Path, mode: str) -> tuple[Image.Image, float | None]:
-    """An upright image, in `mode` if it has 8 bits, and its white where the format defines one."""
+    """Read an image upright, in `mode` if it has 8 bits. Also give its value of white, if known."""
     with reading(path), open(path, "rb") as file, warnings.catch_warnings(action="ignore"):
         try:
             opened = Image.open(file, formats=_FORMATS)
@@ -259,7 +262,7 @@ def takes_pictures(specs: Sequence[Input], configuration: Configuration) -> bool
 def picture_source(
     count: int, size: Size, specs: Sequence[Input], options: DataOptions, model: ModelHooks
 ) -> Source:
-    """So many stand-in pictures, prepared as the user's own images would be.
+    """Generate `count` pictures, prepared as the user's own images would be.
 
     They have this `size`, as far as the model and its configuration leave that open.
     """
@@ -290,7 +293,7 @@ def _source(
     model: ModelHooks,
     trial_image_at: ImageAt | None = None,
 ) -> Source:
-    """Its digest covers only how the images are prepared."""
+    """Make a source of images. Its digest covers only their preparation, so callers extend it."""
     spec = preprocessor.spec
     batched = spec.shape is None or len(spec.shape) == 4 or preprocessor.axis is None
     step = batch_size([spec], options.batch_size) if batched else 1
@@ -307,7 +310,7 @@ def _source(
         return np.stack(images) if batched else images[0]
 
     def trial_pixels() -> Iterator[Array]:
-        """The same images under any --samples and --seed, so that every command chooses alike."""
+        """Yield the same images under any --samples and --seed, so every command chooses alike."""
         few = DataOptions(samples=_TRIAL_IMAGES)
         tried = select_samples(len(names), few, step if fixed else 1, fixed, origin)
         batches = map(tried.batch, range(len(tried.sizes)))

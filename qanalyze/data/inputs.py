@@ -131,7 +131,7 @@ def channel_axis(shape: Sequence[Dim]) -> int | None:
 
 
 def _with_batch_axes(specs: Sequence[Input]) -> list[Input]:
-    """An input with a default is often a weight, so it may follow the batch but not decide it."""
+    """Find each input's batch axis. An input with a default is often a weight, so has no say."""
     deciding = required(specs)
     decided = _batch_axes(deciding)
     axes = {spec.name: axis for spec, axis in zip(deciding, decided, strict=True)}

@@ -45,7 +45,7 @@ class Labels:
     """Where each sample lay before --samples drew it, which is how messages number it."""
     boxes: BoxLabels | None = None
     masks: MaskFiles | None = None
-    """With either of these, `values` holds each sample's boxes, or the path of its mask."""
+    """The mask files. With these or `boxes`, `values` holds each sample's boxes or mask path."""
 
     def _require_values(self) -> None:
         if self.boxes or self.masks:
@@ -168,7 +168,8 @@ def _read_folder(folder: Path, data: Dataset, fit: ImageFit | None) -> Labels:
     files = list_files(folder)
     texts = [file for file in files if file.suffix.lower() == ".txt"]
     images = [file for file in files if is_image(file)]
-    if len(texts) > 1 or (texts and len(images) < 2):  # one text among masks only describes them
+    # A single text file among masks is taken for their description, and not for boxes.
+    if len(texts) > 1 or (texts and len(images) < 2):
         return _of_boxes(read_yolo(folder, texts, data, fit), texts)
     if images:
         masks = MaskFiles.of(folder, images, data, fit)

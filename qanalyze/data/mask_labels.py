@@ -15,10 +15,10 @@ from qanalyze.errors import DataError
 from qanalyze.metrics.figures import Array
 
 _WHITE = 255
-"""The foreground of a mask in black and white. In any other, a pixel that does not count."""
+"""In a black-and-white mask this is the foreground. In any other it marks an ignored pixel."""
 _UNLABELLED = -1
 _LEAST_SOFT = 8
-"""So many levels of grey, for a model of two classes, are the soft edges of a white shape."""
+"""For a model of two classes, this many levels of grey are taken for a white shape's soft edges."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class MaskFiles:
 
     @classmethod
     def of(cls, folder: Path, files: Sequence[Path], data: Dataset, fit: ImageFit | None) -> Self:
-        """From the images in a folder."""
+        """Match the mask images in a folder to the samples."""
         origin, chosen = f"the folder {short_name(folder)}", []
         for index, at in enumerate(match_names([inside(folder, f) for f in files], data, origin)):
             if at is None:
@@ -82,7 +82,8 @@ class MaskFiles:
 
     @cached_property
     def _levels(self) -> set[int]:
-        """The values in the masks, up to the one that shows both white and a grey."""
+        """The pixel values in the masks. Reading stops once both white and a grey have been
+        seen."""
         levels: set[int] = set()
         for path in self.files:
             levels.update(np.unique(_decode(path)).tolist())
@@ -92,7 +93,7 @@ class MaskFiles:
 
 
 def _decode(path: Path) -> Array:
-    """A palette's indices, or levels of grey."""
+    """Read a mask as its palette's indices, or as levels of grey."""
     from PIL import Image
 
     with reading(path), Image.open(path) as image:

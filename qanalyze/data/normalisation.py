@@ -13,7 +13,7 @@ WHITE = 255.0
 
 @dataclass(frozen=True)
 class Normalisation:
-    """Pixels from 0 to 255 are divided by `scale`, less `mean`, and divided by `std`."""
+    """A pixel from 0 to 255 becomes (pixel / scale − mean) / std."""
 
     name: str
     scale: float = WHITE
@@ -24,7 +24,7 @@ class Normalisation:
 
     @property
     def flags(self) -> str:
-        """What asks for it on the command line."""
+        """The command-line flags that ask for this normalisation."""
         flags = [
             f"{flag} {','.join(f'{value:g}' for value in values)}"
             for flag, values, plain in (("--mean", self.mean, 0), ("--std", self.std, 1))
@@ -72,7 +72,8 @@ _BY_CHANNELS = {
 
 
 def usual_normalisations(channels: int) -> list[Normalisation]:
-    """Those for images of so many channels. Of two that are alike, the more common is first."""
+    """The usual normalisations for this number of channels. Of two similar ones, the commoner is
+    first."""
     return [UNIT, BYTES, SIGNED, *_BY_CHANNELS.get(channels, ())]
 
 
@@ -96,7 +97,7 @@ class Inferred:
 
     normalisation: Normalisation = UNIT
     reason: str | None = None
-    """What in the model speaks for it, as the start of a sentence. None if nothing does."""
+    """The evidence for it in the model, worded to start a sentence. None if it is only assumed."""
 
     @property
     def note(self) -> str:

@@ -109,10 +109,11 @@ def _from_any(
 def _from_streams(
     source: DataSource, specs: Sequence[Input], options: DataOptions, model: ModelHooks
 ) -> Source:
-    """Each file of a folder is a stream, and so is each list or stack of steps in a list."""
+    """Open data as streams: one for each file of a folder, or each list or stack in a list."""
     if sequences := [spec.name for spec in specs if spec.sequence]:
         raise OptionError(f"--state cannot run a model that takes a sequence, as {sequences[0]!r}.")
-    states = model.caches or options.states  # the model's are those with their patterns expanded
+    # The model's own mapping has the patterns of --state expanded.
+    states = model.caches or options.states
     if isinstance(source, str | os.PathLike) and (sounds := _sound_files(source, options)):
         return _from_sound_streams(Path(source), sounds, specs, states, options, model)
     loose, uncapped = optional_inputs(specs, states), replace(options, samples=None)
@@ -171,7 +172,7 @@ def _sound_files(source: DataSource, options: DataOptions) -> list[Path]:
 
 
 def _dataset(source: Source, specs: Sequence[Input]) -> Dataset:
-    """An input with a default is in every feed if the data gives it, and otherwise in none."""
+    """Make the dataset. An input with a default is fed only if the first feed gives it."""
     if any(spec.default is not None for spec in specs):
         with closing(source.read([0])) as feeds:
             given = next(feeds)

@@ -35,7 +35,7 @@ class DataOptions:
     column: str | int | Sequence[str | int] | None = None
     state: Mapping[str, str] | str | Sequence[str] | None = None
     keep_first: bool = False
-    """Whether `samples` takes the first samples, and does not draw them. No flag sets this."""
+    """Whether `samples` takes the first samples instead of drawing them. No flag sets this."""
 
     def __post_init__(self) -> None:
         if self.resize is not None and self.resize not in RESIZE_MODES:
@@ -76,7 +76,7 @@ class DataOptions:
 
     @property
     def without_preparation(self) -> Self:
-        """For random inputs, which no flag for images or sound can prepare."""
+        """These options without those that prepare images, sound or text, as random inputs need."""
         images: dict[str, Any] = dict.fromkeys(("resize", "pixel_scale", "mean", "std"))
         return replace(self, **images, bgr=False, column=None, sample_rate=None)
 

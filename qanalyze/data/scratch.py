@@ -12,7 +12,7 @@ from qanalyze.errors import OutputError
 
 
 class Scratch:
-    """The file has no name, so not even a kill leaves it behind."""
+    """A temporary file without a name, so that not even a killed process leaves it behind."""
 
     def __init__(self, folder: str | None = None) -> None:
         self._folder = folder
@@ -33,7 +33,7 @@ class Scratch:
         return offset
 
     def read(self, offset: int, length: int) -> memoryview:
-        """The bytes that lie there."""
+        """Read `length` bytes from `offset`."""
         with self._lock, self._guarded():
             self._file.seek(offset)
             return np.fromfile(self._file, np.uint8, length).data

@@ -26,12 +26,12 @@ from qanalyze.metrics.figures import Array
 from qanalyze.progress import track
 
 _CLIP_SECONDS = 30
-"""The memory of attention grows with the square of a clip's length."""
+"""Clips are cut to this length, as the memory of attention grows with its square."""
 _STREAM_SECONDS = 300
-"""Every step of a stream keeps its states in a temporary file."""
+"""Streams are cut to this length, as every step keeps its states in a temporary file."""
 _SILERO_INPUTS = {"input", "state", "sr"}
 _SILERO_CHUNKS = {16000: (576, 512), 8000: (288, 256)}
-"""The length and the shift for each rate. Its file leaves the length open, but it needs these."""
+"""Silero VAD's chunk length and shift for each rate. Its file leaves the length open."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class _Feeder:
         return size if isinstance(size, int) else None
 
     def window(self, values: Array, start: int, length: int) -> Array:
-        """So many steps of time, with silence after the end."""
+        """Take `length` time steps from `start`, padded with silence after the end."""
         in_time = np.moveaxis(values, self.front.time_axis, 0)[start : start + length]
         widths = [(0, length - len(in_time))] + [(0, 0)] * (values.ndim - 1)
         padded = np.pad(in_time, widths, constant_values=self.front.silence)
@@ -142,7 +142,7 @@ def sound_streams(
     options: DataOptions,
     model: ModelHooks,
 ) -> list[Source]:
-    """The chunks of each file, without their states. It stops at the file that fills --samples."""
+    """Cut each file into chunks, without states. It stops once there are enough for --samples."""
     feeder = _feeder(specs, states, options, model, origin)
     if feeder.front.needs_whole_clips:
         raise OptionError(

@@ -28,7 +28,7 @@ _FEATURE_NAME = re.compile(r"feat|mel|fbank|spec|mfcc|stft", re.IGNORECASE)
 _LEAST_WAVEFORM = 160
 """10 ms at 16 kHz. A shorter axis holds features."""
 _SPECTRUM_BINS = (161, 201, 257, 481, 513, 1025, 2049)
-"""The sizes of usual spectra, which are half a window plus one. No waveform is cut to these."""
+"""The sizes of usual spectra: half a window plus one. An axis of such a size is no waveform."""
 _VARIANCE_FLOOR = 1e-7
 """What wav2vec2 adds to the variance, so that silence stays finite."""
 _ICEFALL_TYPE = re.compile(r"zipformer.*|lstm|conformer")
@@ -44,7 +44,7 @@ class FrontEnd:
     convert: Callable[[Array], tuple[Array, int]]
     """Gives the sample without a batch axis, and its length before any padding."""
     time_axis: int
-    """Counted from the end."""
+    """The time axis of a sample, counted from the end."""
     silence: float = 0.0
     """The value that pads a sample."""
     is_waveform: bool = False
@@ -95,7 +95,7 @@ def front_end(spec: Input, rate: int, model: ModelHooks, origin: str) -> FrontEn
 
 
 def _extractor_settings(model: ModelHooks) -> Mapping[str, Any]:
-    """transformers 5 saves them inside the processor's file, and earlier ones in their own."""
+    """The feature extractor's settings. transformers 5 saves them inside the processor's file."""
     processor = model.configuration.record("processor_config.json")
     nested = processor.get("feature_extractor") or processor.get("audio_processor")
     if isinstance(nested, Mapping):
@@ -122,7 +122,7 @@ def _waveform_axis(spec: Input) -> int | None:
 
 
 def _waveform(spec: Input, time_axis: int, settings: Mapping[str, Any]) -> FrontEnd:
-    # Beside an extractor of features, `do_normalize` is about those and not about the waveform.
+    # With a feature extractor, `do_normalize` applies to the features and not to the waveform.
     is_wav2vec2 = settings.get("feature_extractor_type") == "Wav2Vec2FeatureExtractor"
     is_plain = is_wav2vec2 or "feature_extractor_type" not in settings
     normalises = is_plain and settings.get("do_normalize", is_wav2vec2)
@@ -144,7 +144,8 @@ def _waveform(spec: Input, time_axis: int, settings: Mapping[str, Any]) -> Front
 
 
 def _extracted(settings: Mapping[str, Any]) -> FrontEnd:
-    """The extractor is one of transformers' own classes, so no code comes from the folder."""
+    """Use the extractor that the settings name. It is transformers' own, so no outside code
+    runs."""
     name = settings["feature_extractor_type"]
     try:
         with _quiet_transformers():
@@ -185,7 +186,7 @@ def _has_time_last(extractor: Any) -> bool:
 
 @contextmanager
 def _extracting(name: str) -> Iterator[None]:
-    """An extractor may fail in any way on settings that it does not expect."""
+    """Turn any failure of an extractor into a DataError. Unexpected settings can cause any kind."""
     try:
         with _quiet_transformers(), np.errstate(all="ignore"):
             yield
@@ -200,7 +201,7 @@ def _extracting(name: str) -> Iterator[None]:
 
 @contextmanager
 def _quiet_transformers() -> Iterator[None]:
-    """Drop its advice to install torch, which the extractors do not need."""
+    """Silence transformers' advice to install torch, which the extractors do not need."""
 
     def is_kept(record: logging.LogRecord) -> bool:
         return "PyTorch" not in record.getMessage()
@@ -214,7 +215,7 @@ def _quiet_transformers() -> Iterator[None]:
 
 
 def _filter_banks(bins: int, rate: int) -> FrontEnd:
-    """With the settings that icefall trains with, and that sherpa-onnx runs with."""
+    """Compute Kaldi filter banks, with the settings that icefall and sherpa-onnx use."""
     try:
         kaldi = importlib.import_module("kaldi_native_fbank")
     except ImportError as error:
@@ -224,7 +225,7 @@ def _filter_banks(bins: int, rate: int) -> FrontEnd:
     settings.frame_opts.dither = 0
     settings.frame_opts.snip_edges = False
     settings.mel_opts.num_bins = bins
-    settings.mel_opts.high_freq = -400  # so many Hz below half the rate
+    settings.mel_opts.high_freq = -400  # 400 Hz below half the rate
 
     def convert(wave: Array) -> tuple[Array, int]:
         banks = kaldi.OnlineFbank(settings)

@@ -21,13 +21,14 @@ class SoundInputs:
     """The inputs that a sound file fills."""
 
     signal: Input
-    """It takes the waveform, or the features."""
+    """The input that takes the waveform, or its features."""
     masks: tuple[Input, ...]
     lengths: tuple[Input, ...]
     rates: tuple[Input, ...]
 
     def feed(self, signal: Array, lengths: Sequence[int], padded: int, rate: int) -> Feed:
-        """The feed for a batch whose samples have these `lengths`, and were `padded` to one."""
+        """The feed for a batch whose samples have these `lengths`, all padded to length
+        `padded`."""
         real = np.arange(padded) < np.array(lengths)[:, None]
         feed: Feed = {self.signal.name: signal}
         for spec in self.masks:

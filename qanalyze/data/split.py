@@ -14,11 +14,11 @@ class DataSplit:
     """Three parts of the data. With too few samples, `fit` and `validation` are the same."""
 
     fit: Dataset
-    """Gives ranges and Hessians."""
+    """The samples that give the ranges and the Hessians."""
     validation: Dataset
-    """Judges each option of a search."""
+    """The samples that judge each option of a search."""
     held_out: Dataset | None
-    """Confirms the result. None if the samples are all one group."""
+    """The samples that confirm the result. None if all the samples form one group."""
 
     @classmethod
     def of(
@@ -41,7 +41,7 @@ class DataSplit:
 
 
 def _spread(groups: Array, wanted: int) -> Array:
-    """Marks whole groups of about `wanted` samples, and none if there is only one group.
+    """Mark whole groups of about `wanted` samples in all, or none if there is only one group.
 
     They are drawn by `evenly_spaced`. Of 16 single samples, 4 are one from each run of four.
     """
@@ -86,7 +86,7 @@ def evenly_spaced(count: int, wanted: int, seed: int = 0) -> list[int]:
 
 
 def at_most(data: Dataset, samples: float) -> Dataset:
-    """`data` itself if it has no more than so many samples, and else about as many of them."""
+    """Thin `data` out to about `samples` samples, or return it as it is if it has no more."""
     if data.samples <= samples:
         return data
     return thinned(data, max(1, int(samples * len(data) / data.samples)))

@@ -25,7 +25,7 @@ class _Stack:
     spec: Input
     array: LazyArray
     axis: int | None
-    """The axis that counts the samples. None: the array is one value."""
+    """The axis along which the samples lie. With None, the whole array is one value."""
     extra: bool = False
     """Whether that axis is in addition to the input's axes, so each slice is a whole feed."""
 
@@ -125,11 +125,12 @@ def _stack(spec: Input, array: LazyArray, origin: str) -> _Stack:
 
 
 def _check_counts(stacks: Sequence[_Stack], count: int, origin: str) -> None:
-    """An input has a value for each sample, or one for all, as a setting or a state may."""
+    """Check that each input has a value for each sample, or one for all, as a setting may."""
     if any(stack.count == 0 for stack in stacks):
         raise DataError(f"{origin} holds no samples. Save at least one.")
     once = [stack for stack in stacks if stack.count < count]
-    # Padding belongs to one sample: its mask cannot serve others, nor can masks alone vary.
+    # A mask with padding fits only its own sample, so it cannot be shared. Nor can only the masks
+    # vary.
     padded = any(_is_padding_mask(stack) and not stack.array.load().all() for stack in once)
     only_masks = all(_is_padding_mask(stack) for stack in stacks if stack.count == count)
     if any(stack.count != 1 for stack in once) or padded or (once and only_masks):

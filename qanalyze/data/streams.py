@@ -26,7 +26,10 @@ Stream = Iterable[tuple[Feed, int | None]]
 def recorded(
     streams: Iterable[Stream], like: Source, states: Mapping[str, str], run: Run
 ) -> Source:
-    """A source with a sample for each step. A stream's first feed has its own states."""
+    """Run streams, and return a source with a sample for each step, including its states.
+
+    The first feed of each stream must already hold the starting states.
+    """
     file, steps = FeedFile(), list[StreamStep]()
     for stream in streams:
         last: Feed | None = None
@@ -105,7 +108,7 @@ def stream_source(
 
 
 def _zeros(spec: Input) -> Any:
-    """For one stream. A cache starts empty."""
+    """The starting value of a state for one stream: its default, zeros, or an empty cache."""
     if spec.default is not None:
         return spec.default.numpy()
     shape = [

@@ -22,11 +22,11 @@ Accepts = Callable[[Feed], str | None]
 
 DEFAULT_SAMPLES = 8
 TRIAL_BATCHES = 8
-"""How many generated batches try a model without data. The compression guard sees the same ones,
-so that it can mend what the trial would refuse."""
+"""The number of generated batches that a model is tried on without data. The compression guard sees
+the same ones, so that it can repair what the trial would refuse."""
 STATE_NAME = "(conv|ssm|recurrent)_?states?"
 _KEYS_OR_VALUES = "key(?!_values)|(?<!key_)value"
-"""Not the prefix past_key_values, which some exports give their states too."""
+"""Matches "key" or "value", but not the prefix past_key_values, which some states have too."""
 _MAX_GUESSED_ELEMENTS = 1 << 25
 _MAX_INDEX = 2**63 - 1
 _SEQUENCE_ITEMS = 2
@@ -39,9 +39,9 @@ class _Sizes:
 
     size: int
     channels: int | None = None
-    """For an open axis of colours or of spectrogram bands."""
+    """The size of an open axis of colours or of spectrogram bands."""
     step: int | None = None
-    """For the new tokens of a decoder with a cache."""
+    """The number of new tokens, for a decoder with a cache."""
 
 
 _GUESSES = (
@@ -238,7 +238,8 @@ def _values(
         noise = generator.standard_normal(shape, np.float32)
         if not spec.lookups:
             return noise
-        rows = _table_rows(spec, shape)  # categories among a table's measurements
+        # some columns of a table may be categories that index an embedding
+        rows = _table_rows(spec, shape)
         return np.where(rows, generator.integers(0, np.maximum(rows, 1)), noise)
     if spec.dtype.kind == "b":
         # A single flag is always true, so that every sample takes the same branch.

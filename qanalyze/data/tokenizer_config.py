@@ -11,7 +11,7 @@ _POSITIONS_AFTER_PADDING = (
     *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "xmod"),
     *("data2vec-text", "esm", "ibert", "longformer", "luke", "mpnet"),
 )
-"""These count positions from the pad token's id plus 1, so a table of 514 rows holds 512 tokens."""
+"""These models count positions from the pad token's id plus 1, so 514 rows hold 512 tokens."""
 
 
 def special_tokens(configuration: Configuration) -> dict[str, str]:

@@ -25,10 +25,12 @@ from qanalyze.errors import DataError, OptionError, listing
 from qanalyze.folder.configuration import Configuration
 from qanalyze.graph.inputs import Feed
 
-WINDOW, _LONGEST_LINE = 256, 512
-"""In tokens, where neither the model nor `--shape` says."""
+WINDOW = 256
+"""The most tokens in a decoder's window of running text, unless `--shape` fixes the length."""
+_LONGEST_LINE = 512
+"""The most tokens of one text for an encoder, where neither the model nor `--shape` says."""
 _LONGEST_CHAT = 1024
-"""In tokens, for a decoder. Its scores for so many take 600 MB with a vocabulary of 150,000."""
+"""The most tokens of a decoder's chat. Their logits take 600 MB with a vocabulary of 150,000."""
 
 
 class _Row(NamedTuple):
@@ -48,7 +50,7 @@ def text_source(
     options: DataOptions,
     model: ModelHooks,
 ) -> Source:
-    """Tokenize once. The other inputs are filled as a first step of generating has them."""
+    """Tokenize texts once. The other inputs are filled as for the first step of generating."""
     return tokenized(texts, origin, specs, options, model)[0]
 
 
@@ -59,7 +61,7 @@ def tokenized(
     options: DataOptions,
     model: ModelHooks,
 ) -> tuple[Source, list[int] | None]:
-    """`text_source`, and the index of each sample's text. For a decoder that is None."""
+    """Like `text_source`, but also give the index of each sample's text (None for a decoder)."""
     ids, file = token_input(specs), options.tokenizer or model.tokenizer
     others = {spec.name: role_of(spec) for spec in required(specs) if spec is not ids}
     if ids is None or None in others.values():
@@ -166,7 +168,8 @@ class Tokenizer:
             loaded: Any = tokenizers.Tokenizer.from_str(
                 json.dumps(record | {"padding": None, "truncation": None})
             )
-            # It is compiled from version 1 on, and transformers still installs an earlier one.
+            # From version 1 on, a tokenizer must be compiled. transformers still installs an
+            # earlier one.
             compiled = loaded.compile() if hasattr(loaded, "compile") else loaded
             self._encode, self.decode = compiled.encode, compiled.decode
             self._is_compiled = compiled is not loaded
@@ -264,7 +267,7 @@ def _windows(
 
 
 def _unpadded(rows: list[_Row], fixed: int | None, origin: str, notes: list[str]) -> list[_Row]:
-    """For a model without a mask, which would take padding for text."""
+    """Ensure that the rows need no padding, which a model without a mask would take for text."""
     lengths = [len(row.ids) for row in rows]
     length = fixed or lengths[0]
     if set(lengths[:-1]) == {length} and lengths[-1] < length:

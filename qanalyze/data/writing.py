@@ -27,7 +27,7 @@ class _Part(NamedTuple):
 
 
 class ArchiveWriter:
-    """Parts wait in a temporary file beside the archive, which is then written in one go."""
+    """Writes a .npz. Parts wait in a temporary file beside it, and are all written at the end."""
 
     def __init__(self, path: PathLike) -> None:
         self._path = Path(path)
@@ -52,7 +52,8 @@ class ArchiveWriter:
                         "fortran_order": False,
                         "shape": tuple(member.shape),
                     }
-                    entry = zipfile.ZipInfo(f"{member.name}.npy")  # without today's date
+                    # with a fixed date, so that the file is reproducible
+                    entry = zipfile.ZipInfo(f"{member.name}.npy")
                     with archive.open(entry, "w", force_zip64=True) as stream:
                         npy_format.write_array_header_1_0(stream, header)
                         stream.writelines(chunk for part in parts for chunk in self._chunks(part))

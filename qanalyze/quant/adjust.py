@@ -299,8 +299,8 @@ def _can_divide(node: ir.Node, axis: int, size: int) -> bool:
     factor = arrays[0]
     # A BatchNormalization has its channels last only in a matrix, as from a Gemm.
     if is_op(node, "BatchNormalization"):
-        ahead = node.inputs[0].producer() if node.inputs[0] is not None else None
-        return factor.shape == (size,) and (axis < -1 or is_op(ahead, "Gemm"))
+        previous = node.inputs[0].producer() if node.inputs[0] is not None else None
+        return factor.shape == (size,) and (axis < -1 or is_op(previous, "Gemm"))
     if is_op(node, "LayerNormalization", "RMSNormalization"):
         return axis == -1 and factor.shape == arrays[-1].shape == (size,)
     layout = weight_layout(node)

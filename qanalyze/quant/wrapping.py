@@ -44,7 +44,7 @@ def weight_format(node: ir.Node, index: int, format: Format, target: Target) -> 
         if not is_matrix or summed % format.block_size:
             format = replace(format, bits=8, per="channel", block_size=None)
     listed = target.per_channel is None or node.op_type in target.per_channel
-    # Its groups would share each scale, which runtimes do not expect.
+    # The groups of a ConvTranspose would share each scale, which runtimes do not expect.
     listed &= not (is_op(node, "ConvTranspose") and node.attributes.get_int("group", 1) > 1)
     if format.per == "channel" and not (
         listed and (is_matrix or not is_op(node, "Gemm", "MatMul"))
@@ -54,7 +54,7 @@ def weight_format(node: ir.Node, index: int, format: Format, target: Target) -> 
 
 
 class Wrapping:
-    """Places the units in graph order. Their grids are known only when all are placed."""
+    """Places quantizers on the units in graph order. Shared scales are known only at the end."""
 
     def __init__(
         self, target: Target, types: Mapping[str, str], varies: Callable[[ir.Value], bool]
@@ -65,7 +65,7 @@ class Wrapping:
     def plan(
         self, units: Sequence[tuple[Unit, Scheme]], spared: Collection[str]
     ) -> list[NodeQuantConfig]:
-        """The tensors in `spared` get no quantizer."""
+        """Make the config of each unit. The tensors in `spared` get no quantizer."""
         placed = [(unit, scheme, *self._place(unit, scheme)) for unit, scheme in units]
         configs = []
         for unit, scheme, inputs, outputs in placed:
@@ -82,7 +82,8 @@ class Wrapping:
                 [quantizer for quantizer in given if quantizer.tensor not in spared],
                 operands=operands,
             )
-            configs += [config] if config.quantizers or config.weights else []
+            if config.quantizers or config.weights:
+                configs.append(config)
         return configs
 
     def _place(
@@ -114,14 +115,19 @@ class Wrapping:
     def _share(
         self, node: ir.Node, inputs: dict[int, _SharedGrid], outputs: dict[str, _SharedGrid]
     ) -> None:
-        """Give them all one grid. Beside other inputs, one with a fixed grid is converted first."""
+        """Give a node's inputs and outputs one scale and zero point.
+
+        An input whose scale is fixed by the target is requantized first, unless it is the only one.
+        """
         values = [value for _, value in quantized_inputs(node)]
-        values += [value] if is_op(node, "Pad") and (value := input_at(node, 2)) else []
+        if is_op(node, "Pad") and (fill := input_at(node, 2)):
+            values.append(fill)
         arrays = [a for a in map(float_constant, values) if a is not None and a.size]
         ends = [float(end) for array in arrays for end in (array.min(), array.max()) if end]
-        for index, grid in inputs.items() if ends or len(inputs) > 1 else ():
-            if grid.root.fixed:
-                inputs[index] = _SharedGrid(grid.format, [name_of(node.inputs[index])])
+        if ends or len(inputs) > 1:
+            for index, grid in inputs.items():
+                if grid.root.fixed:
+                    inputs[index] = _SharedGrid(grid.format, [name_of(node.inputs[index])])
         first, *others = dict.fromkeys(grid.root for grid in (inputs or outputs).values())
         first.covers += ends
         if ends or others:
@@ -135,7 +141,7 @@ class Wrapping:
     def _constants(
         self, node: ir.Node, scheme: Scheme
     ) -> tuple[dict[int, Format], dict[int, Format]]:
-        """Its weights, and its other constant operands."""
+        """The formats of a node's weights, and those of its other constant operands."""
         weights, operands, signed = {}, {}, self._target.storage == "signed"
         for index, value in quantized_inputs(node):
             if (array := float_constant(value)) is None or not array.size:

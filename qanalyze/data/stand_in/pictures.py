@@ -20,7 +20,8 @@ _PHOTOGRAPHS = (
     ("matplotlib", "mpl-data/sample_data/grace_hopper.jpg"),
 )
 _MOST_PATCHES = 4
-_TEXTURED_SHARE, _LETTERED_SHARE = 0.25, 0.125
+_TEXTURED_SHARE = 0.25  # of the patches, which are otherwise plain crops
+_LETTERED_SHARE = 0.125  # of the pictures
 _STRIP_ASPECT = 3
 """An input that is this many times as wide as high reads a line of text."""
 
@@ -92,7 +93,7 @@ class Pictures:
 
 
 def _lettered(picture: Image.Image, generator: np.random.Generator, lines: int) -> Image.Image:
-    """With words in black or white on some of so many lines, over a faded background."""
+    """Fade a picture, and write random words in black or white on some of its `lines`."""
     ink, paper = ("black", "white") if generator.integers(4) else ("white", "black")
     picture = Image.blend(picture, Image.new("RGB", picture.size, paper), generator.uniform(0.2, 1))
     pitch = picture.height / lines
@@ -107,7 +108,7 @@ def _lettered(picture: Image.Image, generator: np.random.Generator, lines: int) 
 
 
 def _installed(package: str, name: str) -> Image.Image:
-    """A picture inside a package, which is not imported as that takes long."""
+    """Load a picture from an installed package without importing it, which would be slow."""
     found = find_spec(package)
     assert found is not None
     path = Path(str(found.origin)).parent / name

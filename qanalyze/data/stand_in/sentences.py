@@ -43,7 +43,7 @@ _PROSE = re.compile(r"(?<=\. )[A-Z][A-Za-z ,'()-]{30,250}\.(?= )")
 
 
 def sentences(count: int, seed: int) -> list[str]:
-    """So many texts of one to three sentences."""
+    """Generate `count` texts of one to three sentences."""
     from pydoc_data.topics import topics
 
     generator = np.random.default_rng(seed)

@@ -10,13 +10,13 @@ from qanalyze.metrics.figures import Array
 from qanalyze.progress import track
 
 _LIKELIEST = 50
-"""Each token is drawn from so many, as the long tail of a small model is nonsense."""
+"""Each token is drawn from this many of the likeliest, as a small model's tail is nonsense."""
 
 
 def own_writing(
     decoder: TokenDecoder, openings: Sequence[Sequence[int]], length: int, seed: int
 ) -> Array:
-    """[openings, length] tokens."""
+    """Continue each opening by top-k sampling, and return the tokens as [openings, length]."""
     generator = np.random.default_rng(seed)
 
     def draw(scores: Array, tokens: Array) -> Array:
