@@ -1,6 +1,7 @@
 """The exception family. A message names the subject, what was found, and the fix."""
 
 import difflib
+import signal
 from collections.abc import Iterable
 
 
@@ -32,11 +33,35 @@ class RefusalError(OutputError):
     """The work was done, but its model is not fit to be written. The command line exits 1."""
 
 
+class MachineError(QAnalyzeError):
+    """The machine or the installation is at fault, as when the temporary folder is full.
+
+    It says nothing about a model, so code that tries a model must let it through. Any lines
+    after the first of its message are commands that mend it.
+    """
+
+
+class MachineWarning(UserWarning):
+    """The work goes on, but something about the machine or the installation should be mended."""
+
+
+class Terminated(SystemExit):
+    """A signal such as SIGTERM ends the work. Unlike after Ctrl-C, no search saves its best."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)  # the exit code that a shell would give
+        self.signal = signal.Signals(number)
+
+
 class UnknownNameError(QAnalyzeError, KeyError):
     """A name or selector matches nothing."""
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+INPUT_ERRORS = (ModelError, DataError, OptionError, FormatError, UnknownNameError)
+"""What an optional attempt may ignore: the errors that a model, its data or an option cause."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

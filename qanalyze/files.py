@@ -1,9 +1,12 @@
-"""The one writer: outputs are staged, replace the earlier files together, and never an input."""
+"""Writing outputs safely. Every file that qanalyze gives to a user is written through this module.
+
+Outputs are first written to hidden folders, and then renamed into place together. So a failure
+leaves the earlier files whole. No output may replace an input.
+"""
 
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -11,9 +14,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from qanalyze.errors import OutputError
+from qanalyze.temporary import temporary_folder, writing_temporary_files
 
 PathLike = str | os.PathLike[str]
 _MOST_LINKS = 40
+_HIDDEN_FOLDER_MODE = 0o777 if os.name == "nt" else 0o700
+"""On Windows a file inherits the rights of the folder that it is made in, and keeps them when it is
+moved. So outputs must not be made in an owner-only folder there, such as `tempfile` gives."""
 _FILE_OPTIONS = (
     "data",
     "calib",
@@ -104,7 +111,7 @@ class Staging:
         target = Path(path)
         check_output(target, self.inputs)
         check_distinct(target, self.files)
-        with _writing(target):
+        with writing_temporary_files() if is_stream(target) else _writing(target):
             real = Path(os.path.realpath(target))  # a link stays a link
             if is_stream(target):
                 staged = self._temporary(None) / str(len(self.files))
@@ -155,8 +162,19 @@ class Staging:
         os.replace(staged, real)
 
     def _temporary(self, parent: Path | None) -> Path:
-        folder = tempfile.TemporaryDirectory(".tmp", ".", parent, ignore_cleanup_errors=True)
-        return Path(self._cleanup.enter_context(folder))
+        folder = temporary_folder() if parent is None else hidden_folder(parent)
+        return self._cleanup.enter_context(folder)
+
+
+@contextmanager
+def hidden_folder(parent: Path) -> Iterator[Path]:
+    """A folder in which outputs wait to be moved into `parent`. It is deleted after the block."""
+    folder = parent / f".{os.urandom(8).hex()}.tmp"
+    try:
+        folder.mkdir(_HIDDEN_FOLDER_MODE)
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 _current: ContextVar[Staging | None] = ContextVar("staging", default=None)
@@ -216,7 +234,7 @@ def _send(staged: Path, target: Path) -> None:
     """Opening /dev/stdout by name would empty a log that it is redirected to."""
     number = descriptor(target)
     with _writing(target), suppress(BrokenPipeError), open(staged, "rb") as source:
-        if number == 1:
+        if number == 1 and sys.stdout is not None:
             sys.stdout.flush()
         with open(target if number is None else os.dup(number), "wb") as sink:
             shutil.copyfileobj(source, sink)

@@ -4,13 +4,15 @@ import os
 import shutil
 import sys
 import threading
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any, TextIO
 
 import click
 
 from qanalyze.cli.status import Status
-from qanalyze.errors import OutputError
+from qanalyze.errors import MachineError, MachineWarning, OutputError
 from qanalyze.progress import listening
 
 _TICK_SECONDS = 0.25
@@ -49,6 +51,19 @@ def width() -> int:
     return max(40, shutil.get_terminal_size().columns)
 
 
+def require_stdout() -> None:
+    """Refuse, before any work is done, to run with nowhere to print the result."""
+    if sys.stdout is None:
+        raise OutputError(
+            f"the standard output is closed. To discard the result, redirect it to {os.devnull}."
+        )
+
+
+def discard_output(stream: TextIO) -> None:
+    """Send all further text of a stream that has failed to the null device."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def write(text: str) -> None:
     """Write to stdout, in whatever encoding it has. A closed pipe is no error."""
     encoding = sys.stdout.encoding or "utf-8"
@@ -57,9 +72,11 @@ def write(text: str) -> None:
             sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
             sys.stdout.flush()
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output(sys.stdout)
         if not isinstance(error, BrokenPipeError):
-            raise OutputError(f"cannot write the output: {error.strerror}.") from error
+            raise OutputError(
+                f"cannot write to the standard output: {error.strerror}. Redirect it elsewhere."
+            ) from error
 
 
 def show(lines: Iterable[tuple[str, str]]) -> None:
@@ -81,8 +98,41 @@ def tell(message: str, colour: str | None = None) -> None:
     from qanalyze.report.terminal import printable, wrap
 
     text = "\n".join(wrap(message, width())) if sys.stderr.isatty() else printable(message)
+    _print_notice(text, colour)
+
+
+def tell_problem(kind: str, problem: BaseException, colour: str) -> None:
+    """Print an error or a warning. Commands that mend it are not wrapped, so they can be pasted."""
+    from qanalyze.report.terminal import printable
+
+    message, commands = str(problem), list[str]()
+    if isinstance(problem, MachineError | MachineWarning):
+        message, *commands = message.split("\n")
+    tell(f"{kind}: {message}", colour)
+    for command in commands:
+        _print_notice(printable(command), None)
+
+
+def _print_notice(text: str, colour: str | None) -> None:
     with _status_line.erased(), suppress(OSError):
         click.secho(text, err=True, fg=None if "NO_COLOR" in os.environ else colour)
+
+
+@contextmanager
+def showing_warnings() -> Iterator[None]:
+    """Print each `MachineWarning` of the block once, without Python's file name and source line."""
+    show_others, shown = warnings.showwarning, set()
+
+    def show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+        if not isinstance(message, MachineWarning):
+            show_others(message, *details, **more)
+        elif str(message) not in shown:
+            shown.add(str(message))
+            tell_problem("warning", message, "yellow")
+
+    with warnings.catch_warnings(action="always", category=MachineWarning):
+        warnings.showwarning = show_warning
+        yield
 
 
 @contextmanager

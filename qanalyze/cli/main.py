@@ -1,19 +1,16 @@
-"""The `qanalyze` command: it finds a subcommand, and turns errors into exit codes."""
+"""The `qanalyze` command: it finds a subcommand and runs it."""
 
 import gc
-import os
-import signal
-import sys
 from contextlib import nullcontext
 from typing import Any
 
 import click
 
 from qanalyze.cli import programs, quantizing, saved, shrinking, tensors
-from qanalyze.cli.console import showing_progress, tell
+from qanalyze.cli.console import require_stdout, showing_progress, showing_warnings
+from qanalyze.cli.endings import exit_codes, owning_the_process
 from qanalyze.cli.flags import OWN_PROCESS
-from qanalyze.cli.outputs import REPLACING
-from qanalyze.errors import QAnalyzeError, suggest
+from qanalyze.errors import suggest
 from qanalyze.version import __version__
 
 COMMANDS = {
@@ -29,7 +26,6 @@ COMMANDS = {
 }
 """In the order of the help."""
 
-BAD_INPUT = 2
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 """A graph is very many small objects that stay alive: looking through them often is a waste."""
 
@@ -45,26 +41,19 @@ class _Commands(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta["qanalyze.words"] = list(args)
-        return super().parse_args(ctx, args)
+        with exit_codes(ctx):  # --help and --version print here
+            if args[:1] != ["record"]:
+                require_stdout()
+            return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         is_silent = ctx.meta["qanalyze.words"][:1] == ["record"]  # the program has the terminal
-        try:
-            with nullcontext() if is_silent else showing_progress():
-                return super().invoke(ctx)
-        except QAnalyzeError as error:
-            tell(f"error: {error}", "red")
-            ctx.exit(BAD_INPUT)
-        except MemoryError:
-            tell("error: out of memory. Try a smaller --batch-size or --shape.", "red")
-            ctx.exit(BAD_INPUT)
-        except KeyboardInterrupt:
-            unchanged = "" if ctx.meta.get(REPLACING) else " Any earlier output is unchanged."
-            tell(f"Interrupted.{unchanged}")
-            ctx.exit(128 + signal.SIGINT)
-        except BrokenPipeError:  # the reader has seen enough
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            ctx.exit(0)
+        with (
+            exit_codes(ctx),
+            showing_warnings(),
+            nullcontext() if is_silent else showing_progress(),
+        ):
+            return super().invoke(ctx)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -80,6 +69,7 @@ def main() -> None:
     """Run the command line."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
-        cli(prog_name="qanalyze", obj=OWN_PROCESS)
+        with owning_the_process():
+            cli(prog_name="qanalyze", obj=OWN_PROCESS)
     finally:
         gc.freeze()  # the process is ending, so there is no need to take its graphs apart

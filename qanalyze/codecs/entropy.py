@@ -15,6 +15,7 @@ from qanalyze import limits
 from qanalyze.codecs.coded import Codebook, Coded, index_bits
 from qanalyze.codecs.frame import Reader, corrupt, raw, too_large, varints
 from qanalyze.codecs.trellis import SUBSETS, doubled, halved
+from qanalyze.errors import MachineError
 from qanalyze.metrics.figures import Array
 
 _DTYPES = tuple(np.dtype(code) for code in ("f4", "f2", "f8", "u1", "u2", "u4", "u8"))
@@ -28,10 +29,22 @@ _SPARSE, _TRELLIS = 1, 2  # the forms after the dense one
 _SIDE_BYTES = 1 << 20  # the side information may inflate to this, plus 16 for each element
 
 
+def range_coder() -> Any:
+    """The package `constriction`, which is not installed on every platform."""
+    try:
+        import constriction
+    except ImportError as error:
+        raise MachineError(
+            "a .qnz archive needs the package constriction, which is not installed. It has no "
+            "build for Linux or Windows on ARM: there, use a compressed .onnx file, or run "
+            "`qanalyze decompress` on another machine. Elsewhere, run `pip install constriction`."
+        ) from error
+    return constriction
+
+
 def encode_coded(coded: Coded) -> bytes:
     """The tensor's description, its deflated side information and its range-coded symbols."""
-    import constriction
-
+    constriction = range_coder()
     symbols = _symbols(coded)
     count = coded.clusters // 2 if coded.trellis else coded.clusters
     rows, columns = _classes(symbols, count)
@@ -186,8 +199,7 @@ def _frequency_codes(counts: Array) -> Array:
 
 def _runs(rows: Array, columns: Array, codes: Array) -> Iterator[tuple[slice, Array, Any]]:
     """In the order of coding: a block of rows, which of its elements, and their model."""
-    import constriction
-
+    constriction = range_coder()
     weights = np.where(codes > 0, np.ldexp(4.0 + codes % 4, codes // 4), 0)
     models = {
         context: constriction.stream.model.Categorical(row, perfect=False)
@@ -201,8 +213,7 @@ def _runs(rows: Array, columns: Array, codes: Array) -> Iterator[tuple[slice, Ar
 
 
 def _decode_symbols(words: Array, rows: Array, columns: Array, codes: Array) -> Array:
-    import constriction
-
+    constriction = range_coder()
     symbols: Array = np.zeros((rows.size, columns.size), _symbol_type(codes.shape[1]))
     try:
         decoder = constriction.stream.queue.RangeDecoder(words.astype(np.uint32))

@@ -7,6 +7,7 @@ from typing import Any, Final
 
 import onnx_ir as ir
 
+from qanalyze.codecs.entropy import range_coder
 from qanalyze.commands.common.metric import refuse_unused_metric
 from qanalyze.commands.common.ruin import ESTIMATED_BATCHES, tried_without_data
 from qanalyze.commands.options import CompressOptions
@@ -50,6 +51,8 @@ def run(context: ModelContext, options: CompressOptions) -> CompressResult:
     flag = next((f for f, x in (needs | {"--output": output or None}).items() if x is not None), "")
     if flag and not context.has_data:
         raise OptionError(f"{flag} measures the model's output, so it needs samples. Pass --data.")
+    if request.archive:
+        range_coder()  # its absence is reported before the work
     max_drop, metric = request.max_drop, options["metric"]
     refuse_unused_metric(options)
     source = _source(context)

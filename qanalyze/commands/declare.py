@@ -14,6 +14,7 @@ from importlib import import_module
 from typing import Any, TypeVar, cast
 
 from qanalyze.errors import OptionError, suggest
+from qanalyze.installation import check_onnxruntime
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -87,6 +88,7 @@ def with_keywords(kind: type) -> Callable[[F], F]:
 
 def command(name: str) -> Callable[..., Any]:
     """A command's function. Its module, and with that numpy and onnx, is imported on first use."""
+    check_onnxruntime()
     collecting = gc.isenabled()
     gc.disable()  # imports make no garbage, and looking for it takes a sixth of their time
     try:

@@ -14,7 +14,7 @@ from qanalyze.context.model import ModelContext, runnable_file
 from qanalyze.context.sources import check_place, recorded_destination
 from qanalyze.context.tflite import TfliteWriter, names_tflite, require_litert
 from qanalyze.data import DataOptions, open_data
-from qanalyze.errors import QAnalyzeError, RefusalError
+from qanalyze.errors import INPUT_ERRORS, RefusalError
 from qanalyze.execute.runtime import Runtime
 from qanalyze.execute.trial import trial_run
 from qanalyze.files import PathLike, staging
@@ -70,7 +70,7 @@ class _ModelTrial:
         try:
             open_data(None, self.inputs, self.options, attempt)
             return None
-        except QAnalyzeError as error:
+        except INPUT_ERRORS as error:
             return next(filter(None, outcomes), str(error))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from qanalyze.data.dataset import Dataset
 from qanalyze.data.folders import inside, short_name
 from qanalyze.data.image_labels import ImageFit, match_names
-from qanalyze.data.table import read_lines
+from qanalyze.data.table import narrow_lines, read_lines
 from qanalyze.errors import DataError, listing
 from qanalyze.metrics.figures import Array
 
@@ -54,7 +54,7 @@ def read_yolo(
 def _yolo_lines(path: Path) -> list[list[float]]:
     """The numbers on each line, of which the first is the class."""
     rows = []
-    for number, line in enumerate(read_lines(path), 1):
+    for number, line in enumerate(narrow_lines(read_lines(path), path, spaced=True), 1):
         if not line.strip():
             continue
         try:

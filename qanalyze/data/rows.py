@@ -23,6 +23,9 @@ from qanalyze.errors import DataError, listing
 from qanalyze.metrics.figures import Array
 
 _EXACT_INTEGERS = 2**53
+_MOST_OPEN_CELLS = 1 << 22
+_SPARE_CELLS = 1 << 15
+"""Room for ids, labels and empty cells. A spreadsheet may save all its 16,384 columns."""
 
 
 def rows_source(path: Path, specs: Sequence[Input], options: DataOptions) -> Source:
@@ -89,7 +92,7 @@ def _features(path: Path, spec: Input) -> tuple[Sheet, list[int], list[str]]:
     shape = _feed_shape(spec, 1)
     known = abs(math.prod(shape))
     wanted = None if -1 in shape else known
-    sheet = open_sheet(open_table(path))
+    sheet = open_sheet(open_table(path, _most_cells(wanted)))
     if wanted == 1 and sheet.table.separator == "," and sheet.header is None:
         sheet = _with_decimal_commas(sheet)
     head = list(islice(sheet.body(), HEAD_ROWS))
@@ -122,6 +125,14 @@ def _features(path: Path, spec: Input) -> tuple[Sheet, list[int], list[str]]:
         names = [(sheet.header and sheet.header[c]) or f"column {c + 1}" for c in spare]
         notes.append(f"Not fed from {path.name}, as they are ids or labels: {listing(names)}.")
     return sheet, columns, notes
+
+
+def _most_cells(wanted: int | None) -> int:
+    """The limit on a line's cells, for an input of `wanted` values or of any number of them.
+
+    It is generous, as cells are counted by their separators, and "1,234,567.8" has two more.
+    """
+    return _MOST_OPEN_CELLS if wanted is None else 4 * wanted + _SPARE_CELLS
 
 
 def _with_decimal_commas(sheet: Sheet) -> Sheet:

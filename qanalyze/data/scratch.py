@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from qanalyze.errors import OutputError
+from qanalyze.temporary import writing_temporary_files
 
 
 class Scratch:
@@ -40,11 +41,14 @@ class Scratch:
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
+        if self._folder is None:
+            with writing_temporary_files():
+                yield
+            return
         try:
             yield
         except OSError as error:
-            fix = "Free some space" if self._folder else "Set TMPDIR to a folder with room"
             raise OutputError(
-                f"cannot write a temporary file in {self._folder or 'the temporary folder'}: "
-                f"{error.strerror or error}. {fix}, or pass fewer samples."
+                f"cannot write a temporary file in {self._folder}: {error.strerror or error}. "
+                "Free some space, or pass fewer samples."
             ) from error

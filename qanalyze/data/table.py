@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -24,7 +24,10 @@ ONE_COLUMN = "\x1f"
 """As a separator: none."""
 
 HEAD_ROWS = 50
+MOST_CELLS = 1 << 18
+"""The limit on a line's cells, unless the reader knows how wide a row should be."""
 _MAX_LINE_CHARACTERS = 1 << 26
+_WORD = re.compile(r"\S+")
 _NUMERIC = re.compile(
     r"[-+−]?(([.,]?\d[\d.,'’\s]*)(e[-+−]?\d+)?|nan|inf|infinity)|true|false", re.I
 )
@@ -59,13 +62,15 @@ class TextTable:
 
     path: Path
     separator: str
+    most_cells: int = MOST_CELLS
 
     def rows(self) -> Generator[TableRow, None, None]:
         """Every row that holds something, without empty cells at its end."""
         with closing(read_lines(self.path)) as lines:
             spaced = self.separator == SPACES
+            checked = narrow_lines(lines, self.path, self.most_cells, spaced=spaced)
             reader = csv.reader(
-                (" ".join(line.split()) for line in lines) if spaced else lines,
+                (" ".join(line.split()) for line in checked) if spaced else checked,
                 delimiter=self.separator,
                 skipinitialspace=True,
             )
@@ -79,7 +84,7 @@ class TextTable:
             except csv.Error as error:
                 raise DataError(
                     f"{self.at(reader.line_num)} cannot be split into cells ({error}). "
-                    "Look for a quote that is not closed."
+                    "Look for a quote that is not closed, or for missing separators."
                 ) from error
 
     def head(self) -> list[TableRow]:
@@ -166,14 +171,37 @@ def read_lines(path: Path, errors: str = "backslashreplace") -> Generator[str, N
                 yield normalize("NFC", line)
 
 
-def open_table(path: Path) -> TextTable:
+def narrow_lines(
+    lines: Iterable[str], path: Path, most_cells: int = MOST_CELLS, *, spaced: bool = False
+) -> Iterator[str]:
+    """Pass the lines on, but refuse one with too many cells before anything splits it.
+
+    A line takes dozens of times its own size once it is split, and counting takes no memory.
+    White space separates the cells if the lines are `spaced`, and else any usual separator does.
+    """
+    for number, line in enumerate(lines, 1):
+        if len(line) < most_cells:
+            is_wide = False
+        elif spaced:
+            is_wide = any(islice(_WORD.finditer(line), most_cells, None))
+        else:
+            is_wide = max(map(line.count, "\t;|,")) >= most_cells
+        if is_wide:
+            raise DataError(
+                f"line {number} of {path.name} has over {most_cells:,} cells, far more than a row "
+                "should. Put each row on a line of its own, or save very wide rows as .npy."
+            )
+        yield line
+
+
+def open_table(path: Path, most_cells: int = MOST_CELLS) -> TextTable:
     """Find the separator: the first of the usual ones that splits most rows."""
-    table = TextTable(path, ",")
+    table = TextTable(path, ",", most_cells)
     for separator in ("\t", ";", "|", ",", SPACES):
         try:
             head = replace(table, separator=separator).head()
-        except DataError:
-            if separator == ",":
+        except DataError as error:
+            if not isinstance(error.__cause__, csv.Error):
                 raise
             continue  # a long line is one huge cell under the wrong separator
         if _splits(head, separator):

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from qanalyze.data.sheet import counts_rows
-from qanalyze.data.table import HEAD_ROWS, ONE_COLUMN, TableRow, is_number
+from qanalyze.data.table import HEAD_ROWS, ONE_COLUMN, TableRow, is_number, narrow_lines
 from qanalyze.data.text_columns import Kind, is_known_name, kind_of, plain
 from qanalyze.data.text_records import Records, text_lines
 from qanalyze.errors import DataError
@@ -28,7 +28,7 @@ _TOTALS = ("total", "grand total", "sum")
 
 def read_text_table(path: Path, wanted: Sequence[str] = ()) -> Records:
     """A record for each row. `wanted` are the values of `--column`, which may name a heading."""
-    lines = text_lines(path)
+    lines = list(narrow_lines(text_lines(path), path))
     if lines and lines[0].lstrip('"').startswith("sep="):  # a hint for Excel
         lines[0] = "\n"
     if lines and lines[0].startswith("```") and lines[-1].strip() == "```":  # Markdown's fence
@@ -196,7 +196,8 @@ def _is_header(row: TableRow, below: Sequence[TableRow], wanted: Sequence[str]) 
 
 def _keys(headings: Sequence[str]) -> list[str]:
     """A key for each column. One with no heading, or with that of an earlier one, is numbered."""
+    first: dict[str, int] = {}
     return [
-        name if name and name not in headings[:at] else f"column {at + 1}"
+        name if name and first.setdefault(name, at) == at else f"column {at + 1}"
         for at, name in enumerate(headings)
     ]

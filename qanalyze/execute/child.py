@@ -1,7 +1,11 @@
-"""Calling functions in a child process, where a crash of a runtime harms nobody.
+"""Calling functions in a child process, so that a crash of a runtime does not end this one.
 
 The child is a new interpreter, as a fork would inherit the locks of the runtime's threads. Calls
-and replies are pickled, so the child imports only this module and those of the functions it calls.
+and replies are pickled, so the child imports only `child_worker` and the modules of the functions
+that it calls.
+
+Callers blame the model for a `ChildError` or a `CrashError`. Every other failure, such as a child
+that is killed or that lacks a module, is therefore a `MachineError`.
 """
 
 import os
@@ -9,19 +13,22 @@ import pickle
 import signal
 import subprocess
 import sys
-import threading
+import warnings
 import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar, cast
 
-from qanalyze.errors import QAnalyzeError
+from qanalyze.errors import MachineError, MachineWarning, QAnalyzeError
+from qanalyze.execute import child_worker
+from qanalyze.execute.child_worker import READY, Reply, answer
 
 T = TypeVar("T")
 _ROOT = str(Path(__file__).parents[2])
-_READY = b"qanalyze is ready\n"
-"""What the child prints before this line, as a sitecustomize module may, is not a reply."""
+_SENT_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT", "SIGXCPU")
+_processes: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
 
 
 class ChildError(QAnalyzeError):
@@ -29,22 +36,30 @@ class ChildError(QAnalyzeError):
 
 
 class CrashError(QAnalyzeError):
-    """The child ended without a reply. The message is the signal or the exit code."""
+    """The child crashed inside a function. The message is the signal or the exit code."""
 
 
 class Child:
     """A child process. It ends when it is closed, or when this object is collected.
 
-    In a frozen application `sys.executable` is the application itself, so no child is started,
-    and the functions run in this process.
+    The functions run in this process instead if there is no interpreter to start, as in a frozen
+    application. They also do, with a warning, if the child cannot run the very first one.
     """
 
     def __init__(self) -> None:
         """Start the child without waiting for it."""
-        self._process = None if getattr(sys, "frozen", False) else _start()
-        self._lock, self._is_ready = threading.Lock(), False
+        self._process: subprocess.Popen[bytes] | None = None
+        self._is_working = False
         self._kept: list[Any] = []
-        self.close = weakref.finalize(self, _stop, self._process)
+        # One thread does all the talking. Ctrl-C interrupts only the caller's wait for it, and so
+        # never leaves half a message in a pipe.
+        self._talker = ThreadPoolExecutor(1)
+        if _has_interpreter():
+            try:
+                self._process = _start()
+            except (OSError, ValueError) as error:
+                _warn_of_no_child(str(error))
+        self.close = weakref.finalize(self, _stop, self._process, self._talker)
 
     def __enter__(self) -> Self:
         return self
@@ -66,68 +81,107 @@ class Child:
         self._ask(make, arguments, True)
 
     def _ask(self, *request: Any) -> Any:
-        with self._lock:
-            if self._process is None:
-                failure, result = _answer(self._kept, *request)
-            else:
-                failure, result = self._exchange(self._process, pickle.dumps(request))
-        if failure is not None:
-            raise ChildError(failure)
+        outcome, result = self._talker.submit(self._reply_to, request).result()
+        if outcome == "raised":
+            raise ChildError(result)
+        if outcome == "out of memory":
+            raise MemoryError
+        if outcome == "cannot run":
+            raise MachineError(
+                f"a runtime cannot be used here: {result.rstrip('.')}. Reinstall its package."
+            )
         return result
 
-    def _exchange(self, process: subprocess.Popen[bytes], request: bytes) -> Any:
+    def _reply_to(self, request: tuple[Any, ...]) -> Reply:
+        if self._process is None:
+            return answer(self._kept, *request)
+        reply = self._exchange(self._process, pickle.dumps(request))
+        if reply[0] != "cannot run" or self._is_working:
+            self._is_working = True
+            return reply
+        self._process.kill()
+        self._process, reason = None, reply[1]
+        reply = answer(self._kept, *request)
+        if reply[0] != "cannot run":
+            _warn_of_no_child(reason)
+        return reply
+
+    def _exchange(self, process: subprocess.Popen[bytes], request: bytes) -> Reply:
         requests, replies = cast(IO[bytes], process.stdin), cast(IO[bytes], process.stdout)
+        if not self._is_working and (reason := _wait_until_ready(process)):
+            return "cannot run", reason
         try:
-            self._is_ready = self._is_ready or any(line.endswith(_READY) for line in replies)
-            requests.write(request)
+            # Pickled once more, so that the child reads all of a request that it cannot load.
+            pickle.dump(request, requests)
             requests.flush()
-            return pickle.load(replies)
+            return cast(Reply, pickle.load(replies))
         except (EOFError, OSError, pickle.UnpicklingError):
-            code = process.wait()
-            raise CrashError(signal.strsignal(-code) if code < 0 else f"exit code {code}") from None
+            self._is_working = True
+            _refuse_if_stopped(code := process.wait())
+            raise CrashError(_ending(code)) from None
+
+
+def kill_children() -> None:
+    """Kill every child, so that no thread of a command that was stopped still waits for one."""
+    for process in list(_processes):
+        process.kill()
+
+
+def _has_interpreter() -> bool:
+    """In an application that is frozen or embeds Python, `sys.executable` is that application."""
+    name = Path(sys.executable or "").name.lower()
+    return "python" in name and not getattr(sys, "frozen", False)
 
 
 def _start() -> subprocess.Popen[bytes]:
+    # Python itself ignores what is not a string in sys.path, such as a Path.
     folders = [_ROOT, *(entry for entry in sys.path if entry and isinstance(entry, str))]
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__],
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", child_worker.__name__],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
+        stderr=subprocess.STDOUT,
         env={**os.environ, "PYTHONPATH": os.pathsep.join(folders)},
+    )
+    _processes.add(process)
+    return process
+
+
+def _wait_until_ready(process: subprocess.Popen[bytes]) -> str | None:
+    """Skip what the child prints as it starts. If it ends instead, give the reason."""
+    last_words = b""
+    for line in cast(IO[bytes], process.stdout):
+        if line.endswith(READY):
+            return None
+        last_words = line.strip() or last_words
+    _refuse_if_stopped(code := process.wait())
+    return last_words[-300:].decode(errors="replace") or _ending(code)
+
+
+def _ending(code: int) -> str:
+    return str(signal.strsignal(-code)) if code < 0 else f"exit code {code}"
+
+
+def _refuse_if_stopped(code: int) -> None:
+    for name in _SENT_FROM_OUTSIDE:
+        if getattr(signal, name, None) == -code:
+            advice = "Run the command again."
+            if name == "SIGKILL":
+                advice = "Memory may have run out: free some, or try a smaller --batch-size."
+            raise MachineError(f"a child process of qanalyze was stopped by {name}. {advice}")
+
+
+def _warn_of_no_child(reason: str) -> None:
+    warnings.warn(
+        f"qanalyze cannot use a child process ({reason.rstrip('.')}). Models are tried in this "
+        "process instead, so a crash of the runtime would end it.",
+        MachineWarning,
+        stacklevel=1,
     )
 
 
-def _stop(process: subprocess.Popen[bytes] | None) -> None:
+def _stop(process: subprocess.Popen[bytes] | None, talker: ThreadPoolExecutor) -> None:
+    talker.shutdown(wait=False, cancel_futures=True)
     if process is not None:
         with suppress(OSError), process:
             process.kill()
-
-
-def _answer(
-    kept: list[Any], function: Callable[..., Any], arguments: tuple[Any, ...], keep: bool
-) -> tuple[str | None, Any]:
-    """The message of the exception that the call raised, if any, and its result."""
-    try:
-        result = function(*kept, *arguments)
-    except Exception as error:
-        return str(error), None
-    if keep:
-        kept.append(result)
-    return None, None if keep else result
-
-
-def _serve() -> None:
-    """Answer requests until the parent closes the pipe."""
-    kept: list[Any] = []
-    with open(os.dup(1), "wb") as replies, open(0, "rb") as requests:
-        os.dup2(2, 1)  # what a runtime prints must not mix with the replies
-        replies.write(_READY)
-        replies.flush()
-        while requests.peek(1):
-            pickle.dump(_answer(kept, *pickle.load(requests)), replies)
-            replies.flush()
-
-
-if __name__ == "__main__":
-    _serve()

@@ -1,6 +1,5 @@
 """A whole model in a session under the default options, as the user's own program opens it."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ from qanalyze.errors import DataError
 from qanalyze.execute.runtime import Runtime, brief
 from qanalyze.graph.inputs import Feed
 from qanalyze.graph.save import write_scratch_model
+from qanalyze.temporary import temporary_folder, writing_temporary_files
 
 _FLOATS = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 
@@ -45,5 +45,7 @@ def on_disk(model: ir.Model | Path) -> Iterator[Path]:
     if isinstance(model, Path):
         yield model
         return
-    with tempfile.TemporaryDirectory(prefix="qanalyze-", ignore_cleanup_errors=True) as folder:
-        yield write_scratch_model(model, Path(folder))
+    with temporary_folder() as folder:
+        with writing_temporary_files():
+            path = write_scratch_model(model, folder)
+        yield path

@@ -96,8 +96,7 @@ class Runtime:
     def clock(self) -> Callable[[], float]:
         """A timer for sessions. Where they run on the calling thread, other load does not show."""
         on_this_thread = self.provider == CPU and self.threads in (None, 1)
-        is_fine = os.name != "nt"  # Windows counts CPU time in steps of 16 ms
-        return time.thread_time if on_this_thread and is_fine else time.perf_counter
+        return time.thread_time if on_this_thread and _thread_clock_is_fine() else time.perf_counter
 
     def session(
         self, model: bytes | str, weights: Mapping[str, Any], *, optimized: bool, prepack: bool
@@ -192,6 +191,15 @@ def _pairs(given: Mapping[str, object] | str | Sequence[str]) -> tuple[tuple[str
                 )
         given = {key: value for key, _, value in parts}
     return tuple((str(key), str(value)) for key, value in given.items())
+
+
+@cache
+def _thread_clock_is_fine() -> bool:
+    """Whether a thread's CPU time advances between readings that follow each other at once.
+
+    Windows and some sandboxes advance it in ticks of 10 to 16 ms, whatever resolution they report.
+    """
+    return len({time.thread_time() for _ in range(1000)}) > 20
 
 
 @cache

@@ -1,7 +1,8 @@
 """Timing models as their users run them: in plain sessions, warmed up, and in turn.
 
 A model that runs on one thread of the CPU is timed in CPU time, which leaves out the time that
-other programs take from it. With more threads or on another device, only the wall clock tells.
+other programs take from it. The wall clock is used with more threads, on another device, and where
+CPU time is counted coarsely, as on Windows.
 """
 
 import math
@@ -21,6 +22,7 @@ from qanalyze.execute.runtime import CPU, Runtime, brief, runner
 from qanalyze.execute.vendors import VendorSession, installed_vendor
 from qanalyze.graph.inputs import Feed
 from qanalyze.metrics.figures import Array
+from qanalyze.temporary import check_temporary_room
 
 _BURST_SECONDS, _MOST_IN_BURST = 0.03, 20
 """A model runs for about this long before the next has its turn."""
@@ -157,5 +159,8 @@ def fused_graph(model: ir.Model, runtime: Runtime) -> ir.Graph:
     """The nodes that the runtime makes of a model. The weights' values are left out."""
     with on_disk(model) as path:
         fused = str(path.with_name("fused.onnx"))
-        replace(runtime, provider=CPU, provider_options=()).plain_session(str(path), fused)
+        try:
+            replace(runtime, provider=CPU, provider_options=()).plain_session(str(path), fused)
+        finally:
+            check_temporary_room()
         return ir.serde.deserialize_graph(onnx.load(fused, load_external_data=False).graph)

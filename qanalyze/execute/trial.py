@@ -1,23 +1,21 @@
-"""Trying a model in a child process, where a crash of the runtime harms nobody."""
+"""Trying a model in a child process, so that a crash of the runtime does not end this one."""
 
 import os
-import tempfile
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import onnx_ir as ir
 
 from qanalyze.execute.child import Child, CrashError
+from qanalyze.execute.plain import on_disk
 from qanalyze.execute.runtime import CPU, Runtime
 from qanalyze.execute.trial_worker import try_model
 from qanalyze.files import PathLike
 from qanalyze.graph.inputs import Feed
-from qanalyze.graph.save import write_scratch_model
 
 _LIGHT_SECONDS = 1.0
-"""After a trial of more CPU time the child ends, which frees its memory. A new one costs less."""
+"""A trial that takes more CPU time than this ends its child, to free the child's memory."""
 
 
 def trial_run(model: ir.Model | PathLike, runtime: Runtime, feed: Feed | None) -> str | None:
@@ -26,8 +24,8 @@ def trial_run(model: ir.Model | PathLike, runtime: Runtime, feed: Feed | None) -
     Without a `feed` it is only loaded. The child is kept for the next trial.
     """
     if isinstance(model, ir.Model):
-        with tempfile.TemporaryDirectory(prefix="qanalyze-") as folder:
-            return trial_run(write_scratch_model(model, Path(folder)), runtime, feed)
+        with on_disk(model) as path:
+            return trial_run(path, runtime, feed)
     runtime = replace(runtime, custom_ops=tuple(map(os.path.abspath, runtime.custom_ops)))
     child, reusable = _take_child(), False
     try:
@@ -58,6 +56,6 @@ def _idle_children(process: int) -> list[Child]:
 def _take_child() -> Child:
     with suppress(IndexError):
         while (child := _idle_children(os.getpid()).pop()).has_ended:
-            child.close()  # Ctrl-C reaches idle children too
+            child.close()  # something has killed it while it was idle
         return child
     return Child()

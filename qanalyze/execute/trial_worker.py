@@ -14,6 +14,8 @@ def try_model(path: str, runtime: Runtime, feed: dict[str, Any] | None) -> tuple
         session = runtime.session(path, {}, optimized=True, prepack=True)
         if feed is not None:
             runner(session, feed)()
+    except MemoryError:
+        raise
     except QAnalyzeError as error:
         problem = str(error)
     except Exception as error:

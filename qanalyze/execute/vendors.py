@@ -1,22 +1,20 @@
 """Running a model in its target's own runtime. Each runs in a child process, as it may crash."""
 
-import tempfile
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from qanalyze.errors import DataError, ModelError, QAnalyzeError
 from qanalyze.execute.child import Child, ChildError, CrashError
+from qanalyze.execute.plain import on_disk
 from qanalyze.execute.runtime import Runtime, brief
 from qanalyze.execute.segment import Segment
 from qanalyze.execute.vendor_worker import HtpModel, OpenVinoModel, seconds_of_run
-from qanalyze.graph.save import write_scratch_model
 from qanalyze.graph.traverse import name_of
 
 
@@ -63,10 +61,11 @@ class VendorSession(Segment):
         self.outputs = list(dict.fromkeys(map(name_of, model.graph.outputs)))
         self._vendor, self._child = VENDORS[runtime.deployed_on], Child()
         self._model_class = _ONNX_READERS[runtime.deployed_on]
-        # Kept for as long as the session, as a runtime may map the weights' file.
-        self._folder = tempfile.TemporaryDirectory(prefix="qanalyze-", ignore_cleanup_errors=True)
-        weakref.finalize(self, self._folder.cleanup)
-        path = write_scratch_model(model, Path(self._folder.name))
+        # The file lasts as long as the child does, as a runtime may map the weights from it.
+        cleanup = ExitStack()
+        weakref.finalize(self, cleanup.close)
+        path = cleanup.enter_context(on_disk(model))
+        cleanup.callback(self._child.close)
         with self._reporting(ModelError, "refuses"):
             self._child.keep(self._model_class, str(path), runtime.threads)
 

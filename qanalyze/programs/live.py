@@ -15,6 +15,7 @@ from qanalyze.programs.hook.install import install
 from qanalyze.programs.recording import RecordedModel, open_recording
 from qanalyze.programs.spool import open_spool
 from qanalyze.programs.storing import recorded_models, replacing, store
+from qanalyze.temporary import writing_temporary_files
 
 
 class LiveRecording:
@@ -44,7 +45,8 @@ class LiveRecording:
             if models:
                 if raised is not None:
                     notes.append(f"The recording ended early, with {raised.__name__}.")
-                folder = Path(tempfile.mkdtemp(prefix="qanalyze-recording-"))
+                with writing_temporary_files():
+                    folder = Path(tempfile.mkdtemp(prefix="qanalyze-recording-"))
                 atexit.register(_delete, folder, os.getpid())
                 notes = store(self._spool, models, notes, folder, **self._limits).notes
                 self._folder = folder

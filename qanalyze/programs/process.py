@@ -25,13 +25,13 @@ class Ending:
 
     exit_code: int
     """As a shell would give it."""
-    was_interrupted: bool
-    """Whether qanalyze itself was told to stop, as by Ctrl-C."""
+    stop_signal: int | None
+    """The signal, such as that of Ctrl-C, by which qanalyze itself was told to stop."""
 
     @property
     def failure(self) -> str | None:
         """The end of a sentence about the program, unless all went well."""
-        if self.was_interrupted or self.exit_code == _SIGNALLED + signal.SIGINT:
+        if self.stop_signal or self.exit_code == _SIGNALLED + signal.SIGINT:
             return "was interrupted"
         return f"ended with exit code {self.exit_code}" if self.exit_code else None
 
@@ -41,23 +41,26 @@ def run_program(command: Command, spool: Spool, **streams: Any) -> Ending:
     if isinstance(command, str | os.PathLike) or not command:
         raise OptionError(f"the command is {command!r}. Give a list, such as ['python', 'app.py'].")
     environment = {**os.environ, "PYTHONPATH": spool.python_path()}
-    try:
-        process = subprocess.Popen(command, env=environment, close_fds=False, **streams)
-    except OSError as error:
-        raise OptionError(
-            f"cannot run {os.fspath(command[0])!r}: {error.strerror}. Give the command as you "
-            "would type it, after two dashes: -- python app.py"
-        ) from error
-    received = []
+    received: list[int] = []
+    process = None
 
     def pass_on(number: int, _: Any) -> None:
         received.append(number)
-        if number != signal.SIGINT or not _is_in_foreground():
+        if process is not None and (number != signal.SIGINT or not _is_in_foreground()):
             process.send_signal(number)
 
-    with _handling_stops(pass_on):
+    with _handling_stops(pass_on):  # from before the start, so that no signal leaves it running
+        try:
+            process = subprocess.Popen(command, env=environment, close_fds=False, **streams)
+        except OSError as error:
+            raise OptionError(
+                f"cannot run {os.fspath(command[0])!r}: {error.strerror}. Give the command as you "
+                "would type it, after two dashes: -- python app.py"
+            ) from error
+        if received:
+            process.terminate()
         code = process.wait()
-    return Ending(_SIGNALLED - code if code < 0 else code, bool(received))
+    return Ending(_SIGNALLED - code if code < 0 else code, next(iter(received), None))
 
 
 @contextmanager

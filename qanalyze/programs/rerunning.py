@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import stat
 import tempfile
 import threading
@@ -11,8 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from qanalyze.errors import Terminated
 from qanalyze.programs.process import Command, Ending, run_program
 from qanalyze.programs.spool import SeenModel, open_spool
+from qanalyze.temporary import check_temporary_room, writing_temporary_files
 
 _STDIN = 0
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
@@ -49,14 +52,18 @@ class Rerunner:
     def run(self, swaps: Mapping[str, Path]) -> ProgramRun:
         """Run the program with these files in the place of the models of these digests."""
         with (
+            writing_temporary_files(),
             open_spool(swaps={digest: str(file) for digest, file in swaps.items()}) as spool,
             tempfile.TemporaryFile("a+b") as stdout,
             tempfile.TemporaryFile("a+b") as stderr,
             self._stdin() as stdin,
         ):
             ending = run_program(self._command, spool, stdin=stdin, stdout=stdout, stderr=stderr)
-            if ending.was_interrupted:
+            if ending.stop_signal == signal.SIGINT:
                 raise KeyboardInterrupt
+            if ending.stop_signal is not None:
+                raise Terminated(ending.stop_signal)
+            check_temporary_room()  # otherwise the program's output may have been cut short
             errors = [line.strip() for line in _lines(stderr) if line.strip()]
             last_errors = " | ".join(errors[-_ERROR_LINES:])[-_ERROR_LENGTH:]
             return ProgramRun(ending, _lines(stdout), last_errors, spool.models(), spool.problems())

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qanalyze.errors import OutputError
+from qanalyze.errors import MachineError
 from qanalyze.programs.hook.tally import totals
+from qanalyze.temporary import check_temporary_room, temporary_folder, writing_temporary_files
 
 NO_SESSION = (
     "opened no onnxruntime session that qanalyze could see. It must be a Python program that makes "
@@ -75,6 +75,10 @@ class Spool:
         with suppress(FileNotFoundError):
             fault = (self.folder / "fault.txt").read_text()
             found.append(f"qanalyze could not watch one of the program's processes: {fault}.")
+        try:
+            check_temporary_room()  # in a full folder, the hook could not even log its problems
+        except MachineError as error:
+            found.append(f"qanalyze {error}")
         return found
 
     def _events(self, key: str) -> Iterator[dict[str, Any]]:
@@ -87,19 +91,15 @@ class Spool:
 @contextmanager
 def open_spool(**settings: Any) -> Iterator[Spool]:
     """A spool for one run. `settings` are the arguments of a `Recorder` or a `Swapper`."""
-    with tempfile.TemporaryDirectory(prefix="qanalyze_", ignore_cleanup_errors=True) as name:
-        folder = Path(name)
-        try:
+    # The folder's name is also that of the hook's package, so it has no hyphen.
+    with temporary_folder("qanalyze_") as folder:
+        with writing_temporary_files():
             for part, pattern in (("hook", "*.py"), ("site", "sitecustomize.py")):
                 (folder / part).mkdir()
                 for file in _HOOK.glob(pattern):
                     shutil.copyfile(file, folder / part / file.name)
             (folder / "settings.json").write_text(json.dumps(settings), "utf-8")
             (folder / "log.jsonl").touch()
-        except OSError as error:
-            raise OutputError(
-                f"cannot write to {folder.parent}: {error.strerror}. Set TMPDIR to another folder."
-            ) from error
         yield Spool(folder)
 
 

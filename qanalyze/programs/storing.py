@@ -7,7 +7,6 @@ import json
 import os
 import shutil
 import struct
-import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,7 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from qanalyze.errors import OutputError, listing
-from qanalyze.files import PathLike, check_folder, staging
+from qanalyze.files import PathLike, check_folder, hidden_folder, staging
 from qanalyze.programs.hook.sampling import ranked
 from qanalyze.programs.recording import (
     FEEDS,
@@ -61,7 +60,7 @@ def replacing(folder: PathLike) -> Iterator[Path]:
     place = Path(folder)
     with staging() as stage, _writing(folder), ExitStack() as cleanup:
         stage.make_folder(place)
-        hidden = Path(cleanup.enter_context(tempfile.TemporaryDirectory(".tmp", ".", place)))
+        hidden = cleanup.enter_context(hidden_folder(place))
         (staged := hidden / "new").mkdir()
         yield staged
         moves = [(place / name, hidden / name) for name in reversed(_PARTS)]
@@ -94,14 +93,17 @@ def store(
     samples: int,
     max_bytes: int,
 ) -> Manifest:
-    """Write the recording of these models. Their files are moved out of the spool."""
+    """Write the recording of these models.
+
+    Their files are copied, as on Windows a moved file would keep the spool's owner-only rights.
+    """
     rows, notes = [], list(notes)
     with replacing(folder) as staged:
         (staged / MODELS).mkdir()
         for number, model in enumerate(models, 1):
             source = spool.folder / model.sha256
-            shutil.move(source / "copy/data", staged / MODELS / str(number))
-            shutil.move(source / "copy/model.onnx", staged / MODELS / str(number) / model.name)
+            shutil.copytree(source / "copy/data", staged / MODELS / str(number))
+            shutil.copyfile(source / "copy/model.onnx", staged / MODELS / str(number) / model.name)
             feeds, count = ranked(source / "feeds", samples, max_bytes)
             if count < min(samples, len(feeds)):
                 notes.append(

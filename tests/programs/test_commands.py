@@ -119,6 +119,16 @@ def test_an_interrupted_run_leaves_an_earlier_recording(program, stop):
     assert values("kept") == [5]
 
 
+def test_sigterm_stops_a_replay_and_its_program_and_leaves_nothing(program, tmp_path):
+    app = [sys.executable, "-c", "import os, time; os.kill(os.getppid(), 15); time.sleep(600)"]
+    words = [*QANALYZE, "replay", ".", "--", *app]
+    environment = {**os.environ, "TMPDIR": str(tmp_path / "out")}
+    done = subprocess.run(words, env=environment, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 128 + signal.SIGTERM
+    assert "Stopped by SIGTERM" in done.stderr
+    assert os.listdir("out") == []
+
+
 @pytest.mark.parametrize(
     ("words", "code", "message"),
     [

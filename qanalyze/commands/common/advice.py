@@ -15,7 +15,7 @@ from qanalyze.commands.common.quantizing import Repaired
 from qanalyze.commands.common.rerun import StatsAgain, quantize_command
 from qanalyze.context.model import ModelContext
 from qanalyze.data.split import thinned
-from qanalyze.errors import QAnalyzeError
+from qanalyze.errors import INPUT_ERRORS
 from qanalyze.evaluate.evaluator import decision_of
 from qanalyze.evaluate.kernels import integer_kernels
 from qanalyze.findings.causes import with_findings
@@ -100,7 +100,7 @@ def _with_trials(
     if not decision_of(context, options["output"]).tensors:
         return result
     work: dict[str, float] = {}
-    with suppress(QAnalyzeError):  # as for a judged tensor that is folded away
+    with suppress(*INPUT_ERRORS):  # as for a judged tensor that is folded away
         # A fitted weight also holds what it makes up for others, which is no harm of its own.
         unfitted = replace(recipe, weight_scales={}, bias_corrections={})
         harm = measure_harm(trials.fork(options), unfitted if trials.start.is_fitted else recipe)
@@ -126,7 +126,7 @@ def _with_trials(
 def _with_unfused(context: ModelContext, result: StatsResult, model: ir.Model) -> StatsResult:
     if result.verdict is None or not (result.verdict.speedup or 1) < _SLOW:
         return result
-    with suppress(QAnalyzeError):
+    with suppress(*INPUT_ERRORS):
         kernels = integer_kernels(model, context.runtime, context.data.subset([0]))
         if kernels.work >= _LEAST_WORK or context.loaded.size >= _LEAST_BYTES:
             harmless = NOT_QUANTIZED, DECODED_AT_LOAD

@@ -15,7 +15,7 @@ from qanalyze.commands.common.recipe import choose_recipe
 from qanalyze.commands.declare import declared, resolve
 from qanalyze.commands.options import StatsOptions, is_default
 from qanalyze.context.model import ModelContext
-from qanalyze.errors import QAnalyzeError
+from qanalyze.errors import INPUT_ERRORS
 from qanalyze.evaluate.evaluator import decision_of
 from qanalyze.evaluate.grading import conclude
 from qanalyze.evaluate.latency import Stopwatch
@@ -58,7 +58,7 @@ class FixTrials:
     def attempt(self, edit: RecipeEdit) -> FixOption | None:
         """The figures of the edited model, or None if it cannot be made."""
         options = edited_options(self._options, edit)
-        with suppress(QAnalyzeError):
+        with suppress(*INPUT_ERRORS):
             context = self.fork(options)
             if self._keeps_the_rest(edit):
                 repaired = self._overridden(context, options)
