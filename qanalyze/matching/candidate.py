@@ -19,7 +19,7 @@ from qanalyze.rewrite.local import LocalPath
 def row_limits(
     limits: ReadRange | None, divisor: Array | None = None
 ) -> tuple[Array | None, Array | None] | None:
-    """A quantizer's read range as a row has it: in the units of the reference's tensor."""
+    """Convert a quantizer's read range to the units of the reference's undivided tensor."""
     if limits is None:
         return None
     scale = 1.0 if divisor is None else divisor
@@ -34,14 +34,14 @@ class TensorQuantizer:
     tensor: str
     """The reference tensor that it rounds."""
     grid: Grid
-    """For a dynamic format, only the format counts."""
+    """Its scale and zero point. For a dynamic quantizer, only the format matters."""
     divisor: Array | None = None
     """What SmoothQuant or equalization divides the tensor by first."""
     read: ReadRange | None = None
-    """The values that its readers tell apart. Clipping the others is no loss."""
+    """The range outside which its readers see no change, so that clipping there is no loss."""
 
     def values(self, array: Array) -> Array:
-        """What it rounds, given the reference's tensor."""
+        """The values that this quantizer rounds, given the reference's tensor."""
         divided = array if self.divisor is None else array / self.divisor
         return divided if self.read is None else np.clip(divided, *self.read)
 
@@ -56,27 +56,27 @@ class RowSpec:
     value: str
     """The float value in `Candidate.model`."""
     exact: bool = False
-    """The nodes have no quantizer and no changed weight, so they add no error."""
+    """Whether the nodes have no quantizer and no changed weight, and so add no error."""
     format: str | None = None
     quantizers: Sequence[int] = ()
-    """Those on its inputs and its output, as positions in `Candidate.quantizers`."""
+    """The quantizers on its inputs and its output, as positions in `Candidate.quantizers`."""
     grid: Grid | None = None
-    """The grid that its output lies on."""
+    """The scale and zero point that its output is quantized with."""
     read: tuple[Array | None, Array | None] | None = None
-    """The values that its readers tell apart. Both models' are clipped to these first."""
+    """The range outside which its readers see no change. Both models' values are clipped to it."""
     match: str | None = None
     """How `value` was found, for a model that another tool made."""
     lost_clamp: str | None = None
     local_key: Hashable = None
     """Under one `Candidate.shared_key`, rows with equal keys have equal local error."""
     alone: Callable[[], tuple[NodeSession, Mapping[str, str]]] | None = None
-    """Only for a row inside a subgraph: its quantized nodes, and the reference tensor for each
-    of their inputs."""
+    """Only for a row inside a subgraph: a function that gives the session of its quantized nodes,
+    and the reference tensor for each input of that session."""
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """What `measure_nodes` needs to know."""
+    """A quantized model, with all that `measure_nodes` needs to compare it with the reference."""
 
     model: ir.Model
     """The graph to run, with the reference's branches inlined."""
@@ -86,7 +86,7 @@ class Candidate:
     """For reference tensors, the values of `whole` that stand for them."""
     rows: Sequence[RowSpec]
     local: Callable[[Mapping[str, str]], LocalPath]
-    """Takes the `value` of some rows by `tensor`, and adds their local path to `model`."""
+    """Given some rows as `tensor`: `value`, adds the nodes that measure their local error."""
     size: Callable[[], int]
     """Gives the bytes of its file."""
     quantizers: Sequence[TensorQuantizer] = ()
@@ -94,8 +94,8 @@ class Candidate:
     skipped: Sequence[Skipped] = ()
     notes: list[str] = field(default_factory=list)
     run_whole: bool = False
-    """Run it in one session, because cutting it into segments would change its values."""
+    """Whether it must run in one session, because segments would change its values."""
     may_saturate: bool = False
-    """It may have signed weights that no bound keeps from saturating an x86 kernel."""
+    """Whether it may have signed weights that can saturate an x86 kernel without VNNI."""
     shared_key: object = None
     """All that the local error of a row depends on, besides the row's key."""

@@ -20,7 +20,7 @@ class Conversion:
 
     nodes: tuple[ir.Node, ...]
     coding: Coding | None = None
-    """The grid that it rounds to or reads from."""
+    """The type, scale and zero point that it quantizes to or dequantizes from."""
     encodes: bool | None = None
     """Whether the result is stored numbers or real ones. None when that does not change."""
 
@@ -67,7 +67,8 @@ class Conversions(QdqReader):
         return Conversion((node,), Coding(after, _ONE) if after.bitwidth < 32 else None)
 
     def _spelt_out(self, cast: ir.Node, dtype: ir.DataType) -> Conversion | None:
-        """Stored integers, or rows of them, decoded by a Cast, perhaps a Sub, and a Mul."""
+        """Recognise stored integers, or rows of them, dequantized by a Cast, maybe a Sub, and a
+        Mul."""
         lookup = None if cast.inputs[0] in self._constants else _lookup(cast.inputs[0])
         if cast.inputs[0] not in self._constants and (
             lookup is None or lookup.inputs[0] not in self._constants
@@ -100,7 +101,7 @@ class Conversions(QdqReader):
         return size if np.array_equal(indices, np.arange(indices.size) // size) else 0
 
     def _narrowed(self, node: ir.Node) -> Conversion | None:
-        """A Clip that holds the next QuantizeLinear to fewer bits than its type has."""
+        """Recognise a Clip that holds the next QuantizeLinear to fewer bits than its type has."""
         after = _only_reader(node)
         low, high = (self._constants.find(input_at(node, index)) for index in (1, 2))
         if low is None or high is None or not (after and is_known(after, "QuantizeLinear")):
@@ -120,7 +121,7 @@ class Conversions(QdqReader):
         return Conversion((node, after), replace(coding, levels=(first, last)), True)
 
     def _scaled_cast(self, node: ir.Node) -> Conversion | None:
-        """Div, Cast to a small float, Cast back, and Mul by the same scale."""
+        """Recognise a Div, a Cast to a small float, a Cast back, and a Mul by the same scale."""
         run = [node]
         while len(run) < 5 and not is_op(run[-1], "Mul") and (after := _only_reader(run[-1])):
             run.append(after)

@@ -39,7 +39,7 @@ def expose_floats(other: View, operands: Iterable[Operand]) -> tuple[ir.Model, d
 
 
 def local_path(candidate: ir.Model, targets: Mapping[str, str], pairs: Iterable[Pair]) -> LocalPath:
-    """`add_local_path`, with each borrowed tensor first stored as the other model stores it."""
+    """Like `add_local_path`, but each reference tensor is first stored as the other model does."""
     entries = {pair.ref.name: pair for pair in pairs}
     decoded = {name: rows for name, pair in entries.items() if (rows := _decoded_rows(pair.other))}
     starts = {decoded.get(name, pair.other.name): name for name, pair in entries.items()}

@@ -29,7 +29,8 @@ class Folding:
         return ref_run, other_run
 
     def _affine(self, ref: Operation, other: Operation) -> tuple[list[Operation], list[Operation]]:
-        """Biases, gains and BatchNormalization move in and out of a product."""
+        """Extend both runs over the biases, gains and norms that only one model folds into its
+        layer."""
         ref_run, other_run = [ref], [other]
         wants_bias, has_bias = ref.input(2) is not None, other.input(2) is not None
         gains: list[Array] = []
@@ -107,7 +108,7 @@ class Folding:
             slack = float(np.max(coding.scale))
             if low - slack <= span[0] and span[1] <= high + slack:
                 return True
-        # No quantizer range replaces it either. The tool lost it, so this row reports the error.
+        # No quantizer range replaces it either. If the tool lost it, this row reports the error.
         return _feeds_the_same(activation.outputs[0], tensor)
 
 

@@ -20,11 +20,11 @@ class OperatorForm:
     output: tuple[int, int] | None = None
     """Where the scale and zero point of an integer output are."""
     accumulates: bool = False
-    """It yields int32 sums, which the nodes after it turn into floats."""
+    """Whether it outputs int32 sums, which the nodes after it turn into floats."""
     packed: bool = False
-    """Its weight is stored in a layout of its own."""
+    """Whether its weight is stored in a packed layout of its own."""
     dynamic: bool = False
-    """It quantizes its first input itself."""
+    """Whether it quantizes its first input itself."""
 
 
 def _plain(*indices: int) -> tuple[Slot, ...]:

@@ -1,4 +1,4 @@
-"""A full-integer model takes and gives stored integers. These are the grids that they lie on."""
+"""Finding the scale and zero point of a full-integer model's inputs and outputs."""
 
 import onnx_ir as ir
 
@@ -11,7 +11,7 @@ Parameters = list[ir.Value]
 
 
 def input_grid(value: ir.Value) -> Parameters | None:
-    """That by which the model reads an integer input."""
+    """The scale and zero point with which the model reads an integer input."""
     for node, index in value.uses():
         slots = [(0, 1, 2)] if is_known(node, "DequantizeLinear") else form_of(node).inputs
         for at, scale, zero_point in slots:
@@ -23,7 +23,7 @@ def input_grid(value: ir.Value) -> Parameters | None:
 
 
 def output_grid(value: ir.Value | None) -> Parameters | None:
-    """That to which the model has rounded an integer output."""
+    """The scale and zero point with which the model has quantized an integer output."""
     if value is None or (node := value.producer()) is None:
         return None
     if slot := (1, 2) if is_known(node, "QuantizeLinear") else form_of(node).output:

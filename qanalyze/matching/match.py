@@ -38,7 +38,8 @@ class Matching:
     refused: frozenset[Tensor]
     """The reference tensors that the user said have no match."""
     rescaled: frozenset[Tensor]
-    """Those whose counterparts were changed on purpose, for the next weight to undo."""
+    """The reference tensors that the other model rescales on purpose, for the next weight to
+    undo."""
 
 
 def match_models(

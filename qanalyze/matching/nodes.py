@@ -18,7 +18,7 @@ from qanalyze.metrics.sentinels import SENTINEL
 
 _COMMUTATIVE = ("Add", "Mul", "Max", "Min", "Sum", "And", "Or", "Equal")
 _SIZED = ("Expand", "Tile", "Resize", "Upsample")
-"""Their inputs after the first only set the output's shape, so that is compared instead."""
+"""In these, the inputs after the first only set the output's shape, so that is compared instead."""
 _SOFTMAX = ("Softmax", "LogSoftmax")
 _SETTLED_BY_SHAPES = {"to", "keepdims", "split", "num_outputs", "kernel_shape", "pads", "auto_pad"}
 _ROUNDING_ONLY = {"epsilon", "momentum", "stash_type", "saturate", "is_test", "spatial"}
@@ -26,7 +26,7 @@ _COMPARED_CHANNELS = 64
 
 
 def family(step: Operation) -> str:
-    """The operator, with those that can stand for each other under one name."""
+    """The step's operator, under one name for those that can replace each other, such as Gemm."""
     return {"Gemm": "MatMul", "Upsample": "Resize"}.get(step.op, step.op)
 
 
@@ -100,7 +100,7 @@ class NodeMatcher:
         is_data = index in (operator(step.plain).data or (index,))
         if a.size > 1 and is_data and step.op not in ("Mul", "Div"):
             return True  # tools correct biases
-        # A mask's sentinel is a different number in every type, and an epsilon may flush to zero.
+        # A mask's fill value is a different number in every type, and an epsilon may flush to zero.
         x, y = (np.clip(np.nan_to_num(v.astype(np.float64)), SENTINEL, 6e4).ravel() for v in (a, b))
         share = 0.03 if a.size == 1 else 0.3
         return bool(np.linalg.norm(x - y) <= share * np.linalg.norm(x) + 1e-4)

@@ -58,9 +58,8 @@ def simulated_candidate(context: ModelContext, simulation: Simulation) -> Candid
         tensors = [name for name in map(name_of, outputs) if reference.is_float(name)]
         if operator(unit.head).keeps_scale and name_of(unit.head.inputs[0]) in grids:
             grids.update(dict.fromkeys(tensors, grids[name_of(unit.head.inputs[0])]))
-        for quantizer in config.outputs if config else ():
-            if not quantizer.format.dynamic:
-                grids[quantizer.tensor] = quantized.grids[quantizer]
+        if config:
+            grids |= {q.tensor: quantized.grids[q] for q in config.outputs if not q.format.dynamic}
         used = dict.fromkeys(config.quantizers if config else ())
         for tensor in tensors:
             if tensor not in values:
@@ -101,7 +100,7 @@ def simulated_candidate(context: ModelContext, simulation: Simulation) -> Candid
 
 
 def _read_range(simulation: Simulation, tensor: str) -> tuple[Array | None, Array | None] | None:
-    """That of the recipe, in the units of the float model's tensor."""
+    """The recipe's read range for a tensor, in the units of the float model's tensor."""
     rescaled = simulation.rescaled.get(tensor)
     limits = simulation.recipe.read_ranges.get(rescaled.name if rescaled else tensor)
     return row_limits(limits, rescaled.divisor if rescaled else None)
@@ -113,9 +112,9 @@ def _local_key(
     simulation: Simulation,
     rounded: Mapping[str, ActivationQuantizer],
 ) -> Hashable:
-    """A unit's formats and grids, and those of the output quantizers that it reads through."""
+    """A cache key for a unit's local error: its formats and scales, and those of its inputs."""
     if config is None:
         return None
-    ahead = [rounded[name] for name in map(name_of, reads(unit.head)) if name in rounded]
-    grids = [simulation.quantized.grids[q].key for q in (*config.quantizers, *ahead)]
-    return repr((config, ahead)), simulation.plan.opset, *grids
+    upstream = [rounded[name] for name in map(name_of, reads(unit.head)) if name in rounded]
+    grids = [simulation.quantized.grids[q].key for q in (*config.quantizers, *upstream)]
+    return repr((config, upstream)), simulation.plan.opset, *grids

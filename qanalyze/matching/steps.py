@@ -95,7 +95,7 @@ class Operation:
 
     @property
     def multiplies(self) -> bool:
-        """Whether it is a convolution or a matrix product."""
+        """Whether it is a convolution or a matrix multiplication."""
         return self.role in (Role.CONVOLUTION, Role.PRODUCT)
 
     @property

@@ -49,7 +49,7 @@ def weight(view: View, step: Operation, index: int) -> Array | None:
 
 
 def weight_coding(view: View, step: Operation, index: int) -> Coding | None:
-    """The grid of a constant input, with axes as in `weight`. None for plain float32 or float64."""
+    """How a constant input is stored, with axes as in `weight`. None for float32 or float64."""
     operand = step.input(index)
     if operand is None or operand.tensor is not None:
         return None
@@ -57,11 +57,11 @@ def weight_coding(view: View, step: Operation, index: int) -> Coding | None:
         return _packed_coding(view, step)
     if operand.coding is not None:
         return operand.coding
-    return _coding_behind(view, operand.value)
+    return _upstream_coding(view, operand.value)
 
 
-def _coding_behind(view: View, value: ir.Value | None) -> Coding | None:
-    """The grid of the stored numbers from which a constant is computed."""
+def _upstream_coding(view: View, value: ir.Value | None) -> Coding | None:
+    """How the numbers are stored from which a constant is computed."""
     if value is None:
         return None
     if (node := value.producer()) is None or (source := input_at(node, 0)) is None:
@@ -72,13 +72,13 @@ def _coding_behind(view: View, value: ir.Value | None) -> Coding | None:
     for start in (cast, node):
         conversion = view.conversions.at(start)
         if conversion and conversion.coding and conversion.nodes[-1] is node:
-            # A cast to 16 bits counts only if nothing coarser lies behind it.
-            behind = _coding_behind(view, source) if conversion.coding.is_half else None
-            return behind or conversion.coding
+            # A cast to 16 bits counts only if nothing coarser lies upstream of it.
+            upstream_coding = _upstream_coding(view, source) if conversion.coding.is_half else None
+            return upstream_coding or conversion.coding
     scales = is_op(node, "Mul") and node.inputs[1] in view.constants
     if not (scales or role(node) is Role.RESHAPE or is_op(node, "Transpose", "Cast")):
         return None
-    coding = _coding_behind(view, source)
+    coding = _upstream_coding(view, source)
     if coding and scales and coding.dtype.is_floating_point():
         return replace(coding, scale=view.constants.find(node.inputs[1]))
     if coding and is_op(node, "Transpose"):
@@ -87,7 +87,7 @@ def _coding_behind(view: View, value: ir.Value | None) -> Coding | None:
 
 
 def _last_nodes(node: ir.Node | None, count: int = 3) -> list[ir.Node]:
-    """A node, and those ahead of it through their first inputs."""
+    """A node and those upstream of it along their first inputs, `count` nodes at most."""
     if node is None or not count:
         return []
     source = input_at(node, 0)
@@ -140,7 +140,8 @@ def scaled(step: Operation, array: Array, factor: Array, *, inputs: bool = False
 
 
 def _unpack_blocks(view: View, step: Operation) -> Array | None:
-    """MatMulNBits keeps each output channel as blocks of packed integers."""
+    """Dequantize a MatMulNBits weight, which has each output channel as blocks of packed
+    integers."""
     packed, groups = (view.constants.find(input_at(step.node, at)) for at in (1, 4))
     grid = _block_grid(view, step)
     if packed is None or grid is None:

@@ -1,8 +1,8 @@
 """Matching by structure: the same operation on the same inputs gives the same tensor.
 
-Every quantity of the reference is represented by one of its tensors. Reshaping keeps the quantity,
-and so does repeating a node. `Alignment.advance` then finds the quantity of each tensor of the
-other model, from the inputs onwards.
+A quantity is a set of tensors that hold the same numbers, such as a tensor and its reshapes, or the
+outputs of two identical nodes. One tensor of the reference represents each quantity.
+`Alignment.advance` finds the quantity of each tensor of the other model, from the inputs onwards.
 """
 
 from collections import Counter, defaultdict

@@ -89,7 +89,7 @@ class ViewBuilder:
         return self._operands.get(value) or Operand(value, None)
 
     def _convert(self, node: ir.Node) -> bool:
-        """Record a change of type or grid that starts at `node`, if one does."""
+        """Record a change of type or scale that starts at `node`, and say whether there is one."""
         conversion = self._conversions.at(node)
         if conversion is None or node.inputs[0] not in self._operands:
             return False
@@ -100,7 +100,8 @@ class ViewBuilder:
         if conversion.encodes is False and source.tensor and coding:
             self._adopt_coding(source, coding)
             coding = source.coding if source.encoded and source.coding else coding
-            if _holds_stored_rows(source.tensor):  # that is a weight's grid, and rounds nothing
+            # this scale is the weight's, and rounds no activation
+            if _holds_stored_rows(source.tensor):
                 coding = None
         self._done.update(conversion.nodes)
         result, *parameters = conversion.nodes[-1].outputs
@@ -155,7 +156,7 @@ class ViewBuilder:
         return replace(operand, coding=coding, encoded=True)
 
     def _scale_bias(self, step: Operation) -> None:
-        """An integer operator's bias has no scale of its own: it has the product of the others."""
+        """Give an integer operator's bias its implied scale: the input's times the weight's."""
         bias = step.input(2) if step.multiplies else None
         if bias is None or self._conversions.dtype(bias.value) != ir.DataType.INT32:
             return
@@ -177,7 +178,7 @@ class ViewBuilder:
         return next((coding for coding in codings if coding and coding.dtype == dtype), None)
 
     def _rescaled(self, step: Operation) -> list[ir.Value]:
-        """Take the Cast and Mul nodes after an integer product into its step."""
+        """Take the Cast and Mul nodes after a MatMulInteger or a ConvInteger into its step."""
         value, factors, data = step.node.outputs[0], [], step.inputs[0]
         wanted = 2  # scales still to find: the activation's and the weight's
         while wanted > 0 and len(uses := value.consumers()) == 1 and not value.is_graph_output():
@@ -204,9 +205,9 @@ class ViewBuilder:
     def _scale_bare_integers(self, step: Operation, factors: list[ir.Value]) -> None:
         """Find the scale of an input that was integers all along, as a table's rows are.
 
-        The factor after the product is then a constant. The input's scale is the one that a
-        DequantizeLinear of the same integers has. Or else it is the first single number among the
-        two that the factor is made of, as onnxruntime writes them.
+        The factor after the layer is then a constant. The input's scale is that of a
+        DequantizeLinear of the same integers. Without one, it is the first scalar of the two that
+        the factor is made of, as onnxruntime writes them.
         """
         data = step.inputs[0]
         if not (data and data.tensor and data.coding) or data.tensor.is_real or not factors:
@@ -228,7 +229,7 @@ class ViewBuilder:
         return [part for part in node.inputs if part is not None]
 
     def _share_scale(self, step: Operation, factors: list[ir.Value]) -> None:
-        """Give the weight of an integer product the constant part of the product's scale."""
+        """Give an integer layer's weight the constant part of the scale that follows the layer."""
         parts = [part.ravel() for part in map(self._constants.find, factors) if part is not None]
         if not parts:
             return

@@ -20,7 +20,7 @@ class WeightPair:
     """Two arrays of one shape."""
 
     ref: Array
-    """With the gains that the other model folded into it, such as a BatchNormalization's."""
+    """The reference's weight, times any gains that the other model folded in, such as a norm's."""
     other: Array
     axis: int | None
     """The output channels' axis."""
@@ -31,7 +31,8 @@ class WeightPair:
 
 
 def pair_weight(alignment: Alignment, ref: Operation, index: int) -> WeightPair | None:
-    """Weight `index` of a reference step, or None when the other model has no like weight."""
+    """Pair weight `index` of a reference step with the other model's, or give None if it has
+    none."""
     other, operand = alignment.heads.get(ref), ref.inputs[index]
     if other is None or operand is None:
         return None
@@ -74,7 +75,7 @@ def pair_weight(alignment: Alignment, ref: Operation, index: int) -> WeightPair 
 def pair_projection(
     alignment: Alignment, ref: Operation, attention: Operation
 ) -> WeightPair | None:
-    """A query, key or value weight, and the part of an Attention's weight that is like it."""
+    """Pair a query, key or value weight with the nearest part of an Attention's packed weight."""
     if stored.weight_indices(attention) != [1] or stored.weight_indices(ref) != [1]:
         return None
     expected = stored.weight(alignment.reference, ref, 1)
@@ -90,7 +91,7 @@ def pair_projection(
 
 
 def pair_constant(alignment: Alignment, ref: Operation, index: int) -> WeightPair | None:
-    """Any other float constant of a reference step, such as the gain of a normalization."""
+    """Pair any other float constant of a reference step, such as the gain of a normalization."""
     other = alignment.heads.get(ref)
     if other is None or other.op != ref.op:
         return None
@@ -110,7 +111,7 @@ def pair_constant(alignment: Alignment, ref: Operation, index: int) -> WeightPai
 
 
 def pair_bias(alignment: Alignment, ref: Operation) -> WeightPair | None:
-    """The bias of a product, with all that the other model folded into it."""
+    """Pair a layer's bias, after applying all that the other model folded into it."""
     other, view = alignment.heads.get(ref), alignment.reference
     found = stored.real_constant(alignment.other, other.input(2)) if other else None
     if other is None or found is None or found.dtype.kind != "f":

@@ -19,11 +19,11 @@ from qanalyze.rewrite.fusion import fold_norms, replace_constant
 _UNEVEN = 2.0
 """The Mul is worth its time if some channel's weights are this many times smaller than the rest."""
 _LEAST_FACTOR = 1e-4
-"""It is a normal number in float16 too."""
+"""The least factor for a channel. It is still a normal number in float16."""
 
 
 def balance_groups(model: ir.Model) -> ir.Model:
-    """A copy of a prepared model, or the model itself if no such weight is uneven."""
+    """Balance a copy of a prepared model. Return the model itself if no such weight is uneven."""
     if not (grouped := {name_of(node) for node in all_nodes(model.graph) if _is_grouped(node)}):
         return model
     copy = model.clone()
@@ -52,7 +52,10 @@ def _factors(node: ir.Node) -> Array:
 
 
 def _move_out(main: ir.Graph, node: ir.Node, factors: Array, names: Names) -> None:
-    """The bias moves out too, as dividing it could give a quiet channel the widest range."""
+    """Move the factors into a Mul after the node, and the bias into an Add after that.
+
+    If the bias were divided too, it could give a small channel the widest range.
+    """
     weight, layout = np.asarray(float_constant(node.inputs[1])), weight_layout(node)
     assert layout is not None
     factors, by_channel = factors.astype(weight.dtype), (-1, *[1] * (weight.ndim - 2))

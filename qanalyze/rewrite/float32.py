@@ -17,7 +17,7 @@ _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
 def in_float32(model: ir.Model) -> ir.Model:
-    """A copy of a prepared model, or the model itself if no layer has a float16 weight."""
+    """Convert a copy of a prepared model. Return the model itself if no layer is float16."""
     stored = (constant(v) for n in all_nodes(model.graph) if multiplies(n) for v in n.inputs)
     ends = (*model.graph.inputs, *model.graph.outputs)
     # A Cast cannot convert a sequence.

@@ -28,9 +28,9 @@ def add_local_path(
     """Add nodes that compute each target from the reference's values alone.
 
     `targets` maps a reference tensor to the candidate value that stands for it. `entries` maps
-    candidate values to the reference tensors that may replace them: the nodes between a target
-    and the nearest entries of other tensors are repeated. An entry lies ahead of a quantizer, so
-    that the quantizer is repeated too.
+    candidate values to the reference tensors that may replace them: the nodes between a target and
+    the nearest entries of other tensors are repeated. An entry lies before a quantizer, so that the
+    quantizer is repeated too.
     """
     model = candidate.clone()
     graph = model.graph

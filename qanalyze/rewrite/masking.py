@@ -20,7 +20,7 @@ from qanalyze.metrics.sentinels import SENTINEL
 from qanalyze.rewrite.fusion import clamp_limits, replace_constant
 
 MASKED = -50.0
-"""What a sentinel adds to the input of a Softmax once it is softened. That still gives 0."""
+"""The value that replaces a mask's sentinel at the input of a Softmax, which still gives 0."""
 
 
 def soften_masks(graph: ir.Graph) -> None:
@@ -54,7 +54,7 @@ class _Paths:
     def gain_of_constant(self, node: ir.Node, index: int) -> float:
         others = _other_inputs(node, index)
         if is_op(node, "Max") and not all(name_of(value) in self._masked for value in others):
-            return 0.0  # it limits ordinary values, and not their sum with a mask
+            return 0.0  # the constant is a floor on ordinary values, and not on masked scores
         is_everywhere = np.asarray(constant(node.inputs[index])).all()
         if is_op(node, "Add", "Sum", "Sub") and is_everywhere:
             return 0.0  # it shifts every value, and so masks none

@@ -41,12 +41,14 @@ def raise_opset(model: ir.Model, opset: int) -> ir.Model:
     copy.opset_imports[""] = opset
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     copy.ir_version = max(model.ir_version, needed)
-    for node in list(all_nodes(copy.graph)) if source < 11 else ():
-        if is_op(node, "Resize"):
-            _keep_old_resize(copy.graph, node, may_shrink=source == 10)
-    for node in list(all_nodes(copy.graph)) if source < 21 <= opset else ():
-        if is_op(node, "GroupNormalization"):
-            _spread_over_channels(copy.graph, node)
+    if source < 11:
+        for node in list(all_nodes(copy.graph)):
+            if is_op(node, "Resize"):
+                _keep_old_resize(copy.graph, node, may_shrink=source == 10)
+    if source < 21 <= opset:
+        for node in list(all_nodes(copy.graph)):
+            if is_op(node, "GroupNormalization"):
+                _spread_over_channels(copy.graph, node)
     return copy
 
 
@@ -93,9 +95,9 @@ def _convert(model: ir.Model, opset: int) -> ir.Model:
 
 
 def _convert_typed_attributes(model: ir.Model) -> None:
-    """Give each Pad and Clip that is not in float32 the form of opset 11, and set it aside.
+    """Convert each Pad and Clip that is not float32 to opset 11, and hide it from the converter.
 
-    From then on their values are inputs of the data's type. The converter makes them float32.
+    From opset 11 their values are inputs of the data's type, which the converter makes float32.
     """
     nodes = [node for node in all_nodes(model.graph) if is_op(node, "Pad", "Clip")]
     inferred = inferred_values(model) if nodes else {}
@@ -135,7 +137,7 @@ def _restore_names(source: ir.Graph, converted: ir.Graph) -> None:
 
 
 def _restore_descriptions(source: ir.Model, converted: ir.Model) -> None:
-    """The converter drops metadata and denotations, and adds shapes that the user did not give."""
+    """Restore the metadata that the converter drops, and remove the shapes that it adds."""
     for value in (value for node in all_nodes(converted.graph) for value in node.outputs):
         if not value.is_graph_output():
             value.shape = value.type = None
@@ -153,9 +155,9 @@ def _restore_descriptions(source: ir.Model, converted: ir.Model) -> None:
 
 
 def _keep_old_resize(main: ir.Graph, node: ir.Node, *, may_shrink: bool) -> None:
-    """Before opset 11 Resize had one way to place pixels, which is not the later default.
+    """Keep a Resize's behaviour from before opset 11, which is not the later default.
 
-    Its nearest pixel is the one before where an axis grows, and the one after where it shrinks.
+    It took the nearest pixel before where an axis grows, and the one after where it shrinks.
     """
 
     def choose(node: ir.Node, key: str, mode: str) -> None:
@@ -180,7 +182,8 @@ def _keep_old_resize(main: ir.Graph, node: ir.Node, *, may_shrink: bool) -> None
 
 
 def _spread_over_channels(main: ir.Graph, node: ir.Node) -> None:
-    """Before opset 21 a GroupNormalization had one scale and bias for each group."""
+    """Give a GroupNormalization a scale and bias per channel. Before opset 21 they were per
+    group."""
     made, groups = _Inserter(main, node), node.attributes.get_int("num_groups", 1)
     channels = made("Gather", made("Shape", node.inputs[0]), made.constant(np.array([1])))
     each = made("Div", channels, made.constant(np.array([groups])))
@@ -190,7 +193,7 @@ def _spread_over_channels(main: ir.Graph, node: ir.Node) -> None:
 
 
 class _Inserter:
-    """Puts new nodes ahead of one node."""
+    """Inserts new nodes before one node."""
 
     def __init__(self, main: ir.Graph, node: ir.Node) -> None:
         self._main, self._node, self._names = main, node, Names(main)

@@ -32,8 +32,8 @@ _READ_CONSTANTS = ("Gather", "BatchNormalization", "Clip", "LSTM", "GRU", "RNN")
 def prepare(model: ir.Model, runtime: Runtime | None = None) -> ir.Model:
     """A copy without functions, dead nodes or Constant nodes: all constants are initializers.
 
-    With a `runtime`, weights that the graph computes from constants (behind Cast or Transpose)
-    become initializers too, under the name that their user reads.
+    With a `runtime`, weights that the graph computes from constants, as through a Cast or a
+    Transpose, become initializers too, under the name that their user reads.
     """
     copy = model.clone()
     inline_functions(copy)
@@ -48,7 +48,8 @@ def prepare(model: ir.Model, runtime: Runtime | None = None) -> ir.Model:
 
 
 def _widen_block_scales(model: ir.Model) -> None:
-    """Do as the optimiser does with a MatMulNBits whose scales are stored in float16."""
+    """Fold the Cast of a MatMulNBits' float16 scales, and its weight's Reshape, as onnxruntime
+    does."""
     for node in [node for node in all_nodes(model.graph) if is_known(node, "MatMulNBits")]:
         for value in filter(None, node.inputs[1:3]):
             maker = value.producer()
@@ -62,7 +63,7 @@ def _widen_block_scales(model: ir.Model) -> None:
 
 
 def _declare_scan_ranks(model: ir.Model) -> None:
-    """onnxruntime needs the ranks of a Scan's results, and cannot infer them in a segment."""
+    """Declare the ranks of each Scan's results, which onnxruntime cannot infer in a segment."""
     scans = (node for node in all_nodes(model.graph) if is_op(node, "Scan"))
     results = [value for node in scans for body in subgraphs(node) for value in body.outputs]
     for value in declare_shapes(model, results):

@@ -19,7 +19,7 @@ from qanalyze.metrics.figures import Array
 from qanalyze.rewrite.opset import opset_of
 
 PART_OF = "qanalyze.part_of"
-"""In the `meta` of a new node: the name of the fused one, by which a user may mean it."""
+"""A key in the `meta` of each new node. It holds the fused node's name, which a user may give."""
 _DOMAIN = "com.microsoft"
 _ACTIVATION_ATTRIBUTES = {
     "Relu": (),
@@ -34,9 +34,11 @@ _ACTIVATION_ATTRIBUTES = {
     "Selu": ("alpha", "gamma"),
     "Clip": ("min", "max"),
 }
-"""In the order of FusedConv's `activation_params`."""
-_CLIP_READS_LIMITS, _SUM_READS_AXES = 11, 13
-"""The opsets from which those are inputs, and no longer attributes."""
+"""Each activation's attributes, in the order of FusedConv's `activation_params`."""
+_CLIP_READS_LIMITS = 11
+"""From this opset on, a Clip takes its limits as inputs."""
+_SUM_READS_AXES = 13
+"""From this opset on, a ReduceSum takes its axes as an input."""
 
 
 class _Replacement:
@@ -60,7 +62,7 @@ class _Replacement:
         domain: str = "",
         outputs: int = 1,
     ) -> ir.Value:
-        """Append a node, and give its first output. The first without a `part` keeps the name."""
+        """Append a node, and return its output. The first without a `part` gets the fused name."""
         whole = name = name_of(self._fused)
         if part or whole in map(name_of, self.nodes):
             name = self._names.fresh(f"{whole}_{part or op}")
@@ -72,7 +74,7 @@ class _Replacement:
     def activation(
         self, op: str, value: ir.Value, settings: dict[str, float], like: Array
     ) -> ir.Value:
-        """`like` has the type of the value."""
+        """Append an activation function. `like` is any array of the value's type."""
         if op == "Clip" and self.opset >= _CLIP_READS_LIMITS:
             limits = (self.constant(key, np.array(x, like.dtype)) for key, x in settings.items())
             return self.node(op, [value, *limits])
@@ -84,7 +86,7 @@ _Results = list[ir.Value | None] | None
 
 
 def unfuse(model: ir.Model) -> ir.Model:
-    """A copy of a prepared model without those operators, or the model itself if it has none."""
+    """Unfuse a copy of a prepared model. Return the model itself if it has no fused operators."""
     if not any(map(_splitter, all_nodes(model.graph))):
         return model
     model = model.clone()
@@ -161,7 +163,7 @@ def _is_usual_mask(mask: ir.Value | None) -> bool:
 
 
 def _attention(node: ir.Node, new: _Replacement) -> _Results:
-    """MultiHeadAttention does the same once it is given the queries, the keys and the values."""
+    """Split an Attention into its query, key and value MatMuls and a MultiHeadAttention."""
     weight = float_constant(node.inputs[1])
     has_cache = input_at(node, 4) is not None or len(writes(node)) > 1
     rotates = node.attributes.get_int("do_rotary", 0) != 0

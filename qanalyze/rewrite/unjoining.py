@@ -39,7 +39,7 @@ def bypass_joins(model: ir.Model) -> None:
     """Compute each result of `undone_joins` from just the operands that it needs."""
     undone, shapes = find_undone(model)
     rebuild = _Rebuild(model, shapes)
-    # Last first, as a piece may start at an earlier result, whose readers are then all in place.
+    # Go backwards, as a piece may start at an earlier result, whose readers must all exist by then.
     for result, piece in reversed(undone.items()):
         rebuild.replace(result, piece)
     drop_unused(model.graph)

@@ -35,7 +35,7 @@ class MatchedQuantizers:
     """The stored form of the other model's tensor that is compared with the reference."""
     roundings: Sequence[Rounding] = ()
     output: Coding | None = None
-    """The grid that `compared` lies on."""
+    """The quantization parameters of `compared`, if it is quantized."""
     exact: bool = True
     smoothing: Array | None = None
     """The factors by which it multiplies its input first, for its weight to divide out."""
@@ -56,7 +56,7 @@ class QuantizerAttribution:
         self._owned = {row.pair.other for row in self._regions if self._owns_output(row)}
 
     def place(self, row: MatchedRow) -> MatchedQuantizers:
-        """Describe one row."""
+        """Find the quantizers that belong to one row."""
         other = row.pair.other
         compared = other.final if other in self._owned else self._other.operands[other.value]
         if not row.steps:
@@ -73,7 +73,8 @@ class QuantizerAttribution:
             for step, operand in read
             if (coding := self._coding(operand)) is not None
         ]
-        roundings += [Rounding(row.pair.ref, output)] if output else []
+        if output:
+            roundings.append(Rounding(row.pair.ref, output))
         if output is None and region[-1].op == "Transpose":  # it was rounded in the other layout
             output = next((r.coding for r in roundings if r.ref is row.pair.ref), None)
         exact = not roundings and self._is_unchanged(row.steps, region)
@@ -96,7 +97,8 @@ class QuantizerAttribution:
         return ((s, o) for s in region for o in s.inputs if o and o.tensor and o.tensor.is_real)
 
     def _coding(self, operand: Operand) -> Coding | None:
-        """Computing in a narrower float type than the reference's is a rounding too."""
+        """How an operand is rounded, if it is. A narrower float type than the reference's
+        counts."""
         other = operand.tensor
         ref = None if other is None else self._ref_of.get(other)
         if other is None or ref is None or ref.dtype is None:
@@ -121,7 +123,7 @@ class QuantizerAttribution:
         )
 
     def _only_moves(self, region: Sequence[Operation], output: Coding) -> bool:
-        """Whether values that were on the output's grid already just change places."""
+        """Whether the steps only move values that were already quantized as the output is."""
         source = region[0].input(0)
         if not (source and source.tensor and self._is_owned(source)):
             return False
@@ -144,7 +146,7 @@ class QuantizerAttribution:
         other = operand.tensor
         if other is None or other in self._alignment.smoothed:
             return None
-        # Ahead of a Relu, a grid need only cover what the Relu lets through.
+        # Before a Relu, a quantizer's range need only cover what the Relu lets through.
         if reader.op in _ACTIVATIONS and other not in self._ends:
             return row.pair.ref
         # One scale rounds and clips the same values, in whatever order they lie.
@@ -156,7 +158,8 @@ class QuantizerAttribution:
         return None
 
     def _same_type(self, row: MatchedRow) -> Operand | None:
-        """Where the reference casts a tensor down, the other model's like cast."""
+        """If the reference casts a tensor to a narrower type, find the same cast in the other
+        model."""
         if (wanted := row.ref.coding) is None:
             return None
         forms = (o for o in self._other.operands.values() if o.tensor is row.pair.other)
@@ -200,7 +203,7 @@ def _rearrangements(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def _multiplies_only(region: Sequence[Operation]) -> bool:
-    """Whether there is a product of two activations, which has no weight to show its precision."""
+    """Whether a step multiplies two activations, and so has no weight to show its precision."""
     return any(step.multiplies and not stored.weight_indices(step) for step in region)
 
 

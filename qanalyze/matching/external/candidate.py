@@ -42,7 +42,7 @@ class MatchedCandidate:
 def match_candidate(
     context: ModelContext, pairing: Pairing, judged: Sequence[str]
 ) -> MatchedCandidate:
-    """`judged` are the reference tensors that stand for the model."""
+    """Describe the other model as a `Candidate`. `judged` are the reference's tensors to judge."""
     matching, alignment = pairing.matching, pairing.matching.alignment
     found_rows = find_rows(context.reference, matching)
     rows, fused = found_rows.rows, {s: o for s, o in found_rows.fused.items() if s.multiplies}
@@ -153,7 +153,8 @@ def _spec(
 def _lost_clamp(
     row: MatchedRow, found: MatchedQuantizers, absorbed: Collection[Operation]
 ) -> str | None:
-    """The row's Relu or Clip, if it is gone and the quantizer behind it lets more through."""
+    """The name of the row's Relu or Clip, if it is gone and its quantizer does not clamp as
+    much."""
     if (
         not row.steps
         or (last := row.steps[-1]) not in absorbed
@@ -236,12 +237,14 @@ def _form(other: View, placed: Mapping[MatchedRow, MatchedQuantizers], weights: 
         forms.append("QOperator")
     elif "QuantizeLinear" in operators and any(c.scale is not None for c in codings):
         forms.append("QDQ")
-    # Where a product reads a table's integers, dynamic quantization leaves no scale to work out.
+    # If a MatMul reads a table's integers directly, dynamic quantization has no scale to compute.
     is_bare = not forms and not operators.isdisjoint(("MatMulInteger", "ConvInteger"))
     if is_bare or any(coding.scale is None for coding in codings):
         forms.append("dynamic")
     if not forms and any(label.startswith("int") for label in labels):
         forms.append("weight-only")
-    forms += [CODEBOOK] * (CODEBOOK in labels) + sorted(set(floats))
+    if CODEBOOK in labels:
+        forms.append(CODEBOOK)
+    forms += sorted(set(floats))
     # Its quantizers may all be in loops, or in parts that were not matched.
     return " and ".join(forms) or ("quantized" if quantized_nodes(other.model.graph) else "float")

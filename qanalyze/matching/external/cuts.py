@@ -1,4 +1,4 @@
-"""Recognising a range that was cut on purpose, where the tensor's readers stop caring."""
+"""Recognising a range that was cut on purpose, where the tensor's readers see no more change."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from qanalyze.quant.readers import read_range
 from qanalyze.recipes.recipe import ReadRange
 
 _NEAR_STEPS = 3
-"""A range that ends within so many steps of such a limit was cut there."""
+"""A range that ends within this many steps of such a limit is taken to have been cut there."""
 
 
 def with_read_ranges(reference: Reference, candidate: Candidate) -> Candidate:

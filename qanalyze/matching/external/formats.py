@@ -1,4 +1,4 @@
-"""Another tool's scales and types, as qanalyze's own formats and grids."""
+"""Converting another tool's types, scales and zero points to our `Format` and `Grid`."""
 
 from typing import Literal
 
@@ -14,14 +14,14 @@ _DYNAMIC = Format(dynamic=True)
 
 
 def activation_grid(coding: Coding) -> Grid | None:
-    """The grid of an activation. None unless it is one of ours, with one scale."""
+    """An activation's `Grid`. None unless we know its format and it has a single scale."""
     if coding.scale is None:
         return Grid.fit(_DYNAMIC, 0, 0) if coding.dtype.bitwidth == _DYNAMIC.bits else None
     return weight_grid(coding, 1) if coding.scale.size == 1 else None
 
 
 def weight_grid(coding: Coding, rank: int) -> Grid | None:
-    """The grid of a weight. None unless its format is one of ours and its scales are known."""
+    """A weight's `Grid`. None unless we know its format and its scales are constants."""
     format = format_of(coding)
     if format is None or coding.scale is None:
         return None
@@ -74,6 +74,6 @@ def _signed_zero(coding: Coding) -> Array:
 
 
 def _is_pow2(coding: Coding) -> bool:
-    """A scale of 1 is no sign of it: tools give that to a tensor of zeros."""
+    """Whether all scales are powers of two. Scales of 1 alone are no sign, as zeros get those."""
     scale = np.asarray(coding.scale, np.float64)
     return bool((np.frexp(scale)[0] == 0.5).all() and (scale != 1).any())

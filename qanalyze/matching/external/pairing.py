@@ -26,10 +26,10 @@ class Pairing:
 
     loaded: LoadedModel
     nested: ir.Model
-    """Prepared, with its control flow, and taking the float model's feeds."""
+    """The other model, prepared. It keeps its control flow, and takes the float model's feeds."""
     matching: Matching
     outputs: dict[str, ir.Value]
-    """Its output for each of the float model's that has one."""
+    """The other model's output for each of the float model's outputs that it has."""
     codebooks: Collection[str]
     """The weights that it decodes from codebooks."""
 

@@ -29,11 +29,13 @@ from qanalyze.rewrite.fusion import Unit, find_units, foldable_norm
 
 _SAME_BIAS_DB = 20.0
 _MOST_SCALES = 1 << 21
-"""In all. Weights past this get min-max scales, or the recipe would outgrow the model."""
+"""The most weight scales in one recipe. Further weights get min-max scales, or the recipe would
+outgrow the model."""
 
 
 class RecipeWriter:
-    """Builds the recipe one unit at a time, and counts what a recipe cannot say."""
+    """Builds the recipe one unit at a time, and notes the nodes that it cannot reproduce
+    exactly."""
 
     def __init__(
         self,
@@ -115,7 +117,7 @@ class RecipeWriter:
         return Override(None, weights, activations, positions, any(outputs.values()))
 
     def _inputs(self, row: MatchedRow, step: Operation) -> Iterator[tuple[int, tuple[str, Coding]]]:
-        """The positions that are rounded, each with the name that its range goes by."""
+        """Yield each quantized input's position, with the name of its range and its coding."""
         rounded = {rounding.ref: rounding.coding for rounding in self._placed[row].roundings}
         if step.name in self._smoothed:
             if None in rounded:
@@ -139,7 +141,7 @@ class RecipeWriter:
             return None
 
     def _activations(self, unit: Unit, grids: Mapping[str, Grid | None]) -> Format:
-        """The one format of a unit's activations. Their ranges are recorded on the way."""
+        """Choose one format for a unit's activations, and record their ranges."""
         formats = []
         for name, grid in grids.items():
             if grid is None or not np.isfinite(grid.scale):
@@ -178,7 +180,7 @@ class RecipeWriter:
         return format
 
     def _folded(self, unit: Unit, kept: Stored) -> Grid | None:
-        """The grid for the weight as qanalyze quantizes it: with BatchNormalization folded in."""
+        """The weight's scales as qanalyze would apply them, with BatchNormalization folded in."""
         grid, array = kept.grid, constant(unit.head.inputs[kept.index])
         is_smoothed = self._placed[self._row_of[unit.head]].smoothing is not None
         if grid is None or array is None or is_smoothed != (unit.name in self._smoothed):

@@ -39,7 +39,7 @@ class FoundRows:
     rows: list[MatchedRow]
     skipped: list[Skipped]
     fused: dict[Operation, Operation]
-    """For those without a row, the other model's step that does their work with more besides."""
+    """For each step without a row, the other model's fused step that does its work."""
 
 
 def find_rows(reference: Reference, matching: Matching) -> FoundRows:
@@ -80,7 +80,7 @@ class _RowFinder:
         )
 
     def _find_fused(self) -> dict[Operation, Operation]:
-        """Go back from each tensor that an operator of the other model alone gives."""
+        """Find the steps that the other model has fused into an attention, a norm or a GELU."""
         fused: dict[Operation, Operation] = {}
         plain = set(self._matching.alignment.heads.values())
         for pair in self._matching.pairs:
@@ -97,7 +97,8 @@ class _RowFinder:
         return fused
 
     def _groups(self, unit: Unit) -> Iterator[Unit]:
-        """The unit; then longer runs, which the other model may have fused; then shorter ones."""
+        """Yield groups to try as a row: the unit, longer runs that may be fused, then shorter
+        ones."""
         yield unit
         nodes = unit.nodes
         while (last := self._steps.get(nodes[-1])) and (after := last.outputs[0].follower):

@@ -31,9 +31,10 @@ from qanalyze.results.base import Skipped
 from qanalyze.results.figures import WeightRow
 
 CODEBOOK = "codebook"
-_CHECKED, _MOST_MOVED = 4096, 0.02
+_CHECKED = 4096  # the values of a weight that are checked for rounding to nearest
+_MOST_MOVED = 0.02  # under this share of them may be further off than half a step
 _INT32_LIMIT = 2**31 - 128
-"""The largest float32 that fits: a tool that clips in float stops here."""
+"""The largest float32 that fits in int32. A tool that clips a bias in float stops here."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,9 @@ class Stored:
     format: Format | None
     grid: Grid | None
     gain: Array | float
-    """What it had folded into each output channel."""
+    """The factor that the other model has folded into each output channel."""
     is_nearest: bool
-    """Its integers are the nearest ones, and so follow from the scales."""
+    """Whether its integers are the nearest ones, and so follow from the scales alone."""
 
 
 @dataclass
@@ -67,10 +68,10 @@ def compare_weights(
     rescaled: Collection[Any],
     codebooks: Collection[str],
 ) -> Weights:
-    """Every constant of the rows' nodes that the other model changed.
+    """Compare every constant of the rows' nodes that the other model changed.
 
-    `fused` has the products inside its attention operators, and `codebooks` names its values that
-    were decoded from one.
+    `fused` has the MatMuls inside its attention operators, and `codebooks` names the weights that
+    it decodes from a codebook.
     """
     found = Weights()
     merged: dict[tuple[Any, ...], WeightRow] = {}
@@ -129,8 +130,8 @@ def _pairs(
         elif index in weights:
             yield index, None if is_rescaled else pair_weight(alignment, step, index)
         elif operand and not operand.tensor and index != operator(step.plain).bias:
-            pair = pair_constant(alignment, step, index)
-            yield from [(index, pair)] if pair else ()
+            if pair := pair_constant(alignment, step, index):
+                yield index, pair
 
 
 def _bias_fields(alignment: Alignment, step: Operation) -> dict[str, Any]:

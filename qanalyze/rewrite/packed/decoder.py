@@ -29,7 +29,7 @@ class Decoder:
     """Writes what decodes one tensor."""
 
     def __init__(self, writer: NodeWriter, coded: Coded, gate: ir.Value | None = None) -> None:
-        """`gate` is a stage's, from `staging.py`."""
+        """`gate`, from `staging.py`, holds the decoding back until the tensor's stage."""
         self._writer, self._coded, self._gate = writer, coded, gate
         self._op, self._joining = writer.op, Joining.of(coded)
 
@@ -50,7 +50,7 @@ class Decoder:
         return values if coded.dtype == np.float32 else writer.cast(values, coded.dtype)
 
     def _parts(self, table: ir.Value) -> Iterator[ir.Value]:
-        """Runs of the looked-up values: flat, unless one run is the whole tensor."""
+        """Yield the looked-up values in parts, which are flat unless there is only one."""
         writer, coded, joining = self._writer, self._coded, self._joining
         if joining.digits > 1:
             table = self._op("Gather", table, self._digits())
@@ -69,7 +69,7 @@ class Decoder:
             yield values if padded == size else writer.first(values, size)
 
     def _along_trellis(self, table: ir.Value, before: int, length: int, after: int) -> ir.Value:
-        """An index is four times a stored digit, plus the subset that the path bits give."""
+        """Decode a trellis: an index is four times a stored digit, plus the path bits' subset."""
         writer, coded, joining = self._writer, self._coded, self._joining
         parts = []
         if joining.radix > 1:
@@ -108,7 +108,7 @@ class Decoder:
         return self._writer.cast(stored, np.int32)
 
     def _spread(self, values: ir.Value, flags: Array) -> ir.Value:
-        """Counting the set flags gives each element its place in [special, *values]."""
+        """Expand a sparse tensor. A running count of `flags` indexes [special, *values]."""
         writer = self._writer
         bits = self._op("Gather", lookups.digits(writer, 2, 8), self._codes(Joining(2), flags))
         bits = writer.reshape(bits, [-1])

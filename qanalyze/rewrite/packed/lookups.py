@@ -11,7 +11,7 @@ from qanalyze.rewrite.packed.nodes import SPARSE_OPSET, NodeWriter
 from qanalyze.rewrite.packed.planes import Joining
 
 _PATH_PAIRS = STATES * 256
-"""The pairs of a byte of path bits and the state ahead of it."""
+"""The number of combinations of a byte of path bits and the state before it."""
 
 
 def levels(writer: NodeWriter, coded: Coded) -> ir.Value:
@@ -75,7 +75,8 @@ def subsets(writer: NodeWriter) -> ir.Value:
 
 
 def _numbers(writer: NodeWriter, side: int) -> ir.Value:
-    """The int32 numbers below side². Old opsets have no Range, and add rows to columns."""
+    """The int32 numbers below side². Old opsets have no Range, so there a row is added to a
+    column."""
     if writer.opset >= SPARSE_OPSET:
         return writer.op("Range", *map(writer.number, (0, side**2, 1)))
     low = writer.cast(writer.store(np.arange(side, dtype=np.uint8)), np.int32)

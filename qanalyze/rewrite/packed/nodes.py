@@ -13,7 +13,7 @@ from qanalyze.metrics.figures import Array
 PREFIX = "qz:"
 """Starts the name of every value that only decoding uses."""
 SPARSE_OPSET = 11
-"""For CumSum, GatherElements and ScatterND. It also has Range and Mod."""
+"""The opset that has CumSum, GatherElements and ScatterND, and also Range and Mod."""
 
 _SLICE_INPUTS_OPSET = 10
 _FIELD_BYTES = 2  # protobuf's tag and the first byte of a length

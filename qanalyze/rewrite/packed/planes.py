@@ -16,17 +16,17 @@ from qanalyze.metrics.figures import Array
 
 _JOINED = {1: 1, 2: 8, 3: 3, 4: 4, 5: 3, 6: 3, 8: 4, 11: 4, 256: 1}
 _JOINED |= dict.fromkeys((16, 22, 32, 45, 64, 90, 128), 2)
-"""For each radix, the indices in a code. Those between the powers of two cost about half a bit.
-The radix 1 is that of a trellis with nothing but its path bits."""
+"""The number of indices in one code, by radix. A radix between two powers of two costs about half a
+bit more than the lower one. Radix 1 is a trellis with nothing but its path bits."""
 RADICES = tuple(sorted(_JOINED.keys() - {1}))
 _WIDTHS = 8, 4, 2, 1
 BLOCK_CODES = 8
-"""So many codes fill whole bytes in every plane."""
+"""This many codes fill whole bytes in every plane."""
 
 
 @dataclass(frozen=True)
 class Joining:
-    """Indices below `radix` as the digits of codes, the first digit lowest."""
+    """How indices below `radix` are joined as the digits of codes, the first digit lowest."""
 
     radix: int
 
@@ -36,7 +36,8 @@ class Joining:
 
     @classmethod
     def at(cls, levels: int, trellis: bool) -> Self:
-        """Along a trellis, one bit of each element is its path bit."""
+        """The joining for this many levels. With a trellis, one bit of each element is kept
+        apart."""
         return cls(levels // 2 if trellis else levels)
 
     @property
@@ -49,7 +50,7 @@ class Joining:
 
     @property
     def index_bits(self) -> float:
-        """What one index costs."""
+        """The bits that one index takes."""
         return self.code_bits / self.digits
 
     def padded(self, count: int) -> int:

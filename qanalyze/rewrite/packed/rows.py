@@ -18,8 +18,10 @@ from qanalyze.rewrite.packed.nodes import PREFIX, SPARSE_OPSET, NodeWriter, is_h
 from qanalyze.rewrite.packed.planes import Joining, path_plane
 
 _TABLE = f"{PREFIX}table:"
-"""With the table's name, it names the plane that each of the original Gather nodes reads."""
-_LEAST_ELEMENTS, _LEAST_ROWS = 1 << 14, 64
+"""This prefix and the table's name make the name of the plane that the original Gathers read."""
+# A smaller table is decoded whole at load.
+_LEAST_ELEMENTS = 1 << 14
+_LEAST_ROWS = 64
 _MOST_PADDING = 1 / 16
 _DECODED_AT_ONCE = 1 << 20
 
@@ -50,7 +52,7 @@ class RowDecoder:
     """Stores one table, and writes what decodes some of its rows."""
 
     def __init__(self, writer: NodeWriter, coded: Coded, name: str) -> None:
-        """All that the rows do not change is written here, so that the main graph has it."""
+        """Write all that does not depend on the rows now, so that it lies in the main graph."""
         self._writer, self._coded, self._op = writer, coded, writer.op
         self._joining = joining = Joining.of(coded)
         step, rows = SUBSETS if coded.trellis else 1, coded.shape[0]
@@ -73,7 +75,8 @@ class RowDecoder:
         self._outliers = _RowOutliers(writer, coded) if coded.outliers else None
 
     def replace(self, gather: ir.Node) -> list[ir.Node]:
-        """Make a Gather read the packed table. Returns the nodes that it has been followed by."""
+        """Make a Gather read the packed table. Returns the decoding nodes that were added after
+        it."""
         graph, ids, start = gather.graph, gather.inputs[1], len(self._writer.nodes)
         assert graph is not None
         assert ids is not None
@@ -114,7 +117,8 @@ class RowDecoder:
         return values if coded.dtype == np.float32 else writer.cast(values, coded.dtype)
 
     def _subsets_of(self, ids: ir.Value) -> ir.Value:
-        """The path runs down each column, so a byte of it serves eight rows."""
+        """The trellis subsets of some rows. The path runs down each column, eight rows to a
+        byte."""
         writer, op, eight = self._writer, self._op, self._writer.number(8)
         rows = op("Mod", writer.cast(ids, np.int32), writer.number(self._coded.shape[0]))
         block = op("Div", rows, eight)
@@ -129,7 +133,7 @@ class RowDecoder:
 
 
 class _RowOutliers:
-    """Outliers in compressed sparse rows. A last one, past the row's end, fills unused slots."""
+    """Outliers in CSR form. A dummy outlier, past the row's end, fills the unused slots."""
 
     def __init__(self, writer: NodeWriter, coded: Coded) -> None:
         self._writer, self._width, self._count = writer, coded.shape[1], coded.outliers
