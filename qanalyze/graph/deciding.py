@@ -3,10 +3,10 @@
 They are its outputs, with three corrections:
 
 1. Look through a final Softmax, Sigmoid, ArgMax, TopK or NonMaxSuppression, to the scores and boxes
-   ahead of it. Those after it hide errors, or change their shape and order with the smallest one.
+   before it. The tensors after it hide errors, or change shape and order at the smallest one.
 2. Centre logits on each row's mean, which Softmax ignores. It can be most of their energy.
-3. Leave out caches and states, which only carry values to the next run. A name alone never makes
-   an output one of those: an input must be there to take it back.
+3. Leave out caches and states, which only carry values to the next run. A name alone never makes an
+   output one of those: an input must be there to take it back.
 """
 
 import re
@@ -34,12 +34,12 @@ class Deciding:
 
     name: str
     scores: bool = False
-    """It holds a score for each class, and the highest is an answer."""
+    """Whether it holds a score for each class, of which the highest is an answer."""
     axis: int | None = None
-    """That of the classes. None: the usual channel axis."""
+    """The axis of the classes. None stands for the usual channel axis."""
     centred: bool = False
     flattens: bool = False
-    """The classes are all the axes from `axis` on, as for a Softmax before opset 13."""
+    """Whether the classes span all the axes from `axis` on, as for a Softmax before opset 13."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Decision:
     """For each judged tensor that is computed from what TopK nodes pick, those nodes' indices."""
 
     def decided_with(self, name: str) -> list[str]:
-        """The outputs that follow from one tensor, or from what decides it, and from no other."""
+        """The outputs that depend only on the tensor `name`, or on the tensors that decide it."""
         known = {name, *self.sources.get(name, ())}
         return [output for output, sources in self.sources.items() if sources <= known]
 
@@ -75,7 +75,7 @@ def find_decision(
     carried: Collection[str],
     altered: Collection[str],
 ) -> Decision:
-    """From the graph and its names alone.
+    """Find the tensors that decide these outputs, from the graph and its names alone.
 
     The outputs in `carried` are known to be states. The tensors in `altered` differ on purpose from
     those of the user's model, so the outputs after them decide in their place.
@@ -102,12 +102,12 @@ def find_decision(
 
 
 def is_named_as_cache(name: str) -> bool:
-    """Whether a name is such as a decoder's keys and values have."""
+    """Whether a name looks like that of a decoder's cached keys or values."""
     return bool(_CACHE.search(name))
 
 
 def _is_fed_back(output: ir.Value, graph: ir.Graph) -> bool:
-    """Whether it is named as a cache or a state, and so is an input that could take it."""
+    """Whether an output is named as a cache or a state, and a similar input could take it."""
     name = name_of(output)
     for pattern, growing_axes in ((_CACHE, 1), (_STATE, 0)):
         if pattern.search(name) and not _HIDDEN.search(name):
@@ -139,17 +139,18 @@ def last_step(output: ir.Value, is_float: Callable[[str], bool]) -> tuple[ir.Nod
 
 
 class _Walk:
-    """Goes back from an output."""
+    """Traces which tensors depend on picks and suppression, and walks back from an output."""
 
     def __init__(self, model: ir.Model, is_float: Callable[[str], bool]) -> None:
         self._is_float, self._opset = is_float, model.opset_imports.get("", 0)
         self._computed: set[ir.Value] = set()
-        """Downstream of a product, or else of a float input."""
+        """The values downstream of a layer, or of a float input if the model has no layers."""
         self.suppressed: set[ir.Value] = set()
         self._picked: set[ir.Value] = set()
-        """Picked by their values, with no further layer since."""
+        """The values that a TopK, an ArgMax or the like has picked, with no further layer since."""
         self.ordered: dict[ir.Value, set[str]] = {}
-        """Computed from what TopK nodes picked, with the names of those nodes' indices."""
+        """The values that depend on what TopK nodes picked, with the names of those nodes'
+        indices."""
         if not any(map(multiplies, model.graph)):
             self._computed.update(v for v in model.graph.inputs if is_float(name_of(v)))
         for node in (node for node in model.graph if not is_op(node, "Shape", "Size")):
@@ -188,13 +189,13 @@ class _Walk:
                 pending += [(source, node) for source in reads(node)]
 
     def _mixes(self, node: ir.Node) -> bool:
-        """Whether a node computes with what was picked, as the experts behind a router do."""
+        """Whether a node computes with what was picked, as the experts after a router do."""
         operands = [value for _, value in data_inputs(node) if value in self._computed]
         floats = [value for value in operands if self._is_float(name_of(value))]
         return multiplies(node) or (len(floats) > 1 and role(node) is not Role.JOIN)
 
     def _scores(self, value: ir.Value, reader: ir.Node | None) -> Deciding:
-        """`value`, or the logits ahead of it."""
+        """Describe `value` as a deciding tensor, or the logits before its Softmax or Sigmoid."""
         found = Deciding(name_of(value))
         if reader is not None and is_op(reader, "ArgMax", "TopK"):
             axis = reader.attributes.get_int("axis", 0 if is_op(reader, "ArgMax") else -1)

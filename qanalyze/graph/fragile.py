@@ -34,16 +34,17 @@ _BOUNDED = (
 _ACTIVATION_NODES = 5
 """How many nodes before and after an operator can belong to one activation function."""
 _MOST_SPREAD = 16.0
-"""The largest weight of one input channel over that of another. In the first layers of trained
-models that take standardised inputs it is under 10."""
+"""The limit on the largest weight of one input channel over that of another. In the first layers of
+trained models that take standardised inputs, that ratio is under 10."""
 DEAD_SHARE = 1e-10
 """A channel whose weights are under this share of the largest was switched off in training."""
 OFFSET = "a large bias"
 _MOST_OFFSET = 30.0
-"""A first layer's bias over the length of its weight vectors. That is about the inputs' offset in
-units of their spread, and this one would take 30 dB from the 45 or so that 8 bits give."""
+"""The limit on a first layer's bias over the length of its weight vectors. That ratio is about the
+inputs' offset in units of their spread. At 30, it costs 30 dB of the 45 or so that 8 bits give."""
 _MOST_NOISE_GAIN = 100.0
-"""By how much uneven channels may raise a hidden layer's rounding noise. This is 20 dB."""
+"""The limit on the factor by which uneven channels raise a hidden layer's rounding noise (20
+dB)."""
 
 
 def sensitive_constants(graph: ir.Graph) -> dict[str, str]:
@@ -97,7 +98,7 @@ def _weights_against_offsets(graph: ir.Graph, raw: set[ir.Value]) -> Iterator[st
 
 
 def stored_source(value: ir.Value | None) -> ir.Value | None:
-    """The constant that `value` is, or is a cast, a reshaped or a repeated form of."""
+    """The constant that `value` is, or that it is cast, reshaped or repeated from. Else None."""
     while value is not None and constant(value) is None:
         node = value.producer()
         if node is None or not (role(node) in (Role.RESHAPE, Role.MOVE) or is_op(node, "Cast")):

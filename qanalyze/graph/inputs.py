@@ -28,15 +28,15 @@ class InputSpec:
     shape: tuple[int | str | None, ...] | None
     """Each dimension is a size, a name, or None when open. None when the rank is unknown."""
     sequence: bool = False
-    """The input is a sequence of such tensors."""
+    """Whether the input is a sequence of such tensors."""
     lookups: tuple[Lookup, ...] = ()
     """The tables that this input, or a part of it, indexes."""
     optional: bool = False
-    """It may be left out of a feed."""
+    """Whether it may be left out of a feed."""
     default: ir.TensorProtocol | None = None
     """The initializer that stands in for it, unless the data gives it a value."""
     unbatched: bool = False
-    """The model combines the rows of its inputs, as of a graph, so a feed is one sample."""
+    """Whether the model combines its inputs' rows, as a GNN does, so that a feed is one sample."""
 
     @property
     def index_limit(self) -> int | None:

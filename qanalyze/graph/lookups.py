@@ -41,7 +41,8 @@ class Lookup:
 def find_lookups(source: ir.Value) -> Iterator[Lookup]:
     """Follow a graph input to each Gather that it indexes, through operators that only move it."""
     rank = None if source.shape is None else len(source.shape)
-    # With each value go the input's axes that its own stand for, until a reshape mixes them.
+    # Each entry has a value, the input's axis for each of its axes (None once a reshape has mixed
+    # them), the selections so far, and whether those are exact.
     pending: list[tuple[ir.Value, list[int] | None, tuple[Selection, ...], bool]]
     pending = [(source, None if rank is None else list(range(rank)), (), True)]
     while pending:
@@ -52,7 +53,8 @@ def find_lookups(source: ir.Value) -> Iterator[Lookup]:
             elif index == 0 and _moves(node):
                 for output in node.outputs:
                     more = after = None
-                    with suppress(IndexError, ValueError):  # the runtime names a node's fault
+                    # A faulty node is ignored here, as the runtime will report it.
+                    with suppress(IndexError, ValueError):
                         more = _selected(node, output, axes, source, selections)
                         after = _axes_after(node, axes) if more is not None else None
                     known = exact and more is not None

@@ -1,4 +1,7 @@
-"""Finding the tensors that are additive masks, or sums with one."""
+"""Finding the tensors that are additive attention masks, or sums with one.
+
+A sentinel is the very low value, such as −10,000, with which a mask hides a position.
+"""
 
 from collections.abc import Sequence
 
@@ -13,7 +16,8 @@ from qanalyze.metrics.sentinels import SENTINEL, Sentinels
 _BOUNDING = ("Cast", "CastLike", "Max", "Clip")
 _ARITHMETIC = ("Add", "Sum", "Sub", "Mul", "Div", *_BOUNDING)
 _CARRIERS = (*_ARITHMETIC, "Where", "Min")
-_LOWEST, _MOST_SCALING = -3e38, 1000.0
+_LOWEST = -3e38  # about the lowest float32, which stands in for minus infinity
+_MOST_SCALING = 1000.0  # the most that attention is taken to divide a sentinel by
 
 
 def _carries(node: ir.Node) -> bool:
@@ -24,14 +28,14 @@ def _carries(node: ir.Node) -> bool:
 def _written_in(value: ir.Value) -> frozenset[float]:
     """The sentinels of a constant mask."""
     array = float_constant(value)
-    # A mask starts or ends with a sentinel or a zero: this spares reading every weight.
+    # A mask's first value is a sentinel or a zero. Checking that first saves reading every weight.
     if array is None or not array.size or SENTINEL < array.flat[0] != 0 or not is_mask(array):
         return frozenset()
     return frozenset(np.unique(array[array != 0]).tolist())
 
 
 def _holds_zero(value: ir.Value) -> bool:
-    """Added to activations, a constant with no zero shifts them all, and so masks none."""
+    """Whether a constant has a zero. Without one, adding it shifts all values and masks none."""
     array = float_constant(value)
     return array is not None and not array.all()
 
@@ -64,7 +68,7 @@ def mask_tensors(graph: ir.Graph) -> dict[str, Sentinels]:
 
 
 def find_sentinels(graph: ir.Graph) -> dict[str, Sentinels]:
-    """`mask_tensors`, and those to which the data may bring a sentinel. No other tensor has any.
+    """Find `mask_tensors`, and the tensors that the data may bring a sentinel to.
 
     The data brings them in a float input that is named as a mask, and in whatever no weight has
     touched and is added up on the way into a Softmax.
@@ -91,13 +95,13 @@ def find_sentinels(graph: ir.Graph) -> dict[str, Sentinels]:
 
 
 def _is_ordinary(value: ir.Value) -> bool:
-    """Whether it is a constant with no value low enough, or one that `mask_tensors` knows."""
+    """Whether it is a constant that has no sentinel, or is a mask that `mask_tensors` knows."""
     array = constant(value)
     return array is not None and not (array.size and array.min() <= SENTINEL and not is_mask(array))
 
 
 def _computed(graph: ir.Graph) -> set[ir.Value]:
-    """The values downstream of a weight, so that no mask is made by scaling them."""
+    """The values downstream of a weight. Scaling one of those does not make a mask."""
     found: set[ir.Value] = set()
     for node in all_nodes(graph):
         scaled = any(value in found for _, value in data_inputs(node))
@@ -107,12 +111,13 @@ def _computed(graph: ir.Graph) -> set[ir.Value]:
 
 
 def _floor_for(sentinel: float) -> float:
-    """Far enough above a sentinel that it may be added to, or scaled as attention scores are."""
+    """The level under which a value is still this sentinel, after additions or attention's
+    scaling."""
     return min(SENTINEL, max(sentinel, _LOWEST) / _MOST_SCALING)
 
 
 def _after(node: ir.Node, sources: Sequence[Sentinels]) -> Sentinels:
-    """What a carrier makes of its inputs' sentinels."""
+    """The sentinels in a node's output, given those in its inputs."""
     fills = [source.fills for source in sources if source.fills is not None]
     exact = len(fills) == len(sources) and not is_op(node, *_ARITHMETIC, "Resize", "Upsample")
     floor = SENTINEL if is_op(node, *_BOUNDING) else max(source.floor for source in sources)

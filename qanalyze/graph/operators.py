@@ -11,7 +11,7 @@ class Role(Enum):
 
     CONVOLUTION = auto()
     PRODUCT = auto()
-    """A matrix product."""
+    """A matrix multiplication."""
     LOOKUP = auto()
     """Picks slices of its first input; an embedding when that is a constant table."""
     POOL = auto()
@@ -41,7 +41,8 @@ class Operator:
     """The inputs that carry data rather than parameters. None stands for all."""
     bias: int | None = None
     keeps_scale: bool = False
-    """Its output values are some of its input values, so it can share their grid."""
+    """Whether its outputs are some of its input values, and so can share their scale and zero
+    point."""
 
 
 def _rows(names: str, row: Operator) -> dict[str, Operator]:
@@ -146,12 +147,12 @@ def data_inputs(node: ir.Node) -> list[tuple[int, ir.Value]]:
 
 
 def quantized_inputs(node: ir.Node) -> list[tuple[int, ir.Value]]:
-    """Those that a chip without floats reads as 8 or 16 bits: the data, and any factors."""
+    """The inputs that a chip without floats reads as 8 or 16 bits: the data, and any factors."""
     scaled = is_op(node, "PRelu", "Pow", *_SCALING_NORMS) and len(node.inputs) > 1
     factor = node.inputs[1] if scaled else None
     return data_inputs(node) + ([] if factor is None else [(1, factor)])
 
 
 def bias_index(node: ir.Node) -> int | None:
-    """The position of the bias of a product or a normalisation."""
+    """The position of the bias among the inputs of a Conv, a Gemm or a normalisation."""
     return 2 if is_op(node, *_SCALING_NORMS) else operator(node).bias

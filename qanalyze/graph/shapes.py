@@ -25,7 +25,7 @@ def inferred_values(model: ir.Model) -> dict[str, ir.Value]:
 
 
 def infer_shapes(model: ir.Model) -> None:
-    """Give each value the type and shape that ONNX can infer. The model no longer makes maps."""
+    """Give each value the type and shape that ONNX can infer. Each ZipMap becomes an Identity."""
     for node in [node for node in model.graph if node.op_type == "ZipMap"]:
         node.domain, node.op_type = "", "Identity"  # onnx-ir cannot hold the type of a map
     ShapeInferencePass(check_type=False, strict_mode=False)(model)

@@ -25,7 +25,7 @@ def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
 
 
 def all_nodes(graph: Iterable[ir.Node]) -> Iterator[ir.Node]:
-    """Every node at any depth, each ahead of the nodes that it holds."""
+    """Every node at any depth, each before the nodes of its subgraphs."""
     for node in graph:
         yield node
         for inner in subgraphs(node):
@@ -49,7 +49,7 @@ def reads(node: ir.Node) -> list[ir.Value]:
 
 
 def writes(node: ir.Node) -> list[ir.Value]:
-    """A node's outputs, less the optional ones that it leaves out."""
+    """A node's outputs, without the optional ones that it leaves out."""
     return [value for value in node.outputs if value.name]
 
 

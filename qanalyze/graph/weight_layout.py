@@ -58,11 +58,11 @@ class WeightLayout:
     input_axis: int
     groups: int = 1
     convolves: bool = False
-    """The axes after the second are positions in a kernel."""
+    """Whether it is a convolution's weight, whose axes after the second are kernel positions."""
 
     @classmethod
     def of_input(cls, node: ir.Node, index: int, shape: tuple[int, ...]) -> Self | None:
-        """For a weight at input `index`. None if it has no input and output channels there."""
+        """The layout of a node's weight at input `index`, or None if that has no channel axes."""
         output_axis, input_axis = weight_axes(node, index, len(shape))
         if output_axis is None or input_axis is None:
             return None
@@ -71,7 +71,8 @@ class WeightLayout:
 
     @classmethod
     def of(cls, node: ir.Node, shape: tuple[int, ...]) -> Self | None:
-        """For the second input of a Conv, ConvTranspose, Gemm or MatMul, unless it is a vector."""
+        """The layout of the second input of a Conv, ConvTranspose, Gemm or MatMul. None for a
+        vector."""
         return cls.of_input(node, 1, shape) if multiplies(node) else None
 
     @property
@@ -131,7 +132,7 @@ class WeightLayout:
         return tensor.reshape(groups, inputs, outputs)
 
     def tensor(self, matrices: Array, order: Array) -> Array:
-        """The tensor, from matrices whose inputs are in `order`."""
+        """The inverse of `matrices`, for matrices whose inputs are permuted by `order`."""
         tensor = np.empty(self.shape, matrices.dtype)
         self.matrices(tensor)[np.arange(self.groups)[:, None], order] = matrices
         return tensor

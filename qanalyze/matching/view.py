@@ -250,8 +250,10 @@ class ViewBuilder:
                 if source.tensor is None:
                     rank = len(step.outputs[0].shape or ())
                     axis = coding.axis % max(rank, 1)
-                    ahead = step.role is Role.LOOKUP and axis < step.attribute("axis", 0) % 2
-                    coding = replace(coding, axis=axis if ahead else axis - rank)
+                    is_before_lookup = (
+                        step.role is Role.LOOKUP and axis < step.attribute("axis", 0) % 2
+                    )
+                    coding = replace(coding, axis=axis if is_before_lookup else axis - rank)
                     step.inputs[0] = replace(source, coding=coding, encoded=True)
                 elif source.tensor.dtype in _BYTES:
                     self._adopt_coding(source, coding)

@@ -13,7 +13,8 @@ from qanalyze.graph.traverse import all_nodes, name_of, values_by_name
 from qanalyze.graph.weights import constant
 from qanalyze.rewrite.lowering import drop_identities
 
-_HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
+_HALF = ir.DataType.FLOAT16
+_FLOAT = ir.DataType.FLOAT
 
 
 def in_float32(model: ir.Model) -> ir.Model:

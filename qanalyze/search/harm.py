@@ -1,4 +1,4 @@
-"""Each node's harm to the tensors that decide: screened for all, and measured for the leaders."""
+"""Each node's harm to the deciding tensors: estimated for all, and measured for the worst."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,17 +11,19 @@ from qanalyze.evaluate.objectives import deciding_evaluator
 from qanalyze.quant.simulate import Simulator
 from qanalyze.recipes.recipe import Recipe
 
-_WORK, _LEAST_BATCHES, _MOST_BATCHES = 1e10, 2, 16
+_LEAST_BATCHES = 2
+_MOST_BATCHES = 16
+_WORK = 1e10
 """The batches that are screened have about this many multiply-accumulates together."""
 _LEADERS = 8
 
 
 @dataclass(frozen=True)
 class Harm:
-    """Noise is relative to the signal."""
+    """The harm that each node does. Every noise is relative to the signal."""
 
     noises: dict[str, float]
-    """With only this node quantized."""
+    """The output noise with only that node quantized, by node."""
     measured: set[str]
     work: dict[str, float]
     """Each node's share of the matrix work."""

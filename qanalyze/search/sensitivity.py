@@ -35,7 +35,8 @@ class UnitTrials:
         *,
         exact: bool,
     ) -> None:
-        """Stages round a float16 model's tensors more often. Only `exact` trials mind that."""
+        """Stages round a float16 model's tensors more often. With `exact`, such a model runs
+        whole."""
         self._simulator, self._recipe, self._evaluator = simulator, recipe, evaluator
         context, reference = simulator.context, simulator.reference
         whole = (
@@ -84,7 +85,8 @@ class UnitTrials:
 def group_nodes(
     units: Sequence[NodeQuantConfig], rules: Sequence[str]
 ) -> dict[str, list[NodeQuantConfig]]:
-    """The units by group. Without a rule, or outside the prefixes given, each stands alone."""
+    """Group units by `rules`. Without a rule, or outside the given prefixes, each is its own
+    group."""
     names = [unit.name for unit in units]
     rule = rules[0] if len(rules) == 1 else ""
     if rule in ("op", "type"):
@@ -109,7 +111,7 @@ def group_nodes(
 
 
 def _starts(name: str, prefix: str) -> bool:
-    """layer.1 is no prefix of layer.10."""
+    """Whether a name starts with a prefix, where layer.1 is no prefix of layer.10."""
     joint = name[len(prefix) - 1 : len(prefix) + 1]
     return name.startswith(prefix) and not (len(joint) == 2 and joint.isdigit())
 

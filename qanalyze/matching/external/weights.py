@@ -130,7 +130,8 @@ def _pairs(
         elif index in weights:
             yield index, None if is_rescaled else pair_weight(alignment, step, index)
         elif operand and not operand.tensor and index != operator(step.plain).bias:
-            if pair := pair_constant(alignment, step, index):
+            pair = pair_constant(alignment, step, index)
+            if pair is not None:
                 yield index, pair
 
 

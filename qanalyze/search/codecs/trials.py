@@ -127,7 +127,7 @@ class CodecSums(Mergeable):
 def try_codecs(
     found: TensorSet, specs: Sequence[Spec], feedback: bool
 ) -> tuple[list[CodecTensorRow], list[CodecSums]]:
-    """A row for each tensor, and each codec's sums over all. Tensors with NaN become skipped."""
+    """Return a row for each tensor, and each codec's total sums. Non-finite tensors are skipped."""
     steps = None if found.steps is None else len(found.steps)
     totals = [CodecSums(spec, steps, feedback) for spec in specs]
     for dtype in {layer.dtype for layer in found.layers}:

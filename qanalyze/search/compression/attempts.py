@@ -35,11 +35,14 @@ from qanalyze.search.compression.weight_noise import WeightEvaluator
 from qanalyze.search.compression.weights import Weight, site_of
 
 ROUNDS = 6
-FITTED_ROUNDS = 2  # each takes a sweep
-_FITTED_BELOW = 25.0  # dB: smaller errors hardly compound, so the fit is not worth its time
+FITTED_ROUNDS = 2  # The most attempts that fit each layer to its input. Each takes a sweep.
+# In dB. Above this QSNR errors hardly compound, so the fit is not worth its time.
+_FITTED_BELOW = 25.0
 _CURVE_POINTS = 48
-_HELD_OUT_SHARE, _VALIDATION_SHARE = 1 / 8, 3 / 16
-_MOST_VALIDATED = 32  # batches: each runs several times for every tensor, and its outputs are held
+_HELD_OUT_SHARE = 1 / 8  # of the samples, for the reported figures
+_VALIDATION_SHARE = 3 / 16  # of the samples, for judging the options
+# In batches. Each runs several times for every tensor, and its outputs are held in memory.
+_MOST_VALIDATED = 32
 _LARGE_VALIDATED = 4
 _FEW_SAMPLES = 16
 _NO_DATA = (
@@ -50,7 +53,7 @@ _NO_DATA = (
 
 @dataclass(frozen=True)
 class Attempt:
-    """One option of each tensor, really coded."""
+    """One option of each tensor, with the tensors actually coded rather than estimated."""
 
     picks: Sequence[int]
     fits: dict[int, Fit]
@@ -58,7 +61,7 @@ class Attempt:
     fitted: Collection[int] = ()
     """The tensors that were fitted to their compressed input."""
     biases: Mapping[str, Array] = field(default_factory=dict)
-    """The constants that this has changed."""
+    """The new values of the biases that the fit has changed."""
 
 
 def compounds(noise: float) -> bool:
@@ -132,7 +135,8 @@ class Attempts:
 
     @cached_property
     def coding(self) -> FittedCoding | None:
-        """None without separate samples to choose each ridge on, or without a layer to fit."""
+        """The coder that fits each layer to its input. None without validation samples or
+        layers."""
         split = self.split
         if split is None or not self.can_validate:
             return None
@@ -140,7 +144,7 @@ class Attempts:
         return coding if len(coding.order) > 1 else None
 
     def measured(self, attempt: Attempt) -> Evaluation:
-        """On the validation samples."""
+        """Measure an attempt on the validation samples."""
         assert self._evaluator is not None
         decoded = {name: coded.decode() for name, coded in attempt.compressed.coded.items()}
         return self._evaluator.measure({**decoded, **attempt.biases})
@@ -162,11 +166,11 @@ class Attempts:
         return Attempt(picks, fits, compressed, coding.order if coding else (), biases)
 
     def estimate(self, attempt: Attempt) -> float:
-        """The output noise, as the sum of each tensor's own."""
+        """Estimate an attempt's output noise, as the sum of each tensor's own."""
         return self.table.allocator().total(attempt.picks)[1]
 
     def fixed(self, attempt: Attempt) -> float:
-        """The bytes of the file that are in no tensor's option."""
+        """The bytes of an attempt's file that belong to no tensor's option."""
         return attempt.compressed.size - self.table.allocator().total(attempt.picks)[0]
 
     def confirm(self, attempt: Attempt) -> tuple[Evaluation, Verdict] | None:
@@ -215,9 +219,11 @@ class Attempts:
         )
 
     def _curve(self, attempt: Attempt, measured: float | None) -> list[CurvePoint]:
-        """The tensors' noises added up at each size, and shifted to pass through the result."""
+        """The estimated QSNR at each file size, shifted so that it passes through the measured
+        result."""
         allocator, fixed = self.table.allocator(), self.fixed(attempt)
-        count = len(self.weights) if self.split is None else 1  # their mean, not their sum
+        # Without data the noises are each weight's own, so their mean is taken and not their sum.
+        count = len(self.weights) if self.split is None else 1
         shift = 0.0 if measured is None else measured - qsnr_of(count, self.estimate(attempt))
         shift = shift if math.isfinite(shift) else 0.0
         least, most = (allocator.total(allocator.within(size))[0] for size in (0, math.inf))

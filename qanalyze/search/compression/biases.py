@@ -21,16 +21,16 @@ class Bias(NamedTuple):
     name: str
     values: Array
     factor: float
-    """What it must change by to add 1 to the layer's product."""
+    """The change in this constant that adds 1 to the result of the layer's multiplication."""
 
     def shifted(self, shift: Array) -> Array:
-        """Its values after a shift of the product."""
+        """Its new values, which add `shift` to the result of the layer's multiplication."""
         moved = self.values + self.factor * shift.reshape(self.values.shape)
         return np.asarray(moved, self.values.dtype)
 
 
 def bias_of(site: WeightSite, coded: Collection[str]) -> Bias | None:
-    """The layer's own bias, or a constant of the node after it. None of those that are `coded`."""
+    """Find the layer's bias, or a constant of the next node that can serve. `coded` ones cannot."""
     node, view = site.uses[0].node, site.view
     alpha, beta = (node.attributes.get_float(key, 1.0) for key in ("alpha", "beta"))
     places = [(input_at(node, operator(node).bias), alpha / beta)] if beta else []

@@ -1,4 +1,4 @@
-"""Channel scales ahead of a codebook, so that a few large channels do not own its levels."""
+"""Scaling channels before a codebook, so that a few large channels do not take all its levels."""
 
 import math
 from dataclasses import replace
@@ -11,11 +11,14 @@ from qanalyze.graph.fragile import DEAD_SHARE
 from qanalyze.metrics.figures import Array
 from qanalyze.search.compression.weights import Weight
 
-_LEAST_ELEMENTS, _LEAST_LENGTH = 64, 4
+_LEAST_ELEMENTS = 64  # a smaller tensor gets no scales
+_LEAST_LENGTH = 4  # nor does a channel with fewer elements
 _MOST_LOSS = 12.0
-"""In dB. A channel that falls further under the tensor's target needs a scale."""
-_LEAST_SAVING, _SCALE_BITS = 0.3, 16
-"""Bits for each weight, and for each scale."""
+"""A channel whose QSNR is this many dB under the tensor's target needs a scale."""
+_LEAST_SAVING = 0.3
+"""The bits per weight that scales must save, unless a small channel needs them."""
+_SCALE_BITS = 16
+"""The bits that one stored scale takes."""
 _SAFE_POWER = 1e-30, 1e30
 _DEAD_POWER = DEAD_SHARE**2
 _NODE_BYTES = 80
@@ -25,7 +28,8 @@ _HALF = np.finfo(np.float16)
 def with_channel_scales(
     weight: Weight, plain: Fit, floor: float, options: FitOptions, overhead: Overhead | None
 ) -> Fit:
-    """`plain`, or a fit with scales if that saves bytes or protects small channels."""
+    """Return a fit with channel scales if it saves bytes or protects small channels, else
+    `plain`."""
     array = weight.array
     if array.ndim < 2 or array.size < _LEAST_ELEMENTS or not plain.noise or options.threshold:
         return plain
@@ -97,7 +101,7 @@ def _is_uneven(power: Array, length: int) -> bool:
 
 
 def _stored(scale: Array) -> Array:
-    """In float16 where that holds every one. A channel of zeros stays as good as zero."""
+    """Convert scales to float16 if they all fit. A channel of zeros gets the smallest scale."""
     scale = np.where(scale > 0, scale, scale[scale > 0].min())
     fits = _HALF.tiny <= scale.min() and scale.max() <= _HALF.max
     return scale.astype(np.float16 if fits else np.float32)

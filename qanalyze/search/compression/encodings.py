@@ -32,20 +32,22 @@ _DAMPINGS = (None, 0.03, 0.2)
 _TABLE_DAMPING = 1.0
 _OUTLIER_SHARES = (0.0, 0.001, 0.004)
 _UNIFORM_LEVELS = tuple(2 ** (step / 4) for step in range(1, 27))
-_LEAST_ELEMENTS = 256  # elements: a smaller tensor cannot pay for scales or outliers
-_LEAST_HALF_BITS = 1 << 14  # elements: each further radix costs the model a look-up table
-_LEAST_PATH, _LEAST_TRELLIS = 32, 1 << 13  # outputs, and elements that pay for the nodes
-_SAFE_PEAK = 1e12  # sums of squares stay within float32
+_LEAST_ELEMENTS = 256  # A tensor with fewer elements cannot pay for scales or outliers.
+# A tensor with fewer elements gets only whole bits, as each further radix costs a look-up table.
+_LEAST_HALF_BITS = 1 << 14
+_LEAST_PATH = 32  # the fewest output channels that a trellis runs along
+_LEAST_TRELLIS = 1 << 13  # the fewest elements that pay for a trellis's decoding nodes
+_SAFE_PEAK = 1e12  # with values up to this, sums of squares stay within float32
 _FEW_LEVELS = 256
 _SPARSE_SHARE = 0.2
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """Enough to code a tensor again."""
+    """The settings from which a tensor can be coded again."""
 
     config: CodebookConfig | None
-    """None is a plain codebook, dense or sparse."""
+    """None stands for a plain codebook, dense or sparse."""
     levels: float
 
 
@@ -81,7 +83,7 @@ class TensorEncoder:
         request: CompressionRequest,
         fitted: Array | None = None,
     ) -> None:
-        """`fitted` has the values to aim for in place of the tensor's own."""
+        """`fitted`, if given, has the values to code in place of the tensor's own."""
         self._fitted = fitted
         self._site, self._hessian, self._request = site, hessian, request
         self._array, self._options = site.weight.array, request.fit
@@ -94,7 +96,7 @@ class TensorEncoder:
         )
 
     def fit(self, encoding: Encoding) -> Fit:
-        """The tensor coded, and measured against the original."""
+        """Code the tensor, and measure it against the original."""
         if encoding.config is None:
             return self._fitter.at_bits(round(math.log2(encoding.levels)))
         coded = self._encoder(encoding.config).encode(encoding.levels, self._array.dtype)
@@ -103,7 +105,7 @@ class TensorEncoder:
     def options(
         self, bits: float, measure: NoiseMeasure, *, tries_configs: bool
     ) -> list[EncodingOption]:
-        """Every width of the config that is best at about `bits` bits, and staying in float.
+        """List the options: float, and every width of the config that is best at about `bits` bits.
 
         Without `tries_configs`, only the one with channel scales is measured.
         """
@@ -154,7 +156,8 @@ class TensorEncoder:
         return [best, *others, *self._widest(best, config)]
 
     def _widest(self, best: EncodingOption, config: CodebookConfig) -> Iterator[EncodingOption]:
-        """Equal steps run out of indices before 8 bits, where a codebook takes over."""
+        """Add an 8-bit codebook as an option, since equal steps run out of indices before 8
+        bits."""
         if config.uniform and best.weight_noise:
             encoding = Encoding(replace(config, uniform=False, outlier_share=0.001), RADICES[-1])
             fit = self.fit(encoding)
@@ -162,7 +165,11 @@ class TensorEncoder:
             yield self._option(encoding, fit, noise)
 
     def _configs(self, levels: float, several: bool) -> list[CodebookConfig]:
-        """Damping and outliers are judged at the layer's output; the rest needs the model's."""
+        """The configs to measure at the model's output.
+
+        Their damping and their share of outliers are chosen first, by the error at the layer's
+        output.
+        """
 
         def best(*configs: CodebookConfig) -> CodebookConfig:
             return min(configs, key=lambda config: self._score(*self._estimate(config, levels)))
@@ -212,7 +219,8 @@ class TensorEncoder:
         return self._array.size * bits / 8 + trial.other_bytes + nodes, trial.error
 
     def _score(self, nbytes: float, noise: float) -> float:
-        """Bits for each weight at equal noise, as one more bit quarters it."""
+        """A score to minimise: the bits per weight at equal noise, as one more bit quarters the
+        noise."""
         return 8 * nbytes / self._array.size + math.log2(noise or 1e-300) / 2
 
     @cached_property

@@ -21,18 +21,22 @@ from qanalyze.search.compression.weight_noise import WeightEvaluator
 from qanalyze.search.compression.weights import Weight
 
 NEEDED = "the output needs it in float"
-_ROUNDS, _MOST_BITS, _BIT_DECIBELS = 4, 8, 6.0
-_FIRST_RUNS, _LATER_RUNS = 64, 8
-"""For weighing the tensors in the first round, and for correcting that in each later one."""
+_ROUNDS = 4
+_MOST_BITS = 8  # a tensor that needs more stays in float
+_BIT_DECIBELS = 6.0  # the QSNR that one more bit gains
+_FIRST_RUNS = 64
+"""The runs of the model for measuring the tensors' noises in the first round."""
+_LATER_RUNS = 8
+"""The runs for correcting those measurements in each later round."""
 _WEIGHED_BATCHES = 4
 _EXACT = 1e-30
-"""Stands for a noise of zero, so that shares of it are defined."""
+"""This replaces a noise of zero, so that ratios of noises are defined."""
 _MARGIN = 0.8
-"""Of the noise that is allowed, as the tensors' noises add up only roughly."""
+"""The share of the allowed noise to aim for, as the tensors' noises add up only roughly."""
 
 
 class Guard:
-    """Raises tensors above their floor. It never lowers one."""
+    """Gives some tensors more bits than their rule asks for. It never takes bits away."""
 
     def __init__(
         self,
@@ -41,16 +45,18 @@ class Guard:
         choices: Mapping[str, TensorChoice],
         refit: Callable[[Weight, float], TensorChoice],
     ) -> None:
-        """`refit` codes a weight to a QSNR."""
+        """`refit` codes a weight again, to a given QSNR."""
         self._evaluator, self._weights, self._refit = evaluator, weights, refit
         self.choices = dict(choices)
         self.raised: set[str] = set()
         self._alone = {name: noise_share(c.fit) or _EXACT for name, c in choices.items() if c.fit}
-        """The output noise that each tensor causes. Until it is weighed, its own noise."""
+        """The output noise that each tensor causes. Until that is measured, it is the tensor's
+        own."""
         self._runs = _FIRST_RUNS
 
     def reach(self, target: float, most_growth: float = math.inf) -> None:
-        """Aim for an output of `target` dB, with at most that many times the coded bytes."""
+        """Aim for an output QSNR of `target` dB. The coded bytes may grow by the factor
+        `most_growth`."""
         allowed, room = 10 ** (-target / 10), None
         for _ in range(_ROUNDS):
             coded = [weight for weight in self._weights if self.choices[weight.name].fit]
@@ -108,7 +114,7 @@ class Guard:
             runs -= count
 
     def _options(self, weight: Weight) -> list[tuple[float, float]]:
-        """The bytes and the noise as it is, with each further bit, and in float."""
+        """A tensor's options as (bytes, noise): as it is, with each further bit, and in float."""
         coded, noise = self._fit(weight).coded, self._alone[weight.name]
         more = range(_MOST_BITS - coded.bits + 1)
         points = [(coded.nbytes + bits * coded.indices.size / 8, noise / 4**bits) for bits in more]

@@ -18,11 +18,15 @@ from qanalyze.metrics.figures import Array
 from qanalyze.search.compression.weights import WeightSite, input_name
 
 HELD_BYTES = 3 << 28
-_BATCH_ROWS, _EXAMPLE_ROWS = 1024, 768
+_BATCH_ROWS = 1024  # input vectors that each batch adds to a Hessian
+_EXAMPLE_ROWS = 768  # input vectors from the validation samples, for judging a coding
 _VOCABULARY = 4096  # an input that indexes a table this long is taken for tokens
 _SWAPPED_SHARE = 0.3
-_FREQUENT_SHARE, _FREQUENT_COUNT, _MOST_FREQUENT = 0.0015, 8, 1 / 512
-"""Of all tokens, their number, and the share of a table's rows."""
+# A token is frequent if it makes up this share of all tokens, and occurs this many times.
+_FREQUENT_SHARE = 0.0015
+_FREQUENT_COUNT = 8
+_MOST_FREQUENT = 1 / 512
+"""At most this share of a table's rows count as frequent."""
 
 
 class SiteHessians:
@@ -33,7 +37,7 @@ class SiteHessians:
         self._requests: dict[str, InputRequest] = {}
 
     def of(self, sites: Sequence[WeightSite]) -> Iterator[Sequence[WeightSite]]:
-        """Yield the sites in groups. `self[site]` works for those of the group in hand."""
+        """Yield the sites in groups. `self[site]` works for the group that was yielded last."""
         if self._split is None:
             yield sites
             return
@@ -76,7 +80,7 @@ class SiteHessians:
         return defaultdict(int, {name_of(v): at for at, n in enumerate(nodes) for v in n.outputs})
 
     def _frequent(self, site: WeightSite) -> Array | None:
-        """The rows of a vocabulary that any text is full of, such as separators and articles."""
+        """The rows of the tokens that any text is full of, such as separators and articles."""
         assert self._split is not None
         rows = site.view.sizes[2]
         names = [spec.name for spec in self._context.inputs if spec.index_limit == rows]

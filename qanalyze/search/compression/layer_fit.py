@@ -1,12 +1,12 @@
 """Coding the weights in the order of the graph, each fitted to the input that it really gets.
 
-Coded alone, the tensors' errors compound. Here each layer makes up what those before it have lost:
+Coded alone, the tensors' errors compound. Here each layer makes up what earlier ones have lost:
 
 1. Fit its weight to its input in the model as coded so far (`algorithms/regression.py`).
 2. Code that, with the Hessian of the same input.
-3. Give each output channel the float model's mean again, through its bias. Give it back its spread
-   too, through the channel's scale. At a bit or two, each layer would else shrink what varies, and
-   the activation functions after it would pass less and less.
+3. Restore each output channel's mean through its bias, and its standard deviation through the
+   channel's scale. At a bit or two, each layer would otherwise shrink the signal, and the
+   activation functions after it would pass less and less.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -31,25 +31,28 @@ from qanalyze.search.compression.biases import Bias, bias_of
 from qanalyze.search.compression.weight_noise import with_fed_weights
 from qanalyze.search.compression.weights import WeightSite, input_name
 
-_ROWS, _VALIDATION_ROWS, _MOST_SAMPLES = 16384, 2048, 128
+_ROWS = 16384  # input vectors that a layer is fitted to
+_VALIDATION_ROWS = 2048  # input vectors that its ridge is chosen on
+_MOST_SAMPLES = 128  # the samples that the former are taken from
 _RIDGES = (2.0, 16.0)
-"""Stronger than for integers, as a weaker ridge cost answers at one bit a weight."""
+"""The ridges are stronger than for integers, as a weaker one lost accuracy at one bit a weight."""
 _LEAST_GAIN = 0.03
 """A tensor without channel scales gets them if its channels would change by this share."""
 
 Coder = Callable[[int, Array | None, InputHessian | None], Fit | None]
-"""Codes the site at a position, from other values and with their Hessian if those are given."""
+"""Codes the site at an index. If fitted values and their Hessian are given, it uses those."""
 
 
 def find_biases(sites: Sequence[WeightSite], excluded: Collection[str]) -> dict[int, Bias]:
-    """Those of the sites that can be fitted, by position. The `excluded` ones must not change."""
+    """The biases of the sites that can be fitted, by index. `excluded` constants must not
+    change."""
     coded = {*excluded, *(site.weight.name for site in sites)}
     found = {at: bias_of(site, coded) for at, site in enumerate(sites) if _can_fit(site)}
     return {at: bias for at, bias in found.items() if bias is not None}
 
 
 class FittedCoding:
-    """Sweeps one model. The sessions serve every sweep."""
+    """Codes the weights of one model layer by layer. Its sessions are reused for every sweep."""
 
     def __init__(
         self,
@@ -80,7 +83,8 @@ class FittedCoding:
     def run(
         self, others: Mapping[int, Fit], code: Coder
     ) -> tuple[dict[int, Fit], dict[str, Array]]:
-        """Every coded site, with the `others` that are not fitted, and the biases that changed."""
+        """Code the fitted sites. Return their fits together with `others`, and the changed
+        biases."""
         context, fits, biases = self._context, dict(others), dict[str, Array]()
         positions = {site.weight.name: at for at, site in enumerate(self._sites)}
 
@@ -124,7 +128,7 @@ class FittedCoding:
 
 
 def _scaled(coded: Coded, site: WeightSite, gains: Array) -> Coded:
-    """With each output channel multiplied by its gain, in the scale that it has or in a new one."""
+    """Multiply each output channel by its gain, through its existing scale or a new one."""
     factor = site.view.broadcast(gains, of_outputs=True)
     others = [scale for scale in coded.scales if scale.shape != factor.shape]
     if len(others) == len(coded.scales) and np.abs(np.log(gains)).mean() < _LEAST_GAIN:

@@ -28,7 +28,8 @@ from qanalyze.rewrite.prepare import lift_constants, prepare
 from qanalyze.search.compression.choice import TensorChoice
 
 _MOST_DECODED = 1 << 30
-"""Bytes of weights. A larger model decodes them on every run, which is slow but needs no room."""
+"""Up to this many bytes of weights are decoded once. A larger model decodes them on every run,
+which is slow but needs no memory."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class CompressedModel:
     def measure(
         self, context: ModelContext, output: Sequence[str], data: Dataset, task: Task | None = None
     ) -> tuple[Evaluation, Verdict]:
-        """The written model against the float one. `output` is the user's `--output`."""
+        """Measure the written model against the float one. `output` is the user's `--output`."""
         large, names = is_large(self.source), context.outputs(output)
         decision = decision_of(context, output)
         model = self.with_tensors(context, [*names, *(tensor.name for tensor in decision.tensors)])

@@ -25,12 +25,15 @@ from qanalyze.search.compression.workers import side_by_side
 
 T = TypeVar("T")
 _LARGE_EFFORT = 0.2
-_CODER_BYTES = 28  # of scratch memory for each element
-_FACTOR_BYTES = 32  # and for each entry of a Hessian
+_CODER_BYTES = 28  # A coder's scratch memory, for each element of a tensor.
+_FACTOR_BYTES = 32  # The same for each entry of a Hessian.
 
 
 class RateDistortionTable:
-    """An option's noise is measured at the outputs, or without an evaluator on the weight."""
+    """The bytes and the noise of each tensor's options.
+
+    The noise is measured at the model's outputs or, without an evaluator, on the weight itself.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,8 @@ class RateDistortionTable:
         workers: int,
         large: bool,
     ) -> None:
-        """A `large` model takes too long to run several times for each of its tensors."""
+        """For a `large` model, each tensor is measured only once, as more runs would take too
+        long."""
         self._large = large
         self.sites = sites
         self._hessians, self._evaluator, self._request = hessians, evaluator, request
@@ -89,12 +93,12 @@ class RateDistortionTable:
             self.options[index] = [replace(o, noise=gain * o.noise) for o in self.options[index]]
 
     def allocator(self, indices: Sequence[int] | None = None) -> Allocator:
-        """For all the tensors, or for some."""
+        """Make an allocator for the tensors at `indices`, or for all of them."""
         tensors = self.options if indices is None else [self.options[i] for i in indices]
         return Allocator([[(o.nbytes, o.noise) for o in options] for options in tensors])
 
     def code(self, picks: Sequence[int]) -> dict[int, Fit]:
-        """Code each tensor as picked. Its real bytes are noted."""
+        """Code each tensor as picked, and replace its estimated bytes with the real ones."""
 
         def work(index: int, encoder: TensorEncoder) -> None:
             option = self.options[index][picks[index]]
@@ -157,8 +161,7 @@ class RateDistortionTable:
     def _measure(self, index: int, fit: Fit) -> float:
         if self._evaluator is None or not fit.noise:
             return noise_share(fit)
-        # A tensor ends up with a share of the noise like its share of the bytes, so a small one
-        # needs fewer samples.
+        # A small tensor causes a small share of the noise in the end, so it needs fewer samples.
         weight = self.sites[index].weight
         effort = math.sqrt(weight.array.size / self._mean_size)
         changed = {weight.name: fit.coded.decode()}

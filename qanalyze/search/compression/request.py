@@ -23,7 +23,7 @@ class CompressionRequest:
     archive: bool
     fit: FitOptions
     free_tables: bool
-    """No width was given for the tables, so a budget may choose it."""
+    """Whether the user gave no width for the tables, so that a budget may choose it."""
     excluded: frozenset[str] = frozenset()
     """The constants that `--exclude` names. Not even a layer's fit may change them."""
 
@@ -46,7 +46,7 @@ class CompressionRequest:
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
-        """From the command's keywords."""
+        """Build the request from the command's keywords."""
         bits = options["table_bits"]
         fit = FitOptions(options["sparse"], 32 if bits is None else bits, options["threshold"])
         given = {field.name: options[field.name] for field in fields(cls) if field.name in options}

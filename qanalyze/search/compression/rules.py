@@ -29,11 +29,11 @@ from qanalyze.search.compression.weights import UNEVEN, Weight
 from qanalyze.search.compression.workers import side_by_side
 
 _AIMS = (23.0, math.inf), (28.0, math.inf), (34.0, math.inf)
-"""The dB at the output, and the factor by which the coded bytes may grow for that. The next aim is
-taken while the model falls short."""
+"""The guard's aims, as the dB at the output and the factor by which the coded bytes may grow. The
+next aim is taken for as long as the model falls short."""
 _GENERATED_AIMS = (17.0, 1.3), (12.0, math.inf)
-"""A good model may score little on generated inputs, so they may not ask for many bytes, unless
-the model would otherwise be refused as ruined."""
+"""The aims without data. A good model may score low on generated inputs, so those may add only few
+bytes, unless the model would otherwise be refused as ruined."""
 _GUARD_BATCHES = 16
 _MOST_OVERHEAD = 4096  # bytes of one tensor's decoder
 _FIT_BYTES = 6  # of scratch memory for each element: the sorted copy, the indices and the flags
@@ -70,7 +70,8 @@ def plan_by_rule(
 
 
 def _falls_short(plan: CompressionPlan) -> bool:
-    """Good logits are not enough: a map of probabilities behind a Sigmoid is used as it is."""
+    """Whether the verdict or the outputs' QSNR is not good. A Sigmoid's output may be used as it
+    is."""
     qsnr = plan.evaluation.qsnr if plan.evaluation else None
     return not plan.verdict.looks_good or (qsnr is not None and qsnr < GOOD_DB)
 

@@ -17,11 +17,14 @@ from qanalyze.results.verdict import Verdict, gate_failure
 from qanalyze.search.compression.attempts import FITTED_ROUNDS, ROUNDS, Attempt, Attempts, compounds
 from qanalyze.search.compression.model import CompressionPlan
 
-_CLOSE_FITTED = 1.0  # dB: a fitted result may be this much too good, as each takes a sweep
-_USUAL_FIT = 1.4  # the noise that a model can bear more with the fit
+# A fitted result may exceed the target by this many dB, as each attempt takes a sweep.
+_CLOSE_FITTED = 1.0
+_USUAL_FIT = 1.4  # With the fit, a model usually bears this many times the estimated noise.
 _CLOSE_DECIBELS = 0.25
-_MARGIN_DECIBELS = (0.1, 1.0)  # two standard errors of the validation samples, within these bounds
-_UNKNOWN_GAP = 3.0  # dB, where the figures pass but an integer output differs
+# The margin over the target is two standard errors of the validation samples, within these dB.
+_MARGIN_DECIBELS = (0.1, 1.0)
+# The dB that are taken to be lacking if every QSNR passes but an integer output differs.
+_UNKNOWN_GAP = 3.0
 _USUAL_BITS = 4.5
 _DROP_DECIBELS = 10.0, 50.0
 _RAISED = (
@@ -110,7 +113,8 @@ def _reach(attempts: Attempts, target: float) -> Attempt:
 def _passing(
     attempts: Attempts, target: float, allowed: float, *, fitted: bool
 ) -> tuple[list[Attempt], Attempt]:
-    """The attempts that pass, in a search that starts from an estimated noise, and the last."""
+    """Search from the estimated noise `allowed`. Return the attempts that pass, and the last
+    one."""
     tried = []
     passed: list[Attempt] = []
     for turn in range(FITTED_ROUNDS if fitted else 4 * ROUNDS):

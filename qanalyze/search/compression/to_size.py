@@ -9,9 +9,11 @@ import numpy as np
 from qanalyze.search.compression.attempts import FITTED_ROUNDS, ROUNDS, Attempt, Attempts, compounds
 from qanalyze.search.compression.model import CompressionPlan
 
-_SPARE_SIZE = 0.001  # of the budget
-_CLOSE_SIZE = {False: 0.998, True: 0.99}  # of the budget, by whether the model is large
-_SURVEY_BITS = (2.5, 6.0)  # configs are compared within this range, where noise is still additive
+_SPARE_SIZE = 0.001  # a share of the budget, left free when a fitted attempt was too large
+# The search stops at this share of the budget. The key says whether the model is large.
+_CLOSE_SIZE = {False: 0.998, True: 0.99}
+# Configs are compared within this range of bits, in which noise still adds up.
+_SURVEY_BITS = (2.5, 6.0)
 
 
 def to_size(attempts: Attempts, budget: int) -> CompressionPlan:
@@ -49,7 +51,8 @@ def to_size(attempts: Attempts, budget: int) -> CompressionPlan:
 
 
 def _fitted_within(attempts: Attempts, alone: Attempt, budget: int) -> Attempt:
-    """The better of an attempt and its fitted form."""
+    """Fit each layer of an attempt to its input, and return that if it is better and within
+    budget."""
     if not attempts.can_validate:
         return alone
     if not compounds(noise := attempts.measured(alone).noise) or attempts.coding is None:

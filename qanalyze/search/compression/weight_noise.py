@@ -54,7 +54,7 @@ class WeightEvaluator:
     def measure(
         self, changed: Mapping[str, Array], effort: float = 1.0, least: int = _LEAST_BATCHES
     ) -> Evaluation:
-        """The model with these weights in place of the originals, on that share of the samples."""
+        """Measure the model with `changed` weights, on the share `effort` of the batches."""
         count = max(round(effort * len(self._batches)), least)
         return self._evaluate(changed, range(len(self._batches))[:count])
 
@@ -98,7 +98,7 @@ class WeightEvaluator:
 def with_fed_weights(
     context: ModelContext, source: ir.Model, names: Iterable[str]
 ) -> tuple[ir.Model, dict[str, Array]]:
-    """A prepared model in which the named initializers that it needs are inputs, and those."""
+    """Turn the named initializers into inputs of a prepared model. Return it, and their arrays."""
     model = inline_branches(prepare(source), context.branches)
     graph, arrays = model.graph, {}
     for value in [graph.initializers[name] for name in names if name in graph.initializers]:

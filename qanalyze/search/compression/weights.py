@@ -27,7 +27,7 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Use(NamedTuple):
-    """A node that reads a constant, perhaps behind Identity, Cast or a matrix Transpose."""
+    """A node that reads a constant, perhaps through an Identity, a Cast or a matrix Transpose."""
 
     node: ir.Node
     position: int
@@ -51,13 +51,15 @@ class Weight:
     skipped: str | None
     """Why it stays as it is, if that is known before any fit."""
     is_sensitive: bool = False
-    """It feeds Sin, Log or the like."""
+    """Whether it feeds Sin, Log or the like."""
     is_uneven: bool = False
-    """Its small input channels matter as much as its large ones, so a fit must keep them."""
+    """Whether its small input channels matter as much as its large ones, so a fit must keep
+    them."""
 
     @property
     def layout(self) -> WeightLayout:
-        """As a look-up sees it, or else its first layer. Failing that, the inputs are last."""
+        """The layout in which a lookup reads it, or else its first layer. By default inputs are
+        last."""
         shape = self.array.shape
         for use in sorted(self.uses, key=lambda use: not use.looks_up):
             if view := use.view(shape):
@@ -107,7 +109,7 @@ def find_weights(
 def protect_fragile(
     model: ir.Model, weights: Sequence[Weight], request: CompressionRequest, include: Sequence[str]
 ) -> list[Weight]:
-    """`weights`, with those marked that the graph shows to be fragile. For when there is no data.
+    """Mark the weights that the graph shows to be fragile. This is for when there is no data.
 
     Only the default rule has channel scales that cope with an uneven weight. Under any other it
     stays in float. A weight that `include` names exactly is compressed as the user asks.
@@ -131,7 +133,7 @@ def protect_fragile(
 
 
 def fragile_notes(weights: Sequence[Weight], coded: Collection[str]) -> list[str]:
-    """Names the fragile weights that are not among the `coded` ones."""
+    """A note that names the fragile weights which are not among the `coded` ones."""
     kept = [w.name for w in weights if (w.is_uneven or w.is_sensitive) and w.name not in coded]
     if not kept:
         return []
@@ -198,13 +200,13 @@ class WeightSite:
     weight: Weight
     view: WeightLayout
     uses: tuple[Use, ...] = ()
-    """The products whose inputs can be observed. They all see the weight through `view`."""
+    """The layers whose inputs can be observed. They all see the weight through `view`."""
     is_table: bool = False
-    """Its rows are looked up. It has `uses` too if it is tied to a head."""
+    """Whether its rows are looked up. A table has `uses` too if it is tied to a head."""
 
 
 def site_of(weight: Weight, observable: Collection[str]) -> WeightSite:
-    """`observable` names the tensors that a run can hand out."""
+    """Describe a weight's site. `observable` names the tensors that a run can return."""
     view = weight.layout
     alike = [use for use in weight.uses if use.view(view.shape) == view]
     layers = [use for use in alike if not use.looks_up] if len(alike) == len(weight.uses) else []

@@ -13,7 +13,7 @@ _SCRATCH_BYTES = 3 << 28
 def side_by_side(
     work: Callable[[T], R], items: Sequence[T], workers: int, scratch: Callable[[T], int]
 ) -> Iterator[R]:
-    """On as many threads as the largest `scratch` needs leave room for."""
+    """Map `work` over `items`, on as many threads as their `scratch` memory leaves room for."""
     largest = sorted(map(scratch, items), reverse=True)[:workers]
     room = sum(held <= _SCRATCH_BYTES for held in accumulate(largest))
     if room < 2:

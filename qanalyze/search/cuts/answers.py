@@ -8,7 +8,7 @@ from qanalyze.evaluate.tasks.samples import SampleBatch
 
 
 class TopAnswers(Classification):
-    """Spares the time of divergences and margins, which `split` does not report."""
+    """A classification that skips divergences and margins, which `split` does not report."""
 
     limits = replace(Classification.limits, metric="top1")
     estimates_flips = False
@@ -23,7 +23,7 @@ class TopAnswers(Classification):
 
 
 def find_answers(batch: SampleBatch, outputs: list[str]) -> TopAnswers | None:
-    """The output that holds the answers is the first float one, or else the first of integers."""
+    """Find the output with the answers: the first float one, or else the first integer one."""
     for name in [name for name in outputs if batch.expected[name].dtype.kind == "f"][:1]:
         shape, axis = batch.split(batch.expected[name]).shape, batch.channel_axis(name) or -1
         if shape[axis] > 1 and 0 not in shape:

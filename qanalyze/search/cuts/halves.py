@@ -22,7 +22,8 @@ def make_halves(
 ) -> tuple[tuple[MadeModel, MadeModel], Halves, list[str]]:
     """The head and the tail, their figures, and notes. `frame` is that of any batch."""
     model, notes = context.flat, []
-    if context.branches:  # halves that keep both branches serve any data
+    # If possible, cut the model with both branches, so that the halves serve any data.
+    if context.branches:
         graph = context.nested.graph
         places = find_cuts(graph, activations(graph, context.mask))
         if outer := next((place for place in places if cut.name in place.tensors), None):

@@ -129,7 +129,8 @@ class CutSearch:
         return values
 
     def _visit_cuts(self, feed: Feed, plain: Values, compare: Compare) -> Iterator[None]:
-        """Only the values at the cuts in hand are held."""
+        """Try the codecs at every cut on one batch. Only the cuts being worked on are held in
+        memory."""
         executor = self._executor
 
         def reached() -> Iterator[tuple[CutSums, Values]]:
@@ -144,7 +145,7 @@ class CutSearch:
         return in_parallel(visit, reached(), executor.workers, room=lambda: executor.workers)
 
     def _warm_up(self, whole: ResumingExecutor) -> Values:
-        """A first run takes longer than all others, so it is not timed. Gives its outputs."""
+        """Run once without timing, as a first run is slower than all others. Return its outputs."""
         whole.run(self.first.batch.feed)
         types = set(self._context.reference.types.values())
         for kind, dtype in (("float", "f4"), ("float16", "f2"), ("double", "f8")):
@@ -158,11 +159,12 @@ class CutSearch:
         shapes = {n: np.shape(x) for n, x in reference.constants.items() if hasattr(x, "shape")}
         shapes |= {name: layout.shape for name, layout in frame.layouts.items()}
         for node in reference.nodes:
-            with suppress(KeyError):  # an operand that no run hands out; `notes` lists the node
+            # No run returns the shape of some operands. `notes` lists such nodes.
+            with suppress(KeyError):
                 self.macs[name_of(node)] += multiply_accumulates(node, shapes)
 
     def rows(self, min_qsnr: float) -> list[CutRow]:
-        """The figures. The model's time is shared out as the stages between the cuts took it."""
+        """A row for each cut. The model's time is split in proportion to the stages' own times."""
         samples, total = self._context.data.samples, self.macs.total()
         macs = list(accumulate(sum(self.macs[name_of(n)] for n in c.added) for c in self._cuts))
         shares = np.cumsum(self._seconds) / (self._seconds.sum() or 1.0)
@@ -188,7 +190,8 @@ class CutSearch:
 
     def notes(self) -> Iterator[str]:
         """What the figures leave out."""
-        yield from self.labels.notes if self.labels else ()
+        if self.labels:
+            yield from self.labels.notes
         if self._thinned:
             total = len(self._steps) + len(self._thinned)
             yield (
