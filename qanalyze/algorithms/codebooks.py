@@ -266,8 +266,7 @@ def _shrunk(levels: Array, bins: Bins) -> Array:
 
 
 def _near_one(power: Array, steps: int) -> Array:
-    """The square roots of `power` over their median, rounded to `steps` float16 values an
-    octave."""
+    """The roots of `power` over their median, rounded to `steps` float16 values an octave."""
     live = power[power > 0]
     with np.errstate(divide="ignore"):
         octaves = np.log2(power / (np.median(live) if live.size else 1)) / 2

@@ -38,9 +38,9 @@ _LOWER_ON_STAND_INS = 4.0
 than between real ones, so the same noise gives a lower QSNR."""
 _GOOD_ENOUGH_DB = 25.0
 _MOST_SINGLES = 20
-"""With more candidate nodes than this, runs of neighbours are measured first, to save time."""
+"""With more candidate nodes than this, stretches of neighbours are measured first."""
 _MOST_STRETCHES = 3
-"""Only in this many of the noisiest runs is each node then measured alone."""
+"""Only in this many of the noisiest stretches is each node then measured alone."""
 _MOST_SAMPLES = 8
 """The most validation samples that a node is measured on."""
 _WEIGHTS_ONLY = (
@@ -136,7 +136,7 @@ class Fallback(Step):
         prices: _Prices,
         time: float,
     ) -> list[NodeQuantConfig]:
-        """Measure runs of neighbouring units together, and return the units of the noisiest runs.
+        """Measure stretches of neighbouring units together, and return those of the noisiest.
 
         So the number of runs grows only with the square root of the model's depth.
         """
@@ -190,8 +190,7 @@ class Fallback(Step):
     def _worth_it(
         self, options: Sequence[_Option], noises: dict[str, float], noise: float, time: float
     ) -> set[str]:
-        """Pick options greedily by the noise that they remove for their time, and return their
-        nodes.
+        """Pick options greedily by the noise that they remove for their time. Return their nodes.
 
         `noise` and `time` are the whole model's. `noises` has the part of each node or tensor.
         """

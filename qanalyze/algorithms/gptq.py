@@ -142,8 +142,10 @@ class CodebookGrid:
 
 @dataclass(frozen=True)
 class Rounded:
-    """A weight rounded to a codebook. Each array is [groups, inputs, outputs], in rounding
-    order."""
+    """A weight rounded to a codebook.
+
+    Each array is [groups, inputs, outputs], in rounding order.
+    """
 
     indices: Array
     outliers: Array
@@ -212,8 +214,7 @@ def _round_to_levels(
 
 @dataclass(frozen=True)
 class IntegerGrid:
-    """The scales and zero points to round [groups, inputs, outputs] values with, in rounding
-    order."""
+    """The scales and zero points for [groups, inputs, outputs] values, in rounding order."""
 
     scale: Array
     zero_point: Array

@@ -70,8 +70,7 @@ class Layer:
         return grid.decode(weight_codes(self.weight, use, grid, given)).reshape(self.weight.shape)
 
     def rounded_input(self, values: Array, recipe: Recipe) -> Array:
-        """Round values of the layer's input as its input quantizer does, if that has a fixed
-        range."""
+        """Round input values as the layer's input quantizer does, if that has a fixed range."""
         quantizer = self.config.inputs.get(0)
         if quantizer is None or not quantizer.format.needs_range:
             return values

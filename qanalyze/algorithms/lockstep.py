@@ -61,8 +61,7 @@ class _BatchRun:
 
 
 class Lockstep:
-    """Advances the float and the quantized model stage by stage, on training and validation
-    data."""
+    """Advances the float and the quantized model stage by stage, on both parts of the data."""
 
     def __init__(
         self,
@@ -87,8 +86,10 @@ class Lockstep:
         """For each stage, the number of batches that can take part from there on."""
 
     def advance(self, stop: int, quantized: Callable[[int, int], Stages]) -> None:
-        """Run up to the input of stage `stop`. `quantized(start, stop)` gives the quantized
-        sessions."""
+        """Run up to the input of stage `stop`.
+
+        `quantized(start, stop)` gives the quantized sessions.
+        """
         start, executor = self._stage, self._executor
         self._stages[start:stop] = quantized(start, stop)[start:stop]
 

@@ -84,8 +84,7 @@ class Pipeline:
                     self._context.release_memory()
 
     def run_until_stopped(self, steps: Sequence[Step]) -> None:
-        """Like `run`, but after calibration the deadline or Ctrl-C ends it early without an
-        error."""
+        """Like `run`, but after calibration the deadline or Ctrl-C just ends it early."""
         try:
             self.run(steps)
         except OutOfTimeError:

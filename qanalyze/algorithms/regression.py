@@ -37,8 +37,10 @@ def is_solvable(layout: WeightLayout, widest: int = WIDEST_FITTED) -> bool:
 
 
 class LayerRegression:
-    """The fit of one layer. Weights are [groups, inputs, outputs], and samples [groups, rows,
-    …]."""
+    """The fit of one layer.
+
+    Weights are [groups, inputs, outputs], and samples [groups, rows, …].
+    """
 
     def __init__(self, weight: Array, parts: Sequence[PairedVectors], *, centred: bool) -> None:
         """`parts` has the vectors of the training samples, then those of the validation samples."""

@@ -95,8 +95,10 @@ class _Rescaling(Step):
         return Proposal(recipe, [adjustment.node for _, adjustment in found], "by its own error")
 
     def _worth_it(self, state: ModelState, found: list[Choice]) -> list[Choice]:
-        """Filter the choices that help their own layer. A subclass may drop those that cost too
-        much."""
+        """Filter the choices that help their own layer.
+
+        A subclass may drop those that cost too much.
+        """
         return found
 
     def _sites(self, state: ModelState) -> Iterator[Site]:
@@ -214,8 +216,7 @@ def _extremes(state: ModelState, site: Site, sums: Sums) -> Array | None:
 def _with_gate_range(
     recipe: Recipe, state: ModelState, site: Site, adjustment: Adjustment
 ) -> Recipe:
-    """Add a range for the gate's divided input, without the low values that the gate turns to
-    zero."""
+    """Add a range for the gate's divided input, without the values that it turns to zero."""
     assert site.gated is not None
     first, source = site.layers[0], name_of(site.gated.source)
     parts = state.gather(_channel_sample(state, first, name) for name in (first.source, source))
@@ -285,8 +286,7 @@ class _NoiseModel:
         return total / len(self._layers)
 
     def _from_upstream(self, scales: Array) -> Array | float:
-        """The error that the upstream layer's weight adds to each channel, if it has a single
-        scale."""
+        """The error that the upstream weight adds to each channel, if it has a single scale."""
         upstream, peaks = self._upstream, self.upstream_peaks
         if upstream is None or peaks is None or upstream.config.weights[1].per != "tensor":
             return 0.0

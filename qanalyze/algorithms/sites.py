@@ -92,8 +92,7 @@ def _without_refinements(recipe: Recipe, nodes: Collection[str]) -> Recipe:
 
 
 def without_rescaling(model: ir.Model, recipe: Recipe, nodes: Collection[str]) -> Recipe:
-    """Remove the rescaling of these nodes from `recipe`, with the ranges of the tensors it
-    added."""
+    """Remove these nodes' rescaling from `recipe`, with the ranges of the tensors it added."""
     adjustments = [kept for kept in recipe.adjustments if not set(kept.nodes) <= set(nodes)]
     if len(adjustments) == len(recipe.adjustments):
         return recipe

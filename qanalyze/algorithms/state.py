@@ -39,8 +39,7 @@ class FloatModel:
         self.sweep = Sweep(simulator, samples)
 
     def inherit(self, earlier: Self) -> None:
-        """Reuse the statistics of the same model with fewer adjustments, to save a calibration
-        pass."""
+        """Reuse the statistics of the same model with fewer adjustments, to save a pass."""
         for part, known in zip(self.parts, earlier.parts, strict=True):
             part.adopt(known.known)
             part.adopt(ranges_after_dividing(known.known, self.simulator.divided))
@@ -48,8 +47,7 @@ class FloatModel:
         self.share_ranges()
 
     def share_ranges(self) -> None:
-        """Merge the ranges of the training and the validation samples, and give them to the
-        simulator."""
+        """Merge the ranges from both parts of the samples, and give them to the simulator."""
         first, *others = (part.known for part in self.parts)
         ranges = [s for s in first if isinstance(s, TensorRange) and all(s in o for o in others)]
         self.simulator.calibration.join(self.parts, ranges)
@@ -122,8 +120,7 @@ class ModelState:
 
     @cached_property
     def evaluation(self) -> Evaluation:
-        """Measure the quantized model on the validation samples, or on as few as half if it is
-        slow."""
+        """Measure the quantized model on the validation samples, or on fewer if it is slow."""
         evaluator = self.objective.evaluator
         require_kept(self.simulator, self.plan, evaluator.names)
         model = self.simulator.simulate(self.recipe).with_float_names(evaluator.tensors)

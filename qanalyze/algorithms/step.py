@@ -44,8 +44,10 @@ class Step(ABC):
     """The dB by which the whole model must improve for the proposal to be kept."""
 
     def needed_gain(self, state: ModelState) -> float:
-        """The dB that the proposal must gain. It is `min_gain`, unless a subclass overrides
-        this."""
+        """The dB that the proposal must gain.
+
+        It is `min_gain`, unless a subclass overrides this.
+        """
         return self.min_gain
 
     def statistics(self, state: ModelState) -> Iterable[Statistic[Any]]:
@@ -89,8 +91,10 @@ class LayerStep(Step):
     def refined(
         self, state: ModelState, recipe: Recipe, units: Iterable[NodeQuantConfig]
     ) -> tuple[Recipe, list[str]]:
-        """Refine these units in their own formats. Return the new recipe and the layers that
-        changed."""
+        """Refine these units in their own formats.
+
+        Return the new recipe and the layers that changed.
+        """
         layers = [layer for layer in state.layers_of(units) if not self.is_done(layer, recipe)]
         wanted = {layer: needs for layer in layers if (needs := self.needs(layer)) is not None}
         return state.sweep.refine(wanted, self.refine, recipe, f"Running {self.name}")

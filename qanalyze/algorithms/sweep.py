@@ -97,8 +97,10 @@ class Sweep:
     def refine(
         self, layers: Mapping[Layer, InputNeeds], refine: Refine, recipe: Recipe, label: str
     ) -> tuple[Recipe, list[str]]:
-        """Apply `refine` to each layer. Return the new recipe and the names of the changed
-        layers."""
+        """Apply `refine` to each layer.
+
+        Return the new recipe and the names of the changed layers.
+        """
         # The weight of a grouped ConvTranspose has no form as matrices.
         layers = {x: n for x, n in layers.items() if x.layout.outputs_first or x.layout.groups == 1}
         if any(needs.quantized for needs in layers.values()):
@@ -200,8 +202,10 @@ class Sweep:
         return self._collector
 
     def _samples_for(self, layers: Mapping[Layer, InputNeeds]) -> float:
-        """The number of samples that the Hessians need. One large picture gives thousands of
-        vectors."""
+        """The number of samples that the Hessians need.
+
+        One large picture gives thousands of vectors.
+        """
         context = self._simulator.context
         if context.padding is not None or not any(n.hessian_rows for n in layers.values()):
             return _MOST_SAMPLES

@@ -104,8 +104,7 @@ class RecipeTrials:
         return self.simulator if same else Simulator(self.context, recipe, self.calib)
 
     def use(self, recipe: Recipe) -> None:
-        """Switch the simulator and the runner to the float model with the adjustments of
-        `recipe`."""
+        """Switch the simulator and the runner to the float model as `recipe` adjusts it."""
         if (simulator := self.simulator_for(recipe)) is not self.simulator:
             simulator.calibration.adopt(self.simulator.calibration.known)
             self.simulator = simulator
@@ -144,8 +143,10 @@ class RecipeTrials:
     def alone(
         self, trials: Mapping[K, tuple[NodeQuantConfig, Recipe]], label: str
     ) -> dict[K, float]:
-        """Measure the output noise with only one unit quantized, for each trial. Results are
-        cached."""
+        """Measure the output noise with only one unit quantized, for each trial.
+
+        Results are cached.
+        """
         variants = {key: self.runner.variant([unit], how) for key, (unit, how) in trials.items()}
         sessions = {key: tuple(variant.values()) for key, variant in variants.items()}
         new = {sessions[key]: variants[key] for key in trials if sessions[key] not in self._alone}
@@ -159,8 +160,7 @@ class RecipeTrials:
         return self.alone({unit.name: (unit, recipe) for unit in units}, label)
 
     def reaching_units(self, plan: QuantPlan) -> list[NodeQuantConfig]:
-        """The units that affect an output, each without the quantizers that a later unit
-        repeats."""
+        """The units that affect an output, without the quantizers that a later unit repeats."""
         repeated: set[str] = set()
         parts = []
         for unit in reversed(plan.units):

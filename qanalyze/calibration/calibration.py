@@ -59,8 +59,10 @@ class Calibration:
         label: str = "Calibrating",
         check: Callable[[], None] = lambda: None,
     ) -> dict[Statistic[Any], Any]:
-        """Return each statistic's sums, running one pass if any is new. `check` may raise to
-        stop."""
+        """Return each statistic's sums, running one pass if any is new.
+
+        `check` may raise to stop.
+        """
         wanted = dict.fromkeys(statistics)
         # All statistics of a tensor must come from one run, as adopted ones differ by float
         # rounding.
@@ -73,8 +75,7 @@ class Calibration:
         return found
 
     def adopt(self, known: Mapping[Statistic[Any], Any]) -> None:
-        """Reuse the statistics of another model in which tensors of the same name have equal
-        values."""
+        """Reuse the statistics of a model whose tensors of the same names are equal to ours."""
         self.known = {**known, **self.known}
 
     def join(self, parts: Sequence[Self], statistics: Iterable[Statistic[Any]]) -> None:

@@ -74,8 +74,7 @@ class InputRequest:
 
     @cached_property
     def key(self) -> Any:
-        """A key that is equal for weights with the same inputs, such as the query and key
-        weights."""
+        """A key that is equal for weights with the same inputs, such as query and key weights."""
         kernel = self.view.shape[2:]
         uses = [(u.tensor, u.position, u.node.op_type, u.node.attributes) for u in self.uses]
         return repr((uses, kernel, self.view.sizes[:2]))
@@ -111,8 +110,10 @@ class InputRequest:
         return vectors.at(self.places(vectors, use, frame, most))
 
     def places(self, vectors: "InputVectors", use: WeightInput, frame: Frame, most: int) -> Array:
-        """Draw at most `most` positions outside the padding. Any model's tensor gets the same
-        ones."""
+        """Draw at most `most` positions outside the padding.
+
+        Any model's tensor gets the same ones.
+        """
         region = frame.region(use.tensor, vectors.shape)
         keep = None if region.is_whole else region.keep().reshape(vectors.shape)
         rng = np.random.default_rng([frame.batch.first, math.prod(vectors.shape)])
@@ -203,8 +204,10 @@ class InputVectors:
         return np.sort(rng.choice(places, most, replace=False)) if places.size > most else places
 
     def at(self, places: Array) -> Array:
-        """The vectors at `places`, as float32 [groups, rows, inputs]. Non-finite values become
-        0."""
+        """The vectors at `places`, as float32 [groups, rows, inputs].
+
+        Non-finite values become 0.
+        """
         return self._grouped(self._vectors[np.unravel_index(places, self._lengths)], 1)
 
     def outputs_at(self, tensor: Array, places: Array) -> Array | None:

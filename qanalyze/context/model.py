@@ -147,8 +147,10 @@ class ModelContext:
 
     @cached_property
     def inputs(self) -> list[InputSpec]:
-        """The inputs that the data must fit. A second model may narrow them before data is
-        opened."""
+        """The inputs that the data must fit.
+
+        A second model may narrow them before data is opened.
+        """
         return input_specs(self.loaded.model)
 
     @cached_property
@@ -178,8 +180,10 @@ class ModelContext:
 
     @property
     def weight_workers(self) -> int:
-        """How many weights to work on at once. Threads on small ones would only fight for the
-        GIL."""
+        """How many weights to work on at once.
+
+        Threads on small ones would only fight for the GIL.
+        """
         is_medium = self.loaded.size > _SMALL_BYTES and not self.runtime.lean
         return min(self.runtime.workers, _MOST_WEIGHT_WORKERS) if is_medium else 1
 
@@ -206,8 +210,7 @@ class ModelContext:
 
     @cached_property
     def has_stand_ins(self) -> bool:
-        """Whether generated pictures or text take the place of the data, and the model runs on
-        them."""
+        """Whether generated pictures or text replace the data, and the model runs on them."""
         try:
             return not self.has_data and self.data.stand_in
         except (DataError, ModelError):
@@ -255,8 +258,7 @@ class ModelContext:
 
     @cached_property
     def fit(self) -> Dataset:
-        """The samples that actually set the ranges: `calib` if it was given, or else most of
-        `data`."""
+        """The samples that set the ranges: `calib` if it was given, or else most of `data`."""
         return self.calib if self._calib_given else self.holdout.calibrating(self.data)
 
     @cached_property
@@ -314,8 +316,10 @@ class ModelContext:
 
     @cached_property
     def shapes(self) -> dict[str, list[int]]:
-        """The input shapes, if the target needs them fixed. They come from the data or the
-        recipe."""
+        """The input shapes, if the target needs them fixed.
+
+        They come from the data or the recipe.
+        """
         if not self.target.static_shapes:
             return {}
         if self.recipe and self.recipe.shapes and not self.has_data:
@@ -405,8 +409,7 @@ class ModelContext:
         return select(patterns, known, "--output", "output or tensor")
 
     def unreached(self, measured: Collection[str] = ()) -> list[Skipped]:
-        """List the nodes in loop bodies and in branches that were not inlined, except
-        `measured`."""
+        """List the nodes in loop bodies and in branches not inlined, except the `measured`."""
         top = {*map(name_of, self.flat.graph), *measured}
         held: dict[str, str] = {}
         for node in self.flat.graph:
@@ -429,8 +432,10 @@ class ModelContext:
     def result_fields(
         self, notes: Sequence[str] = (), files: Iterable[Path] = (), **settings: Any
     ) -> dict[str, Any]:
-        """The fields that every result has. Call it after the work. `files` are further input
-        files."""
+        """The fields that every result has.
+
+        Call it after the work. `files` are further input files.
+        """
         used = list(dict.fromkeys(vars(self)[k] for k in _DATASETS if k in vars(self)))
         told = [RANDOM_NOTE] if any(dataset.random for dataset in used) else []
         told += [STAND_IN_NOTE.format(dataset.description) for dataset in used if dataset.stand_in]

@@ -117,8 +117,7 @@ class _ImageProbe:
     def run(
         self, value: ir.Value, tried: Sequence[Normalisation], reduce: Callable[[Array], Array]
     ) -> list[Array]:
-        """For each normalisation, apply `reduce` to a tensor in every batch, and join the
-        results."""
+        """For each normalisation, apply `reduce` to a tensor in every batch, and join the rows."""
         name, types = name_of(value), {self.images.input: type_name(self.input.type)}
         session = None
         if nodes := ancestors([value]):
@@ -273,8 +272,7 @@ def _refuse_faint_signal(probe: _ImageProbe) -> None:
 
 
 def _from_imagenet_classes(probe: _ImageProbe) -> Inferred | None:
-    """Choose a scale for an ImageNet classifier: its mean and std, unless it is surer on
-    another."""
+    """Choose ImageNet's mean and std for an ImageNet classifier, unless it is surer on others."""
     scores, *others = probe.model.graph.outputs
     dims = [dim for dim in list(scores.shape or ())[1:] if dim != 1]
     if others or probe.images.channels != 3 or dims not in _IMAGENET_SHAPES:

@@ -23,8 +23,10 @@ from qanalyze.rewrite.packed.model import is_packed
 
 
 def recorded_models(source: Any) -> list[RecordedModel]:
-    """The models of a recording, or the one that `RECORDING/NAME` picks. Empty for other
-    sources."""
+    """The models of a recording, or the one that `RECORDING/NAME` picks.
+
+    Empty for other sources.
+    """
     if not isinstance(source, str | os.PathLike):
         return []
     path = Path(source)

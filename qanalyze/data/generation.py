@@ -36,8 +36,10 @@ class TokenDecoder:
         return spec.batch_axis == 0 and spec.batch is None
 
     def feed(self, tokens: Array, done: int, given: Feed) -> Feed:
-        """Make the feed for the tokens from index `done` on. `given` has the earlier ones'
-        caches."""
+        """Make the feed for the tokens from index `done` on.
+
+        `given` has the earlier ones' caches.
+        """
         feed, real = {}, np.ones_like(tokens)
         for spec in required(self.inputs):
             if spec.name == self.tokens:

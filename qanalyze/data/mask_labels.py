@@ -82,8 +82,10 @@ class MaskFiles:
 
     @cached_property
     def _levels(self) -> set[int]:
-        """The pixel values in the masks. Reading stops once both white and a grey have been
-        seen."""
+        """The pixel values in the masks.
+
+        Reading stops once both white and a grey have been seen.
+        """
         levels: set[int] = set()
         for path in self.files:
             levels.update(np.unique(_decode(path)).tolist())

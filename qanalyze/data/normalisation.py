@@ -72,8 +72,10 @@ _BY_CHANNELS = {
 
 
 def usual_normalisations(channels: int) -> list[Normalisation]:
-    """The usual normalisations for this number of channels. Of two similar ones, the commoner is
-    first."""
+    """The usual normalisations for this number of channels.
+
+    Of two similar ones, the commoner is first.
+    """
     return [UNIT, BYTES, SIGNED, *_BY_CHANNELS.get(channels, ())]
 
 

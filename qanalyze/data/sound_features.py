@@ -144,8 +144,10 @@ def _waveform(spec: Input, time_axis: int, settings: Mapping[str, Any]) -> Front
 
 
 def _extracted(settings: Mapping[str, Any]) -> FrontEnd:
-    """Use the extractor that the settings name. It is transformers' own, so no outside code
-    runs."""
+    """Use the extractor that the settings name.
+
+    It is transformers' own, so no outside code runs.
+    """
     name = settings["feature_extractor_type"]
     try:
         with _quiet_transformers():

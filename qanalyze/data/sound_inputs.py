@@ -27,8 +27,7 @@ class SoundInputs:
     rates: tuple[Input, ...]
 
     def feed(self, signal: Array, lengths: Sequence[int], padded: int, rate: int) -> Feed:
-        """The feed for a batch whose samples have these `lengths`, all padded to length
-        `padded`."""
+        """The feed for a batch whose samples have these `lengths`, all padded to `padded`."""
         real = np.arange(padded) < np.array(lengths)[:, None]
         feed: Feed = {self.signal.name: signal}
         for spec in self.masks:

@@ -71,7 +71,9 @@ def _continued(decoder: TokenDecoder, prompts: Array) -> Array:
 
 
 def _writes(decoder: TokenDecoder, text: Array, prompt: int) -> bool:
-    """Whether `decoder` continues the first `prompt` tokens as `text` does. It stops early if
-    not."""
+    """Whether `decoder` continues the first `prompt` tokens as `text` does.
+
+    It stops early if not.
+    """
     steps = islice(generate([decoder], text[None, :prompt], _likeliest), len(text) - prompt)
     return all(tokens[0, -1] == text[tokens.shape[1] - 1] for tokens in steps)

@@ -36,8 +36,10 @@ def costs_of(context: ModelContext, data: Dataset) -> "ComputeCosts":
 
 
 class ComputeCosts:
-    """The work of each node for one sample, averaged over some data. Adjustments do not change
-    it."""
+    """The work of each node for one sample, averaged over some data.
+
+    Adjustments do not change it.
+    """
 
     def __init__(self, context: ModelContext, data: Dataset) -> None:
         reference = context.reference
@@ -76,8 +78,10 @@ class ComputeCosts:
         return self.macs[node] + self._speed.element * self.elements[node] + self._reading(node)
 
     def _reading(self, node: str) -> float:
-        """The time to read a layer's float weights. A lookup reads only a few rows, and counts as
-        0."""
+        """The time to read a layer's float weights.
+
+        A lookup reads only a few rows, and counts as 0.
+        """
         values = sum(self.weight_values(node, at) for at in (0, 1)) if self.macs[node] else 0
         return self._speed.weight * values
 
@@ -154,8 +158,7 @@ class ComputeCosts:
         return cost / self.of_float if self.of_float else 1.0
 
     def mix(self, plan: QuantPlan) -> list[FormatShare]:
-        """Break the multiply-accumulates down by their operands' formats, the largest share
-        first."""
+        """Break the multiply-accumulates down by their operands' formats, the largest first."""
         macs: dict[str, float] = defaultdict(float)
         nodes: Counter[str] = Counter()
         for count, one, other in self._layer_formats(plan):
@@ -237,8 +240,7 @@ class _ShapeObserver(Observer[None]):
 
 
 def stored_bits(format: Format, *, half_scales: bool = False) -> float:
-    """The bits of one weight value in the file, with its share of a block's scale and zero
-    point."""
+    """The stored bits of one weight value, with its share of a block's scale and zero point."""
     if format.type != "int":
         return format.bits
     width = format.container_bits(weight=True)

@@ -160,8 +160,10 @@ class Evaluation(Mergeable):
 
     @property
     def relative_variance(self) -> float:
-        """The variance of the total noise over its square. It is near 1 if one batch causes it
-        all."""
+        """The variance of the total noise over its square.
+
+        It is near 1 if one batch causes it all.
+        """
         errors = self.batch_noises
         total = errors.sum()
         return float(np.sum((errors / total) ** 2) - 1 / len(errors)) if 0 < total < math.inf else 0

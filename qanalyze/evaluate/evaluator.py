@@ -75,8 +75,10 @@ class Evaluator:
         return [name for name in wanted if self.context.reference.hands_out(name)]
 
     def start(self, *, detailed: bool = False, by_batch: bool = False) -> Evaluation:
-        """Make empty sums. `detailed` adds those of each channel, and `by_batch` each batch's
-        noise."""
+        """Make empty sums.
+
+        `detailed` adds those of each channel, and `by_batch` each batch's noise.
+        """
         sums = {name: OutputSums(ErrorSums(per_channel=detailed)) for name in self.names}
         tasks = [MetricAccumulator(self.task) if self.task else None for _ in range(2)]
         energies: list[Array] | None = [] if by_batch else None
@@ -116,8 +118,10 @@ class Evaluator:
         found: Outputs,
         optimized: Outputs | None = None,
     ) -> None:
-        """Add one batch. `optimized` has the values under default optimisations, or that run's
-        error."""
+        """Add one batch.
+
+        `optimized` has the values under default optimisations, or that run's error.
+        """
         optimized = optimized or {}
         for name, sums in evaluation.sums.items():
             x, y, fast = (as_array(side.get(name)) for side in (expected, found, optimized))
@@ -193,8 +197,10 @@ class Evaluator:
         optimize: bool = True,
         label: str = "Measuring the outputs",
     ) -> Evaluation:
-        """Run `model` beside the float model. `pairs` maps tensor names to its own, if they
-        differ."""
+        """Run `model` beside the float model.
+
+        `pairs` maps tensor names to its own, if they differ.
+        """
         observer = OutputObserver(self, model, pairs, optimize=optimize)
         executor = PairedExecutor(
             self.context.reference, [observer], observer.graphs, self.context.padding
@@ -211,8 +217,7 @@ class Evaluator:
         return find_sentinels(self.context.reference.model.graph)
 
     def sentinels(self, name: str) -> Sentinels:
-        """The fill values of an attention mask that a float tensor may hold, which are not
-        compared."""
+        """The fill values of an attention mask that a tensor may hold, which are not compared."""
         return self._masks.get(name, NO_SENTINELS)
 
 

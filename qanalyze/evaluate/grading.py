@@ -60,8 +60,7 @@ class _Graded:
 
     @property
     def can_be_decided(self) -> bool:
-        """Whether it has a grade, or could get one from a more accurate model or from more
-        samples."""
+        """Whether it has a grade, or could get one from less noise or from more samples."""
         return self.grade != "unknown" or bool(self.headline and self.headline.bounds)
 
 
@@ -293,8 +292,10 @@ def _changed_integers(sums: VerdictSums) -> Iterator[str]:
 
 
 def _qsnr(sums: VerdictSums, graded: Sequence[_Graded]) -> float | None:
-    """The QSNR of the worst deciding tensor. For regression and signals it is that of what
-    varies."""
+    """The QSNR of the worst deciding tensor.
+
+    For regression and signals it is that of what varies.
+    """
     plain = [g for g in graded if issubclass(TASKS[g.sums.task], Regression) and g.varying]
     measured = {name for found in plain for name in found.sums.tensors}
     figures = [errors.qsnr for name, errors in sums.errors.items() if name not in measured]

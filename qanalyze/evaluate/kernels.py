@@ -1,5 +1,4 @@
-"""Which layers run in integer kernels, as the runtime's fused graph shows, and why others do
-not."""
+"""Which layers run in integer kernels, as the runtime's fused graph shows, and if not, why."""
 
 import re
 from collections import defaultdict

@@ -76,8 +76,7 @@ class ReferenceOutputs:
         return part
 
     def check_padding(self, batch: ReferenceBatch, run: Run) -> None:
-        """Trim a batch's padding from now on, if `run` gives exactly the same figures without
-        it."""
+        """Trim a batch's padding from now on, if `run` gives the very same figures without it."""
         frame = batch.frame
         if frame.batch.first in self._lengths:
             return

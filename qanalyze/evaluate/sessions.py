@@ -36,8 +36,7 @@ class NodeSessions:
         self._weights: WeakValueDictionary[Any, Any] = WeakValueDictionary()
 
     def of_units(self, name: str, units: Sequence[NodeQuantConfig], recipe: Recipe) -> NodeSession:
-        """Get the session of the unit `name`, with `units` quantized: itself, or the units inside
-        it.
+        """Get the session of the unit `name`, with `units` quantized: itself, or those inside it.
 
         Sessions are cached by their formats, ranges, scales and bias corrections.
         """

@@ -53,8 +53,10 @@ def in_float_order(
 
 
 def _matching(pairs: list[tuple[Array, Array]]) -> Array:
-    """The index of the other model's row for each float row. Each tensor is scaled by its
-    variance."""
+    """The index of the other model's row for each float row.
+
+    Each tensor is scaled by its variance.
+    """
     from scipy.optimize import linear_sum_assignment
 
     distances = np.zeros((len(pairs[0][0]),) * 2)

@@ -206,8 +206,7 @@ class Judge(Observer[VerdictSums]):
                 self._evaluator.add_varying(sums.simulated_varying[name], name, batch)
 
     def _groups(self, frame: Frame, conditions: Sequence[Any]) -> Columns:
-        """Number the If branch and the class folder of a batch's samples, per batch or per
-        sample."""
+        """Number the If branch and the class folder of a batch, or of each of its samples."""
         groups, folders = {}, self._context.data.labels
         if conditions:
             code = sum(bool(np.any(taken)) << at for at, taken in enumerate(conditions))
@@ -225,8 +224,7 @@ class Judge(Observer[VerdictSums]):
         *,
         only_unseen: bool = False,
     ) -> tuple[dict[Observer[Any], Any], VerdictSums]:
-        """Run the model, and return the sums of `observers` on all of `data` and the verdict's
-        sums.
+        """Run the model, and return the sums of `observers` on all of `data`, and the verdict's.
 
         With `only_unseen`, the verdict covers only the unseen samples. That is enough for its QSNR,
         though not always for its grade.
@@ -261,8 +259,10 @@ class Judge(Observer[VerdictSums]):
     def _parts(
         self, data: Dataset, observers: Sequence[Observer[Any]], *, only_unseen: bool
     ) -> list[Dataset]:
-        """Choose the datasets to judge, and mark the unseen samples. No batch mixes seen and
-        unseen."""
+        """Choose the datasets to judge, and mark the unseen samples.
+
+        No batch mixes seen and unseen.
+        """
         context, holdout, seen = self._context, self._context.holdout, self._recipe.seen
         part = data if data.random else holdout.unseen(data, seen)
         # A shard may hold only seen samples, though the whole data has others.

@@ -96,8 +96,10 @@ class Destination:
 
 
 def _companions(root: Path, models: Path) -> Iterator[tuple[str, Path]]:
-    """Yield the files to copy. Only known names count, as the folder may hold the user's own
-    too."""
+    """Yield the files to copy.
+
+    Only known names count, as the folder may hold the user's own too.
+    """
     files = {*root.glob("*"), *models.glob("*"), *root.glob("[0-9]_*/*")}
     for file in sorted(files):
         name = file.relative_to(root).as_posix()

@@ -124,8 +124,10 @@ def _ends(values: Sequence[ir.Value | None], axis: int, shapes: Shapes) -> list[
 
 
 def _trace(value: ir.Value, axis: int, start: int, stop: int, shapes: Shapes) -> Piece | None:
-    """Follow a slice of an axis back to the Concats that joined it. None if it needs all
-    operands."""
+    """Follow a slice of an axis back to the Concats that joined it.
+
+    None if it needs all operands.
+    """
     node, dims = value.producer(), shapes.get(name_of(value))
     if node is None or not dims or not node.inputs or (first := node.inputs[0]) is None:
         return None

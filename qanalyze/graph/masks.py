@@ -111,8 +111,7 @@ def _computed(graph: ir.Graph) -> set[ir.Value]:
 
 
 def _floor_for(sentinel: float) -> float:
-    """The level under which a value is still this sentinel, after additions or attention's
-    scaling."""
+    """The level under which a value is still this sentinel, even after additions or scaling."""
     return min(SENTINEL, max(sentinel, _LOWEST) / _MOST_SCALING)
 
 

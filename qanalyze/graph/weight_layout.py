@@ -71,8 +71,10 @@ class WeightLayout:
 
     @classmethod
     def of(cls, node: ir.Node, shape: tuple[int, ...]) -> Self | None:
-        """The layout of the second input of a Conv, ConvTranspose, Gemm or MatMul. None for a
-        vector."""
+        """The layout of the second input of a Conv, ConvTranspose, Gemm or MatMul.
+
+        None for a vector.
+        """
         return cls.of_input(node, 1, shape) if multiplies(node) else None
 
     @property

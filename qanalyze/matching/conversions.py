@@ -67,8 +67,7 @@ class Conversions(QdqReader):
         return Conversion((node,), Coding(after, _ONE) if after.bitwidth < 32 else None)
 
     def _spelt_out(self, cast: ir.Node, dtype: ir.DataType) -> Conversion | None:
-        """Recognise stored integers, or rows of them, dequantized by a Cast, maybe a Sub, and a
-        Mul."""
+        """Recognise stored integers or rows, dequantized by a Cast, maybe a Sub, and a Mul."""
         lookup = None if cast.inputs[0] in self._constants else _lookup(cast.inputs[0])
         if cast.inputs[0] not in self._constants and (
             lookup is None or lookup.inputs[0] not in self._constants

@@ -29,8 +29,7 @@ class Folding:
         return ref_run, other_run
 
     def _affine(self, ref: Operation, other: Operation) -> tuple[list[Operation], list[Operation]]:
-        """Extend both runs over the biases, gains and norms that only one model folds into its
-        layer."""
+        """Extend both runs over the biases, gains and norms that only one model has folded."""
         ref_run, other_run = [ref], [other]
         wants_bias, has_bias = ref.input(2) is not None, other.input(2) is not None
         gains: list[Array] = []

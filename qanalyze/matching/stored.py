@@ -140,8 +140,7 @@ def scaled(step: Operation, array: Array, factor: Array, *, inputs: bool = False
 
 
 def _unpack_blocks(view: View, step: Operation) -> Array | None:
-    """Dequantize a MatMulNBits weight, which has each output channel as blocks of packed
-    integers."""
+    """Dequantize a MatMulNBits weight, whose output channels are blocks of packed integers."""
     packed, groups = (view.constants.find(input_at(step.node, at)) for at in (1, 4))
     grid = _block_grid(view, step)
     if packed is None or grid is None:

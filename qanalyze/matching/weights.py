@@ -31,8 +31,7 @@ class WeightPair:
 
 
 def pair_weight(alignment: Alignment, ref: Operation, index: int) -> WeightPair | None:
-    """Pair weight `index` of a reference step with the other model's, or give None if it has
-    none."""
+    """Pair weight `index` of a reference step with the other model's, if that has one."""
     other, operand = alignment.heads.get(ref), ref.inputs[index]
     if other is None or operand is None:
         return None

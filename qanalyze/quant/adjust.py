@@ -128,8 +128,7 @@ def apply_adjustments(model: ir.Model, adjustments: Sequence[Adjustment]) -> Adj
 def restore_rescaled(
     model: ir.Model, rescaled: Mapping[str, Rescaled], wanted: Collection[str] | None = None
 ) -> ir.Model:
-    """Return a copy that also computes the `wanted` tensors undivided, or `model` if none is
-    divided."""
+    """Return a copy that also has the `wanted` tensors undivided, or `model` if none is divided."""
     lost = [name for name in rescaled if wanted is None or name in wanted]
     if not lost:
         return model

@@ -126,8 +126,7 @@ def reaching(bounds: Bounds, limits: ReadRange, format: Format) -> Bounds:
 
 
 def with_headroom(bounds: Range, format: Format) -> Bounds:
-    """Widen an unclipped range to twice its width for int16, and leave it as it is for other
-    formats.
+    """Double an unclipped range for int16, and leave it as it is for other formats.
 
     int16 can spare that bit, and a value past the calibrated range would cost it far more.
     """

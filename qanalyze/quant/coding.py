@@ -55,8 +55,7 @@ class Coding:
         return self.levels or (int(self.dtype.min), int(self.dtype.max))
 
     def equals(self, other: Coding) -> bool:
-        """Whether both have the same type, scale and zero point, or the same type and are
-        dynamic."""
+        """Whether both have the same type, and the same scale and zero point or dynamic ones."""
         if (self.dtype, self.levels) != (other.dtype, other.levels):
             return False
         if self.scale is None or other.scale is None:

@@ -51,8 +51,10 @@ class NodeBuilder:
         self._names, self._stem, self._storage = names, stem, storage
 
     def constant(self, part: str, array: Array) -> ir.Value:
-        """Add an initializer to this graph. The optimiser fails on one that lies in an outer
-        graph."""
+        """Add an initializer to this graph.
+
+        The optimiser fails on one that lies in an outer graph.
+        """
         return add_constant(self.graph, self._names.fresh(f"{self._stem}_{part}"), array)
 
     def node(

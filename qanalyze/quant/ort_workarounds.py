@@ -182,8 +182,7 @@ def kernel_rank(node: ir.Node) -> int | None:
 def split_off_bias(
     node: ir.Node, unit: NodeQuantConfig, rank: int | None, names: Names
 ) -> ir.Value | None:
-    """Move an integer layer's float bias into an Add of its own, or the optimiser would requantize
-    it.
+    """Move an integer layer's float bias into an Add, or the optimiser would requantize it.
 
     Returns the value that has taken over the node's output, if any.
     """

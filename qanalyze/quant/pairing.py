@@ -90,8 +90,10 @@ def _spell_out(node: ir.Node, names: Names) -> None:
 
 
 def _repeat_pair(graph: ir.Graph, decoder: ir.Node, names: Names) -> None:
-    """Give each reader of a QDQ pair its own copy. The first, or a graph output, keeps the
-    original."""
+    """Give each reader of a QDQ pair its own copy.
+
+    The first, or a graph output, keeps the original.
+    """
 
     def copy(node: ir.Node, source: ir.Value | None, reader: ir.Node) -> ir.Value:
         output = ir.Value(name=names.fresh(f"{node.outputs[0].name}_copy"))

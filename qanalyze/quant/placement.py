@@ -52,8 +52,7 @@ class Placement:
     """Makes plans for one graph. What does not depend on the recipe is worked out once."""
 
     def __init__(self, reference: Reference, whole: ir.Model | None = None) -> None:
-        """If `whole`, the model before its branches were inlined, is given, subgraphs are planned
-        too."""
+        """With `whole`, the model before its branches were inlined, subgraphs are planned too."""
         self._types, self._graph = reference.types, reference.model.graph
         self._model = reference.model
         nodes = reference.bodies.unfolded(reference.nodes) if whole else reference.nodes
@@ -98,8 +97,7 @@ class Placement:
 
     @cached_property
     def _packing(self) -> list[ir.Node]:
-        """The nodes that only pack tensors: Concats that no arithmetic reads whole, and their
-        reshapes."""
+        """The Concats that only pack tensors together, and the nodes that move their results."""
         nodes = set(final_joins(self._graph))
         for piece in find_undone(self._model)[0].values():
             nodes.update(piece.nodes())
@@ -249,8 +247,7 @@ class Placement:
         return _NodeSettings(scheme, inputs, output, bool(overrides))
 
     def _skip_inputs(self, add: Unit) -> list[int]:
-        """The inputs of a residual Add, except the one from a layer that the Add can be fused
-        into."""
+        """The inputs of a residual Add, except that from a layer which it can be fused into."""
 
         def is_convolved(value: ir.Value | None) -> bool:
             unit = self._unit_of.get(node) if value and (node := value.producer()) else None
@@ -312,8 +309,7 @@ class Placement:
         return ActivationQuantizer(name, format, name, self._types[name])
 
     def _share_ranges(self, configs: dict[str, NodeQuantConfig]) -> list[NodeQuantConfig]:
-        """Let values that are already quantized keep their scale, so that they are not rounded
-        twice."""
+        """Let values that are already quantized keep their scale, to avoid a second rounding."""
         already_quantized: dict[str, ActivationQuantizer] = {}
 
         def shared(

@@ -57,8 +57,10 @@ def protected(model: ir.Model, recipe: Recipe) -> tuple[Recipe, list[str]]:
 
 
 def _can_be_evened(node: ir.Node) -> bool:
-    """Whether a layer's input can be rescaled. In float16 that might overflow, unseen without
-    data."""
+    """Whether a layer's input can be rescaled.
+
+    In float16 that might overflow, unseen without data.
+    """
     weight = float_constant(node.inputs[1])
     return weight is not None and weight.dtype != np.float16 and scalable_layout(node) is not None
 

@@ -153,7 +153,9 @@ class QdqGraph:
         )
 
     def _is_float(self, value: ir.Value) -> bool:
-        """Whether a value is float. One of unknown type, as after a custom operator, counts as
-        float."""
+        """Whether a value is float.
+
+        One of unknown type, as after a custom operator, counts as float.
+        """
         dtype = self._reader.dtype(value)
         return dtype is None or dtype.is_floating_point()

@@ -78,8 +78,7 @@ def _leaves(value: ir.Value, nodes: list[ir.Node]) -> bool:
 
 
 def _results(reference: Reference, nodes: list[ir.Node], source: ir.Value, probes: Array) -> Array:
-    """Run the nodes on the probes, and return what other nodes read of them as [tensors,
-    probes]."""
+    """Run the nodes on the probes, and return what others read of them as [tensors, probes]."""
     handed_on = [value for value in written(nodes) if _leaves(value, nodes)]
     ordered = ancestors(handed_on, lambda value: value is source)
     name, outputs = name_of(source), list(map(name_of, handed_on))

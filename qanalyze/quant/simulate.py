@@ -67,8 +67,10 @@ class Simulation:
 
     @property
     def loaded(self) -> ir.Model:
-        """The model to measure. It computes the same as `model`, without float16 storage or extra
-        pairs."""
+        """The model to measure.
+
+        It computes the same as `model`, without float16 storage or extra pairs.
+        """
         return self.quantized.model
 
     @property
@@ -173,8 +175,7 @@ class Simulator:
         return [note] if named else []
 
     def folded(self, plan: QuantPlan, model: ir.Model | None = None) -> ir.Model:
-        """The float model, or `model` if given, with the BatchNormalizations of `plan` folded
-        in."""
+        """The float model, or else `model`, with the BatchNormalizations of `plan` folded in."""
         source = model or self.model
         names = {unit.name for unit in (*plan.units, *plan.unmeasured) if unit.weights}
 
@@ -264,8 +265,7 @@ class Simulator:
         return [q for q in quantizers if q.format.needs_range and q.tensor not in recipe.ranges]
 
     def _with_zero_inputs(self, recipe: Recipe, only: Collection[str] | None) -> Recipe:
-        """Record the inputs that are always zero in the data, if a missing range depends on
-        them."""
+        """Record the inputs that are always zero, if a missing range depends on them."""
         fed = {spec.name for spec in self.data.inputs}
         unfed = {n: x for n, x in defaults(self.model.graph).items() if n not in fed}
         zeros = [n for n, x in unfed.items() if x.dtype.kind == "f" and x.size and not x.any()]

@@ -45,8 +45,10 @@ def uneven_joins(nodes: Sequence[ir.Node], ranges: Mapping[str, Range]) -> list[
 
 
 def _bounds(value: ir.Value, ranges: Mapping[str, Range]) -> list[_Bounds]:
-    """A tensor's unclipped range, including zero. It is empty for all zeros, which fit any
-    scale."""
+    """A tensor's unclipped range, including zero.
+
+    It is empty for all zeros, which fit any scale.
+    """
     low = high = 0.0
     if (array := float_constant(value)) is not None and array.size:
         low, high = float(array.min()), float(array.max())

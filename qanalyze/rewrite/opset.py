@@ -182,8 +182,10 @@ def _keep_old_resize(main: ir.Graph, node: ir.Node, *, may_shrink: bool) -> None
 
 
 def _spread_over_channels(main: ir.Graph, node: ir.Node) -> None:
-    """Give a GroupNormalization a scale and bias per channel. Before opset 21 they were per
-    group."""
+    """Give a GroupNormalization a scale and bias per channel.
+
+    Before opset 21 they were per group.
+    """
     made, groups = _Inserter(main, node), node.attributes.get_int("num_groups", 1)
     channels = made("Gather", made("Shape", node.inputs[0]), made.constant(np.array([1])))
     each = made("Div", channels, made.constant(np.array([groups])))

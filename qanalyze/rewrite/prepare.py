@@ -48,8 +48,7 @@ def prepare(model: ir.Model, runtime: Runtime | None = None) -> ir.Model:
 
 
 def _widen_block_scales(model: ir.Model) -> None:
-    """Fold the Cast of a MatMulNBits' float16 scales, and its weight's Reshape, as onnxruntime
-    does."""
+    """Fold a MatMulNBits' Cast of float16 scales and Reshape of weights, as onnxruntime does."""
     for node in [node for node in all_nodes(model.graph) if is_known(node, "MatMulNBits")]:
         for value in filter(None, node.inputs[1:3]):
             maker = value.producer()

@@ -11,7 +11,7 @@ from qanalyze.evaluate.objectives import deciding_evaluator
 from qanalyze.quant.simulate import Simulator
 from qanalyze.recipes.recipe import Recipe
 
-_LEAST_BATCHES = 2
+_LEAST_BATCHES = 2  # bounds on the number of batches that `_WORK` gives
 _MOST_BATCHES = 16
 _WORK = 1e10
 """The batches that are screened have about this many multiply-accumulates together."""

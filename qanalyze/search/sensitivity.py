@@ -35,8 +35,10 @@ class UnitTrials:
         *,
         exact: bool,
     ) -> None:
-        """Stages round a float16 model's tensors more often. With `exact`, such a model runs
-        whole."""
+        """Stages round a float16 model's tensors more often.
+
+        With `exact`, such a model runs whole.
+        """
         self._simulator, self._recipe, self._evaluator = simulator, recipe, evaluator
         context, reference = simulator.context, simulator.reference
         whole = (
@@ -85,8 +87,10 @@ class UnitTrials:
 def group_nodes(
     units: Sequence[NodeQuantConfig], rules: Sequence[str]
 ) -> dict[str, list[NodeQuantConfig]]:
-    """Group units by `rules`. Without a rule, or outside the given prefixes, each is its own
-    group."""
+    """Group units by `rules`.
+
+    Without a rule, or outside the given prefixes, each is its own group.
+    """
     names = [unit.name for unit in units]
     rule = rules[0] if len(rules) == 1 else ""
     if rule in ("op", "type"):

@@ -19,8 +19,10 @@ _MOST_LEARNED_FROM = 16
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderData:
-    """The encoder's feeds, one sample each. Random inputs give none, as their texts mean
-    nothing."""
+    """The encoder's feeds, one sample each.
+
+    Random inputs give none, as their texts mean nothing.
+    """
 
     learned_from: list[Feed]
     judged: list[Feed]

@@ -161,8 +161,7 @@ class EncoderDecoderRun:
         return *self._data.result_fields["_inputs"], *self.files.values()
 
     def _run_parts(self, others: Mapping[str, Path]) -> dict[str, Any]:
-        """Run the command on each part, with `quick`, as only the whole loop's speed and text
-        matter."""
+        """Run the command on each part, with `quick`, as only the whole loop is judged."""
         call, encoder = self.call, self.names[0]
         call = replace(call, command="quantize") if call.command == "validate" else call
         samples = self._loop.decoder_samples(self._data.learned_from)

@@ -143,8 +143,10 @@ class FloatLoop:
         return [first, *(later[at] for at in evenly_spaced(len(later), _LATER_STEPS, seed))]
 
     def _open(self, name: str, model: ir.Model | Path) -> Run:
-        """Open a session. A file is first loaded in a child process, as it may crash the
-        runtime."""
+        """Open a session.
+
+        A file is first loaded in a child process, as it may crash the runtime.
+        """
         if isinstance(model, Path) and (problem := trial_run(model, self.runtime, None)):
             raise ModelError(f"{model.name} does not load: {problem}")
         session = PlainSession(model, self.runtime)
@@ -162,8 +164,10 @@ class FloatLoop:
         return str(self.tokenizer.decode(written)).strip()
 
     def _speedup(self, other: Generator) -> float | None:
-        """Time the whole loop on inputs of about the median length. Both loops take the same
-        steps."""
+        """Time the whole loop on inputs of about the median length.
+
+        Both loops take the same steps.
+        """
         by_length = sorted(range(len(self.inputs)), key=lambda at: len(self._expected[at]))
         timed = by_length[(len(by_length) - 1) // 2 :][:_TIMED_INPUTS]
 

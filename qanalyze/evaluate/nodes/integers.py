@@ -102,8 +102,10 @@ class ProductFinder:
         return found
 
     def _trace(self, value: ir.Value) -> list[ir.Node]:
-        """The layer that computes `value`, then the nodes that lead from it. Empty if there is
-        none."""
+        """The layer that computes `value`, then the nodes that lead from it.
+
+        Empty if there is none.
+        """
         node = value.producer()
         if node is None or value in self._constants:
             return []
@@ -146,8 +148,7 @@ class ProductFinder:
         return self._decoded(_uncast(value))
 
     def _decoded(self, value: ir.Value) -> IntegerOperand | None:
-        """Describe a float operand that is a DequantizeLinear's output, at most reshaped or
-        cast."""
+        """Describe a float operand that a DequantizeLinear gives, at most reshaped or cast."""
         decoder = self._conversions.dequantizer(value, lambda n: only_moves(n) or is_op(n, "Cast"))
         if decoder is None or not decoder.coding.dtype.is_integer():
             return None

@@ -1,5 +1,4 @@
-"""The observer that recomputes each layer's integer sums exactly, to count accumulator
-overflows."""
+"""The observer that recomputes each layer's integer sums, to count accumulator overflows."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -100,8 +99,7 @@ class OverflowObserver(Observer[AccumulatorSums]):
 def overflow_observers(
     candidate: Candidate, graph: str, runtime: Runtime, bits: int
 ) -> list[OverflowObserver | AccumulatorSums | None]:
-    """For each row: an observer, sums that say why its layer has none, or None if it is no
-    layer."""
+    """For each row: an observer, sums that say why it has none, or None if it is no layer."""
     finder, small = ProductFinder(candidate, runtime), not is_large(candidate.model)
 
     def observer(spec: RowSpec) -> OverflowObserver | AccumulatorSums:

@@ -65,7 +65,9 @@ class MeasureSettings:
         return data.subset(range(*(starts[at * parts // count] for at in (index - 1, index))))
 
     def settings(self) -> dict[str, Any]:
-        """The settings that a result records. The shard is left out, as it has a field of its
-        own."""
+        """The settings that a result records.
+
+        The shard is left out, as it has a field of its own.
+        """
         recorded = {key: item for key, item in vars(self).items() if key not in ("shard", "quick")}
         return recorded | {"output": as_list(self.output)}

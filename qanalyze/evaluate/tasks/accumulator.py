@@ -59,8 +59,10 @@ class MetricAccumulator(Mergeable):
         return sorted(found, key=lambda metric: metric.name != main)
 
     def _joined(self, side: int) -> Array:
-        """Join the outputs of one model (0 is float). If their shapes differ, give an object
-        array."""
+        """Join the outputs of one model (0 is float).
+
+        If their shapes differ, give an object array.
+        """
         batches = [self._outputs[first][side] for first in sorted(self._outputs)]
         if len({batch.shape[1:] for batch in batches}) == 1:
             return np.concatenate(batches)

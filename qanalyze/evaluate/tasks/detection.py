@@ -127,8 +127,7 @@ class Detection(Task):
         return found
 
     def _boxes(self, batch: SampleBatch, outputs: Outputs, least: float) -> list[Array]:
-        """The boxes of each image in the batch, or one list for the batch if they cannot be
-        split."""
+        """The boxes of each image, or one list for the whole batch if they cannot be split."""
         images = batch.frame.batch.size
         with np.errstate(all="ignore"):
             if images == 1:

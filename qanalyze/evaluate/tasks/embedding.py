@@ -71,8 +71,7 @@ class Embedding(Task):
         return cls(output=output.name, axis=class_axis(output), centre=output.centre)
 
     def pooled_by(self, pooling: Pooling, output: SeenTensor) -> Self:
-        """Return the task with a known pooling, centred on the mean of the vectors pooled that
-        way."""
+        """Return the task with a known pooling, centred on the mean of the pooled vectors."""
         task = replace(self, pooling=pooling)
         if pooling == "mean":
             return task
@@ -139,8 +138,7 @@ class Embedding(Task):
 
     @classmethod
     def objection(cls, output: str, columns: Columns) -> str | None:
-        """Object if the first token's vector is broken, as many programs use it and not the
-        mean."""
+        """Object if the first token's vector is broken, as many programs use that one alone."""
         cosine = np.mean(columns.get("first_cosine", 1.0))
         if cosine >= cls.limits.broken:
             return None

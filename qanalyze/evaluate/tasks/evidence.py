@@ -30,8 +30,7 @@ class Centre:
     overall: float = 0.0
 
     def like(self, values: Array) -> Array | float:
-        """The most detailed mean that fits the shape of `values`, whose samples lie along axis
-        0."""
+        """The most detailed mean that fits `values`, whose samples lie along axis 0."""
         if self.elements is not None and self.elements.shape == values.shape[1:]:
             return self.elements
         has_axis = values.ndim > -self.axis
@@ -94,8 +93,7 @@ class SeenTensor:
         return not self.is_float and self.step == "Cast" and not self.is_unit_range
 
     def rows(self, axis: int = -1) -> Array:
-        """Its vectors along `axis` as [rows, width], from every batch that is as wide as the
-        first."""
+        """Its vectors along `axis` as [rows, width], from every batch as wide as the first."""
         width = self.shape[axis]
         fitting = (b for b in self.examples if b.ndim >= -axis and b.shape[axis] == width)
         return np.concatenate([np.moveaxis(b, axis, -1).reshape(-1, width) for b in fitting])

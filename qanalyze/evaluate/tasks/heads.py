@@ -62,8 +62,10 @@ class Head(ABC):
         return None
 
     def examples(self, evidence: Evidence) -> Array:
-        """The boxes on the surveyed samples. A head that scores every anchor gives only confident
-        ones."""
+        """The boxes on the surveyed samples.
+
+        A head that scores every anchor gives only confident ones.
+        """
         tensors = [tensor for tensor in seen_tensors(evidence) if tensor.name in self.tensors]
         found = [np.zeros((0, 6))]
         for batches in zip(*(tensor.examples for tensor in tensors), strict=False):
@@ -86,8 +88,7 @@ class Head(ABC):
         return suppressed(rows) if self.suppresses else rows
 
     def with_classes(self, count: int) -> Self:
-        """Return the head for a model with `count` names in `--classes`, or raise if they do not
-        fit."""
+        """Return the head for `count` names in `--classes`, or raise if they do not fit."""
         if self.classes not in (None, count):
             raise DataError(
                 f"--classes holds {count} names, but the model has {self.classes} classes. Give "

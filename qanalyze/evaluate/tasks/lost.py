@@ -20,8 +20,7 @@ _LEAST_LOST = 2
 
 
 def lost_class(columns: Columns, least_answers: float = 0) -> int | None:
-    """Find a class that the float model gives over `least_answers` times and the other rarely
-    keeps."""
+    """Find a class that the float model gives over `least_answers` times, and that is lost."""
     if not len(columns.get(ANSWERS, ())):
         return None
     samples, before, after, counts = columns[ANSWERS].T.astype(np.int64)

@@ -23,8 +23,7 @@ from qanalyze.results.metrics import TaskName
 _QUERY = 1
 _BEFORE = 2  # the float model's score
 _AFTER = 3  # the quantized model's score
-_RELEVANCE = 4
-"""The column of the labels, if there are any."""
+_RELEVANCE = 4  # the label, if there are labels
 _MOST_PAIRS = 50_000
 
 
@@ -131,8 +130,10 @@ def _same_order(results: Array, pairs: Array, order: int, scores: int) -> Array:
 
 
 def _mean(kept: Array, samples: Array) -> Estimator:
-    """Make an estimator of the share of pairs kept. `samples` [2, pairs] has each pair's
-    samples."""
+    """Make an estimator of the share of pairs kept.
+
+    `samples` [2, pairs] has each pair's samples.
+    """
 
     def statistic(weights: Array) -> float:
         first, second = weights[samples]

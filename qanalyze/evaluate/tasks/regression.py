@@ -143,8 +143,7 @@ class Regression(Task):
 
     @classmethod
     def objection(cls, output: str, columns: Columns) -> str | None:
-        """Check what the headline can hide: the output after its Sigmoid, and a heat map's
-        peaks."""
+        """Check what the headline can hide: the output after its Sigmoid, and rare peaks."""
         if "deviation" not in columns:
             return None
         if "varying" in columns:
@@ -162,8 +161,7 @@ class Regression(Task):
 
 
 def _half_width(signal: Array, noise: Array, elements: float) -> float:
-    """The half-width, in dB, of the confidence interval of the QSNR of these per-sample
-    energies."""
+    """The half-width, in dB, of the confidence interval of the QSNR of these samples' energies."""
     count = len(signal)
     variance = np.sum((noise / noise.sum() - signal / signal.sum()) ** 2) * count / (count - 1)
     # A few samples may agree by chance. So the variance is at least that of a sum of this many

@@ -149,8 +149,7 @@ def _has_pixels(output: SeenTensor, evidence: Evidence) -> bool:
 
 
 def _channel_axis(output: SeenTensor, evidence: Evidence) -> int:
-    """The axis of the classes: whichever of the first and last leaves a map shaped like the
-    image."""
+    """The axis of the classes: the first or the last, whichever leaves the image's proportions."""
     if len(output.shape) == 4 and output.step not in ("Softmax", "LogSoftmax"):
         height, width = evidence.image_size or (1, 1)
         maps = {-3: output.shape[2:], -1: output.shape[1:3]}

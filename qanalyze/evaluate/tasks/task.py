@@ -135,8 +135,9 @@ class Task(ABC):
 
     @abstractmethod
     def observe(self, batch: SampleBatch, *, detailed: bool) -> Columns:
-        """Reduce a batch to columns. `detailed` adds those that only `validate` and `--metric`
-        need.
+        """Reduce a batch to columns.
+
+        `detailed` adds those that only `validate` and `--metric` need.
 
         Among them is `distance`, which says how far each sample moved.
         """
@@ -232,8 +233,10 @@ class Task(ABC):
 
 
 def by_position(values: Array, axis: int | None) -> Array:
-    """Reshape to [samples, positions, width], with `axis` as the width. With None, the width is
-    1."""
+    """Reshape to [samples, positions, width], with `axis` as the width.
+
+    With None, the width is 1.
+    """
     moved = values[..., None] if axis is None else np.moveaxis(values, axis, -1)
     return moved.reshape(len(values), math.prod(moved.shape[1:-1]), moved.shape[-1])
 

@@ -85,8 +85,10 @@ def _character_axis(output: SeenTensor) -> int:
 
 
 def _blank(output: SeenTensor, axis: int) -> int | None:
-    """The CTC blank: the first or the last class, whichever wins more frames. None if it is
-    rare."""
+    """The CTC blank: the first or the last class, whichever wins more frames.
+
+    None if it is rare.
+    """
     scores = output.rows(axis)
     answers = scores.argmax(1)
     shares = {end: np.mean(answers == end) for end in (0, scores.shape[1] - 1)}

@@ -97,8 +97,10 @@ class QuantizerAttribution:
         return ((s, o) for s in region for o in s.inputs if o and o.tensor and o.tensor.is_real)
 
     def _coding(self, operand: Operand) -> Coding | None:
-        """How an operand is rounded, if it is. A narrower float type than the reference's
-        counts."""
+        """How an operand is rounded, if it is.
+
+        A narrower float type than the reference's counts.
+        """
         other = operand.tensor
         ref = None if other is None else self._ref_of.get(other)
         if other is None or ref is None or ref.dtype is None:
@@ -158,8 +160,7 @@ class QuantizerAttribution:
         return None
 
     def _same_type(self, row: MatchedRow) -> Operand | None:
-        """If the reference casts a tensor to a narrower type, find the same cast in the other
-        model."""
+        """If the reference casts a tensor to a narrower type, find the other model's same cast."""
         if (wanted := row.ref.coding) is None:
             return None
         forms = (o for o in self._other.operands.values() if o.tensor is row.pair.other)

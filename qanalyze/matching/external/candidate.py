@@ -153,8 +153,7 @@ def _spec(
 def _lost_clamp(
     row: MatchedRow, found: MatchedQuantizers, absorbed: Collection[Operation]
 ) -> str | None:
-    """The name of the row's Relu or Clip, if it is gone and its quantizer does not clamp as
-    much."""
+    """The name of the row's Relu or Clip, if it is gone and its quantizer clamps less."""
     if (
         not row.steps
         or (last := row.steps[-1]) not in absorbed

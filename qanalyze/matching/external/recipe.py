@@ -34,8 +34,7 @@ outgrow the model."""
 
 
 class RecipeWriter:
-    """Builds the recipe one unit at a time, and notes the nodes that it cannot reproduce
-    exactly."""
+    """Builds the recipe one unit at a time, and notes the nodes that it cannot reproduce."""
 
     def __init__(
         self,

@@ -97,8 +97,7 @@ class _RowFinder:
         return fused
 
     def _groups(self, unit: Unit) -> Iterator[Unit]:
-        """Yield groups to try as a row: the unit, longer runs that may be fused, then shorter
-        ones."""
+        """Yield groups to try as a row: the unit, longer runs that may be fused, shorter ones."""
         yield unit
         nodes = unit.nodes
         while (last := self._steps.get(nodes[-1])) and (after := last.outputs[0].follower):

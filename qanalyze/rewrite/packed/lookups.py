@@ -75,8 +75,10 @@ def subsets(writer: NodeWriter) -> ir.Value:
 
 
 def _numbers(writer: NodeWriter, side: int) -> ir.Value:
-    """The int32 numbers below side². Old opsets have no Range, so there a row is added to a
-    column."""
+    """The int32 numbers below side².
+
+    Old opsets have no Range, so there a row is added to a column.
+    """
     if writer.opset >= SPARSE_OPSET:
         return writer.op("Range", *map(writer.number, (0, side**2, 1)))
     low = writer.cast(writer.store(np.arange(side, dtype=np.uint8)), np.int32)

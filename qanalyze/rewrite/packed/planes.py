@@ -36,8 +36,10 @@ class Joining:
 
     @classmethod
     def at(cls, levels: int, trellis: bool) -> Self:
-        """The joining for this many levels. With a trellis, one bit of each element is kept
-        apart."""
+        """The joining for this many levels.
+
+        With a trellis, one bit of each element is kept apart.
+        """
         return cls(levels // 2 if trellis else levels)
 
     @property

@@ -75,8 +75,10 @@ class RowDecoder:
         self._outliers = _RowOutliers(writer, coded) if coded.outliers else None
 
     def replace(self, gather: ir.Node) -> list[ir.Node]:
-        """Make a Gather read the packed table. Returns the decoding nodes that were added after
-        it."""
+        """Make a Gather read the packed table.
+
+        Returns the decoding nodes that were added after it.
+        """
         graph, ids, start = gather.graph, gather.inputs[1], len(self._writer.nodes)
         assert graph is not None
         assert ids is not None
@@ -117,8 +119,10 @@ class RowDecoder:
         return values if coded.dtype == np.float32 else writer.cast(values, coded.dtype)
 
     def _subsets_of(self, ids: ir.Value) -> ir.Value:
-        """The trellis subsets of some rows. The path runs down each column, eight rows to a
-        byte."""
+        """The trellis subsets of some rows.
+
+        The path runs down each column, eight rows to a byte.
+        """
         writer, op, eight = self._writer, self._op, self._writer.number(8)
         rows = op("Mod", writer.cast(ids, np.int32), writer.number(self._coded.shape[0]))
         block = op("Div", rows, eight)

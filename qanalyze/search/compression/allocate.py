@@ -54,8 +54,10 @@ class Allocator:
 
     @cached_property
     def _steps(self) -> list[_Step]:
-        """The order of all upgrades without a budget. Every budget starts with these, so it is
-        cached."""
+        """The order of all upgrades without a budget.
+
+        Every budget starts with these, so it is cached.
+        """
         return self._upgrade(list(self.smallest), math.inf)
 
     def _upgrade(self, picks: list[int], budget: float) -> list[_Step]:

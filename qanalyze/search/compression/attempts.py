@@ -135,8 +135,10 @@ class Attempts:
 
     @cached_property
     def coding(self) -> FittedCoding | None:
-        """The coder that fits each layer to its input. None without validation samples or
-        layers."""
+        """The coder that fits each layer to its input.
+
+        None without validation samples or layers.
+        """
         split = self.split
         if split is None or not self.can_validate:
             return None
@@ -219,8 +221,7 @@ class Attempts:
         )
 
     def _curve(self, attempt: Attempt, measured: float | None) -> list[CurvePoint]:
-        """The estimated QSNR at each file size, shifted so that it passes through the measured
-        result."""
+        """The estimated QSNR at each size, shifted to pass through the measured result."""
         allocator, fixed = self.table.allocator(), self.fixed(attempt)
         # Without data the noises are each weight's own, so their mean is taken and not their sum.
         count = len(self.weights) if self.split is None else 1

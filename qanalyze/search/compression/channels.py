@@ -28,8 +28,7 @@ _HALF = np.finfo(np.float16)
 def with_channel_scales(
     weight: Weight, plain: Fit, floor: float, options: FitOptions, overhead: Overhead | None
 ) -> Fit:
-    """Return a fit with channel scales if it saves bytes or protects small channels, else
-    `plain`."""
+    """Return a fit with channel scales if it saves bytes or protects small channels, or `plain`."""
     array = weight.array
     if array.ndim < 2 or array.size < _LEAST_ELEMENTS or not plain.noise or options.threshold:
         return plain

@@ -156,8 +156,7 @@ class TensorEncoder:
         return [best, *others, *self._widest(best, config)]
 
     def _widest(self, best: EncodingOption, config: CodebookConfig) -> Iterator[EncodingOption]:
-        """Add an 8-bit codebook as an option, since equal steps run out of indices before 8
-        bits."""
+        """Add an 8-bit codebook as an option, as equal steps run out of indices before 8 bits."""
         if config.uniform and best.weight_noise:
             encoding = Encoding(replace(config, uniform=False, outlier_share=0.001), RADICES[-1])
             fit = self.fit(encoding)
@@ -219,8 +218,7 @@ class TensorEncoder:
         return self._array.size * bits / 8 + trial.other_bytes + nodes, trial.error
 
     def _score(self, nbytes: float, noise: float) -> float:
-        """A score to minimise: the bits per weight at equal noise, as one more bit quarters the
-        noise."""
+        """The bits per weight at equal noise, given that one more bit quarters the noise."""
         return 8 * nbytes / self._array.size + math.log2(noise or 1e-300) / 2
 
     @cached_property

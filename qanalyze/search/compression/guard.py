@@ -55,8 +55,10 @@ class Guard:
         self._runs = _FIRST_RUNS
 
     def reach(self, target: float, most_growth: float = math.inf) -> None:
-        """Aim for an output QSNR of `target` dB. The coded bytes may grow by the factor
-        `most_growth`."""
+        """Aim for an output QSNR of `target` dB.
+
+        The coded bytes may grow by the factor `most_growth`.
+        """
         allowed, room = 10 ** (-target / 10), None
         for _ in range(_ROUNDS):
             coded = [weight for weight in self._weights if self.choices[weight.name].fit]

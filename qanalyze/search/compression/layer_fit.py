@@ -44,8 +44,10 @@ Coder = Callable[[int, Array | None, InputHessian | None], Fit | None]
 
 
 def find_biases(sites: Sequence[WeightSite], excluded: Collection[str]) -> dict[int, Bias]:
-    """The biases of the sites that can be fitted, by index. `excluded` constants must not
-    change."""
+    """The biases of the sites that can be fitted, by index.
+
+    `excluded` constants must not change.
+    """
     coded = {*excluded, *(site.weight.name for site in sites)}
     found = {at: bias_of(site, coded) for at, site in enumerate(sites) if _can_fit(site)}
     return {at: bias for at, bias in found.items() if bias is not None}
@@ -83,8 +85,10 @@ class FittedCoding:
     def run(
         self, others: Mapping[int, Fit], code: Coder
     ) -> tuple[dict[int, Fit], dict[str, Array]]:
-        """Code the fitted sites. Return their fits together with `others`, and the changed
-        biases."""
+        """Code the fitted sites.
+
+        Return their fits together with `others`, and the changed biases.
+        """
         context, fits, biases = self._context, dict(others), dict[str, Array]()
         positions = {site.weight.name: at for at, site in enumerate(self._sites)}
 

@@ -44,8 +44,7 @@ class RateDistortionTable:
         workers: int,
         large: bool,
     ) -> None:
-        """For a `large` model, each tensor is measured only once, as more runs would take too
-        long."""
+        """For a `large` model each tensor is measured only once, as more would take too long."""
         self._large = large
         self.sites = sites
         self._hessians, self._evaluator, self._request = hessians, evaluator, request

@@ -70,8 +70,10 @@ def plan_by_rule(
 
 
 def _falls_short(plan: CompressionPlan) -> bool:
-    """Whether the verdict or the outputs' QSNR is not good. A Sigmoid's output may be used as it
-    is."""
+    """Whether the verdict or the outputs' QSNR is not good.
+
+    A Sigmoid's output may be used as it is.
+    """
     qsnr = plan.evaluation.qsnr if plan.evaluation else None
     return not plan.verdict.looks_good or (qsnr is not None and qsnr < GOOD_DB)
 

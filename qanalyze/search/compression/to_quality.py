@@ -113,8 +113,10 @@ def _reach(attempts: Attempts, target: float) -> Attempt:
 def _passing(
     attempts: Attempts, target: float, allowed: float, *, fitted: bool
 ) -> tuple[list[Attempt], Attempt]:
-    """Search from the estimated noise `allowed`. Return the attempts that pass, and the last
-    one."""
+    """Search from the estimated noise `allowed`.
+
+    Return the attempts that pass, and the last one.
+    """
     tried = []
     passed: list[Attempt] = []
     for turn in range(FITTED_ROUNDS if fitted else 4 * ROUNDS):

@@ -51,8 +51,7 @@ def to_size(attempts: Attempts, budget: int) -> CompressionPlan:
 
 
 def _fitted_within(attempts: Attempts, alone: Attempt, budget: int) -> Attempt:
-    """Fit each layer of an attempt to its input, and return that if it is better and within
-    budget."""
+    """Fit an attempt's layers to their inputs. Keep that if it is better and within budget."""
     if not attempts.can_validate:
         return alone
     if not compounds(noise := attempts.measured(alone).noise) or attempts.coding is None:

@@ -58,8 +58,10 @@ class Weight:
 
     @property
     def layout(self) -> WeightLayout:
-        """The layout in which a lookup reads it, or else its first layer. By default inputs are
-        last."""
+        """The layout in which a lookup reads it, or else its first layer.
+
+        By default inputs are last.
+        """
         shape = self.array.shape
         for use in sorted(self.uses, key=lambda use: not use.looks_up):
             if view := use.view(shape):

@@ -129,8 +129,10 @@ class CutSearch:
         return values
 
     def _visit_cuts(self, feed: Feed, plain: Values, compare: Compare) -> Iterator[None]:
-        """Try the codecs at every cut on one batch. Only the cuts being worked on are held in
-        memory."""
+        """Try the codecs at every cut on one batch.
+
+        Only the cuts being worked on are held in memory.
+        """
         executor = self._executor
 
         def reached() -> Iterator[tuple[CutSums, Values]]:
