@@ -40,6 +40,6 @@ def check_spelling(target: Target) -> None:
     for limit in target.limits:
         require("limits", limit.operators or (), known, "operator")
         if not set(new) & set(limit.operators or ()):  # a custom operator may have any attribute
-            own = (s for s in schemas if limit.operators is None or s.name in limit.operators)
-            properties = {*PROPERTIES, *(name for schema in own for name in schema.attributes)}
+            named = (s for s in schemas if limit.operators is None or s.name in limit.operators)
+            properties = {*PROPERTIES, *(name for schema in named for name in schema.attributes)}
             require("limits", [*limit.allows, *limit.where], properties, "property or attribute")
