@@ -3,6 +3,9 @@
 A table's levels fall into four subsets, by their index modulo 4. Along a row, each element has one
 *path bit*, and the last seven of those decide its subset. So a table of 2n levels costs log2(n)
 bits for each element. A row starts from path bits of zero.
+
+A larger trellis does not pay: on MiniLM's weights at 3 to 5 bits, a bit-shift trellis of 1,024
+states is no better overall than this one of 64.
 """
 
 import numpy as np

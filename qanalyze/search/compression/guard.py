@@ -6,6 +6,9 @@
    are left then go to the tensors of the noisiest groups.
 3. Give a bit to the tensors that remove most noise for their bytes, as one bit quarters a tensor's
    noise. One that has 8 stays in float. Code those again, and repeat.
+
+The number of runs does not depend on the model's depth. It is usually about 300 runs of one batch,
+and never more than 900.
 """
 
 import math

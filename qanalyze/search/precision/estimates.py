@@ -1,4 +1,10 @@
-"""What each level of each node is expected to gain and to cost, and so which to raise first."""
+"""What each level of each node is expected to gain and to cost, and so which to raise first.
+
+The gain is the noise that the level removes from the output. The price is the share that it adds
+to the model's time, which `latency.py` measures for each node alone, or else to its cost. The share
+that it adds to the weights' size is part of the price too: in full beside time and for an embedding
+table, and otherwise only enough to break ties.
+"""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence

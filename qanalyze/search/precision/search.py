@@ -48,6 +48,7 @@ _WIDE_GAP = 2.0
 _MOST_ROOM, _HIGHEST_AIM = 20.0, 60.0
 """In dB: how far under a good start, and how high at most, the aim for a good verdict may lie."""
 _WORTH_INTEGERS = 1.15
+"""The speed over float that a model must reach to keep its integer activations."""
 _MOST_ROUNDS = 10
 
 
