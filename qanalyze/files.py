@@ -99,7 +99,7 @@ class Staging:
     def __init__(self, cleanup: ExitStack) -> None:
         self.inputs: list[PathLike] = []
         self.files: dict[Path, Path] = {}
-        """Where each output waits, in the order in which they will be put in place."""
+        """The staged file of each output, in the order in which they will be put in place."""
         self.obsolete: list[Path] = []
         """Files to delete once the outputs are in place."""
         self._cleanup = cleanup
@@ -220,6 +220,7 @@ def names_archive(path: PathLike) -> bool:
 
 
 def _identity(path: PathLike) -> Hashable:
+    """A key that is the same for all names of one file."""
     # Stdout and stderr on one terminal are two outputs, though they are one device.
     if not os.path.isfile(path) and (number := descriptor(path)) is not None:
         return number
@@ -231,7 +232,10 @@ def _identity(path: PathLike) -> Hashable:
 
 
 def _send(staged: Path, target: Path) -> None:
-    """Opening /dev/stdout by name would empty a log that it is redirected to."""
+    """Copy a staged file to a stream.
+
+    A descriptor is used as it is: opening /dev/stdout by name would empty a log that it goes to.
+    """
     number = descriptor(target)
     with _writing(target), suppress(BrokenPipeError), open(staged, "rb") as source:
         if number == 1 and sys.stdout is not None:
@@ -275,7 +279,7 @@ def _writing(target: PathLike) -> Iterator[None]:
 
 
 def named_files(options: Mapping[str, Any]) -> list[Path]:
-    """The files that a command's options name for reading. Arrays may stand in their place."""
+    """The input files that a command's options name. An option that holds an array is skipped."""
     given = [options.get(key) for key in _FILE_OPTIONS]
     if isinstance(libraries := options.get("custom_ops"), list | tuple):
         given += libraries

@@ -29,11 +29,10 @@ def best_upgrades(
     offers: Callable[[Item], Iterable[Upgrade[Choice]]],
     budget: float = math.inf,
 ) -> Iterator[Upgrade[Choice]]:
-    """Yield the upgrades that gain something and fit the budget, those of most worth first.
+    """Yield the upgrades that gain something and fit the budget, with the best `worth` first.
 
-    `offers` gives the upgrades that are open to an item now. The caller makes each upgrade before
-    it asks for the next, and `offers` must then leave that one out. Of equal ones, the earlier item
-    wins.
+    `offers` gives the upgrades that an item can have now. The caller applies each upgrade before it
+    asks for the next, and `offers` must then leave that one out. A tie goes to the earlier item.
     """
     listed = list(items)
     waiting: list[tuple[float, int]] = []

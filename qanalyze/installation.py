@@ -12,6 +12,7 @@ import sys
 import warnings
 from contextlib import suppress
 from functools import cache
+from importlib.machinery import NamespaceLoader
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -63,11 +64,11 @@ def check_onnxruntime() -> None:
 
 
 def _can_be_imported() -> bool:
-    """A folder that an uninstaller has left behind is found too, but it has no `origin`."""
-    if sys.modules.get(_PLAIN) is not None and hasattr(sys.modules[_PLAIN], "InferenceSession"):
+    """Python would import a folder that an uninstaller has left behind, as an empty namespace."""
+    if hasattr(sys.modules.get(_PLAIN), "InferenceSession"):
         return True
     spec = find_spec(_PLAIN)
-    return spec is not None and spec.origin is not None
+    return spec is not None and not isinstance(spec.loader, NamespaceLoader | None)
 
 
 def _installed_builds() -> list[_Build]:

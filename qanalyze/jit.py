@@ -1,4 +1,4 @@
-"""The one way in which hot loops are compiled."""
+"""Compiling hot loops with numba."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast

@@ -1,4 +1,4 @@
-"""Sizes past which input is refused before anything is allocated."""
+"""The largest inputs that qanalyze accepts. Larger ones are refused before memory is allocated."""
 
 MAX_MODEL_BYTES = 2**31 - 1
 """One .onnx file: protobuf's own limit. External data is not counted."""

@@ -8,21 +8,23 @@ from typing import IO
 from weakref import WeakSet
 
 _MOST_RESIDENT = 1 << 26
+"""The bytes of mapped weights that may be read before their pages are released."""
 _maps: WeakSet[mmap.mmap] = WeakSet()
 _touched = 0
 
 
 def map_file(file: IO[bytes]) -> mmap.mmap:
-    """A read-only view of a file of weights, whose pages `note_read` gives back."""
+    """Map a file of weights read-only. `note_read` releases its pages from time to time."""
     content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     _maps.add(content)
     return content
 
 
 def note_read(size: int) -> None:
-    """Count the bytes of weights that were just read. Every few layers, the system gets them back.
+    """Count the bytes of weights that were just read, and release the mapped pages every 64 MiB.
 
-    They stay in its cache for as long as it has room, and are otherwise read from the file again.
+    The system keeps released pages in its cache while it has room, and otherwise reads them from
+    the file again.
     """
     global _touched
     _touched += size
@@ -33,10 +35,11 @@ def note_read(size: int) -> None:
 
 
 def release_memory(*, collect: bool = True) -> None:
-    """Between the phases of work on a large model.
+    """Return unused memory to the system, between the phases of work on a large model.
 
-    Graphs refer to themselves, so only the slow `collect` frees them. And glibc keeps what one
-    thread has freed from all the others.
+    Graphs have reference cycles, so only a garbage collection frees them. That is slow, and
+    `collect=False` skips it. glibc also keeps the memory that one thread has freed from the other
+    threads, until it is asked to trim.
     """
     if collect:
         gc.collect()

@@ -24,9 +24,10 @@ def in_parallel(
 ) -> Generator[R, None, None]:
     """Yield `work(item, worker)` for each item, in order. Items are read on this thread.
 
-    An item goes to the worker with the least `cost` so far, so a worker's running sums repeat
-    exactly from run to run. One that `follows` goes to the same as the item before. `room` limits
-    the items in hand. `stop` is set when the loop ends, so that long work can give up.
+    An item goes to the worker whose items have had the least `cost` so far. That does not depend on
+    timing, so a worker's running sums are the same in every run. An item that `follows` the one
+    before it goes to the same worker. `room` says how many items may be under way at once. `stop`
+    is set when the loop ends, so that long work can give up.
     """
     if workers < 2:
         yield from (work(item, 0) for item in items)

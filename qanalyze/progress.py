@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 Listener = Callable[[str, int | None], AbstractContextManager[Callable[[], None]]]
-"""Takes a task's label and length, and gives the function that advances it by one."""
+"""Takes a task's label and number of steps, and gives a function to call after each step."""
 
 _listener: ContextVar[Listener | None] = ContextVar("qanalyze_progress")
 _remark: ContextVar[Callable[[], str]] = ContextVar("qanalyze_remark", default=str)
@@ -68,7 +68,7 @@ def _kernel_shell() -> Any:
 
 @dataclass
 class _Cell:
-    """The one display that a cell's bars share. An interrupted cell leaves nothing behind."""
+    """The display that all progress bars of one notebook cell share."""
 
     display: Any = None
     busy: bool = False

@@ -174,7 +174,10 @@ def _build(kind: type, strict: bool, data: Any, validate: Callable[[Any], Any]) 
 
 
 def _explain(errors: Sequence[Any]) -> str:
-    """Describe the deepest error. In a union, that is of the member that the data came nearest."""
+    """Describe the error that lies deepest in the data.
+
+    For a union, that is the error of the member that the data came nearest to matching.
+    """
     paths = [[step for step in error["loc"] if step != _ALTERNATIVE] for error in errors]
     deepest = max(paths, key=len)
     there = [error for error, path in zip(errors, paths, strict=True) if path == deepest]
@@ -192,7 +195,10 @@ def _explain(errors: Sequence[Any]) -> str:
 
 
 def _hints(kind: type) -> dict[str, Any]:
-    """The annotations of the stored fields; the others may name what is not imported."""
+    """The type annotations of the stored fields.
+
+    Those of the other fields are not evaluated, as they may name a type that is not imported.
+    """
     stored = stored_fields(kind)
     hints = {}
     for base in reversed(kind.__mro__):

@@ -28,7 +28,7 @@ def parse_size(size: int | float | str, whole: int) -> int:
 def check_decibels(
     flag: str, value: object, *, finite: bool = False, above: float | None = None
 ) -> float:
-    """`value` as a QSNR in dB. The infinities may be the strings that our JSON has for them."""
+    """Check that `value` is a QSNR in dB. It may also be "inf" or "-inf", as in our JSON."""
     if value in ("inf", "-inf") or (isinstance(value, Real) and not isinstance(value, bool)):
         qsnr = float(cast(float, value))
         in_range = not math.isnan(qsnr) and (above is None or qsnr > above)
@@ -39,14 +39,14 @@ def check_decibels(
 
 
 def check_drop(flag: str, value: object) -> float:
-    """`value` as the amount by which a metric may worsen."""
+    """Check that `value` is an amount by which a metric may worsen."""
     if isinstance(value, bool) or not (isinstance(value, int | float) and value >= 0):
         raise OptionError(f"{flag} is {value!r}. Give 0 or more: 0.01 is one point.")
     return value
 
 
 def meets(qsnr: float | None, fail_below: object) -> bool | None:
-    """Whether a figure passes the gate. A missing figure fails, and no gate gives None."""
+    """Whether a QSNR passes `--fail-below`, or None if that is not given. A missing QSNR fails."""
     if fail_below is None:
         return None
     return qsnr is not None and qsnr >= check_decibels("--fail-below", fail_below)

@@ -24,8 +24,8 @@ from qanalyze.data.state_patterns import expand_states
 from qanalyze.data.synthetic import is_cache
 from qanalyze.errors import DataError, ModelError, OptionError
 from qanalyze.execute.frame import Padding, choose_mask
+from qanalyze.execute.padding_probe import find_padding
 from qanalyze.execute.program import Reference
-from qanalyze.execute.reach import find_padding
 from qanalyze.execute.runtime import CPU, Runtime
 from qanalyze.files import named_files
 from qanalyze.folder.layout import ModelFolder

@@ -1,6 +1,7 @@
-"""The tensors inside an If, a Loop or a Scan, which onnxruntime does not hand out.
+"""Getting the tensors inside an If, a Loop or a Scan, which onnxruntime cannot return.
 
-Each body gets a session of its asked, and the control flow around it is carried out here.
+Each subgraph, or body, gets its own session, and the control flow around it is carried out in
+Python. The node that contains a body is called its holder.
 """
 
 from collections import ChainMap
@@ -32,7 +33,7 @@ from qanalyze.graph.types import type_name
 from qanalyze.graph.weights import constant
 
 Indices = tuple[int, ...]
-"""The number of an iteration, for each level from the outermost."""
+"""Identifies an iteration by its number in each enclosing node, from the outermost."""
 
 
 class Iterations(dict[Indices, Any]):
@@ -40,7 +41,10 @@ class Iterations(dict[Indices, Any]):
 
 
 def each_iteration(values: Sequence[Any]) -> Iterator[Sequence[Any]]:
-    """Some values together, once for each iteration that has them all."""
+    """Yield the values together, once for each iteration in which all of them were computed.
+
+    A value that is not an `Iterations` is the same in every iteration.
+    """
     repeated = [value for value in values if isinstance(value, Iterations)]
     if not repeated:
         yield values
@@ -53,13 +57,13 @@ def each_iteration(values: Sequence[Any]) -> Iterator[Sequence[Any]]:
 
 
 def inner_values(holder: ir.Node) -> list[ir.Value]:
-    """What the bodies of a node take and compute, at any depth."""
+    """The inputs and the computed tensors of a node's subgraphs, at any depth."""
     graphs = (graph for body in subgraphs(holder) for graph in all_graphs(body))
     return [value for graph in graphs for value in (*graph.inputs, *written(graph))]
 
 
 class BodyRunner:
-    """Stands in a schedule like a segment, and gives some tensors inside one node."""
+    """Runs one If, Loop or Scan to get tensors inside it. A schedule uses it like a `Segment`."""
 
     nodes: Sequence[ir.Node] = ()
 
@@ -71,12 +75,12 @@ class BodyRunner:
         types: Mapping[str, str],
         runtime: Runtime,
     ) -> None:
-        """`types` has those of all that `holder` reads."""
+        """`types` must have the type of every tensor that `holder` reads."""
         self._holder = holder
         self.inputs = [name_of(value) for value in reads(holder) if not value.is_initializer()]
         self.outputs = [name for name in map(name_of, inner_values(holder)) if name in wanted]
         self.types: dict[str, str] = {}
-        """Of the tensors inside, as far as they are computed."""
+        """The type of each inner tensor that is computed."""
         self._bodies = {}
         for body in subgraphs(holder):
             outer = {**types, **_input_types(holder, body, types)}
@@ -85,7 +89,7 @@ class BodyRunner:
             self.types |= self._bodies[body].types
 
     def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The `Iterations` of each output."""
+        """Run the node, and return the `Iterations` of each wanted tensor."""
         found = {name: Iterations() for name in self.outputs}
         self.record(values, (), found)
         return found
@@ -93,7 +97,10 @@ class BodyRunner:
     def record(
         self, values: Mapping[str, Any], path: Indices, found: Mapping[str, Iterations]
     ) -> None:
-        """Carry the node out as ONNX defines it, within the iteration `path` of those around it."""
+        """Run the node as ONNX defines it, and add the wanted tensors to `found`.
+
+        `path` is the current iteration of the nodes that enclose this one.
+        """
         holder = self._holder
         given: list[Any] = [
             None if value is None else _value(value, values) for value in holder.inputs
@@ -127,6 +134,8 @@ class BodyRunner:
 
 
 class _Body:
+    """The session of one subgraph, with a runner for each control-flow node inside it."""
+
     def __init__(
         self,
         model: ir.Model,
@@ -192,16 +201,16 @@ def _input_types(holder: ir.Node, body: ir.Graph, types: Mapping[str, str]) -> d
 
 
 class Bodies:
-    """What there is to measure inside the nodes of a graph."""
+    """The tensors that can be measured inside the Ifs, Loops and Scans of a graph."""
 
     def __init__(
         self, model: ir.Model, nodes: Sequence[ir.Node], types: Mapping[str, str], runtime: Runtime
     ) -> None:
-        """Nodes whose bodies pass on what numpy lacks stay closed."""
+        """A node is left out if one of its tensors has a type that numpy lacks, such as int4."""
         self._model = model
         self.types: dict[str, str] = {}
         self.holder: dict[str, ir.Node] = {}
-        """For each tensor that can be had, the node of the main graph around it."""
+        """For each measurable inner tensor, the node of the main graph that contains it."""
         for node in (n for n in nodes if is_op(n, "If", "Loop", "Scan")):
             with suppress(ModelError, KeyError):
                 names = set(map(name_of, inner_values(node)))
@@ -217,7 +226,7 @@ class Bodies:
         return labelled_bodies(node) if node in self._open else {}
 
     def unfolded(self, nodes: Sequence[ir.Node]) -> list[ir.Node]:
-        """Nodes of the main graph, each behind those in it that depend on the inputs."""
+        """These nodes of the main graph, each preceded by its inner nodes that are not constant."""
         return [
             each
             for node in nodes

@@ -17,12 +17,12 @@ from qanalyze.graph.inputs import Feed
 
 
 class Deployed:
-    """The optimiser can abort the process, so a child process tries the model first."""
+    """A model in an optimised session. A child tries it first, as the optimiser can crash."""
 
     def __init__(
         self, model: ir.Model, runtime: Runtime, inner: Collection[str], feed: Feed
     ) -> None:
-        """It also gives the `inner` tensors. The trial on `feed` runs in the background."""
+        """Start the trial on `feed` in the background. The session also returns `inner` tensors."""
         self.model, self._runtime, self._inner = model, runtime, inner
         pool = ThreadPoolExecutor(1)
         self._trial = pool.submit(trial_run, with_outputs(model, inner), runtime, feed)
@@ -30,7 +30,7 @@ class Deployed:
 
     @cached_property
     def session(self) -> Segment | ModelError:
-        """The session, or why there is none."""
+        """The session, or the error that explains why the model has none."""
         if (problem := self._trial.result()) is not None:
             return ModelError(problem)
         model = gather_first(self.model, self._inner)
@@ -41,7 +41,7 @@ class Deployed:
 
 
 class OnVendor(Deployed):
-    """The same in the target's own runtime."""
+    """A model in the target's own runtime, such as OpenVINO."""
 
     def __init__(self, model: ir.Model, runtime: Runtime, inner: Collection[str]) -> None:
         self.model, self._runtime, self._inner = model, runtime, inner

@@ -3,7 +3,7 @@
 Each random node becomes a look-up in a table of draws, by the position of the element. The table
 is seeded by the name of the node's output. So the float and the quantized graph, and any part of
 either, see the same numbers in every run and on every thread. A Loop's iteration number shifts the
-position, as a loop that draws until it is content would otherwise never end.
+position, as a loop that draws until it gets a certain value would otherwise never end.
 """
 
 import re
@@ -31,7 +31,10 @@ _ADDED_SUFFIXES = re.compile(r"((_raw|_QuantizeLinear_Input|:local)(_\d+)?)+$")
 def with_fixed_draws(
     proto: onnx.ModelProto, source: ir.Graph, nodes: Sequence[ir.Node]
 ) -> onnx.ModelProto:
-    """`proto` without random nodes. It holds these `nodes` of `source`, or of a body in it."""
+    """Replace the random nodes of `proto` by look-ups.
+
+    `proto` holds these `nodes`, which are from `source` or from one of its subgraphs.
+    """
     if not any(map(_draws, all_nodes(nodes))):
         return proto
     counters = map(name_of, _loop_counters(source, nodes[0]))
@@ -58,7 +61,9 @@ def _loop_counters(graph: ir.Graph, node: ir.Node) -> list[ir.Value]:
 
 
 def _draws(node: ir.Node) -> bool:
-    """False for a Dropout that never trains, and for a node that gives an empty tensor."""
+    """Whether a node draws random numbers. A Dropout that never trains does not, nor does a node
+    whose output is empty.
+    """
     if is_op(node, "Dropout"):
         training = input_at(node, 2)
         stored = False if training is None else constant(training)
@@ -67,7 +72,7 @@ def _draws(node: ir.Node) -> bool:
 
 
 class _Writer:
-    """Writes the nodes that stand for one random node. They run at any opset that it does."""
+    """Writes the nodes that replace one random node. They are valid in the model's own opset."""
 
     def __init__(self, node: ir.Node, counters: Sequence[ir.Value], opset: int) -> None:
         self._node, self._counters, self._opset = node, counters, opset
@@ -77,7 +82,7 @@ class _Writer:
         self.nodes: list[ir.Node] = []
 
     def results(self) -> list[ir.Value]:
-        """What takes the place of each of the node's outputs."""
+        """The values that replace the node's outputs."""
         node, generator, setting = self._node, self._generator, self._node.attributes.get_float
         if is_op(node, "Dropout"):
             return self._dropout()

@@ -15,11 +15,14 @@ from qanalyze.graph.traverse import all_nodes, input_at, remove_node
 from qanalyze.graph.weights import add_constant, constant
 
 _LEAST_ELEMENTS = 1 << 20
-"""A smaller table costs too little to be worth a change."""
+"""A smaller table is dequantized so quickly that the model is left as it is."""
 
 
 def gather_first(model: ir.Model, keep: Collection[str]) -> ir.Model:
-    """A copy that dequantizes no large table whole, apart from those in `keep`; or `model`."""
+    """A copy of `model` that gathers the rows of each large table before it dequantizes them.
+
+    The dequantized tables named in `keep` stay available. Without a large table, no copy is made.
+    """
     if not any(_table(node, _LEAST_ELEMENTS) for node in model.graph):
         return model
     copy = model.clone()
@@ -28,7 +31,7 @@ def gather_first(model: ir.Model, keep: Collection[str]) -> ir.Model:
 
 
 def gather_rows_first(graph: ir.Graph, keep: Collection[str] = (), least: int = 0) -> None:
-    """The same in place, for each table of at least `least` elements."""
+    """Do what `gather_first` does, in place, for each table of at least `least` elements."""
     found = [(node, decoder) for node in all_nodes(graph) if (decoder := _table(node, least))]
     if not found:
         return
@@ -41,7 +44,7 @@ def gather_rows_first(graph: ir.Graph, keep: Collection[str] = (), least: int = 
 
 
 def _dequantize_rows(graph: ir.Graph, node: ir.Node, decoder: ir.Node, names: Names) -> None:
-    """Turn the Gather `node` into the last step, a Mul, so that its output stays what it is."""
+    """Gather and dequantize the rows. `node` becomes the final Mul, and so keeps its output."""
     codes, scale, zero_point = (input_at(decoder, index) for index in range(3))
 
     def add(op: str, *inputs: ir.Value | None, **attributes: int) -> ir.Value:

@@ -1,4 +1,4 @@
-"""What an observer may ask about the batch in hand: which elements count, and for whom."""
+"""The batch that is running: which sample each element belongs to, and which are padding."""
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ from qanalyze.metrics.region import Region, split_shape, whole
 
 DEFAULT_MASK = "attention_mask"
 States = dict[tuple[str, str], Any]
-"""By graph and input."""
+"""The recurrent states of a stream, by the name of the graph and of the input that takes each."""
 
 
 def choose_mask(wish: str | None, inputs: Sequence[InputSpec]) -> str | None:
@@ -51,9 +51,9 @@ class Frame:
         """For a batch whose padding was cut off, `untrimmed` has the layouts at full length."""
         self.batch, self.padding = batch, padding
         self.states: States = {}
-        """What the graphs beside the reference hand to the next step of a stream."""
+        """The states that the paired graphs pass on to the next step of a stream."""
         self.earlier_states: States | None = None
-        """Without them, every graph starts from the float model's state, which the batch has."""
+        """The states from the step before. If None, every graph uses those in the batch's feed."""
         self.real = _real_tokens(padding.mask, batch.feed[padding.mask]) if padding else None
         """bool [samples, tokens]: False at padding. None without a mask."""
         shapes = (getattr(array, "shape", None) for array in batch.feed.values())
@@ -70,13 +70,16 @@ class Frame:
 
     @property
     def follows(self) -> bool:
-        """Whether it takes over the states of the frame before it."""
+        """Whether this batch continues a stream, and so needs the states of the batch before it."""
         return self.earlier_states is not None
 
     def advance(
         self, nodes: Iterable[ir.Node], values: Mapping[str, Any], known: dict[str, Layout]
     ) -> None:
-        """Note the layouts of what `nodes` have computed. Batches of a shape share `known`."""
+        """Work out the layouts of the tensors that `nodes` have computed.
+
+        `known` caches them for all batches of the same shapes.
+        """
         arrays = {name: v for name, v in values.items() if isinstance(v, np.ndarray)}
         if all(name in known and known[name].shape == v.shape for name, v in arrays.items()):
             self.layouts.update((name, known[name]) for name in arrays)
@@ -106,6 +109,7 @@ class Frame:
         return self._regions[key]
 
     def _seed(self, name: str, shape: Shape, padding: Padding | None) -> Layout:
+        """The layout of a model input, from which those of all other tensors follow."""
         marks = []
         if self._samples > 1 and self._samples in shape[:2]:
             marks.append(Mark(shape.index(self._samples), self._samples, token=False))
@@ -154,7 +158,7 @@ class Frame:
 
 
 def linked_frames(batches: Iterable[Batch], padding: Padding | None) -> Iterator[Frame]:
-    """A frame for each batch. One that goes on with a stream must run after the one before it."""
+    """Yield a frame for each batch. A frame that `follows` must run after the one before it."""
     last, states = -1, None
     for batch in batches:
         frame = Frame(batch, padding)
@@ -165,7 +169,7 @@ def linked_frames(batches: Iterable[Batch], padding: Padding | None) -> Iterator
 
 
 def _positions(mark: Mark, shape: Shape, axis: int) -> Array:
-    """For each element of `shape`, flat, its position along the mark."""
+    """The sample or token of each element of `shape`, in the order of the flattened array."""
     step = math.prod(shape[axis + 1 :]) * mark.step
     return np.arange(math.prod(shape)) // step % mark.size
 

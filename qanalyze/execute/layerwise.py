@@ -18,8 +18,9 @@ from qanalyze.execute.schedule import Schedule
 from qanalyze.parallel import in_parallel
 
 _WAITING_BYTES, _LEAST_BATCHES = 1 << 26, 4
+"""The memory for the activations of all waiting batches, and the fewest batches to use."""
 _LOOK_AHEAD = 8
-"""The batches wait at the narrowest of this many stages."""
+"""Of this many next stages, the batches wait after the one whose activations are smallest."""
 
 
 def by_layer(
@@ -29,10 +30,11 @@ def by_layer(
     groups: Sequence[Sequence[Observer[Any]]],
     check: Callable[[], None],
 ) -> Iterator[None]:
-    """Yields when each group is complete.
+    """Run the data for one group of observers after another, and yield after each group.
 
-    Batches wait if there are several groups, and only so many fit in memory. The observers keep
-    their own sums, and see the batches in order.
+    With several groups, the batches wait in memory between them, so the data is thinned to what
+    fits. The observers keep their own sums, and see the batches in order. `check` is called after
+    each batch, and may raise to stop the work.
     """
     observers = [observer for group in groups for observer in group]
     schedule = Schedule(reference, [s.keys for s in observers], {})
@@ -58,6 +60,8 @@ def by_layer(
 
 
 class _Run:
+    """One batch, which can be advanced through the stages of a schedule and paused."""
+
     def __init__(self, schedule: Schedule, frame: Frame) -> None:
         self.frame, self._done = frame, 0
         self._seen: list[tuple[int, Sequence[Any]]] = []

@@ -35,14 +35,14 @@ class Layout(NamedTuple):
 
 
 def usual_channel(shape: Shape) -> int | None:
-    """The channel axis of a tensor whose producer does not tell: that of an image, or the last."""
+    """Guess the channel axis: 1 for a channels-first image, and otherwise the last."""
     if len(shape) < 2:
         return None
     return 1 if len(shape) > 3 and not shape[-1] <= 4 < shape[1] else len(shape) - 1
 
 
 def follow(node: ir.Node, index: int, shape: Shape, known: Mapping[str, Layout]) -> Layout:
-    """The layout of a node's output `index`, from the layouts of its inputs."""
+    """The layout of a node's output number `index`, from the `known` layouts of its inputs."""
     inputs = [known.get(name_of(value)) for value in node.inputs]
     if is_op(node, "Shape", "Size") or not any(inputs):
         return Layout(shape)
@@ -64,7 +64,10 @@ Inputs = list[Layout | None]
 
 
 def _moved(source: Layout | None, shape: Shape, to: Callable[[int], int | None]) -> Layout:
-    """`source` with each axis sent to `to(axis)`. A mark survives where its axis keeps its size."""
+    """The layout of `source` after each axis has moved to `to(axis)`.
+
+    A mark is dropped if its axis has changed its size.
+    """
     if source is None:
         return Layout(shape)
     marks = tuple(
@@ -78,6 +81,7 @@ def _moved(source: Layout | None, shape: Shape, to: Callable[[int], int | None])
 
 
 def _aligned(source: Layout | None, shape: Shape) -> Layout:
+    """The layout of `source` after broadcasting, which aligns the last axes."""
     shift = len(shape) - len(source.shape) if source else 0
     return _moved(source, shape, lambda axis: axis + shift)
 
@@ -124,7 +128,8 @@ def _reshaped(node: ir.Node, inputs: Inputs, shape: Shape) -> Layout:
         return Layout(shape, None, tuple(marks))
     low = math.prod(source.shape[source.channel + 1 :])
     high = low * source.shape[source.channel]
-    # Channels that were split keep their innermost part if they were last, else their outermost.
+    # If the channel axis was split, take its innermost part if it was the last axis, and
+    # otherwise its outermost part.
     over = [a for a, unit in enumerate(strides) if max(unit, low) < min(unit * shape[a], high)]
     over = over or [a for a, unit in enumerate(strides) if (unit, shape[a]) == (low, 1)][-1:]
     return Layout(shape, (over[-1] if low == 1 else over[0]) if over else None, tuple(marks))
@@ -183,7 +188,7 @@ def _recurrent(node: ir.Node, inputs: Inputs, shape: Shape) -> Layout:
 
 
 def _leading(node: ir.Node, inputs: Inputs, shape: Shape) -> Layout:
-    """An unknown operator is taken to keep the leading axes whose sizes it keeps."""
+    """For an unknown operator, assume that leading axes of unchanged size keep their meaning."""
     source = inputs[0]
     if source is None:
         return Layout(shape)

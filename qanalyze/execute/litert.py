@@ -23,13 +23,14 @@ from qanalyze.tflite.layout import TensorView
 
 
 class LiteRtSession(VendorSession):
-    """Takes and gives what the ONNX model does, and in between does what the user's program would.
+    """A model on LiteRT, with the inputs and outputs of the ONNX model.
 
+    Inputs are transposed and quantized, and outputs converted back, as the user's program would do.
     A .tflite file has fixed shapes, so it is made anew whenever those of the inputs change.
     """
 
     content: bytes
-    """The file that ran last."""
+    """The bytes of the .tflite file that ran last."""
 
     def __init__(self, model: ir.Model, runtime: Runtime) -> None:
         self.nodes = list(model.graph)

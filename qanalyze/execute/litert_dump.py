@@ -27,9 +27,9 @@ _SIGNATURE = re.compile(r"^serving_default_|:0$")
 
 
 def run_tflite(path: Path, samples: Dump, limit: int | None = None) -> Dump:
-    """Its tensors on the inputs in `samples`, which are as an ONNX model takes them.
+    """Run a .tflite file on `samples`, which are laid out as for ONNX, and return every tensor.
 
-    It stops after `limit` runs. The tensors wait in a temporary file.
+    It stops after `limit` runs. The tensors are kept in a temporary file.
     """
     with reading(path):
         path.stat()
@@ -74,7 +74,7 @@ def _input_names(
 
 
 def _encoded(info: TensorInfo, stored: TensorFile, values: Array, has_convolution: bool) -> Array:
-    """One run's input, in the file's layout and on its scale."""
+    """One run's input, transposed and quantized as the .tflite file takes it."""
     last = np.moveaxis(values, 1, -1) if values.ndim > 2 else values
     wanted = [size for size in info.shape if size != 1]
     options = [last, values] if has_convolution else [values, last]

@@ -15,7 +15,7 @@ class TensorInfo(NamedTuple):
 
 
 class InspectedModel:
-    """It runs on LiteRT's own kernels, as a delegate would hide the tensors inside it."""
+    """A model on LiteRT's built-in kernels. A delegate would hide the intermediate tensors."""
 
     def __init__(self, path: str) -> None:
         litert = import_module("ai_edge_litert.interpreter")

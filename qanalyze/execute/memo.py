@@ -13,14 +13,14 @@ _MOST_BYTES, _MOST_BATCHES = 1 << 26, 128
 
 
 class Remembered(NamedTuple):
-    """What one batch has given."""
+    """The tensors that one batch gave, and their layouts."""
 
     values: Mapping[str, Any]
     layouts: Mapping[str, Layout]
 
 
 class OutputMemo:
-    """Holds the values of a few tensors for the first batches that fit. Feeds are the keys."""
+    """Caches a few tensors for as many batches as fit. A batch is known by a hash of its feed."""
 
     def __init__(self) -> None:
         self.names: set[str] = set()
@@ -35,7 +35,10 @@ class OutputMemo:
         self.names.update(names)
 
     def key(self, frame: Frame) -> bytes | None:
-        """None if nothing is watched, or for a step of a stream, whose feed may be very large."""
+        """The key of a batch, or None if it is not to be cached.
+
+        A step of a stream is not cached, as its feed may be too large to hash quickly.
+        """
         if not self.names or frame.batch.step is not None:
             return None
         digest = hashlib.sha1(repr(frame.signature).encode())
@@ -46,7 +49,7 @@ class OutputMemo:
         return digest.digest()
 
     def get(self, key: bytes | None, names: Collection[str]) -> Remembered | None:
-        """What is known of a batch, if that includes all these tensors."""
+        """The cached entry of a batch, if it has all the tensors in `names`."""
         found = None if key is None else self._batches.get(key)
         return found if found and all(name in found.values for name in names) else None
 

@@ -1,4 +1,4 @@
-"""What the paired executor hands tensors to."""
+"""Observers, which receive tensors from the paired executor, and the graphs that they observe."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -24,18 +24,22 @@ class Observer(ABC, Generic[S]):
     """
 
     in_order = False
-    """It must see the batches one after another, so its sums need no `merge`."""
+    """Set this to see the batches one after another. The sums then need no `merge`."""
     needs_padding = False
-    """It reads padded positions too, so no batch may be trimmed."""
+    """Set this to read padded positions too. No batch then has its padding cut off."""
 
     @property
     @abstractmethod
     def keys(self) -> Sequence[Key]:
-        """The values to see together. Each has the layout of the last reference tensor named."""
+        """The tensors that `add` gets together.
+
+        A tensor of another graph is taken to have the layout of the last reference tensor before it
+        in this list.
+        """
 
     @abstractmethod
     def start(self) -> S:
-        """Empty sums."""
+        """Make empty sums."""
 
     @abstractmethod
     def add(self, sums: S, values: Sequence[Any], frame: Frame) -> None:
@@ -44,7 +48,7 @@ class Observer(ABC, Generic[S]):
 
 @dataclass(frozen=True, eq=False)
 class Callback(Observer[None]):
-    """Hands one value to a function, whole and batch after batch."""
+    """Calls a function with one tensor of each batch, in order and with its padding."""
 
     key: Key
     function: Callable[[Any, Frame], None]
@@ -67,8 +71,8 @@ class PairedGraph:
 
     model: ir.Model
     borrowed: Mapping[str, str] = field(default_factory=dict)
-    """Further inputs of the graph, each with the reference value that feeds it."""
+    """Extra inputs of the graph, each with the name of the reference tensor that feeds it."""
     whole: bool = False
-    """Run it in one session, as its user would."""
+    """Whether to run it in one session, as its user would, and not in segments."""
     deployed: Deployed | None = None
     """The session to use. If that fails, the observers get the error in place of each value."""

@@ -27,10 +27,11 @@ _READS_NEIGHBOURS = (Role.CONVOLUTION, Role.POOL, Role.RECURRENT)
 
 
 def trimmed_length(frame: Frame) -> int | None:
-    """A shorter length that holds every real token and one of padding, if there is one.
+    """The length to which a batch can be cut, or None if it cannot be shortened.
 
-    The padded token keeps a mask's sentinel in the tensors, where calibration looks for it. A
-    sample with no real token attends to all its padding, so its batch keeps the full length.
+    One padded token is kept, because calibration looks for the large negative value that a mask
+    puts at padded positions. A sample with no real token attends to all its padding, so its batch
+    keeps the full length.
     """
     if frame.real is None or not frame.real.size or not frame.real.any(axis=1).all():
         return None
@@ -74,7 +75,10 @@ def can_ignore_padding(model: ir.Model) -> bool:
 
 
 def treats_tokens_alike(nodes: Iterable[ir.Node], frame: Frame) -> bool:
-    """Whether tokens meet only in sums, where any influence of padding shows in every batch."""
+    """Whether tokens are combined only by sums, such as those of a MatMul.
+
+    If padding affects a sum, it does so in every batch, so checking one batch is enough.
+    """
     length = 0 if frame.real is None else frame.real.shape[1]
 
     def token_marks(values: Iterable[ir.Value | None]) -> list[Mark]:

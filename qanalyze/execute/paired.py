@@ -1,6 +1,6 @@
-"""The paired executor: graphs advance side by side, and observers see each tensor once.
+"""The paired executor: it runs several graphs side by side, and shows each tensor to observers.
 
-Memory follows the live tensors, never the number of samples.
+A tensor is dropped as soon as nothing needs it, so memory does not grow with the samples.
 """
 
 from collections import deque
@@ -32,13 +32,13 @@ from qanalyze.parallel import in_parallel
 
 @dataclass(frozen=True)
 class _Trimming:
-    """What the check allows for batches of one shape."""
+    """How batches of one shape may run without their trailing padding, as a check has found."""
 
     signature: Hashable
     layouts: Mapping[str, Layout]
-    """Of the untrimmed tensors."""
+    """The layouts of the tensors at their full length."""
     apart: Sequence[int]
-    """The observers whose values change with the length. `schedule` gives them untrimmed."""
+    """The observers whose tensors change when padding is cut. `schedule` computes those in full."""
     schedule: Schedule | None
 
 
@@ -65,7 +65,7 @@ class PairedExecutor:
         )
 
     def run(self, batches: Iterable[Batch]) -> dict[Observer[Any], Any]:
-        """Give each observer's sums over `batches`."""
+        """Run the batches, and return the sums of each observer."""
         in_order = any(observer.in_order for observer in self._observers)
         workers = 1 if in_order else self._schedule.workers
         by_worker: dict[int, list[Any]] = {}
@@ -155,9 +155,10 @@ class PairedExecutor:
         return _Trimming(frame.signature, frame.layouts, apart, schedule)
 
     def _untrimmed(self, groups: Sequence[Sequence[Key]]) -> Schedule | None:
-        """A schedule that computes at full length the values that trimming changes.
+        """A schedule that computes at full length the tensors that trimming changes.
 
-        Position embeddings are such values. None if that needs a product or a whole model.
+        Position embeddings are such tensors. This is None if computing them needs a MatMul, a Conv
+        or a whole model, as trimming would then save nothing.
         """
         keys = [key for keys in groups for key in keys]
         wanted = [name for graph, name in keys if graph == REFERENCE]
@@ -176,7 +177,7 @@ class PairedExecutor:
 
 
 def without_padding(reference: Reference, frame: Frame, names: Iterable[str]) -> Frame:
-    """`frame` less its trailing padding, if an earlier run has shown that these values stay."""
+    """Cut a frame's trailing padding, if an earlier run has shown that `names` do not need it."""
     same = reference.trimmable.get(frame.signature)
     if not same or not same.issuperset(names) or frame.batch.step is not None:
         return frame
@@ -218,7 +219,10 @@ def collect(
 def frames(
     reference: Reference, batches: Iterable[Batch], padding: Padding | None, *, ahead: bool = False
 ) -> Iterator[Frame]:
-    """Each batch with the shape and layout of every tensor. `ahead` is as for `collect`."""
+    """Run each batch, and yield its frame, which then has the layout of every tensor.
+
+    `ahead` is as for `collect`.
+    """
     last = [(REFERENCE, name) for name in sorted(reference.stage, key=reference.stage.__getitem__)]
     done = collect(reference, last[-1:], batches, padding=padding, ahead=ahead)
     return (frame for _, frame in done)

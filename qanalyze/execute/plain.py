@@ -18,7 +18,10 @@ _FLOATS = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 
 
 class PlainSession:
-    """It takes what it needs from a feed, in its own width of float. Threads may share it."""
+    """A session that picks its inputs from a feed, and casts floats to the width that it needs.
+
+    Threads may share it.
+    """
 
     def __init__(self, model: ir.Model | Path, runtime: Runtime) -> None:
         with on_disk(model) as path:
@@ -41,7 +44,7 @@ class PlainSession:
 
 @contextmanager
 def on_disk(model: ir.Model | Path) -> Iterator[Path]:
-    """The model's own file, or else a temporary one."""
+    """The path of a model: its own file, or a temporary one that lasts as long as the block."""
     if isinstance(model, Path):
         yield model
         return

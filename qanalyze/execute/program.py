@@ -1,4 +1,4 @@
-"""A graph cut into segments."""
+"""Cutting a graph into segments, so that the tensors between its nodes can be read."""
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
@@ -18,7 +18,7 @@ from qanalyze.graph.types import FLOAT_TYPE_NAMES, type_name
 from qanalyze.graph.weights import is_large
 
 SEGMENT_NODES = 32
-"""Few enough that a segment's tensors are still in cache when the observers read them."""
+"""The nodes in a segment: so few that its tensors are still in the CPU's cache when read."""
 _SEGMENT_WEIGHTS = 1 << 26
 _MOST_LAYOUTS = 32
 
@@ -37,7 +37,7 @@ class Program:
         self.types = {name_of(value): type_name(value.type) for value in inputs}
         """The type of each value that is fed, or that a segment was asked for so far."""
         self.constants = defaults(self.model.graph)
-        """Defaults, and values computed once, such as dequantized weights. Every run gets them."""
+        """The inputs' defaults, and tensors that are computed once, such as dequantized weights."""
         self._ready = set(self.types)
         self._large = is_large(model)
         needed = set(ancestors(self.values[name] for name in wanted or ()))
@@ -50,11 +50,17 @@ class Program:
 
     @property
     def has_float16(self) -> bool:
-        """Whether cuts change the values: onnxruntime keeps float16 in float32 within a session."""
+        """Whether a tensor is float16. If so, cutting the graph changes its values.
+
+        Within a session, onnxruntime keeps such tensors in float32.
+        """
         return "tensor(float16)" in self.types.values()
 
     def fold(self, keep: Collection[str] = ()) -> None:
-        """Compute what the inputs do not affect. A large model computes it anew in each run."""
+        """Compute once the tensors that do not depend on the inputs, such as dequantized weights.
+
+        A large model has no memory for them, so it computes them again in each run.
+        """
         if self._large:
             return
         wanted = [
@@ -71,10 +77,11 @@ class Program:
     def extend(
         self, wanted: Iterable[str], keep: Collection[str] = (), *, only: bool = False
     ) -> Segment | None:
-        """A segment that computes `wanted` from what earlier ones gave; None if they gave it all.
+        """Add a segment that computes `wanted` from the outputs of the earlier segments.
 
-        Unless `only`, it also gives the values in `keep` and those that other nodes read. A value
-        that numpy cannot hold is not handed on: each segment that needs it computes it again.
+        The result is None if those already give all of `wanted`. Unless `only` is set, the segment
+        also returns the tensors in `keep` and those that later nodes read. A tensor that numpy
+        cannot hold is not passed on: each segment that needs it computes it again.
         """
         names = dict.fromkeys(wanted)
         nodes = ancestors((self.values[name] for name in names), self._is_ready)
@@ -95,7 +102,7 @@ class Program:
         return segment
 
     def reach(self, wanted: Sequence[str], keep: Collection[str]) -> list[Segment]:
-        """Like `extend`, but a large model takes short steps.
+        """Like `extend`, but a large model gets several short segments.
 
         One session would dequantize all its weights before it used the first.
         """
@@ -117,7 +124,7 @@ class Program:
 
 
 class Reference(Program):
-    """The float graph, cut once into short segments that give every value."""
+    """The float graph, cut into short segments that return every tensor."""
 
     def __init__(
         self,
@@ -140,7 +147,7 @@ class Reference(Program):
         """The inputs, and all that is computed from them."""
         self.segments: list[Segment] = []
         self.stage = dict.fromkeys(self._ready, 0)
-        """For each value that a run can hand out, the segment after which it exists."""
+        """For each tensor that a run can return, the index of the segment that computes it."""
         for nodes in _runs(self.nodes):
             segment = self.extend(map(name_of, written(nodes)))
             if segment is not None:
@@ -150,19 +157,19 @@ class Reference(Program):
 
     @cached_property
     def bodies(self) -> Bodies:
-        """What lies inside its Ifs, Loops and Scans. A schedule hands that out too."""
+        """The tensors inside the graph's Ifs, Loops and Scans, which a schedule can also return."""
         bodies = Bodies(self.model, self.nodes, self.types, self.runtime)
         self.types |= bodies.types
         return bodies
 
     def layouts_for(self, signature: Hashable) -> dict[str, Layout]:
-        """The layouts that earlier batches of one signature had, for the next batch to add to."""
+        """The cache of layouts that all batches with this signature share."""
         if signature in self._layouts or len(self._layouts) < _MOST_LAYOUTS:
             return self._layouts.setdefault(signature, {})
         return {}
 
     def hands_out(self, name: str) -> bool:
-        """Whether a run can give this value."""
+        """Whether a run can return this tensor."""
         return name in self.stage or name in self.model.graph.initializers
 
 

@@ -1,7 +1,7 @@
-"""Declaring shapes in a segment, for the few operators that onnxruntime cannot run without.
+"""Declaring shapes in a segment, for the few operators that onnxruntime cannot run without them.
 
-A segment's inputs have no shapes, so onnxruntime infers none of those that it knows in the whole
-model.
+A segment's inputs are declared without shapes. So onnxruntime cannot infer the shapes that it would
+know in the whole model.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _needed: WeakKeyDictionary[ir.Model, _Types] = WeakKeyDictionary()
 
 
 def declare_ranks(graph: onnx.GraphProto, model: ir.Model, nodes: Sequence[ir.Node]) -> None:
-    """Declare what such operators read in `graph`, which holds these nodes of `model`."""
+    """Declare in `graph` the shapes that such operators read. It holds these `nodes` of `model`."""
     names = [name_of(value) for node in nodes if needs_ranks(node) for value in reads(node)]
     if not names:
         return

@@ -64,11 +64,11 @@ class NodeSession:
         types: Mapping[str, str],
         runtime: Runtime,
     ) -> Self:
-        """The session of some nodes as they are. `types` has those of what they read."""
+        """The session of some unchanged nodes. `types` has the types of the tensors they read."""
         return cls(Segment.of_nodes(model, nodes, outputs, types, runtime, prepack=False))
 
     def with_weights(self, weights: Mapping[str, Any]) -> Self:
-        """The same session, which is always fed these arrays."""
+        """A copy that shares the session, and feeds it these arrays in every run."""
         return type(self)(self._segment, {**self._weights, **weights})
 
     @property
@@ -86,7 +86,7 @@ Stages = Sequence[NodeSession | None]
 
 
 class ResumingExecutor:
-    """Stage i leads up to cut i."""
+    """Runs a graph in stages. Stage i computes the tensors of cut i from those before it."""
 
     def __init__(
         self,
@@ -107,7 +107,10 @@ class ResumingExecutor:
         cuts: Sequence[Sequence[str]],
         outputs: Sequence[str],
     ) -> Self:
-        """Each cut names the tensors that exist by then. `outputs` are kept to the end."""
+        """Make a stage for each cut, which lists the tensors that must exist after that stage.
+
+        The `outputs` are kept to the end of a run.
+        """
         program = Program(model, runtime)
         program.fold(outputs)
         segments = [program.extend(names, outputs) for names in cuts]
@@ -137,7 +140,7 @@ class ResumingExecutor:
         return cls([whole], runtime, {}, [()])
 
     def start(self, feed: Mapping[str, Any]) -> Values:
-        """The values ahead of the first stage."""
+        """The values that exist before the first stage: the constants and the feed."""
         return {**self._constants, **feed}
 
     def resume(
@@ -160,7 +163,7 @@ class ResumingExecutor:
 def compute(
     model: ir.Model, value: ir.Value, runtime: Runtime, given: Mapping[str, Array] | None = None
 ) -> Any:
-    """One value, from constants and the tensors `given`. None if numpy cannot hold it."""
+    """Compute one tensor from constants and the tensors `given`. None if numpy cannot hold it."""
     known, name = given or {}, name_of(value)
     types = {n: type_name(ir.TensorType(ir.DataType.from_numpy(a.dtype))) for n, a in known.items()}
     nodes = ancestors([value], lambda source: source.name in known)

@@ -28,7 +28,7 @@ _NARROW_FLOATS = {
     "float8_e5m2": 19,
     "float8_e5m2fnuz": 20,
 }
-"""Their numbers in ONNX."""
+"""The float types that numpy lacks, with their numbers in ONNX's `TensorProto.DataType`."""
 
 
 @dataclass(frozen=True)
@@ -37,19 +37,19 @@ class Runtime:
 
     provider: str = CPU
     threads: int | None = None
-    """Threads in each operator. By default there is one, and batches run side by side."""
+    """The threads of each operator. By default there is one, and batches run side by side."""
     custom_ops: tuple[str, ...] = ()
     provider_options: tuple[tuple[str, str], ...] = ()
     deployed_on: str = "onnxruntime"
-    """The target's runtime. For any other, this one only simulates, and so fuses nothing."""
+    """The target's runtime. If it is another, onnxruntime only simulates it, and fuses nothing."""
     lean: bool = False
-    """For a large model: memory comes before speed."""
+    """Low-memory mode, for a large model: saving memory comes before speed."""
     _assigned: dict[str, set[str]] = field(default_factory=dict, compare=False, repr=False)
-    """Under another provider than the CPU: the operator types that each provider has taken."""
+    """The operator types that each provider has taken. It is empty on the CPU provider."""
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
-        """From a command's options."""
+        """The runtime that a command's options ask for."""
         libraries = options.get("custom_ops") or ()
         libraries = [libraries] if isinstance(libraries, str | os.PathLike) else libraries
         return cls(
@@ -94,7 +94,11 @@ class Runtime:
 
     @property
     def clock(self) -> Callable[[], float]:
-        """A timer for sessions. Where they run on the calling thread, other load does not show."""
+        """The clock for timing sessions.
+
+        If they run on the calling thread, it is that thread's CPU time, which leaves out the load
+        of other programs. Otherwise it is the wall clock.
+        """
         on_this_thread = self.provider == CPU and self.threads in (None, 1)
         return time.thread_time if on_this_thread and _thread_clock_is_fine() else time.perf_counter
 
@@ -118,9 +122,9 @@ class Runtime:
         return self._open(model, options)
 
     def plain_session(self, model: bytes | str, fused_to: str | None = None) -> Any:
-        """A session under the default options, as a user's program has it.
+        """A session under the default options, as a user's program would open it.
 
-        `fused_to` is a file for the graph with its fusions, but ahead of any change of layout.
+        With `fused_to`, onnxruntime saves its graph there, after fusions but before layout changes.
         """
         options = ort.SessionOptions()
         # Sessions that are timed in turn must not spin while another runs.
@@ -170,7 +174,7 @@ class Runtime:
 
     @property
     def notes(self) -> list[str]:
-        """What the chosen provider has left to the CPU."""
+        """Sentences on the nodes that the chosen provider has left to the CPU."""
         if CPU not in self._assigned:
             return []
         if self.provider not in self._assigned:
@@ -239,7 +243,7 @@ def _load_message(reason: str) -> str:
 
 
 def as_inputs(feed: Mapping[str, Any]) -> dict[str, Any]:
-    """A feed in which the types that numpy lacks, such as bfloat16, are OrtValues."""
+    """Wrap the arrays whose types numpy lacks, such as bfloat16, so that a session takes them."""
 
     def wrapped(value: Any) -> Any:
         if not isinstance(value, np.ndarray) or value.dtype.name not in _NARROW_FLOATS:

@@ -1,9 +1,11 @@
-"""The order in which graphs advance side by side.
+"""The order in which the reference and the paired graphs run side by side.
 
-The reference runs in short segments. After each, every other graph runs just the nodes that the
-values now due need. Those values are handed out, and whatever nothing later reads is dropped.
+The caller asks for groups of tensors, such as a float tensor with its quantized counterpart. The
+reference runs in short segments. After each segment, every other graph runs just the nodes that it
+needs to complete a group. Complete groups go to the caller, and tensors that nothing reads any more
+are dropped.
 
-A value inside an If, a Loop or a Scan is handed out once for each time that it is computed.
+A tensor inside an If, a Loop or a Scan is handed out once for each time that it is computed.
 """
 
 from collections import defaultdict, deque
@@ -24,12 +26,15 @@ from qanalyze.execute.segment import Segment
 from qanalyze.graph.traverse import name_of, reads, writes
 
 Visitor = Callable[[int, Sequence[Any], Frame], None]
-"""Takes the position of a group of keys, and its values."""
+"""Receives the index of a group, its tensors and the frame of their batch."""
 _STATES = -1
+"""The index of an extra group, which holds the states for the next step of a stream."""
 
 
 @dataclass
 class _Stage:
+    """The segments to run, then the groups to hand out, and then the tensors to drop."""
+
     segments: list[tuple[str, Segment | BodyRunner]] = field(default_factory=list)
     groups: list[tuple[int, Sequence[Key]]] = field(default_factory=list)
     drops: list[Key] = field(default_factory=list)
@@ -73,7 +78,7 @@ class Schedule:
         borrows = any(graphs[name].borrowed for name in used)
         read = {name for keys in groups for graph, name in keys if graph == REFERENCE}
         self._recallable = None if borrows or self.enters_bodies else read & reference.varying
-        """The values that the reference need not run for, if it remembers them all."""
+        """The reference tensors asked for. If the memo has them all, the reference does not run."""
         self.workers = reference.runtime.workers
         self._peak_bytes: int | None = None
 
@@ -83,7 +88,7 @@ class Schedule:
         return 1 if self._peak_bytes is None else room // max(self._peak_bytes, 1)
 
     def due(self, position: int) -> int:
-        """How many of `stages` it takes until a group is handed out."""
+        """The number of `stages` after which the group at `position` has been handed out."""
         return self._due[position] + 1
 
     def run(self, frame: Frame, visit: Visitor) -> None:
@@ -91,7 +96,7 @@ class Schedule:
         deque(self.stages(frame, visit), maxlen=0)
 
     def stages(self, frame: Frame, visit: Visitor) -> Iterator[Mapping[str, Any]]:
-        """The same in steps. After each it yields the reference's values that are still needed."""
+        """Like `run`, but yield after each stage, with the reference tensors still in use."""
         live = {graph: {**fixed, **frame.batch.feed} for graph, fixed in self._constants.items()}
         for (graph, state), value in (frame.earlier_states or {}).items():
             live[graph][state] = value
@@ -165,14 +170,17 @@ class Schedule:
             self._stages[-1].groups.append((_STATES, list(self._states)))
 
     def _inside(self, graph: str, groups: Sequence[Sequence[Key]]) -> list[tuple[str, ir.Node]]:
-        """The values asked for that lie inside a node, each with that node."""
+        """The requested tensors that lie in a subgraph, each with the node that contains it."""
         model = self._reference.model if graph == REFERENCE else self._graphs[graph].model
         holders = {name_of(v): node for node in model.graph for v in inner_values(node)}
         names = (name for keys in groups for owner, name in keys if owner == graph)
         return [(name, holders[name]) for name in names if name in holders] if holders else []
 
     def _needs(self, key: Key) -> list[Key]:
-        """A value of the main graph needs itself, and one inside a node all that the node reads."""
+        """The tensors of the main graph that must exist for `key` to be handed out.
+
+        For a tensor in a subgraph, those are all that the containing node reads.
+        """
         if key not in self._holders:
             return [key]
         return [(key[0], name) for name in self._read_by[self._holders[key]]]
@@ -232,7 +240,7 @@ class Schedule:
             self._constants[name] = dict.fromkeys(wanted, session)
 
     def _add_initializers(self, keys: Iterable[Key]) -> None:
-        """A key may name a stored tensor, as when a model returns one."""
+        """Add the initializers that keys name, as when one is an output of the model."""
         for graph, name in keys:
             model = self._reference.model if graph == REFERENCE else self._graphs[graph].model
             value = model.graph.initializers.get(name)

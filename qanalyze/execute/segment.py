@@ -42,7 +42,7 @@ def with_outputs(model: ir.Model, names: Iterable[str]) -> ir.Model:
 
 
 class Segment:
-    """A session, the names that it reads, and those that it gives."""
+    """An onnxruntime session, with the names of its inputs and outputs."""
 
     def __init__(
         self,
@@ -56,10 +56,11 @@ class Segment:
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
         self.nodes, self._defaults = nodes, defaults or {}
-        # Unless it has packed its weights ahead, MatMulNBits is slow and computes other values.
+        # Without prepacked weights, MatMulNBits is slow and computes other values.
         packing = [node for node in all_nodes(nodes) if node.op_type == "MatMulNBits"]
         packed = {name_of(value) for node in packing for value in node.inputs}
-        # Opening a session copies its initializers for a moment, and inputs it never copies.
+        # A session briefly copies its initializers as it opens. Weights that need no prepacking
+        # are therefore fed as inputs, which are never copied.
         unpacked = {name: value for name, value in weights.items() if name not in packed}
         self._weights = {} if prepack or optimized else _as_inputs(proto.graph, unpacked)
         prepack = prepack or bool(packing)
@@ -86,7 +87,10 @@ class Segment:
         *,
         prepack: bool = True,
     ) -> Self:
-        """Run `nodes` unoptimised. What they read, initializers apart, must be in `types`."""
+        """A session of these nodes, without graph optimisations.
+
+        `types` must have the type of every tensor that they read, except for initializers.
+        """
         proto = onnx.ModelProto(ir_version=max(model.ir_version, 4))
         for domain, version in model.opset_imports.items():
             proto.opset_import.add(domain=domain, version=version)
@@ -122,9 +126,10 @@ class Segment:
         optimized: bool = False,
         once: bool = False,
     ) -> Self:
-        """Run a whole model as its user would, also giving the inner tensors in `outputs`.
+        """A session of a whole model, which also returns the inner tensors in `outputs`.
 
-        For a model that runs only `once`, packing the weights ahead is not worth its time.
+        For a model that runs only `once`, onnxruntime's prepacking of weights is not worth its
+        time.
         """
         copy = with_outputs(model, outputs)
         weights: dict[str, Any] = {}
@@ -176,7 +181,10 @@ def _as_inputs(graph: onnx.GraphProto, weights: Mapping[str, Any]) -> dict[str, 
 
 
 def _share(name: str, tensor: ir.TensorProtocol, weights: dict[str, Any]) -> ir.TensorProtocol:
-    """Put a large tensor in `weights`, and return what stands for it in the graph's bytes."""
+    """Put a large tensor in `weights`, which the session reads in place, without a copy.
+
+    The result is what to serialize in the graph: a placeholder, or a small tensor itself.
+    """
     dtype = tensor.dtype
     if dtype == ir.DataType.STRING or tensor.nbytes < _LEAST_SHARED_BYTES or dtype.bitwidth < 8:
         return tensor

@@ -25,12 +25,12 @@ from qanalyze.metrics.figures import Array
 from qanalyze.temporary import check_temporary_room
 
 _BURST_SECONDS, _MOST_IN_BURST = 0.03, 20
-"""A model runs for about this long before the next has its turn."""
+"""A model's turn lasts about this long, and has at most this many runs."""
 _SLOW_SECONDS = 0.05
-"""A slower model is warm after one run."""
+"""A model that is slower than this gets one warm-up run, and any other gets two."""
 _LEAST_ROUNDS = 3
 _MOST_SPREAD = 1.2
-"""The upper end of a speedup's interval over its lower end. This is about 10% either way."""
+"""A speedup is steady if the ends of its interval are within this ratio: about 10% either way."""
 _MOST_ATTEMPTS, _MOST_SECONDS = 3, 1.5
 Timer = Callable[[], float]
 """Runs a model, and gives the seconds that it took."""
@@ -69,7 +69,10 @@ class TimedModel:
 
 
 def timer(model: ir.Model, file: Path | None, runtime: Runtime, feeds: Sequence[Feed]) -> Timer:
-    """For a model in the runtime that it is deployed on. `file` has the same model, if given."""
+    """A timer for a model in the runtime that it is deployed on.
+
+    `file` may name a file that already holds the model, which saves writing one.
+    """
     if runtime.deployed_on == "onnxruntime":
         return TimedModel(file or model, runtime, feeds)
     session = VendorSession(model, runtime)
@@ -79,9 +82,9 @@ def timer(model: ir.Model, file: Path | None, runtime: Runtime, feeds: Sequence[
 def speedup_apart(
     pair: Sequence[ir.Model | Path], runtime: Runtime, feeds: Sequence[Feed], *limits: float
 ) -> float | None:
-    """`steady_speedup` of two models, as a child process measures it.
+    """The `steady_speedup` of two models, measured in a child process.
 
-    Plain sessions hold a large model twice over, and the child hands all that back.
+    A plain session holds two copies of a large model's weights. Ending the child frees them all.
     """
     try:
         with on_disk(pair[0]) as first, on_disk(pair[1]) as second, Child() as child:
@@ -123,7 +126,7 @@ def time_in_turn(
 
 
 def _timing(seconds: Array) -> Timing:
-    """From the seconds of each run, with a row for each round."""
+    """Summarise the seconds of each run, which are given with a row for each round."""
     median, low, high = np.quantile(seconds, [0.5, 0.25, 0.75]).tolist()
     return Timing(seconds.size, median, low, high, tuple(np.median(seconds, axis=1).tolist()))
 
@@ -156,7 +159,7 @@ def _median_interval(values: Sequence[float]) -> tuple[float, float]:
 
 
 def fused_graph(model: ir.Model, runtime: Runtime) -> ir.Graph:
-    """The nodes that the runtime makes of a model. The weights' values are left out."""
+    """The graph after onnxruntime's fusions. The weights' values are not loaded."""
     with on_disk(model) as path:
         fused = str(path.with_name("fused.onnx"))
         try:

@@ -19,7 +19,7 @@ _LIGHT_SECONDS = 1.0
 
 
 def trial_run(model: ir.Model | PathLike, runtime: Runtime, feed: Feed | None) -> str | None:
-    """Why `model` does not load and run under the default optimisations; None if it does.
+    """Load and run `model` under the default optimisations, and return its problem, if any.
 
     Without a `feed` it is only loaded. The child is kept for the next trial.
     """
@@ -49,7 +49,7 @@ def prepare_trial() -> None:
 
 @cache
 def _idle_children(process: int) -> list[Child]:
-    """There is a list for each process, as a forked one must not share its parent's pipes."""
+    """The children that wait for a trial. A forked process must not share its parent's."""
     return []
 
 

@@ -5,7 +5,7 @@ import time
 from importlib import import_module
 from typing import Any
 
-_PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "Subgraph")
+_MATRIX_LAYERS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "Subgraph")
 
 
 class OpenVinoModel:
@@ -24,12 +24,12 @@ class OpenVinoModel:
         return [results[name] for name in outputs]
 
     def integer_kernels(self) -> list[str]:
-        """For each, the names of the nodes that it was made from."""
+        """For each integer kernel, the names of the nodes that it was compiled from."""
         found = (node.get_rt_info() for node in self._model.get_runtime_model().get_ordered_ops())
         return [
             info["originalLayersNames"].astype(str)
             for info in found
-            if info["layerType"].astype(str) in _PRODUCTS
+            if info["layerType"].astype(str) in _MATRIX_LAYERS
             and info["runtimePrecision"].astype(str).lower() in ("u8", "i8")
         ]
 

@@ -25,13 +25,13 @@ class Vendor:
     title: str
     package: str
     is_simulator: bool = False
-    """It is slow, so it gets few samples."""
+    """Whether it only simulates the device. A simulator is slow, so it gets few samples."""
     is_timed: bool = False
-    """It runs the float model too, and its time is the device's."""
+    """Whether it can run the float model too, and its speed here says something of the target."""
 
     @property
     def is_installed(self) -> bool:
-        """Without importing it."""
+        """Whether its package is installed. The package is not imported."""
         return find_spec(self.package.replace("-", "_")) is not None
 
 
@@ -47,7 +47,7 @@ _ONNX_READERS: dict[str, type[OpenVinoModel | HtpModel]] = {
 
 
 def installed_vendor(runtime: Runtime) -> Vendor | None:
-    """The target's runtime, if it is another than onnxruntime and is here."""
+    """The target's runtime, if that is not onnxruntime and is installed."""
     vendor = VENDORS.get(runtime.deployed_on)
     return vendor if vendor and vendor.is_installed else None
 

@@ -1,1 +1,1 @@
-"""Running the user's own program: recording what it feeds its models, and swapping those."""
+"""Running the user's own program, to record what it feeds its models or to swap the models."""

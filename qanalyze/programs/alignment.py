@@ -28,7 +28,10 @@ def align(old: Sequence[str], new: Sequence[str], window: int = _WINDOW) -> list
 
 
 def _steps(old: Sequence[str], new: Sequence[str]) -> list[tuple[bool, bool]]:
-    """Whether each step takes a line of `old`, and one of `new`. The table runs from the end."""
+    """The steps of an alignment, each as whether it takes a line of `old` and a line of `new`.
+
+    The table is built over the reversed lists, so that tracing it back gives the steps in order.
+    """
     old, new = old[::-1], new[::-1]
     places: dict[str, int] = defaultdict(int)
     for index, line in enumerate(new):

@@ -1,6 +1,6 @@
-"""Comparing what a program prints, without blaming the models for what differs anyway.
+"""Comparing what a program prints, without blaming the models for what differs in every run.
 
-Two runs with the float models show what that is. A number that differs between them, such as a
+Two runs with the float models show which parts vary. A number that differs between them, such as a
 time, is blanked wherever it stands in the same place, so the rest of its line still counts. A line
 that differs in any other way is left out.
 """
@@ -27,7 +27,7 @@ _Place = tuple[int, str, str]
 
 @dataclass(frozen=True)
 class Difference:
-    """How one run's lines differ from the float run's. The shares are None without any line."""
+    """How one run's lines differ from the float run's. With no lines, both rates are None."""
 
     lines_identical: float | None
     wer: float | None

@@ -1,4 +1,4 @@
-"""Running the user's command under the hook, and waiting for it however it is stopped."""
+"""Running the user's command with the hook, and passing Ctrl-C and other signals on to it."""
 
 import os
 import signal
@@ -24,13 +24,13 @@ class Ending:
     """How a program ended."""
 
     exit_code: int
-    """As a shell would give it."""
+    """The exit code as a shell would give it: 128 plus the signal's number, if one ended it."""
     stop_signal: int | None
     """The signal, such as that of Ctrl-C, by which qanalyze itself was told to stop."""
 
     @property
     def failure(self) -> str | None:
-        """The end of a sentence about the program, unless all went well."""
+        """What went wrong, to follow the words "The program". It is None if all went well."""
         if self.stop_signal or self.exit_code == _SIGNALLED + signal.SIGINT:
             return "was interrupted"
         return f"ended with exit code {self.exit_code}" if self.exit_code else None
@@ -75,7 +75,10 @@ def _handling_stops(handler: Callable[[int, Any], None]) -> Iterator[None]:
 
 
 def _is_in_foreground() -> bool:
-    """If so, the terminal has sent Ctrl-C to the program too, and a second would cut it short."""
+    """Whether the terminal sends Ctrl-C to the program itself.
+
+    Passing on a second one would then interrupt the program's own clean-up.
+    """
     if os.name == "nt":
         return True
     with suppress(OSError), open("/dev/tty", "rb", 0) as terminal:

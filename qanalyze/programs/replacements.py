@@ -35,7 +35,7 @@ class Replacements:
             for file in files
             if file.suffix.lower() == ".onnx"
         }
-        """By their names inside the folder."""
+        """The path of each file, by its name inside the folder."""
         if not self.files:
             raise ModelError(
                 f"{path} holds no .onnx file. Name the folder of the quantized models."

@@ -35,7 +35,7 @@ class Replay:
     show_samples: bool
 
     def announcement(self) -> str:
-        """How often the program will run."""
+        """A sentence that tells the user how often the program will run, and with which models."""
         count = len(self.replacements.files)
         runs = ["with its float models", f"with those in {os.fspath(self.models)}"]
         if not self.quick:
@@ -114,7 +114,7 @@ class Replay:
         )
 
     def _shown_command(self) -> str:
-        """Its arguments may hold data or a password, so a result keeps only the first."""
+        """The command for the result. Only two words are kept, as the rest may hold a password."""
         words = [os.fspath(word) for word in self.command]
         return shlex.join(words if self.show_samples else words[:2])
 
@@ -152,7 +152,11 @@ def _all_models(*runs: ProgramRun) -> list[SeenModel]:
 def _row(
     model: SeenModel, replacement: str | None, floats: list[ProgramRun], quantized: ProgramRun
 ) -> ReplayRow:
-    """A float run on either side of the quantized one cancels a drift in the machine's speed."""
+    """One model's calls and times.
+
+    The float times are the mean of the runs before and after the quantized one, which cancels a
+    drift in the machine's speed.
+    """
 
     def usage(run: ProgramRun) -> tuple[int, float]:
         return next(((m.calls, m.seconds) for m in run.models if m.sha256 == model.sha256), (0, 0))

@@ -36,7 +36,7 @@ class ProgramRun:
 
 
 class Rerunner:
-    """Gives every run what the first one got on stdin. A terminal is not read."""
+    """Runs a program several times, with the same bytes on stdin. A terminal is not read."""
 
     def __init__(self, command: Command) -> None:
         self._command = command
@@ -50,7 +50,7 @@ class Rerunner:
                 self._file_position = os.lseek(_STDIN, 0, os.SEEK_CUR)
 
     def run(self, swaps: Mapping[str, Path]) -> ProgramRun:
-        """Run the program with these files in the place of the models of these digests."""
+        """Run the program once. `swaps` has the replacement for a model, by its digest."""
         with (
             writing_temporary_files(),
             open_spool(swaps={digest: str(file) for digest, file in swaps.items()}) as spool,

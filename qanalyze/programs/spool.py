@@ -1,4 +1,8 @@
-"""qanalyze's side of the spool, the temporary folder through which it talks to the hook."""
+"""The spool: a temporary folder through which qanalyze and its hook exchange files.
+
+The hook is the code in `hook/`, which runs inside the user's program. This module is qanalyze's
+side: it sets the folder up, and reads what the hook has left there.
+"""
 
 import json
 import os
@@ -19,7 +23,7 @@ NO_SESSION = (
     "an InferenceSession, and it must keep PYTHONPATH: not `python -I`, `-E` or `-S`, and no "
     "script that sets it anew."
 )
-"""The end of a sentence about a program."""
+"""Completes a sentence that starts with "The program"."""
 _HOOK = Path(__file__).with_name("hook")
 
 

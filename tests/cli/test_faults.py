@@ -109,7 +109,11 @@ def no_room(*_, **__):
     ("words", "owner", "writer"),
     [
         (["quantize", "--quick", "-o", "out.onnx"], plain, "write_scratch_model"),
-        (["compress-weights", "--data", "rows.csv", "-o", "out.onnx"], plain, "write_scratch_model"),
+        (
+            ["compress-weights", "--data", "rows.csv", "-o", "out.onnx"],
+            plain,
+            "write_scratch_model",
+        ),
         (["bench", "model.onnx"], tempfile, "mkdtemp"),
         (["ranges", "--data", "rows.csv"], tempfile, "TemporaryFile"),
         (["ranges", "--json", os.devnull], tempfile, "mkdtemp"),

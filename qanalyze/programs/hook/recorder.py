@@ -20,7 +20,10 @@ _FEED_KEYWORDS = ("input_feed", "input_dict_ort_values")
 
 
 class Recorder(SessionHook):
-    """An IOBinding does not tell its inputs, so the methods that bind them are watched too."""
+    """Records the feeds of each session.
+
+    An IOBinding cannot be asked for its inputs, so the methods that bind them are wrapped too.
+    """
 
     def __init__(self, spool: Path, samples: int, max_bytes: int) -> None:
         self._limits = samples, max_bytes
@@ -61,7 +64,7 @@ class Recorder(SessionHook):
             return original(session, *args, **kwargs)
 
         def run(session: Any, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
-            """The same without `*args` or another call, which count beside a model of 7 µs."""
+            """Like `any_run`, but without `*args`, whose cost shows beside a model of 7 µs."""
             sampler = self.tallies.get(id(session)) or self.first_run(session)
             if sampler is not None:
                 call = next(sampler.calls)

@@ -93,7 +93,10 @@ class Sampler(Tally):
             self._prune()
 
     def _prune(self) -> None:
-        """The best feed beyond the limits stays, and tells every process the rank to beat."""
+        """Delete the feeds beyond the limits, except for the best of them.
+
+        Its rank tells every process which rank a new feed has to beat.
+        """
         self._written_share = 0.0
         feeds, count = ranked(self.folder, *self._limits)
         if count < len(feeds):

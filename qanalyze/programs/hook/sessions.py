@@ -42,7 +42,7 @@ class SessionHook:
             self.patch(self.runtime.Session, name, self.wrap_run)
 
     def _start_process(self) -> None:
-        """A forked child counts its own calls."""
+        """Reset the tallies, so that a forked child counts its own calls."""
         self.tallies: dict[int, Any] = {}
         """The tally of each session that has run, or None if it is not watched."""
         self._tally_of_model: dict[str, Tally] = {}

@@ -11,7 +11,7 @@ from .tally import CALLS, NANOSECONDS, Tally
 
 
 class Swapper(SessionHook):
-    """`swaps` has the file that stands for a model, by the model's digest."""
+    """Opens other files in place of the program's models. `swaps` has them by model digest."""
 
     def __init__(self, spool: Path, swaps: dict[str, str]) -> None:
         self._swaps = swaps

@@ -1,4 +1,8 @@
-"""Finding which positions are padding: those that the graph ties to the mask, and then ignores."""
+"""Finding out which inputs have padding that the model ignores.
+
+An input is a candidate if the graph combines it with the mask. A test run then confirms that other
+values at its padded positions change no output.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -31,11 +35,11 @@ def find_padding(
     *,
     named: bool,
 ) -> Padding | None:
-    """None if no input's padded positions can be left out.
+    """The mask and the inputs that it pads, or None if no padded position can be left out.
 
-    The first padded batch runs with other values at those positions. An input for which that
-    changes a real position of the `outputs` has no padding. A mask that the user has `named`
-    needs no tie in the graph.
+    The first batch with padding is run with other values at its padded positions. If that changes a
+    real position of the `outputs`, the input is not treated as padded. If the user has `named` the
+    mask, every input is a candidate.
     """
     sources = sources_by_value(reference.model.graph)
     tied = _tied_inputs(reference.model.graph, sources, mask)
@@ -46,12 +50,13 @@ def find_padding(
     batch = next((frame.batch for frame in frames if _is_padded(frame.real)), None)
     if batch is None:
         return padding if tied else None
-    behind = [name_of(v) for v, inputs in sources.items() if mask in inputs and len(inputs) > 1]
-    probe = _Probe(reference, batch, outputs, list(filter(reference.is_float, behind)))
+    downstream = [name_of(v) for v, inputs in sources.items() if mask in inputs and len(inputs) > 1]
+    probe = _Probe(reference, batch, outputs, list(filter(reference.is_float, downstream)))
     if tied and probe.reaches(padding, tied):
         reaching = {name for name in tied if probe.reaches(padding, [name])}
         padding = Padding(mask, tied - reaching)
-        # An image may have passed for a cache, but tokens share their positions with the others.
+        # A 4-D input that matters may be an image that was mistaken for a key-value cache. Any
+        # other holds tokens, and then the padded positions matter in every input.
         if any(batch.feed[name].ndim < 4 for name in reaching):
             return None
         if probe.reaches(padding, padding.inputs):
@@ -75,7 +80,10 @@ def _tied_inputs(
 
 
 def _is_padded(real: Array | None) -> bool:
-    """A sample with no real token attends to all its padding, so it proves nothing."""
+    """Whether a batch has padding that a test can use.
+
+    A sample with no real token attends to all its padding, so it would prove nothing.
+    """
     return real is not None and not real.all() and bool(real.any(axis=1).all())
 
 
@@ -83,12 +91,12 @@ class _Probe:
     """Runs one batch with changes at its padded positions."""
 
     def __init__(
-        self, reference: Reference, batch: Batch, outputs: Sequence[str], behind: Sequence[str]
+        self, reference: Reference, batch: Batch, outputs: Sequence[str], downstream: Sequence[str]
     ) -> None:
-        """`behind` are the activations that depend on the mask."""
+        """`downstream` names the activations that depend on the mask."""
         self._reference, self._batch = reference, batch
         self._outputs = [name for name in outputs if name in reference.stage]
-        inner = [name for name in behind if name in reference.stage and name not in outputs]
+        inner = [name for name in downstream if name in reference.stage and name not in outputs]
         self._names = [*self._outputs, *inner]
         self._schedule = Schedule(reference, [[(REFERENCE, name)] for name in self._names], {})
         self._unchanged: dict[Padding, tuple[Frame, dict[str, Any]]] = {}
@@ -115,9 +123,10 @@ class _Probe:
         return self._differ(frame, before, after)
 
     def fill_reaches(self, padding: Padding) -> bool:
-        """Whether padded values that no input decides reach an output, as a bias can.
+        """Whether an output reads padded values that come from no input, such as a bias.
 
-        Those of the last call of `reaches` are scaled, which keeps a zero and a sentinel.
+        The last call of `reaches` found the tensors that have such values. Here they are multiplied
+        by 1.5, which leaves zeros as they are and masked scores very negative.
         """
         if not self._filled:
             return False
@@ -134,7 +143,7 @@ class _Probe:
         return self._differ(frame, before, executor.resume(values, len(self._filled)))
 
     def _run(self, padding: Padding, batch: Batch) -> tuple[Frame, dict[str, Any]]:
-        """The outputs, and for each inner tensor the size of its values at padded positions."""
+        """Run a batch. For an inner tensor, keep only the sum of its padded values' magnitudes."""
         frame, found = Frame(batch, padding), dict[str, Any]()
 
         def visit(at: int, values: Sequence[Any], frame: Frame) -> None:
@@ -165,7 +174,7 @@ class _Probe:
 
 
 def _real(frame: Frame, name: str, value: Any) -> Array | None:
-    """False at a tensor's padded positions. None if it has none."""
+    """An array that is False at a tensor's padded positions, or None if it has no padding."""
     if not isinstance(value, np.ndarray) or (region := frame.region(name, value.shape)).is_whole:
         return None
     return region.keep().reshape(value.shape)
