@@ -164,7 +164,8 @@ def test_stdout_gets_the_model_alone_and_a_log_keeps_its_start():
 def test_a_model_that_fails_is_not_written_even_by_force(last):
     result = qanalyze.quantize("m.onnx", scheme="w8")
     faulty = load_model(kit.model([last], {"x": ["n", "k"]}, "y")).model
-    result = replace(result, _model=replace(result._model, model=faulty))
+    file = replace(result._model.file, model=faulty)
+    result = replace(result, _model=replace(result._model, file=file))
     Path("q.onnx").write_text("earlier")
     with pytest.raises(RefusalError, match="fails under the default options"):
         result.save("q.onnx", force=True)
