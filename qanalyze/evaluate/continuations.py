@@ -29,12 +29,11 @@ def with_continuations(context: ModelContext, verdict: Verdict, model: ir.Model)
     """
     if verdict.task != "language" or (ends := context.language) is None:
         return verdict
-    specs = resolve_inputs(context.inputs, {})
-    expecting = TokenDecoder(specs, ends.tokens, ends.logits, context.states, context.opener.run)
+    expecting = float_decoder(context, ends.tokens, ends.logits)
     prompts = _prompts(context, ends.tokens)
     try:
         with waiting("Comparing greedy continuations"):
-            write = partial(_continued, expecting, prompts)
+            write = partial(greedy_continuations, expecting, prompts)
             expected = context.cache.get("continuations", (context.prepared, context.data), write)
             other = replace(expecting, run=PlainSession(model, context.runtime).run)
             kept = sum(_writes(other, text, prompts.shape[1]) for text in expected)
@@ -43,6 +42,12 @@ def with_continuations(context: ModelContext, verdict: Verdict, model: ir.Model)
     counts = {"continuations_kept": kept, "continuations_changed": len(expected) - kept}
     figures = [VerdictMetric(name=n, tensor=ends.logits, value=float(c)) for n, c in counts.items()]
     return replace(verdict, metrics=[*verdict.metrics, *figures])
+
+
+def float_decoder(context: ModelContext, tokens: str, logits: str) -> TokenDecoder:
+    """The float model as a decoder, given the names of its two ends."""
+    specs = resolve_inputs(context.inputs, {})
+    return TokenDecoder(specs, tokens, logits, context.states, context.opener.run)
 
 
 def _prompts(context: ModelContext, tokens: str) -> Array:
@@ -62,7 +67,8 @@ def _likeliest(scores: Array, tokens: Array) -> Array:
     return np.asarray(scores.argmax(1))
 
 
-def _continued(decoder: TokenDecoder, prompts: Array) -> Array:
+def greedy_continuations(decoder: TokenDecoder, prompts: Array) -> Array:
+    """Each of the prompts, [texts, tokens], followed by what the decoder writes."""
     written = []
     for batch in [prompts] if decoder.takes_batches else prompts[:, None]:
         *_, whole = islice(generate([decoder], batch, _likeliest), CONTINUED_TOKENS)

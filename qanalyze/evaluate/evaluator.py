@@ -260,6 +260,11 @@ class OutputObserver(Observer[Evaluation]):
     def keys(self) -> Sequence[Key]:
         return self._keys
 
+    def keys_of(self, name: str) -> list[Key]:
+        """Where to read an output: its layout, its true values, and those of the plain model."""
+        start = self.names.index(name) * len(self._keys) // len(self.names)
+        return self._keys[start : start + 3]
+
     def start(self) -> Evaluation:
         return self._evaluator.start(detailed=True)
 

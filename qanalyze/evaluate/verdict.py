@@ -23,7 +23,6 @@ from qanalyze.evaluate.evaluator import (
     expected_key,
     is_float_output,
 )
-from qanalyze.evaluate.exhibits import Exhibits
 from qanalyze.evaluate.grading import conclude
 from qanalyze.evaluate.recognition import reading_of
 from qanalyze.evaluate.sets import in_float_order
@@ -31,6 +30,7 @@ from qanalyze.evaluate.task_observer import TaskObserver
 from qanalyze.evaluate.tasks.columns import Columns
 from qanalyze.evaluate.tasks.regression import Regression
 from qanalyze.evaluate.tasks.samples import Outputs
+from qanalyze.evaluate.tasks.task import Task
 from qanalyze.evaluate.verdict_sums import VerdictSums
 from qanalyze.execute.frame import Frame
 from qanalyze.execute.observer import REFERENCE, Key, Observer, PairedGraph
@@ -83,8 +83,6 @@ class Judge(Observer[VerdictSums]):
         model, has = _reachable(context, model, reading.decision, pairs)
         self._tensors = _available(context, reading.decision, has)
         self._tasks = [TaskObserver(task, reading, self._tensors, has) for task in reading.tasks]
-        self.exhibits: Exhibits | None = None
-        """A caller sets this to keep the worst samples."""
         self._unseen = np.ones(context.data.source_samples, bool)
         self._in_unseen_stream = self._unseen.copy()
         self._integers = [name for name in reading.decision.integers if name in has]
@@ -105,6 +103,7 @@ class Judge(Observer[VerdictSums]):
             )
         self.graphs[UNCUT_FLOAT_MODEL] = PairedGraph(context.original, whole=True)
         self._keys: list[Key] = []
+        self._on_cpu = {name: (judged, has[name]) for name in self._names}
         for name, value in zip(self._names, values, strict=True):
             self._keys += [(REFERENCE, name), expected_key(context, name)]
             self._keys += [(side, value) for side in sides]
@@ -122,6 +121,20 @@ class Judge(Observer[VerdictSums]):
     @property
     def keys(self) -> Sequence[Key]:
         return self._keys
+
+    @property
+    def task(self) -> Task | None:
+        """The first of the tasks for which the model has every tensor."""
+        tasks = (observed.task for observed in self._tasks)
+        return next((task for task in tasks if self._on_cpu.keys() >= set(task.tensors)), None)
+
+    def keys_of(self, names: Iterable[str]) -> dict[str, list[Key]]:
+        """As `OutputObserver.keys_of`, for those of the tensors that it reads, on the CPU."""
+        return {
+            name: [(REFERENCE, name), expected_key(self._context, name), self._on_cpu[name]]
+            for name in names
+            if name in self._on_cpu
+        }
 
     def start(self) -> VerdictSums:
         errors = {tensor.name: ErrorSums(per_channel=False) for tensor in self._tensors}
@@ -174,12 +187,8 @@ class Judge(Observer[VerdictSums]):
             if (step := frame.batch.step) is not None:
                 by_step, key = sums.steps.setdefault(name, {}), str(step.index)
                 by_step[key] = merged(by_step.get(key, [0.0, 0.0]), [errors.signal, errors.noise])
-            if not is_unseen:
-                continue
-            sums.errors[name].merge(errors)
-            can_show = isinstance(x, np.ndarray) and x.size and not errors.problem
-            if self.exhibits and tensor is self._tensors[0] and can_show:
-                self.exhibits.add(sums.worst, tensor, frame, x, y)
+            if is_unseen:
+                sums.errors[name].merge(errors)
 
     def _add_integers(
         self, sums: VerdictSums, frame: Frame, expected: Outputs, found: Outputs

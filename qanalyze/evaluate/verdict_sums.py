@@ -6,14 +6,12 @@ from typing import ClassVar, Self
 import numpy as np
 
 from qanalyze.evaluate.drift import StepSums
-from qanalyze.evaluate.exhibits import worst_of
 from qanalyze.evaluate.tasks.columns import SampleColumns
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.means import RunningMean
 from qanalyze.metrics.merging import Mergeable, unchanged
 from qanalyze.metrics.parts import PartSums
 from qanalyze.metrics.sums import ErrorSums
-from qanalyze.results.findings import WorstSample
 from qanalyze.results.metrics import TaskName
 
 
@@ -73,17 +71,15 @@ class VerdictSums(Mergeable):
     """When the other sums come from a vendor's runtime, this and `simulated` hold the CPU's."""
     steps: StepSums = field(default_factory=dict)
     streams: int = 0
-    worst: list[WorstSample] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
     """What the samples do not cover, each as a clause that follows "but"."""
     data_samples: int = 0
     """The size of the whole data, whichever part of it was judged."""
     max_drop: float | None = None
     """The user's own limit for the loss against the labels."""
-    merge_rules: ClassVar = {
-        "worst": lambda total, part: worst_of(total + part),
-        **dict.fromkeys(("unjudged", "caveats", "data_samples", "max_drop"), unchanged),
-    }
+    merge_rules: ClassVar = dict.fromkeys(
+        ("unjudged", "caveats", "data_samples", "max_drop"), unchanged
+    )
 
     def mean(self, metric: str, tensor: str) -> RunningMean:
         """One metric's sums, which start empty."""

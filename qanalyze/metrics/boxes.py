@@ -52,7 +52,14 @@ def suppressed(boxes: Array) -> Array:
 
 
 def kept_lost_new(expected: Array, found: Array, cutoff: float = 0) -> tuple[int, int, int]:
-    """How many detections both models make, only the first makes, and only the second makes.
+    """How many detections both models make, only the first makes, and only the second makes."""
+    lost, new = lost_and_new(expected, found, cutoff)
+    detections = min(int(np.sum(expected[:, SCORE] >= CONFIDENT)), _MOST_CANDIDATES)
+    return detections - len(lost), len(lost), len(new)
+
+
+def lost_and_new(expected: Array, found: Array, cutoff: float = 0) -> tuple[Array, Array]:
+    """The detections that only the first model makes, and those that only the second makes.
 
     Boxes are paired so that the fewest are lost or new. A model may itself drop the boxes that
     score under a `cutoff`, so that a box which merely crosses that has no partner. It is no error
@@ -74,12 +81,11 @@ def kept_lost_new(expected: Array, found: Array, cutoff: float = 0) -> tuple[int
     rows, columns = linear_sum_assignment(gains, maximize=True)
     rows, columns = rows[can_pair[rows, columns]], columns[can_pair[rows, columns]]
     moved = min(changes[rows, columns].max(initial=0), _CROSSING / 2)
-    unpaired = np.delete(x[:, SCORE], rows), np.delete(y[:, SCORE], columns)
     lost, new = (
-        int(((scores >= CONFIDENT) & (np.abs(scores - cutoff) >= moved)).sum())
-        for scores in unpaired
+        unpaired[(unpaired[:, SCORE] >= CONFIDENT) & (np.abs(unpaired[:, SCORE] - cutoff) >= moved)]
+        for unpaired in (np.delete(x, rows, 0), np.delete(y, columns, 0))
     )
-    return int(confident_x.sum()) - lost, lost, new
+    return lost, new
 
 
 def match_truth(found: Array, truth: Array, crowds: Array) -> Array:

@@ -10,7 +10,7 @@ from qanalyze.jit import kernel
 from qanalyze.metrics.figures import Array
 
 BINS = 8192
-"""The data and zero always span between half of these and all of them."""
+"""The usual number of bins. The data and zero always span between half of them and all of them."""
 _BLOCK = 1024
 
 
@@ -21,16 +21,17 @@ def _count(values: Array, inverse_width: float, start: int, counts: Array) -> in
     The bins of a block are worked out first, in a loop that vectorises. Zeros go to several spare
     bins in turn, as adding to one bin again and again would stall the processor.
     """
-    bins, block = np.zeros(BINS + 8, np.int64), np.empty(_BLOCK, np.uint32)
+    size = counts.size
+    bins, block = np.zeros(size + 8, np.int64), np.empty(_BLOCK, np.uint32)
     for first in range(0, values.size, _BLOCK):
         part = values[first : first + _BLOCK]
         for i in range(part.size):
             place = np.int32(np.floor(part[i] * inverse_width)) - start
-            block[i] = place if part[i] != 0 else BINS + (i & 7)
+            block[i] = place if part[i] != 0 else size + (i & 7)
         for i in range(part.size):
             bins[block[i]] += 1
-    counts += bins[:BINS]
-    return int(bins[BINS:].sum())
+    counts += bins[:size]
+    return int(bins[size:].sum())
 
 
 def finite_range(values: Array) -> tuple[Array, float, float]:
@@ -48,13 +49,15 @@ class Histogram:
     counts do not depend on the order in which batches arrive or histograms merge.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, bins: int = BINS) -> None:
+        """`bins` is a power of two. Only histograms with as many bins can merge."""
         self.min = math.inf
         self.max = -math.inf
         self.zeros = 0
         self._exponent = -1000
         self._start = 0
-        self._counts = np.zeros(BINS, np.int64)
+        self._size = bins
+        self._counts = np.zeros(bins, np.int64)
 
     @property
     def total(self) -> int:
@@ -90,7 +93,7 @@ class Histogram:
         clipped.min, clipped.max = np.clip([self.min, self.max], low, high).tolist()
         inside = np.clip(edges[:-1], clipped.min, clipped.max)
         places = np.floor(inside / self.width).astype(np.intp) - self._start
-        clipped._counts = np.bincount(places, counts, BINS).astype(np.int64)
+        clipped._counts = np.bincount(places, counts, self._size).astype(np.int64)
         return clipped
 
     def bins(self) -> tuple[Array, Array]:
@@ -117,8 +120,8 @@ class Histogram:
         low, high = min(self.min, 0.0), max(self.max, 0.0)
         exponent = self._exponent
         if low or high:
-            exponent = max(exponent, math.frexp(max(-low, high))[1] - BINS.bit_length())
-        while _bin(high, exponent) - _bin(low, exponent) >= BINS:
+            exponent = max(exponent, math.frexp(max(-low, high))[1] - self._size.bit_length())
+        while _bin(high, exponent) - _bin(low, exponent) >= self._size:
             exponent += 1
         start = _bin(low, exponent)
         if (exponent, start) != (self._exponent, self._start):
@@ -127,7 +130,7 @@ class Histogram:
 
     def _rebinned(self, exponent: int, start: int) -> Array:
         used = np.flatnonzero(self._counts)
-        counts = np.zeros(BINS, np.int64)
+        counts = np.zeros(self._size, np.int64)
         moved = (used + self._start) >> min(exponent - self._exponent, 62)
         np.add.at(counts, moved - start, self._counts[used])
         return counts

@@ -1,4 +1,4 @@
-"""Findings, their fixes as they were tried, and the samples that suffer most."""
+"""Findings, and their fixes as they were tried."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -139,25 +139,3 @@ def _applied(rerun: Rerun | None, fix: FixOption | Finding) -> Any:
             f"a result that was loaded or merged has no model. Run again with {flags}."
         )
     return rerun(fix._edit)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Exhibit:
-    """A tensor of one sample, in words or as a picture."""
-
-    text: str = ""
-    png: str = field(default="", repr=False)
-    """In base64."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class WorstSample:
-    """One of the verdict's samples, with what both models make of it."""
-
-    index: int
-    file: str | None = None
-    qsnr: float
-    input: Exhibit | None = None
-    reference: Exhibit | None = None
-    quantized: Exhibit | None = None
-    """These three show the user's data, so they are kept only under `--show-samples`."""

@@ -8,8 +8,9 @@ from qanalyze.recipes.recipe import Recipe
 from qanalyze.results.base import ModelResult, Skipped, renderer
 from qanalyze.results.bench import FloatNode
 from qanalyze.results.figures import Figures, OutputRow, WeightRow
-from qanalyze.results.findings import CombinedFix, Finding, WorstSample
+from qanalyze.results.findings import CombinedFix, Finding
 from qanalyze.results.ranges import HistogramBins
+from qanalyze.results.samples import WorstSample
 from qanalyze.results.steps import StepRow
 from qanalyze.results.verdict import Verdict, unfit_to_ship
 
@@ -88,6 +89,8 @@ class QuantizerRow:
     rms: float | None = None
     chan_min: list[float | None] | None = None
     chan_max: list[float | None] | None = None
+    histogram: HistogramBins | None = None
+    """Of what it rounds, if that is not the tensor itself: it may be rescaled or clipped first."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,8 +145,13 @@ class StatsResult(ModelResult):
     unfused: list[FloatNode] | None = None
     """If the model is slower than float: the quantized products that compute in float."""
     worst_samples: list[WorstSample] = field(default_factory=list)
+    """The few with the lowest QSNR in an output, of all the samples."""
+    changed_samples: list[WorstSample] = field(default_factory=list)
+    """With `--show-samples`: the few with the most answers that change."""
     histograms: dict[str, HistogramBins] = field(default_factory=dict)
-    """Of the float tensors at quantized nodes, on a few samples."""
+    """Of the float tensors at quantized nodes. `--quick` and `--shard` take none."""
+    histogram_samples: int | None = None
+    """How many samples the histograms count."""
     nodes: list[NodeRow]
     weights: list[WeightRow]
     quantizers: list[QuantizerRow]

@@ -8,24 +8,19 @@ from typing import Any
 
 import onnx_ir as ir
 
-from qanalyze.calibration.calibration import Calibration
-from qanalyze.calibration.ranges import TensorHistogram
 from qanalyze.commands.common.fix_trials import FixTrials, edited_options
 from qanalyze.commands.common.quantizing import Repaired
 from qanalyze.commands.common.rerun import StatsAgain, quantize_command
 from qanalyze.context.model import ModelContext
-from qanalyze.data.split import thinned
 from qanalyze.errors import INPUT_ERRORS
 from qanalyze.evaluate.evaluator import decision_of
 from qanalyze.evaluate.kernels import integer_kernels
 from qanalyze.findings.causes import with_findings
 from qanalyze.findings.profile import ErrorProfile
 from qanalyze.metrics.figures import qsnr_of
-from qanalyze.metrics.moments import coarse_bins
 from qanalyze.progress import remarking
 from qanalyze.results.bench import DECODED_AT_LOAD, NOT_QUANTIZED
 from qanalyze.results.findings import NO_EDIT, FixOption
-from qanalyze.results.ranges import HistogramBins
 from qanalyze.results.stats import StatsResult
 
 _TRIALS = {"good": 3, "unknown": 3, "degraded": 7, "broken": 7, "large": 1}
@@ -35,7 +30,6 @@ _FAITHFUL = 3.0
 """In dB. The recipe of another tool's model stands in for it if it comes this near."""
 _SLOW, _LEAST_WORK, _LEAST_BYTES = 0.9, 4e6, 1e6
 """The time of a model that is smaller in both ways is mostly that of calling it."""
-_BINS, _HISTOGRAM_BATCHES = 48, 2
 
 
 def advised(
@@ -59,7 +53,6 @@ def advised(
     if is_quick or result.verdict is None or not result.verdict.is_measured:
         result = with_findings(result, path)
     else:
-        result = replace(result, histograms=_histograms(context, result))
         result = with_findings(_with_unfused(context, result, model), path)
         if result.findings:
             may_start_over &= not context.runtime.lean
@@ -133,21 +126,3 @@ def _with_unfused(context: ModelContext, result: StatsResult, model: ir.Model) -
             wasted = [node for node in kernels.float_nodes if node.reason not in harmless]
             return replace(result, unfused=wasted)
     return result
-
-
-def _histograms(context: ModelContext, result: StatsResult) -> dict[str, HistogramBins]:
-    rows = (row.tensor for row in result.nodes if row.format and not row.sentinels)
-    names = dict.fromkeys([*(q.tensor for q in result.quantizers if not q.sentinels), *rows])
-    some = Calibration(
-        context.reference, thinned(context.data, _HISTOGRAM_BATCHES), context.padding
-    )
-    found = {}
-    for statistic, histogram in some.gather(
-        map(TensorHistogram, names), "Taking histograms"
-    ).items():
-        if histogram.total > histogram.zeros:
-            start, width, counts = coarse_bins(histogram, _BINS)
-            found[statistic.tensor] = HistogramBins(
-                start=start, width=width, counts=counts, zeros=histogram.zeros
-            )
-    return found

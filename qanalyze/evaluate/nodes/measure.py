@@ -11,8 +11,10 @@ from qanalyze.context.cache import snapshot
 from qanalyze.context.model import ModelContext
 from qanalyze.evaluate.device import traced
 from qanalyze.evaluate.evaluator import Evaluator, OutputObserver, is_float_output
-from qanalyze.evaluate.exhibits import Exhibits
+from qanalyze.evaluate.exhibits.texts import continued
+from qanalyze.evaluate.exhibits.worst import WorstSampleObserver, WorstSamples
 from qanalyze.evaluate.latency import timed
+from qanalyze.evaluate.nodes.histograms import RowHistograms
 from qanalyze.evaluate.nodes.observers import ErrorObserver, InnerErrorObserver, QuantizerObserver
 from qanalyze.evaluate.nodes.overflow import overflow_observers
 from qanalyze.evaluate.nodes.rows import (
@@ -63,8 +65,10 @@ def measure_nodes(
         if beyond
         else _judge(context, candidate, recipe)
     )
-    judge.exhibits = Exhibits(context, with_content=options.show_samples)
-    totals = _run(context, candidate, options, names, beyond, judge)
+    is_quick = options.quick or options.part is not None
+    histograms = None if is_quick else RowHistograms(context.reference, candidate)
+    further = histograms.observers if histograms else []
+    totals, sums = _run(context, candidate, options, names, beyond, judge, further)
     size = None if beyond else candidate.size()
     reference, specs, quantizers = context.reference, candidate.rows, candidate.quantizers
     rowed = {name_of(node) for spec in specs if spec.alone for node in spec.unit.nodes}
@@ -86,7 +90,8 @@ def measure_nodes(
             index=index, count=count, data=context.data.fingerprint(), totals=to_plain(totals)
         )
         result = replace(result, shard=shard)
-    result, quick = summarize(result, totals), options.quick or beyond or options.part is not None
+    result, quick = summarize(result, totals), is_quick or beyond
+    result = histograms.added_to(result, sums) if histograms else result
     verdict = result.verdict and timed(context, result.verdict, candidate.whole, quick=quick)
     verdict = verdict and traced(context, verdict, candidate.whole)
     return replace(result, verdict=verdict)
@@ -127,7 +132,9 @@ def _run(
     names: Sequence[str],
     stops_early: bool,
     judge: Judge,
-) -> Totals:
+    further: Sequence[Observer[Any]],
+) -> tuple[Totals, dict[Observer[Any], Any]]:
+    """The totals, and the sums of every observer. The `further` ones are not in the totals."""
     reference, specs, data = context.reference, candidate.rows, options.share(context.data)
     masks = find_sentinels(reference.model.graph)
     # Local errors and quantizers' losses depend on no other node, so an earlier run's still hold.
@@ -185,7 +192,11 @@ def _run(
         if candidate.may_saturate
         else []
     )
-    observers = [*nodes, *pending.values(), outputs, *filter(None, pairs)]
+    worst = WorstSampleObserver(
+        Evaluator(context, names), outputs, judge, with_content=options.show_samples
+    )
+    observers = [*nodes, *pending.values(), outputs, *filter(None, pairs), *further]
+    observers += [worst] if worst.keys else []
     observers += [counter for counter in counters if isinstance(counter, Observer)]
     # BLAS threads would only get in the way of batches that run side by side.
     with threadpool_limits(context.runtime.threads or 1) if bits else nullcontext():
@@ -202,7 +213,7 @@ def _run(
             output.plain.problem = "the run stopped at --limit"
         elif name not in outputs.names:
             output.plain.problem = "nothing in the quantized model stands for it"
-    return Totals(
+    totals = Totals(
         data.samples,
         list(sums[outputs].sums.values()),
         [sums[observer] for observer in nodes],
@@ -211,7 +222,9 @@ def _run(
         [sums[counter] if isinstance(counter, Observer) else counter for counter in counters],
         verdict,
         [None if observer is None else sums[observer] for observer in pairs],
+        continued(context, sums.get(worst, WorstSamples()), candidate.whole),
     )
+    return totals, sums
 
 
 def _output_observer(

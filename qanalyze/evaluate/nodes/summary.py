@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from qanalyze.evaluate.evaluation import Evaluation, OutputSums
+from qanalyze.evaluate.exhibits.worst import WorstSamples
 from qanalyze.evaluate.grading import conclude
 from qanalyze.evaluate.verdict_sums import VerdictSums
 from qanalyze.metrics.accumulators import AccumulatorSums
@@ -34,6 +35,7 @@ class Totals(Mergeable):
     Conv."""
     verdict: VerdictSums | None = None
     saturation: list[RunningMean | None] = field(default_factory=list)
+    worst: WorstSamples = field(default_factory=WorstSamples)
 
 
 def summarize(result: StatsResult, totals: Totals) -> StatsResult:
@@ -61,7 +63,8 @@ def summarize(result: StatsResult, totals: Totals) -> StatsResult:
     return replace(
         result,
         verdict=verdict,
-        worst_samples=list(totals.verdict.worst) if totals.verdict else [],
+        worst_samples=totals.worst.lowest,
+        changed_samples=totals.worst.changed,
         samples=totals.samples,
         output_qsnr=evaluation.qsnr,
         target_met=passes(verdict, outputs, result.settings.get("fail_below")),

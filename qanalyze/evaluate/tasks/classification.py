@@ -126,8 +126,7 @@ class Classification(Task):
         real = np.asarray(counted.any(-1))
         found: Columns = {"positions": real.sum(1), "nonfinite": has_nonfinite(x, y, counted)}
         with np.errstate(invalid="ignore", over="ignore"):
-            scores = [] if self.decided else [self._scores(side, counted) for side in (x, y)]
-            answers = list(map(metrics.predictions, scores)) or [x[..., 0], y[..., 0]]
+            scores, answers = self.scores_and_answers(x, y, counted)
             differs = answers[0] != answers[1]
             if scores:
                 differs |= answers[1] == metrics.NO_CLASS
@@ -157,6 +156,13 @@ class Classification(Task):
                 f"{self.name}. Pass --task regression, or choose another --output."
             )
         return [by_position(side[..., :1] if self.is_top_k else side, self.axis) for side in sides]
+
+    def scores_and_answers(
+        self, x: Array, y: Array, counted: Array
+    ) -> tuple[list[Array], list[Array]]:
+        """From the arrays of `by_class`: each model's scores, if it gives any, and its answers."""
+        scores = [] if self.decided else [self._scores(side, counted) for side in (x, y)]
+        return scores, list(map(metrics.predictions, scores)) or [x[..., 0], y[..., 0]]
 
     def observe_answers(self, batch: SampleBatch, answers: Sequence[Array], real: Array) -> Columns:
         """Make further columns from the two models' answers, each given as [samples, positions]."""

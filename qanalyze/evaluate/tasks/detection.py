@@ -96,14 +96,8 @@ class Detection(Task):
 
     def observe(self, batch: SampleBatch, *, detailed: bool) -> Columns:
         truth = self.truth_for(batch)
-        least = metrics.LEAST_COMPARED if truth is None else 0
-        sides = [self._boxes(batch, side, least) for side in (batch.expected, batch.found)]
-        # If the model does its own post-processing, its boxes have already passed a score
-        # threshold. The lowest score that was seen estimates that threshold.
-        is_cut = self.head.classes is None and len(self.examples)
-        cutoff = self.examples[:, SCORE].min() if is_cut else 0
-        pairs = zip(*sides, strict=True)
-        counts = np.array([metrics.kept_lost_new(x, y, cutoff) for x, y in pairs])
+        pairs = self.box_pairs(batch, metrics.LEAST_COMPARED if truth is None else 0)
+        counts = np.array([metrics.kept_lost_new(x, y, self.cutoff) for x, y in pairs])
         # The boxes cannot be split by image, so the whole batch is counted under its first sample.
         if len(counts) != len(batch.positions):
             if truth is not None:
@@ -120,11 +114,34 @@ class Detection(Task):
             samples = batch.positions
             single = (table(s, t[t[:, 5] == 0, 4:5]) for s, t in zip(samples, truth, strict=True))
             found["true_boxes"] = np.concatenate(list(single))
-            for side, boxes in zip(SIDES, sides, strict=True):
+            for side, boxes in zip(SIDES, zip(*pairs, strict=True), strict=True):
                 images = zip(samples, boxes, truth, strict=True)
                 matches = [table(s, self._matches(batch, made, true)) for s, made, true in images]
                 found[f"{side}_matches"] = np.concatenate(matches)
         return found
+
+    @property
+    def cutoff(self) -> float:
+        """The score threshold of a model that does its own post-processing, and otherwise 0.
+
+        The lowest score that was seen estimates that threshold.
+        """
+        is_cut = self.head.classes is None and len(self.examples)
+        return float(self.examples[:, SCORE].min()) if is_cut else 0
+
+    def box_pairs(
+        self, batch: SampleBatch, least: float = metrics.LEAST_COMPARED
+    ) -> list[tuple[Array, Array]]:
+        """For each image: the boxes over a score in the float model, and those in the other."""
+        sides = (self._boxes(batch, side, least) for side in (batch.expected, batch.found))
+        return list(zip(*sides, strict=True))
+
+    def as_shares(self, batch: SampleBatch, boxes: Array) -> Array:
+        """The boxes with their corners as shares of the input's size."""
+        if not self.head.in_pixels:
+            return boxes
+        height, width = image_size(batch.frame.batch.feed) or self.image_size or (1, 1)
+        return np.asarray(boxes / [width, height, width, height, 1, 1])
 
     def _boxes(self, batch: SampleBatch, outputs: Outputs, least: float) -> list[Array]:
         """The boxes of each image, or one list for the whole batch if they cannot be split."""
@@ -142,9 +159,7 @@ class Detection(Task):
 
     def _matches(self, batch: SampleBatch, found: Array, truth: Array) -> Array:
         """Match one image's boxes to `truth`: rows of `BoxLabels`, with corners from 0 to 1."""
-        if self.head.in_pixels:
-            height, width = image_size(batch.frame.batch.feed) or self.image_size or (1, 1)
-            found = found / [width, height, width, height, 1, 1]
+        found = self.as_shares(batch, found)
         return metrics.match_truth(found, truth[:, [0, 1, 2, 3, 5, 4]], truth[:, 5] == 1)
 
     @classmethod

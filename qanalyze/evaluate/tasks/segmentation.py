@@ -99,22 +99,36 @@ class Segmentation(Classification):
         truth = self.truth_for(batch)
         if self.masks is None or truth is None:
             return truth
-        shape = list(batch.split(batch.expected[self.output]).shape)
-        if self.axis is not None:
-            del shape[self.axis]
-        height, width = [1, *(size for size in shape[1:] if size > 1)][-2:]
+        height, width = self._map_size(batch)
         classes = None if self.decided else max(self.width, 2)
         masks = [self.masks.read(sample, height, width, classes) for sample in batch.positions]
         return np.stack(masks).reshape(len(masks), -1)
 
     def observe_answers(self, batch: SampleBatch, answers: Sequence[Array], real: Array) -> Columns:
-        x, y = answers
-        if self.overlapping:  # each channel's foreground is a class, and they share the background
-            shape = batch.split(batch.expected[self.output]).shape
-            channels = np.indices(shape[1:], sparse=True)[self.overlapping] + 1
-            x, y = (np.maximum(s.reshape(shape), 0) * channels for s in answers)
-        x, y = x.reshape(real.shape), y.reshape(real.shape)
+        x, y = (self._numbered(batch, side).reshape(real.shape) for side in answers)
         return {ANSWERS: confusion(x, y, real, batch.positions)}
+
+    def as_maps(self, batch: SampleBatch, answers: Sequence[Array]) -> list[Array]:
+        """Each model's answers as [samples, height, width]. A volume's slices lie end to end."""
+        maps = [self._numbered(batch, side) for side in answers]
+        if self.overlapping:  # where masks overlap, the last one shows
+            maps = [side.max(self.overlapping) for side in maps]
+        return [side.reshape(len(side), -1, self._map_size(batch)[1]) for side in maps]
+
+    def _numbered(self, batch: SampleBatch, answers: Array) -> Array:
+        """If each channel is a mask, its foreground is a class, and they share the background."""
+        if not self.overlapping:
+            return answers
+        shape = batch.split(batch.expected[self.output]).shape
+        channels = np.indices(shape[1:], sparse=True)[self.overlapping] + 1
+        return np.asarray(np.maximum(answers.reshape(shape), 0) * channels)
+
+    def _map_size(self, batch: SampleBatch) -> list[int]:
+        """The height and the width of the masks."""
+        shape = list(batch.split(batch.expected[self.output]).shape)
+        if (axis := self.overlapping or self.axis) is not None:
+            del shape[axis]
+        return [1, 1, *(size for size in shape[1:] if size > 1)][-2:]
 
     @classmethod
     def labelled_metrics(cls, columns: Columns) -> Iterator[TaskMetric]:
