@@ -27,7 +27,6 @@ from qanalyze.metrics.transcripts import collapsed, edit_distance
 from qanalyze.results.samples import Exhibit, ShownBox, WorstSample
 
 _TOP_CLASSES, _MOST_LABELS, _MOST_BOXES = 3, 12, 100
-_PROMPT_TOKENS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,15 +125,15 @@ class ClassSequence(Answers):
         return self._count(len(self.expected), "Answers")
 
 
-class Labels(Answers):
+class GivenLabels(Answers):
     """For each label, whether it applies."""
 
     def exhibit(self, side: Array) -> Exhibit:
         labels = np.flatnonzero(side)
         changed_first = labels[np.argsort((self.expected == self.found)[labels], kind="stable")]
         names = [self.class_name(label) for label in np.sort(changed_first[:_MOST_LABELS])]
-        more = "\n…" if len(labels) > _MOST_LABELS else ""
-        return Exhibit(text="\n".join(names) + more or "no label", is_prose=True)
+        more = ", …" if len(labels) > _MOST_LABELS else ""
+        return Exhibit(text=", ".join(names) + more or "no label", is_prose=True)
 
     def difference(self) -> Exhibit:
         lost, new = np.sum(self.expected & ~self.found), np.sum(self.found & ~self.expected)
@@ -216,10 +215,8 @@ class NextTokens(Answers):
     tokens: Array
 
     def added_to(self, sample: WorstSample) -> WorstSample:
-        start = max(self._parting + 1 - _PROMPT_TOKENS, 0)
-        prompt = self.tokens[start : self._parting + 1].tolist()
-        text = ("… " if start else "") + self.inputs.words(prompt)
-        return replace(super().added_to(sample), input=Exhibit(text=text), _prompt=tuple(prompt))
+        prompt = tuple(self.tokens[: self._parting + 1].tolist())
+        return replace(super().added_to(sample), input=self.inputs.prompt(prompt), _prompt=prompt)
 
     def exhibit(self, side: Array) -> Exhibit:
         return Exhibit(text=self.inputs.words([int(side[self._parting])]), is_prose=True)
@@ -246,7 +243,7 @@ def answers_of(task: Task, batch: SampleBatch, inputs: ShownInputs) -> Sequence[
     x, y, counted = batch.pair(task.output)
     if isinstance(task, MultiLabel):
         given = (((side > task.threshold) & counted).reshape(len(x), -1) for side in (x, y))
-        return [Labels(task, *pair) for pair in zip(*given, strict=True)]
+        return [GivenLabels(task, *pair) for pair in zip(*given, strict=True)]
     values = (side if counted.all() else np.where(counted, side, 0) for side in (x, y))
     return [Values(task, *pair) for pair in zip(*values, strict=True)]
 

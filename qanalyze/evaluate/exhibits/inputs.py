@@ -18,6 +18,8 @@ from qanalyze.metrics.figures import Array
 from qanalyze.results.samples import Exhibit
 
 MOST_VALUES, MOST_TOKENS = 6, 96
+PROMPT_TOKENS = 64
+"""A language model continues only the end of a longer text."""
 _MOST_CHARACTERS = 200
 
 
@@ -43,6 +45,11 @@ class ShownInputs:
             return Exhibit(png=png)
         text = ", ".join(map(spelt, main.ravel()[:MOST_VALUES].tolist()))
         return Exhibit(text=text[:_MOST_CHARACTERS] + (", …" if main.size > MOST_VALUES else ""))
+
+    def prompt(self, tokens: Sequence[int]) -> Exhibit:
+        """The end of a text that a language model continues."""
+        before = "… " if len(tokens) > PROMPT_TOKENS else ""
+        return Exhibit(text=before + self.words(tokens[-PROMPT_TOKENS:]))
 
     def tokens(self, frame: Frame, row: int) -> Array | None:
         """A sample's tokens without their padding. None if the model reads no text."""
