@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qanalyze.context.model import ModelContext
-from qanalyze.errors import QAnalyzeError
+from qanalyze.errors import INPUT_ERRORS
 from qanalyze.evaluate.continuations import float_decoder, greedy_continuations
 from qanalyze.evaluate.exhibits.inputs import PROMPT_TOKENS, ShownInputs
 from qanalyze.evaluate.exhibits.worst import WorstSamples
@@ -25,7 +25,7 @@ def continued(context: ModelContext, samples: WorstSamples, model: ir.Model) -> 
     if not prompted or (ends := context.language) is None:
         return samples
     inputs, done = ShownInputs(context), {}
-    with suppress(QAnalyzeError, KeyError), waiting("Continuing the worst samples"):
+    with suppress(*INPUT_ERRORS, KeyError), waiting("Continuing the worst samples"):
         expecting = float_decoder(context, ends.tokens, ends.logits)
         other = replace(expecting, run=PlainSession(model, context.runtime).run)
         for index, sample in prompted.items():
