@@ -14,6 +14,8 @@ from qanalyze.report.formats import MISSING, words
 T = TypeVar("T")
 Tone = Literal["plain", "quiet", "good", "warn", "bad"]
 DEFAULT_TOP = 10
+ESTIMATE_MARK = "≈"
+"""Not "~", which in small type looks like a minus sign."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Column:
     """It holds names from the model, which may be long. A table has one such column at most."""
     optional: bool = False
     """A narrow terminal leaves it out, the last such column first."""
+    estimated: str | None = None
+    """The attribute that tells whether a row's value is an estimate. Such a value is marked."""
 
     def value(self, row: Any) -> Any:
         """The raw value, which a page sorts by."""
@@ -51,10 +55,16 @@ class Column:
             return getattr(row, self.source)
         return row[self.source] if isinstance(self.source, int) else self.source(row)
 
+    def is_estimate(self, row: Any) -> bool:
+        """Whether the value was estimated, and not measured."""
+        return self.estimated is not None and bool(getattr(row, self.estimated))
+
     def cell(self, row: Any) -> str:
         """The value as text."""
         value = self.value(row)
-        return MISSING if value is None else self.text(value)
+        if value is None:
+            return MISSING
+        return (ESTIMATE_MARK if self.is_estimate(row) else "") + self.text(value)
 
 
 @dataclass(frozen=True)

@@ -207,7 +207,7 @@ class Transcripts(Answers):
 class NextTokens(Answers):
     """A language model's likeliest token after each position of a text.
 
-    The text is shown up to the first place at which the models part, and then each model's next
+    The text is shown up to the last place at which the models differ, and then each model's next
     token. `continued` in `texts.py` later lets each of them write on from there.
     """
 
@@ -223,13 +223,13 @@ class NextTokens(Answers):
 
     def difference(self) -> Exhibit:
         text = self._count(len(self.expected), "Next tokens").text
-        return Exhibit(text=f"{text} The input is cut at the first." if self.changes else text)
+        return Exhibit(text=f"{text} The input ends at the last of them." if self.changes else text)
 
     @property
     def _parting(self) -> int:
-        """The first position whose next token differs, or else the last."""
+        """The last position whose next token differs, which gives the longest prompt."""
         differing = np.flatnonzero(self.expected != self.found)
-        return int(differing[0]) if len(differing) else len(self.expected) - 1
+        return int(differing[-1]) if len(differing) else len(self.expected) - 1
 
 
 def answers_of(task: Task, batch: SampleBatch, inputs: ShownInputs) -> Sequence[Answers]:

@@ -1,51 +1,64 @@
-"""A result's nodes and findings, in the form that the graph view's script reads."""
+"""A result's nodes and findings, in the form that the page's scripts read."""
 
 import math
 from typing import Any
 
 from qanalyze.report.html.details import Details
+from qanalyze.report.html.names import blamed_rows
 from qanalyze.report.terminal import printable
 from qanalyze.results.stats import NodeRow, StatsResult
 
-_WORST = -10.0
+_LEAST_DECIBELS = -10.0
+_MEASURES = {
+    "harm_qsnr": "harm, the verdict's dB with only that node quantized",
+    "local_qsnr": "local, each node's own error",
+    "qsnr": "total, all error up to each node",
+}
+"""What may colour the nodes. The first that was measured does."""
 
 
 def graph_data(result: StatsResult, details: Details) -> dict[str, Any]:
-    """A node with several outputs has the figures of its worst."""
-    key = "harm_qsnr" if result.has_harm else "local_qsnr"
-    key = key if any(getattr(row, key) is not None for row in result.nodes) else "qsnr"
+    """A node with several outputs has the figure of its worst."""
+    measured = (k for k in _MEASURES if any(getattr(row, k) is not None for row in result.nodes))
+    key = next(measured, "qsnr")
 
     def figure(row: NodeRow) -> float:
-        return math.inf if (value := getattr(row, key)) is None else max(value, _WORST)
+        return math.inf if (value := getattr(row, key)) is None else max(value, _LEAST_DECIBELS)
 
     rows: dict[str, NodeRow] = {}
     for row in result.nodes:
         rows[row.name] = min(rows.get(row.name, row), row, key=figure)
-    place = {name: at for at, row in enumerate(rows.values()) for name in (*row.fused, row.name)}
+    index = {name: at for at, row in enumerate(rows.values()) for name in (*row.fused, row.name)}
     return {
-        "measure": {
-            "harm_qsnr": "the verdict's dB with only that node quantized",
-            "local_qsnr": "each node's own error, in dB",
-            "qsnr": "all error up to each node, in dB",
-        }[key],
+        "measure": _MEASURES[key],
         "nodes": [
             {
-                "name": printable(row.name),
+                "row": details.places_of(row.name)[0],
                 "op": printable(row.op),
                 "format": printable(row.format or "float"),
                 "db": round(figure(row), 1) if figure(row) < math.inf else None,
-                "inputs": [place[name] for name in row.inputs if name in place],
-                "detail": details.place_of(row.name),
+                "estimated": bool(row.harm_estimated),
+                "inputs": [index[name] for name in row.inputs if name in index],
             }
             for row in rows.values()
         ],
-        "findings": [
+    }
+
+
+def findings_data(result: StatsResult, details: Details) -> list[dict[str, Any]]:
+    """Each finding, with the places of its rows in `details`."""
+    found = []
+    for finding, blamed in zip(result.findings, blamed_rows(result), strict=True):
+        rank = len(found) + 1
+        rows = dict.fromkeys(row for _, row in blamed if row is not None)
+        found.append(
             {
+                "rank": rank,
                 "title": printable(f"Finding {rank}: {finding.cause}"),
                 "evidence": printable(finding.evidence),
                 "fix": list(map(printable, finding.fix.split("\n"))),
-                "nodes": [place[name] for name in finding.nodes if name in place],
+                "rows": [place for row in rows for place in details.places_of(row)],
+                "unmeasured": [printable(name) for name, row in blamed if row is None],
             }
-            for rank, finding in enumerate(result.findings, start=1)
-        ],
-    }
+        )
+    return found

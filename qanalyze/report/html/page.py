@@ -2,28 +2,34 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache, partial
-from importlib import resources
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
-from qanalyze.report.headline import subject_of, tiles
-from qanalyze.report.html.details import Details
-from qanalyze.report.html.graph import graph_data
-from qanalyze.report.html.tables import css_class, html_cell, without_flags
+from qanalyze.report.formats import decibels, in_decibels
+from qanalyze.report.headline import relation_of, subject_of, tiles
+from qanalyze.report.html import commands, samples, tables
+from qanalyze.report.html.live import LiveParts, assets
+from qanalyze.report.html.names import address
 from qanalyze.report.terminal import printable
-from qanalyze.report.view import DEFAULT_TOP, Block, Display, Facts, Table, Text, is_typed
-from qanalyze.report.views.findings import WHAT_TO_DO
+from qanalyze.report.view import DEFAULT_TOP, Block, Display, Facts, Table, Text
 from qanalyze.results.base import Result
+from qanalyze.results.figures import OutputRow
 from qanalyze.results.stats import StatsResult
 
 _SHORT = 12
 """A block with more rows goes below the plots, and is folded unless it is the main table."""
 _LONG_TEXT = 1500
 _NOTES = "Notes"
+_ADVICE = ("What to do", "Other choices")
+_ABOUT_OUTPUTS = (
+    "This table covers the raw outputs on all the samples. The verdict covers the tensors that "
+    "decide the answers, on the samples that it names, so its dB may differ. optimised: the QSNR "
+    "with onnxruntime's graph optimisations."
+)
 
 
 def display_for(result: Result) -> Display:
@@ -36,27 +42,38 @@ def display_for(result: Result) -> Display:
 
 
 def report(result: Result, blocks: Sequence[Block], opening: int) -> str:
-    """The whole page: the verdict, the plots, the tables, and what made them.
+    """The whole page: the verdict, the advice, the graph, the plots, the tables and the settings.
 
-    The first `opening` blocks go ahead of the headline figures.
+    The first `opening` blocks are the verdict.
     """
     from qanalyze.report.html.svg import inline
     from qanalyze.report.plots.figures import drawings
 
-    end = next((at for at, block in enumerate(blocks) if _follows_plots(block)), len(blocks))
-    plots = [(wide, inline(svg, title)) for title, wide, svg in drawings(result)]
+    others = [_explained(block, result) for block in blocks[opening:] if not _is_advice(block)]
+    end = next((at for at, block in enumerate(others) if _follows_plots(block)), len(others))
     template = _templates().get_template("report.html")
     return template.render(
         result=result,
         subject=subject_of(result),
+        relation=relation_of(result),
         tiles=tiles(result),
         opening=blocks[:opening],
-        lead=[*blocks[opening:end], *filter(_leads, blocks[end:])],
-        plots=plots,
-        rest=[block for block in blocks[end:] if not _leads(block)],
+        advice=list(filter(_is_advice, blocks)),
+        lead=[*others[:end], *filter(_leads, others[end:])],
+        plots=[(wide, inline(svg, title)) for title, wide, svg in drawings(result)],
+        rest=[block for block in others[end:] if not _leads(block)],
+        main_table=next(filter(_is_main, others), None),
         settings=_settings_text({**result.settings, **result.environment}),
-        **_live_parts(result),
+        live=LiveParts(result),
     )
+
+
+def summary(result: Result, blocks: Sequence[Block], opening: int) -> str:
+    """An HTML fragment for notebooks. It has no script, and inherits the theme's text colour."""
+    template = _templates().get_template("summary.html")
+    style = assets(["styles/summary.css"])
+    parts = {"opening": blocks[:opening], "blocks": blocks[opening:]}
+    return template.render(result=result, tiles=tiles(result), style=style, **parts)
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,49 +84,34 @@ class GraphView:
 
     def to_html(self) -> str:
         """The page."""
-        return _templates().get_template("graph.html").render(**_live_parts(self.result))
+        return _templates().get_template("graph.html").render(live=LiveParts(self.result))
 
     def __repr__(self) -> str:
         return f"<qanalyze graph of {len(self.result.nodes):,} nodes>"
 
     def _repr_html_(self) -> str:
         frame = '<iframe title="Graph" sandbox="allow-scripts" style="{}" srcdoc="{}"></iframe>'
-        return str(Markup(frame).format("width:100%;height:720px;border:0", self.to_html()))
+        return str(Markup(frame).format("width:100%;height:740px;border:0", self.to_html()))
 
 
-def _live_parts(result: Result) -> dict[str, Any]:
-    details, scripts = Details(result), ["report.js"]
-    graph = None
-    if isinstance(result, StatsResult) and result.nodes:
-        graph, scripts = (
-            partial(graph_data, result, details),
-            [*scripts, "vendor/dagre.min.js", "graph.js"],
-        )
-    licence = Markup("/* {} */\n").format(_asset("vendor/dagre.LICENSE"))
-    return {
-        "details": details,
-        "graph": graph,
-        "style": _asset("report.css"),
-        "scripts": [licence * name.startswith("vendor") + _asset(name) for name in scripts],
-    }
+def _explained(block: Block, result: Result) -> Block:
+    """The table of outputs says why its dB are not those of the verdict."""
+    is_outputs = isinstance(block, Table) and any(isinstance(r, OutputRow) for r in block.rows[:1])
+    if isinstance(block, Table) and is_outputs and getattr(result, "verdict", None):
+        return replace(block, caption=f"{_ABOUT_OUTPUTS} {block.caption}")
+    return block
 
 
-def _finding_index(block: Block) -> int | None:
-    return block.finding if isinstance(block, Facts) else None
+def _is_finding(block: Block) -> bool:
+    return isinstance(block, Facts) and block.finding is not None
 
 
-def _is_detail(block: Block) -> bool:
-    """What to do comes ahead of it."""
-    is_advice = isinstance(block, Facts) and block.title == WHAT_TO_DO
-    return not is_advice and _finding_index(block) is None
+def _is_advice(block: Block) -> bool:
+    return _is_finding(block) or (isinstance(block, Facts) and block.title in _ADVICE)
 
 
-def summary(result: Result, blocks: Sequence[Block], opening: int) -> str:
-    """An HTML fragment for notebooks. It has no script, and inherits the theme's text colour."""
-    template = _templates().get_template("summary.html")
-    style = _asset("summary.css")
-    parts = {"opening": blocks[:opening], "blocks": blocks[opening:]}
-    return template.render(result=result, tiles=tiles(result), style=style, **parts)
+def _is_main(block: Block) -> bool:
+    return isinstance(block, Table) and block.main
 
 
 def _is_long(block: Block) -> bool:
@@ -117,11 +119,6 @@ def _is_long(block: Block) -> bool:
         length = sum(len(text) for _, text in block.lines)
         return block.title != _NOTES and (len(block.lines) > _SHORT or length > _LONG_TEXT)
     return not isinstance(block, Text) and len(block.rows) > _SHORT
-
-
-def _is_later_finding(block: Block) -> bool:
-    """Findings after the first start folded, which keeps the plots near the top."""
-    return bool(_finding_index(block))
 
 
 def _follows_plots(block: Block) -> bool:
@@ -143,10 +140,6 @@ def _settings_text(settings: dict[str, Any]) -> list[tuple[str, str]]:
     ]
 
 
-def _asset(name: str) -> Markup:
-    return Markup(resources.files(__package__).joinpath(name).read_text("utf-8"))
-
-
 def _visible(value: Any) -> Any:
     """Control characters are spelt out: one that reverses the text could disguise a name."""
     return printable(value) if type(value) is str else value
@@ -155,7 +148,7 @@ def _visible(value: Any) -> Any:
 @cache
 def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
+        loader=jinja2.PackageLoader(__package__),
         autoescape=True,
         finalize=_visible,
         undefined=jinja2.StrictUndefined,
@@ -163,11 +156,24 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    templates.tests["text"] = lambda block: isinstance(block, Text)
-    templates.tests["facts"] = lambda block: isinstance(block, Facts)
     templates.tests.update(
-        long=_is_long, later_finding=_is_later_finding, detail=_is_detail, typed=is_typed
+        text=lambda block: isinstance(block, Text),
+        facts=lambda block: isinstance(block, Facts),
+        finding=_is_finding,
+        main=_is_main,
+        long=_is_long,
+        coarse=samples.is_coarse,
     )
-    templates.filters["finding_index"] = _finding_index
-    templates.filters.update(without_flags=without_flags, css_class=css_class, cell=html_cell)
+    templates.filters.update(
+        address=address,
+        around_commands=commands.around_commands,
+        box_style=samples.box_style,
+        cell=tables.html_cell,
+        css_class=tables.css_class,
+        decibels=decibels,
+        entries=commands.entries,
+        in_decibels=in_decibels,
+        marked_against=samples.marked_against,
+        without_flags=tables.without_flags,
+    )
     return templates

@@ -17,6 +17,8 @@ class Cell(NamedTuple):
     """One value."""
 
     text: str
+    kind: str
+    """Its CSS class: that of its column, or "estimate"."""
     key: str | None
     """The number that it sorts by, in JavaScript's spelling."""
     bar: int | None
@@ -36,12 +38,13 @@ def css_class(column: Column) -> str:
 def html_cell(column: Column, row: Any) -> Cell:
     """One row's value in a column."""
     value, text = column.value(row), column.cell(row)
+    kind = "estimate" if column.is_estimate(row) else css_class(column)
     first = value[0] if isinstance(value, tuple) and value else value
     if not isinstance(first, int | float) or math.isnan(first):
-        return Cell(text, None, None)
+        return Cell(text, kind, None, None)
     if math.isinf(first):
         text = text.replace("-inf", "−∞").replace("inf", "∞")
     key = f"{first:.7g}".replace("inf", "Infinity")
     if column.text is not decibels or math.isinf(first):
-        return Cell(text, key, None)
-    return Cell(text, key, round(100 * min(max(first, 0), _FULL_BAR_DB) / _FULL_BAR_DB))
+        return Cell(text, kind, key, None)
+    return Cell(text, kind, key, round(100 * min(max(first, 0), _FULL_BAR_DB) / _FULL_BAR_DB))

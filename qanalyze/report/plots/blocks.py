@@ -9,12 +9,13 @@ from matplotlib.axes import Axes
 
 from qanalyze.report.plots import canvas
 from qanalyze.report.plots.canvas import SMALL, Plot
+from qanalyze.report.view import ESTIMATE_MARK
 from qanalyze.results.stats import StatsResult
 
 _NUMBERED = re.compile(r"(.*?\D)?(\d+)([/.].+)")
 _LEAST_BLOCKS, _MOST_ROLES, _MOST_LABELLED, _SPAN = 2, 14, 32, 24.0
-Cells = dict[str, dict[str, float]]
-"""By role, and then by block."""
+Cells = dict[str, dict[str, tuple[float, bool]]]
+"""By role, and then by block: a figure, and whether it is an estimate."""
 
 
 def _cells(result: StatsResult) -> Cells:
@@ -26,7 +27,8 @@ def _cells(result: StatsResult) -> Cells:
         if parts and figure is not None and figure < math.inf:
             block = (parts[1] or "") + parts[2]
             role = re.sub(r"^([/.]\w*?\.?\d+(?=[/.]))+", "", parts[3]).lstrip("/.")
-            found[role][block] = min(figure, found[role].get(block, math.inf))
+            cell = figure, bool(row.harm_estimated)
+            found[role][block] = min(cell, found[role].get(block, cell))
     repeated = [role for role, blocks in found.items() if len(blocks) >= _LEAST_BLOCKS]
     kept = sorted(repeated, key=lambda role: min(found[role].values()))[:_MOST_ROLES]
     return {role: found[role] for role in repeated if role in kept}
@@ -38,9 +40,8 @@ def _heat_map(ax: Axes, result: StatsResult) -> None:
         row.name[: m.end(2)]: None for row in result.nodes if (m := _NUMBERED.fullmatch(row.name))
     }
     blocks = [block for block in order if any(block in row for row in cells.values())]
-    table = np.array([[row.get(block, np.nan) for block in blocks] for row in cells.values()]).clip(
-        -10
-    )
+    both = np.array([[row.get(b, (np.nan, False)) for b in blocks] for row in cells.values()])
+    table, estimated = both[..., 0].clip(-10), both[..., 1]
     least = float(np.nanmin(table))
     most = min(max(float(np.nanmax(table)), least + 1), least + _SPAN)
     ax.pcolormesh(
@@ -52,7 +53,7 @@ def _heat_map(ax: Axes, result: StatsResult) -> None:
             ax.text(
                 column + 0.5,
                 row + 0.5,
-                f"{figure:.0f}",
+                f"{ESTIMATE_MARK if estimated[row, column] else ''}{figure:.0f}",
                 color=ink,
                 ha="center",
                 va="center",
@@ -74,7 +75,12 @@ def _heat_map(ax: Axes, result: StatsResult) -> None:
     ax.grid(visible=False)
     measured = result.has_harm
     what = "The verdict's dB with only that node quantized" if measured else "Each node's local dB"
-    canvas.finish(ax, "Harm by block and role", f"{what}. Darker is worse.", x="block", y="role")
+    subtitle = f"{what}. Darker is worse."
+    if estimated.any():
+        marked = f" {ESTIMATE_MARK} marks an estimate."
+        subtitle += marked if len(blocks) <= _MOST_LABELLED else " Some figures are estimates."
+    title = f"{'Harm' if measured else 'Error'} by block and role"
+    canvas.finish(ax, title, subtitle, x="block", y="role")
 
 
 BLOCKS = Plot(_heat_map, wide=True, has=_cells, lacking="No blocks with numbered names repeat.")

@@ -35,7 +35,7 @@ def _along(ax: Axes, result: StatsResult) -> None:
     total = [row.qsnr for row in rows]
     local = [None if row.local_qsnr == math.inf else row.local_qsnr for row in rows]
     scale = Decibels(ax, [*total, *local])
-    shapes.trace(ax, scale, steps, total, color=BLUE, label="accumulated: all error up to there")
+    shapes.trace(ax, scale, steps, total, color=BLUE, label="total: all error up to there")
     subtitle = "Lower is worse."
     if any(figure is not None for figure in local):
         size = canvas.dot_size(len(rows)) * 0.9
@@ -56,7 +56,7 @@ def _nodes(ax: Axes, result: StatsResult, top: int = shapes.BARS) -> None:
     shapes.qsnr_bars(ax, names, figures, color=RED if local else BLUE)
     title = "Nodes that add the most error" if local else "Nodes with the most error"
     subtitle = f"{shapes.some_of(len(rows), len(result.nodes), 'node')}. Shorter is worse."
-    canvas.finish(ax, title, subtitle, x=f"{'local' if local else 'accumulated'} QSNR (dB)")
+    canvas.finish(ax, title, subtitle, x=f"{'local' if local else 'total'} QSNR (dB)")
 
 
 def _worst_row(result: StatsResult) -> NodeRow:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from qanalyze.errors import OptionError, listing
 from qanalyze.report.formats import cosine, count, decibels, number, percent, plural
-from qanalyze.report.view import Block, Column, Display, Table, Text
+from qanalyze.report.view import ESTIMATE_MARK, Block, Column, Display, Table, Text
 from qanalyze.report.views import common
 from qanalyze.report.views.accumulators import accumulator_blocks
 from qanalyze.report.views.common import least_first
@@ -19,7 +19,7 @@ _COLUMNS = [
     Column("op", "op"),
     Column("local", "local_qsnr", decibels),
     Column("total", "qsnr", decibels),
-    Column("harm", "harm_qsnr", decibels),
+    Column("harm", "harm_qsnr", decibels, estimated="harm_estimated"),
     Column("NaN/inf", "nonfinite", count),
     Column("overflow", "overflowed", count),
     Column("Qm.n", "q_format"),
@@ -41,6 +41,7 @@ _ON_REQUEST = [
     Column("bits needed", "acc_bits_needed", count),
     Column("worst case", "acc_bits_worst", count),
 ]
+NODE_COLUMNS = _COLUMNS + _ON_REQUEST
 _SHOWN_IF_ANY = ("nonfinite", "clipped")
 _ASCENDING = ("step", "harm_qsnr", "local_qsnr", "qsnr", "qsnr_min", "qsnr_max", "cos", "cos_min")
 _TEXT = ("name", "op", "format", "q_format")
@@ -92,7 +93,7 @@ def _nodes(result: StatsResult, display: Display) -> list[Block]:
     has_local = any(row.local_qsnr is not None for row in rows)
     key = display.sort or ("step" if display.all else "local_qsnr" if has_local else "qsnr")
     key = _ALIASES.get(key, key)
-    known = [str(column.source) for column in _COLUMNS + _ON_REQUEST]
+    known = [str(column.source) for column in NODE_COLUMNS]
     if key not in known:
         raise OptionError(f"--sort {key!r} is not a field. Choose from {listing(known, 30)}.")
     ranked = _sorted(rows, key)
@@ -105,7 +106,7 @@ def _nodes(result: StatsResult, display: Display) -> list[Block]:
     if not shown:
         return [Text(" ".join(["No node adds error.", *remarks]))]
     columns = []
-    for column in _COLUMNS + _ON_REQUEST:
+    for column in NODE_COLUMNS:
         all_zero = column.source in _SHOWN_IF_ANY and not any(map(column.value, shown))
         if column.source == key:
             columns.append(replace(column, optional=False))
@@ -113,7 +114,9 @@ def _nodes(result: StatsResult, display: Display) -> list[Block]:
             columns.append(column)
     meaning = "QSNR in dB. local: the node's own error. total: all error up to there."
     if any(row.harm_qsnr is not None for row in shown):
-        meaning += " harm: the verdict with only that node quantized, measured for the worst."
+        meaning += " harm: the verdict with only that node quantized."
+    if any(row.harm_estimated for row in shown):
+        meaning += f" {ESTIMATE_MARK} marks an estimate."
     if len(shown) < len(rows):
         remarks.insert(0, f"{len(shown)} of {len(rows):,} rows; --all lists them all.")
     caption = " ".join([meaning if has_local else "total: QSNR in dB.", *remarks])
