@@ -18,7 +18,7 @@ class Tile(NamedTuple):
 
 
 def subject_of(result: Any) -> str:
-    """The file that a result is about. Where one model is judged against another, it is that one."""
+    """The file that a result is about. Of two models, it is the one that is judged."""
     named = (result.settings.get(key) for key in ("other", "model", "source", "b"))
     return str(next(filter(None, named), result.kind))
 

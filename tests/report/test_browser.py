@@ -10,6 +10,7 @@ from tests.report.conftest import ODD_NAMES
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
 ROWS = ".main tr[data-row]"
+NEIGHBOURS = ".detail a[href^='#row=']"
 
 
 @pytest.fixture(scope="module")
@@ -66,9 +67,12 @@ def test_the_table_sorts_filters_and_opens_a_row(visit, result_of):
 
     page.locator(ROWS).click()
     assert page.locator(".detail rect").count() == len(result["/project/conv/Conv"].chan_qsnr)
-    assert page.locator(".detail .link").all_text_contents() == ["/depthwise/conv/Conv", "/Add"]
+    assert page.locator(NEIGHBOURS).all_text_contents() == [
+        "/depthwise/conv/Conv",
+        "/Add",
+    ]
 
-    page.locator(".detail .link").last.click()  # the filter hides this neighbour
+    page.locator(NEIGHBOURS).last.click()  # the filter hides this neighbour
     added = page.locator(ROWS, has=page.get_by_text("/Add", exact=True))
     assert added.get_attribute("aria-expanded") == "true"
     page.keyboard.press("Enter")
@@ -87,7 +91,7 @@ def test_rows_of_other_kinds_open(visit, result_of, kind, part):
 def test_names_stay_text(visit, odd):
     page = visit(odd.to_html())
     page.locator(ROWS).nth(1).click()
-    assert page.locator(".detail .link").first.text_content() == odd.nodes[0].name
+    assert page.locator(NEIGHBOURS).first.text_content() == odd.nodes[0].name
     assert not page.locator("img").count()
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
@@ -130,22 +134,22 @@ def blaming(result, *nodes):
 def test_the_graph_finds_a_node_shows_it_and_follows_a_finding(visit, result_of):
     page = visit(blaming(result_of("stats"), "/head/conv/Conv", "/Add").to_html())
     side = page.locator("#graph aside")
-    page.get_by_label("Find a node").fill("project")
+    page.get_by_label("Find a node").fill("/project/conv/Conv")
     assert page.locator("#graph .marked title").all_text_contents() == ["/project/conv/Conv"]
     page.locator("#graph .marked").click()
     assert side.locator("h3").first.text_content() == current(page) == "/project/conv/Conv"
     assert side.locator("rect").count()
     page.keyboard.press("ArrowUp")
     assert current(page) == "/depthwise/conv/Conv"
-    page.locator("[data-finding]").first.click()
+    page.get_by_text("Show its nodes in the graph").click()
     assert page.locator("#graph .marked title").all_text_contents() == ["/Add", "/head/conv/Conv"]
-    assert "Mend <b>it</b>" in side.text_content()
+    assert "Finding 1: clipping" in side.text_content()
 
 
 def test_markup_in_the_graph_stays_text(visit, odd):
     page = visit(blaming(odd, ODD_NAMES[0]).to_html())
-    page.locator("[data-finding]").first.click()
-    page.keyboard.press("Enter")
+    page.get_by_text("Show its nodes in the graph").click()
+    page.locator("#graph .marked").click()
     assert current(page) == page.locator("#graph aside h3").first.text_content() == ODD_NAMES[0]
     assert not page.locator("#graph img, #graph b").count()
 

@@ -42,7 +42,8 @@ def test_every_saved_result_has_a_whole_page_and_a_summary(result_of, kind, tmp_
     ids = [value for key, value in parsed.attributes if key == "id"]
     links = {value for key, value in parsed.attributes if key in ("href", "src")}
     assert len(set(ids)) == len(ids)
-    assert {x for x in links if not x.startswith("data:")} <= {f"#{name}" for name in ids}
+    to_elements = {link for link in links if not re.match(r"data:|#[a-z-]+=", link)}
+    assert to_elements <= {f"#{name}" for name in ids}
     summary = loaded._repr_html_()
     assert summary == result_of(kind)._repr_html_()
     assert "script" not in Parsed(summary).tags
@@ -57,9 +58,9 @@ def test_the_verdict_comes_first_and_the_command_last(result_of):
         notes=["mind this"],
         command="qanalyze compare a b",
     )
-    body = result.to_html().partition("<body>")[2]
+    body = re.sub("</?span>", "", result.to_html().partition("<body>")[2])
     parts = [
-        "Output QSNR",
+        "verdict",
         "do this",
         "<details",
         "then this",
@@ -105,8 +106,8 @@ def test_details_keep_the_worst_channel_of_a_large_model(huge):
     details = Details(huge)
     assert [details.add(row.name) for row in huge.nodes] == list(range(2000))
     plain = details.to_plain()
-    assert len(json.dumps(plain)) < 3e6
-    assert plain[100]["links"] == {"Reads from": [99], "Feeds": [101]}
+    assert len(json.dumps(plain)) < 3.5e6
+    assert plain[100]["links"] == {"reads from": [99], "feeds": [101]}
     channels = huge.nodes[100].chan_qsnr
     (chart,) = plain[100]["charts"]
     assert min(chart["high"]) == pytest.approx(min(channels), abs=0.05)

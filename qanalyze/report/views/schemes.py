@@ -43,7 +43,16 @@ def blocks(result: SchemesResult, display: Display) -> list[Block]:
         lines = [("-", f"{', '.join(names)}: {note}") for note, names in remarks.items()]
         shown.append(Facts("", lines))
     if display.top or display.sort or display.channels or display.all:
-        # Node tables are not main tables here: `result[name]` takes a scheme's name.
-        for block in (block for run in result.results for block in stats.blocks(run, display)):
-            shown.append(replace(block, main=False) if isinstance(block, Table) else block)
+        for run in result.results:
+            scheme = str(run.settings.get("scheme"))
+            shown += [_as_one_of_several(block, scheme) for block in stats.blocks(run, display)]
     return shown
+
+
+def _as_one_of_several(block: Block, scheme: str) -> Block:
+    """A scheme's rows and findings are not the result's own, and its advice says whose it is."""
+    if isinstance(block, Table):
+        return replace(block, main=False)
+    if isinstance(block, Facts) and block.title:
+        return replace(block, title=f"{block.title}, for {scheme}", finding=None)
+    return block
