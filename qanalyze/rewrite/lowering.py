@@ -1,7 +1,8 @@
-"""The float model in the form that a chip without floats needs, with fixed shapes if it asks.
+"""Lowering: rewriting the float model for a chip that has no floats.
 
-Each operator will be quantized alone, so a formula that is spelt out would be rounded at every
-step. It becomes the one operator that it stands for.
+Such a chip rounds the output of every operator. So a formula that is written out, such as a GELU,
+is fused into one operator where the chip has it, and constants are folded into the layers. An
+operator that the chip lacks is replaced by others. Shapes are fixed if the target needs that.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,8 +29,9 @@ from qanalyze.rewrite.substitutes import substitute
 from qanalyze.rewrite.unjoining import bypass_joins
 
 _QDQ_OPSET = 13
-_OLD = "Softmax", "LogSoftmax", "Upsample"
-"""Raising the opset replaces these by other nodes, which need quantizers too."""
+_NEED_NEWER_OPSET = "Softmax", "LogSoftmax", "Upsample", "LSTM", "GRU", "RNN"
+"""A model with one of these is first raised to `_QDQ_OPSET`. That turns the first three into other
+nodes, which need quantizers too. The recurrent ones are unrolled into nodes of that opset."""
 
 
 def lower(
@@ -39,23 +41,22 @@ def lower(
     runtime: Runtime,
     edition: Edition,
 ) -> ir.Model:
-    """A copy of a prepared model. Only formulas that the target has are fused.
+    """Return a lowered copy of a prepared model.
 
-    From a recipe's second `edition` on, a Split that undoes a Concat reads that one's operands.
-    From the third on, more is folded, and a node that does not suit the target may be replaced.
+    A stored recipe must still give the model that it gave, so its `edition` decides what is done.
+    From edition 2 on, a Split that undoes a Concat reads that Concat's operands directly. From
+    edition 3 on, more is folded, and the operators that the target lacks are replaced.
     """
     model = model.clone()
-    if edition > 2 and opset_of(model) < _QDQ_OPSET and any(is_op(n, *_OLD) for n in model.graph):
+    needs_newer_opset = any(is_op(node, *_NEED_NEWER_OPSET) for node in model.graph)
+    if edition > 2 and needs_newer_opset and opset_of(model) < _QDQ_OPSET:
         model = prepare(raise_opset(model, _QDQ_OPSET), runtime)
     for value in model.graph.inputs:
-        value.shape = ir.Shape(shapes[name_of(value)]) if value.name in shapes else value.shape
+        if value.name in shapes:
+            value.shape = ir.Shape(shapes[name_of(value)])
     _fold(model, runtime, fixed=bool(shapes))
-    if settled := {
-        name_of(node): bool(condition.any())
-        for node in model.graph
-        if is_op(node, "If") and (condition := constant(node.inputs[0])) is not None
-    }:
-        inlined = prepare(inline_branches(model, settled), runtime)
+    if conditions := _constant_conditions(model.graph):
+        inlined = prepare(inline_branches(model, conditions), runtime)
         return lower(inlined, shapes, target, runtime, edition)
     if edition > 1:
         bypass_joins(model)
@@ -65,14 +66,25 @@ def lower(
     names = Names(model.graph)
     for node in list(model.graph):
         _fold_bias(model.graph, node, names, transposed=edition > 2)
-        _plain_gemm(model.graph, node, names)
+        _simplify_gemm(model.graph, node, names)
     if edition > 2:
-        fold_norms(model)  # those that came after an Add
-        substitute(model, target)
+        fold_norms(model)  # again, for those after an Add that has just been folded
+        if substitute(model, target):
+            # A substitute may compute on constants, as the first step of an unrolled LSTM does.
+            _fold(model, runtime, fixed=bool(shapes))
         drop_identities(model.graph)
     soften_masks(model.graph)
     drop_unused(model.graph)
     return model
+
+
+def _constant_conditions(graph: ir.Graph) -> dict[str, bool]:
+    """Map the name of each If whose condition is a constant to that condition."""
+    return {
+        name_of(node): bool(condition.any())
+        for node in graph
+        if is_op(node, "If") and (condition := constant(node.inputs[0])) is not None
+    }
 
 
 def drop_identities(graph: ir.Graph) -> None:
@@ -91,16 +103,16 @@ def drop_identities(graph: ir.Graph) -> None:
 
 
 def _fold(model: ir.Model, runtime: Runtime, *, fixed: bool) -> None:
-    """Store what constants give; if shapes are `fixed`, also what they give.
+    """Fold the nodes that depend only on constants.
 
-    The outputs then get their shapes too, and no constant index counts from the end.
+    If the inputs' shapes are `fixed`, also fold the nodes that depend only on shapes, declare the
+    outputs' shapes, and make each negative index of a Gather count from 0.
     """
     graph, folded = model.graph, constant_nodes(model.graph)
     if fixed:
         sources = sources_by_value(graph)
-        drawn = {node for node in graph if is_random(node)}
         known = (node for node in graph if not any(value in sources for value in node.outputs))
-        folded = {} if drawn else dict.fromkeys(known)
+        folded = {} if any(map(is_random, graph)) else dict.fromkeys(known)
     read = (value for node in graph if node not in folded for value in reads(node))
     wanted = [v for v in dict.fromkeys(read) if v.producer() in folded and not v.is_graph_output()]
     if not fixed:
@@ -136,8 +148,10 @@ def _fold_bias(graph: ir.Graph, add: ir.Node, names: Names, *, transposed: bool)
 
     With `transposed`, that may also be a ConvTranspose.
     """
+    if not is_op(add, "Add"):
+        return
     kinds = ("Conv", "ConvTranspose") if transposed else ("Conv",)
-    for x, other in (add.inputs, add.inputs[::-1]) if is_op(add, "Add") else ():
+    for x, other in (add.inputs, add.inputs[::-1]):
         conv, bias = x.producer() if x else None, float_constant(other)
         if x is None or conv is None or bias is None or not is_op(conv, *kinds):
             continue
@@ -163,8 +177,8 @@ def _fold_bias(graph: ir.Graph, add: ir.Node, names: Names, *, transposed: bool)
             return
 
 
-def _plain_gemm(graph: ir.Graph, node: ir.Node, names: Names) -> None:
-    """An integer Gemm has no α or β, and a bias for each column."""
+def _simplify_gemm(graph: ir.Graph, node: ir.Node, names: Names) -> None:
+    """Fold α and β into the constants, and flatten the bias, as an integer Gemm needs."""
     weight = float_constant(node.inputs[1]) if is_op(node, "Gemm") else None
     if weight is None:
         return

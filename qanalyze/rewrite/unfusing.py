@@ -5,7 +5,7 @@ quantized form. Each becomes the Conv, Gemm, MatMul or Gather that holds its wei
 that do the rest. The runtime fuses them again at load wherever they stay in float.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,11 @@ import onnx_ir as ir
 
 from qanalyze.graph.names import Names
 from qanalyze.graph.operators import is_known
-from qanalyze.graph.traverse import all_nodes, drop_unused, input_at, name_of, writes
-from qanalyze.graph.weights import add_constant, float_constant
+from qanalyze.graph.traverse import all_nodes, drop_unused, input_at, writes
+from qanalyze.graph.weights import float_constant
 from qanalyze.metrics.figures import Array
-from qanalyze.rewrite.opset import opset_of
+from qanalyze.rewrite.replacement import Replacement, Results
 
-PART_OF = "qanalyze.part_of"
-"""A key in the `meta` of each new node. It holds the fused node's name, which a user may give."""
 _DOMAIN = "com.microsoft"
 _ACTIVATION_ATTRIBUTES = {
     "Relu": (),
@@ -41,48 +39,14 @@ _SUM_READS_AXES = 13
 """From this opset on, a ReduceSum takes its axes as an input."""
 
 
-class _Replacement:
-    """The nodes that take the place of one."""
-
-    def __init__(self, model: ir.Model, fused: ir.Node, names: Names) -> None:
-        self._main, self._fused, self._names = model.graph, fused, names
-        self.opset = opset_of(model)
-        self.nodes: list[ir.Node] = []
-
-    def constant(self, part: str, array: Array) -> ir.Value:
-        return add_constant(self._main, self._names.fresh(f"{self._fused.name}_{part}"), array)
-
-    def node(
-        self,
-        op: str,
-        inputs: Sequence[ir.Value | None],
-        attributes: dict[str, Any] | None = None,
-        *,
-        part: str | None = None,
-        domain: str = "",
-        outputs: int = 1,
-    ) -> ir.Value:
-        """Append a node, and return its output. The first without a `part` gets the fused name."""
-        whole = name = name_of(self._fused)
-        if part or whole in map(name_of, self.nodes):
-            name = self._names.fresh(f"{whole}_{part or op}")
-        values = [ir.Value(name=self._names.fresh(f"{name}_output")) for _ in range(outputs)]
-        self.nodes.append(ir.node(op, inputs, attributes, domain=domain, outputs=values, name=name))
-        self.nodes[-1].meta[PART_OF] = whole
-        return values[0]
-
-    def activation(
-        self, op: str, value: ir.Value, settings: dict[str, float], like: Array
-    ) -> ir.Value:
-        """Append an activation function. `like` is any array of the value's type."""
-        if op == "Clip" and self.opset >= _CLIP_READS_LIMITS:
-            limits = (self.constant(key, np.array(x, like.dtype)) for key, x in settings.items())
-            return self.node(op, [value, *limits])
-        return self.node(op, [value], settings)
-
-
-_Results = list[ir.Value | None] | None
-"""What stands for each output of a fused node, or None if it must stay as it is."""
+def _activation(
+    new: Replacement, op: str, value: ir.Value, settings: dict[str, float], like: Array
+) -> ir.Value:
+    """Append an activation function. `like` is any array of the value's type."""
+    if op == "Clip" and new.opset >= _CLIP_READS_LIMITS:
+        limits = (new.constant(key, np.array(x, like.dtype)) for key, x in settings.items())
+        return new.node(op, [value, *limits])
+    return new.node(op, [value], settings)
 
 
 def unfuse(model: ir.Model) -> ir.Model:
@@ -92,20 +56,15 @@ def unfuse(model: ir.Model) -> ir.Model:
     model = model.clone()
     names = Names(model.graph)
     for node in list(all_nodes(model.graph)):
-        replacement, split = _Replacement(model, node, names), _splitter(node)
+        replacement, split = Replacement(model, node, names), _splitter(node)
         if split is None or node.graph is None or (results := split(node, replacement)) is None:
             continue
-        node.graph.insert_before(node, replacement.nodes)
-        for old, new in zip(node.outputs, results, strict=False):
-            if old.name and new is not None:
-                new.name, new.type, new.shape = old.name, old.type, old.shape
-                old.replace_all_uses_with(new, replace_graph_outputs=True)
-        node.graph.remove(node, safe=True)
+        replacement.install(results)
     drop_unused(model.graph)
     return model
 
 
-def _splitter(node: ir.Node) -> Callable[[ir.Node, _Replacement], _Results] | None:
+def _splitter(node: ir.Node) -> Callable[[ir.Node, Replacement], Results] | None:
     return _SPLITTERS.get(node.op_type) if node.domain == _DOMAIN else None
 
 
@@ -113,7 +72,7 @@ def _attributes(node: ir.Node, keys: str) -> dict[str, Any]:
     return {key: node.attributes[key] for key in keys.split() if key in node.attributes}
 
 
-def _conv(node: ir.Node, new: _Replacement) -> _Results:
+def _conv(node: ir.Node, new: Replacement) -> Results:
     weight, op = float_constant(node.inputs[1]), node.attributes.get_string("activation", "")
     if weight is None or (op and op not in _ACTIVATION_ATTRIBUTES):
         return None
@@ -124,11 +83,11 @@ def _conv(node: ir.Node, new: _Replacement) -> _Results:
     if op:
         numbers = node.attributes.get_floats("activation_params", ())
         settings = dict(zip(_ACTIVATION_ATTRIBUTES[op], numbers, strict=False))
-        value = new.activation(op, value, settings, weight)
+        value = _activation(new, op, value, settings, weight)
     return [value]
 
 
-def _gemm(node: ir.Node, new: _Replacement) -> _Results:
+def _gemm(node: ir.Node, new: Replacement) -> Results:
     weight, op = float_constant(node.inputs[1]), node.attributes.get_string("activation", "")
     if weight is None or op == "Clip" or op not in _ACTIVATION_ATTRIBUTES:
         return None
@@ -136,10 +95,10 @@ def _gemm(node: ir.Node, new: _Replacement) -> _Results:
     given = {
         key: node.attributes.get_float(f"activation_{key}") for key in _ACTIVATION_ATTRIBUTES[op]
     }
-    return [new.activation(op, value, {k: x for k, x in given.items() if x is not None}, weight)]
+    return [_activation(new, op, value, {k: x for k, x in given.items() if x is not None}, weight)]
 
 
-def _matmul(node: ir.Node, new: _Replacement) -> _Results:
+def _matmul(node: ir.Node, new: Replacement) -> Results:
     weight = float_constant(node.inputs[1])
     turns_input = sum(node.attributes.get_int(key, 0) for key in ("transA", "transBatchA"))
     if weight is None or weight.ndim != 2 or turns_input:
@@ -162,7 +121,7 @@ def _is_usual_mask(mask: ir.Value | None) -> bool:
     return mask.shape is not None and len(mask.shape) in (2, 3) and mask.shape[-1] != 1
 
 
-def _attention(node: ir.Node, new: _Replacement) -> _Results:
+def _attention(node: ir.Node, new: Replacement) -> Results:
     """Split an Attention into its query, key and value MatMuls and a MultiHeadAttention."""
     weight = float_constant(node.inputs[1])
     has_cache = input_at(node, 4) is not None or len(writes(node)) > 1
@@ -181,7 +140,7 @@ def _attention(node: ir.Node, new: _Replacement) -> _Results:
     return [new.node("MultiHeadAttention", inputs, settings, domain=_DOMAIN)]
 
 
-def _embeddings(node: ir.Node, new: _Replacement) -> _Results:
+def _embeddings(node: ir.Node, new: Replacement) -> Results:
     ids, segment_ids, words, positions, segments, gamma, beta, mask, position_ids = (
         input_at(node, index) for index in range(9)
     )

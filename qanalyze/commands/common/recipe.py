@@ -35,7 +35,7 @@ from qanalyze.recipes.schemes import DEFAULT_SCHEME, SCHEMES, Scheme, resized, s
 from qanalyze.recipes.targets import Target, stored_target
 from qanalyze.recipes.targets.record import words
 from qanalyze.records import to_plain
-from qanalyze.rewrite.unfusing import PART_OF
+from qanalyze.rewrite.replacement import PART_OF
 
 _EARLIER_TARGET_KEYS = words(
     """name runtime placement storage activations weights weights_only symmetric_activations
