@@ -23,7 +23,11 @@ from qanalyze.recipes.targets.record import TYPE_PROPERTIES, Limit, Target, Valu
 def broken_limits(
     graph: QdqGraph, target: Target, *, on_types: bool
 ) -> Iterator[tuple[ir.Node, str]]:
-    """Either for the limits on how a node is quantized, or for those that a float model shows."""
+    """Yield each node that breaks a limit, with the problem in words.
+
+    With `on_types`, check the limits on how a node is quantized. Without it, check the others,
+    which a float model can already break.
+    """
     limits = [limit for limit in target.limits if _is_on_types(limit) == on_types]
     for op in graph.operators:
         for limit in limits:
@@ -46,7 +50,7 @@ def _problems(graph: QdqGraph, op: QdqOperator, limit: Limit) -> Iterator[str]:
     for name, allowed in limit.allows.items():
         if wrong := [value for value in _values(graph, op, name) if value not in allowed]:
             choice = f", but only {', '.join(map(repr, allowed))}" if allowed else ""
-            yield f"its {subject} does not take {name} {wrong[0]!r}{choice}"
+            yield f"the target's {subject} does not take {name} {wrong[0]!r}{choice}"
 
 
 def _values(graph: QdqGraph, op: QdqOperator, name: str) -> Values:
@@ -94,9 +98,9 @@ def _axis(graph: QdqGraph, op: QdqOperator) -> Values:
 
 
 def _shuffle(graph: QdqGraph, op: QdqOperator) -> Values:
-    """Whether a node is part of a Reshape, Transpose and Reshape that leave a batch of 1 first.
+    """Whether a node belongs to a Reshape, Transpose and Reshape that keep a batch of 1 in front.
 
-    That is how pixels and windows are shuffled, and a compiler can drop that axis.
+    Pixel shuffles are exported so. A compiler can drop the batch axis there, and so take one more.
     """
 
     def after(node: ir.Node) -> ir.Node | None:

@@ -34,9 +34,9 @@ _NO_WORK = (*QDQ, "Identity", "Shape", "Size")
 def _unknown_operators(graph: QdqGraph, target: Target) -> Faults:
     for node in (node for node in graph.nodes if node.op_type not in _NO_WORK):
         if target.only_qdq and role(node) is Role.QUANTIZED:
-            yield node, f"it takes QuantizeLinear and DequantizeLinear, but no {node.op_type}"
+            yield node, f"the target takes only the QDQ format, and has no {node.op_type}"
         elif target.operators is not None and node.op_type not in target.operators:
-            yield node, f"it has no {node.op_type}"
+            yield node, f"the target has no {node.op_type}"
     yield from broken_limits(graph, target, on_types=False)
 
 
@@ -45,13 +45,17 @@ def _operator_types(graph: QdqGraph, target: Target) -> Faults:
 
 
 def _open_shapes(graph: QdqGraph, target: Target) -> Faults:
-    for spec in input_specs(graph.model) if target.static_shapes else ():
+    if not target.static_shapes:
+        return
+    for spec in input_specs(graph.model):
         if spec.shape is None or not all(isinstance(size, int) for size in spec.shape):
             yield spec.name, "an input's shape is not fixed"
 
 
 def _negative_indices(graph: QdqGraph, target: Target) -> Faults:
-    for node in graph.nodes if target.static_shapes else ():
+    if not target.static_shapes:
+        return
+    for node in graph.nodes:
         indices = constant(node.inputs[1]) if is_op(node, "Gather") else None
         if indices is not None and (indices < 0).any():
             yield node, "an index counts from the end"
@@ -60,8 +64,8 @@ def _negative_indices(graph: QdqGraph, target: Target) -> Faults:
 def _on_chip(graph: QdqGraph, target: Target) -> list[QdqOperator]:
     """The operators that must compute in integers.
 
-    A chip with only 8 bits may hand over the operands of a final Concat, each with its own scale.
-    Whatever dequantizes the outputs then joins them.
+    A chip with only 8 bits may output the operands of a final Concat, each with its own scale.
+    The user's program then dequantizes and joins them, so that Concat is not among these.
     """
     if target.placement != "everything":
         return []
@@ -77,20 +81,22 @@ def _floats(graph: QdqGraph, target: Target) -> Faults:
 
 def _types(graph: QdqGraph, target: Target) -> Faults:
     for op in graph.operators:
-        alone = not any(grid and grid.shape is None for grid in op.inputs.values())
-        for_weights = [*target.weights, *(target.weights_only if alone else ())]
+        for_weights = list(target.weights)
+        if not any(grid and grid.shape is None for grid in op.inputs.values()):
+            for_weights += target.weights_only  # the node reads no quantized activation
         for grid in op.weights.values():
             if grid.type not in for_weights:
                 yield op.node, f"a weight is {grid.type}, not {_either(for_weights)}"
         for grid in op.activations:
-            if grid.type not in (*target.activations, *(() if grid.shape is None else for_weights)):
+            may_be_weight = grid.shape is not None and grid.type in for_weights
+            if grid.type not in target.activations and not may_be_weight:
                 yield op.node, f"an activation is {grid.type}, not {_either(target.activations)}"
 
 
 def _mixed_types(graph: QdqGraph, target: Target) -> Faults:
     for op in _on_chip(graph, target):
-        apart = op.inputs.get(1) if op.node.op_type in target.narrow_operands else None
-        if len({grid.type for grid in op.activations if grid is not apart}) > 1:
+        exempt = op.inputs.get(1) if op.node.op_type in target.narrow_operands else None
+        if len({grid.type for grid in op.activations if grid is not exempt}) > 1:
             yield op.node, "an operator's activations differ in type"
 
 
@@ -119,7 +125,9 @@ def _scales(graph: QdqGraph, target: Target) -> Faults:
 
 
 def _powers_of_two(graph: QdqGraph, target: Target) -> Faults:
-    for op, grid in _grids(graph) if target.pow2_scales else ():
+    if not target.pow2_scales:
+        return
+    for op, grid in _grids(graph):
         if grid.scale is None or (np.frexp(grid.scale.astype(np.float64))[0] != 0.5).any():
             yield op.node, "a scale is not a power of two"
 
@@ -130,11 +138,12 @@ def _granularity(graph: QdqGraph, target: Target) -> Faults:
         if not target.channel_activations and not all(grid.is_single for grid in varying):
             yield node, "an activation has more than one scale"
         for index, grid in op.inputs.items():
-            if grid and grid.shape and (fault := _of_scales(node, index, grid, target)):
+            if grid and grid.shape and (fault := _scales_problem(node, index, grid, target)):
                 yield node, fault
 
 
-def _of_scales(node: ir.Node, index: int, grid: StoredGrid, target: Target) -> str | None:
+def _scales_problem(node: ir.Node, index: int, grid: StoredGrid, target: Target) -> str | None:
+    """Say what is wrong with the channels or blocks of a weight's scales, if anything is."""
     shape = grid.shape or ()
     axis = grid.axis % len(shape)
     sizes = target.blocks_by_type.get(grid.type)
@@ -158,7 +167,9 @@ def _of_scales(node: ir.Node, index: int, grid: StoredGrid, target: Target) -> s
 
 
 def _weight_range(graph: QdqGraph, target: Target) -> Faults:
-    for op in graph.operators if target.narrow_weights else ():
+    if not target.narrow_weights:
+        return
+    for op in graph.operators:
         for grid in (grid for grid in op.weights.values() if grid.type.startswith("int")):
             lowest = -(2 ** (grid.dtype.bitwidth - 1))
             if grid.codes is not None and (grid.codes.astype(np.int32) == lowest).any():
@@ -178,7 +189,7 @@ def _biases(graph: QdqGraph, target: Target) -> Faults:
 
 
 def _repeats(scales: Array, wanted: Array) -> bool:
-    """A grouped ConvTranspose has its weight's scales in each group."""
+    """Whether `scales` are the `wanted` ones, which a grouped ConvTranspose repeats per group."""
     return bool(np.allclose(scales.ravel(), np.resize(wanted, scales.size), rtol=1e-3, atol=0))
 
 
@@ -186,7 +197,7 @@ def _shared_grids(graph: QdqGraph, target: Target) -> Faults:
     operators = _on_chip(graph, target) if target.placement == "everything" else graph.operators
     for op in (op for op in operators if op.node.op_type in target.shared_grid):
         if not all(grid.is_close_to(op.activations[0]) for grid in op.activations[1:]):
-            yield op.node, "its inputs and outputs differ in scale or zero point"
+            yield op.node, "an operator's inputs and outputs differ in scale or zero point"
 
 
 def _fixed_grids(graph: QdqGraph, target: Target) -> Faults:
@@ -201,7 +212,12 @@ def _fixed_grids(graph: QdqGraph, target: Target) -> Faults:
 
 
 def saturating(graph: QdqGraph, target: Target) -> Iterator[tuple[ir.Node, str]]:
-    """The products whose signed weights can overflow a 16-bit sum of two."""
+    """Yield the layers whose signed weights can saturate an x86 kernel without VNNI.
+
+    Such a kernel multiplies two neighbouring weights by their inputs, and adds both in 16 bits.
+    """
+    if not target.pairs:
+        return
     weights = {
         op.node: grid.codes
         for op in graph.operators
@@ -210,7 +226,7 @@ def saturating(graph: QdqGraph, target: Target) -> Iterator[tuple[ir.Node, str]]
     }
     integer = (n for n in graph.nodes if role(n) is Role.QUANTIZED and n.op_type in MATRIX_WORK)
     weights |= {node: constant(operands(node)[1]) for node in integer}
-    for node, codes in weights.items() if target.pairs else ():
+    for node, codes in weights.items():
         if (
             codes is None
             or codes.dtype != np.int8
@@ -226,11 +242,11 @@ def saturating(graph: QdqGraph, target: Target) -> Iterator[tuple[ir.Node, str]]
         else:
             rows = codes if node.attributes.get_int("transB", 0) else np.moveaxis(codes, -1, 0)
         if (pair_peaks(rows.astype(np.int16)) > PAIR_LIMIT).any():
-            yield node, "its signed weights can saturate the kernel on x86 without VNNI"
+            yield node, "signed weights can saturate the kernel on x86 without VNNI"
 
 
 def _saturation(graph: QdqGraph, target: Target) -> Faults:
-    """Other runtimes' own tools write such weights, so there it is only worth a note."""
+    """Only onnxruntime has this rule. Other runtimes' own tools write such weights."""
     return saturating(graph, target) if target.runtime == "onnxruntime" else iter(())
 
 
@@ -246,7 +262,7 @@ def _either(types: list[str]) -> str:
 
 @dataclass(frozen=True)
 class Rule:
-    """One thing that a record may ask for."""
+    """A rule that a target may set, with the function that checks it and the advice to give."""
 
     name: str
     find: Callable[[QdqGraph, Target], Faults]
@@ -254,28 +270,42 @@ class Rule:
 
 
 RULES = (
-    Rule("operator", _unknown_operators, "Write QDQ, and export the model without such nodes."),
-    Rule("operator-types", _operator_types, "Quantize these nodes in a way that it takes."),
+    Rule("operator", _unknown_operators, "Export the model without such nodes, in QDQ format."),
+    Rule("operator-types", _operator_types, "Quantize these nodes as the target allows."),
     Rule("kernel", without_kernel, "Export the model with other attributes or fewer axes there."),
     Rule("static-shape", _open_shapes, "Fix every dimension, the batch too."),
-    Rule("negative-index", _negative_indices, "Add the axis's length to it."),
-    Rule("float", _floats, "Put DequantizeLinear ahead of it, and QuantizeLinear behind."),
+    Rule("negative-index", _negative_indices, "Add the axis's length to each negative index."),
+    Rule(
+        "float", _floats, "Put a DequantizeLinear before the node, and a QuantizeLinear after it."
+    ),
     Rule("type", _types, "Choose one of those types."),
-    Rule("mixed-types", _mixed_types, "Convert between them with a further Q and DQ."),
+    Rule(
+        "mixed-types",
+        _mixed_types,
+        "Convert between them with another QuantizeLinear and DequantizeLinear.",
+    ),
     Rule("zero-point", _zero_points, "Quantize symmetrically."),
     Rule("scale", _scales, "Store positive scales, and widen the range of a dead channel."),
     Rule("power-of-two", _powers_of_two, "Round each scale up to a power of two."),
-    Rule("granularity", _granularity, "Use one scale for the tensor, or the blocks that it takes."),
+    Rule(
+        "granularity",
+        _granularity,
+        "Use one scale for the tensor, or the channels or blocks that the target takes.",
+    ),
     Rule("weight-range", _weight_range, "Leave the lowest integer unused."),
-    Rule("bias", _biases, "Store the bias in that form."),
-    Rule("shared-grid", _shared_grids, "Give them one grid that holds all their ranges."),
-    Rule("fixed-grid", _fixed_grids, "Use those in place of the calibrated ones."),
+    Rule("bias", _biases, "Store the bias as the target needs it."),
+    Rule(
+        "shared-grid",
+        _shared_grids,
+        "Give them one scale and zero point that cover all their ranges.",
+    ),
+    Rule("fixed-grid", _fixed_grids, "Use that scale and zero point, and not calibrated ones."),
     Rule("saturation", _saturation, "Use 7-bit weights (reduce_range=True) or unsigned ones."),
 )
 
 
 def violations(graph: QdqGraph, target: Target) -> list[Violation]:
-    """One for each way in which a rule is broken."""
+    """Return a violation for each distinct problem, with all the nodes that have it."""
     found = []
     for rule in RULES:
         nodes: dict[str, dict[str, None]] = defaultdict(dict)
@@ -289,16 +319,15 @@ def violations(graph: QdqGraph, target: Target) -> list[Violation]:
 
 
 def require_accepted(model: ir.Model, target: Target, only: str | None = None) -> None:
-    """Refuse a model of ours that breaks a rule, or the rule `only`."""
+    """Raise an error if a model that we made breaks a rule. `only` names the one rule to check."""
     if broken := [v for v in violations(QdqGraph(model), target) if only in (None, v.rule)]:
         problems = "; ".join(f"{v.problem} ({listing(v.nodes, 3)})" for v in broken)
-        advice = (
-            "Cut the model ahead of them with `qanalyze split`"
-            if only
-            else "Choose another --scheme, or other settings for these nodes"
-            if all(violation.rule == "operator-types" for violation in broken)
-            else "Remove any --exclude or other flag that keeps them in float"
-        )
+        if only:
+            advice = "Cut the model before these nodes with `qanalyze split`"
+        elif all(violation.rule == "operator-types" for violation in broken):
+            advice = "Choose another --scheme, or other settings for these nodes"
+        else:
+            advice = "Remove any --exclude or other flag that keeps them in float"
         raise ModelError(
             f"the target {target.name} would not accept the model: {problems}. {advice}, or choose "
             "another target."

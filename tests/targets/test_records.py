@@ -38,7 +38,7 @@ def test_a_record_can_have_custom_operators_and_limits():
     limit = {"operators": ["Gemm"], "allows": {"transB": [1]}, "where": {"rank": [2]}}
     chip = {"name": "npu", "placement": "inputs", "operators": ["Gemm", "Warp"], "limits": [limit]}
     assert problems(kit.dense(), chip) == [
-        "its Gemm with rank 2 does not take transB 0, but only 1"
+        "the target's Gemm with rank 2 does not take transB 0, but only 1"
     ]
     assert set(PROPERTIES) == set(limits._PROPERTIES)
 

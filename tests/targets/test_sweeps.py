@@ -138,5 +138,5 @@ def test_check_knows_which_operators_openvino_has():
         except CrashError:  # it has a conversion, which did not expect these inputs
             child = Child()
     found = qanalyze.check(model(nodes), target="openvino").violations
-    about_names = (v for v in found if "it has no" in v.problem or "domain" in v.problem)
+    about_names = (v for v in found if "has no" in v.problem or "domain" in v.problem)
     assert {name for violation in about_names for name in violation.nodes} == lacking

@@ -224,7 +224,7 @@ def test_a_scheme_that_it_cannot_run_is_refused_with_the_nearest(target, scheme,
 
 def test_what_it_cannot_run_is_named():
     model = kit.model([node("Erf", "x", "e"), node("Sin", "e", "y")], {"x": [1, 4]}, "y")
-    with pytest.raises(ModelError, match=r"no Erf \('n_e'\); it has no Sin \('n_y'\)"):
+    with pytest.raises(ModelError, match=r"no Erf \('n_e'\); the target has no Sin \('n_y'\)"):
         quick_stats(model, normal(4, 4), target="full-int8")
     with pytest.raises(OptionError, match="nothing in float"):
         quick_quantize(network(), DATA, target="qnn", exclude="n_c0")

@@ -22,7 +22,7 @@ def require_kernels(context: ModelContext) -> None:
         problems = "; ".join(f"{why} ({listing(names, 3)})" for why, names in nodes.items())
         raise ModelError(
             f"the target {context.target.name} would not accept the model: {problems}. Cut the "
-            "model before them with `qanalyze split`, or choose another target."
+            "model before these nodes with `qanalyze split`, or choose another target."
         )
 
 

@@ -20,14 +20,14 @@ __all__ = ["CPU", "TARGETS", "Storage", "Target", "TargetSource", "load_target",
 
 TARGETS = {target.name: target for target in (CPU, OPENVINO, QNN, TENSORRT, FULL_INT8)}
 _EARLIER = {target.name: target for target in (EARLIER_OPENVINO, EARLIER_QNN, EARLIER_TENSORRT)}
-"""The records with which recipes of the first two editions still give the models that they gave."""
+"""The records for recipes of editions 1 and 2, which must still give the models that they gave."""
 TargetSource = Target | Mapping[str, Any] | PathLike
 
 
 def load_target(source: TargetSource | None, edition: int | None = None) -> Target:
-    """A target by its name, or from a JSON file or its content. `like` names one to start from.
+    """Load a target from its name, a JSON file or a mapping. The key `like` names a base target.
 
-    `edition` is that of the recipe which it is for.
+    `edition` is that of the recipe for which the target is loaded.
     """
     known = TARGETS | _EARLIER if edition in (1, 2) else TARGETS
     if source is None or isinstance(source, Target):
@@ -39,7 +39,7 @@ def load_target(source: TargetSource | None, edition: int | None = None) -> Targ
         if not (Path(source).suffix or Path(source).is_file()):
             raise OptionError(
                 f"there is no target {os.fspath(source)!r}. Choose from {listing(TARGETS)}, or "
-                "give a .json file."
+                "give a .json file. For TFLite, LiteRT and CMSIS-NN, choose 'full-int8'."
             )
         data, where = read_json(source, "target"), f"the target {source}"
     if not isinstance(data, Mapping) or "name" not in data:
@@ -55,6 +55,6 @@ def load_target(source: TargetSource | None, edition: int | None = None) -> Targ
 
 
 def stored_target(target: Target) -> Target | str:
-    """What a recipe or a result holds: the name of one of ours, or else the whole record."""
+    """The form in which a target is saved: a built-in one's name, or else the whole record."""
     is_ours = target in (TARGETS.get(target.name), _EARLIER.get(target.name))
     return target.name if is_ours else target

@@ -23,7 +23,7 @@ def words(text: str) -> list[str]:
 class SpeedModel:
     """A model of a target's speed, in float multiply-accumulates. The defaults are an x86 CPU's.
 
-    Choices rest on it and not on a clock, so that every machine gives the same model.
+    `quantize` decides by these costs and not by timing, so every machine gives the same model.
     """
 
     integer_saving: float = 0.65
@@ -41,7 +41,7 @@ class SpeedModel:
     call: float = 3e5
     """The cost of running one more node, such as a conversion."""
     narrow: float = 64
-    """Integers save nothing in a Conv with at most so many filters, and so many weights in each."""
+    """Integers save nothing in a Conv whose filters, and weights per filter, are at most this."""
     allowance: float = 3e6
     """What each quantized node adds to the time that a slowdown is measured against. A model that
     takes only microseconds can so spend more of its time on accuracy."""
@@ -72,7 +72,7 @@ class Limit:
     """
 
     operators: list[str] | None
-    """None: all."""
+    """The operators that the limit applies to. None stands for all."""
     allows: dict[str, Values]
     """The values that each property may have."""
     where: dict[str, Values] = field(default_factory=dict)
@@ -81,14 +81,14 @@ class Limit:
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """The defaults ask for nothing."""
+    """What a runtime or a chip accepts. With its default value, a field sets no rule."""
 
     name: str
     runtime: Literal["onnxruntime", "openvino", "qnn", "litert", "none"] = "none"
-    """What judges a model. With "none", or where it is not installed, the CPU simulates it."""
+    """The runtime that gives the verdict. With "none", or if it is missing, the CPU simulates."""
     placement: Literal["fused", "inputs", "everything"] = "everything"
-    """Quantizers go where a CPU's kernels absorb them; on the inputs of weighted operators and on
-    residual branches; or around every operator, so that nothing stays in float."""
+    """Where the quantizers go. "fused": where a CPU's kernels absorb them. "inputs": on the inputs
+    of layers and on residual branches. "everything": around every operator, leaving no float."""
     float_outputs: bool = False
     """Its integer kernels can give floats, and absorb the elementwise nodes that follow. So with
     "fused", an output is quantized only if another integer node reads it."""
@@ -103,22 +103,22 @@ class Target:
     symmetric_weights: bool = False
     """Signed weights have the zero point 0."""
     narrow_weights: bool = False
-    """They leave out their type's lowest integer."""
+    """Signed weights leave out their type's lowest integer, such as −128."""
     pow2_scales: bool = False
     """Every scale is a power of two, so that a shift can do the rescaling."""
     channel_activations: bool = False
-    """An activation may have a scale for each channel, though none is written so."""
+    """An activation may have a scale for each channel, though `quantize` never writes that."""
     per_channel: list[str] | None = None
     """The operators whose weights may have a scale for each output channel. None: all."""
     block_sizes: list[int] | None = None
-    """Those that a matrix may have, if they divide it evenly. None: any, for any weight."""
+    """The block sizes that a matrix may have, if they divide it evenly. None allows any."""
     blocks_by_type: dict[str, list[int]] = field(default_factory=dict)
-    """The types that have sizes of their own. Unless 0 is among those, the type needs blocks."""
+    """Block sizes for single types. Such a type needs blocks, unless 0 is among its sizes."""
     bias: Literal["int32", "float"] | None = None
     least_range: float = 0.0
     pairs: Literal["flat", "channels"] | None = None
-    """Its x86 kernels add two products in 16 bits: neighbours along the whole sum, or only along
-    the channels."""
+    """Set if its x86 kernels add two neighbouring products in 16 bits, which can saturate. The
+    neighbours lie along the whole sum ("flat"), or only along the input channels."""
     shared_grid: list[str] = field(default_factory=list)
     """The operators whose inputs and outputs have one scale and zero point."""
     fixed_grids: dict[str, dict[str, tuple[float, int]]] = field(default_factory=dict)
@@ -126,7 +126,7 @@ class Target:
     narrow_operands: list[str] = field(default_factory=list)
     """The operators whose second input has 8 bits, whatever the first has."""
     operators: list[str] | None = None
-    """Those that it runs. None: all."""
+    """The operators that it runs. None stands for all."""
     limits: list[Limit] = field(default_factory=list)
     """The ranks, attributes and types with which it runs them."""
     advisory: list[str] = field(default_factory=list)
@@ -138,7 +138,7 @@ class Target:
     """It has onnxruntime's MatMulNBits and GatherBlockQuantized."""
     static_shapes: bool = False
     fallback: Literal["float", "int16"] | None = None
-    """What the default gives the activations that 8 bits would ruin."""
+    """The type that `quantize` gives to the activations that 8 bits would ruin."""
     speed: SpeedModel = field(default_factory=SpeedModel)
 
     def __post_init__(self) -> None:
@@ -156,7 +156,7 @@ class Target:
 
     @property
     def joins_in_16_bits(self) -> bool:
-        """Whether a Concat that 8 bits would ruin gets 16, and not its operands dequantized."""
+        """Whether a Concat that 8 bits would ruin gets 16 bits. Otherwise it stays in float."""
         wide = self.type_of(Format(bits=16), weight=False)
         return self.placement == "everything" and wide in self.activations
 
@@ -184,7 +184,7 @@ class Target:
             return weights.block_size in self.block_sizes
         if not activations.is_static_int:
             return not (self.placement == "everything" and activations == FLOAT)
-        # Other widths need a float Clip ahead of each quantizer.
+        # Other widths need a float Clip before each quantizer.
         whole = activations.bits in (8, 16) or self.placement == "fused"
         return whole and (activations.symmetric or not self.symmetric_activations)
 

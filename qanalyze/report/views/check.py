@@ -23,5 +23,5 @@ def blocks(result: CheckResult, display: Display) -> list[Block]:
         shown.append(Facts(f"Rule: {violation.rule}", lines))
     return [
         *shown,
-        Text("`qanalyze quantize --target` writes a model that passes, from the float one."),
+        Text("From the float model, `qanalyze quantize --target` writes one that passes."),
     ]
