@@ -61,7 +61,7 @@ class TfliteWriter:
         return None
 
     def shapes(self) -> dict[str, tuple[int, ...]] | None:
-        """Those of `feed`, in ONNX's order."""
+        """The shapes of `feed`, in ONNX's order of the axes."""
         feed = self.feed()
         return None if feed is None else {name: np.shape(array) for name, array in feed.items()}
 

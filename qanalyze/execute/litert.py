@@ -55,7 +55,7 @@ class LiteRtSession(VendorSession):
         encoded = [_encoded(view, feed[name]) for name, view in inputs.items()]
         with self._reporting():
             results = self._child.call(LiteRtModel.run, encoded)
-        found = defaults(self._model.graph) | feed
+        found = defaults(self._model.graph) | feed | self._network.tail_constants
         found |= {
             name: _decoded(view, array)
             for (name, view), array in zip(outputs.items(), results, strict=True)

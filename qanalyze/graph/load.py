@@ -72,6 +72,11 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise ModelError(f"{path} is empty. Export or copy the model again.")
     if content.startswith(b"version https://git-lfs"):
         raise ModelError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull`.")
+    if content[4:8] == b"TFL3":
+        raise ModelError(
+            f"{path} is a .tflite file, and this needs an ONNX model. To check the file against "
+            "its ONNX form, run `qanalyze diff FILE.tflite --model MODEL.onnx --data DATA`."
+        )
     try:
         return onnx.ModelProto.FromString(content)
     except DecodeError as error:

@@ -68,7 +68,7 @@ _REDUCTIONS = {
 
 
 def aligned(views: Sequence[TensorView], rank: int) -> list[TensorView]:
-    """The views with `rank` axes, in the order that most of their computed elements are in."""
+    """Give the views `rank` axes and one order: the one that needs the least transposing."""
     views = [view.with_rank(rank) for view in views]
     sizes = dict.fromkeys((view.order for view in views), 0)
     for view in (view for view in views if view.tensor.data is None):
@@ -88,7 +88,7 @@ def _unary(source: SourceNode) -> TensorView:
 
 
 def _clamp(source: SourceNode) -> TensorView:
-    """Often the limits of int8 do all its work, and then it takes no operator."""
+    """A Relu or a Clip. It needs no operator if the limits of int8 already clamp the values."""
     source.require(source.like.quantization, f"{source.op} of plain integers")
     low, high = (
         source.option("min", 0 if source.op == "Relu" else -np.inf),
@@ -124,9 +124,15 @@ def _hard_sigmoid(source: SourceNode) -> TensorView:
 
 def _binary(source: SourceNode) -> TensorView:
     a, b = aligned(source.inputs, len(source.shape))
-    return a.holding(
-        apply(_BINARY[source.op], [a.tensor, b.tensor], a.in_order(source.shape), source.like)
-    )
+    operands = [a.tensor, _above_zero(b.tensor) if source.op == "Div" else b.tensor]
+    return a.holding(apply(_BINARY[source.op], operands, a.in_order(source.shape), source.like))
+
+
+def _above_zero(divisor: LiteTensor) -> LiteTensor:
+    """A divisor that cannot be negative, raised to at least one step. LiteRT stops at a zero."""
+    if divisor.quantization is None or divisor.quantization.zero_point != LOWEST:
+        return divisor
+    return _clamped(divisor, divisor.quantization.scale, np.inf)
 
 
 def _compare(source: SourceNode) -> TensorView:
@@ -136,7 +142,7 @@ def _compare(source: SourceNode) -> TensorView:
 
 
 def _comparable(*pair: LiteTensor) -> list[LiteTensor]:
-    """Both times the factor that makes the larger scale 1/2.
+    """Multiply both operands by the factor that makes the larger scale 1/2.
 
     LiteRT compares in steps of 1/256, and aborts on a scale of 1 or more.
     """

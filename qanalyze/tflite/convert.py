@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from qanalyze.graph.operators import Role, bias_index, is_op, role
 from qanalyze.graph.traverse import input_at, name_of
+from qanalyze.metrics.figures import Array
 from qanalyze.tflite import arithmetic, layers, moves, resizing
 from qanalyze.tflite.kernels import refusal
 from qanalyze.tflite.layout import TensorView, channels_last
@@ -32,7 +33,7 @@ from qanalyze.tflite.tensors import (
 
 CONVERTERS = layers.CONVERTERS | arithmetic.CONVERTERS | moves.CONVERTERS | resizing.CONVERTERS
 _FLOAT = ir.DataType.FLOAT
-OPEN_SHAPE = "it needs a fixed shape for every tensor"
+OPEN_SHAPE = "LiteRT needs a fixed shape for every tensor"
 _STAND_IN = Quantization((1 / 128,))
 _ON_IMAGES = "Conv", "ConvTranspose", "MaxPool", "AveragePool", "DepthToSpace", "SpaceToDepth"
 
@@ -46,6 +47,8 @@ class Network:
     operations: list[LiteOperation]
     tail: list[ir.Node]
     """The float nodes that make the model's outputs from these, such as a final Concat."""
+    tail_constants: dict[str, Array]
+    """What they read that is constant at these input shapes, but is not stored in the model."""
     faults: list[tuple[ir.Node, str]]
     """The nodes that LiteRT cannot compute, each with what it lacks."""
     floats: list[str]
@@ -53,7 +56,7 @@ class Network:
 
 
 def convert(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> Network:
-    """`model` for inputs of these shapes."""
+    """Express `model` in LiteRT's operators, for inputs of these shapes."""
     return _Conversion(model, shapes).run()
 
 
@@ -78,7 +81,10 @@ class _Conversion:
             outputs[name_of(value)] = self.finish(value, [*inputs.values(), *outputs.values()])
         operations = self.live([view.tensor for view in outputs.values()])
         faults = [(op.node, why) for op in operations if op.node and (why := refusal(op))]
-        return Network(inputs, outputs, operations, tail, [*self.faults, *faults], self.floats)
+        read = (v for node in tail for v in node.inputs if v and not v.is_initializer())
+        constants = {name_of(v): self.known.constants[v] for v in read if v in self.known.constants}
+        faults = [*self.faults, *faults]
+        return Network(inputs, outputs, operations, tail, constants, faults, self.floats)
 
     def split_off_tail(self) -> tuple[list[ir.Value], list[ir.Node]]:
         """The last quantized values, and the nodes after them. A float model has no such tail."""
@@ -93,6 +99,8 @@ class _Conversion:
                 continue
             is_decoded = is_op(node, "DequantizeLinear")
             is_weight = (node.inputs[0] if is_decoded else value) in self.known.constants
+            if is_weight and not is_decoded and not value.is_graph_output():
+                continue  # such as the shape that a final Reshape computes from a batch size
             if not is_weight and (is_decoded or not self.known.is_float(value)):
                 ends[value] = None
             else:
@@ -108,7 +116,7 @@ class _Conversion:
         return needed
 
     def start(self, value: ir.Value) -> TensorView:
-        """An input. It has its channels last if it goes into a convolution as it is."""
+        """Make an input's tensor. It has its channels last if it goes into a convolution."""
         shape = self.known.shapes[value]
         order = channels_last(len(shape)) if self.is_image(value) else tuple(range(len(shape)))
         tensor = self.like(value)
@@ -126,7 +134,7 @@ class _Conversion:
         return False
 
     def finish(self, value: ir.Value, others: Sequence[TensorView]) -> TensorView:
-        """An output, in a tensor of its own. It has its channels last, or else ONNX's order."""
+        """Give an output a tensor of its own, with its channels last or else in ONNX's order."""
         view = self.view_of(value)
         view = view if view.order == channels_last(view.rank) else view.arranged()
         tensor = view.tensor
@@ -147,14 +155,14 @@ class _Conversion:
             return
         try:
             if not is_op(node, *CONVERTERS, "QuantizeLinear", "DequantizeLinear"):
-                raise UnsupportedError(f"it has no {node.op_type}")
+                raise UnsupportedError(f"LiteRT has no {node.op_type}")
             if not all(value in shapes for value in wanted):
                 raise UnsupportedError(OPEN_SHAPE)
             if any(0 in shapes[value] for value in wanted):
-                raise UnsupportedError("it has no empty tensors")
+                raise UnsupportedError("LiteRT has no empty tensors")
             results = dict(zip(node.outputs, self.results(node), strict=False))
             if not results.keys() >= set(wanted):
-                raise UnsupportedError(f"its {node.op_type} has only one output")
+                raise UnsupportedError(f"LiteRT's {node.op_type} has only one output")
             for value in wanted:
                 self.keep(value, results[value], node)
         except UnsupportedError as error:
@@ -178,7 +186,7 @@ class _Conversion:
         return [found] if isinstance(found, TensorView) else found
 
     def keep(self, value: ir.Value, view: TensorView, node: ir.Node) -> None:
-        """Name a result as the model names it after its quantizer, which is the float name."""
+        """Store a node's result, under the name that it has in the float model."""
         quantizer = self.quantizer_of(value) if view.tensor.quantization else None
         if quantizer is not None and not is_op(node, "DequantizeLinear"):
             view = view.holding(requantize(view.tensor, self.quantization(quantizer)))
@@ -201,7 +209,7 @@ class _Conversion:
             self.operations.append(operation)
 
     def live(self, outputs: Sequence[LiteTensor]) -> list[LiteOperation]:
-        """Those that an output needs. What an unneeded Reshape has read inherits its name."""
+        """The operations that the outputs need. A dropped Reshape gives its name to its input."""
         needed, kept = set(outputs), []
         for operation in reversed(self.operations):
             if not needed.isdisjoint(operation.outputs):
@@ -232,11 +240,11 @@ class _Conversion:
         return LiteTensor(shape, INT8, _STAND_IN)
 
     def quantizer_of(self, value: ir.Value) -> ir.Node | None:
-        """The first that reads a value, as it is or through a Relu or a Clip."""
+        """The first QuantizeLinear that reads a value, directly or through a Relu or a Clip."""
         return next((n for n in _readers(value) if is_op(n, "QuantizeLinear")), None)
 
     def quantization(self, node: ir.Node) -> Quantization:
-        """That of a QuantizeLinear or a DequantizeLinear."""
+        """The scale and zero point of a QuantizeLinear or a DequantizeLinear."""
         scale, zero_point = (
             self.known.constants.get(value) if (value := input_at(node, index)) else np.zeros(1)
             for index in (1, 2)

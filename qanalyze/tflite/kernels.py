@@ -9,7 +9,7 @@ from qanalyze.tflite.tensors import LiteOperation
 
 @dataclass(frozen=True)
 class Kernel:
-    """One row. A version is the first that takes int8."""
+    """One row of the table. `version` is the operator's first version that takes int8."""
 
     version: int
     options: str | None = None
@@ -75,7 +75,7 @@ KERNELS = {
     "SOFTMAX": Kernel(2, "SoftmaxOptions"),
     "SPACE_TO_DEPTH": Kernel(2, "SpaceToDepthOptions"),
     "SQRT": Kernel(2, micro_axes=0),
-    "STRIDED_SLICE": Kernel(2, "StridedSliceOptions", micro_axes=5),
+    "STRIDED_SLICE": Kernel(2, "StridedSliceOptions", micro_axes=4),
     "SUB": Kernel(2, "SubOptions"),
     "SUM": Kernel(2, "ReducerOptions", 6),
     "TANH": Kernel(2),
@@ -98,9 +98,9 @@ def refusal(operation: LiteOperation) -> str | None:
     """Why LiteRT's kernel would not take these tensors."""
     kernel = KERNELS[operation.kernel]
     if _rank(operation) > kernel.most_axes:
-        return f"its {operation.kernel} takes at most {kernel.most_axes} axes"
+        return f"LiteRT's {operation.kernel} takes at most {kernel.most_axes} axes"
     if not kernel.takes_int64 and _has_int64(operation):
-        return f"its {operation.kernel} takes no int64"
+        return f"LiteRT's {operation.kernel} takes no int64"
     return None
 
 

@@ -70,7 +70,7 @@ class _Window:
 
 
 def _windows(source: SourceNode, sizes: Any, counts: Any, kernel: Any) -> list[_Window]:
-    """For the height and the width."""
+    """The kernel's windows along the height and the width."""
     strides, dilations = (_in_2d(source.option(key, [1, 1])) for key in ("strides", "dilations"))
     pads, auto = source.option("pads", [0] * 4), source.option("auto_pad", "NOTSET")
     befores, windows = _in_2d(pads[: len(pads) // 2], 0), []
@@ -110,7 +110,7 @@ def _kernel(source: SourceNode) -> LiteTensor:
 
 
 def _bias(source: SourceNode, x: LiteTensor, weight: LiteTensor, channels: int) -> LiteTensor:
-    """The node's own, or zeros."""
+    """The node's bias, or zeros if it has none."""
     assert x.quantization is not None
     assert weight.quantization is not None
     scales = np.float32(x.quantization.scale) * np.array(weight.quantization.scales, np.float32)
@@ -139,7 +139,7 @@ def _conv(source: SourceNode) -> TensorView:
 
 
 def _conv_transpose(source: SourceNode) -> TensorView:
-    """LiteRT's has neither groups nor dilation, so zeros in the weight stand for those."""
+    """LiteRT's kernel has neither groups nor dilation, so zeros in the weight stand for those."""
     (x, shape), weight = as_image(source), _kernel(source)
     windows = _windows(source, shape[1:3], x.shape[1:3], weight.shape[2:])
     groups, (down, across) = source.option("group", 1), _in_2d(source.option("dilations", [1, 1]))
@@ -196,7 +196,7 @@ def _pool(source: SourceNode) -> TensorView:
     return from_image(source, cut(y, kept))
 
 
-def _product(source: SourceNode) -> TensorView:
+def _matmul(source: SourceNode) -> TensorView:
     a, b = source.inputs[:2]
     scaled = source.option("alpha", 1) != 1 or (source.option("beta", 1) != 1 and source.inputs[2:])
     source.require(not scaled, "Gemm with alpha or beta")
@@ -242,6 +242,6 @@ CONVERTERS: dict[str, Converter] = {
     "ConvTranspose": _conv_transpose,
     "MaxPool": _pool,
     "AveragePool": _pool,
-    "Gemm": _product,
-    "MatMul": _product,
+    "Gemm": _matmul,
+    "MatMul": _matmul,
 }

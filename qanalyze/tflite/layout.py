@@ -28,7 +28,7 @@ class TensorView:
 
     @classmethod
     def plain(cls, tensor: LiteTensor) -> Self:
-        """Of a tensor that has its axes in ONNX's order."""
+        """A view of a tensor that has its axes in ONNX's order."""
         return cls(tensor, tuple(range(len(tensor.shape))))
 
     @property
@@ -37,7 +37,7 @@ class TensorView:
 
     @property
     def shape(self) -> Shape:
-        """As ONNX has it."""
+        """The shape in ONNX's order of the axes."""
         return tuple(self.tensor.shape[self.order.index(axis)] for axis in range(self.rank))
 
     def position(self, axis: int) -> int:

@@ -7,6 +7,7 @@ from qanalyze.tflite.layers import as_image, from_image
 from qanalyze.tflite.layout import TensorView
 from qanalyze.tflite.source_node import Converter, SourceNode
 from qanalyze.tflite.tensors import (
+    LiteTensor,
     apply,
     cut,
     integers,
@@ -16,6 +17,9 @@ from qanalyze.tflite.tensors import (
     take,
     transpose,
 )
+
+_MOST_JOINED = 10
+"""TFLite Micro's CONCATENATION takes no more inputs."""
 
 
 def _reshape(source: SourceNode) -> TensorView:
@@ -28,11 +32,19 @@ def _transpose(source: SourceNode) -> TensorView:
 
 def _concat(source: SourceNode) -> TensorView:
     views = aligned([view for view in source.inputs if 0 not in view.shape], len(source.shape))
-    first, tensors = views[0], [requantize(view.tensor, source.like.quantization) for view in views]
+    tensors = [requantize(view.tensor, source.like.quantization) for view in views]
+    return views[0].holding(_joined(tensors, views[0].position(source.option("axis"))))
+
+
+def _joined(tensors: list[LiteTensor], axis: int) -> LiteTensor:
     if len(tensors) == 1:
-        return first
-    axis = first.position(source.option("axis"))
-    return first.holding(apply("CONCATENATION", tensors, first.in_order(source.shape), axis=axis))
+        return tensors[0]
+    if len(tensors) > _MOST_JOINED:
+        starts = range(0, len(tensors), _MOST_JOINED)
+        return _joined([_joined(tensors[at : at + _MOST_JOINED], axis) for at in starts], axis)
+    shape = list(tensors[0].shape)
+    shape[axis] = sum(tensor.shape[axis] for tensor in tensors)
+    return apply("CONCATENATION", tensors, shape, axis=axis)
 
 
 def _slice(source: SourceNode) -> TensorView:
@@ -104,9 +116,8 @@ def _pad(source: SourceNode) -> TensorView:
 
 def _blocks(source: SourceNode) -> TensorView:
     (x, shape), size = as_image(source), source.option("blocksize")
-    if (
-        source.option("mode") == "CRD"
-    ):  # LiteRT has each block's position first, and then the channel
+    if source.option("mode") == "CRD":
+        # LiteRT wants each block's position first, and then the channel.
         apart = reshape(x, (x.shape[0], x.shape[1] * x.shape[2], shape[3], size * size))
         x = reshape(transpose(apart, (0, 1, 3, 2)), x.shape)
     kernel = "DEPTH_TO_SPACE" if source.op == "DepthToSpace" else "SPACE_TO_DEPTH"

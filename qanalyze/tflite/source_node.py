@@ -51,14 +51,14 @@ class SourceNode:
         if value is None:
             return default
         if value not in self.known.constants:
-            raise UnsupportedError(f"the input {name!r} of its {self.op} must be a constant")
+            raise UnsupportedError(f"LiteRT needs a constant for the input {name!r} of a {self.op}")
         array = self.known.constants[value]
         return array.tolist() if array.size else default
 
     def require(self, condition: object, lacked: str) -> None:
-        """Refuse the node unless the condition holds. `lacked` follows the words "it has no"."""
+        """Refuse the node unless the condition holds. `lacked` follows "LiteRT has no"."""
         if not condition:
-            raise UnsupportedError(f"it has no {lacked}")
+            raise UnsupportedError(f"LiteRT has no {lacked}")
 
     @property
     def _values(self) -> list[ir.Value]:

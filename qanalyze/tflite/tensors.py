@@ -30,7 +30,7 @@ class Quantization:
     def scale(self) -> float:
         """The one scale of an activation."""
         if len(self.scales) > 1:
-            raise UnsupportedError("it has a scale for each channel only in a layer's weight")
+            raise UnsupportedError("LiteRT allows a scale for each channel only in a weight")
         return self.scales[0]
 
     def encode(self, values: Any) -> Array:
@@ -107,13 +107,13 @@ def reshape(x: LiteTensor, shape: Sequence[int]) -> LiteTensor:
         return x
     if x.data is not None:
         if x.quantization is not None and len(x.quantization.scales) > 1:
-            raise UnsupportedError("it cannot reshape a weight that has a scale for each channel")
+            raise UnsupportedError("LiteRT cannot reshape a weight with a scale for each channel")
         return stored(x.data.reshape(shape), x.quantization, x.name)
     return x.copies.setdefault(("shape", shape), apply("RESHAPE", [x, integers(shape)], shape))
 
 
 def transpose(x: LiteTensor, axes: Sequence[int]) -> LiteTensor:
-    """As numpy's. Moving only axes of length 1 is a reshape, and a constant is moved right now."""
+    """Like numpy's. Moving only axes of length 1 is a reshape, and a constant is folded."""
     if list(axes) == sorted(axes):
         return x
     if x.data is not None:

@@ -122,7 +122,7 @@ add("Erf", MATRIX, refused="no Erf")
 for low, high in ((0, 6), (-1, 1), (0.5, 1.5)):
     add("Clip", MATRIX, np.float32(low), np.float32(high))
 add("Pow", MATRIX, np.float32(2))
-add("Pow", MATRIX, np.float32(3), refused="no Pow")
+add("Pow", MATRIX, np.float32(4), refused="no Pow")
 add("Sum", MATRIX, "z", "x")
 for shape in ((3, 4), SOUND, IMAGE):
     add("BatchNormalization", shape, *normal(3, 4), floats(1, 2, 3, 0.1))
@@ -180,6 +180,7 @@ add("Unsqueeze", IMAGE, ints(2, -1))
 for rank in (2, 6, 8):
     add("Transpose", of_rank(rank))
 add("Concat", IMAGE, "x", normal(*IMAGE), axis=1)
+add("Concat", SOUND, *normal(11, *SOUND, scale=2), axis=1)
 for rank in (5, 6, 7):
     add("Concat", of_rank(rank), "x", axis=-2, refused=too_many(rank, 6))
 add("Split", IMAGE, ints(1, 3), axis=1, outputs=2)

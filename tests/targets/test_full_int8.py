@@ -69,6 +69,14 @@ def test_what_tflite_micro_lacks_is_named():
         assert note.endswith("Exp ('n_y').")
 
 
+def test_tflite_micro_slices_at_most_four_axes():
+    limits = {name: np.array([at]) for name, at in (("start", 1), ("end", 2), ("axis", 2))}
+    for shape, is_named in (([1, 2, 2, 2, 2], False), ([2, 2, 2, 2, 2], True)):
+        model = kit.model([node("Slice", "x start end axis", "y")], {"x": shape}, "y", limits)
+        notes = qanalyze.check(model, target="full-int8").notes
+        assert any("TFLite Micro" in note for note in notes) == is_named
+
+
 @pytest.mark.parametrize(("target", "fix"), [("full-int8", "[litert]"), ("cpu", "full-int8")])
 def test_a_tflite_file_needs_the_extra_and_the_target(target, fix, run, samples, tmp_path):
     out = tmp_path / "model.tflite"

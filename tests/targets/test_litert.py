@@ -208,6 +208,39 @@ def test_the_operands_of_a_final_concat_become_outputs(tmp_path):
     assert result.verdict.qsnr == pytest.approx(result.verdict.device.simulated_qsnr, abs=1)
 
 
+def test_a_shape_that_the_ending_computes_is_no_output(tmp_path):
+    """An exporter takes the batch size of the last Reshape from an earlier tensor."""
+    model = nested_head()
+    model.graph.node[-1].output[0] = "turned"
+    model.graph.node.extend([node("Shape", "turned", "dims"), node("Reshape", "turned dims", "y")])
+    result = kit.plain_quantize(model, DATA, target="full-int8")
+    outputs = [row.name for row in result.tflite if row.role == "output"]
+    assert outputs == ["pixels0", "scores0", "pixels1", "scores1"]
+    assert not any("the Shape" in note for note in result.notes)
+    assert result.verdict.qsnr == pytest.approx(result.verdict.device.simulated_qsnr, abs=1)
+
+
+def test_a_divisor_that_rounds_to_zero_does_not_stop_litert():
+    nodes = [node("Abs", "x", "size"), node("Add", "size tiny", "d"), node("Div", "x d", "y")]
+    model = kit.model(nodes, {"x": [1, 4]}, "y", {"tiny": np.float32(1e-6)})
+    converted = network_of(qdq(model, x := np.float32([[-2, -1, 1, 3]])), x)
+    axes = {"x": (0, 1), "y": (0, 1)}
+    y, _ = run_file(serialized(converted), np.float32([[0, -1, 0, 3]]), axes)["y"]
+    assert y[0] == pytest.approx([0, -1, 0, 1], abs=0.03)
+
+
+def test_a_concat_has_no_more_inputs_than_tflite_micro_takes():
+    model = kit.model([node("Concat", ["x"] * 23, "y", axis=1)], {"x": [1, 2]}, "y")
+    converted = network_of(qdq(model, x := normal(1, 2)), x)
+    assert [len(operation.inputs) for operation in converted.operations] == [10, 10, 3, 3]
+
+
+def test_a_tflite_file_in_place_of_a_model_is_named_as_one(tmp_path):
+    kit.plain_quantize(kit.dense(), normal(4, 16), target="full-int8").save(tmp_path / "m.tflite")
+    with pytest.raises(ModelError, match=r"is a \.tflite file.*qanalyze diff"):
+        qanalyze.check(tmp_path / "m.tflite", target="full-int8")
+
+
 def test_each_length_is_judged_and_a_recipe_alone_needs_a_shape(tmp_path):
     model = kit.model([node("Conv", "x w", "y")], {"x": [1, 2, "t"]}, "y", {"w": normal(3, 2, 3)})
     data = [{"x": normal(1, 2, length)} for length in (30, 20, 40)]
