@@ -161,7 +161,8 @@ SECTIONS = {
         "TFLite",
         "`quantize --target full-int8`, saved as ONNX and as `.tflite`. The shares are of the "
         "float model's top-1 answers on unseen samples, and for FastestDet of its confident boxes "
-        "as in [the next section](#without-floats-and-at-four-bits). LiteRT runs under its default "
+        "as in [the next section](#without-floats-and-at-four-bits). onnxruntime runs the ONNX "
+        "form with its graph optimizations off, and LiteRT runs under its default "
         "options. Vela compiles for an Ethos-U55-128, and the counts are its own. It needs the "
         "extra `litert`, and `ethos-u-vela` and `tflite-micro` in this interpreter or in the one "
         "that `$QANALYZE_DEVICE_PYTHON` names.",

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+import onnxruntime as ort
 from ai_edge_litert.interpreter import Interpreter
 
 import qanalyze
@@ -33,12 +34,19 @@ np.save(sys.argv[2], outputs)
 
 
 def _encoded(interpreter: Interpreter, feed: Arrays) -> np.ndarray:
-    (image,), (scale, zero_point) = (
-        feed.values(),
-        interpreter.get_input_details()[0]["quantization"],
-    )
+    (image,) = feed.values()
+    scale, zero_point = interpreter.get_input_details()[0]["quantization"]
     codes = np.clip(np.rint(image / np.float32(scale)) + zero_point, -128, 127)
     return np.ascontiguousarray(codes.transpose(0, 2, 3, 1), np.int8)
+
+
+def simulated(path: Path) -> suite.Runner:
+    """The ONNX form node by node. Fused, its weights would saturate on a CPU without VNNI."""
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    session = ort.InferenceSession(path, options)
+    return lambda feed: session.run(None, feed)[0]
 
 
 def on_litert(path: Path, feeds: list[Arrays]) -> Iterator[np.ndarray]:
@@ -92,12 +100,12 @@ def row(name: str, folder: Path, kept: Callable[..., float] = scores.answers_kep
             suite.data(name, "unseen"),
         )
     result = qanalyze.quantize(model, calib, target="full-int8", quick=True)
-    simulated, path, feeds = folder / f"{name}.onnx", folder / f"{name}.tflite", inputs.feeds(test)
-    for file in (simulated, path):
+    onnx_form, path, feeds = folder / f"{name}.onnx", folder / f"{name}.tflite", inputs.feeds(test)
+    for file in (onnx_form, path):
         result.save(file, force=True)
     key = suite.session(model).get_outputs()[0].name
     expected = [{key: y} for y in map(suite.in_onnxruntime(model), feeds)]
-    runs = [map(suite.in_onnxruntime(simulated), feeds), on_litert(path, feeds)]
+    runs = [map(simulated(onnx_form), feeds), on_litert(path, feeds)]
     runs += [on_micro(path, feeds)] if is_sample else []
     shares = [f"{kept(expected, [{key: y} for y in run]):.1%}" for run in runs]
     tensors = Interpreter(str(path)).get_tensor_details()

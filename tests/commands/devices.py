@@ -46,7 +46,9 @@ def quantized_cnn(weights=WEIGHTS, scales=SCALES, *, with_relu=True):
     add("Conv", "/a/Relu:0 wb_real", "/b/Conv:0", "conv_b")
     add("Add", "/a/Relu:0 /b/Conv:0", "7", "add")
     add("GlobalAveragePool", "7", "pool", "mean")
-    nodes.append(node("Flatten", "pool", "flat", "flatten"))
+    nodes.append(node("Flatten", "pool", "flat_raw", "flatten"))
+    nodes.append(node("QuantizeLinear", "flat_raw pool_s pool_z", "flat_q"))
+    nodes.append(node("DequantizeLinear", "flat_q pool_s pool_z", "flat"))
     add("MatMul", "flat wc_real", "y", "fc")
     return kit.model(nodes, {"x": ["n", 4, 4, 4]}, "y", stored)
 

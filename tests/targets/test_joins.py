@@ -64,11 +64,10 @@ def split_head():
     return kit.model(nodes, {"x": ["n", 3, 8, 8]}, {"y": ["n", 80, 4 + CLASSES]}, weights)
 
 
-def worst_part(model, quantized):
+def worst_part(model, quantized, optimized=True):
     """The QSNR of the boxes or of the scores, whichever is lower."""
     x, y = (
-        np.concatenate(kit.tensors(one, DATA, ["y"], optimized=True)["y"])
-        for one in (model, quantized)
+        np.concatenate(kit.tensors(one, DATA, ["y"], optimized)["y"]) for one in (model, quantized)
     )
     return min(kit.qsnr(x[..., :4], y[..., :4]), kit.qsnr(x[..., 4:], y[..., 4:]))
 
@@ -78,7 +77,8 @@ def worst_part(model, quantized):
 @pytest.mark.parametrize("head", [nested_head, split_head])
 def test_boxes_and_scores_both_survive(head, target, plain, tmp_path, without_vendors):
     result = qanalyze.quantize(head(), DATA, target=target, plain=plain, quick=True)
-    assert worst_part(head(), result.model) > 25
+    # Without VNNI, onnxruntime's integer kernels saturate on the weights that other targets allow.
+    assert worst_part(head(), result.model, optimized=target == "cpu") > 25
     onnx.checker.check_model(result.model, full_check=True)
     assert plain or qanalyze.check(result.model, target=target).violations == []
     result.recipe.save(tmp_path / "recipe.json")
