@@ -334,6 +334,7 @@ class DiffOptions(GateOptions, RunOptions, total=False):
         Option("The ONNX model that the device runs. Adds each node's own error.", "MODEL"),
     ]
     data: Annotated["DataSource", _run("The samples that the device was fed, in order.", "PATH")]
+    samples: Annotated[Int, _run("Compare only the first N samples.", "N", int)]
     include: Annotated[Names, _globs("Compare only these names.")]
     axis: Annotated[Int, Option("Also measure each slice along this axis.", "N", int)]
 

@@ -1,4 +1,4 @@
-"""`diff --model`: holding a device's tensors against the model that it runs."""
+"""`diff --model`: comparing a device's tensors with the model that it runs."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -42,7 +42,7 @@ class _Matched:
 
     @property
     def conventions(self) -> list[Convention]:
-        """Those that it may have, the likeliest first. Qualcomm's tools put channels last."""
+        """The possible conventions, the likeliest first. Qualcomm's tools put channels last."""
         layouts = (True, False) if "bytes" in self.forms else (False, True)
         signs = (False,) if self.forms <= {"shaped"} else (False, True)
         return [Convention(last, other_sign) for other_sign in signs for last in layouts]
@@ -94,7 +94,7 @@ class DeviceCheck:
                 )
 
     def rows(self, axis: int | None) -> list[DiffRow]:
-        """One for each of the model's tensors that the device has saved."""
+        """Return a row for each of the model's tensors that the device has saved."""
         errors = OwnErrors(self._graph, self._device.saved, axis)
         convention = self._convention()
         device, reference = self._sides(convention)
@@ -140,7 +140,7 @@ class DeviceCheck:
         return self._device.open(convention), reference
 
     def _convention(self) -> Convention:
-        """The one under which the nodes agree best with their neighbours, in the first run."""
+        """Find the layout and the sign under which the fewest nodes are wrong in the first run."""
         scores = {}
         for convention in self._device.conventions:
             errors, device = (

@@ -94,7 +94,7 @@ def compare_quantized(
 
 
 def _explained(row: DiffRow, weights: Mapping[str, float | None]) -> DiffRow:
-    """The row with what parts the models there. Of its nodes' weights, the worst counts."""
+    """Add to a row what differs at its nodes. If they have several weights, the worst counts."""
     figures = (weights.get(name) for name in (row.node or "", *row.fused))
     weight = min((figure for figure in figures if figure is not None), default=None)
     causes: list[Literal["weight", "scale", "values"]] = []
@@ -116,7 +116,7 @@ class _Counterparts:
 
     @classmethod
     def of(cls, context: ModelContext, pairing: Pairing, hints: Hints) -> Self:
-        """Matching sees through what its second model has folded, so the fuller one goes first."""
+        """Put the less folded model first, as matching allows for folding only in the second."""
         alignment = pairing.matching.alignment
         first, second = (
             sum(is_op(step.plain, *_FOLDED) for step in view.steps)
@@ -131,7 +131,7 @@ class _Counterparts:
         return cls(matching, is_reversed=True)
 
     def in_order(self, reference: T, other: T) -> tuple[T, T]:
-        """The first model's, and then the second's."""
+        """Sort two items of the matching so that the first model's comes first."""
         return (other, reference) if self.is_reversed else (reference, other)
 
     @property

@@ -168,7 +168,7 @@ class OwnErrors:
     def _judge(
         self, tensor: Tensor, device: Side, ours: Any, expected: Array | None, moved: Array | None
     ) -> Array | None:
-        """Read the device's values of a tensor, and hold them against the expected ones."""
+        """Read the device's values of a tensor, and compare them with the expected ones."""
         if (evidence := self._evidence.get(tensor)) is None:
             return None
         stored = device.reader.peek(self._saved[tensor].name)
@@ -200,7 +200,7 @@ class OwnErrors:
         return step and max(step, self._evidence[tensor].scale or 0.0)
 
     def _is_requantized(self, tensor: Tensor) -> bool:
-        """Whether the saved values lie on another grid than the one that the next nodes read."""
+        """Whether the saved values have another scale than the one that the next nodes read."""
         saved, scale = self._saved[tensor], self._evidence[tensor].scale
         step = step_of(saved.operand)
         is_rescaled = bool(step and scale and abs(scale / step - 1) > _SAME_SCALE)
@@ -251,10 +251,10 @@ class OwnErrors:
         return rows
 
     def _nodes_of(self, tensor: Tensor) -> tuple[Tensor, list[str], bool]:
-        """What lies between a tensor and the saved ones before it.
+        """Find the nodes between a tensor and the saved tensors before it, which share one row.
 
-        That is the output of the node that names the row, the other nodes in their order, and
-        whether they read an input that the device has not saved.
+        Return the output of the node that names the row, the names of the other nodes, and whether
+        any of them reads a model input that the device has not saved.
         """
 
         def is_hidden(source: Tensor) -> bool:

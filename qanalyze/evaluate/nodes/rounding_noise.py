@@ -20,9 +20,10 @@ _SELF_QUANTIZED_DB = 15.0
 _PEAK_SHARE = 0.1
 """No value of a float node may be off by this share of the tensor's largest."""
 _RARE_SHARE, _RARE_COUNT = 0.005, 2
-"""So many values may be two steps off, as where a tie meets an approximated function."""
+"""This share of the values, or this count, may be two steps off. That happens where a kernel
+approximates a function and also rounds a tie the other way."""
 _SLACK_MARGIN = 2.0
-"""The slack is one random draw, and the device's rounding is another."""
+"""The slack comes from one random draw, and the device's rounding may move the output further."""
 _LEFT_BY_FACTOR = 0.05
 """A factor explains an error if it leaves no more than this share of the squared error."""
 _BYTE_LEVELS = 256

@@ -36,13 +36,13 @@ class Saved:
 
 
 def integer_coding(operand: Operand) -> Coding | None:
-    """The fixed grid of integers that a value lies on, if it does."""
+    """A value's coding, if it is quantized to integers with a constant scale."""
     coding = operand.coding
     return coding if coding and coding.scale is not None and coding.dtype.is_integer() else None
 
 
 def step_of(operand: Operand) -> float | None:
-    """The distance between two values of that grid."""
+    """One quantization step of such a value: its scale, or the largest of its scales."""
     coding = integer_coding(operand)
     return None if coding is None or coding.scale is None else float(np.abs(coding.scale).max())
 
@@ -73,7 +73,7 @@ class DeviceGraph:
             for tensor in self.view.tensors
             if program.hands_out(tensor.name) and program.hands_out(name_of(tensor.final.value))
         ]
-        """Those that numpy can hold, in an order that can run."""
+        """The tensors that numpy can hold, in topological order."""
         self._by_name = {tensor.name: tensor for tensor in self.tensors}
         self._sessions: dict[tuple[Tensor, Operand], NodeSession | None] = {}
         self._forms: dict[Tensor | None, list[Operand]] = {}
@@ -109,9 +109,9 @@ class DeviceGraph:
         return self._sessions[tensor, form]
 
     def find(self, dump: Dump) -> tuple[dict[Tensor, Saved], list[Skipped]]:
-        """The tensors that a dump holds, and its names that stand for none.
+        """Return the model's tensors that a dump holds, and the dump's names that match none.
 
-        Of several forms of one tensor, it takes the one that the next nodes read.
+        If a tensor was saved both before and after its quantizer, the later form is taken.
         """
         known = {name_of(form.value): form for t in self.tensors for form in self._forms[t]}
         by_node = {t.step.name: known[t.name] for t in reversed(self.tensors) if t.step}
@@ -139,7 +139,7 @@ class DeviceGraph:
     def _offer(
         self, name: str, operand: Operand, holds_integers: bool
     ) -> tuple[Tensor, int, Saved]:
-        """The tensor that a saved value stands for, and how far it is from the best form."""
+        """Return the tensor that a saved value stands for, and a rank for its form: 0 is best."""
         assert operand.tensor is not None
         tensor, final = operand.tensor, operand.tensor.final
         if coding := integer_coding(operand):
@@ -156,12 +156,12 @@ class DeviceGraph:
 
 
 def real_values(form: Operand, values: Any) -> Any:
-    """What the model's values in this form stand for."""
+    """Dequantize the values if this form holds integers."""
     return form.coding.decode(values) if form.encoded and form.coding else values
 
 
 def _as_stored(tensor: Tensor, values: Any) -> Any:
-    """Real values in the type that `tensor` first has."""
+    """Convert real values to the type in which the model stores `tensor`."""
     if not isinstance(values, np.ndarray | np.generic) or tensor.dtype is None:
         return values
     coding = tensor.coding

@@ -123,7 +123,7 @@ def _real(stored: TensorFile, typed: Array, like: Array, coding: Coding | None) 
         raise UnreadableError("integers whose scale is not known: give a quantized --model")
     bits = max(coding.dtype.bitwidth, 8)
     shift = 0
-    if typed.itemsize * 8 == bits:  # int8 and uint8 hold the same grid, 128 apart
+    if typed.itemsize * 8 == bits:  # int8 and uint8 stand for the same values, 128 apart
         shift = (coding.dtype.is_signed() - (typed.dtype.kind == "i")) * 2 ** (bits - 1)
     elif typed.itemsize < 4:
         raise UnreadableError(

@@ -10,7 +10,7 @@ from qanalyze.report.views.common import sorted_by
 from qanalyze.results.diff import DiffResult, DiffRow
 
 _NEIGHBOURS = 2
-"""So many rows are shown on each side of the first wrong one."""
+"""The number of rows that are shown on each side of the first wrong one."""
 
 
 def summary(result: DiffResult) -> list[Block]:
@@ -26,7 +26,7 @@ def summary(result: DiffResult) -> list[Block]:
         usual = [layout for layout, _ in layouts.most_common(1)]
         text += f" Read as {', '.join([' and '.join(kinds), *usual])}."
     if rows and rows[-1].qsnr is not None:
-        text += f" The last, {rows[-1].name}, is at {decibels(rows[-1].qsnr)} dB."
+        text += f" The last tensor, {rows[-1].name}, is at {decibels(rows[-1].qsnr)} dB."
     return [_parting(rows) if result.has_two_models else _fault(rows), Text(text, "quiet")]
 
 
@@ -121,17 +121,18 @@ def nodes(result: DiffResult, display: Display) -> Table:
             Column("scale", _scale_ratio, "{:.2f}×".format),
         ]
         caption = (
-            "Own is with the first model's node run on the second's inputs, and steps is its "
-            "largest error. Scale is the second's over the first's."
+            "For its own error, a node of the first model runs on the second's inputs. Steps is "
+            "the largest such error, in steps of the scale. Scale is the second model's over the "
+            "first's."
         )
     else:
         columns += [
             Column("verdict", _verdict),
             Column("max err", "max_err", number, optional=True),
         ]
-        caption = "Own is with the node run alone on the device's inputs"
-        has_steps = any(row.local_steps is not None for row in shown)
-        caption += ", and steps is its largest error." if has_steps else "."
+        caption = "For its own error, a node runs alone on the device's inputs."
+        if any(row.local_steps is not None for row in shown):
+            caption += " Steps is the largest such error, in steps of the scale."
     if len(shown) < len(rows):
         caption += f" {len(shown)} of {len(rows):,}: --all lists them in order."
     return Table(title, columns, shown, caption, main=True).without_empty_columns()
