@@ -109,6 +109,14 @@ def test_masks_are_shown_with_the_pixels_that_change(channels_last):
     assert len(pairs) == len({colour for _, colour in pairs}) == 5
 
 
+@pytest.mark.parametrize("bgr", [False, True])
+def test_a_red_picture_is_shown_in_red_in_either_order_of_channels(tmp_path, bgr):
+    Image.new("RGB", (32, 32), (5, 0, 0)).save(file := tmp_path / "red.png")
+    models = [scripted({"logits": normal(6, 5, seed=seed)}) for seed in (0, 1)]
+    result = quick_compare(*models, file, bgr=bgr, pixel_scale=1, show_samples=True)
+    assert pixels(result.worst_samples[0].input)[0, 0].tolist() == [255, 0, 0]
+
+
 def test_transcripts_are_shown_as_text():
     alphabet = "_abcdefghijk"
 

@@ -137,7 +137,7 @@ class GivenLabels(Answers):
 
     def difference(self) -> Exhibit:
         lost, new = np.sum(self.expected & ~self.found), np.sum(self.found & ~self.expected)
-        return Exhibit(text=f"Labels lost: {lost} of {self.expected.sum()}. New: {new}.")
+        return Exhibit(text=f"Lost labels: {lost} of {self.expected.sum()}. New labels: {new}.")
 
 
 class Masks(Answers):
@@ -173,13 +173,13 @@ class Boxes(Answers):
             )
             for box in by_score(side[side[:, SCORE] >= CONFIDENT]).tolist()
         ]
-        text = f"Boxes: {len(boxes)}."
+        text = f"It finds {len(boxes)} {'box' if len(boxes) == 1 else 'boxes'}."
         if len(boxes) > _MOST_BOXES:
             text += f" {_MOST_BOXES} are drawn."
         return Exhibit(text=text, boxes=sorted(boxes, key=lambda b: not b.changed)[:_MOST_BOXES])
 
     def difference(self) -> Exhibit:
-        return Exhibit(text=f"Boxes lost: {len(self.lost)}. New: {len(self.new)}.")
+        return Exhibit(text=f"Lost boxes: {len(self.lost)}. New boxes: {len(self.new)}.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -223,7 +223,8 @@ class NextTokens(Answers):
 
     def difference(self) -> Exhibit:
         text = self._count(len(self.expected), "Next tokens").text
-        return Exhibit(text=f"{text} The input ends at the last of them." if self.changes else text)
+        where = " The input is cut before the last of them." if self.changes else ""
+        return Exhibit(text=text + where)
 
     @property
     def _parting(self) -> int:

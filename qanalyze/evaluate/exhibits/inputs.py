@@ -41,7 +41,7 @@ class ShownInputs:
             if isinstance(values, np.ndarray) and name not in self._context.states
         ]
         main = max(arrays, key=np.size, default=np.zeros(0))
-        if main.ndim == 4 and (png := picture(main[0])):
+        if main.ndim == 4 and (png := picture(main[0], is_bgr=self._context.options.bgr)):
             return Exhibit(png=png)
         text = ", ".join(map(spelt, main.ravel()[:MOST_VALUES].tolist()))
         return Exhibit(text=text[:_MOST_CHARACTERS] + (", …" if main.size > MOST_VALUES else ""))

@@ -17,7 +17,7 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _BACKGROUND, _CHANGED = (32, 36, 44), (255, 255, 255)
 
 
-def picture(values: Array, like: Array | None = None) -> str | None:
+def picture(values: Array, like: Array | None = None, *, is_bgr: bool = False) -> str | None:
     """An image, if `values` have the shape of one. The extremes of `like` are black and white."""
     axis = channel_axis(values.shape) if values.ndim == 3 and values.dtype.kind in "fiu" else None
     if axis is None or sorted(values.shape)[1] < _LEAST_SIDE:
@@ -27,7 +27,8 @@ def picture(values: Array, like: Array | None = None) -> str | None:
         for side in (values, values if like is None else like)
     )
     levels = np.clip((pixels - like.min()) / (np.ptp(like) or 1), 0, 1) * 255
-    return _png(np.broadcast_to(levels, (*levels.shape[:2], 3)))
+    colours = np.broadcast_to(levels, (*levels.shape[:2], 3))
+    return _png(colours[..., ::-1] if is_bgr else colours)
 
 
 def mask(classes: Array) -> str:

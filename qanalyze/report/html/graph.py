@@ -10,9 +10,9 @@ from qanalyze.results.stats import NodeRow, StatsResult
 
 _LEAST_DECIBELS = -10.0
 _MEASURES = {
-    "harm_qsnr": "harm, the verdict's dB with only that node quantized",
-    "local_qsnr": "local, each node's own error",
-    "qsnr": "total, all error up to each node",
+    "harm_qsnr": "harm, which is the verdict's dB with only that node quantized",
+    "local_qsnr": "the local QSNR, which is that of each node's own error",
+    "qsnr": "the total QSNR, which is that of all error up to each node",
 }
 """What may colour the nodes. The first that was measured does."""
 

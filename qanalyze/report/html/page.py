@@ -26,9 +26,9 @@ _LONG_TEXT = 1500
 _NOTES = "Notes"
 _ADVICE = ("What to do", "Other choices")
 _ABOUT_OUTPUTS = (
-    "This table covers the raw outputs on all the samples. The verdict covers the tensors that "
-    "decide the answers, on the samples that it names, so its dB may differ. optimised: the QSNR "
-    "with onnxruntime's graph optimisations."
+    "This table covers the raw outputs on all the samples. The verdict measures only what decides "
+    "the answers, on the samples that it names, so its dB may differ. optimised: the QSNR with "
+    "onnxruntime's graph optimisations."
 )
 
 
@@ -167,6 +167,7 @@ def _templates() -> jinja2.Environment:
     templates.filters.update(
         address=address,
         around_commands=commands.around_commands,
+        box_classes=samples.box_classes,
         box_style=samples.box_style,
         cell=tables.html_cell,
         css_class=tables.css_class,

@@ -27,6 +27,12 @@ def box_style(box: ShownBox) -> str:
     return f"inset:{top:.1%} {1 - right:.1%} {1 - bottom:.1%} {left:.1%}"
 
 
+def box_classes(box: ShownBox) -> str:
+    """Its CSS classes. The label of a box on the right extends to the left, so it is not cut."""
+    side = "right" if box.corners[0] + box.corners[2] > 1 else "left"
+    return f"{side} changed" if box.changed else side
+
+
 def is_coarse(png: str) -> bool:
     """Whether a picture has so few pixels that they should be shown as squares."""
     return int.from_bytes(base64.b64decode(png[:28])[_WIDTH_IN_PNG]) < _COARSE_WIDTH

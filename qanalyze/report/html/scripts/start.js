@@ -7,5 +7,6 @@ const liveTables = sortable.map((table) => new LiveTable(table));
 liveTables.find((table) => table.openable.length)?.addPlaces();
 if (pageData.graph) new GraphView(document.getElementById("graph"), pageData.graph).addPlaces();
 document.querySelectorAll(".command").forEach(addCopyButton);
+document.querySelectorAll(".scroll").forEach(addScrollHint);
 printEverything(liveTables);
 followAddresses();

@@ -154,3 +154,10 @@ class LiveTable {
     });
   }
 }
+
+// A phone draws no scroll bar, so a table that is too wide says that it has more columns.
+function addScrollHint(frame) {
+  const hint = element("p", { class: "scroll-hint", hidden: "" }, "Scroll sideways for more columns.");
+  frame.after(hint);
+  new ResizeObserver(() => (hint.hidden = frame.scrollWidth <= frame.clientWidth + 1)).observe(frame);
+}
