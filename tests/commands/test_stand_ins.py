@@ -59,7 +59,7 @@ def test_ranges_from_pictures_have_room_for_real_peaks_but_the_pixels_do_not():
     real = qanalyze.quantize(IMAGE_MODEL, pictures, **options).recipe.ranges
     roomy = qanalyze.quantize(IMAGE_MODEL, samples=4, stand_in=True, **options).recipe.ranges
     assert roomy["x"] == real["x"]
-    assert roomy["r"].high == pytest.approx(1.3 * real["r"].high)
+    assert roomy["y"].high == pytest.approx(1.3 * real["y"].high)
 
 
 def test_weights_alone_learn_from_stand_ins_only_if_asked():

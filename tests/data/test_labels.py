@@ -91,7 +91,7 @@ def test_class_names_follow_the_order_given(data):
     labels = read_labels(WORDS, data)
     assert "sorted order" in labels.as_classes(3).notes[0]
     assert labels.as_classes(4, ["dog", *NAMES[::-1]]).values.tolist() == [3 - n for n in LABELS]
-    with pytest.raises(DataError, match="'cat', which --classes does not list"):
+    with pytest.raises(DataError, match="'cat', which neither --classes nor"):
         labels.as_classes(3, [*NAMES[:2], "cats"])
 
 

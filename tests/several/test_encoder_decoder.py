@@ -105,7 +105,7 @@ def test_a_broken_pair_is_not_written(folder, tmp_path):
 
 
 def test_a_glob_applies_to_the_models_that_it_matches(folder):
-    result = qanalyze.quantize(folder, TEXTS[:2], exclude="*logits", scheme="w8", quick=True)
+    result = qanalyze.quantize(folder, TEXTS[:2], exclude="*nlogits", scheme="w8", quick=True)
     assert "n_thenlogits" not in result[DECODER].quantized
     assert "n_thenk" in result[DECODER].quantized
     with pytest.raises(UnknownNameError, match="in any model"):
