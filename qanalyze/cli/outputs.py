@@ -1,7 +1,6 @@
 """Where a result goes: the terminal and files. Paths are checked before any work is done."""
 
 import os
-import shlex
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -24,6 +23,7 @@ from qanalyze.files import (
 )
 from qanalyze.progress import waiting
 from qanalyze.report.view import Display
+from qanalyze.shell import command_line
 
 GATE_FAILED = 1
 REPLACING = "qanalyze.replacing"
@@ -136,7 +136,7 @@ class Outputs:
         if words[0] == "replay":  # the result names the program, without its arguments
             words = words[: words.index("--")]
         if words[0] != "show":
-            result = replace(result, command=shlex.join(["qanalyze", *words]))
+            result = replace(result, command=command_line(["qanalyze", *words]))
         with staging([*self._read, *result._inputs]), warnings.catch_warnings(record=True) as told:
             warnings.simplefilter("always", UserWarning)
             try:

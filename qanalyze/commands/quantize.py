@@ -3,6 +3,7 @@
 from qanalyze.commands.common.quantizing import repaired_recipe
 from qanalyze.commands.common.recipe import quant_settings
 from qanalyze.commands.common.ruin import ESTIMATED_BATCHES, simulation_tried
+from qanalyze.commands.common.shortfalls import after_quantize
 from qanalyze.commands.common.tflite import tflite_interface
 from qanalyze.commands.options import QuantizeOptions
 from qanalyze.context.model import ModelContext
@@ -63,6 +64,7 @@ def run(context: ModelContext, options: QuantizeOptions) -> QuantizeResult:
         skipped=[*simulation.skipped, *(Skipped(name=name, reason=reason) for name in unreached)],
         steps=repaired.steps,
         tflite=tflite,
+        suggestions=after_quantize(context, options, verdict, simulation.model),
         recipe=simulation.recipe,
         _model=checked_file(context, simulation.model),
     )

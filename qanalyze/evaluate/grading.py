@@ -149,6 +149,8 @@ def _with_worst_grade(
         loss=loss,
         labelled_samples=len(graded[0].every["sample"]) if loss else 0,
         samples_needed=needed,
+        one_answer=len(worst.every["sample"]) >= _LEAST_FOR_NOISE
+        and TASKS[worst.sums.task].gives_one_answer(worst.every),
         reason=", and ".join(reasons) + "." if reasons else None,
         uncompared=uncompared,
     )

@@ -1,6 +1,6 @@
 """The table of causes, and the ranked findings that it gives for a result."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -127,6 +127,8 @@ def _named(profile: ErrorProfile) -> Iterator[Diagnosis]:
     for cause in CAUSES:
         explained = set().union(*(blamed.get(name, ()) for name in cause.yields_to))
         symptoms = [s for s in cause.find(profile) if not s.exclude or set(s.exclude) - explained]
+        if cause.name == "activation-outliers":
+            symptoms = [_without(symptom, explained) for symptom in symptoms]
         symptoms.sort(key=lambda symptom: -symptom.harm)
         harm = sum(symptom.harm for symptom in symptoms)
         if not symptoms or not (cause.fault or harm > noise(_NEGLIGIBLE)):
@@ -142,10 +144,21 @@ def _named(profile: ErrorProfile) -> Iterator[Diagnosis]:
         yield Diagnosis(cause.name, symptoms, harm, cause.fault)
 
 
+def _without(symptom: Symptom, explained: Collection[str]) -> Symptom:
+    """A quantizer may also be read by a Concat, which the more basic cause already names."""
+    return replace(symptom, nodes=[name for name in symptom.nodes if name not in explained])
+
+
 def untried(
-    profile: ErrorProfile, diagnosis: Diagnosis, names: Sequence[str] | None = None
+    profile: ErrorProfile,
+    diagnosis: Diagnosis,
+    names: Sequence[str] | None = None,
+    simulated: str | None = None,
 ) -> Finding:
-    """A finding with the advice that its cause suggests. `names` are the nodes to keep in float."""
+    """A finding with the advice that its cause suggests.
+
+    `names` are the nodes to keep in float, and `simulated` is as for `write_fix`.
+    """
     symptoms = diagnosis.symptoms
     worst, sums = symptoms[0], list(accumulate(symptom.harm for symptom in symptoms))
     enough = 1 + sum(harm < _FIXED_SHARE * sums[-1] for harm in sums)
@@ -161,5 +174,5 @@ def untried(
         cause=diagnosis.cause,
         nodes=profile.by_harm(blamed) if is_ranked else list(dict.fromkeys(blamed)),
         evidence=worst.evidence + more,
-        **write_fix(profile, worst.remedies, with_neighbours(profile, symptoms, names)),
+        **write_fix(profile, worst.remedies, with_neighbours(profile, symptoms, names), simulated),
     )

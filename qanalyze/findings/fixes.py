@@ -1,8 +1,8 @@
 """A fix as text that can be typed: our flags, and for another tool's model its own terms."""
 
+import glob
 import json
 import re
-import shlex
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -11,16 +11,23 @@ from qanalyze.findings.profile import ErrorProfile, Remedy, Symptom
 from qanalyze.findings.ranges import is_mover, origin_of
 from qanalyze.recipes.schemes import DEFAULT_SCHEME, SCHEMES, resized
 from qanalyze.recipes.targets import CPU, Target, load_target
-from qanalyze.results.findings import NO_EDIT, RecipeEdit
+from qanalyze.results.findings import NO_EDIT, RecipeEdit, Suggestion
 from qanalyze.results.stats import NodeRow
+from qanalyze.shell import command_line
 
 KEEP_IN_FLOAT = "keep in float"
 
 
 def write_fix(
-    profile: ErrorProfile, remedies: Sequence[Remedy], names: Sequence[str]
+    profile: ErrorProfile,
+    remedies: Sequence[Remedy],
+    names: Sequence[str],
+    simulated: str | None = None,
 ) -> dict[str, Any]:
-    """The fields of a finding that say what to do: by `remedies`, or with `names` in float."""
+    """The fields of a finding that say what to do: by `remedies`, or with `names` in float.
+
+    `simulated` has the figures of another tool's model with `names` in float.
+    """
     remedies = suitable(profile, remedies)
     wanted = set(names) if may_be_float(profile) else set()
     if not (wanted or remedies):
@@ -29,13 +36,13 @@ def write_fix(
     rows = [row for row in worst if row.name in wanted]
     in_float = RecipeEdit(exclude=patterns(profile, [row.name for row in rows]))
     if not profile.is_ours:
-        return _for_other_tool(profile, remedies, rows, in_float)
+        return _for_other_tool(profile, remedies, rows, in_float, simulated)
     best, rest = [r for r in remedies if r.first], [r for r in remedies if not r.first]
     if rows and not any(remedy.edit for remedy in best):
         best.append(Remedy(KEEP_IN_FLOAT, in_float))
     edit = next((remedy.edit for remedy in (*best, *rest) if remedy.edit), NO_EDIT)
     return {
-        "fix": joined(_line(r.advice, shlex.join(r.edit.flags)) for r in (*best, *rest)),
+        **fix_fields((remedy.advice, remedy.edit) for remedy in (*best, *rest)),
         "flags": edit.flags,
         "exclude": [row.name for row in rows],
         "_edit": edit,
@@ -43,7 +50,11 @@ def write_fix(
 
 
 def _for_other_tool(
-    profile: ErrorProfile, remedies: Sequence[Remedy], rows: Sequence[NodeRow], edit: RecipeEdit
+    profile: ErrorProfile,
+    remedies: Sequence[Remedy],
+    rows: Sequence[NodeRow],
+    edit: RecipeEdit,
+    simulated: str | None,
 ) -> dict[str, Any]:
     """The same in the terms of onnxruntime's quantizer. `edit` keeps `rows` in float."""
     # That tool must also be told of the nodes that share a row.
@@ -52,20 +63,17 @@ def _for_other_tool(
     renamed = {row.name for row in rows if row.op == "Gemm" and profile.form == "dynamic"}
     seen = [f"{name}_MatMul" if name in renamed else name for name in exclude]
     best = [remedy for remedy in remedies if remedy.first and remedy.ort_option]
-    rest, asides = [remedy for remedy in remedies if remedy not in best], []
+    rest = [remedy for remedy in remedies if remedy not in best]
     if rows:
-        keyword, asides = (
-            "nodes_to_exclude",
-            [f"With `qanalyze quantize`: {shlex.join(edit.flags)}"],
-        )
+        advice, keyword = KEEP_IN_FLOAT, "nodes_to_exclude"
+        if simulated is not None:
+            advice += f" ({simulated}, in a simulation of that model)"
         if all((row.format or "").startswith(("fp16", "bf16")) for row in rows):
+            advice += ", and call remove_cascaded_cast_nodes() after onnxruntime's converter"
             keyword = "node_block_list"
-            asides.append("After onnxruntime's converter, call remove_cascaded_cast_nodes().")
-        listed = json.dumps(seen, ensure_ascii=False)
-        best.append(Remedy(KEEP_IN_FLOAT, ort_option=f"{keyword}={listed}"))
-    first, *others = joined(_line(r.advice, r.ort_option) for r in (*best, *rest)).split("\n")
+        best.append(Remedy(advice, ort_option=f"{keyword}={json.dumps(seen, ensure_ascii=False)}"))
     return {
-        "fix": "\n".join([first, *asides, *others]),
+        **fix_fields((_line(r.advice, r.ort_option), NO_EDIT) for r in (*best, *rest)),
         "flags": edit.flags,
         "exclude": exclude,
         "tool_exclude": seen,
@@ -73,9 +81,18 @@ def _for_other_tool(
     }
 
 
-def joined(options: Iterable[str]) -> str:
-    """One on each line."""
-    text = "\nOr ".join(options)
+def fix_fields(options: Iterable[tuple[str, RecipeEdit]]) -> dict[str, Any]:
+    """A finding's `suggestions` and `fix`, from the words and the edit of each option."""
+    suggestions: list[Suggestion] = []
+    for advice, edit in options:
+        text = f"Or {advice}" if suggestions else capitalized(advice)
+        suggestions.append(Suggestion(text=text, flags=edit.flags, _edit=edit))
+    lines = (_line(each.text, command_line(each.flags)) for each in suggestions)
+    return {"suggestions": suggestions, "fix": "\n".join(lines)}
+
+
+def capitalized(text: str) -> str:
+    """`text` with a capital first letter, and the rest as it is."""
     return text[:1].upper() + text[1:]
 
 
@@ -141,11 +158,13 @@ def patterns(profile: ErrorProfile, names: Sequence[str]) -> tuple[str, ...]:
         for number in () if re.search(r"[*?\[]", name) else re.finditer(r"\d+", name):
             before, after = name[: number.start()], name[number.end() :]
             digits = [d for d in "0123456789" if f"{before}{d}{after}" in wanted]
-            for glob in (f"{before}*{after}", f"{before}[{''.join(digits)}]{after}"):
-                fits = [other for other in known if fnmatchcase(other, glob)]
+            for pattern in (f"{before}*{after}", f"{before}[{''.join(digits)}]{after}"):
+                fits = [other for other in known if fnmatchcase(other, pattern)]
                 new = [other for other in fits if other in left]
                 if name in new and len(new) > len(covered) and wanted.issuperset(fits):
-                    best, covered = glob, new
+                    best, covered = pattern, new
+        if "\0" in best:  # no argument of a program can hold that character
+            best = glob.escape(best).replace("\0", "?")
         found.append(best)
         for done in covered:
             del left[done]

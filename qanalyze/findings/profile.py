@@ -42,6 +42,8 @@ class Remedy:
     """List it ahead of keeping the nodes in float."""
     forms: Sequence[str] = ("QDQ", "QOperator")
     """Those of another tool's model to which `ort_option` applies."""
+    keeps_scheme: bool = False
+    """For a whole alternative: it reaches the same formats in another way."""
 
 
 INTEGER_FORMS = ("QDQ", "QOperator", "dynamic")

@@ -23,10 +23,14 @@ from qanalyze.results.stats import NodeRow, QuantizerRow
 
 _RUINED = 20.0
 """In dB: a part of a tensor with less than this has collapsed."""
+_DAMAGED = 25.0
+"""In dB: a part that has less than this only because it shares a range is worth a finding."""
 _MOST = 0.7
 """The share of crowded values that marks outliers. A Gaussian has 0.1, a Laplacian 0.3."""
 _GAP = 8.0
 """Parts or channels this many times apart in size are of different kinds."""
+_RANGE_GAP = 4.0
+"""An input of a Concat whose range is this many times narrower than another's loses two bits."""
 _LEAST_PART = 0.1
 """A smaller share of the channels is a few idle ones, and no part."""
 _ONLY_PRODUCTS = (
@@ -95,7 +99,10 @@ def mixed_ranges(profile: ErrorProfile) -> Iterator[Symptom]:
             continue
         sized = join if join and _has_sizes(profile, join) else None
         found = _small_input(profile, sized) if sized else _small_channels(q)
-        if found is not None and (lost := _step_noise(q, found[1])) > noise(_RUINED):
+        limit = _RUINED
+        if found is None and join is not None:
+            found, limit = _narrow_input(profile, join), _DAMAGED
+        if found is not None and (lost := _step_noise(q, found[1])) > noise(limit):
             evidence = (
                 f"In {q.tensor}, {found[0]}. With one step of {_step(q):.3g} for all, the small "
                 f"part keeps about {decibels(lost):.0f} dB."
@@ -204,6 +211,20 @@ def _small_input(profile: ErrorProfile, join: NodeRow) -> tuple[str, float] | No
         return None
     (small, name), (large, other) = sizes[0], sizes[-1]
     return f"{name} has a root mean square of {small:.3g} and {other} one of {large:.3g}", small
+
+
+def _narrow_input(profile: ErrorProfile, join: NodeRow) -> tuple[str, float] | None:
+    """The same for inputs whose usual values are alike, but whose ranges lie far apart."""
+    parts = [
+        (peak(q.min, q.max), q.rms, q.tensor)
+        for part in profile.inputs(join)
+        for q in profile.result.quantizers
+        if q.tensor == part.tensor and q.rms and peak(q.min, q.max)
+    ]
+    if not parts or max(parts)[0] < _RANGE_GAP * min(parts)[0]:
+        return None
+    (narrow, size, name), (wide, _, other) = min(parts), max(parts)
+    return f"{name} reaches {narrow:.3g} and {other} reaches {wide:.3g}", size
 
 
 def _small_channels(q: QuantizerRow) -> tuple[str, float] | None:

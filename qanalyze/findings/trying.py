@@ -1,7 +1,6 @@
 """Trying the fixes of the leading findings, each as the whole model that it would give."""
 
 import math
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, reduce
@@ -10,22 +9,21 @@ from typing import Protocol
 
 from qanalyze.findings.account import SENSITIVE, SPREAD
 from qanalyze.findings.causes import HIDDEN, SLOW, Diagnosis, diagnose, untried
-from qanalyze.findings.fixes import KEEP_IN_FLOAT, joined, may_be_float, patterns, suitable
+from qanalyze.findings.fixes import KEEP_IN_FLOAT, fix_fields, may_be_float, patterns, suitable
 from qanalyze.findings.profile import ErrorProfile, Remedy
+from qanalyze.findings.ranking import Ranking
+from qanalyze.findings.wording import figures
 from qanalyze.greedy import Upgrade, best_upgrades
-from qanalyze.results.findings import NO_EDIT, CombinedFix, Finding, FixOption, RecipeEdit
+from qanalyze.results.findings import NO_EDIT, Finding, FixOption, RecipeEdit
 
 _TRIALS = (5, 2, 1)
 """For each of the leading findings."""
-_LEAST_GAIN, _LEAST_SPEEDUP, _SAME_SPEED = 0.3, 1.1, 0.02
+_LEAST_EXTRA = 0.3
+"""In dB. Several fixes together must gain this much more than the best one alone."""
 _FIXED_SHARE, _MOST_WORK, _LEAST_HARM = 0.9, 0.24, 0.005
 """A fix takes nodes until it has that share of the harm, or would pass that of the matrix work."""
 _OVERHEAD = 0.005
 """What mending any node costs besides its own work, as a share of the matrix work."""
-_FREE = 0.1
-"""Options rank by their dB over this, plus the shares that they add to the size and the time."""
-_ENOUGH = 30.0
-"""More dB than this count for no more, or the float model would always be the best fix."""
 
 
 class Trials(Protocol):
@@ -44,13 +42,13 @@ class FixSearch:
     def __init__(
         self,
         profile: ErrorProfile,
-        start: FixOption,
+        ranking: Ranking,
         trials: Trials,
         work: Mapping[str, float],
         most: int,
     ) -> None:
-        """`start` is the model as it is, and `work` each node's share. `most` limits the trials."""
-        self._profile, self._start, self._trials, self._work = profile, start, trials, work
+        """`work` has each node's share of the multiply-accumulates. `most` limits the trials."""
+        self._profile, self._ranking, self._trials, self._work = profile, ranking, trials, work
         self._left = most
 
     @cached_property
@@ -69,56 +67,54 @@ class FixSearch:
                 found.append(finding)
         return found
 
-    def combined(self) -> CombinedFix | None:
+    def combined(self) -> FixOption | None:
         """Each finding's best option together, if that beats the best one alone."""
         options = [f.options[0] for f in self.findings if f.options and f.cause != SLOW]
         if not options:
             return None
-        best = max(options, key=self._gain)
+        gain = self._ranking.gain
+        best = max(options, key=gain)
         together = reduce(or_, (option._edit for option in options))
-        is_more = together != best._edit
-        whole = self._trials.attempt(together) if is_more else None
-        if whole is not None and self._gain(whole) >= self._gain(best) + _LEAST_GAIN:
-            best = whole
-        return CombinedFix(**vars(replace(best, advice=self._figures(best))))
+        whole = self._trials.attempt(together) if together != best._edit else None
+        if whole is not None and gain(whole) >= gain(best) + _LEAST_EXTRA:
+            return replace(whole, advice="apply the first fix of each finding")
+        return best
 
     def _tried(self, diagnosis: Diagnosis, count: int) -> Finding:
-        profile, names = self._profile, self._nodes(diagnosis)
+        profile, ranking, names = self._profile, self._ranking, self._nodes(diagnosis)
         finding, options = untried(profile, diagnosis, names), []
         candidates = self._candidates(diagnosis, names, finding)
         remedies = [r for r in candidates if self._trials.is_affordable(r.edit)][:count]
+        helps = ranking.is_faster if diagnosis.cause == SLOW else ranking.is_more_accurate
         for remedy in remedies:
             self._left -= 1
             option = self._trials.attempt(remedy.edit)
-            if option is not None and self._helps(option, diagnosis):
+            if option is not None and helps(option):
                 options.append(replace(option, advice=remedy.advice))
         if not remedies:
             return finding
-        options.sort(key=lambda o: -(o.speedup or 0 if diagnosis.cause == SLOW else self._worth(o)))
-        finding = replace(finding, options=options, tried=True)
+        options = ranking.ranked(options)
         if not profile.is_ours:
-            told = [
-                f"In a simulation of that model, keeping them in float gave {self._figures(o)}."
-                for o in options
-            ]
+            # The speed of our copy says little of the other tool's model.
+            told = figures(replace(options[0], speedup=None), ranking) if options else None
+            is_tried = bool(options) or not diagnosis.fault
             return replace(
-                finding,
-                fix="\n".join([finding.fix, *told]),
-                tried=bool(options) or not diagnosis.fault,
+                untried(profile, diagnosis, names, told), options=options, tried=is_tried
             )
-        lines = [f"{o.advice} ({self._figures(o)}): {shlex.join(o.flags)}" for o in options]
+        lines = [(f"{o.advice} ({figures(o, ranking)})", o._edit) for o in options]
         lines += [
-            f"{r.advice} (untried): {shlex.join(r.edit.flags)}"
-            for r in candidates
-            if not self._trials.is_affordable(r.edit)
+            (f"{remedy.advice} (untried)", remedy.edit)
+            for remedy in candidates
+            if not self._trials.is_affordable(remedy.edit)
         ]
         if diagnosis.fault:  # a setting of the runtime, say
-            lines += [
-                r.advice for r in suitable(profile, diagnosis.symptoms[0].remedies) if not r.edit
-            ]
-        fix = joined(lines) or "No fix that was tried helps. `qanalyze tune` searches further."
+            others = suitable(profile, diagnosis.symptoms[0].remedies)
+            lines += [(remedy.advice, NO_EDIT) for remedy in others if not remedy.edit]
+        lines = lines or [("no fix that was tried here gains more than the noise", NO_EDIT)]
         edit = options[0]._edit if options else NO_EDIT
-        return replace(finding, fix=fix, flags=edit.flags, _edit=edit)
+        return replace(
+            finding, **fix_fields(lines), options=options, tried=True, flags=edit.flags, _edit=edit
+        )
 
     def _nodes(self, diagnosis: Diagnosis) -> list[str]:
         """The nodes to mend: the most harmful, and then those that do most harm for their work."""
@@ -166,46 +162,12 @@ class FixSearch:
         is_rounded = any(row.quantizers and row.name in weighted for row in rows)
         if may_be_float(profile) and is_rounded and not by_weights:
             remedies.append(
-                Remedy("quantize only the weights", RecipeEdit(float_activations=globs))
+                Remedy(
+                    "quantize only the weights of these nodes", RecipeEdit(float_activations=globs)
+                )
             )
         if any((row.format or "").startswith("int") for row in rows) and not diagnosis.fault:
-            remedies.append(Remedy("give them more bits", RecipeEdit(widen=globs)))
+            remedies.append(Remedy("give these nodes more bits", RecipeEdit(widen=globs)))
         if may_be_float(profile) and rows:
             remedies.append(Remedy(KEEP_IN_FLOAT, RecipeEdit(exclude=globs)))
         return remedies
-
-    def _gain(self, option: FixOption) -> float:
-        before, after = (-math.inf if x.qsnr is None else x.qsnr for x in (self._start, option))
-        return 0.0 if before == after else after - before
-
-    def _slowdown(self, option: FixOption) -> float | None:
-        before, after = self._start.speedup, option.speedup
-        return before / after - 1 if before and after else None
-
-    def _helps(self, option: FixOption, diagnosis: Diagnosis) -> bool:
-        if diagnosis.cause == SLOW:
-            return 1 + (self._slowdown(option) or 0) < 1 / _LEAST_SPEEDUP
-        return self._gain(option) >= _LEAST_GAIN
-
-    def _worth(self, option: FixOption) -> float:
-        growth = (option.bytes_after or 0) / (self._start.bytes_after or 1) - 1
-        cost = _FREE + max(growth, 0) + max(self._slowdown(option) or 0, 0)
-        return min(self._gain(option), _ENOUGH) / cost
-
-    def _figures(self, option: FixOption) -> str:
-        """Such as "+6.2 dB, +0.1 MB, 3% slower"."""
-        gain, added = self._gain(option), (option.bytes_after or 0) - (self._start.bytes_after or 0)
-        unit, size = ("MB", 1e6) if (self._start.bytes_after or 0) >= 1e6 else ("kB", 1e3)
-        quality = (
-            f"{gain:+z.1f} dB"
-            if math.isfinite(gain)
-            else "exact"
-            if option.qsnr == math.inf
-            else f"to {option.qsnr or 0:.1f} dB"
-        )
-        parts = [quality, f"{added / size:+z.1f} {unit}"]
-        if (slowdown := self._slowdown(option)) is not None:
-            change = slowdown if slowdown >= 0 else -slowdown / (1 + slowdown)
-            way = "slower" if slowdown >= 0 else "faster"
-            parts.append(f"{change:.0%} {way}" if change >= _SAME_SPEED else "as fast")
-        return ", ".join(parts)

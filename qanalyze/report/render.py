@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 from qanalyze.report import tabular, terminal
 from qanalyze.report.headline import subject_of
 from qanalyze.report.view import Block, Display, Facts, Text, module_for
+from qanalyze.report.views.findings import advice_blocks
 from qanalyze.report.views.verdict import language_table, verdict_block
 from qanalyze.results.base import Result
+from qanalyze.results.quantize import QuantizeResult
 from qanalyze.results.stats import StatsResult
 
 if TYPE_CHECKING:
@@ -20,10 +22,11 @@ csv, frame = tabular.to_csv, tabular.to_frame
 
 
 def blocks(result: Result, display: Display | None = None) -> list[Block]:
-    """What a result shows, its verdict first and its notes last."""
+    """What a result shows, its verdict first. `quantize` ends with the next command to run."""
     shown: list[Block] = module_for("views", result.kind).blocks(result, display or Display())
     notes = [Facts("Notes", [("-", note) for note in result.notes], "warn")] if result.notes else []
-    return [*_opening(result), *shown, *notes]
+    ending = advice_blocks(result.suggestions) if isinstance(result, QuantizeResult) else []
+    return [*_opening(result), *shown, *notes, *ending]
 
 
 def _opening(result: Result) -> list[Block]:

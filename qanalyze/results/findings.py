@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from qanalyze.errors import OptionError
+from qanalyze.results.verdict import Verdict
+from qanalyze.shell import command_line
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +17,8 @@ class RecipeEdit:
     An edit that changes nothing is false.
     """
 
+    without: tuple[str, ...] = ()
+    """The keywords that are taken out of the user's call, before the other changes are made."""
     scheme: str | None = None
     weight_bits: int | None = None
     activation_bits: int | None = None
@@ -32,11 +36,12 @@ class RecipeEdit:
     """These three are glob patterns for the nodes that get an override."""
 
     def __bool__(self) -> bool:
-        return bool(self._changes)
+        return bool(self._changes or self.without)
 
     def __or__(self, other: Self) -> Self:
         """Both edits together. Where both set a single value, `other` wins."""
-        return replace(self, **other.applied_to(self._changes))
+        without = tuple(dict.fromkeys([*self.without, *other.without]))
+        return type(self)(without=without, **other.applied_to(self._changes))
 
     @property
     def is_for_nodes(self) -> bool:
@@ -45,7 +50,7 @@ class RecipeEdit:
 
     @property
     def flags(self) -> list[str]:
-        """The edit as words for the command line."""
+        """The words that the edit adds to a command line."""
         words = []
         for key, value in self._changes.items():
             for item in value if isinstance(value, tuple) else [value]:
@@ -55,10 +60,10 @@ class RecipeEdit:
 
     def applied_to(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """A command's keywords with these changes."""
-        edited = dict(options)
+        edited = {key: value for key, value in options.items() if key not in self.without}
         for key, value in self._changes.items():
             if isinstance(value, tuple):
-                given = options.get(key) or ()
+                given = edited.get(key) or ()
                 given = [given] if isinstance(given, str) else given
                 value = tuple(dict.fromkeys([*given, *value]))
             edited[key] = value
@@ -66,7 +71,8 @@ class RecipeEdit:
 
     @property
     def _changes(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if value not in (None, ())}
+        fields = vars(self).items()
+        return {key: value for key, value in fields if key != "without" and value not in (None, ())}
 
 
 NO_EDIT = RecipeEdit()
@@ -75,28 +81,56 @@ Rerun = Callable[[RecipeEdit], Any]
 
 
 @dataclass(frozen=True, kw_only=True)
+class Suggestion:
+    """One piece of advice as it is shown: its words, and what to type."""
+
+    text: str
+    """A sentence without its full stop."""
+    flags: list[str] = field(default_factory=list)
+    """What it adds to the user's command."""
+    args: list[str] | None = None
+    """The whole command after `qanalyze`, if the model and the data are files."""
+    _edit: RecipeEdit = field(default=NO_EDIT, compare=False, repr=False)
+
+    @property
+    def typed(self) -> list[str]:
+        """The whole command if there is one, and else the flags."""
+        return self.flags if self.args is None else ["qanalyze", *self.args]
+
+    @property
+    def sentence(self) -> str:
+        """The text with a full stop, unless it ends in code that is to be copied."""
+        return self.text if "=" in self.text or self.text.endswith(".") else f"{self.text}."
+
+
+@dataclass(frozen=True, kw_only=True)
 class FixOption:
     """A fix, and the model that it gave."""
 
     advice: str = ""
     flags: list[str]
+    """What it adds to the user's command. An alternative may also take flags out: see `args`."""
+    args: list[str] | None = None
+    """The arguments of `qanalyze` that make this model, from the subcommand on and without `-o`.
+    None if the model or the data is an object from Python."""
     qsnr: float | None
     """The verdict's."""
     bytes_after: int | None
     speedup: float | None = None
+    verdict: Verdict | None = field(default=None, repr=False)
     _edit: RecipeEdit = field(default=NO_EDIT, compare=False, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CombinedFix(FixOption):
-    """The best fixes together."""
+    """A way to a better model: a whole alternative, or the best fixes for nodes together."""
 
     command: str | None = None
-    """What writes that model, if the model and the data are files."""
+    """`args` with a free name for `-o`, as one line for a shell."""
     _rerun: Rerun | None = field(default=None, compare=False, repr=False)
 
     def apply(self) -> Any:
-        """The result of `stats` with these fixes. It has `.model` and `.save(path)`."""
+        """The result of `stats` for this model. It has `.model` and `.save(path)`."""
         return _applied(self._rerun, self)
 
 
@@ -109,6 +143,8 @@ class Finding:
     evidence: str
     fix: str
     """One option a line, the best first."""
+    suggestions: list[Suggestion] = field(default_factory=list)
+    """The same lines, each with its whole command."""
     flags: list[str] = field(default_factory=list)
     """The first option that is flags, as words to add to `stats` or `quantize`."""
     exclude: list[str] = field(default_factory=list)
@@ -134,8 +170,11 @@ class Finding:
 
 def _applied(rerun: Rerun | None, fix: FixOption | Finding) -> Any:
     if rerun is None:
-        flags = " ".join(fix.flags)
-        raise OptionError(
-            f"a result that was loaded or merged has no model. Run again with {flags}."
+        args = fix.args if isinstance(fix, CombinedFix) else None
+        how = (
+            f"`{command_line(['qanalyze', *args])}`"
+            if args
+            else f"again with {command_line(fix.flags)}"
         )
+        raise OptionError(f"a result that was loaded or merged has no model. Run {how}.")
     return rerun(fix._edit)

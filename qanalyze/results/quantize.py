@@ -7,6 +7,7 @@ from qanalyze.files import PathLike
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.results.base import ModelResult, Skipped
 from qanalyze.results.figures import OutputRow, WeightRow
+from qanalyze.results.findings import Suggestion
 from qanalyze.results.steps import StepRow
 from qanalyze.results.verdict import Verdict, unfit_to_ship
 
@@ -45,6 +46,8 @@ class QuantizeResult(ModelResult):
     steps: list[StepRow] = field(default_factory=list)
     tflite: list[TfliteTensor] = field(default_factory=list)
     """For LiteRT's target: the inputs and outputs that the model has as a .tflite file."""
+    suggestions: list[Suggestion] = field(default_factory=list)
+    """What to do next, if the model or the data falls short."""
     recipe: Recipe
     _table = "weights"
 

@@ -8,7 +8,7 @@ from qanalyze.recipes.recipe import Recipe
 from qanalyze.results.base import ModelResult, Skipped, renderer
 from qanalyze.results.bench import FloatNode
 from qanalyze.results.figures import Figures, OutputRow, WeightRow
-from qanalyze.results.findings import CombinedFix, Finding
+from qanalyze.results.findings import CombinedFix, Finding, Suggestion
 from qanalyze.results.ranges import HistogramBins
 from qanalyze.results.samples import WorstSample
 from qanalyze.results.steps import StepRow
@@ -140,6 +140,12 @@ class StatsResult(ModelResult):
     findings: list[Finding] = field(default_factory=list)
     steps: list[StepRow] = field(default_factory=list)
     best_fix: CombinedFix | None = None
+    alternatives: list[CombinedFix] = field(default_factory=list)
+    """The other ways to quantize the whole model that were tried, the best first."""
+    suggestions: list[Suggestion] = field(default_factory=list)
+    """What to do, as it is shown: `best_fix`, or else why there is none."""
+    other_suggestions: list[Suggestion] = field(default_factory=list)
+    """The other choices that help, and those that did not."""
     weights_share: float | None = None
     """The share of the harm that the weights cause, where that was measured."""
     unfused: list[FloatNode] | None = None

@@ -151,6 +151,8 @@ class Verdict:
     drift: list[DriftPoint] = field(default_factory=list)
     streams: int = 0
     """With `--state`, the number that the samples are steps of."""
+    one_answer: bool = False
+    """The float model gives the same answer to every sample that was judged."""
     stand_in: bool = False
     """The samples were generated, so the figures are an estimate, and give no grade."""
 

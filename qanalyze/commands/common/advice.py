@@ -8,9 +8,11 @@ from typing import Any
 
 import onnx_ir as ir
 
-from qanalyze.commands.common.fix_trials import FixTrials, edited_options
+from qanalyze.commands.common.fix_trials import FixTrials
+from qanalyze.commands.common.next_steps import NextSteps, ranking_for, with_commands
 from qanalyze.commands.common.quantizing import Repaired
-from qanalyze.commands.common.rerun import StatsAgain, quantize_command
+from qanalyze.commands.common.rerun import StatsAgain
+from qanalyze.commands.common.shortfalls import is_slower_than_float
 from qanalyze.context.model import ModelContext
 from qanalyze.errors import INPUT_ERRORS
 from qanalyze.evaluate.evaluator import decision_of
@@ -19,17 +21,17 @@ from qanalyze.findings.causes import with_findings
 from qanalyze.findings.profile import ErrorProfile
 from qanalyze.metrics.figures import qsnr_of
 from qanalyze.progress import remarking
+from qanalyze.recipes.targets import CPU
 from qanalyze.results.bench import DECODED_AT_LOAD, NOT_QUANTIZED
 from qanalyze.results.findings import NO_EDIT, FixOption
 from qanalyze.results.stats import StatsResult
 
-_TRIALS = {"good": 3, "unknown": 3, "degraded": 7, "broken": 7, "large": 1}
+_TRIALS = {"good": 3, "unknown": 3, "degraded": 4, "broken": 4, "large": 1}
+"""How many fixes for nodes are tried, by the grade. The whole alternatives come on top."""
 _FITTED_TRIALS = 2
 """Each trial on a fitted model runs all the steps again."""
 _FAITHFUL = 3.0
 """In dB. The recipe of another tool's model stands in for it if it comes this near."""
-_SLOW, _LEAST_WORK, _LEAST_BYTES = 0.9, 4e6, 1e6
-"""The time of a model that is smaller in both ways is mostly that of calling it."""
 
 
 def advised(
@@ -48,23 +50,31 @@ def advised(
     """
     data = context.sources[1]
     path = os.fspath(data) if isinstance(data, str | os.PathLike) else None
+    if context.recipe is not None and context.recipe.target != CPU.name:
+        # An alternative leaves the recipe out, but must keep its target.
+        options = {**options, "target": options.get("target") or context.recipe.target}
     finished = {}
     is_quick = options["quick"] or options["shard"] is not None
     if is_quick or result.verdict is None or not result.verdict.is_measured:
         result = with_findings(result, path)
     else:
         result = with_findings(_with_unfused(context, result, model), path)
-        if result.findings:
-            may_start_over &= not context.runtime.lean
-            trials = FixTrials(context, options, repaired, may_start_over=may_start_over)
-            with remarking(lambda: " (trying fixes)"):
-                result = _with_trials(context, options, result, path, trials)
-            finished = trials.finished
+        is_cheap = may_start_over and not context.runtime.lean
+        trials = FixTrials(context, options, repaired, may_start_over=is_cheap)
+        with remarking(lambda: " (trying fixes)"):
+            result, together = _with_trials(context, options, result, path, trials)
+            steps = NextSteps(context, options, result, trials, may_start_over=may_start_over)
+            result = steps.added_to_result(together)
+        finished = trials.finished
     again = StatsAgain(context, options, finished)
     return replace(
         result,
-        findings=[replace(finding, _rerun=again) for finding in result.findings],
+        findings=[
+            replace(with_commands(context, options, finding), _rerun=again)
+            for finding in result.findings
+        ],
         best_fix=result.best_fix and replace(result.best_fix, _rerun=again),
+        alternatives=[replace(each, _rerun=again) for each in result.alternatives],
     )
 
 
@@ -74,24 +84,26 @@ def _with_trials(
     result: StatsResult,
     path: str | None,
     trials: FixTrials,
-) -> StatsResult:
-    """`result` with its fixes tried, or as it is if its recipe cannot stand in for the model."""
+) -> tuple[StatsResult, FixOption | None]:
+    """`result` with the fixes of its findings tried, and the best of those together.
+
+    Nothing is tried if the recipe of another tool's model is too far from that model.
+    """
     from qanalyze.findings.trying import FixSearch
     from qanalyze.search.harm import measure_harm
 
-    verdict, recipe = result.verdict, result.recipe
+    verdict, recipe, ranking = result.verdict, result.recipe, ranking_for(result)
     assert verdict is not None
     assert recipe is not None
-    start = FixOption(
-        flags=[], qsnr=verdict.qsnr, bytes_after=result.bytes_after, speedup=verdict.speedup
-    )
+    if not result.findings:
+        return result, None
     if result.coverage is not None:
         copy = trials.attempt(NO_EDIT)
         if copy is None or not abs((copy.qsnr or 0) - (verdict.qsnr or 0)) <= _FAITHFUL:
-            return result
-        start = copy
+            return result, None
+        ranking = replace(ranking, start=copy)
     if not decision_of(context, options["output"]).tensors:
-        return result
+        return result, None
     work: dict[str, float] = {}
     with suppress(*INPUT_ERRORS):  # as for a judged tensor that is folded away
         # A fitted weight also holds what it makes up for others, which is no harm of its own.
@@ -110,19 +122,16 @@ def _with_trials(
         result, work = replace(result, nodes=rows, weights_share=harm.weights_share), harm.work
     most = _TRIALS["large" if context.runtime.lean else verdict.grade]
     most = min(most, _FITTED_TRIALS) if trials.start.is_fitted else most
-    search = FixSearch(ErrorProfile(result, path), start, trials, work, most)
-    if (best := search.combined()) is not None and result.coverage is None:
-        best = replace(best, command=quantize_command(context, edited_options(options, best._edit)))
-    return replace(result, findings=search.findings, best_fix=best)
+    search = FixSearch(ErrorProfile(result, path), ranking, trials, work, most)
+    return replace(result, findings=search.findings), search.combined()
 
 
 def _with_unfused(context: ModelContext, result: StatsResult, model: ir.Model) -> StatsResult:
-    if result.verdict is None or not (result.verdict.speedup or 1) < _SLOW:
+    if result.verdict is None or not is_slower_than_float(context, result.verdict, model):
         return result
     with suppress(*INPUT_ERRORS):
         kernels = integer_kernels(model, context.runtime, context.data.subset([0]))
-        if kernels.work >= _LEAST_WORK or context.loaded.size >= _LEAST_BYTES:
-            harmless = NOT_QUANTIZED, DECODED_AT_LOAD
-            wasted = [node for node in kernels.float_nodes if node.reason not in harmless]
-            return replace(result, unfused=wasted)
+        harmless = NOT_QUANTIZED, DECODED_AT_LOAD
+        wasted = [node for node in kernels.float_nodes if node.reason not in harmless]
+        return replace(result, unfused=wasted)
     return result

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from qanalyze.commands.common.command_words import arguments
 from qanalyze.commands.common.quantizing import Repaired, repaired_recipe
 from qanalyze.commands.common.recipe import choose_recipe
 from qanalyze.commands.declare import declared, resolve
@@ -19,7 +20,7 @@ from qanalyze.errors import INPUT_ERRORS
 from qanalyze.evaluate.evaluator import decision_of
 from qanalyze.evaluate.grading import conclude
 from qanalyze.evaluate.latency import Stopwatch
-from qanalyze.evaluate.verdict import Judge
+from qanalyze.evaluate.verdict import Judge, sized
 from qanalyze.graph.save import saved_size
 from qanalyze.quant.simulate import Simulator
 from qanalyze.results.findings import FixOption, RecipeEdit
@@ -29,6 +30,19 @@ def edited_options(options: Mapping[str, Any], edit: RecipeEdit) -> dict[str, An
     """The options under which `stats` makes the edited model. Those of `compare` will do too."""
     known = declared(StatsOptions)
     return resolve(StatsOptions, {k: v for k, v in edit.applied_to(options).items() if k in known})
+
+
+def edited_arguments(
+    context: ModelContext, options: Mapping[str, Any], edit: RecipeEdit
+) -> list[str] | None:
+    """The arguments of `qanalyze` that carry an edit out, as `arguments` gives them."""
+    edited = edited_options(options, edit)
+    if edit.acc_bits is not None:  # a wider accumulator changes no model
+        return arguments("stats", context, edited)
+    if context.has_stand_ins:
+        other = ModelContext(*context.sources, edited, context.cache.fork())
+        edited["stand_in"] = other.has_samples
+    return arguments("quantize", context, edited)
 
 
 class FixTrials:
@@ -50,6 +64,7 @@ class FixTrials:
         self._may_start_over = may_start_over
         self.finished: dict[RecipeEdit, Repaired] = {}
         """The recipe of each edit that was tried."""
+        self._options_tried: dict[RecipeEdit, FixOption | None] = {}
 
     def is_affordable(self, edit: RecipeEdit) -> bool:
         """Whether an edit may be tried."""
@@ -57,27 +72,45 @@ class FixTrials:
 
     def attempt(self, edit: RecipeEdit) -> FixOption | None:
         """The figures of the edited model, or None if it cannot be made."""
+        if edit not in self._options_tried:
+            self._options_tried[edit] = None
+            with suppress(*INPUT_ERRORS):
+                self._options_tried[edit] = self._judge(edit)
+        return self._options_tried[edit]
+
+    def _judge(self, edit: RecipeEdit) -> FixOption:
         options = edited_options(self._options, edit)
-        with suppress(*INPUT_ERRORS):
-            context = self.fork(options)
-            if self._keeps_the_rest(edit):
-                repaired = self._overridden(context, options)
-            else:
-                repaired = repaired_recipe(context, options)
-            simulation = repaired.simulate(context)
-            tensors = decision_of(context, options["output"]).tensors
-            model = simulation.with_float_names([tensor.name for tensor in tensors])
-            judge = Judge(context, model, None, simulation.recipe)
-            sums = judge.run(context.data, only_unseen=True)[1]
-            qsnr, speedup = conclude(judge.known, sums).qsnr, None
-            if qsnr is not None:
-                speedup = self._stopwatch.speedup(simulation.model, tried=True)
-            self.finished[edit] = replace(repaired, recipe=simulation.recipe)
-            size = saved_size(simulation.model)
-            return FixOption(
-                flags=edit.flags, qsnr=qsnr, bytes_after=size, speedup=speedup, _edit=edit
+        context = self.fork(options)
+        if self._keeps_the_rest(edit):
+            repaired = self._overridden(context, options)
+        else:
+            repaired = repaired_recipe(context, options)
+        simulation = repaired.simulate(context)
+        tensors = decision_of(context, options["output"]).tensors
+        model = simulation.with_float_names([tensor.name for tensor in tensors])
+        judge = Judge(context, model, None, simulation.recipe)
+        verdict, size = (
+            conclude(judge.known, judge.run(context.data)[1]),
+            saved_size(simulation.model),
+        )
+        if verdict.qsnr is not None:
+            verdict = replace(
+                verdict, speedup=self._stopwatch.speedup(simulation.model, tried=True)
             )
-        return None
+        self.finished[edit] = replace(repaired, recipe=simulation.recipe)
+        args = edited_arguments(self._context, self._options, edit)
+        if args is not None and args[0] == "quantize" and verdict.grade == "broken":
+            args.append("--force")
+        context.release_memory()
+        return FixOption(
+            flags=edit.flags,
+            args=args,
+            qsnr=verdict.qsnr,
+            bytes_after=size,
+            speedup=verdict.speedup,
+            verdict=sized(verdict, context.loaded.size, size),
+            _edit=edit,
+        )
 
     def fork(self, options: Mapping[str, Any]) -> ModelContext:
         """A context that reads the cache of the call, but does not replace what is in it."""

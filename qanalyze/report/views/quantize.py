@@ -8,7 +8,7 @@ from qanalyze.results.quantize import QuantizeResult, TfliteTensor
 
 
 def blocks(result: QuantizeResult, display: Display) -> list[Block]:
-    """The size, the outputs, the steps and the weights."""
+    """The size, the outputs, the steps, and the weights if they are asked for."""
     samples = common.samples_phrase(result, result.samples)
     measured = f" Measured on {samples}." if result.samples else ""
     headline = (
@@ -17,12 +17,13 @@ def blocks(result: QuantizeResult, display: Display) -> list[Block]:
         f"{common.size_change(result.bytes_before, result.bytes_after)}.{measured}"
     )
     steps = steps_table("Steps, on calibration samples that they did not learn from", result.steps)
+    weights = result.weights if display.all or display.top else []
     return [
         Text(headline),
         *common.output_blocks(result.outputs, display),
         *([_tflite_facts(result.tflite)] if result.tflite else []),
         *([steps] if len(steps.rows) > 1 else []),
-        *common.weight_blocks(result.weights, display, main=True),
+        *common.weight_blocks(weights, display, main=True),
         *common.skipped_blocks(result.skipped, display, "Not quantized"),
     ]
 

@@ -1,16 +1,18 @@
 """What `stats` and `compare` show: the outputs, the findings, then the nodes."""
 
 import math
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
 from qanalyze.errors import OptionError, listing
-from qanalyze.report.formats import cosine, count, decibels, number, percent, plural
+from qanalyze.report.formats import cosine, count, decibels, in_decibels, number, percent, plural
 from qanalyze.report.view import ESTIMATE_MARK, Block, Column, Display, Table, Text
 from qanalyze.report.views import common
 from qanalyze.report.views.accumulators import accumulator_blocks
 from qanalyze.report.views.common import least_first
-from qanalyze.report.views.findings import finding_blocks, fix_blocks
+from qanalyze.report.views.findings import OTHER_CHOICES, advice_blocks, finding_blocks
+from qanalyze.results.findings import Suggestion
 from qanalyze.results.stats import Coverage, NodeRow, StatsResult
 
 _COLUMNS = [
@@ -54,7 +56,8 @@ def blocks(result: StatsResult, display: Display) -> list[Block]:
     if display.channels is not None:
         return [*head, _channels(result[display.channels], display)]
     return [
-        *fix_blocks(result.best_fix, simulated=result.coverage is not None),
+        *advice_blocks(result.suggestions or _of_an_older_result(result)),
+        *advice_blocks(result.other_suggestions, OTHER_CHOICES),
         *head,
         *_coverage(result.coverage),
         *finding_blocks(result.findings),
@@ -64,6 +67,15 @@ def blocks(result: StatsResult, display: Display) -> list[Block]:
         *common.weight_blocks(result.weights, display),
         *common.skipped_blocks(result.skipped, display, "Not measured"),
     ]
+
+
+def _of_an_older_result(result: StatsResult) -> list[Suggestion]:
+    """A stored result may have its best fix without the words that show it."""
+    if (fix := result.best_fix) is None or result.coverage is not None:
+        return []
+    text = f"The best fixes together give {in_decibels(fix.qsnr)} ({fix.advice})"
+    args = shlex.split(fix.command)[1:] if fix.command else None
+    return [Suggestion(text=text, flags=fix.flags, args=args)]
 
 
 def _headline(result: StatsResult) -> Text:
