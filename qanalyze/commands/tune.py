@@ -92,7 +92,10 @@ def run(context: ModelContext, options: TuneOptions) -> TuneResult:
     )
     tuning = TuningContext(evaluator, start(recipe, fallback=fallback), target, metric, output)
     may_widen = tuning.made.stopped is None and not set(allowed) <= {recipe.default.name}
-    if tuning.made.has_fitted and may_widen and FinalModel(tuning, tuning.start).missed:
+    # A second start takes as long as the first, and must leave as much time again for the search.
+    has_time = deadline.at - time.monotonic() > 2 * (time.monotonic() - began)
+    may_start_again = tuning.made.has_fitted and may_widen and has_time
+    if may_start_again and FinalModel(tuning, tuning.start).missed:
         # The search widens nodes one by one, and a fitted layer suits only the formats that it saw.
         alone = start(recipe, fallback=fallback, fit=False)
         tuning = (

@@ -65,13 +65,14 @@ def _for_other_tool(
     best = [remedy for remedy in remedies if remedy.first and remedy.ort_option]
     rest = [remedy for remedy in remedies if remedy not in best]
     if rows:
-        advice, keyword = KEEP_IN_FLOAT, "nodes_to_exclude"
+        keyword, remarks = "nodes_to_exclude", ""
         if simulated is not None:
-            advice += f" ({simulated}, in a simulation of that model)"
+            remarks += f" (in a simulation of that model, {simulated})"
         if all((row.format or "").startswith(("fp16", "bf16")) for row in rows):
-            advice += ", and call remove_cascaded_cast_nodes() after onnxruntime's converter"
             keyword = "node_block_list"
-        best.append(Remedy(advice, ort_option=f"{keyword}={json.dumps(seen, ensure_ascii=False)}"))
+            remarks += ", and then call remove_cascaded_cast_nodes() on the converted model"
+        listed = json.dumps(seen, ensure_ascii=False)
+        best.append(Remedy(KEEP_IN_FLOAT, ort_option=f"{keyword}={listed}{remarks}"))
     return {
         **fix_fields((_line(r.advice, r.ort_option), NO_EDIT) for r in (*best, *rest)),
         "flags": edit.flags,

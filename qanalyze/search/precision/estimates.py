@@ -16,7 +16,6 @@ from qanalyze.evaluate.cost import stored_bits
 from qanalyze.greedy import Upgrade, best_upgrades
 from qanalyze.quant.plan import NodeQuantConfig
 from qanalyze.recipes.formats import FLOAT
-from qanalyze.recipes.schemes import Scheme
 from qanalyze.search.precision.context import ScoredRecipe, TuningContext
 from qanalyze.search.precision.latency import node_times
 from qanalyze.search.precision.levels import (
@@ -26,6 +25,7 @@ from qanalyze.search.precision.levels import (
     activation_format,
     levels_of,
     noise_left,
+    runnable,
 )
 
 _TIE = 1e-4
@@ -109,7 +109,7 @@ class PrecisionCosts:
         self._times: dict[tuple[str, Level], float] = {}
         self._time = 0.0
         tuning.use(base.recipe)
-        fused, target = base.recipe.placement != "plain", base.recipe.rules
+        fused = base.recipe.placement != "plain"
         parts = {unit.name: unit for unit in tuning.reaching_units(base.plan)}
         # Between two integer kernels, a quantizer goes only if both do.
         parts |= {unit.name: unit for unit in base.plan.units if fused and unit.name in parts}
@@ -126,17 +126,7 @@ class PrecisionCosts:
             )
             for name, group in self.groups.items()
         }
-        usual = base.recipe.default
-        levels = {
-            name: [
-                level
-                for level in higher
-                if target.runs(
-                    Scheme(level.weights or usual.weights, level.activations or usual.activations)
-                )
-            ]
-            for name, higher in levels.items()
-        }
+        levels = {name: runnable(higher, base.recipe) for name, higher in levels.items()}
         levels = levels if any(levels.values()) else {}
         if levels:
             dynamic = (name for name in levels if Level(activations=DYNAMIC) in levels[name])

@@ -12,7 +12,7 @@ from qanalyze.quant.calibrators import with_headroom
 from qanalyze.quant.plan import NodeQuantConfig, QuantPlan
 from qanalyze.recipes.formats import FLOAT, Format
 from qanalyze.recipes.recipe import KEEP_FLOAT, Override, Range, Recipe
-from qanalyze.recipes.schemes import SCHEMES
+from qanalyze.recipes.schemes import SCHEMES, Scheme
 from qanalyze.recipes.targets import Target
 from qanalyze.search.precision.context import TuningContext
 
@@ -120,6 +120,18 @@ def levels_of(
             replace(level, float_output=True) for level in levels if level.activations is None
         ]
     return [level for level in levels if level != START]
+
+
+def runnable(levels: Iterable[Level], recipe: Recipe) -> list[Level]:
+    """Those whose formats the recipe's target takes."""
+    usual = recipe.default
+    return [
+        level
+        for level in levels
+        if recipe.rules.runs(
+            Scheme(level.weights or usual.weights, level.activations or usual.activations)
+        )
+    ]
 
 
 def _wider(olds: Sequence[Format], allowed: Iterable[Format]) -> list[Format]:

@@ -5,6 +5,8 @@
 3. Step back: lower the raises that prove needless.
 4. For latency: if integers then gain little time, quantize only the weights and search again.
 
+Under a time limit, a few bold changes come before step 2: see `bold.py`.
+
 The search measures noise, so a good verdict is first turned into a target in dB: the start's QSNR,
 plus the dB that its verdict lacks. Only the verdict itself can confirm a model.
 
@@ -30,6 +32,7 @@ from qanalyze.progress import remarking
 from qanalyze.results.steps import Action, StepRow
 from qanalyze.results.tune import Quality, Stop
 from qanalyze.results.verdict import DEGRADED_DB, GOOD_DB
+from qanalyze.search.precision.bold import BoldRaises
 from qanalyze.search.precision.context import (
     FinalModel,
     ScoredRecipe,
@@ -84,6 +87,8 @@ class TuningSearch:
             with remarking(self._best_so_far):
                 if self._tuning.target.good:
                     self._aim_for_good()
+                if self._tuning.deadline.at < math.inf and self._gap(self._current) > 0:
+                    BoldRaises(self._tuning, self._current, self._allow).run(self._gap)
                 done = self._is_worth_integers() and self._search()
                 if self._weights_only is not None and not (done and self._is_worth_integers()):
                     self._without_activations(self._weights_only, has_fallback=done)
