@@ -218,10 +218,13 @@ SECTIONS = {
         "with `--quick`.",
     ),
     "findings": (
-        "Findings",
-        "`stats --plain` on the data of [the default model](#the-default-model). The worst node "
-        "is that of `sensitivity --exact` on the verdict's tensors, and its place is among the "
-        "nodes blamed. The first option is then given to `quantize --plain`.",
+        "Advice",
+        "`stats` on the calibration data of [the default model](#the-default-model), with flags "
+        "that give a poor or a slow model. Its first advice is then run as printed, and so is "
+        "every whole alternative. The last columns are the QSNR of the raw outputs on 32 other "
+        "samples, in plain onnxruntime. The share is the advice's gain in dB over that of the best "
+        "alternative, and beside it the same for the amplitude of the error. Advice that is "
+        "smaller or faster goes first once it removes nine tenths as much error as the best.",
     ),
     "sensitivity": (
         "Sensitivity",

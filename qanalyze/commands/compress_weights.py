@@ -80,7 +80,7 @@ def run(context: ModelContext, options: CompressOptions) -> CompressResult:
     notes = [*plan.notes, *(evaluation.notes if evaluation else ())]
     verdict, missed = plan.verdict, plan.missed
     samples = plan.samples
-    if compressed.coded and not context.runtime.lean and context.has_stand_ins:
+    if compressed.coded and not context.runtime.low_memory and context.has_stand_ins:
         some = thinned(context.data, ESTIMATED_BATCHES)
         (evaluation, verdict), samples = (
             compressed.measure(context, as_list(output), some),

@@ -32,7 +32,7 @@ def run(context: ModelContext, options: QuantizeOptions) -> QuantizeResult:
     evaluation, verdict = None, Verdict(reason=NO_DATA)
     notes = list[str]()
     is_needed = context.has_samples or simulation.has_calibrated or fail_below is not None
-    is_small = context.recipe is None and not context.runtime.lean
+    is_small = context.recipe is None and not context.runtime.low_memory
     if is_needed or (is_small and context.has_stand_ins):
         data = context.data if is_needed else thinned(context.data, ESTIMATED_BATCHES)
         model = simulation.with_float_names(evaluator.names)

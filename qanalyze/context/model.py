@@ -141,7 +141,7 @@ class ModelContext:
     @cached_property
     def runtime(self) -> Runtime:
         """The settings of its sessions."""
-        runtime = replace(self._runtime, lean=is_large(self.loaded.model))
+        runtime = replace(self._runtime, low_memory=is_large(self.loaded.model))
         # Reuse the cached object, as the cached sessions have recorded their providers in it.
         return self.cache.get("runtime", runtime, lambda: runtime)
 
@@ -175,7 +175,7 @@ class ModelContext:
 
     def release_memory(self) -> None:
         """Give memory back between two phases of work, if the model is large enough to matter."""
-        if self.runtime.lean or self.loaded.size > _SIZEABLE_BYTES:
+        if self.runtime.low_memory or self.loaded.size > _SIZEABLE_BYTES:
             release_memory()
 
     @property
@@ -184,7 +184,7 @@ class ModelContext:
 
         Threads on small ones would only fight for the GIL.
         """
-        is_medium = self.loaded.size > _SMALL_BYTES and not self.runtime.lean
+        is_medium = self.loaded.size > _SMALL_BYTES and not self.runtime.low_memory
         return min(self.runtime.workers, _MOST_WEIGHT_WORKERS) if is_medium else 1
 
     def require_float(self, model: ir.Model | None = None) -> None:

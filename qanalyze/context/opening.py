@@ -71,7 +71,7 @@ class DataOpener:
                 data = self._stand_ins(inputs, options, hooks)
             else:
                 data = open_data(source, inputs, options, self.refusal, hooks)
-            if self.runtime.lean:
+            if self.runtime.low_memory:
                 vars(self).pop("_whole", None)
             return data
 
@@ -99,7 +99,9 @@ class DataOpener:
         """Generate pictures or text. Fall back to random inputs if the model cannot use those."""
         notes = []
         try:
-            data = open_stand_ins(inputs, options, hooks, self.language, is_large=self.runtime.lean)
+            data = open_stand_ins(
+                inputs, options, hooks, self.language, is_large=self.runtime.low_memory
+            )
             if data is not None:
                 return data
         except DataError as error:

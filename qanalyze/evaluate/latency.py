@@ -66,7 +66,7 @@ class Stopwatch:
         runtime, loaded = self._context.runtime, self._context.loaded
         if not tried and trial_run(model, runtime, self._feeds[0]) is not None:
             return None
-        if runtime.lean and runtime.deployed_on == "onnxruntime":
+        if runtime.low_memory and runtime.deployed_on == "onnxruntime":
             both = runnable_file(loaded) or loaded.model, model
             return speedup_apart(both, runtime, self._feeds, _SECONDS, _MOST_ROUNDS)
         try:

@@ -58,7 +58,7 @@ class ReferenceOutputs:
         context = self.evaluator.context
         keys = [(REFERENCE, name) for name in self.evaluator.tensors]
         kept: list[ReferenceBatch] = []
-        room = _KEPT_BYTES if self._keep and not context.runtime.lean else 0
+        room = _KEPT_BYTES if self._keep and not context.runtime.low_memory else 0
         for found, frame in collect(context.reference, keys, self.data, padding=context.padding):
             batch = ReferenceBatch(frame, {name: value for (_, name), value in found.items()})
             held = (*found.values(), *frame.batch.feed.values())

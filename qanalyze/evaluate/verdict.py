@@ -250,7 +250,7 @@ class Judge(Observer[VerdictSums]):
         found = run(data, [*observers, self] if is_together else observers, label)
         sums: VerdictSums = found.pop(self, None) or self.start()
         for part in (part for part in parts if part is not data):
-            if context.runtime.lean:
+            if context.runtime.low_memory:
                 release_memory()
             sums.merge(run(part, [self], "Judging")[self])
         is_whole = data.samples == context.data.samples

@@ -46,7 +46,7 @@ class NodeSession:
         """
         LiftSubgraphInitializersToMainGraphPass()(model)
         runtime = reference.runtime
-        fixed = {} if runtime.lean else constant_nodes(model.graph)
+        fixed = {} if runtime.low_memory else constant_nodes(model.graph)
         nodes = [node for node in model.graph if node not in fixed]
         fed = [name_of(v) for node in nodes for v in reads(node) if v.producer() in fixed]
         decoder = Segment.of_nodes(model, list(fixed), fed, {}, runtime) if fed else None

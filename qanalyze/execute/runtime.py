@@ -42,7 +42,7 @@ class Runtime:
     provider_options: tuple[tuple[str, str], ...] = ()
     deployed_on: str = "onnxruntime"
     """The target's runtime. If it is another, onnxruntime only simulates it, and fuses nothing."""
-    lean: bool = False
+    low_memory: bool = False
     """Low-memory mode, for a large model: saving memory comes before speed."""
     _assigned: dict[str, set[str]] = field(default_factory=dict, compare=False, repr=False)
     """The operator types that each provider has taken. It is empty on the CPU provider."""
@@ -90,7 +90,7 @@ class Runtime:
     @property
     def parallel_bytes(self) -> int:
         """Batches run side by side only as far as their live tensors fit in this."""
-        return PARALLEL_BYTES // (8 if self.lean else 1)
+        return PARALLEL_BYTES // (8 if self.low_memory else 1)
 
     @property
     def clock(self) -> Callable[[], float]:

@@ -64,7 +64,9 @@ class Segment:
         unpacked = {name: value for name, value in weights.items() if name not in packed}
         self._weights = {} if prepack or optimized else _as_inputs(proto.graph, unpacked)
         prepack = prepack or bool(packing)
-        self._bytes = sum(x.tensor_size_in_bytes() for x in weights.values()) if runtime.lean else 0
+        self._bytes = (
+            sum(x.tensor_size_in_bytes() for x in weights.values()) if runtime.low_memory else 0
+        )
         weights = {name: value for name, value in weights.items() if name not in self._weights}
         content = proto.SerializeToString()
         self._session = runtime.session(content, weights, optimized=optimized, prepack=prepack)

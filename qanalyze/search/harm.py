@@ -50,7 +50,7 @@ def measure_harm(context: ModelContext, recipe: Recipe) -> Harm:
     weights = [replace(u, inputs={}, outputs=[]) for u in plan.units if u.weights]
     rounded = [replace(u, weights={}) for u in plan.units if u.quantizers]
     share: float | None = float(bool(weights))
-    if weights and rounded and not context.runtime.lean:
+    if weights and rounded and not context.runtime.low_memory:
         bare = replace(recipe, bias_corrections={})
         both = {"weights": runner.variant(weights, bare), "rest": runner.variant(rounded, bare)}
         parts = trials.screen(both, "Weighing the weights")

@@ -59,7 +59,7 @@ def advised(
         result = with_findings(result, path)
     else:
         result = with_findings(_with_unfused(context, result, model), path)
-        is_cheap = may_start_over and not context.runtime.lean
+        is_cheap = may_start_over and not context.runtime.low_memory
         trials = FixTrials(context, options, repaired, may_start_over=is_cheap)
         with remarking(lambda: " (trying fixes)"):
             result, together = _with_trials(context, options, result, path, trials)
@@ -120,7 +120,7 @@ def _with_trials(
             for row in result.nodes
         ]
         result, work = replace(result, nodes=rows, weights_share=harm.weights_share), harm.work
-    most = _TRIALS["large" if context.runtime.lean else verdict.grade]
+    most = _TRIALS["large" if context.runtime.low_memory else verdict.grade]
     most = min(most, _FITTED_TRIALS) if trials.start.is_fitted else most
     search = FixSearch(ErrorProfile(result, path), ranking, trials, work, most)
     return replace(result, findings=search.findings), search.combined()

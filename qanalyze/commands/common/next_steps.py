@@ -70,7 +70,7 @@ class NextSteps:
         ranking, result = self._ranking, self.result
         wanted = self._worth_trying()
         # One more run of all the steps is all that a very large model is worth.
-        count = 1 if self.context.runtime.lean else len(wanted)
+        count = 1 if self.context.runtime.low_memory else len(wanted)
         made = list(self._attempts(wanted[:count]))
         helpful = list(filter(ranking.helps, made))
         for_nodes = [option for finding in result.findings for option in finding.options]
@@ -81,7 +81,7 @@ class NextSteps:
         useless = [option for option in ranking.ranked(made) if option not in helpful]
         best = choices[0] if choices else together
         alternatives = [*(option for option in choices if option in helpful), *useless]
-        leading = [self._offer(choices[0], "best_fix")] if choices else self._no_gain(useless)
+        leading = [self._offer(choices[0], "best_fix")] if choices else self._no_gain()
         return replace(
             result,
             findings=[self._shortened(finding, choices) for finding in result.findings],
@@ -134,13 +134,19 @@ class NextSteps:
     def _verdict(self) -> Verdict:
         return self.result.verdict or Verdict()
 
+    @cached_property
+    def _may_try(self) -> bool:
+        """Whether other models can be made and judged beside this one."""
+        coverage = self.result.coverage
+        is_whole = self.options.get("limit") is None
+        is_quantized = coverage is None or coverage.form != "float"
+        can_judge = bool(decision_of(self.context, self.options["output"]).tensors)
+        return self.may_start_over and is_whole and is_quantized and can_judge
+
     def _worth_trying(self) -> list[Remedy]:
         """Every alternative for a model that looks bad, and fewer as it lacks less."""
         result, verdict, context = self.result, self._verdict, self.context
-        is_whole = self.options.get("limit") is None
-        is_quantized = result.coverage is None or result.coverage.form != "float"
-        can_judge = bool(decision_of(context, self.options["output"]).tensors)
-        if not (self.may_start_over and is_whole and is_quantized and can_judge):
+        if not self._may_try:
             return []
         scheme = result.recipe.default if result.recipe and result.coverage is None else None
         found = whole_alternatives(self.options, scheme, context.target)
@@ -169,8 +175,8 @@ class NextSteps:
             return Suggestion(text=f"{text}. `result.{attribute}.apply()` makes that model")
         return Suggestion(text=text, args=_with_output(self.context, option.args))
 
-    def _no_gain(self, useless: Sequence[FixOption]) -> list[Suggestion]:
-        if not useless or not (falls_short(self._verdict) or self._ranking.is_slow):
+    def _no_gain(self) -> list[Suggestion]:
+        if not self._may_try or not (falls_short(self._verdict) or self._ranking.is_slow):
             return []
         text = "No other way to quantize this model gains more than the noise of the measurement."
         if not self.context.has_data:

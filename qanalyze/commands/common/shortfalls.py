@@ -11,7 +11,7 @@ from qanalyze.commands.common.command_words import arguments
 from qanalyze.context.model import ModelContext
 from qanalyze.data import Dataset
 from qanalyze.data.split import at_most
-from qanalyze.errors import QAnalyzeError
+from qanalyze.errors import INPUT_ERRORS
 from qanalyze.evaluate.kernels import integer_kernels
 from qanalyze.results.findings import Suggestion
 from qanalyze.results.verdict import Verdict
@@ -33,7 +33,7 @@ def is_slower_than_float(context: ModelContext, verdict: Verdict, model: ir.Mode
         return False
     if context.loaded.size >= _LEAST_BYTES:
         return True
-    with suppress(QAnalyzeError):
+    with suppress(*INPUT_ERRORS):
         return integer_kernels(model, context.runtime, context.data.subset([0])).work >= _LEAST_WORK
     return False
 

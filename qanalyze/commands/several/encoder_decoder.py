@@ -142,7 +142,7 @@ class EncoderDecoderRun:
             self.files,
             self.interfaces,
             GenerationRules.of(data.configuration),
-            replace(data.runtime, lean=False),
+            replace(data.runtime, low_memory=False),
             None if data.tokenizer is None else Tokenizer(data.tokenizer),
             data.judged,
         )

@@ -37,7 +37,7 @@ def as_pasted(text, start="qanalyze quantize"):
 
 
 def test_every_alternative_has_the_verdict_of_the_command_that_it_names(run):
-    result = qanalyze.stats(*saved(*chain(heavy=5)), scheme="w4a8", plain=True)
+    result = qanalyze.stats(*saved(*chain(heavy=1, depth=2)), scheme="w4a8", plain=True)
     assert result.verdict.grade != "good"
     advice = {each.advice for each in result.alternatives}
     assert {"leave out --plain", "use the default int8 model", "quantize only the weights"} < advice
@@ -52,7 +52,7 @@ def test_every_alternative_has_the_verdict_of_the_command_that_it_names(run):
 
 
 def test_compare_advises_a_command_that_replaces_no_file():
-    model, data = saved(*chain(heavy=5))
+    model, data = saved(*chain(heavy=1, depth=2))
     other = qanalyze.quantize(model, data, scheme="w4a8", plain=True, quick=True)
     other.save("model_quantized.onnx", force=True)
     result = qanalyze.compare(model, "model_quantized.onnx", data)
@@ -65,21 +65,14 @@ def test_compare_advises_a_command_that_replaces_no_file():
 
 
 def test_without_any_gain_it_points_to_tune():
-    noisy = kit.model(
-        [kit.node("MatMul", "x w", "h"), kit.node("Mul", "h k", "z"), kit.node("Sin", "z", "y")],
-        {"x": ["n", 32]},
-        "y",
-        {"w": kit.normal(32, 32), "k": np.float32(1e4)},
-    )
-    result = qanalyze.stats(*saved(noisy, {"x": kit.normal(16, 32)}), target="full-int8")
+    nodes = [kit.node("Add", "small large", "both"), kit.node("Sub", "both large", "y")]
+    model = kit.model(nodes, {"small": ["n", 32], "large": ["n", 32]}, "y")
+    data = {"small": kit.normal(16, 32), "large": 1000 * kit.normal(16, 32, seed=1)}
+    result = qanalyze.stats(*saved(model, data), target="full-int8")
     assert result.verdict.grade == "broken"
     assert result.best_fix is None
-    assert as_pasted(str(result), "qanalyze tune")[:4] == [
-        "tune",
-        "model.onnx",
-        "--data",
-        "data.npz",
-    ]
+    typed = as_pasted(str(result), "qanalyze tune")
+    assert typed[:4] == ["tune", "model.onnx", "--data", "data.npz"]
 
 
 @pytest.mark.parametrize("name", ["a\tb", "a\nb'\\", "-a  b", "$(x) `y` *", "é\u200b7\x1b[0m"])
@@ -102,7 +95,7 @@ def test_the_fix_for_a_node_of_any_name_runs_as_pasted(name, run):
 
 
 def test_quantize_ends_with_the_stats_command_only_if_the_model_falls_short():
-    model, data = saved(*chain(heavy=5))
+    model, data = saved(*chain(heavy=1, depth=2))
     poor = str(qanalyze.quantize(model, data, scheme="w4a8", plain=True, quick=True))
     wanted = ["stats", model, "--data", data, "--scheme", "w4a8", "--plain"]
     assert poor.splitlines()[-1].split() == ["qanalyze", *wanted]

@@ -22,8 +22,12 @@ MODES = {
     "plain": {"scheme": "w4a8", "plain": True},
     "repair": {"scheme": "w4a8", "repair": "bias-correction"},
     "gptq": {"scheme": "w4a8", "plain": True, "rounding": "gptq"},
-    "overridden": {"scheme": "w4a8", "widen": "fc 1", "float_activations": "fc 5"},
+    "overridden": {"scheme": "w4a8", "widen": "fc 0", "float_activations": "fc 1"},
 }
+
+
+def short_chain():
+    return chain(heavy=1, depth=3)
 
 
 @pytest.fixture
@@ -56,7 +60,7 @@ def test_an_edit_adds_to_lists_and_replaces_single_values():
 
 @pytest.mark.parametrize("mode", MODES)
 def test_applying_a_tried_fix_calibrates_and_repairs_nothing(mode, work):
-    result = qanalyze.stats(*chain(heavy=5), samples=16, **MODES[mode])
+    result = qanalyze.stats(*short_chain(), samples=16, **MODES[mode])
     assert work["calibration"]
     assert work["repairs"]
     gc.collect()  # the cache of that call is gone
@@ -68,12 +72,12 @@ def test_applying_a_tried_fix_calibrates_and_repairs_nothing(mode, work):
 
 
 def test_an_untried_fix_is_made_from_the_start(work):
-    result = qanalyze.stats(*chain(heavy=5), samples=16, quick=True, **MODES["plain"])
+    result = qanalyze.stats(*short_chain(), samples=16, quick=True, **MODES["plain"])
     work.clear()
     applied = result.findings[0].apply()
     assert work["repairs"] == 1
     assert result.findings[0].flags == ["--rounding", "gptq"]
-    assert applied.model == qanalyze.quantize(*chain(heavy=5), samples=16, **MODES["gptq"]).model
+    assert applied.model == qanalyze.quantize(*short_chain(), samples=16, **MODES["gptq"]).model
 
 
 def test_only_a_fix_for_the_whole_model_runs_the_repairs_again(work, monkeypatch):
@@ -81,14 +85,14 @@ def test_only_a_fix_for_the_whole_model_runs_the_repairs_again(work, monkeypatch
     monkeypatch.setattr(
         fix_trials.FixTrials, "attempt", lambda self, e: edits.append(e) or attempt(self, e)
     )
-    qanalyze.stats(*chain(heavy=5), samples=16, scheme="w4a8", rounding="nearest")
+    qanalyze.stats(*short_chain(), samples=16, scheme="w4a8", rounding="nearest")
     # A wider activation needs a new range, as no repair has set one here.
     for_nodes = [edit for edit in edits if edit.is_for_nodes and not edit.widen]
     assert for_nodes
     assert work["repairs"] == 1 + len(edits) - len(for_nodes)
 
 
-CASES = {mode: (chain(heavy=5), options) for mode, options in MODES.items()} | {
+CASES = {mode: (short_chain(), options) for mode, options in MODES.items()} | {
     "outliers": (planted.outlier_token(sick=True)[:2], {"activation_bits": 6}),
     "plain outliers": (planted.outlier_token(sick=True)[:2], {"plain": True}),
     "cancellation": (planted.cancellation(sick=True)[:2], {"calibrator": "mse"}),
@@ -96,25 +100,23 @@ CASES = {mode: (chain(heavy=5), options) for mode, options in MODES.items()} | {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_flags_of_each_option_write_the_very_model_that_was_tried(case, run, tmp_path):
+def test_the_command_of_each_option_writes_the_very_model_that_was_tried(case, run, tmp_path):
     (model, data), options = files(tmp_path, *CASES[case][0]), CASES[case][1]
     result, out = qanalyze.stats(model, data, **options), tmp_path / "out.onnx"
-    words = ["quantize", model, "--data", data]
-    for key, value in options.items():
-        words += [f"--{key.replace('_', '-')}", *([] if value is True else [value])]
     finding, saved = result.findings[0], tmp_path / "out.json"
-    written = [([*words, *o.flags], finding.apply(at)) for at, o in enumerate(finding.options)]
-    written.append((shlex.split(result.best_fix.command)[1:-2], result.best_fix.apply()))
+    written = [(o.args, finding.apply(at)) for at, o in enumerate(finding.options)]
+    if result.best_fix.args not in [typed for typed, _ in written]:
+        written.append((shlex.split(result.best_fix.command)[1:-2], result.best_fix.apply()))
     for typed, applied in written:
-        assert run(*typed, "-o", out, "--force", "--json", saved).exit_code == 0
+        assert run(*typed, "-o", out, "--force", "--quick", "--json", saved).exit_code == 0
         assert qanalyze.load_result(saved).verdict.qsnr == pytest.approx(applied.verdict.qsnr)
         assert onnx.load(out).graph == applied.model.graph
 
 
 def test_a_model_that_changed_since_the_trial_is_quantized_anew(tmp_path):
-    model, data = chain(heavy=5)
+    model, data = short_chain()
     result = qanalyze.stats(*files(tmp_path, model, data), **MODES["default"])
-    changed = chain(heavy=2)[0]
+    changed = chain(heavy=2, depth=3)[0]
     onnx.save(changed, tmp_path / "model.onnx")
     assert kit.output_qsnr(changed, result.best_fix.apply().model, data) > 5
 

@@ -18,13 +18,13 @@ DEPTH, WIDTH = 8, 32
 plain_stats_with_trials = partial(qanalyze.stats, plain=True)
 
 
-def chain(heavy=None):
-    """Equal layers. One huge weight in each channel of the `heavy` one ruins its 4-bit grid."""
+def chain(heavy=None, depth=DEPTH):
+    """Equal layers. One huge weight in each channel of the `heavy` one ruins its 4-bit scale."""
     nodes, weights = [], {}
-    for at in range(DEPTH):
+    for at in range(depth):
         weight = np.linalg.qr(kit.normal(WIDTH, WIDTH, seed=at))[0]
         weights[f"w{at}"] = weight + np.eye(WIDTH, dtype=np.float32) * 3 * (at == heavy)
-        ends = "x" if at == 0 else f"h{at}", "y" if at == DEPTH - 1 else f"h{at + 1}"
+        ends = "x" if at == 0 else f"h{at}", "y" if at == depth - 1 else f"h{at + 1}"
         nodes.append(kit.node("MatMul", f"{ends[0]} w{at}", ends[1], f"fc {at}"))
     return kit.model(nodes, {"x": ["n", WIDTH]}, "y", weights), {"x": kit.normal(64, WIDTH)}
 

@@ -263,6 +263,15 @@ def test_a_time_limit_keeps_the_best_so_far():
     assert (result.stopped, result.target_met, result.changes) == ("time limit", False, [])
 
 
+def test_under_a_time_limit_the_first_change_is_the_most_promising():
+    model, data = graphs.chain(), graphs.rows()
+    result = plain_tune(model, data, min_output_qsnr=60, time_limit=600, allow=["int16"])
+    start, *later = result.trials
+    assert later[0].output_qsnr > start.output_qsnr + 3
+    assert any(trial.met for trial in later[:3])
+    assert kit.output_qsnr(model, result.model, data) > 57
+
+
 @pytest.mark.parametrize("after", [1, 2, 3])
 def test_an_interrupt_keeps_the_best_so_far(monkeypatch, after):
     def check(self):
