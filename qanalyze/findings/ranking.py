@@ -27,7 +27,7 @@ _IDEAL = {"kl": 0.0, "cer": 0.0, "wer": 0.0}
 
 
 @dataclass(frozen=True)
-class Ranking:
+class OptionRanking:
     """Compares options with the model that is there."""
 
     start: FixOption
@@ -81,7 +81,7 @@ class Ranking:
 
     def outdoes(self, one: FixOption, other: FixOption) -> bool:
         """Whether `other` is not clearly better than `one` in accuracy, in size or in speed."""
-        beside = Ranking(one)
+        beside = OptionRanking(one)
         is_smaller = (other.bytes_after or 0) < _SAME_SIZE * (one.bytes_after or 0)
         is_faster = (other.speedup or 0) >= _LEAST_SPEEDUP * (one.speedup or math.inf)
         return not (beside.is_more_accurate(other) or is_smaller or is_faster)

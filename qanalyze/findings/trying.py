@@ -11,7 +11,7 @@ from qanalyze.findings.account import SENSITIVE, SPREAD
 from qanalyze.findings.causes import HIDDEN, SLOW, Diagnosis, diagnose, untried
 from qanalyze.findings.fixes import KEEP_IN_FLOAT, fix_fields, may_be_float, patterns, suitable
 from qanalyze.findings.profile import ErrorProfile, Remedy
-from qanalyze.findings.ranking import Ranking
+from qanalyze.findings.ranking import OptionRanking
 from qanalyze.findings.wording import figures
 from qanalyze.greedy import Upgrade, best_upgrades
 from qanalyze.results.findings import NO_EDIT, Finding, FixOption, RecipeEdit
@@ -42,7 +42,7 @@ class FixSearch:
     def __init__(
         self,
         profile: ErrorProfile,
-        ranking: Ranking,
+        ranking: OptionRanking,
         trials: Trials,
         work: Mapping[str, float],
         most: int,

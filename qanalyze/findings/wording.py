@@ -2,12 +2,12 @@
 
 import math
 
-from qanalyze.findings.ranking import Ranking
+from qanalyze.findings.ranking import OptionRanking
 from qanalyze.results.findings import FixOption
 from qanalyze.results.verdict import AS_FAST
 
 
-def figures(option: FixOption, ranking: Ranking) -> str:
+def figures(option: FixOption, ranking: OptionRanking) -> str:
     """Such as "good: 98.9% of top-1 answers kept, +6.2 dB, 5.8 MB, 1.3× as fast as float"."""
     gain, verdict, parts = ranking.gain(option), option.verdict, []
     if verdict is not None and verdict.headline is not None:

@@ -16,7 +16,7 @@ from qanalyze.evaluate.evaluator import decision_of
 from qanalyze.findings.alternatives import whole_alternatives
 from qanalyze.findings.fixes import capitalized
 from qanalyze.findings.profile import Remedy
-from qanalyze.findings.ranking import Ranking
+from qanalyze.findings.ranking import OptionRanking
 from qanalyze.findings.wording import figures
 from qanalyze.results.findings import NO_EDIT, CombinedFix, Finding, FixOption, Suggestion
 from qanalyze.results.stats import StatsResult
@@ -24,7 +24,7 @@ from qanalyze.results.verdict import Verdict
 from qanalyze.shell import command_line
 
 
-def ranking_for(result: StatsResult) -> Ranking:
+def ranking_for(result: StatsResult) -> OptionRanking:
     """Compares options with the model of this result."""
     verdict = result.verdict or Verdict()
     start = FixOption(
@@ -34,7 +34,7 @@ def ranking_for(result: StatsResult) -> Ranking:
         speedup=verdict.speedup,
         verdict=verdict,
     )
-    return Ranking(start, is_slow=result.unfused is not None)
+    return OptionRanking(start, is_slow=result.unfused is not None)
 
 
 def with_commands(context: ModelContext, options: Mapping[str, Any], finding: Finding) -> Finding:
@@ -127,7 +127,7 @@ class NextSteps:
                 yield self._offer(option, f"alternatives[{at}]")
 
     @cached_property
-    def _ranking(self) -> Ranking:
+    def _ranking(self) -> OptionRanking:
         return ranking_for(self.result)
 
     @property

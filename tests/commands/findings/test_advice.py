@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import qanalyze
-from qanalyze.findings.ranking import Ranking
+from qanalyze.findings.ranking import OptionRanking
 from qanalyze.results.findings import FixOption
 from qanalyze.results.verdict import Headline, Verdict
 from qanalyze.shell import command_line
@@ -143,7 +143,7 @@ def option(kept, qsnr, size=100, speedup=1.0):
 
 
 def test_a_gain_within_the_noise_is_not_offered():
-    ranking = Ranking(option(0.85, 10, speedup=0.7))
+    ranking = OptionRanking(option(0.85, 10, speedup=0.7))
     assert not ranking.helps(option(0.86, 10.8))
     assert not ranking.helps(option(0.80, 14))
     assert ranking.helps(option(0.86, 14))
@@ -157,5 +157,5 @@ def test_a_gain_within_the_noise_is_not_offered():
 def test_of_the_options_that_recover_nearly_all_the_smallest_and_fastest_is_first():
     best, fast = option(0.995, 30), option(0.985, 19, speedup=2)
     large, partial = option(1, 60, size=400), option(0.9, 12, speedup=3)
-    ranked = Ranking(option(0.8, 6)).ranked([partial, large, best, fast], [best, fast])
+    ranked = OptionRanking(option(0.8, 6)).ranked([partial, large, best, fast], [best, fast])
     assert ranked == [fast, best, large, partial]

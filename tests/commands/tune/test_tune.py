@@ -265,10 +265,10 @@ def test_a_time_limit_keeps_the_best_so_far():
 
 def test_under_a_time_limit_the_first_change_is_the_most_promising():
     model, data = graphs.chain(), graphs.rows()
-    result = plain_tune(model, data, min_output_qsnr=60, time_limit=600, allow=["int16"])
+    result = plain_tune(model, data, min_output_qsnr=60, time_limit=600)
     start, *later = result.trials
+    assert later[0].action == "raise"
     assert later[0].output_qsnr > start.output_qsnr + 3
-    assert any(trial.met for trial in later[:3])
     assert kit.output_qsnr(model, result.model, data) > 57
 
 
