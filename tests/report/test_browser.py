@@ -225,6 +225,7 @@ def test_the_table_sorts_filters_and_opens_a_row(visit, result_of):
 
 def test_the_space_bar_opens_a_row_whose_details_have_the_words_of_the_table(visit, result_of):
     page = visit(result_of("stats"))
+    assert "no histograms" in page.locator(".main .caption").text_content()
     page.locator(ROWS).first.focus()
     scrolled = page.evaluate("scrollY")
     page.keyboard.press("Space")
@@ -308,6 +309,8 @@ def test_a_printed_report_holds_every_row_column_and_fix(visit, large):
     assert has("36", shown[0], *last_cells)
     assert [row.name for row in large.nodes if not has(str(row.step), row.name, row.op)] == []
     assert all(has(each.fix) for each in large.findings)
+    assert has(", ".join(BLAMED[6:]))  # on a screen, these are a link to the table
+    assert "".join(headers).replace(" ", "") in "".join(sheets[3].extract_text().split())
     assert all(has(weight.name) for weight in large.weights)
     assert names(page) == shown
     assert not page.locator("details[open]").count()
@@ -351,6 +354,18 @@ def test_all_the_nodes_of_a_finding_are_in_view_and_legible(request, device, lar
     assert lie_within(boxes, bounds(page, "#graph .canvas"))
     assert lie_within(boxes, np.array([[0, 0, *page.viewport_size.values()]]))
     assert (boxes[:, 3] - boxes[:, 1]).min() > 25
+
+
+def test_residual_connections_do_not_tangle_the_nodes_of_a_finding(visit, large):
+    steps = [row.step for row in large.nodes if row.name in BLAMED]
+    around = {step + 1: large.nodes[step - 1].name for step in steps}
+    rows = [
+        replace(row, inputs=[*row.inputs, around[row.step]]) if row.step in around else row
+        for row in large.nodes
+    ]
+    page = visit(replace(large, nodes=rows))
+    page.locator("#finding-1").get_by_text("Show its nodes in the graph").click()
+    assert page.locator("#graph .edge").count() == len(BLAMED) - 1
 
 
 def test_a_search_finds_a_row_by_its_tensor_or_by_a_fused_node(visit, large):

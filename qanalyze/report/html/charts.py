@@ -23,6 +23,8 @@ from qanalyze.results.ranges import HistogramBins
 from qanalyze.results.stats import NodeRow, StatsResult
 
 _WORST_CHANNELS = 5
+_MOST_CHANNELS = 0.9
+"""If a greater share of the channels is worse than the whole tensor, the chart says why."""
 _MOST_STRETCH = 8
 """A quantizer's end that lies over this many times the values' span away would dwarf them."""
 
@@ -60,6 +62,8 @@ def _channel_qsnr(row: Any, bars: int) -> Chart:
     if row.qsnr is not None and math.isfinite(row.qsnr):
         label = f"whole tensor: {in_decibels(row.qsnr)}"
         chart["level"] = {"value": _short(row.qsnr), "label": label}
+        if sum(value < row.qsnr for value, _ in known) > _MOST_CHANNELS * len(known):
+            chart["remark"] += " A few channels with large values lift the whole tensor's figure."
     return chart
 
 

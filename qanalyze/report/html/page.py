@@ -30,6 +30,7 @@ _ABOUT_OUTPUTS = (
     "the answers, on the samples that it names, so its dB may differ. optimised: the QSNR with "
     "onnxruntime's graph optimisations."
 )
+_NO_HISTOGRAMS = "The rows have no histograms, as a run with --quick or --shard takes none."
 
 
 def display_for(result: Result) -> Display:
@@ -95,11 +96,19 @@ class GraphView:
 
 
 def _explained(block: Block, result: Result) -> Block:
-    """The table of outputs says why its dB are not those of the verdict."""
-    is_outputs = isinstance(block, Table) and any(isinstance(r, OutputRow) for r in block.rows[:1])
-    if isinstance(block, Table) and is_outputs and getattr(result, "verdict", None):
+    """A table's caption says why its dB are not the verdict's, or why it has no histograms."""
+    if not isinstance(block, Table):
+        return block
+    is_outputs = any(isinstance(row, OutputRow) for row in block.rows[:1])
+    if is_outputs and getattr(result, "verdict", None):
         return replace(block, caption=f"{_ABOUT_OUTPUTS} {block.caption}")
+    if block.main and isinstance(result, StatsResult) and _lacks_histograms(result):
+        return replace(block, caption=f"{block.caption} {_NO_HISTOGRAMS}")
     return block
+
+
+def _lacks_histograms(result: StatsResult) -> bool:
+    return result.histogram_samples is None and not result.histograms
 
 
 def _is_finding(block: Block) -> bool:

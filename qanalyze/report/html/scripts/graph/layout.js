@@ -30,9 +30,18 @@ function chosenLayout(nodes, chosen) {
     const sources = node.inputs.flatMap((at) => (isChosen.has(nodes[at]) ? [nodes[at]] : (nearest[at] ?? [])));
     nearest.push([...new Set(sources)]);
   }
-  const links = chosen.flatMap((to) =>
-    nearest[to.index].map((from) => ({ from, to, isIndirect: !to.inputs.includes(from.index) })),
-  );
+  // Residual connections would link each node to all the later ones, so an indirect link is left
+  // out if other links already lead the same way.
+  const upstream = new Map();
+  const links = [];
+  for (const to of chosen.toSorted((a, b) => a.index - b.index)) {
+    const further = new Set(nearest[to.index].flatMap((from) => upstream.get(from)));
+    upstream.set(to, [...new Set([...nearest[to.index], ...further])]);
+    for (const from of nearest[to.index]) {
+      const isIndirect = !to.inputs.includes(from.index);
+      if (!isIndirect || !further.has(from)) links.push({ from, to, isIndirect });
+    }
+  }
   return layered(chosen, links);
 }
 

@@ -169,13 +169,13 @@ class GraphView {
 
   drawAlone(chosen) {
     let layout = chosen.length <= MOST_LAYERED ? chosenLayout(this.nodes, chosen) : null;
-    let remark = "A dashed line passes through others.";
+    let remark = ". A dashed line passes through other nodes";
     if (!layout || !this.isLegible(chosen)) {
       layout = gridLayout(chosen, this.svg.clientWidth / this.svg.clientHeight);
-      remark = "They are in the graph's order.";
+      remark = ", in the graph's order";
     }
     this.draw(layout, false);
-    this.bar.replaceChildren(`Only its ${plural(chosen.length, "node")}. ${remark} Click one to see it in place.`);
+    this.bar.replaceChildren(`The finding's ${plural(chosen.length, "node")}${remark}. Click one to see it in place.`);
   }
 
   // Marks the nodes that have every word typed, and gives the best of them.
