@@ -102,6 +102,8 @@ class Facts:
     tone: Tone = "plain"
     finding: int | None = None
     """The place, in the result's findings, of the one that this tells of."""
+    is_advice: bool = False
+    """It says what to do next, so a report never folds it away."""
 
 
 Block = Table | Text | Facts

@@ -3,6 +3,7 @@
 import io
 import re
 import shutil
+import subprocess
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
@@ -12,7 +13,7 @@ import pytest
 
 import qanalyze
 from qanalyze.report.plots import figures
-from qanalyze.results.findings import Finding
+from qanalyze.results.findings import Finding, Suggestion
 from qanalyze.results.samples import Exhibit, WorstSample
 from tests import kit
 from tests.report.conftest import ODD_NAMES
@@ -165,6 +166,27 @@ def test_the_first_screen_names_the_judged_model_and_has_one_figure_of_quality(v
     assert "77.7" not in "".join(figures)
 
 
+def test_advice_is_never_folded_and_each_command_is_copied_as_a_shell_takes_it(visit, result_of):
+    awkward = [*ODD_NAMES, "two  spaces", "it's `a` $name\\", "a\ttab and a\nbreak"]
+    commands = [["quantize", "a model.onnx", "--exclude", name, "-o", "q.onnx"] for name in awkward]
+    first, *others, last = (Suggestion(text="Try <b>this</b>", args=args) for args in commands)
+    findings = [replace(finding("/Add"), suggestions=[last])]
+    result = replace(
+        result_of("stats"), suggestions=[first], other_suggestions=others, findings=findings
+    )
+    page = visit(replace(result, command="qanalyze stats m.onnx"))
+    assert texts(page, "main > section h2")[:2] == ["What to do", "Other choices"]
+    assert texts(page, ".advice dd")[0] == "Try <b>this</b>:"
+    buttons = page.locator(".copy")
+    for button, args in zip(buttons.all(), [*commands, ["stats", "m.onnx"]], strict=True):
+        button.click()
+        button.get_by_text("Copied").wait_for()
+        pasted = page.evaluate("navigator.clipboard.readText()")
+        script = f"qanalyze() {{ printf '%s\\0' \"$@\"; }}\n{pasted}"
+        assert subprocess.check_output(["bash", "-c", script]).decode().split("\0")[:-1] == args
+    assert fits_the_screen(page)
+
+
 def test_the_page_and_its_plots_follow_the_theme(visit, result_of):
     page = visit(result_of("quantize").to_html())
     ink = "getComputedStyle([...document.querySelectorAll('svg text')].at(-1)).fill"
@@ -295,7 +317,8 @@ def test_a_long_table_shows_some_rows_and_sorts_them_all(visit, large):
 
 def test_a_printed_report_holds_every_row_column_and_fix(visit, large):
     pypdf = pytest.importorskip("pypdf")
-    page = visit(large)
+    args = ["quantize", "m.onnx", *(word for name in BLAMED for word in ("--exclude", name))]
+    page = visit(replace(large, other_suggestions=[Suggestion(text="Try this", args=args)]))
     page.locator(".main input").fill("block.3/")  # neither a filter nor a folded card loses any
     headers, shown = texts(page, ".main th"), names(page)
     last_cells = texts(page, f"{ROWS}:first-child td")[2:]
@@ -309,6 +332,7 @@ def test_a_printed_report_holds_every_row_column_and_fix(visit, large):
     assert has("36", shown[0], *last_cells)
     assert [row.name for row in large.nodes if not has(str(row.step), row.name, row.op)] == []
     assert all(has(each.fix) for each in large.findings)
+    assert has(*texts(page, ".advice code"))
     assert has(", ".join(BLAMED[6:]))  # on a screen, these are a link to the table
     assert "".join(headers).replace(" ", "") in "".join(sheets[3].extract_text().split())
     assert all(has(weight.name) for weight in large.weights)
@@ -385,6 +409,8 @@ def test_a_search_finds_a_row_by_its_tensor_or_by_a_fused_node(visit, large):
 
 def test_one_block_closes_by_mouse_and_the_others_stay_open(visit, large):
     page = visit(large)
+    (frame,), first = bounds(page, "#graph .canvas"), bounds(page, "#graph .box")[0]
+    assert 0 < first[1] - frame[1] < 20  # the graph starts at the top, not in the middle
     for block in (1, 2):
         page.get_by_label("Find a node").fill(f"/block.{block}/part0/Conv")
         page.keyboard.press("Enter")

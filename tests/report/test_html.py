@@ -11,7 +11,7 @@ import qanalyze
 from qanalyze.report.html.details import Details
 from qanalyze.report.html.tables import without_flags
 from qanalyze.report.terminal import printable
-from qanalyze.results.findings import Finding
+from qanalyze.results.findings import Finding, Suggestion
 from qanalyze.results.load import KINDS
 from tests import kit
 from tests.kit import quick_stats
@@ -71,6 +71,14 @@ def test_the_verdict_comes_first_and_the_command_last(result_of):
     ]
     places = [body.index(part) for part in [*parts, f"qanalyze {qanalyze.__version__}"]]
     assert places == sorted(places)
+
+
+def test_the_advice_of_several_schemes_says_whose_it_is_and_is_not_folded(result_of):
+    long = [Suggestion(text="Try this", args=["quantize", "m.onnx"])] * 20
+    result = result_of("schemes")
+    result = replace(result, results=[replace(run, suggestions=long) for run in result.results])
+    titles = re.findall("<h2>(What to do.*)</h2>", result.to_html())
+    assert titles == ["What to do, for int8", "What to do, for fp16"]
 
 
 def test_show_gives_the_same_page_without_the_model(run, tmp_path):

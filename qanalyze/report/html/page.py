@@ -24,7 +24,6 @@ _SHORT = 12
 """A block with more rows goes below the plots, and is folded unless it is the main table."""
 _LONG_TEXT = 1500
 _NOTES = "Notes"
-_ADVICE = ("What to do", "Other choices")
 _ABOUT_OUTPUTS = (
     "This table covers the raw outputs on all the samples. The verdict measures only what decides "
     "the answers, on the samples that it names, so its dB may differ. optimised: the QSNR with "
@@ -50,7 +49,9 @@ def report(result: Result, blocks: Sequence[Block], opening: int) -> str:
     from qanalyze.report.html.svg import inline
     from qanalyze.report.plots.figures import drawings
 
-    others = [_explained(block, result) for block in blocks[opening:] if not _is_advice(block)]
+    # The advice of several schemes stays with each scheme's tables.
+    advice = [] if result.kind == "schemes" else list(filter(_is_advice, blocks))
+    others = [_explained(block, result) for block in blocks[opening:] if block not in advice]
     end = next((at for at, block in enumerate(others) if _follows_plots(block)), len(others))
     template = _templates().get_template("report.html")
     return template.render(
@@ -59,7 +60,7 @@ def report(result: Result, blocks: Sequence[Block], opening: int) -> str:
         relation=relation_of(result),
         tiles=tiles(result),
         opening=blocks[:opening],
-        advice=list(filter(_is_advice, blocks)),
+        advice=advice,
         lead=[*others[:end], *filter(_leads, others[end:])],
         plots=[(wide, inline(svg, title)) for title, wide, svg in drawings(result)],
         rest=[block for block in others[end:] if not _leads(block)],
@@ -116,7 +117,7 @@ def _is_finding(block: Block) -> bool:
 
 
 def _is_advice(block: Block) -> bool:
-    return _is_finding(block) or (isinstance(block, Facts) and block.title in _ADVICE)
+    return _is_finding(block) or (isinstance(block, Facts) and block.is_advice)
 
 
 def _is_main(block: Block) -> bool:
@@ -126,7 +127,8 @@ def _is_main(block: Block) -> bool:
 def _is_long(block: Block) -> bool:
     if isinstance(block, Facts):
         length = sum(len(text) for _, text in block.lines)
-        return block.title != _NOTES and (len(block.lines) > _SHORT or length > _LONG_TEXT)
+        may_fold = block.title != _NOTES and not block.is_advice
+        return may_fold and (len(block.lines) > _SHORT or length > _LONG_TEXT)
     return not isinstance(block, Text) and len(block.rows) > _SHORT
 
 

@@ -28,7 +28,8 @@ def finding_blocks(findings: Sequence[Finding]) -> list[Block]:
 
 def advice_blocks(suggestions: Sequence[Suggestion], title: str = WHAT_TO_DO) -> list[Block]:
     """Each suggestion with its command."""
-    return [Facts(title, [("", line) for line in _lines(suggestions)])] if suggestions else []
+    lines = [("", line) for line in _lines(suggestions)]
+    return [Facts(title, lines, is_advice=True)] if lines else []
 
 
 def _lines(suggestions: Sequence[Suggestion]) -> Iterator[str]:

@@ -99,8 +99,12 @@ class GraphView {
     this.side.scrollTop = 0;
   }
 
+  get bounds() {
+    return boundsOf([...this.boxes.keys()]);
+  }
+
   fit() {
-    this.viewport.fit(boundsOf([...this.boxes.keys()]));
+    this.viewport.fit(this.bounds);
   }
 
   isLegible(items) {
@@ -110,6 +114,7 @@ class GraphView {
   focusOn(item) {
     this.current = item;
     this.viewport.centre(item, Math.max(this.viewport.scale, 0.8));
+    this.viewport.fill(this.bounds);
     this.restyle();
   }
 
@@ -164,6 +169,7 @@ class GraphView {
     }
     if (!areNear || !this.isLegible(blamed)) this.drawAlone(blamed);
     this.viewport.fit(boundsOf(blamed));
+    this.viewport.fill(this.bounds);
     this.restyle();
   }
 

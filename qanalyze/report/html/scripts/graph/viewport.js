@@ -51,6 +51,13 @@ class Viewport {
     this.centre(bounds, Math.max(this.scaleFor(bounds), LEAST_SCALE));
   }
 
+  // Moves a drawing that is taller than the frame, so that no room is wasted above or below it.
+  fill({ y, height }) {
+    const highest = FIT_MARGIN - (y - height / 2) * this.scale;
+    const lowest = this.svg.clientHeight - FIT_MARGIN - (y + height / 2) * this.scale;
+    if (lowest < highest) this.move(this.x, Math.min(Math.max(this.y, lowest), highest));
+  }
+
   pointOf(event) {
     const frame = this.svg.getBoundingClientRect();
     return { x: event.clientX - frame.left, y: event.clientY - frame.top };
