@@ -72,8 +72,11 @@ class FixedShapes:
         from onnx.reference import ReferenceEvaluator
 
         feed = {name_of(value): array for value, array in inputs.items()}
-        evaluator = ReferenceEvaluator(ir.serde.serialize_node(node), opsets={"": self.opset})
-        for value, array in zip(node.outputs, evaluator.run(None, feed), strict=True):
+        # The evaluator would run a lone node in the newest opset, whatever `opsets` says.
+        graph = onnx.GraphProto(node=[ir.serde.serialize_node(node)])
+        evaluator = ReferenceEvaluator(graph, opsets={"": self.opset})
+        arrays = evaluator.run(list(map(name_of, node.outputs)), feed)
+        for value, array in zip(node.outputs, arrays, strict=True):
             self._keep(value, np.asarray(array))
 
     def _infer(self, node: ir.Node, inputs: Sequence[ir.Value]) -> None:
