@@ -15,7 +15,8 @@ from qanalyze.execute.runtime import Runtime
 from qanalyze.graph.dependence import constant_nodes, is_random, sources_by_value
 from qanalyze.graph.names import Names
 from qanalyze.graph.operators import is_op
-from qanalyze.graph.traverse import drop_unused, input_at, name_of, reads, values_by_name
+from qanalyze.graph.shapes import inferred_values
+from qanalyze.graph.traverse import ancestors, drop_unused, input_at, name_of, reads, values_by_name
 from qanalyze.graph.weights import add_constant, constant, float_constant
 from qanalyze.recipes.recipe import Edition
 from qanalyze.recipes.targets import Target
@@ -55,6 +56,10 @@ def lower(
         if value.name in shapes:
             value.shape = ir.Shape(shapes[name_of(value)])
     _fold(model, runtime, fixed=bool(shapes))
+    lacks_if = target.operators is not None and "If" not in target.operators
+    if lacks_if and not shapes and any(is_op(node, "If") for node in model.graph):
+        _store_tested_sizes(model)
+        _fold(model, runtime, fixed=False)
     if conditions := _constant_conditions(model.graph):
         inlined = prepare(inline_branches(model, conditions), runtime)
         return lower(inlined, shapes, target, runtime, edition)
@@ -76,6 +81,27 @@ def lower(
     soften_masks(model.graph)
     drop_unused(model.graph)
     return model
+
+
+def _store_tested_sizes(model: ir.Model) -> None:
+    """Make a constant of each size that an If tests, if shape inference knows that size.
+
+    PyTorch exports `x.squeeze(1)` as an If on `x.shape[1] == 1`, even when that axis is fixed.
+    """
+    conditions = [c for node in model.graph if is_op(node, "If") and (c := node.inputs[0])]
+    inferred = inferred_values(model)
+    for gather in [node for node in ancestors(conditions) if is_op(node, "Gather")]:
+        sizes, indices = gather.inputs[0], constant(gather.inputs[1])
+        source = sizes.producer() if sizes else None
+        if source is None or indices is None or not is_op(source, "Shape"):
+            continue
+        if (shape := inferred[name_of(source.inputs[0])].shape) is None:
+            continue
+        axes = slice(source.attributes.get_int("start"), source.attributes.get_int("end"))
+        tested = [shape[axes][index] for index in indices.ravel().tolist()]
+        if all(isinstance(size, int) for size in tested):
+            array = np.array(tested, np.int64).reshape(indices.shape)
+            store_value(model.graph, gather.outputs[0], ir.tensor(array))
 
 
 def _constant_conditions(graph: ir.Graph) -> dict[str, bool]:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import qanalyze
-from qanalyze.errors import OptionError
+from qanalyze.errors import ModelError, OptionError
 from tests import kit
 from tests.kit import node, normal
 
@@ -87,3 +87,44 @@ def test_a_tflite_file_needs_the_extra_and_the_target(target, fix, run, samples,
     with pytest.raises(OptionError, match="LiteRT"):
         kit.plain_quantize(kit.dense(), normal(4, 16), target=target).save(out)
     assert not out.exists()
+
+
+def test_a_shape_is_computed_in_the_models_own_opset():
+    """`x.view(x.size(0), -1)`. An Unsqueeze has its axes as an attribute only before opset 13."""
+    nodes = [
+        node("Shape", "x", "dims"),
+        node("Gather", "dims zero", "batch"),
+        node("Unsqueeze", "batch", "first", axes=[0]),
+        node("Concat", "first rest", "flat", axis=0),
+        node("Reshape", "x flat", "y"),
+    ]
+    _, result = quantized(nodes, {"zero": np.array(0), "rest": np.array([-1])}, opset=11)
+    assert [row.shape for row in result.tflite] == [[1, 2, 4, 4], [1, 32]]
+
+
+def squeeze_if_one(axis):
+    """PyTorch's export of `x.squeeze(axis)`, on an input whose batch is open."""
+    branches = {
+        "then_branch": kit.graph([node("Squeeze", "x axes", "fewer")], {}, "fewer"),
+        "else_branch": kit.graph([node("Identity", "x", "same")], {}, "same"),
+    }
+    nodes = [
+        node("Shape", "x", "dims"),
+        node("Gather", "dims axes", "size"),
+        node("Equal", "size one", "is_one"),
+        node("If", "is_one", "squeezed", **branches),
+        node("Tanh", "squeezed", "y"),
+    ]
+    weights = {"axes": np.array([axis]), "one": np.array([1])}
+    return kit.model(nodes, {"x": ["n", 1, 4]}, "y", weights)
+
+
+@pytest.mark.parametrize("axis", [1, -2])
+def test_an_if_on_a_fixed_size_is_replaced_by_its_branch(axis):
+    result = kit.plain_quantize(squeeze_if_one(axis), normal(4, 1, 4), target="full-int8")
+    assert result.tflite[-1].shape == [1, 4]
+
+
+def test_an_if_on_an_open_size_is_refused():
+    with pytest.raises(ModelError, match="has no If"):
+        kit.plain_quantize(squeeze_if_one(0), normal(4, 1, 4), target="full-int8")
