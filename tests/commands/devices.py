@@ -123,7 +123,7 @@ def write_rknn_snapshot(folder, saved):
     for stage in ("golden", "runtime"):
         (folder / stage).mkdir()
     for index, (name, values) in enumerate(saved.items()):
-        lines.append(f"{name:16}layer{index}.txt")
+        lines.append(f"{name:15} layer{index}.txt")
         np.savetxt(folder / f"golden/layer{index}.txt", np.zeros(values.size))
         np.savetxt(folder / f"runtime/layer{index}.txt", channels_last(values).ravel())
     (folder / "map_name_to_file.txt").write_text("\n".join(lines))
