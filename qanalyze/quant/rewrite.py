@@ -296,7 +296,9 @@ class _Rewrite:
         at_load = self.storage == "mixed" and grid.format.type == "int" and not unit.inputs
         at_load &= self.target.runtime == "onnxruntime" or not (self.qdq or grid.format.bits <= 4)
         at_load &= not (is_op(node, "Gather") and _has_row_scales(node, grid))
-        key = (*key, at_load)
+        if self.stores_as_matrix(node, unit, codes):
+            codes = codes[:, :, 0, 0]
+        key = (*key, at_load, codes.shape)
         if (node.graph, key) not in self.made:
             dtype = ir.DataType.from_numpy(array.dtype)
             lossy = not self.qdq and ort_workarounds.loses_when_fused(node, grid, unit, self.recipe)
@@ -308,12 +310,23 @@ class _Rewrite:
                 decoded = builder.decode_at_load(stored, codes.shape, dtype, grid, keep)
             else:
                 decoded = builder.decode(stored, codes.ndim, dtype, emitted)
-            if breaks or use.shape != array.shape:
+            if breaks or codes.shape != array.shape:
                 shape = builder.constant("shape", np.array(array.shape, np.int64))
                 decoded = builder.node("Reshape", [decoded, shape])
             self.made[node.graph, key] = decoded
             self.replacements.setdefault(value, decoded)
         builder.feed(index, self.made[node.graph, key])
+
+    def stores_as_matrix(self, node: ir.Node, unit: NodeQuantConfig, codes: Array) -> bool:
+        """Whether to store a 1×1 Conv's weight with two axes, and reshape it after dequantizing.
+
+        If such a Conv has a float input and an integer weight of four axes, OpenVINO 2026.5 fuses
+        it with a neighbouring Transpose into a MatMul. It assumes that the Transpose only moves the
+        channels, so any other permutation gives wrong numbers. The Reshape prevents that fusion.
+        """
+        is_for_openvino = self.target.runtime == "openvino" and self.recipe.edition > 2
+        is_pointwise = is_op(node, "Conv") and codes.shape[2:] == (1, 1)
+        return is_for_openvino and is_pointwise and 0 not in unit.inputs
 
     def encoded(
         self,

@@ -150,3 +150,14 @@ def test_htp_runs_a_prelu_in_16_bits():
     needs("qnn")
     model = kit.model([node("PRelu", "x slope", "y")], {"x": [1, 8]}, "y", {"slope": normal(8)})
     assert kit.plain_quantize(model, normal(16, 8), target="qnn", scheme="w8a16").verdict.qsnr > 10
+
+
+@pytest.mark.parametrize("scheme", ["w8", "w4"])
+def test_openvino_does_not_fuse_a_pointwise_conv_with_a_transpose(scheme):
+    """It would ignore that this Transpose also swaps the height and the width."""
+    needs("openvino")
+    nodes = [node("Conv", "x w", "scores"), node("Transpose", "scores", "y", perm=[0, 3, 2, 1])]
+    model = kit.model(nodes, {"x": [1, 32, 4, 4]}, "y", {"w": normal(32, 32, 1, 1, seed=1)})
+    result = kit.plain_quantize(model, normal(4, 32, 4, 4), target="openvino", scheme=scheme)
+    assert len(result.weights) == 1
+    assert result.verdict.qsnr == pytest.approx(result.verdict.device.simulated_qsnr, abs=3)
