@@ -184,6 +184,8 @@ def test_what_cannot_be_read_is_said(tmp_path):
         qanalyze.diff({"other": saved["y"]}, model=MODEL)
     with pytest.raises(OptionError, match="--model"):
         qanalyze.diff(saved)
+    with pytest.raises(DataError, match=r"holds no tensors.*\.raw"):
+        qanalyze.diff(tmp_path, model=MODEL)
     (devices.write_qnn(tmp_path, saved) / "Result_1/y_native.raw").unlink()
     with pytest.raises(DataError, match="Result_1 lacks 'y'"):
         qanalyze.diff(tmp_path, model=MODEL)

@@ -9,6 +9,7 @@ from qanalyze.data.dumps.polygraphy import is_polygraphy, read_polygraphy
 from qanalyze.data.dumps.qualcomm import raw_files, read_raw_folder
 from qanalyze.data.dumps.rockchip import is_rockchip, read_rockchip
 from qanalyze.data.folders import list_files
+from qanalyze.errors import DataError
 
 
 def has_suffix(source: object, suffix: str) -> bool:
@@ -44,5 +45,9 @@ def open_vendor_dump(source: Tensors) -> Dump | None:
         return None
     if raw_files(files):
         return read_raw_folder(path, files)
-    saved = list(filter(is_polygraphy, files))
-    return read_polygraphy(saved, runner) if saved else None
+    if saved := list(filter(is_polygraphy, files)):
+        return read_polygraphy(saved, runner)
+    raise DataError(
+        f"the folder {path} holds no tensors that `diff` can read. Give a folder of .npy or .raw "
+        "files, a snapshot of Rockchip's, or the file itself if it is a .npz or a .tflite."
+    )

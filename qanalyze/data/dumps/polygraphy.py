@@ -42,7 +42,7 @@ def read_iterations(files: Sequence[Path], runner: str = "") -> list[dict[str, A
                 runners.setdefault(name, []).append(arrays)
         except (ValueError, KeyError, TypeError, AttributeError, EOFError) as error:
             raise DataError(
-                f"{file} is damaged, or is not a file of Polygraphy's ({error!r}). Save it with "
+                f"{file} is damaged, or is not a file of Polygraphy's. Save it with "
                 "`polygraphy run --save-outputs`."
             ) from error
     chosen = [runner] if runner in runners else [n for n in runners if n.startswith(runner)]
