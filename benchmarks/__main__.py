@@ -13,13 +13,35 @@ from benchmarks.provenance import commit, machine
 PAGE = ROOT / "docs" / "benchmarks.md"
 INTRODUCTION = """# Benchmarks
 
+Most readers need one of the first few sections:
+
+| to learn | read |
+|---|---|
+| how the default int8 model compares with other tools' | [The default model](#the-default-model) |
+| what an int8-only chip or 4-bit weights cost in accuracy | [Without floats, and at four bits](#without-floats-and-at-four-bits), [TFLite](#tflite) |
+| how a language model compares with llama.cpp's | [Language and streams](#language-and-streams) |
+| what a translator or a transcriber keeps | [Encoders with their decoders](#encoders-with-their-decoders) |
+| how small a file can get | [Compression budgets](#compression-budgets) |
+| how long a command takes | [The cost of every command](#the-cost-of-every-command) |
+
+The sections after those check qanalyze's own figures, or measure one feature each. Every section
+ends with the commit and the machine that it was measured on. [The models and the
+data](#the-models-and-the-data) are described at the end. A figure in dB is the
+[QSNR](reference/results.md) against the float model, where 6 dB more is one more bit of precision.
+"""  # noqa: E501
+APPENDIX = """
+## Running the benchmarks
+
 `python -m benchmarks` writes this page, and `python -m benchmarks NAME` one section of it. Run it
 on an idle machine, from the root of a clone, after `pip install -e ".[benchmarks]"`. Models are
 downloaded or exported once, into `~/.cache/qanalyze-benchmarks` or `$QANALYZE_BENCHMARK_CACHE`. The
 peers and the exports need `nncf`, `piper-tts`, `timm`, `torch` and `transformers`, in the
 interpreter that `$QANALYZE_PEER_PYTHON` names if not in this one. Times and peak memory are those
-of whole processes, unless a section says otherwise. Each section ends with the commit and the
-machine that it was measured on.
+of whole processes, unless a section says otherwise.
+
+`python -m benchmarks.release` times `quantize` beside the last release's, and only prints its table.
+
+## The models and the data
 
 `$QANALYZE_BENCHMARK_DATA` names a folder with samples of these public data sets. Their labels are
 the work of each set's own authors and annotators.
@@ -55,8 +77,8 @@ Hugging Face and PyPI. Calibration and test samples share no source material.
 | gtcrn | GTCRN | 320 frames of LJ Speech with generated noise, each with the float model's state | SNR against the clean speech |
 | classifier | PaddleOCR's text-direction model | rendered lines of text | none |
 
-MiniLM has that data in the default model, its steps, the comparison with the release, the cost of
-every command, targets, the grade, findings, tune and the guard. In the other sections it runs on
+MiniLM has that data in the default model, its steps, the cost of
+every command, targets, the grade, advice, tune and the guard. In the other sections it runs on
 passages of Python's reference, padded to 128 tokens.
 """  # noqa: E501
 
@@ -102,14 +124,6 @@ SECTIONS = {
         "that the step gained, as `QuantizeResult.steps` reports it, and its number of changes in "
         "brackets. A 0 means that it proposed no change. A dropped step is not in the model. The "
         "last column is measured in plain onnxruntime, on the first 32 unseen samples.",
-    ),
-    "release": (
-        "Beside release c02c003",
-        "`quantize` from the command line with no flag but `--data`, on the data of "
-        "[the default model](#the-default-model). The release comes from `git archive`, and both "
-        "run in turn with the same libraries and with numba's kernels already compiled. CPU time "
-        "includes child processes. The dB are those of the raw output on all the unseen samples, "
-        "in plain onnxruntime. The goal is at most half the CPU time, losing at most 0.3 dB.",
     ),
     "cost": (
         "The cost of every command",
@@ -294,7 +308,8 @@ def write(name: str, tables: str, origin: str) -> None:
     bodies = dict(part.split("\n", 1) for part in page.split("\n## ")[1:])
     bodies[title] = f"\n{method}\n\n{tables}\n\n{origin}\n"
     titles = (title for title, _ in SECTIONS.values() if title in bodies)
-    PAGE.write_text(INTRODUCTION + "".join(f"\n## {t}\n{bodies[t]}" for t in titles), "utf-8")
+    sections = "".join(f"\n## {title}\n{bodies[title]}" for title in titles)
+    PAGE.write_text(INTRODUCTION + sections + APPENDIX, "utf-8")
 
 
 def main() -> None:
@@ -304,8 +319,8 @@ def main() -> None:
     names = given.names or list(SECTIONS)
     if unknown := set(names) - SECTIONS.keys():
         parser.error(f"there is no benchmark {unknown.pop()!r}. Choose from {', '.join(SECTIONS)}.")
-    if flags and names not in (["cost"], ["release"], ["steps"]):
-        parser.error(f"{flags[0]} must follow just one name: cost, release or steps.")
+    if flags and names not in (["cost"], ["steps"]):
+        parser.error(f"{flags[0]} must follow just one name: cost or steps.")
     for name in names:
         print(f"Running {name}", file=sys.stderr)
         if name == "cost":  # its tables give the commit and the machine of each cell
