@@ -92,23 +92,37 @@ SECTIONS = {
         "scales per channel, `reduce_range` and uint8 activations, and is dynamic for "
         "transformers; NNCF has its transformer preset for those.",
     ),
-    "folders": (
-        "From a folder and raw data",
-        "One `quantize` command on Optimum's export and the raw files, with no other flag but "
-        "`--samples`, and `--labels` for the images. The loop beside it runs the float model and "
-        "the written folder in plain "
-        "onnxruntime, on the tensors of the publisher's own processor from transformers. Its sound "
-        "is resampled by SciPy, as ours is. The last table loads the written folders in Optimum "
-        "and, if `$QANALYZE_NODE_PACKAGES` names a folder in which `@huggingface/transformers` is "
-        "installed, in Node.js.",
+    "hard": (
+        "Without floats, and at four bits",
+        "`quantize` on 64 images, and the written file in plain onnxruntime on the CPU, for `qnn` "
+        "too. Each cell has the share of the float model's top-1 answers that are kept on the 436 "
+        "unseen images, the accuracy, and the CPU time of the command. The goals are 95% kept for "
+        "`full-int8`, no less for `qnn`, and 91% for `w4a8`. A box of FastestDet is confident if "
+        "the float model scores it 0.25 or more. It is kept if the other model has a box of that "
+        "class, of any score, at an IoU of 0.5.",
     ),
-    "stand_in": (
-        "Without data",
-        "`stats --stand-in` without data, beside `stats` on the data of "
-        "[the default model](#the-default-model). Each written model is scored on the real unseen "
-        "samples in plain onnxruntime. These exports have no configuration, so those that do not "
-        "show their preprocessing get it by flags. The last column counts the nodes that both runs "
-        "have among the five that add the most error.",
+    "tflite": (
+        "TFLite",
+        "`quantize --target full-int8`, saved as ONNX and as `.tflite`. The shares are of the "
+        "float model's top-1 answers on unseen samples, and for FastestDet of its confident boxes "
+        "as in [the section before](#without-floats-and-at-four-bits). onnxruntime runs the ONNX "
+        "form with its graph optimizations off, and LiteRT runs under its default "
+        "options. Vela compiles for an Ethos-U55-128, and the counts are its own. It needs the "
+        "extra `litert`, and `ethos-u-vela` and `tflite-micro` in this interpreter or in the one "
+        "that `$QANALYZE_DEVICE_PYTHON` names.",
+    ),
+    "language": (
+        "Language and streams",
+        "`quantize --data text.txt --scheme w4`, on 8,192 tokens of WikiText-2. The KL divergence "
+        "from the float model is from a loop of its own, in windows of 256, over 4,096 other "
+        "tokens of WikiText-2 and as many of prose from Python's reference. llama.cpp gets an "
+        "importance matrix from the same calibration text. Its weights are then scored in float, "
+        "in the same graph, so its figures leave out its own rounding of the activations. Its "
+        "programs must be on the PATH. A token "
+        "is timed on one thread, after a prompt of 128. onnxruntime's MatMulNBitsQuantizer has "
+        "asymmetric blocks of 32, and leaves the tied table in float. The decoders are Optimum's "
+        "exports, by `$QANALYZE_OPTIMUM_PYTHON` if the peers' interpreter lacks `optimum-onnx`. "
+        "Without `accelerate` there, a tied table is exported twice.",
     ),
     "pipelines": (
         "Encoders with their decoders",
@@ -118,12 +132,13 @@ SECTIONS = {
         "which 15 calibrated. Speed is the CPU time of that loop on one thread, for each token. "
         "onnxruntime's `quantize_dynamic` has its defaults, and enters the decoder's branches.",
     ),
-    "steps": (
-        "What each step gains",
-        "`quantize` on the data of [the default model](#the-default-model). Each cell has the dB "
-        "that the step gained, as `QuantizeResult.steps` reports it, and its number of changes in "
-        "brackets. A 0 means that it proposed no change. A dropped step is not in the model. The "
-        "last column is measured in plain onnxruntime, on the first 32 unseen samples.",
+    "compress_budget": (
+        "Compression budgets",
+        "MiniLM is calibrated on 64 passages and scored on 64 others, half of them another kind "
+        "of text. Other tools use their defaults. NNCodec uses no data, and its size includes the "
+        "graph; `$QANALYZE_NNCODEC_PYTHON` may name its interpreter. "
+        "ResNet-18 is scored on 32 other images, while "
+        "its reported figure is on those that were held out.",
     ),
     "cost": (
         "The cost of every command",
@@ -152,6 +167,51 @@ SECTIONS = {
         "`--jobs 2` measures two models at a time, which is quicker and less exact, and `--stored` "
         "writes the tables without measuring.",
     ),
+    "folders": (
+        "From a folder and raw data",
+        "One `quantize` command on Optimum's export and the raw files, with no other flag but "
+        "`--samples`, and `--labels` for the images. The loop beside it runs the float model and "
+        "the written folder in plain "
+        "onnxruntime, on the tensors of the publisher's own processor from transformers. Its sound "
+        "is resampled by SciPy, as ours is. The last table loads the written folders in Optimum "
+        "and, if `$QANALYZE_NODE_PACKAGES` names a folder in which `@huggingface/transformers` is "
+        "installed, in Node.js.",
+    ),
+    "stand_in": (
+        "Without data",
+        "`stats --stand-in` without data, beside `stats` on the data of "
+        "[the default model](#the-default-model). Each written model is scored on the real unseen "
+        "samples in plain onnxruntime. These exports have no configuration, so those that do not "
+        "show their preprocessing get it by flags. The last column counts the nodes that both runs "
+        "have among the five that add the most error.",
+    ),
+    "findings": (
+        "Advice",
+        "`stats` on the calibration data of [the default model](#the-default-model), with flags "
+        "that give a poor or a slow model. Its first advice is then run as printed, and so is "
+        "every whole alternative. The last two columns are on the unseen samples: the start, the "
+        "advice and the best alternative, and the share of that gain which the advice recovers. "
+        "The goal is 80% of the headline's. Of the choices that recover nearly all of it, `stats` "
+        "puts the smallest and fastest first, so the share in dB may be lower.",
+    ),
+    "tune": (
+        "Tune",
+        "With the method of [the default model](#the-default-model), on its first 32 unseen "
+        "samples. Whisper has `--time-limit 90`, and MobileNetV3 `--time-limit 120`.",
+    ),
+    "targets": (
+        "Targets",
+        "`quantize --target`, on the first 32 unseen samples, run by "
+        "each vendor's runtime under its default options. HTP may not fall back to the CPU. It "
+        "needs the extras `openvino` and `qnn`.",
+    ),
+    "steps": (
+        "What each step gains",
+        "`quantize` on the data of [the default model](#the-default-model). Each cell has the dB "
+        "that the step gained, as `QuantizeResult.steps` reports it, and its number of changes in "
+        "brackets. A 0 means that it proposed no change. A dropped step is not in the model. The "
+        "last column is measured in plain onnxruntime, on the first 32 unseen samples.",
+    ),
     "grade": (
         "The grade",
         "`validate --quick`, without labels and without `--task`, on all the unseen samples of "
@@ -164,44 +224,6 @@ SECTIONS = {
         "the error at that limit, as from 92.5% to 96.7% of the answers kept for a limit of 95%. "
         "It is clearly degraded if its error is larger still than that of `good`, or if the labels "
         "show a clear loss: 3 points of the figure, 30 of perplexity, or 1 dB.",
-    ),
-    "targets": (
-        "Targets",
-        "`quantize --target`, on the first 32 unseen samples, run by "
-        "each vendor's runtime under its default options. HTP may not fall back to the CPU. It "
-        "needs the extras `openvino` and `qnn`.",
-    ),
-    "tflite": (
-        "TFLite",
-        "`quantize --target full-int8`, saved as ONNX and as `.tflite`. The shares are of the "
-        "float model's top-1 answers on unseen samples, and for FastestDet of its confident boxes "
-        "as in [the next section](#without-floats-and-at-four-bits). onnxruntime runs the ONNX "
-        "form with its graph optimizations off, and LiteRT runs under its default "
-        "options. Vela compiles for an Ethos-U55-128, and the counts are its own. It needs the "
-        "extra `litert`, and `ethos-u-vela` and `tflite-micro` in this interpreter or in the one "
-        "that `$QANALYZE_DEVICE_PYTHON` names.",
-    ),
-    "hard": (
-        "Without floats, and at four bits",
-        "`quantize` on 64 images, and the written file in plain onnxruntime on the CPU, for `qnn` "
-        "too. Each cell has the share of the float model's top-1 answers that are kept on the 436 "
-        "unseen images, the accuracy, and the CPU time of the command. The goals are 95% kept for "
-        "`full-int8`, no less for `qnn`, and 91% for `w4a8`. A box of FastestDet is confident if "
-        "the float model scores it 0.25 or more. It is kept if the other model has a box of that "
-        "class, of any score, at an IoU of 0.5.",
-    ),
-    "language": (
-        "Language and streams",
-        "`quantize --data text.txt --scheme w4`, on 8,192 tokens of WikiText-2. The KL divergence "
-        "from the float model is from a loop of its own, in windows of 256, over 4,096 other "
-        "tokens of WikiText-2 and as many of prose from Python's reference. llama.cpp gets an "
-        "importance matrix from the same calibration text. Its weights are then scored in float, "
-        "in the same graph, so its figures leave out its own rounding of the activations. Its "
-        "programs must be on the PATH. A token "
-        "is timed on one thread, after a prompt of 128. onnxruntime's MatMulNBitsQuantizer has "
-        "asymmetric blocks of 32, and leaves the tied table in float. The decoders are Optimum's "
-        "exports, by `$QANALYZE_OPTIMUM_PYTHON` if the peers' interpreter lacks `optimum-onnx`. "
-        "Without `accelerate` there, a tied table is exported twice.",
     ),
     "stats": (
         "Speed of stats",
@@ -231,24 +253,10 @@ SECTIONS = {
         "none`. The direct run finds tensors by each tool's naming. The costs are on 32 samples, "
         "with `--quick`.",
     ),
-    "findings": (
-        "Advice",
-        "`stats` on the calibration data of [the default model](#the-default-model), with flags "
-        "that give a poor or a slow model. Its first advice is then run as printed, and so is "
-        "every whole alternative. The last columns are the QSNR of the raw outputs on 32 other "
-        "samples, in plain onnxruntime. The share is the advice's gain in dB over that of the best "
-        "alternative, and beside it the same for the amplitude of the error. Advice that is "
-        "smaller or faster goes first once it removes nine tenths as much error as the best.",
-    ),
     "sensitivity": (
         "Sensitivity",
         "On MiniLM with `--plain --exact`. Brute force builds a model for each figure from a "
         "calibrated recipe and runs it in plain onnxruntime. Its time is scaled from a few nodes.",
-    ),
-    "tune": (
-        "Tune",
-        "With the method of [the default model](#the-default-model), on its first 32 unseen "
-        "samples. Whisper has `--time-limit 90`, and MobileNetV3 `--time-limit 120`.",
     ),
     "compress": (
         "Codebooks",
@@ -259,14 +267,6 @@ SECTIONS = {
         "The guard",
         "`compress-weights` with its default of 30 dB for each tensor. Each cell has the dB of the "
         "raw output on the first 32 unseen samples.",
-    ),
-    "compress_budget": (
-        "Compression budgets",
-        "MiniLM is calibrated on 64 passages and scored on 64 others, half of them another kind "
-        "of text. Other tools use their defaults. NNCodec uses no data, and its size includes the "
-        "graph; `$QANALYZE_NNCODEC_PYTHON` may name its interpreter. "
-        "ResNet-18 is scored on 32 other images, while "
-        "its reported figure is on those that were held out.",
     ),
     "few_bits": (
         "Budgets of few bits",

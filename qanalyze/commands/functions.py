@@ -47,7 +47,7 @@ def _as_function(method: Callable[Concatenate[Analyzer, P], R]) -> _Function[P, 
 
     model, data, *_ = signature(function).parameters.values()
     _, *rest = signature(method).parameters.values()
-    if rest[0].default is data.empty:  # `data` has no default ahead of a parameter without one
+    if rest[0].default is data.empty:  # `data` has no default before a parameter without one
         data = data.replace(default=data.empty)
     vars(function)["__signature__"] = signature(method).replace(parameters=[model, data, *rest])
     function.__name__ = function.__qualname__ = method.__name__
@@ -109,7 +109,7 @@ def bench(
     data: DataSource = None,
     **options: Unpack[BenchOptions],
 ) -> BenchResult:
-    """Time models in plain onnxruntime, in turn, and name the products that stay in float.
+    """Time models in plain onnxruntime, in turn, and name the layers that stay in float.
 
     Each speed is against the first model. Without `data` the inputs are random.
     """

@@ -45,7 +45,7 @@ def run(context: ModelContext, options: QuantizeOptions) -> QuantizeResult:
     rows, size = evaluation.rows() if evaluation else [], saved_size(simulation.model)
     reason, plan = "in a loop or a branch not taken, left in float", simulation.plan
     quantized = [unit.name for unit in (*plan.units, *plan.unmeasured)]
-    outside = context.products_outside(simulation.flat)
+    outside = context.layers_outside(simulation.flat)
     unreached = [] if simulation.recipe.subgraphs else outside
     tflite, tflite_notes = tflite_interface(context, simulation.model)
     settings = quant_settings(simulation.recipe, options)

@@ -60,7 +60,7 @@ def run(context: ModelContext, options: SensitivityOptions) -> SensitivityResult
     if whole is None or any(row.output_qsnr is None or row.gain is None for row in found):
         notes.append(
             "Figures are missing where an output was empty or changed its shape. Judge the tensors "
-            "ahead of it with --output."
+            "before it with --output."
         )
     settings = {**quant_settings(recipe, options), "group": rules, "output": as_list(output)}
     return SensitivityResult(

@@ -206,7 +206,7 @@ def _notes(tuning: TuningContext, finished: FinalModel) -> list[str]:
         )
     if finished.missed is not None and finished.missed.fault is not None:
         notes.append(f"The target is missed, as {finished.missed.fault}")
-    unreached = tuning.context.products_outside(tuning.context.flat)
+    unreached = tuning.context.layers_outside(tuning.context.flat)
     if unreached and not finished.simulation.recipe.subgraphs:
         notes.append(
             "Nodes in loops or in branches not taken stay in float, and outside the cost: "

@@ -423,7 +423,7 @@ class ModelContext:
             if name not in top and name not in self.branches
         ]
 
-    def products_outside(self, model: ir.Model) -> list[str]:
+    def layers_outside(self, model: ir.Model) -> list[str]:
         """The MatMul, Gemm and Conv nodes that are not in the main graph of the inlined `model`."""
         reached = set(map(name_of, model.graph))
         products = map(name_of, filter(multiplies, all_nodes(self.nested.graph)))

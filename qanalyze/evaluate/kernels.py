@@ -153,14 +153,14 @@ def _why_unfused(node: ir.Node, kernels: Sequence[ir.Node]) -> str:
     if any(decoder and decoder.coding.block for decoder in decoders):
         return "integer kernels take no scales by block"
     if is_op(node, "MatMul") and any("Gemm" in kernel.op_type for kernel in kernels):
-        return "it was fused with the Add behind it into a float Gemm. A Sum there prevents that"
+        return "it was fused with the Add after it into a float Gemm. A Sum there prevents that"
     first = decoders[0]
     source = first.node.inputs[0] if first else None
     readers = [u for d in (source.consumers() if source else ()) for u in d.outputs[0].consumers()]
     if first and first.coding.dtype == ir.DataType.INT8 and readers[1:]:
         return "its input is signed and has several readers. On x86 that needs uint8"
     if is_op(node, "Conv") and any(is_op(user, "Relu", "Clip") for user in users):
-        return "the activation behind it is not absorbed by a quantizer that clamps at zero"
+        return "the activation after it is not absorbed by a quantizer that clamps at zero"
     if is_op(node, "Conv") and (not ends or users[1:] or node.outputs[0].is_graph_output()):
         return "its output is not quantized, as QLinearConv needs"
     bias = input_at(node, operator(node).bias)

@@ -55,7 +55,7 @@ def search_evaluator(
     ]
     if not (names or deciding):
         raise ModelError(
-            f"there is no float tensor to judge among {listing(outputs)}, or ahead of them. "
+            f"there is no float tensor to judge among {listing(outputs)}, or before them. "
             "Pick one with --output."
         )
     return replace(evaluator, names=names, task=task, deciding=deciding)

@@ -25,7 +25,7 @@ _HARMLESS = 50.0
 _FLUSHED = 0.25
 """The share of a tensor that must round to zero for that to be what harms it."""
 _FEW = 8
-"""Keeping more products than this in float is no fix."""
+"""Keeping more layers than this in float is no fix."""
 _NARROWEST, _WIDEST = 4, 64
 """In bits: the least for an operand that is worth suggesting, and the most for `--acc-bits`."""
 _NOTICEABLE = 0.1

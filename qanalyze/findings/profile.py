@@ -39,7 +39,7 @@ class Remedy:
     ort_option: str = ""
     """The same in onnxruntime's quantizer."""
     first: bool = True
-    """List it ahead of keeping the nodes in float."""
+    """List it before the fix that keeps the nodes in float."""
     forms: Sequence[str] = ("QDQ", "QOperator")
     """Those of another tool's model to which `ort_option` applies."""
     keeps_scheme: bool = False

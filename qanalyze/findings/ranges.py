@@ -55,7 +55,7 @@ def quantized_mask(profile: ErrorProfile) -> Iterator[Symptom]:
     remedy = Remedy(
         "leave out --recipe, as the default placement spares masks"
         if profile.is_ours
-        else "quantize only the products' inputs, as `qanalyze quantize` does",
+        else "quantize only the inputs of MatMul and Conv, as `qanalyze quantize` does",
         ort_option=_ONLY_PRODUCTS,
     )
     for q in masks:

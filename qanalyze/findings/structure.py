@@ -62,11 +62,13 @@ def slower_than_float(profile: ErrorProfile) -> Iterator[Symptom]:
     if unfused:
         share = sum(node.share or 0 for node in unfused)
         evidence += (
-            f"{share:.0%} of the matrix work is quantized, but fails to fuse into an integer "
-            f"kernel: at {unfused[0].name}, {unfused[0].reason}."
+            f"{len(unfused)} of its quantized layers, with {share:.0%} of the matrix work, get no "
+            f"integer kernel: at {unfused[0].name}, {unfused[0].reason}."
         )
     else:
-        evidence += "Its products fuse, but converting between them costs more than they gain."
+        evidence += (
+            "Its layers run in integers, but converting between them costs more than that gains."
+        )
     advice = "let `qanalyze tune` find the fastest model"
     if not profile.is_ours or profile.settings.get("plain"):
         advice = (

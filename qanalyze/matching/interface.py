@@ -87,7 +87,7 @@ def _narrowed(ref: InputSpec, other: InputSpec) -> InputSpec:
 def _adapt(
     graph: ir.Graph, old: ir.Value, name: str, dtype: ir.DataType, grid: Parameters | None
 ) -> None:
-    """Put an input with the reference's name and type ahead of `old`."""
+    """Put an input with the reference's name and type before `old`."""
     names = Names(graph)
     if (holder := values_by_name(graph).get(name)) is not None:
         holder.name = names.fresh(name)

@@ -104,7 +104,10 @@ class Placement:
         return [node for node in self._graph if node in nodes]
 
     def _wrap(self, recipe: Recipe, uneven: Collection[str]) -> QuantPlan:
-        spared = {*(recipe.masks or ()), *self.behind(recipe.zero_inputs) - recipe.ranges.keys()}
+        spared = {
+            *(recipe.masks or ()),
+            *self.downstream_of(recipe.zero_inputs) - recipe.ranges.keys(),
+        }
         overrides = unit_overrides(self.units, recipe, self._around)
         schemes, joins = [], {}
         for unit in self.units:
@@ -125,7 +128,7 @@ class Placement:
             if joining_format(format, recipe.rules) != format:
                 del choices[name]
         masks, spared = set(recipe.masks or ()), []
-        configs, unranged = {}, self.behind(recipe.zero_inputs) - recipe.ranges.keys()
+        configs, unranged = {}, self.downstream_of(recipe.zero_inputs) - recipe.ranges.keys()
         already_quantized: set[str] = set()
         for unit in self.units:
             if recipe.unreached and self._bodies.get(unit.name) in recipe.unreached:
@@ -193,7 +196,7 @@ class Placement:
         config = config if recipe.placement == "plain" else _for_target(unit.head, config, recipe)
         return config if config.weights else None
 
-    def behind(self, inputs: Collection[str]) -> set[str]:
+    def downstream_of(self, inputs: Collection[str]) -> set[str]:
         """These inputs, and the tensors that depend on them. A Softmax ends a mask's influence."""
         found: set[str] = set()
         for name in inputs:

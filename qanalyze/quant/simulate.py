@@ -271,7 +271,9 @@ class Simulator:
         zeros = [n for n, x in unfed.items() if x.dtype.kind == "f" and x.size and not x.any()]
         zeros += self.context.holdout.index(self.data)[0].zero_inputs
         tensors = {quantizer.tensor for quantizer in self._unranged(recipe, only)} if zeros else ()
-        zeros = [name for name in zeros if not self.placement.behind([name]).isdisjoint(tensors)]
+        zeros = [
+            name for name in zeros if not self.placement.downstream_of([name]).isdisjoint(tensors)
+        ]
         return replace(recipe, zero_inputs=sorted({*recipe.zero_inputs, *zeros}))
 
     @property

@@ -141,7 +141,7 @@ class Adjustment:
 
 @dataclass(frozen=True)
 class BiasShift:
-    """What is added to each output channel, ahead of any Relu, while a node has these formats."""
+    """What is added to each output channel, before any Relu, while a node has these formats."""
 
     weights: Format
     activations: Format

@@ -97,7 +97,7 @@ class CompressResult(ModelResult):
     format: str = "onnx"
     """"onnx" or "qnz"."""
     samples: int = 0
-    """The samples behind `outputs`. Under a budget, the search did not use them."""
+    """The samples that `outputs` was measured on. Under a budget, the search did not use them."""
     search_samples: int = 0
     output_qsnr: float | None = None
     """The worst output's."""

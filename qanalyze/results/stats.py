@@ -149,7 +149,7 @@ class StatsResult(ModelResult):
     weights_share: float | None = None
     """The share of the harm that the weights cause, where that was measured."""
     unfused: list[FloatNode] | None = None
-    """If the model is slower than float: the quantized products that compute in float."""
+    """If the model is slower than float: the quantized layers that compute in float."""
     worst_samples: list[WorstSample] = field(default_factory=list)
     """The few with the lowest QSNR in an output, of all the samples."""
     changed_samples: list[WorstSample] = field(default_factory=list)

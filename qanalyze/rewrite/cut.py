@@ -43,7 +43,7 @@ def activations(graph: ir.Graph, mask: str | None = None) -> set[str]:
 
 
 def find_cuts(graph: ir.Graph, data: Collection[str]) -> list[Cut]:
-    """The cut ahead of all nodes, then one after each node that gives one of `data`.
+    """The cut before all nodes, then one after each node that gives one of `data`.
 
     Nodes keep the file's order. Arithmetic on shapes and masks runs as late as it can, and that on
     constants runs on each side that needs it. `graph` has no dead nodes.

@@ -116,15 +116,17 @@ class NextSteps:
     def _others(
         self, alternatives: Sequence[FixOption], choices: Sequence[FixOption]
     ) -> Iterator[Suggestion]:
-        """Every other alternative with its figures, and with its command if it has an advantage."""
+        """The other alternatives: first those with an advantage, each with its command."""
+        rejected = []
         for at, option in enumerate(alternatives):
             told = f"{option.advice} ({figures(option, self._ranking)})"
             if option not in choices:
-                yield Suggestion(text=f"It does not help to {told}")
+                rejected.append(Suggestion(text=f"It does not help to {told}"))
             elif self._is_outdone(option, choices):
-                yield Suggestion(text=f"It is no better to {told}")
+                rejected.append(Suggestion(text=f"It is no better to {told}"))
             elif option != choices[0]:
                 yield self._offer(option, f"alternatives[{at}]")
+        yield from rejected
 
     @cached_property
     def _ranking(self) -> OptionRanking:

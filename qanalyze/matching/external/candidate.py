@@ -219,7 +219,7 @@ def _notes(placed: Mapping[MatchedRow, MatchedQuantizers]) -> list[str]:
 def _fusion_notes(fused: Mapping[Operation, Operation]) -> list[str]:
     kinds = " and ".join(sorted({holder.node.op_type for holder in fused.values()}))
     note = (
-        f"{len(fused)} products have no row, as the other model computes them inside {kinds}: "
+        f"{len(fused)} layers have no row, as the other model computes them inside {kinds}: "
         f"{listing((step.name for step in fused), 2)}. Their error is in the row that follows."
     )
     return [note] if fused else []

@@ -11,7 +11,7 @@ _LEAST_ELEMENTS = 256
 
 
 def unreached_weights(model: ir.Model) -> list[Skipped]:
-    """The products whose weight is a float Constant node, or is in float in a subgraph."""
+    """The layers whose weight is a float Constant node, or is in float in a subgraph."""
     if not (quantized_nodes(model.graph) or "quantize" in (model.producer_name or "")):
         return []
     found = []

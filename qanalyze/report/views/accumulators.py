@@ -21,7 +21,7 @@ _MEANING = (
 
 
 def accumulator_blocks(result: StatsResult, display: Display) -> list[Block]:
-    """The verdict, the products that need the most bits, and those that have no accumulator."""
+    """The verdict, the layers that need the most bits, and those that have no accumulator."""
     bits = result.settings.get("acc_bits")
     if bits is None:
         return []

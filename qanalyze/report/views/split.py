@@ -122,7 +122,7 @@ def _cuts(result: SplitResult, display: Display) -> Table:
     some = f"The {len(rows)} {'quickest' if timed else 'narrowest'} of {len(result.cuts)} cuts"
     title = some if len(rows) < len(result.cuts) else "Each cut"
     caption = (
-        "Device is the share of the multiply-accumulates ahead of the cut. Bytes are for one "
+        "Device is the share of the multiply-accumulates before the cut. Bytes are for one "
         "sample. --all lists every codec at every cut."
     )
     title += f", with the {best} codec that keeps {_min_qsnr(result)}"

@@ -30,7 +30,7 @@ def choose_cuts(
         if odd := [name for name in cut.crossing if name not in reference.stage]:
             reason = f"{odd[0]!r} crosses it, and onnxruntime cannot hand out that type"
         elif judged.isdisjoint(cut.crossing):
-            reason = "it lies behind the tensors that --output picks"
+            reason = "it lies after the tensors that --output picks"
         else:
             chosen.append(step)
             continue

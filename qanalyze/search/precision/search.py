@@ -11,7 +11,7 @@ The search measures noise, so a good verdict is first turned into a target in dB
 plus the dB that its verdict lacks. Only the verdict itself can confirm a model.
 
 On the search samples it aims 0.1 dB above the target, and up to 7 dB above where a few samples
-cause most of the noise, as behind a Softmax. A model that passes is then run whole on the held-out
+cause most of the noise, as after a Softmax. A model that passes is then run whole on the held-out
 samples. If it misses there, later models must have less noise on the search samples: by the dB
 that it missed, plus a margin that doubles each time. The held-out samples thus decide when the
 search stops but not what it changes, and their figure is slightly optimistic. If they miss by over
