@@ -66,9 +66,7 @@ def slower_than_float(profile: ErrorProfile) -> Iterator[Symptom]:
             f"integer kernel: at {unfused[0].name}, {unfused[0].reason}."
         )
     else:
-        evidence += (
-            "Its layers run in integers, but converting between them costs more than that gains."
-        )
+        evidence += "Its layers run in integers, but the conversions between them cost more time."
     advice = "let `qanalyze tune` find the fastest model"
     if not profile.is_ours or profile.settings.get("plain"):
         advice = (

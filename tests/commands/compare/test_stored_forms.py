@@ -130,7 +130,7 @@ def test_products_inside_a_fused_attention_are_named_and_their_weights_compared(
     assert {row.name: row.qsnr for row in result.weights} == pytest.approx(wanted)
     named = {row.name for row in result.skipped if row.reason.endswith("model's Attention")}
     assert named >= {"n_q", "n_k", "n_v", "n_s"}
-    assert result.notes[0].startswith("4 products have no row")
+    assert result.notes[0].startswith("4 layers have no row")
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])

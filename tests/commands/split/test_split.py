@@ -225,7 +225,7 @@ def test_a_failed_save_leaves_the_earlier_pair(residual, tmp_path, monkeypatch):
         ({"at": "firts"}, UnknownNameError, "Did you mean 'first'"),
         ({"at": "w1"}, OptionError, "no activation"),
         ({"at": "y"}, OptionError, "last tensor"),
-        ({"at": "d", "output": "a"}, ModelError, "behind"),
+        ({"at": "d", "output": "a"}, ModelError, "lies after"),
         ({"bandwidth": "fast"}, OptionError, "--bandwidth"),
         ({"bandwidth": 0}, OptionError, "--bandwidth"),
         ({"bandwidth": 1, "device_slowdown": 0}, OptionError, "--device-slowdown"),
