@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -17,6 +18,8 @@ settings.load_profile("seeded")
 def pytest_configure():
     # For the workers of -n, which fill the cores: BLAS threads would spin in each other's way.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A shell starts a background job with SIGINT ignored, which child processes would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():

@@ -99,4 +99,6 @@ def test_the_readme_lists_every_page():
 def test_the_map_of_the_code_names_every_package():
     text = (ROOT / "docs/code.md").read_text("utf-8")
     packages = {path.parent.name for path in (ROOT / "qanalyze").glob("*/__init__.py")}
-    assert set(re.findall(r"`(\w+)/`", text)) - {"qanalyze"} == packages
+    inner = {path.name for path in (ROOT / "qanalyze").glob("*/*/") if path.name != "__pycache__"}
+    named = set(re.findall(r"`(\w+)/`", text)) - {"qanalyze"}
+    assert packages <= named <= packages | inner

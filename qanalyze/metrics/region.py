@@ -1,7 +1,7 @@
 """Which elements of a tensor count, for which sample and which channel."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -62,6 +62,17 @@ class Region:
         """The row of `spans` that all samples have, if they have the same."""
         rows = set() if self.spans is None else set(map(tuple, self.spans.tolist()))
         return list(*rows) if len(rows) == 1 else None
+
+    def of_sample(self, sample: int) -> tuple[Array, "Region"]:
+        """The indices of one sample's slices, and the region of a tensor that has only those."""
+        slices, alone = np.flatnonzero(self.owner == sample), slice(sample, sample + 1)
+        return slices, replace(
+            self,
+            shape=(slices.size, *self.shape[1:]),
+            owner=np.zeros(slices.size, np.int32),
+            channels=self.channels[alone],
+            inner=self.inner[alone],
+        )
 
     def keep(self) -> Array:
         """bool [outer, channels, inner]: whether each element counts."""

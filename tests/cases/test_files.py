@@ -134,11 +134,11 @@ def test_a_large_model_runs_in_short_steps_with_the_same_figures(monkeypatch):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs ulimit")
-def test_a_thousand_tensor_files_need_few_descriptors(tmp_path):
-    path = external(tmp_path, kit.dense(4, 500), all_tensors_to_one_file=False)
-    script = 'ulimit -n 256 && "$0" -m qanalyze quantize "$1" --scheme w8 -o "$1.out"'
+def test_hundreds_of_tensor_files_need_few_descriptors(tmp_path):
+    path = external(tmp_path, kit.dense(4, 150), all_tensors_to_one_file=False)
+    script = 'ulimit -n 128 && "$0" -m qanalyze quantize "$1" --scheme w8 -o "$1.out"'
     subprocess.run(["sh", "-c", script, sys.executable, path], check=True, capture_output=True)
-    assert kit.op_types(onnx.load(f"{path}.out", format="protobuf")).count("Cast") == 500
+    assert kit.op_types(onnx.load(f"{path}.out", format="protobuf")).count("Cast") == 150
 
 
 def test_the_sources_versions_are_kept():

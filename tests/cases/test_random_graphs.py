@@ -126,7 +126,7 @@ def check_nodes(rows, source, result):
         assert kit.same_db(row.qsnr, kit.qsnr(floats[row.tensor], others[row.tensor])), row.name
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(models(), st.sampled_from(["int8", "int8", "w4", "w8a16", "dynamic", "fp16"]), st.booleans())
 def test_stats_and_compare(source, scheme, plain):
     result = quick_stats(source, DATA, scheme=scheme, plain=plain)

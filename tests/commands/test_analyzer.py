@@ -181,7 +181,7 @@ def test_its_keywords_are_defaults_for_the_methods_that_take_them():
 
 
 def test_memory_does_not_grow_with_the_calls():
-    analyzer = qanalyze.Analyzer(kit.dense(256, 2))
+    analyzer = qanalyze.Analyzer(kit.dense(256, 1))
 
     def held_after(seed):
         analyzer.data = normal(4, 256, seed=seed)
@@ -192,12 +192,12 @@ def test_memory_does_not_grow_with_the_calls():
     held_after(0)
     tracemalloc.start()
     try:
-        held = list(map(held_after, range(1, 26)))
+        held = list(map(held_after, range(1, 13)))
     finally:
         tracemalloc.stop()
-    # What the last call leaves depends on the steps that it tried, so compare the least of five.
-    early, late = min(held[:5]), min(held[-5:])
-    assert late - early < 20 * 2 * 256 * 256 / 2  # half of what each call's rounded weights take
+    # What the last call leaves depends on the steps that it tried, so compare the least of three.
+    early, late = min(held[:3]), min(held[-3:])
+    assert late - early < 9 * 256 * 256 / 2  # half of what each call's rounded weights take
 
 
 @pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"show"}))

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-import numpy as np
-
 from qanalyze.errors import QAnalyzeError
 from qanalyze.evaluate.evaluator import Evaluator, OutputObserver, decision_of
 from qanalyze.evaluate.exhibits.answers import Answers, answers_of
@@ -126,19 +124,21 @@ class WorstSampleObserver(Observer[WorstSamples]):
     def _each_sample(
         self, name: str, x: Any, y: Any, region: Region, limit: float
     ) -> dict[int, float]:
-        def least(part: Region) -> float | None:
+        sentinels = self._evaluator.sentinels(name)
+
+        def least(x: Any, y: Any, part: Region) -> float | None:
             sums = ErrorSums(per_channel=False)
-            sums.add(x, y, part, self._evaluator.sentinels(name))
+            sums.add(x, y, part, sentinels)
             return sums.figures().qsnr_min
 
-        if (worst := least(region)) is None or worst > limit:
+        if (worst := least(x, y, region)) is None or worst > limit:
             return {}
         if len(region.channels) == 1:
             return {0: worst}
-        found = {}
+        found, x, y = {}, x.reshape(region.shape), y.reshape(region.shape)
         for row in range(len(region.channels)):
-            owner = np.where(region.owner == row, region.owner, np.int32(-1))
-            if (qsnr := least(replace(region, owner=owner))) is not None:
+            slices, part = region.of_sample(row)
+            if (qsnr := least(x[slices], y[slices], part)) is not None and qsnr <= limit:
                 found[row] = qsnr
         return found
 

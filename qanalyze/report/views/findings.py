@@ -43,10 +43,11 @@ def _continued(words: Sequence[str]) -> list[str]:
     """Lines that end in a backslash, so that a shell takes them as pasted."""
     parts: list[str] = []
     for word in map(quoted, words):
-        if word.startswith("-") or not parts:
-            parts.append(word)
-        else:
+        follows_flag = bool(parts) and parts[-1].startswith("-") and " " not in parts[-1]
+        if follows_flag and not word.startswith("-") and len(f"{parts[-1]} {word} \\") <= _ROOM:
             parts[-1] += f" {word}"
+        else:
+            parts.append(word)
     lines: list[str] = []
     for part in parts:
         if lines and len(f"{lines[-1]} {part} \\") <= _ROOM:

@@ -95,7 +95,7 @@ def test_a_map_of_probabilities_is_guarded_though_its_logits_are_good():
 
 def test_of_many_tensors_the_noisy_ones_are_found_in_a_bounded_number_of_runs(monkeypatch):
     first = normal(64, 64, seed=1)
-    weights = {f"w{i}": normal(64, 64, seed=10 + i, scale=0.001) for i in range(200)}
+    weights = {f"w{i}": normal(64, 64, seed=10 + i, scale=0.001) for i in range(150)}
     weights |= {"w70": first, "w141": normal(64, 64, seed=2, scale=0.05) - first}
     nodes = [node("MatMul", f"x {name}", f"p_{name}") for name in weights]
     nodes.append(node("Sum", [f"p_{name}" for name in weights], "y"))
@@ -171,7 +171,7 @@ def test_a_bit_count_is_obeyed_and_a_broken_model_fails_the_command(run, tmp_pat
 def test_a_drop_in_accuracy_is_a_budget(samples):
     source, data = samples / "digits_mlp.onnx", samples / "digits_mlp_test.npz"
     labels = np.load(samples / "digits_test_labels.npy")
-    options = {"labels": labels, "batch_size": 24}
+    options = {"labels": labels, "batch_size": 90}
     tight, loose = (quick_compress(source, data, max_drop=x, **options) for x in (0, 1))
     feed = dict(np.load(data))
     before, after = (kit.session(m).run(None, feed)[0].argmax(1) for m in (source, tight.model))

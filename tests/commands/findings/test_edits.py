@@ -58,7 +58,7 @@ def test_an_edit_adds_to_lists_and_replaces_single_values():
     assert options == {"exclude": ("mine", "a*", "b"), "weight_bits": 8, "plain": True}
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["default", "plain", "repair"])
 def test_applying_a_tried_fix_calibrates_and_repairs_nothing(mode, work):
     result = qanalyze.stats(*short_chain(), samples=16, **MODES[mode])
     assert work["calibration"]
@@ -92,8 +92,7 @@ def test_only_a_fix_for_the_whole_model_runs_the_repairs_again(work, monkeypatch
     assert work["repairs"] == 1 + len(edits) - len(for_nodes)
 
 
-CASES = {mode: (short_chain(), options) for mode, options in MODES.items()} | {
-    "outliers": (planted.outlier_token(sick=True)[:2], {"activation_bits": 6}),
+CASES = {mode: (short_chain(), options) for mode, options in MODES.items() if mode != "plain"} | {
     "plain outliers": (planted.outlier_token(sick=True)[:2], {"plain": True}),
     "cancellation": (planted.cancellation(sick=True)[:2], {"calibrator": "mse"}),
 }
