@@ -24,7 +24,7 @@ from qanalyze.algorithms.step import Proposal, Step
 from qanalyze.calibration.calibration import Statistic
 from qanalyze.calibration.ranges import ChannelPower
 from qanalyze.metrics.figures import Array
-from qanalyze.quant.grid import Grid
+from qanalyze.quant.qparams import QuantParams
 from qanalyze.recipes.recipe import Adjustment
 from qanalyze.results.steps import Action
 
@@ -90,6 +90,6 @@ def _noise(layer: Layer, power: Array, scales: Array) -> float:
     """Estimate the squared error of all the layer's outputs (times 12) from a sample of them."""
     (matrix,), format = layer.matrices(layer.weight), layer.config.weights[1]
     stride = max(matrix.shape[1] // _SAMPLED_OUTPUTS, 1)
-    steps = Grid.of_weight(format, matrix[:, ::stride] * scales[:, None], 0).scale
+    steps = QuantParams.of_weight(format, matrix[:, ::stride] * scales[:, None], 0).scale
     by_block = np.add.reduceat(power / scales**2, range(0, len(power), format.block_size or 1))
     return float(by_block @ np.square(steps, dtype=np.float64).sum(axis=1)) * stride

@@ -16,7 +16,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from qanalyze.algorithms.gptq import CodebookGrid, ErrorFeedback, Rounded, round_to_grid
+from qanalyze.algorithms.gptq import CodebookLevels, ErrorFeedback, Rounded, round_to_codebook
 from qanalyze.algorithms.viterbi import trellis_error
 from qanalyze.calibration.hessians import InputHessian
 from qanalyze.codecs.coded import Codebook, Coded, index_bits, suits_half
@@ -171,7 +171,7 @@ class CodebookEncoder:
     def _round(self, levels: float, outputs: Array | slice) -> tuple[Codebook, Rounded]:
         table, limit = self._steps(levels) if self.config.uniform else self._codebook(int(levels))
         order, out_scale = self._feedback.order, np.ascontiguousarray(self._out_scale[:, outputs])
-        grid = CodebookGrid(
+        codebook = CodebookLevels(
             table.levels[0],
             np.ascontiguousarray(self._in_scale[order]),
             out_scale,
@@ -181,7 +181,7 @@ class CodebookEncoder:
             _DEAD_ZONE if self.config.uniform and not self.config.has_trellis(levels) else 0.0,
         )
         values = self._ordered(self._values[:, :, outputs])
-        return table, round_to_grid(values, self._feedback, grid)
+        return table, round_to_codebook(values, self._feedback, codebook)
 
     def _steps(self, levels: float) -> tuple[Codebook, Array]:
         power = np.square(self._scaled_sample, dtype=np.float64).mean(axis=(0, 1))

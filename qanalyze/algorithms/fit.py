@@ -24,8 +24,8 @@ from qanalyze.algorithms.sweep import InputNeeds, LayerInputs, LayerResult
 from qanalyze.context.model import ModelContext
 from qanalyze.graph.operators import operator
 from qanalyze.metrics.figures import Array
-from qanalyze.quant.grid import Grid
-from qanalyze.quant.weights import stored_rounding, weight_codes, weight_grid
+from qanalyze.quant.qparams import QuantParams
+from qanalyze.quant.weights import stored_rounding, weight_codes, weight_qparams
 from qanalyze.recipes.recipe import Recipe
 
 _COARSE = replace(RoundingStep.coarse, most_rows=16384)
@@ -81,10 +81,10 @@ class LayerFit(RoundingStep):
         fitted = layer.weight.copy()
         layer.matrices(fitted)[...] += regression.change(self.ridges)
         rounded = self.rounded(replace(layer, weight=fitted), regression.hessian)
-        plain = weight_grid(layer.weight, layer.use, None)
+        plain = weight_qparams(layer.weight, layer.use, None)
         nearest = plain, weight_codes(layer.weight, layer.use, plain, None)
 
-        def change(rounding: tuple[Grid, Array]) -> Array:
+        def change(rounding: tuple[QuantParams, Array]) -> Array:
             return np.asarray(layer.matrices(rounding[0].decode(rounding[1])) - weight)
 
         best = min(nearest, rounded, key=lambda rounding: regression.error(change(rounding)))

@@ -123,7 +123,7 @@ def _fed_back(block: _Block, group: int, row: int) -> Array:
 
 
 @dataclass(frozen=True)
-class CodebookGrid:
+class CodebookLevels:
     """The codebook and scales to round [groups, inputs, outputs] values to, in rounding order."""
 
     levels: Array
@@ -156,18 +156,18 @@ class Rounded:
     """The original values minus the decoded ones."""
 
 
-def round_to_grid(values: Array, feedback: ErrorFeedback, grid: CodebookGrid) -> Rounded:
+def round_to_codebook(values: Array, feedback: ErrorFeedback, codebook: CodebookLevels) -> Rounded:
     """Round float32 [groups, inputs, outputs] values, whose inputs are in rounding order."""
-    wide = grid.levels.astype(np.float64)
+    wide = codebook.levels.astype(np.float64)
     bounds = np.full(1 << (wide.size - 1).bit_length(), np.inf, np.float32)
     middles = (wide[1:] + wide[:-1]) / 2
-    bounds[: wide.size - 1] = middles + grid.dead_zone * np.sign(middles) * np.diff(wide)
+    bounds[: wide.size - 1] = middles + codebook.dead_zone * np.sign(middles) * np.diff(wide)
     indices, outliers = np.empty(values.shape, np.uint8), np.empty(values.shape, bool)
-    codebook = grid.levels, bounds, grid.keeps_zeros, grid.trellis
-    by_channel = grid.in_scale, grid.out_scale, grid.limit
+    rules = codebook.levels, bounds, codebook.keeps_zeros, codebook.trellis
+    by_channel = codebook.in_scale, codebook.out_scale, codebook.limit
 
     def round_block(block: _Block) -> None:
-        _round_to_levels(block, codebook, by_channel, indices, outliers)
+        _round_to_levels(block, rules, by_channel, indices, outliers)
 
     return Rounded(indices, outliers, *_round_with_feedback(values, feedback, round_block))
 
@@ -213,7 +213,7 @@ def _round_to_levels(
 
 
 @dataclass(frozen=True)
-class IntegerGrid:
+class IntegerLevels:
     """The scales and zero points for [groups, inputs, outputs] values, in rounding order."""
 
     scale: Array
@@ -228,11 +228,11 @@ class IntegerGrid:
     pair_limit: int
 
 
-def round_to_integers(values: Array, feedback: ErrorFeedback, grid: IntegerGrid) -> Array:
+def round_to_integers(values: Array, feedback: ErrorFeedback, qparams: IntegerLevels) -> Array:
     """The integers for float32 [groups, inputs, outputs] values, in the order of rounding."""
     codes = np.empty(values.shape, np.float32)
-    arrays = grid.scale, grid.zero_point, grid.block, grid.partner
-    limits = np.array([*grid.limits, grid.pair_limit], np.float32)
+    arrays = qparams.scale, qparams.zero_point, qparams.block, qparams.partner
+    limits = np.array([*qparams.limits, qparams.pair_limit], np.float32)
 
     def round_block(block: _Block) -> None:
         _round_to_steps(block, arrays, limits, codes)
@@ -243,10 +243,10 @@ def round_to_integers(values: Array, feedback: ErrorFeedback, grid: IntegerGrid)
 
 @vector_kernel
 def _round_to_steps(
-    block: _Block, grid: tuple[Array, Array, Array, Array], limits: Array, codes: Array
+    block: _Block, qparams: tuple[Array, Array, Array, Array], limits: Array, codes: Array
 ) -> None:
     values, _, errors, _, start, stop = block
-    scales, zero_points, scale_of, partners = grid
+    scales, zero_points, scale_of, partners = qparams
     least, most, pair_limit = limits
     count = values.shape[2]
     for group in range(values.shape[0]):

@@ -14,9 +14,9 @@ from qanalyze.memory import note_read
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.adjust import scalable_layout
 from qanalyze.quant.plan import NodeQuantConfig, QuantPlan
-from qanalyze.quant.rewrite import activation_grid
+from qanalyze.quant.rewrite import activation_qparams
 from qanalyze.quant.simulate import Simulator
-from qanalyze.quant.weights import WeightUse, weight_codes, weight_grid, weight_use
+from qanalyze.quant.weights import WeightUse, weight_codes, weight_qparams, weight_use
 from qanalyze.recipes.recipe import BiasShift, Recipe
 
 WIDEST_REPAIRED = 12
@@ -66,15 +66,17 @@ class Layer:
     def quantized_weight(self, recipe: Recipe) -> Array:
         """The values that its weight has under `recipe`."""
         given, use = self.config.scales_in(recipe), self.use
-        grid = weight_grid(self.weight, use, given)
-        return grid.decode(weight_codes(self.weight, use, grid, given)).reshape(self.weight.shape)
+        qparams = weight_qparams(self.weight, use, given)
+        return qparams.decode(weight_codes(self.weight, use, qparams, given)).reshape(
+            self.weight.shape
+        )
 
     def rounded_input(self, values: Array, recipe: Recipe) -> Array:
         """Round input values as the layer's input quantizer does, if that has a fixed range."""
         quantizer = self.config.inputs.get(0)
         if quantizer is None or not quantizer.format.needs_range:
             return values
-        return activation_grid(quantizer, recipe).round_trip(values)
+        return activation_qparams(quantizer, recipe).round_trip(values)
 
     def correction(self, shift: Array) -> BiasShift:
         """Make the bias correction that adds `shift` to the layer's output channels."""

@@ -30,7 +30,7 @@ from qanalyze.metrics.figures import Array
 from qanalyze.parallel import in_parallel
 from qanalyze.quant import adjust
 from qanalyze.quant.calibrators import reaching
-from qanalyze.quant.grid import Grid
+from qanalyze.quant.qparams import QuantParams
 from qanalyze.recipes.recipe import Adjustment, Range, Recipe
 from qanalyze.results.steps import Action
 
@@ -272,7 +272,7 @@ class _NoiseModel:
         narrow = scales.astype(np.float32)
         low, high = (self._extremes / scales).max(axis=1)
         divided = self._rows / narrow
-        error = Grid.fit(self._format, -low, high).round_trip(divided) - divided
+        error = QuantParams.fit(self._format, -low, high).round_trip(divided) - divided
         errors = np.einsum("rc,rc->c", error, error) / len(error) * scales**2
         errors, total = errors + self._from_upstream(scales), 0.0
         for layer, peaks, taps, energy, signal in self._layers:

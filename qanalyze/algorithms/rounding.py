@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from qanalyze.algorithms.gptq import ErrorFeedback, IntegerGrid, round_to_integers
+from qanalyze.algorithms.gptq import ErrorFeedback, IntegerLevels, round_to_integers
 from qanalyze.algorithms.layers import WIDEST_REPAIRED, Layer
 from qanalyze.algorithms.step import LayerStep
 from qanalyze.algorithms.sweep import InputNeeds, LayerInputs, LayerResult
@@ -20,9 +20,9 @@ from qanalyze.calibration.hessians import InputHessian
 from qanalyze.graph.operators import is_op
 from qanalyze.jit import vector_kernel
 from qanalyze.metrics.figures import Array
-from qanalyze.quant.grid import Grid
+from qanalyze.quant.qparams import QuantParams
 from qanalyze.quant.saturation import PAIR_LIMIT, bound_pairs, partners
-from qanalyze.quant.weights import stored_rounding, weight_grid
+from qanalyze.quant.weights import stored_rounding, weight_qparams
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.results.steps import Action
 
@@ -72,16 +72,16 @@ class RoundingStep(LayerStep):
     def is_done(self, layer: Layer, recipe: Recipe) -> bool:
         return layer.name in recipe.weight_scales
 
-    def rounded(self, layer: Layer, hessian: InputHessian) -> tuple[Grid, Array]:
+    def rounded(self, layer: Layer, hessian: InputHessian) -> tuple[QuantParams, Array]:
         """The scales and the integers of a layer's weight."""
         use = layer.use
-        grid = weight_grid(layer.weight, use, None)
+        qparams = weight_qparams(layer.weight, use, None)
         # One scale for a whole tensor is coarse for most channels, so it gets the coarse effort.
         effort = self.coarse if use.axis is None and use.order is None else self._effort(layer)
         shrinks = (1, 0.5) if use.format.pow2 else effort.shrinks
         if shrinks != (1,):
-            grid = _with_best_scales(layer, grid, hessian.power, shrinks)
-        return grid, _gptq(layer, grid, hessian, self._effort(layer).damping)
+            qparams = _with_best_scales(layer, qparams, hessian.power, shrinks)
+        return qparams, _gptq(layer, qparams, hessian, self._effort(layer).damping)
 
     def _effort(self, layer: Layer) -> Effort:
         return self.coarse if layer.config.weights[1].bits < _FINE_BITS else self.fine
@@ -103,13 +103,13 @@ class GPTQ(RoundingStep):
         hessian, weight = inputs.exact, layer.weight.reshape(layer.use.shape)
         if hessian.examples is None:
             return
-        grid, codes = self.rounded(layer, hessian)
+        qparams, codes = self.rounded(layer, hessian)
         nearest, rounded = (
             np.square(hessian.examples @ layer.matrices(weight - x.reshape(weight.shape))).sum()
-            for x in (layer.quantized_weight(recipe), grid.decode(codes))
+            for x in (layer.quantized_weight(recipe), qparams.decode(codes))
         )
         if rounded < nearest:
-            yield stored_rounding(weight, grid, codes)
+            yield stored_rounding(weight, qparams, codes)
 
 
 def _by_block(layer: Layer, parameter: Array) -> Array:
@@ -122,24 +122,26 @@ def _by_block(layer: Layer, parameter: Array) -> Array:
     return np.ascontiguousarray(shaped, np.float32)
 
 
-def _with_best_scales(layer: Layer, grid: Grid, power: Array, shrinks: tuple[float, ...]) -> Grid:
+def _with_best_scales(
+    layer: Layer, qparams: QuantParams, power: Array, shrinks: tuple[float, ...]
+) -> QuantParams:
     """Shrink each scale by the factor that leaves the least error when rounding to nearest."""
-    format, values = grid.format, np.ascontiguousarray(layer.matrices(layer.weight))
+    format, values = qparams.format, np.ascontiguousarray(layer.matrices(layer.weight))
     groups, inputs, _ = values.shape
     powers = power.reshape(groups, inputs).astype(np.float32)
     numbers = format.block_size or inputs, *format.limits
-    zero_point = _by_block(layer, grid.zero_point)
-    scales = [layer.use.storable(grid.scale * np.float32(factor)) for factor in shrinks]
+    zero_point = _by_block(layer, qparams.zero_point)
+    scales = [layer.use.storable(qparams.scale * np.float32(factor)) for factor in shrinks]
     totals = []
     for scale in scales:
         errors = _nearest_errors(values, _by_block(layer, scale), zero_point, powers, numbers)
         if format.block_size is None:
-            totals.append(errors.sum() if grid.axis is None else errors.reshape(-1))
+            totals.append(errors.sum() if qparams.axis is None else errors.reshape(-1))
         else:
             totals.append(np.empty(scale.shape, np.float32))
             replace(layer.layout, shape=scale.shape).matrices(totals[-1])[...] = errors
     best = np.take_along_axis(np.array(scales), np.argmin(totals, axis=0, keepdims=True), axis=0)
-    return replace(grid, scale=best[0, ...])
+    return replace(qparams, scale=best[0, ...])
 
 
 @vector_kernel
@@ -159,7 +161,7 @@ def _nearest_errors(
     return totals
 
 
-def _gptq(layer: Layer, grid: Grid, hessian: InputHessian, damping: float) -> Array:
+def _gptq(layer: Layer, qparams: QuantParams, hessian: InputHessian, damping: float) -> Array:
     """Round a layer's weight by GPTQ, and return the integers in the weight's stored shape."""
     use, values = layer.use, layer.matrices(layer.weight)
     (groups, inputs, outputs), (parts, width) = values.shape, hessian.power.shape
@@ -176,9 +178,9 @@ def _gptq(layer: Layer, grid: Grid, hessian: InputHessian, damping: float) -> Ar
         local = partners(layer.node, layer.weight.shape, inputs)[places] - places[:, :1]
         inside = (local >= 0) & (local < width)
         partner = np.where(inside, np.argsort(order)[each, np.where(inside, local, 0)], -1)
-    integers = IntegerGrid(
-        np.repeat(_by_block(layer, grid.scale), parts // groups, axis=0),
-        np.repeat(_by_block(layer, grid.zero_point), parts // groups, axis=0),
+    integers = IntegerLevels(
+        np.repeat(_by_block(layer, qparams.scale), parts // groups, axis=0),
+        np.repeat(_by_block(layer, qparams.zero_point), parts // groups, axis=0),
         (places // (use.format.block_size or inputs))[each, order],
         use.format.limits,
         partner[each, order],

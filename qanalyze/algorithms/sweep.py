@@ -24,7 +24,7 @@ from qanalyze.execute.resuming import Stages
 from qanalyze.graph.traverse import ancestors, name_of
 from qanalyze.parallel import in_parallel
 from qanalyze.progress import track
-from qanalyze.quant.rewrite import activation_grid
+from qanalyze.quant.rewrite import activation_qparams
 from qanalyze.quant.simulate import Simulator
 from qanalyze.recipes.recipe import BiasShift, Recipe, WeightScales
 
@@ -228,8 +228,11 @@ def _requests(layers: Mapping[Layer, InputNeeds]) -> dict[Layer, InputRequest]:
 def _result_key(layer: Layer, refine: Refine, recipe: Recipe) -> Any:
     """A cache key for a layer's result. A search refines the same layer many times."""
     config, quantizer = layer.config, layer.config.inputs.get(0)
-    scales, grid = config.scales_in(recipe), quantizer and activation_grid(quantizer, recipe).key
-    return refine, layer.name, config.formats, config.paired, grid, scales and scales.rounding
+    scales, qparams = (
+        config.scales_in(recipe),
+        quantizer and activation_qparams(quantizer, recipe).key,
+    )
+    return refine, layer.name, config.formats, config.paired, qparams, scales and scales.rounding
 
 
 def _checked(results: Iterable[LayerResult]) -> list[LayerResult]:

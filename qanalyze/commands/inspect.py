@@ -112,11 +112,11 @@ def _choose_tensors(
     sides = dict.fromkeys(inputs, "input") | {spec.tensor: "output"}
     recorders = {}
     for name in (name for name in sides if name in keys):
-        grid, divisor = spec.grid if name == spec.tensor else None, None
+        qparams, divisor = spec.qparams if name == spec.tensor else None, None
         if name in placed:
-            grid, divisor = placed[name].grid, placed[name].divisor
+            qparams, divisor = placed[name].qparams, placed[name].divisor
         value, sentinels = reference.values[name], masks.get(name, NO_SENTINELS)
-        recorders[TensorRecorder(value, sides[name], grid, sentinels, divisor)] = keys[name]
+        recorders[TensorRecorder(value, sides[name], qparams, sentinels, divisor)] = keys[name]
     absent = [name for name in sides if name not in keys]
     return recorders, [f"The quantized model has nothing for {listing(absent)}."] * bool(absent)
 

@@ -236,7 +236,7 @@ class MeasureOptions(TaskOptions, GateOptions, SpeedOptions, total=False):
     local: Annotated[bool, Option("Measure each node's own error.", default=True, python_only=True)]
     no_local: Annotated[bool, Option("Skip each node's own error.", default=False)]
     quant_compare: Annotated[
-        bool, Option("First round the reference to each node's output grid.", default=False)
+        bool, Option("First round the reference as each node's output is rounded.", default=False)
     ]
     acc_bits: Annotated[Int, Option("Count overflows of an accumulator this wide.", "N", int)]
     show_samples: Annotated[

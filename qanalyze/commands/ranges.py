@@ -24,8 +24,8 @@ from qanalyze.metrics.region import whole
 from qanalyze.metrics.sentinels import NO_SENTINELS, Sentinels
 from qanalyze.progress import track
 from qanalyze.quant.calibrators import choose_range
-from qanalyze.quant.grid import Grid
 from qanalyze.quant.placement import Placement
+from qanalyze.quant.qparams import QuantParams
 from qanalyze.recipes.formats import FLOAT
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.results.base import Skipped
@@ -119,8 +119,10 @@ def _quantizer(histogram: Histogram, recipe: Recipe, *, weight: bool) -> dict[st
     if format == FLOAT:
         return {}
     calibrator = recipe.calibrator if format.needs_range and not weight else "minmax"
-    grid = Grid.fit(format, *choose_range(histogram, format, calibrator, recipe.percentile))
-    low, high = grid.bounds
-    half = float(grid.scale) / 2 if format.type == "int" else 1e-6 * high
+    qparams = QuantParams.fit(
+        format, *choose_range(histogram, format, calibrator, recipe.percentile)
+    )
+    low, high = qparams.bounds
+    half = float(qparams.scale) / 2 if format.type == "int" else 1e-6 * high
     outside = count_outside(histogram, low - half, high + half)
     return {"quant_min": low, "quant_max": high, "clipped": outside / histogram.total}

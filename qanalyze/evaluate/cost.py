@@ -192,15 +192,17 @@ class ComputeCosts:
     def _layer_formats(self, plan: QuantPlan) -> Iterator[tuple[float, Format, Format]]:
         """Yield each layer's multiply-accumulates, weight format and activation format."""
         configs = {unit.name: unit for unit in plan.units}
-        on_grid: dict[str, Format] = {}
+        already_rounded: dict[str, Format] = {}
         for unit in self._units:
             config, head = configs.get(unit.name), unit.head
-            formats = {i: on_grid.get(name_of(value), FLOAT) for i, value in enumerate(head.inputs)}
+            formats = {
+                i: already_rounded.get(name_of(value), FLOAT) for i, value in enumerate(head.inputs)
+            }
             if config is not None:
                 formats |= {i: q.format for i, q in config.inputs.items()} | config.weights
             if operator(head).keeps_scale and float_constant(head.inputs[0]) is None:
-                on_grid.update(dict.fromkeys(map(name_of, unit.outputs), formats[0]))
-            on_grid.update((q.tensor, q.format) for q in (config.outputs if config else ()))
+                already_rounded.update(dict.fromkeys(map(name_of, unit.outputs), formats[0]))
+            already_rounded.update((q.tensor, q.format) for q in (config.outputs if config else ()))
             if macs := self.macs[unit.name]:
                 weight = 0 if float_constant(head.inputs[0]) is not None else 1
                 yield macs, formats[weight], formats[1 - weight]

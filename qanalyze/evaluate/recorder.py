@@ -12,8 +12,8 @@ from qanalyze.metrics.figures import Array
 from qanalyze.metrics.region import Region
 from qanalyze.metrics.sentinels import Sentinels
 from qanalyze.metrics.sums import ErrorSums
-from qanalyze.quant.grid import Grid
 from qanalyze.quant.losses import CLIPPED, COUNT, Losses
+from qanalyze.quant.qparams import QuantParams
 from qanalyze.results.inspect import InspectedTensor
 
 _POINTS = 1200  # pairs of a float and a quantized value that are kept for the scatter plot
@@ -27,7 +27,7 @@ class TensorRecorder:
 
     value: ir.Value
     side: str
-    grid: Grid | None
+    qparams: QuantParams | None
     """The scale and zero point with which the node quantizes it."""
     sentinels: Sentinels
     divisor: Array | None = None
@@ -44,16 +44,16 @@ class TensorRecorder:
     def add(self, x: Array, y: Array, region: Region) -> None:
         """Take one batch. An input is rounded here, as the node's quantizer would round it."""
         divisor = x.dtype.type(1) if self.divisor is None else self.divisor
-        if self.grid is not None and self.side == "input":
-            y = _grid_for(self.grid, y / divisor).round_trip(y / divisor) * divisor
+        if self.qparams is not None and self.side == "input":
+            y = _qparams_for(self.qparams, y / divisor).round_trip(y / divisor) * divisor
         self._batches.append((np.array(x), np.array(y)))
         self.size += x.nbytes + y.nbytes
         self._sums.add(x, y, region, self.sentinels)
         if not x.size:
             return
         self._distribution.add(x, region)
-        if self.grid is not None:
-            self._losses.add(x / divisor, region, self.grid, self.sentinels)
+        if self.qparams is not None:
+            self._losses.add(x / divisor, region, self.qparams, self.sentinels)
         if x.shape == y.shape:
             self._points.append(_thinned(region.select(x), region.select(y), self.sentinels))
 
@@ -64,9 +64,9 @@ class TensorRecorder:
     def row(self) -> InspectedTensor:
         """The figures so far."""
         figures = self._distribution.figures()
-        if self.grid is not None and not self.grid.format.dynamic:
+        if self.qparams is not None and not self.qparams.format.dynamic:
             count, clipped = self._losses.sums[[COUNT, CLIPPED]].tolist()
-            low, high = self.grid.bounds
+            low, high = self.qparams.bounds
             widest = 1.0 if self.divisor is None else float(self.divisor.max())
             figures |= {"quant_min": low * widest, "quant_max": high * widest}
             figures["clipped"] = clipped / (count or 1)
@@ -80,8 +80,8 @@ class TensorRecorder:
             op=None if maker is None else maker.op_type,
             shape=list(self._batches[0][0].shape),
             side=self.side,
-            quantized=self.grid is not None,
-            format=None if self.grid is None else self.grid.format.label,
+            quantized=self.qparams is not None,
+            format=None if self.qparams is None else self.qparams.format.label,
             points=[
                 (x, y) for x, y in sorted(points.T.tolist())
             ],  # sorted, so that their order does not give away a sample
@@ -89,12 +89,12 @@ class TensorRecorder:
         )
 
 
-def _grid_for(grid: Grid, values: Array) -> Grid:
+def _qparams_for(qparams: QuantParams, values: Array) -> QuantParams:
     """The scale and zero point for these values. A dynamic quantizer takes them from the batch."""
-    if not grid.format.dynamic:
-        return grid
+    if not qparams.format.dynamic:
+        return qparams
     finite = values[np.isfinite(values)]
-    return Grid.fit(grid.format, finite.min(initial=0), finite.max(initial=0))
+    return QuantParams.fit(qparams.format, finite.min(initial=0), finite.max(initial=0))
 
 
 def _thinned(x: Array, y: Array, sentinels: Sentinels) -> Array:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from qanalyze.execute.resuming import NodeSession
 from qanalyze.graph.traverse import ancestors, name_of, reads, values_by_name, written
 from qanalyze.quant.plan import NodeQuantConfig, QuantPlan
-from qanalyze.quant.rewrite import activation_grid, quantize_model
+from qanalyze.quant.rewrite import activation_qparams, quantize_model
 from qanalyze.quant.simulate import Simulator
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.rewrite.branches import inline_branches
@@ -40,7 +40,7 @@ class NodeSessions:
 
         Sessions are cached by their formats, ranges, scales and bias corrections.
         """
-        ranges = [activation_grid(q, recipe).key for unit in units for q in unit.quantizers]
+        ranges = [activation_qparams(q, recipe).key for unit in units for q in unit.quantizers]
         given = [(u.scales_in(recipe), recipe.bias_corrections.get(u.name)) for u in units]
         key = hashlib.sha1(repr((units, ranges, given)).encode()).digest()
         if key not in self._made:

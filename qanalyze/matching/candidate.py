@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from qanalyze.execute.resuming import NodeSession
 from qanalyze.metrics.figures import Array
-from qanalyze.quant.grid import Grid
+from qanalyze.quant.qparams import QuantParams
 from qanalyze.recipes.recipe import ReadRange
 from qanalyze.results.base import Skipped
 from qanalyze.results.figures import WeightRow
@@ -33,7 +33,7 @@ class TensorQuantizer:
 
     tensor: str
     """The reference tensor that it rounds."""
-    grid: Grid
+    qparams: QuantParams
     """Its scale and zero point. For a dynamic quantizer, only the format matters."""
     divisor: Array | None = None
     """What SmoothQuant or equalization divides the tensor by first."""
@@ -60,7 +60,7 @@ class RowSpec:
     format: str | None = None
     quantizers: Sequence[int] = ()
     """The quantizers on its inputs and its output, as positions in `Candidate.quantizers`."""
-    grid: Grid | None = None
+    qparams: QuantParams | None = None
     """The scale and zero point that its output is quantized with."""
     read: tuple[Array | None, Array | None] | None = None
     """The range outside which its readers see no change. Both models' values are clipped to it."""

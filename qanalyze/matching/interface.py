@@ -11,7 +11,7 @@ from qanalyze.graph.names import Names
 from qanalyze.graph.traverse import name_of, values_by_name
 from qanalyze.graph.weights import add_constant
 from qanalyze.matching.hints import Hints
-from qanalyze.matching.integer_io import Parameters, input_grid
+from qanalyze.matching.integer_io import Parameters, input_qparams
 from qanalyze.matching.structure import Alignment
 
 
@@ -21,7 +21,7 @@ def share_inputs(
     """Make `other` take the reference's feeds, and return the inputs that suit both models.
 
     Only a name that the hints give, or the precision of a float, may differ. Where `other` takes
-    integers in place of floats, they are rounded to the grid by which it reads them.
+    integers in place of floats, they are quantized with the scale by which it reads them.
     """
     wanted = {spec.name: spec for spec in input_specs(reference)}
     renamed = {alias: name for name, alias in hints.items() if name in wanted and alias is not None}
@@ -41,8 +41,10 @@ def share_inputs(
     values = values_by_name(other.graph)
     for name, spec in found.items():
         rounds = wanted[name].dtype.kind == "f" and spec.dtype.kind in "iu"
-        grid = input_grid(values[spec.name]) if rounds else None
-        if not _compatible(wanted[name], replace(spec, dtype=wanted[name].dtype) if grid else spec):
+        qparams = input_qparams(values[spec.name]) if rounds else None
+        if not _compatible(
+            wanted[name], replace(spec, dtype=wanted[name].dtype) if qparams else spec
+        ):
             raise ModelError(
                 f"the models' inputs differ: {name!r} is {_describe(wanted[name])} in {labels[0]}, "
                 f"but {_describe(spec)} in {labels[1]}. Compare a model with the one that it was "
@@ -54,7 +56,7 @@ def share_inputs(
                 values[spec.name],
                 name,
                 ir.DataType.from_numpy(wanted[name].dtype),
-                grid,
+                qparams,
             )
     return [_narrowed(spec, found.get(name, spec)) for name, spec in wanted.items()]
 
@@ -85,7 +87,7 @@ def _narrowed(ref: InputSpec, other: InputSpec) -> InputSpec:
 
 
 def _adapt(
-    graph: ir.Graph, old: ir.Value, name: str, dtype: ir.DataType, grid: Parameters | None
+    graph: ir.Graph, old: ir.Value, name: str, dtype: ir.DataType, qparams: Parameters | None
 ) -> None:
     """Put an input with the reference's name and type before `old`."""
     names = Names(graph)
@@ -93,12 +95,14 @@ def _adapt(
         holder.name = names.fresh(name)
     new = ir.Value(name=name, type=ir.TensorType(dtype), shape=old.shape)
     passed = ir.Value(name=old.name, type=old.type, shape=old.shape)
-    op, attributes = ("QuantizeLinear", {}) if grid else ("Cast", {"to": int(old.dtype or dtype)})
-    if grid and len(grid) == 1:
+    op, attributes = (
+        ("QuantizeLinear", {}) if qparams else ("Cast", {"to": int(old.dtype or dtype)})
+    )
+    if qparams and len(qparams) == 1:
         zero = np.zeros((), (old.dtype or dtype).numpy())
-        grid = [*grid, add_constant(graph, names.fresh(f"{name}:zero"), zero)]
+        qparams = [*qparams, add_constant(graph, names.fresh(f"{name}:zero"), zero)]
     label = names.fresh(f"{name}:input")
-    node = ir.node(op, [new, *(grid or ())], attributes, outputs=[passed], name=label)
+    node = ir.node(op, [new, *(qparams or ())], attributes, outputs=[passed], name=label)
     old.replace_all_uses_with(passed, replace_graph_outputs=True)
     graph.inputs[graph.inputs.index(old)] = new
     nodes = list(graph)

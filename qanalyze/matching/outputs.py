@@ -12,7 +12,7 @@ from qanalyze.graph.inputs import input_specs
 from qanalyze.graph.load import ModelSource
 from qanalyze.graph.names import Names
 from qanalyze.graph.traverse import values_by_name
-from qanalyze.matching.integer_io import output_grid
+from qanalyze.matching.integer_io import output_qparams
 from qanalyze.matching.interface import share_inputs
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.rewrite.prepare import prepare
@@ -76,10 +76,10 @@ def _decode_outputs(graph: ir.Graph) -> None:
     """Let each output that is quantized integers give the real values, under the same name."""
     names = Names(graph)
     for at, value in enumerate(list(graph.outputs)):
-        if grid := output_grid(value):
+        if qparams := output_qparams(value):
             real = ir.Value(name=value.name, type=ir.TensorType(ir.DataType.FLOAT))
             value.name = names.fresh(f"{value.name}:stored")
             graph.append(
-                ir.node("DequantizeLinear", [value, *grid], outputs=[real], name=value.name)
+                ir.node("DequantizeLinear", [value, *qparams], outputs=[real], name=value.name)
             )
             graph.outputs[at] = real

@@ -12,8 +12,8 @@ from qanalyze.graph.traverse import ancestors, name_of, reads, values_by_name
 from qanalyze.matching.candidate import Candidate, RowSpec, TensorQuantizer, row_limits
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.adjust import rescale_borrowed, restore_rescaled
-from qanalyze.quant.grid import Grid
 from qanalyze.quant.plan import ActivationQuantizer, NodeQuantConfig
+from qanalyze.quant.qparams import QuantParams
 from qanalyze.quant.simulate import Simulation
 from qanalyze.results.base import Skipped
 from qanalyze.rewrite.branches import inline_branches
@@ -48,7 +48,7 @@ def simulated_candidate(context: ModelContext, simulation: Simulation) -> Candid
     quantizers = [q for q, (tensor, _) in origins.items() if tensor in known]
     position = {quantizer: index for index, quantizer in enumerate(quantizers)}
     placed = {unit.name: unit for unit in simulation.plan.units}
-    grids: dict[str, Grid] = {}
+    all_qparams: dict[str, QuantParams] = {}
     rounded = {q.tensor: q for planned in simulation.plan.units for q in planned.outputs}
     rows, skipped = [], list(simulation.skipped)
     for unit in float_units(reference, inner=inner):
@@ -56,10 +56,12 @@ def simulated_candidate(context: ModelContext, simulation: Simulation) -> Candid
         # An old Dropout's mask is a float tensor of nothing in particular, and later a bool one.
         outputs = unit.outputs[:1] if is_op(unit.head, "Dropout") else unit.outputs
         tensors = [name for name in map(name_of, outputs) if reference.is_float(name)]
-        if operator(unit.head).keeps_scale and name_of(unit.head.inputs[0]) in grids:
-            grids.update(dict.fromkeys(tensors, grids[name_of(unit.head.inputs[0])]))
+        if operator(unit.head).keeps_scale and name_of(unit.head.inputs[0]) in all_qparams:
+            all_qparams.update(dict.fromkeys(tensors, all_qparams[name_of(unit.head.inputs[0])]))
         if config:
-            grids |= {q.tensor: quantized.grids[q] for q in config.outputs if not q.format.dynamic}
+            all_qparams |= {
+                q.tensor: quantized.all_qparams[q] for q in config.outputs if not q.format.dynamic
+            }
         used = dict.fromkeys(config.quantizers if config else ())
         for tensor in tensors:
             if tensor not in values:
@@ -73,7 +75,7 @@ def simulated_candidate(context: ModelContext, simulation: Simulation) -> Candid
                     exact=config is None,
                     format=config.label if config else None,
                     quantizers=[position[q] for q in used if q in position],
-                    grid=grids.get(tensor),
+                    qparams=all_qparams.get(tensor),
                     read=_read_range(simulation, tensor),
                     local_key=_local_key(unit, config, simulation, rounded),
                     alone=None if tensor in reference.stage else partial(alone, tensor),
@@ -87,7 +89,9 @@ def simulated_candidate(context: ModelContext, simulation: Simulation) -> Candid
         local=lambda targets: rescale_borrowed(add_local_path(flat, targets, entries), rescaled),
         size=partial(saved_size, simulation.model),
         quantizers=[
-            TensorQuantizer(origins[q][0], quantized.grids[q], origins[q][1], read.get(q.tensor))
+            TensorQuantizer(
+                origins[q][0], quantized.all_qparams[q], origins[q][1], read.get(q.tensor)
+            )
             for q in quantizers
         ],
         weights=quantized.weights,
@@ -116,5 +120,5 @@ def _local_key(
     if config is None:
         return None
     upstream = [rounded[name] for name in map(name_of, reads(unit.head)) if name in rounded]
-    grids = [simulation.quantized.grids[q].key for q in (*config.quantizers, *upstream)]
-    return repr((config, upstream)), simulation.plan.opset, *grids
+    all_qparams = [simulation.quantized.all_qparams[q].key for q in (*config.quantizers, *upstream)]
+    return repr((config, upstream)), simulation.plan.opset, *all_qparams

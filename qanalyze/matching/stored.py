@@ -98,11 +98,11 @@ def _packed_coding(view: View, step: Operation) -> Coding:
     bits, block = step.attribute("bits", 4), step.attribute("block_size", 128)
     dtype = ir.DataType.UINT8 if bits > 4 else ir.DataType.UINT4
     axis = step.attribute("quantize_axis", 1) if step.op == "Gather" else 0
-    grid = _block_grid(view, step) if is_known(step.node, "MatMulNBits") else None
-    groups = view.constants.find(input_at(step.node, 4)) if grid else None
+    qparams = _block_qparams(view, step) if is_known(step.node, "MatMulNBits") else None
+    groups = view.constants.find(input_at(step.node, 4)) if qparams else None
     if groups is not None and (groups != np.arange(groups.size) // block).any():
-        grid = None  # these scales are for scattered inputs, not for blocks
-    scale, zero_point = (part.T for part in grid) if grid else (None, None)
+        qparams = None  # these scales are for scattered inputs, not for blocks
+    scale, zero_point = (part.T for part in qparams) if qparams else (None, None)
     return Coding(dtype, scale, zero_point, axis, block, (0, 2**bits - 1))
 
 
@@ -142,18 +142,18 @@ def scaled(step: Operation, array: Array, factor: Array, *, inputs: bool = False
 def _unpack_blocks(view: View, step: Operation) -> Array | None:
     """Dequantize a MatMulNBits weight, whose output channels are blocks of packed integers."""
     packed, groups = (view.constants.find(input_at(step.node, at)) for at in (1, 4))
-    grid = _block_grid(view, step)
-    if packed is None or grid is None:
+    qparams = _block_qparams(view, step)
+    if packed is None or qparams is None:
         return None
     columns, block = step.attribute("K"), step.attribute("block_size")
     owner = np.arange(columns) // block if groups is None else groups[:columns]
     real = _unpack(step, packed, columns)
-    real -= grid[1][:, owner]
-    real *= grid[0][:, owner]
+    real -= qparams[1][:, owner]
+    real *= qparams[0][:, owner]
     return real.T
 
 
-def _block_grid(view: View, step: Operation) -> tuple[Array, Array] | None:
+def _block_qparams(view: View, step: Operation) -> tuple[Array, Array] | None:
     """The scales and zero points of a MatMulNBits, as [output channel, block]."""
     scales, zeros = (view.constants.find(input_at(step.node, at)) for at in (2, 3))
     bits = step.attribute("bits", 4)

@@ -1,1 +1,1 @@
-"""Grids, the placement of quantizers, and the quantizing rewrite."""
+"""Scales and zero points, the placement of quantizers, and the quantizing rewrite."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.histogram import Histogram
-from qanalyze.quant.grid import Grid
+from qanalyze.quant.qparams import QuantParams
 from qanalyze.recipes.formats import Format
 from qanalyze.recipes.recipe import DEFAULT_PERCENTILE, Range, ReadRange
 
@@ -31,12 +31,12 @@ def squared_errors(histogram: Histogram, format: Format, ranges: Sequence[Bounds
     """The total squared error of a histogram's values under each of these ranges."""
     centres, counts = _filled(histogram)
     lows, highs = np.transpose(ranges)
-    grid = Grid.fit(format, lows, highs, axis=0)
-    errors = (centres - grid.round_trip(np.tile(centres, (len(ranges), 1)))) ** 2
-    step = grid.scale.astype(np.float64)[:, None]
+    qparams = QuantParams.fit(format, lows, highs, axis=0)
+    errors = (centres - qparams.round_trip(np.tile(centres, (len(ranges), 1)))) ** 2
+    step = qparams.scale.astype(np.float64)[:, None]
     is_fine = step < _BINS_IN_A_STEP * histogram.width
     if format.type == "int" and is_fine.any():
-        ends = ((end - grid.zero_point[:, None]) * step for end in format.limits)
+        ends = ((end - qparams.zero_point[:, None]) * step for end in format.limits)
         beyond = centres - np.clip(centres, *ends)
         errors = np.where(is_fine, np.where(beyond == 0, step**2 / 12, beyond**2), errors)
     return np.asarray((errors * counts).sum(axis=1))
@@ -61,16 +61,18 @@ def _entropy(histogram: Histogram, format: Format) -> Bounds:
 
     def divergence(bounds: Bounds) -> float:
         """The KL divergence of the clipped histogram from its quantized form."""
-        grid = Grid.fit(format, *bounds)
-        first, last = np.searchsorted(centres, grid.bounds + np.array([-0.5, 0.5]) * grid.scale)
+        qparams = QuantParams.fit(format, *bounds)
+        first, last = np.searchsorted(
+            centres, qparams.bounds + np.array([-0.5, 0.5]) * qparams.scale
+        )
         inside = counts[first:last]
-        too_fine = grid.scale < histogram.width
+        too_fine = qparams.scale < histogram.width
         if too_fine or inside.sum() < (1 - _MOST_CLIPPED) * counts.sum():
             return np.inf
         wanted = inside.copy()
         wanted[0] += counts[:first].sum()
         wanted[-1] += counts[last:].sum()
-        steps = grid.encode(centres[first:last]).astype(np.intp) - format.limits[0]
+        steps = qparams.encode(centres[first:last]).astype(np.intp) - format.limits[0]
         evened = np.bincount(steps, inside)[steps] / np.bincount(steps)[steps]
         p, q = wanted / wanted.sum(), evened / evened.sum()
         return float(p @ np.log(p / q))

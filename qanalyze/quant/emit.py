@@ -10,16 +10,16 @@ from qanalyze.graph.names import Names
 from qanalyze.graph.traverse import name_of
 from qanalyze.graph.weights import add_constant
 from qanalyze.metrics.figures import Array
-from qanalyze.quant.grid import Grid
+from qanalyze.quant.qparams import QuantParams
 
 _FLOAT = ir.DataType.FLOAT
 
 
-def to_storage(codes: Array, grid: Grid, storage: str, *, weight: bool) -> Array:
+def to_storage(codes: Array, qparams: QuantParams, storage: str, *, weight: bool) -> Array:
     """Convert signed integers or zero points to the ONNX type that stores them."""
-    if grid.format.type != "int":
+    if qparams.format.type != "int":
         return codes
-    bits = grid.format.container_bits(weight=weight)
+    bits = qparams.format.container_bits(weight=weight)
     signed = storage == "signed" or (weight and storage == "mixed")
     dtype = ir.DataType[f"{'' if signed else 'U'}INT{bits}"].numpy()
     if signed:
@@ -71,9 +71,9 @@ class NodeBuilder:
         """`value` in another type."""
         return value if source == target else self.node("Cast", [value], to=int(target))
 
-    def round(self, value: ir.Value, dtype: ir.DataType, grid: Grid) -> ir.Value:
+    def round(self, value: ir.Value, dtype: ir.DataType, qparams: QuantParams) -> ir.Value:
         """Quantize and dequantize an activation of type `dtype`."""
-        format, kind = grid.format, grid.format.float_type
+        format, kind = qparams.format, qparams.format.float_type
         if kind is not None and not kind.scaled:
             return self.cast(self.cast(value, dtype, kind.dtype), kind.dtype, dtype)
         value = self.cast(value, dtype, _FLOAT)
@@ -82,37 +82,39 @@ class NodeBuilder:
             value = self.node("DequantizeLinear", list(self.nodes[-1].outputs))
         elif kind is not None and not self._qdq:
             # If float8 were written as Q and DQ, the optimiser would drop a Relu before it.
-            scale = self.constant("scale", grid.scale)
+            scale = self.constant("scale", qparams.scale)
             narrow = self.cast(self.node("Div", [value, scale]), _FLOAT, kind.dtype)
             value = self.node("Mul", [self.cast(narrow, kind.dtype, _FLOAT), scale])
         else:
             if kind is None and format.bits != format.container_bits(weight=False):
-                low, high = np.array(grid.bounds, np.float32)
+                low, high = np.array(qparams.bounds, np.float32)
                 limits = [self.constant("low", low), self.constant("high", high)]
                 value = self.node("Clip", [value, *limits])
-            parameters = self.parameters(grid, weight=False)
+            parameters = self.parameters(qparams, weight=False)
             codes = self.node("QuantizeLinear", [value, *parameters])
             value = self.node("DequantizeLinear", [codes, *parameters])
         return self.cast(value, _FLOAT, dtype)
 
-    def parameters(self, grid: Grid, *, weight: bool) -> list[ir.Value]:
+    def parameters(self, qparams: QuantParams, *, weight: bool) -> list[ir.Value]:
         """Add the scale and the zero point as initializers."""
-        zero_point = to_storage(grid.zero_point, grid, self._storage, weight=weight)
-        if (kind := grid.format.float_type) is not None:
+        zero_point = to_storage(qparams.zero_point, qparams, self._storage, weight=weight)
+        if (kind := qparams.format.float_type) is not None:
             zero_point = zero_point.astype(kind.dtype.numpy())
-        return [self.constant("scale", grid.scale), self.constant("zero_point", zero_point)]
+        return [self.constant("scale", qparams.scale), self.constant("zero_point", zero_point)]
 
-    def decode(self, codes: ir.Value, rank: int, dtype: ir.DataType, grid: Grid) -> ir.Value:
+    def decode(
+        self, codes: ir.Value, rank: int, dtype: ir.DataType, qparams: QuantParams
+    ) -> ir.Value:
         """Dequantize a stored weight to the type `dtype`."""
-        kind = grid.format.float_type
+        kind = qparams.format.float_type
         if kind is None or (kind.scaled and self._qdq):
-            inputs = [codes, *self.parameters(grid, weight=True)]
+            inputs = [codes, *self.parameters(qparams, weight=True)]
             value = self.node(
-                "DequantizeLinear", inputs, axis=grid.axis, block_size=grid.format.block_size
+                "DequantizeLinear", inputs, axis=qparams.axis, block_size=qparams.format.block_size
             )
         elif kind.scaled:
-            shape = [-1 if axis == grid.axis else 1 for axis in range(rank)]
-            scale = self.constant("scale", grid.scale.reshape(shape))
+            shape = [-1 if axis == qparams.axis else 1 for axis in range(rank)]
+            scale = self.constant("scale", qparams.scale.reshape(shape))
             value = self.node("Mul", [self.cast(codes, kind.dtype, _FLOAT), scale])
         else:
             return self.node("Cast", [codes], to=int(dtype))
@@ -123,7 +125,7 @@ class NodeBuilder:
         codes: ir.Value,
         shape: tuple[int, ...],
         dtype: ir.DataType,
-        grid: Grid,
+        qparams: QuantParams,
         keep: Callable[[str, Array], ir.Value],
     ) -> ir.Value:
         """Dequantize a weight of signed integers, in nodes that onnxruntime folds at load.
@@ -133,16 +135,16 @@ class NodeBuilder:
         """
 
         def spread(part: str, array: Array) -> ir.Value:
-            if grid.axis is None or grid.format.block_size is None:
-                return self.constant(part, grid.spread(array, np.empty((0,) * len(shape))))
-            blocks = np.arange(shape[grid.axis], dtype=np.int32) // grid.format.block_size
+            if qparams.axis is None or qparams.format.block_size is None:
+                return self.constant(part, qparams.spread(array, np.empty((0,) * len(shape))))
+            blocks = np.arange(shape[qparams.axis], dtype=np.int32) // qparams.format.block_size
             inputs = [keep(part, array.astype(np.float32)), self.constant("block", blocks)]
-            return self.node("Gather", inputs, axis=grid.axis)
+            return self.node("Gather", inputs, axis=qparams.axis)
 
         value = self.node("Cast", [codes], to=int(_FLOAT))
-        if grid.zero_point.any():
-            value = self.node("Sub", [value, spread("zero_point", grid.zero_point)])
-        return self.cast(self.node("Mul", [value, spread("scale", grid.scale)]), _FLOAT, dtype)
+        if qparams.zero_point.any():
+            value = self.node("Sub", [value, spread("zero_point", qparams.zero_point)])
+        return self.cast(self.node("Mul", [value, spread("scale", qparams.scale)]), _FLOAT, dtype)
 
     def feed(self, index: int, value: ir.Value) -> None:
         """Insert the nodes before `near`, and make `value` its input `index`."""

@@ -16,7 +16,7 @@ from qanalyze.graph.operators import is_op
 from qanalyze.graph.traverse import input_at
 from qanalyze.graph.weights import constant
 from qanalyze.quant.coding import QDQ
-from qanalyze.quant.qdq import QdqGraph, QdqOperator, StoredGrid
+from qanalyze.quant.qdq import QdqGraph, QdqOperator, StoredParams
 from qanalyze.recipes.targets.record import TYPE_PROPERTIES, Limit, Target, Values
 
 
@@ -151,20 +151,22 @@ def _is_float(op: QdqOperator) -> bool:
 
 
 def _activations(graph: QdqGraph, op: QdqOperator) -> Values:
-    return ["float"] if _is_float(op) else [grid.type for grid in op.activations]
+    return ["float"] if _is_float(op) else [qparams.type for qparams in op.activations]
 
 
-def _scales_per(grid: StoredGrid) -> str:
-    return "block" if grid.block else "tensor" if grid.is_single else "channel"
+def _scales_per(qparams: StoredParams) -> str:
+    return "block" if qparams.block else "tensor" if qparams.is_single else "channel"
 
 
-def _zero_points(grids: Iterable[StoredGrid]) -> Values:
-    return ["other" if grid.offset.any() else "zero" for grid in grids]
+def _zero_points(all_qparams: Iterable[StoredParams]) -> Values:
+    return ["other" if qparams.offset.any() else "zero" for qparams in all_qparams]
 
 
-def _agreement(op: QdqOperator, alike: Callable[[StoredGrid, StoredGrid], bool]) -> Values:
-    grids = [] if _is_float(op) else op.activations
-    return ["same" if alike(grid, grids[0]) else "different" for grid in grids[1:]]
+def _agreement(op: QdqOperator, alike: Callable[[StoredParams, StoredParams], bool]) -> Values:
+    all_qparams = [] if _is_float(op) else op.activations
+    return [
+        "same" if alike(qparams, all_qparams[0]) else "different" for qparams in all_qparams[1:]
+    ]
 
 
 _PROPERTIES: dict[str, Callable[[QdqGraph, QdqOperator], Values]] = {
@@ -189,17 +191,21 @@ _PROPERTIES: dict[str, Callable[[QdqGraph, QdqOperator], Values]] = {
     "outputs": lambda graph, op: [i for i, value in enumerate(op.node.outputs) if value.name],
     "activations": _activations,
     "activation_types": lambda graph, op: _agreement(op, lambda a, b: a.type == b.type),
-    "activation_scales": lambda graph, op: _agreement(op, StoredGrid.is_close_to),
+    "activation_scales": lambda graph, op: _agreement(op, StoredParams.is_close_to),
     "activation_zero_points": lambda graph, op: _zero_points(op.activations),
-    "second_input": lambda graph, op: [grid.type] if (grid := op.inputs.get(1)) else [],
-    "weights": lambda graph, op: [grid.type for grid in op.weights.values()],
-    "weight_scales": lambda graph, op: [_scales_per(grid) for grid in op.weights.values()],
+    "second_input": lambda graph, op: [qparams.type] if (qparams := op.inputs.get(1)) else [],
+    "weights": lambda graph, op: [qparams.type for qparams in op.weights.values()],
+    "weight_scales": lambda graph, op: [_scales_per(qparams) for qparams in op.weights.values()],
     "weight_zero_points": lambda graph, op: _zero_points(op.weights.values()),
     "last_block": lambda graph, op: [
-        "partial" if grid.shape[grid.axis] % grid.block else "whole"
-        for grid in op.inputs.values()
-        if grid and grid.shape and grid.block
+        "partial" if qparams.shape[qparams.axis] % qparams.block else "whole"
+        for qparams in op.inputs.values()
+        if qparams and qparams.shape and qparams.block
     ],
-    "quantized_inputs": lambda graph, op: [index for index, grid in op.inputs.items() if grid],
-    "bias": lambda graph, op: [grid.type if grid else "float" for grid in op.bias.values()],
+    "quantized_inputs": lambda graph, op: [
+        index for index, qparams in op.inputs.items() if qparams
+    ],
+    "bias": lambda graph, op: [
+        qparams.type if qparams else "float" for qparams in op.bias.values()
+    ],
 }

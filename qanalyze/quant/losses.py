@@ -11,7 +11,7 @@ from qanalyze.metrics.histogram import finite_range
 from qanalyze.metrics.merging import Mergeable
 from qanalyze.metrics.region import Region
 from qanalyze.metrics.sentinels import Sentinels
-from qanalyze.quant.grid import Grid
+from qanalyze.quant.qparams import QuantParams
 
 COUNT, SIGNAL, NOISE, CLIPPED, CLIP_NOISE, FLUSHED, NONZERO, CROWDED = range(8)
 Sums = tuple[float, ...]
@@ -102,25 +102,25 @@ class Losses(Mergeable):
         if self.sums.shape != (CROWDED + 1,) or not shaped:
             raise ValueError("these are not the sums of a quantizer.")
 
-    def add(self, array: Array, region: Region, grid: Grid, sentinels: Sentinels) -> None:
-        """Add the losses of rounding one batch of a tensor with `grid`."""
+    def add(self, array: Array, region: Region, qparams: QuantParams, sentinels: Sentinels) -> None:
+        """Add the losses of rounding one batch of a tensor with `qparams`."""
         if not array.size:
             return
-        if grid.format.dynamic:
-            grid = Grid.fit(grid.format, *finite_range(array.reshape(-1))[1:])
+        if qparams.format.dynamic:
+            qparams = QuantParams.fit(qparams.format, *finite_range(array.reshape(-1))[1:])
         values = region.select(array)
         if sentinels and sentinels.held(array).any():
             self.sentinels = True
             values = values[~sentinels.held(values)]
-        elif sentinels and grid.format.needs_range and not grid.bounds[0] > sentinels.floor:
+        elif sentinels and qparams.format.needs_range and not qparams.bounds[0] > sentinels.floor:
             self.sentinels = True
         self.extremes = _widest(self.extremes, region.channel_range(array))
         with np.errstate(over="ignore"):
             flat = np.ascontiguousarray(finite_range(values)[0], np.float32).view()
         flat.flags.writeable = False
-        scale, kind = float(grid.scale), grid.format.float_type
+        scale, kind = float(qparams.scale), qparams.format.float_type
         if kind is None:
-            least, most = (float(end - grid.zero_point) for end in grid.format.limits)
+            least, most = (float(end - qparams.zero_point) for end in qparams.format.limits)
             self.sums += _integer_losses(flat, scale, least, most)
         else:
             spacing = float(kind.dtype.eps), float(kind.dtype.tiny)

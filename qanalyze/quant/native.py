@@ -16,7 +16,7 @@ from qanalyze.graph.weights import float_constant, is_embedding
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.compact import LEAST_HALF_SCALES
 from qanalyze.quant.emit import NodeBuilder
-from qanalyze.quant.grid import Grid
+from qanalyze.quant.qparams import QuantParams
 from qanalyze.recipes.formats import Format
 
 DOMAIN = "com.microsoft"
@@ -89,22 +89,24 @@ class NativeWeight:
     """The length of the axis that is summed over."""
 
 
-def packed_codes(codes: Array, grid: Grid) -> Array:
+def packed_codes(codes: Array, qparams: QuantParams) -> Array:
     """Pack a matrix's signed integers as uint8 [outputs, blocks, bytes]."""
-    rows, size = np.moveaxis(codes, grid.axis or 0, -1), grid.format.block_size or 1
-    return _packed(rows, grid.format, size).reshape(len(rows), -(-rows.shape[1] // size), -1)
+    rows, size = np.moveaxis(codes, qparams.axis or 0, -1), qparams.format.block_size or 1
+    return _packed(rows, qparams.format, size).reshape(len(rows), -(-rows.shape[1] // size), -1)
 
 
-def packed_parameters(grid: Grid, dtype: np.dtype[np.generic]) -> dict[str, Array]:
+def packed_parameters(qparams: QuantParams, dtype: np.dtype[np.generic]) -> dict[str, Array]:
     """The scales and any zero points, by output channel.
 
     The scales must be stored in the input's type. If they come from a Cast, MatMulNBits gives wrong
     values unless the optimiser has folded that Cast.
     """
-    scale, zero_point = (np.moveaxis(x, grid.axis or 0, -1) for x in (grid.scale, grid.zero_point))
+    scale, zero_point = (
+        np.moveaxis(x, qparams.axis or 0, -1) for x in (qparams.scale, qparams.zero_point)
+    )
     found = {"scale": np.ascontiguousarray(scale, dtype)}
-    if not grid.format.symmetric:
-        found["zero_point"] = _packed(zero_point, grid.format, 8 // _width(grid.format))
+    if not qparams.format.symmetric:
+        found["zero_point"] = _packed(zero_point, qparams.format, 8 // _width(qparams.format))
     return found
 
 
@@ -121,14 +123,14 @@ def _packed(rows: Array, format: Format, multiple: int) -> Array:
     return values if width == 8 else np.asarray(values[:, ::2] | values[:, 1::2] << 4)
 
 
-def middle_zero_points(grid: Grid, builder: NodeBuilder) -> ir.Value:
+def middle_zero_points(qparams: QuantParams, builder: NodeBuilder) -> ir.Value:
     """Make a symmetric table's zero points with a ConstantOfShape, so that they take no room.
 
     They cannot be left out: onnxruntime's CPU kernel then assumes the middle value, but its CUDA
     kernel has assumed 0.
     """
-    by_row = np.moveaxis(grid.zero_point, grid.axis or 0, -1)
-    packed = _packed(by_row, grid.format, 8 // _width(grid.format))
+    by_row = np.moveaxis(qparams.zero_point, qparams.axis or 0, -1)
+    packed = _packed(by_row, qparams.format, 8 // _width(qparams.format))
     shape = builder.constant("zero_point_shape", np.array(packed.shape, np.int64))
     return builder.node("ConstantOfShape", [shape], value=ir.tensor(packed[0, :1].copy()))
 

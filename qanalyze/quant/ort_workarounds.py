@@ -11,8 +11,8 @@ from qanalyze.graph.shapes import inferred_values
 from qanalyze.graph.traverse import all_nodes, input_at, name_of, writes
 from qanalyze.graph.weights import constant, float_constant
 from qanalyze.quant.emit import NodeBuilder
-from qanalyze.quant.grid import Grid
 from qanalyze.quant.plan import NodeQuantConfig
+from qanalyze.quant.qparams import QuantParams
 from qanalyze.quant.weights import BIAS_LIMIT
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.rewrite.opset import opset_of
@@ -148,26 +148,30 @@ def has_typed_quantizers(model: ir.Model, *, signed: bool) -> bool:
     return signed and opset_of(model) >= _TYPED_QUANTIZERS
 
 
-def loses_when_fused(node: ir.Node, grid: Grid, unit: NodeQuantConfig, recipe: Recipe) -> bool:
+def loses_when_fused(
+    node: ir.Node, qparams: QuantParams, unit: NodeQuantConfig, recipe: Recipe
+) -> bool:
     """Whether MatMulNBits would round wide activations to 8 bits. Scales on axis -1 avoid it.
 
     A scheme that quantizes only the weights is left to fuse, as that is how it gains speed.
     """
-    weight, format = float_constant(input_at(node, 1)), grid.format
-    by_column = weight is not None and (weight.ndim, grid.axis) == (2, 1)
+    weight, format = float_constant(input_at(node, 1)), qparams.format
+    by_column = weight is not None and (weight.ndim, qparams.axis) == (2, 1)
     narrow = format.type == "int" and format.per == "channel" and format.bits <= 8
     wide = recipe.default.activations.bits < 32 and unit.formats[1].bits > 8
     return is_op(node, "MatMul", "Gemm") and by_column and narrow and wide
 
 
-def breaks_when_fused(node: ir.Node, index: int, grid: Grid, unit: NodeQuantConfig) -> bool:
+def breaks_when_fused(
+    node: ir.Node, index: int, qparams: QuantParams, unit: NodeQuantConfig
+) -> bool:
     """Whether the optimiser would fuse this weight into an integer MatMul that then fails.
 
     That kernel takes per-channel scales only for a matrix on the right. A Reshape in between
     prevents the fusion.
     """
     integers = any(quantizer.format.type == "int" for quantizer in unit.inputs.values())
-    unsupported = grid.axis is not None and (index, grid.axis) != (1, 1)
+    unsupported = qparams.axis is not None and (index, qparams.axis) != (1, 1)
     return is_op(node, "MatMul") and integers and unsupported
 
 

@@ -12,7 +12,7 @@ from qanalyze.graph.operators import is_op
 from qanalyze.graph.traverse import drop_unused, input_at, name_of
 from qanalyze.graph.weights import constant
 from qanalyze.quant.emit import NodeBuilder
-from qanalyze.quant.grid import Grid
+from qanalyze.quant.qparams import QuantParams
 from qanalyze.recipes.formats import Format
 from qanalyze.rewrite.fusion import clamp_limits
 
@@ -72,16 +72,16 @@ def _spell_out(node: ir.Node, names: Names) -> None:
         return
     builder = NodeBuilder(node, names, name_of(node), "signed", qdq=True)
 
-    def grid(scale: float, zero_point: int = 0) -> Grid:
-        return Grid(_INT8, np.array(scale, np.float32), np.array(zero_point, np.int32))
+    def qparams(scale: float, zero_point: int = 0) -> QuantParams:
+        return QuantParams(_INT8, np.array(scale, np.float32), np.array(zero_point, np.int32))
 
     def exact(value: float) -> ir.Value:
         most = _INT8.limits[1]
         code = builder.constant("constant", np.array([np.sign(value) * most], np.int8))
-        return builder.decode(code, 1, ir.DataType.FLOAT, grid(abs(value) / most or 1))
+        return builder.decode(code, 1, ir.DataType.FLOAT, qparams(abs(value) / most or 1))
 
     total = builder.node("Add", [x, exact(beta / alpha)])
-    total = builder.round(total, ir.DataType.FLOAT, grid(parameters[0] / alpha, parameters[1]))
+    total = builder.round(total, ir.DataType.FLOAT, qparams(parameters[0] / alpha, parameters[1]))
     node.op_type = "Mul"
     node.attributes.clear()
     node.resize_inputs(2)

@@ -30,7 +30,7 @@ _DYNAMIC_TYPES = {
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class StoredGrid(Coding):
+class StoredParams(Coding):
     """The coding of one QuantizeLinear or DequantizeLinear, with the weight that it stores."""
 
     node: ir.Node
@@ -46,7 +46,7 @@ class StoredGrid(Coding):
         """The zero point as floats, and 0 where the node has none."""
         return np.zeros(1) if self.zero_point is None else self.zero_point.astype(np.float64)
 
-    def is_close_to(self, other: "StoredGrid") -> bool:
+    def is_close_to(self, other: "StoredParams") -> bool:
         """Whether both have one scale and one zero point, which agree but for float rounding."""
         if self.scale is None or other.scale is None or not (self.is_single and other.is_single):
             return False
@@ -59,23 +59,23 @@ class QdqOperator:
     """A node that computes on the model's inputs, with its quantizers. None means float."""
 
     node: ir.Node
-    inputs: dict[int, StoredGrid | None]
-    bias: dict[int, StoredGrid | None]
-    outputs: list[StoredGrid | None]
+    inputs: dict[int, StoredParams | None]
+    bias: dict[int, StoredParams | None]
+    outputs: list[StoredParams | None]
     """The quantizers of its outputs, after any Relu or Clip that is fused into it."""
 
     @property
-    def weights(self) -> dict[int, StoredGrid]:
+    def weights(self) -> dict[int, StoredParams]:
         """The quantized weights of a Conv, a MatMul or a normalisation, by input position."""
         weighted = multiplies(self.node) or bias_index(self.node) is not None
         return {i: g for i, g in self.inputs.items() if weighted and g and g.shape is not None}
 
     @property
-    def activations(self) -> list[StoredGrid]:
+    def activations(self) -> list[StoredParams]:
         """The quantizers of its other inputs, and of its outputs."""
         weights = self.weights
-        inputs = (grid for index, grid in self.inputs.items() if index not in weights)
-        return [grid for grid in (*inputs, *self.outputs) if grid is not None]
+        inputs = (qparams for index, qparams in self.inputs.items() if index not in weights)
+        return [qparams for qparams in (*inputs, *self.outputs) if qparams is not None]
 
 
 class QdqGraph:
@@ -118,33 +118,33 @@ class QdqGraph:
                 {i: self._read(v) for i, v in quantized_inputs(node) if self._is_float(v)},
                 {i: self._read(value) for i, value in bias.items()},
                 [
-                    grid
+                    qparams
                     for value in filter(self._is_float, writes(last))
-                    for grid in self._written(value)
+                    for qparams in self._written(value)
                 ],
             )
 
-    def _read(self, value: ir.Value) -> StoredGrid | None:
+    def _read(self, value: ir.Value) -> StoredParams | None:
         decoder = self._reader.dequantizer(
             value, lambda node: node in self._fixed and is_op(node, "Reshape", "Transpose")
         )
-        return None if decoder is None else self._grid(decoder.node)
+        return None if decoder is None else self._qparams(decoder.node)
 
-    def _written(self, value: ir.Value) -> list[StoredGrid | None]:
+    def _written(self, value: ir.Value) -> list[StoredParams | None]:
         users = [user for user in value.consumers() if not is_op(user, "Shape", "Size")]
-        grids = [self._grid(n) if n.op_type == "QuantizeLinear" else None for n in users]
+        all_qparams = [self._qparams(n) if n.op_type == "QuantizeLinear" else None for n in users]
         if value.is_graph_output():
-            grids.append(None)  # the graph's output is one more reader, and takes floats
-        return grids
+            all_qparams.append(None)  # the graph's output is one more reader, and takes floats
+        return all_qparams
 
-    def _grid(self, node: ir.Node) -> StoredGrid:
+    def _qparams(self, node: ir.Node) -> StoredParams:
         coding = self._reader.coding_of(node)
         stored = node.inputs[0] if node.op_type == "DequantizeLinear" else node.outputs[0]
         maker, codes = None if stored is None else stored.producer(), constant(stored)
         unrounded = constant(maker.inputs[0]) if maker and maker.op_type in CODERS else None
         weight = unrounded if codes is None else codes
         name = _FLOAT_NAMES.get(coding.dtype, coding.dtype.name.lower())
-        return StoredGrid(
+        return StoredParams(
             **vars(coding),
             node=node,
             type=_DYNAMIC_TYPES.get(maker.op_type, name) if maker else name,

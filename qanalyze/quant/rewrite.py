@@ -19,7 +19,6 @@ from qanalyze.metrics.sums import compare_arrays
 from qanalyze.quant import ort_workarounds, weights
 from qanalyze.quant.correct import correct_bias
 from qanalyze.quant.emit import NodeBuilder, to_storage
-from qanalyze.quant.grid import Grid, stored_scale
 from qanalyze.quant.native import (
     DOMAIN,
     NativeWeight,
@@ -30,6 +29,7 @@ from qanalyze.quant.native import (
     read_natively,
 )
 from qanalyze.quant.plan import ActivationQuantizer, NodeQuantConfig, QuantPlan
+from qanalyze.quant.qparams import QuantParams, stored_scale
 from qanalyze.quant.store import WeightStore
 from qanalyze.quant.weights import WeightUse
 from qanalyze.recipes.recipe import Recipe, WeightScales
@@ -44,7 +44,7 @@ class Quantized:
     """A quantized model. A tensor's name now belongs to the result of its output quantizer."""
 
     model: ir.Model
-    grids: dict[ActivationQuantizer, Grid]
+    all_qparams: dict[ActivationQuantizer, QuantParams]
     raw: dict[str, str]
     """For each tensor with an output quantizer, the name of the value before that quantizer."""
     weights: list[WeightRow]
@@ -64,26 +64,26 @@ class WeightCache:
             self.encoded.clear()
 
 
-def activation_grid(quantizer: ActivationQuantizer, recipe: Recipe) -> Grid:
+def activation_qparams(quantizer: ActivationQuantizer, recipe: Recipe) -> QuantParams:
     """The scale and zero point of a quantizer. For a dynamic one, only the format matters."""
     format = quantizer.format
     if quantizer.fixed is not None:
         scale, zero_point = quantizer.fixed
-        return Grid(format, np.array(scale, np.float32), np.array(zero_point, np.int32))
+        return QuantParams(format, np.array(scale, np.float32), np.array(zero_point, np.int32))
     ends = [0.0]
     if format.needs_range:
         for covered in (quantizer.source, *quantizer.covers):
             ends += recipe.ranges[covered].bounds(format) if isinstance(covered, str) else [covered]
     return _wide_enough(
-        Grid.fit(format, *np.clip([min(ends), max(ends)], *quantizer.clamp)), recipe
+        QuantParams.fit(format, *np.clip([min(ends), max(ends)], *quantizer.clamp)), recipe
     )
 
 
-def _wide_enough(grid: Grid, recipe: Recipe) -> Grid:
-    if not (least := recipe.rules.least_range) or not grid.format.is_static_int:
-        return grid
-    step = stored_scale(grid.format, np.array(least / (2**grid.format.bits - 2)))
-    return replace(grid, scale=np.asarray(np.maximum(grid.scale, step)))
+def _wide_enough(qparams: QuantParams, recipe: Recipe) -> QuantParams:
+    if not (least := recipe.rules.least_range) or not qparams.format.is_static_int:
+        return qparams
+    step = stored_scale(qparams.format, np.array(least / (2**qparams.format.bits - 2)))
+    return replace(qparams, scale=np.asarray(np.maximum(qparams.scale, step)))
 
 
 def quantize_model(
@@ -105,13 +105,13 @@ class _Rewrite:
         """Whether to write plain QDQ for another runtime, without the workarounds for
         onnxruntime."""
         self.names, self.target = Names(model.graph), recipe.rules
-        self.grids = {q: activation_grid(q, recipe) for q in plan.quantizers}
+        self.all_qparams = {q: activation_qparams(q, recipe) for q in plan.quantizers}
         self.raw: dict[str, str] = {}
         self.nonfinite: list[str] = []
         self.rounded: list[ir.Value] = []
         self.product_scales: dict[ir.Node, float] = {}
         self.rows: dict[Any, WeightRow] = {}
-        self.on_grid: dict[ir.Value, ActivationQuantizer] = {}
+        self.already_rounded: dict[ir.Value, ActivationQuantizer] = {}
         self.made: dict[tuple[ir.Graph | None, Any], ir.Value] = {}
         self.store = WeightStore(model.graph, across=recipe.subgraphs, turning=not self.qdq)
         self.replacements: dict[ir.Value, ir.Value] = {}
@@ -146,7 +146,7 @@ class _Rewrite:
             if not weight.is_initializer():
                 replacement.name = weight.name
         rows = list(self.rows.values())
-        return Quantized(self.model, self.grids, self.raw, rows, self.nonfinite)
+        return Quantized(self.model, self.all_qparams, self.raw, rows, self.nonfinite)
 
     def suit_onnxruntime(self) -> None:
         for value in self.rounded:
@@ -171,7 +171,7 @@ class _Rewrite:
     def round(
         self, builder: NodeBuilder, value: ir.Value, quantizer: ActivationQuantizer
     ) -> ir.Value:
-        rounded = builder.round(value, element_type(quantizer.dtype), self.grids[quantizer])
+        rounded = builder.round(value, element_type(quantizer.dtype), self.all_qparams[quantizer])
         if builder.nodes:
             self.rounded.append(rounded)
         return rounded
@@ -182,7 +182,7 @@ class _Rewrite:
             return
         # No kernel fuses with a quantizer that lies in an outer graph.
         is_apart = self.recipe.subgraphs and value.graph is not node.graph
-        if self.on_grid.get(value) == quantizer and not is_apart:
+        if self.already_rounded.get(value) == quantizer and not is_apart:
             return
         builder, key = self.builder(node, value), (node.graph, (value, quantizer))
         if key not in self.made:
@@ -192,38 +192,40 @@ class _Rewrite:
     def quantize_output(
         self, node: ir.Node, value: ir.Value, quantizer: ActivationQuantizer
     ) -> None:
-        last, grid = value.producer(), self.grids[quantizer]
+        last, qparams = value.producer(), self.all_qparams[quantizer]
         wrapped = self.recipe.placement == "everything"
         if wrapped and last is not None and last is not node and is_op(last, "Relu", "Clip"):
             limits = clamp_limits(last)
             # Unless the quantizer already clamps to the same limits, the clamp needs an input
             # quantizer.
-            if limits[0] or grid.encode(np.array(limits)).tolist() != list(grid.format.limits):
+            if limits[0] or qparams.encode(np.array(limits)).tolist() != list(
+                qparams.format.limits
+            ):
                 self.quantize_input(last, 0, quantizer)
         builder = self.builder(node, value)
         rounded = self.round(builder, value, quantizer)
         if builder.nodes:
             builder.take_over(value, rounded)
             self.raw[quantizer.tensor] = name_of(value)
-            self.on_grid[rounded] = quantizer
+            self.already_rounded[rounded] = quantizer
 
     def quantize_operand(self, node: ir.Node, index: int, unit: NodeQuantConfig) -> None:
         value, format = node.inputs[index], unit.operands[index]
         assert value is not None
         array = np.asarray(float_constant(value))
-        grid = _wide_enough(Grid.of_weight(format, array, None), self.recipe)
+        qparams = _wide_enough(QuantParams.of_weight(format, array, None), self.recipe)
         if unit.outputs and node.op_type in self.target.shared_grid:
-            grid = self.grids[unit.outputs[0]]
-        storage, codes = "signed" if self.storage == "signed" else "unsigned", grid.encode(array)
-        builder, key = self.builder(node, value, storage), (value.name, grid.key)
+            qparams = self.all_qparams[unit.outputs[0]]
+        storage, codes = "signed" if self.storage == "signed" else "unsigned", qparams.encode(array)
+        builder, key = self.builder(node, value, storage), (value.name, qparams.key)
         if (node.graph, key) not in self.made:
-            stored = builder.constant("quantized", to_storage(codes, grid, storage, weight=True))
+            stored = builder.constant("quantized", to_storage(codes, qparams, storage, weight=True))
             dtype = ir.DataType.from_numpy(array.dtype)
-            self.made[node.graph, key] = builder.decode(stored, array.ndim, dtype, grid)
+            self.made[node.graph, key] = builder.decode(stored, array.ndim, dtype, qparams)
             self.replacements.setdefault(value, self.made[node.graph, key])
         builder.feed(index, self.made[node.graph, key])
         if array.size > 1:
-            decoded = grid.decode(codes).astype(array.dtype)
+            decoded = qparams.decode(codes).astype(array.dtype)
             row = weights.describe_weight(name_of(value), [], array, decoded, format, None)
             known = self.rows.get(key, row)
             self.rows[key] = replace(known, nodes=[*known.nodes, unit.name])
@@ -249,21 +251,21 @@ class _Rewrite:
         given = (
             given if given is None or index == min(unit.weights) else replace(given, rounding="")
         )
-        grid = _wide_enough(weights.weight_grid(array, use, given), self.recipe)
+        qparams = _wide_enough(weights.weight_qparams(array, use, given), self.recipe)
         extra: dict[str, Any] = {}
         if index == 1 and 0 in unit.inputs and not (self.qdq and self.target.bias == "float"):
-            activation = self.grids[unit.inputs[0]]
-            grid, extra = self.quantize_bias(node, grid, activation)
+            activation = self.all_qparams[unit.inputs[0]]
+            qparams, extra = self.quantize_bias(node, qparams, activation)
             if (
                 is_op(node, "MatMul")
-                and grid.format.is_static_int
+                and qparams.format.is_static_int
                 and activation.format.is_static_int
             ):
-                self.product_scales[node] = float(np.abs(grid.scale).min() * activation.scale)
+                self.product_scales[node] = float(np.abs(qparams.scale).min() * activation.scale)
         key: tuple[Any, ...] = (
             value.name,
             use,
-            grid.key,
+            qparams.key,
             given and given.rounding,
         )
         # The name of a changed copy depends on which other nodes are quantized.
@@ -274,40 +276,44 @@ class _Rewrite:
         storage: str = "unsigned" if is_factor else self.storage
         storage = _NATIVE if unit.native and has_native_form(use.format) else storage
         if storage == _NATIVE:  # in float16, the scales are rounded too
-            grid = replace(
-                grid,
-                scale=np.maximum(grid.scale, np.finfo(array.dtype).smallest_subnormal)
+            qparams = replace(
+                qparams,
+                scale=np.maximum(qparams.scale, np.finfo(array.dtype).smallest_subnormal)
                 .astype(array.dtype)
                 .astype(np.float32),
             )
-        codes, row = self.encoded((known_as, storage), name, array, use, grid, given)
+        codes, row = self.encoded((known_as, storage), name, array, use, qparams, given)
         known = self.rows.get(key, row)
         self.rows[key] = replace(known, nodes=[*known.nodes, unit.name], **extra)
         builder = self.builder(node, value, storage)
         if storage == _NATIVE:
-            parts = {"quantized": codes, **packed_parameters(grid, array.dtype)}
+            parts = {"quantized": codes, **packed_parameters(qparams, array.dtype)}
             values = [self.store.constant(builder, part, x) for part, x in parts.items()]
-            if is_op(node, "Gather") and grid.format.symmetric and self.recipe.edition > 1:
-                values.append(middle_zero_points(grid, builder))
+            if is_op(node, "Gather") and qparams.format.symmetric and self.recipe.edition > 1:
+                values.append(middle_zero_points(qparams, builder))
             length = array.size // len(codes)
             read_natively(node, NativeWeight(values, use.format, len(codes), length), builder)
             self.model.opset_imports.setdefault(DOMAIN, 1)
             return
-        at_load = self.storage == "mixed" and grid.format.type == "int" and not unit.inputs
-        at_load &= self.target.runtime == "onnxruntime" or not (self.qdq or grid.format.bits <= 4)
-        at_load &= not (is_op(node, "Gather") and _has_row_scales(node, grid))
+        at_load = self.storage == "mixed" and qparams.format.type == "int" and not unit.inputs
+        at_load &= self.target.runtime == "onnxruntime" or not (
+            self.qdq or qparams.format.bits <= 4
+        )
+        at_load &= not (is_op(node, "Gather") and _has_row_scales(node, qparams))
         if self.stores_as_matrix(node, unit, codes):
             codes = codes[:, :, 0, 0]
         key = (*key, at_load, codes.shape)
         if (node.graph, key) not in self.made:
             dtype = ir.DataType.from_numpy(array.dtype)
-            lossy = not self.qdq and ort_workarounds.loses_when_fused(node, grid, unit, self.recipe)
-            breaks = not self.qdq and ort_workarounds.breaks_when_fused(node, index, grid, unit)
-            emitted = replace(grid, axis=-1) if lossy else grid
-            keep = partial(self.store.matrix, builder, grid)
+            lossy = not self.qdq and ort_workarounds.loses_when_fused(
+                node, qparams, unit, self.recipe
+            )
+            breaks = not self.qdq and ort_workarounds.breaks_when_fused(node, index, qparams, unit)
+            emitted = replace(qparams, axis=-1) if lossy else qparams
+            keep = partial(self.store.matrix, builder, qparams)
             stored = keep("quantized", codes)
             if at_load:
-                decoded = builder.decode_at_load(stored, codes.shape, dtype, grid, keep)
+                decoded = builder.decode_at_load(stored, codes.shape, dtype, qparams, keep)
             else:
                 decoded = builder.decode(stored, codes.ndim, dtype, emitted)
             if breaks or codes.shape != array.shape:
@@ -334,29 +340,29 @@ class _Rewrite:
         name: str,
         array: Array,
         use: WeightUse,
-        grid: Grid,
+        qparams: QuantParams,
         given: WeightScales | None,
     ) -> tuple[Array, WeightRow]:
         """A weight's stored integers and its result row, cached. `key` ends with the storage."""
         storage, known_as = key[1], (key, self.target.narrow_weights)
         if known_as not in self.cache.encoded:
-            codes = weights.weight_codes(array, use, grid, given)
-            if self.target.narrow_weights and grid.format.type == "int":
-                codes = np.maximum(codes, -grid.format.limits[1])
-            decoded = grid.decode(codes).reshape(array.shape).astype(array.dtype, copy=False)
+            codes = weights.weight_codes(array, use, qparams, given)
+            if self.target.narrow_weights and qparams.format.type == "int":
+                codes = np.maximum(codes, -qparams.format.limits[1])
+            decoded = qparams.decode(codes).reshape(array.shape).astype(array.dtype, copy=False)
             row = weights.describe_weight(name, [], array, decoded, use.format, use.channel)
             is_native = storage == _NATIVE
             stored = (
-                packed_codes(codes, grid)
+                packed_codes(codes, qparams)
                 if is_native
-                else to_storage(codes, grid, storage, weight=True)
+                else to_storage(codes, qparams, storage, weight=True)
             )
-            self.cache.encoded[known_as] = stored, replace(row, q_format=grid.q_format)
+            self.cache.encoded[known_as] = stored, replace(row, q_format=qparams.q_format)
         return self.cache.encoded[known_as]
 
     def quantize_bias(
-        self, node: ir.Node, weight: Grid, activation: Grid
-    ) -> tuple[Grid, dict[str, Any]]:
+        self, node: ir.Node, weight: QuantParams, activation: QuantParams
+    ) -> tuple[QuantParams, dict[str, Any]]:
         """Store the bias as int32 if possible.
 
         Returns the weight's scales, which may have been widened, and further fields for its row.
@@ -380,7 +386,10 @@ class _Rewrite:
         return weight, {"widened": widened, "bias_qsnr": compare_arrays(bias, codes * scale).qsnr}
 
 
-def _has_row_scales(gather: ir.Node, grid: Grid) -> bool:
+def _has_row_scales(gather: ir.Node, qparams: QuantParams) -> bool:
     """Whether a table's rows can be gathered as integers, and decoded after that."""
-    by_row = grid.axis == gather.attributes.get_int("axis", 0) == 0 and grid.format.per == "channel"
-    return by_row and grid.format.container_bits(weight=True) > 4
+    by_row = (
+        qparams.axis == gather.attributes.get_int("axis", 0) == 0
+        and qparams.format.per == "channel"
+    )
+    return by_row and qparams.format.container_bits(weight=True) > 4

@@ -22,7 +22,7 @@ from qanalyze.metrics.figures import Array
 from qanalyze.quant.coding import QDQ
 from qanalyze.quant.limits import broken_limits
 from qanalyze.quant.litert import without_kernel
-from qanalyze.quant.qdq import QdqGraph, QdqOperator, StoredGrid
+from qanalyze.quant.qdq import QdqGraph, QdqOperator, StoredParams
 from qanalyze.quant.saturation import PAIR_LIMIT, is_depthwise, pair_peaks
 from qanalyze.recipes.targets import Target
 from qanalyze.results.check import Violation
@@ -82,21 +82,21 @@ def _floats(graph: QdqGraph, target: Target) -> Faults:
 def _types(graph: QdqGraph, target: Target) -> Faults:
     for op in graph.operators:
         for_weights = list(target.weights)
-        if not any(grid and grid.shape is None for grid in op.inputs.values()):
+        if not any(qparams and qparams.shape is None for qparams in op.inputs.values()):
             for_weights += target.weights_only  # the node reads no quantized activation
-        for grid in op.weights.values():
-            if grid.type not in for_weights:
-                yield op.node, f"a weight is {grid.type}, not {_either(for_weights)}"
-        for grid in op.activations:
-            may_be_weight = grid.shape is not None and grid.type in for_weights
-            if grid.type not in target.activations and not may_be_weight:
-                yield op.node, f"an activation is {grid.type}, not {_either(target.activations)}"
+        for qparams in op.weights.values():
+            if qparams.type not in for_weights:
+                yield op.node, f"a weight is {qparams.type}, not {_either(for_weights)}"
+        for qparams in op.activations:
+            may_be_weight = qparams.shape is not None and qparams.type in for_weights
+            if qparams.type not in target.activations and not may_be_weight:
+                yield op.node, f"an activation is {qparams.type}, not {_either(target.activations)}"
 
 
 def _mixed_types(graph: QdqGraph, target: Target) -> Faults:
     for op in _on_chip(graph, target):
         exempt = op.inputs.get(1) if op.node.op_type in target.narrow_operands else None
-        if len({grid.type for grid in op.activations if grid is not exempt}) > 1:
+        if len({qparams.type for qparams in op.activations if qparams is not exempt}) > 1:
             yield op.node, "an operator's activations differ in type"
 
 
@@ -104,63 +104,67 @@ def _zero_points(graph: QdqGraph, target: Target) -> Faults:
     for op in graph.operators:
         if target.symmetric_activations and any(g.offset.any() for g in op.activations):
             yield op.node, "an activation's zero point is not 0"
-        signed = (grid for grid in op.weights.values() if not grid.type.startswith("u"))
-        if target.symmetric_weights and any(grid.offset.any() for grid in signed):
+        signed = (qparams for qparams in op.weights.values() if not qparams.type.startswith("u"))
+        if target.symmetric_weights and any(qparams.offset.any() for qparams in signed):
             yield op.node, "a weight's zero point is not 0"
 
 
 def _scales(graph: QdqGraph, target: Target) -> Faults:
-    for op, grid in _grids(graph):
-        least_scale = target.least_range / 2**grid.dtype.bitwidth
-        if grid.scale is None:
+    for op, qparams in _all_qparams(graph):
+        least_scale = target.least_range / 2**qparams.dtype.bitwidth
+        if qparams.scale is None:
             # The scales of blocks may be quantized themselves, as in NVFP4.
-            is_nested = grid.block and grid.type in target.blocks_by_type
-            if target.only_qdq and grid.type != "dynamic" and not is_nested:
+            is_nested = qparams.block and qparams.type in target.blocks_by_type
+            if target.only_qdq and qparams.type != "dynamic" and not is_nested:
                 yield op.node, "a scale is not a constant"
-        elif not ((scale := grid.scale.astype(np.float64)) > 0).all() or np.isinf(scale).any():
+        elif not ((scale := qparams.scale.astype(np.float64)) > 0).all() or np.isinf(scale).any():
             if target.only_qdq or not (np.isfinite(scale) & (scale != 0)).all():
                 yield op.node, "a scale is not positive and finite"
-        elif "int" in grid.type and (scale < 0.99 * least_scale).any():
+        elif "int" in qparams.type and (scale < 0.99 * least_scale).any():
             yield op.node, f"a range is narrower than {target.least_range:g}"
 
 
 def _powers_of_two(graph: QdqGraph, target: Target) -> Faults:
     if not target.pow2_scales:
         return
-    for op, grid in _grids(graph):
-        if grid.scale is None or (np.frexp(grid.scale.astype(np.float64))[0] != 0.5).any():
+    for op, qparams in _all_qparams(graph):
+        if qparams.scale is None or (np.frexp(qparams.scale.astype(np.float64))[0] != 0.5).any():
             yield op.node, "a scale is not a power of two"
 
 
 def _granularity(graph: QdqGraph, target: Target) -> Faults:
     for op in graph.operators:
-        node, varying = op.node, [grid for grid in op.activations if grid.shape is None]
-        if not target.channel_activations and not all(grid.is_single for grid in varying):
+        node, varying = op.node, [qparams for qparams in op.activations if qparams.shape is None]
+        if not target.channel_activations and not all(qparams.is_single for qparams in varying):
             yield node, "an activation has more than one scale"
-        for index, grid in op.inputs.items():
-            if grid and grid.shape and (fault := _scales_problem(node, index, grid, target)):
+        for index, qparams in op.inputs.items():
+            if (
+                qparams
+                and qparams.shape
+                and (fault := _scales_problem(node, index, qparams, target))
+            ):
                 yield node, fault
 
 
-def _scales_problem(node: ir.Node, index: int, grid: StoredGrid, target: Target) -> str | None:
+def _scales_problem(node: ir.Node, index: int, qparams: StoredParams, target: Target) -> str | None:
     """Say what is wrong with the channels or blocks of a weight's scales, if anything is."""
-    shape = grid.shape or ()
-    axis = grid.axis % len(shape)
-    sizes = target.blocks_by_type.get(grid.type)
-    if sizes is not None and grid.block not in sizes:
+    shape = qparams.shape or ()
+    axis = qparams.axis % len(shape)
+    sizes = target.blocks_by_type.get(qparams.type)
+    if sizes is not None and qparams.block not in sizes:
         wanted = " or ".join(f"blocks of {size}" if size else "no blocks" for size in sizes)
-        return f"a weight of {grid.type} needs {wanted}"
-    if grid.block and (sizes or target.block_sizes is not None):
-        if grid.block not in (sizes or target.block_sizes or ()):
-            return f"a weight has blocks of {grid.block}"
+        return f"a weight of {qparams.type} needs {wanted}"
+    if qparams.block and (sizes or target.block_sizes is not None):
+        if qparams.block not in (sizes or target.block_sizes or ()):
+            return f"a weight has blocks of {qparams.block}"
         if sizes and axis < len(shape) - 2:
             return "a weight's blocks do not lie along one of its last two axes"
-        return "a weight's last block is short" if shape[axis] % grid.block else None
-    if grid.block or grid.is_single:
+        return "a weight's last block is short" if shape[axis] % qparams.block else None
+    if qparams.block or qparams.is_single:
         return None
     if target.per_channel is not None and node.op_type not in target.per_channel:
         return f"the weight of a {node.op_type} has more than one scale"
-    is_direct = grid.node.outputs[0] is node.inputs[index] and multiplies(node)
+    is_direct = qparams.node.outputs[0] is node.inputs[index] and multiplies(node)
     if is_direct and target.only_qdq and axis != weight_axes(node, index, len(shape))[0]:
         return "a weight's scales do not run along its output channels"
     return None
@@ -170,14 +174,16 @@ def _weight_range(graph: QdqGraph, target: Target) -> Faults:
     if not target.narrow_weights:
         return
     for op in graph.operators:
-        for grid in (grid for grid in op.weights.values() if grid.type.startswith("int")):
-            lowest = -(2 ** (grid.dtype.bitwidth - 1))
-            if grid.codes is not None and (grid.codes.astype(np.int32) == lowest).any():
+        for qparams in (
+            qparams for qparams in op.weights.values() if qparams.type.startswith("int")
+        ):
+            lowest = -(2 ** (qparams.dtype.bitwidth - 1))
+            if qparams.codes is not None and (qparams.codes.astype(np.int32) == lowest).any():
                 yield op.node, f"a weight holds {lowest}"
 
 
 def _biases(graph: QdqGraph, target: Target) -> Faults:
-    for op, bias in ((one, grid) for one in graph.operators for grid in one.bias.values()):
+    for op, bias in ((one, qparams) for one in graph.operators for qparams in one.bias.values()):
         x, w = op.inputs.get(0), op.inputs.get(1)
         if target.bias == "float" and bias is not None:
             yield op.node, "a bias is quantized, and must be float"
@@ -196,17 +202,17 @@ def _repeats(scales: Array, wanted: Array) -> bool:
 def _shared_grids(graph: QdqGraph, target: Target) -> Faults:
     operators = _on_chip(graph, target) if target.placement == "everything" else graph.operators
     for op in (op for op in operators if op.node.op_type in target.shared_grid):
-        if not all(grid.is_close_to(op.activations[0]) for grid in op.activations[1:]):
+        if not all(qparams.is_close_to(op.activations[0]) for qparams in op.activations[1:]):
             yield op.node, "an operator's inputs and outputs differ in scale or zero point"
 
 
 def _fixed_grids(graph: QdqGraph, target: Target) -> Faults:
     for op in graph.operators:
-        for grid in filter(None, op.outputs):
-            if wanted := target.fixed_grids.get(op.node.op_type, {}).get(grid.type):
+        for qparams in filter(None, op.outputs):
+            if wanted := target.fixed_grids.get(op.node.op_type, {}).get(qparams.type):
                 scale, zero_point = wanted
-                same = grid.scale is not None and np.allclose(grid.scale, scale, 1e-4, 0)
-                if not (same and (grid.offset == zero_point).all()):
+                same = qparams.scale is not None and np.allclose(qparams.scale, scale, 1e-4, 0)
+                if not (same and (qparams.offset == zero_point).all()):
                     needs = f"the scale 1/{1 / scale:g} and the zero point {zero_point}"
                     yield op.node, f"the output of a {op.node.op_type} needs {needs}"
 
@@ -219,10 +225,10 @@ def saturating(graph: QdqGraph, target: Target) -> Iterator[tuple[ir.Node, str]]
     if not target.pairs:
         return
     weights = {
-        op.node: grid.codes
+        op.node: qparams.codes
         for op in graph.operators
         if (x := op.inputs.get(0)) and x.type in ("uint8", "int8", "dynamic") and x.shape is None
-        if multiplies(op.node) and (grid := op.weights.get(1)) and not grid.block
+        if multiplies(op.node) and (qparams := op.weights.get(1)) and not qparams.block
     }
     integer = (n for n in graph.nodes if role(n) is Role.QUANTIZED and n.op_type in MATRIX_WORK)
     weights |= {node: constant(operands(node)[1]) for node in integer}
@@ -250,9 +256,11 @@ def _saturation(graph: QdqGraph, target: Target) -> Faults:
     return saturating(graph, target) if target.runtime == "onnxruntime" else iter(())
 
 
-def _grids(graph: QdqGraph) -> Iterator[tuple[QdqOperator, StoredGrid]]:
+def _all_qparams(graph: QdqGraph) -> Iterator[tuple[QdqOperator, StoredParams]]:
     return (
-        (op, grid) for op in graph.operators for grid in (*op.weights.values(), *op.activations)
+        (op, qparams)
+        for op in graph.operators
+        for qparams in (*op.weights.values(), *op.activations)
     )
 
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from qanalyze.graph.traverse import name_of
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.emit import NodeBuilder
-from qanalyze.quant.grid import Grid
+from qanalyze.quant.qparams import QuantParams
 
 
 class WeightStore:
@@ -19,9 +19,11 @@ class WeightStore:
         self._main, self._across, self._turning = main, across, turning
         self._stored: dict[Any, list[tuple[Array, ir.Value]]] = {}
 
-    def matrix(self, builder: NodeBuilder, grid: Grid, part: str, array: Array) -> ir.Value:
+    def matrix(
+        self, builder: NodeBuilder, qparams: QuantParams, part: str, array: Array
+    ) -> ir.Value:
         """A weight's integers or its blocks' scales, which another node may have transposed."""
-        ends = grid.scale.min().item(), grid.scale.max().item()
+        ends = qparams.scale.min().item(), qparams.scale.max().item()
         known = self._known(builder, part, ends, array.dtype, *sorted(array.shape))
         may_turn = self._turning and array.ndim == 2
         may_turn &= array.dtype.kind in "iu" or array.dtype == np.float32

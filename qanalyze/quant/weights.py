@@ -11,7 +11,7 @@ from qanalyze.graph.weight_layout import weight_axes
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.region import whole
 from qanalyze.metrics.sums import ErrorSums
-from qanalyze.quant.grid import Grid, stored_scale
+from qanalyze.quant.qparams import QuantParams, stored_scale
 from qanalyze.quant.saturation import PAIR_LIMIT, bound_pairs, kernel_order, pair_peaks
 from qanalyze.recipes.formats import Format
 from qanalyze.recipes.packing import pack, unpack
@@ -105,39 +105,41 @@ def weight_use(
     return WeightUse(format, channel, summed, shape, half_scales=half_scales)
 
 
-def weight_grid(weight: Array, use: WeightUse, given: WeightScales | None) -> Grid:
+def weight_qparams(weight: Array, use: WeightUse, given: WeightScales | None) -> QuantParams:
     """The recipe's scales for a weight if they suit this format, and otherwise min-max scales."""
-    grid = Grid.of_weight(use.format, weight.reshape(use.shape), use.axis)
-    if (stored := _stored_grid(given, grid)) is not None:
+    qparams = QuantParams.of_weight(use.format, weight.reshape(use.shape), use.axis)
+    if (stored := _stored_qparams(given, qparams)) is not None:
         return stored
     if use.order is None:
-        return replace(grid, scale=use.storable(grid.scale)) if use.half_scales else grid
+        return replace(qparams, scale=use.storable(qparams.scale)) if use.half_scales else qparams
     least = pair_peaks(weight.transpose(use.order).astype(np.float32, copy=False)) / PAIR_LIMIT
     least = least.max() if use.axis is None else least
-    return replace(grid, scale=stored_scale(use.format, np.maximum(grid.scale, least)))
+    return replace(qparams, scale=stored_scale(use.format, np.maximum(qparams.scale, least)))
 
 
-def weight_codes(weight: Array, use: WeightUse, grid: Grid, given: WeightScales | None) -> Array:
+def weight_codes(
+    weight: Array, use: WeightUse, qparams: QuantParams, given: WeightScales | None
+) -> Array:
     """The nearest integers, plus the recipe's rounding changes wherever its scales still apply."""
-    codes = grid.encode(weight.reshape(use.shape))
-    if given is not None and given.rounding and (stored := _stored_grid(given, grid)):
+    codes = qparams.encode(weight.reshape(use.shape))
+    if given is not None and given.rounding and (stored := _stored_qparams(given, qparams)):
         moves = unpack(given.rounding, "i1", codes.size).reshape(codes.shape)
-        kept = grid.scale == stored.scale
-        moves = moves if kept.all() else moves * grid.spread(kept, codes)
+        kept = qparams.scale == stored.scale
+        moves = moves if kept.all() else moves * qparams.spread(kept, codes)
         codes = np.clip(codes.astype(np.int32) + moves, *use.format.limits).astype(codes.dtype)
     if use.order is not None:
         bound_pairs(codes.transpose(use.order))
     return codes
 
 
-def stored_rounding(weight: Array, grid: Grid, codes: Array) -> WeightScales:
+def stored_rounding(weight: Array, qparams: QuantParams, codes: Array) -> WeightScales:
     """Record scales and `codes` for a recipe. `weight` must have the shape of `codes`."""
-    moves = np.clip(codes.astype(np.int32) - grid.encode(weight), -127, 127).astype(np.int8)
+    moves = np.clip(codes.astype(np.int32) - qparams.encode(weight), -127, 127).astype(np.int8)
     rounding = pack(moves) if moves.any() else ""
-    return WeightScales.of(grid.format.bits, grid.scale, grid.zero_point, rounding)
+    return WeightScales.of(qparams.format.bits, qparams.scale, qparams.zero_point, rounding)
 
 
-def _stored_grid(given: WeightScales | None, like: Grid) -> Grid | None:
+def _stored_qparams(given: WeightScales | None, like: QuantParams) -> QuantParams | None:
     if given is None or given.bits != like.format.bits or not like.format.is_static_int:
         return None
     scale, zero_point = given.arrays()
@@ -148,7 +150,7 @@ def _stored_grid(given: WeightScales | None, like: Grid) -> Grid | None:
 
 
 def takes_integer_bias(
-    node: ir.Node, bias: Array, weight: Grid, activation: Grid, widest: int = 8
+    node: ir.Node, bias: Array, weight: QuantParams, activation: QuantParams, widest: int = 8
 ) -> bool:
     """Whether the bias can be int32 with the scale s_x·s_w, as integer kernels want it."""
     formats = (weight.format, activation.format)
@@ -159,7 +161,7 @@ def takes_integer_bias(
     return plain and fits and bias.ndim == 1 and bool(np.isfinite(bias).all())
 
 
-def widen_for_bias(weight: Grid, bias: Array, input_scale: float) -> tuple[Grid, int]:
+def widen_for_bias(weight: QuantParams, bias: Array, input_scale: float) -> tuple[QuantParams, int]:
     """Widen a weight's scales until the bias fits in int32, and count those that had to grow."""
     size = np.abs(bias.astype(np.float64)).reshape(-1, weight.scale.size).max(axis=0)
     least = np.maximum(size / BIAS_LIMIT, 2 * float(np.finfo(np.float32).tiny)) / input_scale
@@ -171,7 +173,7 @@ def widen_for_bias(weight: Grid, bias: Array, input_scale: float) -> tuple[Grid,
     return replace(weight, scale=scale), int(narrow.sum())
 
 
-def integer_bias(bias: Array, weight: Grid, input_scale: float) -> tuple[Array, Array]:
+def integer_bias(bias: Array, weight: QuantParams, input_scale: float) -> tuple[Array, Array]:
     """The int32 bias and its scale."""
     scale = np.asarray(weight.scale * np.float32(input_scale))
     if scale.ndim:  # a grouped ConvTranspose repeats its scales in each group

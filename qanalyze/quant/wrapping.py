@@ -18,21 +18,21 @@ from qanalyze.rewrite.fusion import Unit, clamp_limits
 
 
 @dataclass(eq=False)
-class _SharedGrid:
+class _SharedParams:
     """A set of tensors that must share one scale. Merged sets have the same root (union-find)."""
 
     format: Format
     covers: list[str | float] = field(default_factory=list)
     fixed: tuple[float, int] | None = None
     clamp: tuple[float, float] = (-math.inf, math.inf)
-    parent: "_SharedGrid | None" = None
+    parent: "_SharedParams | None" = None
 
     @property
-    def root(self) -> "_SharedGrid":
-        grid = self
-        while grid.parent is not None:
-            grid = grid.parent
-        return grid
+    def root(self) -> "_SharedParams":
+        qparams = self
+        while qparams.parent is not None:
+            qparams = qparams.parent
+        return qparams
 
 
 def weight_format(node: ir.Node, index: int, format: Format, target: Target) -> Format:
@@ -60,7 +60,7 @@ class Wrapping:
         self, target: Target, types: Mapping[str, str], varies: Callable[[ir.Value], bool]
     ) -> None:
         self._target, self._types, self._varies = target, types, varies
-        self._grids: dict[tuple[str, Format], _SharedGrid] = {}
+        self._all_qparams: dict[tuple[str, Format], _SharedParams] = {}
 
     def plan(
         self, units: Sequence[tuple[Unit, Scheme]], spared: Collection[str]
@@ -71,7 +71,7 @@ class Wrapping:
         for unit, scheme, inputs, outputs in placed:
             head = unit.head
             read = {i: self._quantizer(name_of(head.inputs[i]), g) for i, g in inputs.items()}
-            given = [self._quantizer(tensor, grid) for tensor, grid in outputs.items()]
+            given = [self._quantizer(tensor, qparams) for tensor, qparams in outputs.items()]
             weights, operands = self._constants(head, scheme)
             config = NodeQuantConfig(
                 unit.name,
@@ -88,7 +88,7 @@ class Wrapping:
 
     def _place(
         self, unit: Unit, scheme: Scheme
-    ) -> tuple[dict[int, _SharedGrid], dict[str, _SharedGrid]]:
+    ) -> tuple[dict[int, _SharedParams], dict[str, _SharedParams]]:
         head, format, target = unit.head, scheme.activations, self._target
         if format == FLOAT or is_op(head, "Cast", "Shape", "Size"):
             return {}, {}
@@ -96,24 +96,24 @@ class Wrapping:
         for index, value in quantized_inputs(head):
             narrow = index == 1 and head.op_type in target.narrow_operands
             if self._varies(value):
-                inputs[index] = self._grid(
+                inputs[index] = self._qparams(
                     name_of(value), replace(format, bits=8) if narrow else format
                 )
         used = (v for v in unit.outputs if self._varies(v) and (v.uses() or v.is_graph_output()))
-        outputs = {name_of(value): self._grid(name_of(value), format) for value in used}
-        for grid in outputs.values():
-            grid.clamp = clamp_limits(unit.nodes[-1])
+        outputs = {name_of(value): self._qparams(name_of(value), format) for value in used}
+        for qparams in outputs.values():
+            qparams.clamp = clamp_limits(unit.nodes[-1])
         fixed = target.fixed_grids.get(head.op_type, {}).get(target.type_of(format, weight=False))
         if fixed is not None:
             shift = 0 if target.storage == "signed" else 2 ** (format.bits - 1)
-            for grid in outputs.values():
-                grid.fixed = fixed[0], fixed[1] - shift
+            for qparams in outputs.values():
+                qparams.fixed = fixed[0], fixed[1] - shift
         if outputs and head.op_type in target.shared_grid:
             self._share(head, inputs, outputs)
         return inputs, outputs
 
     def _share(
-        self, node: ir.Node, inputs: dict[int, _SharedGrid], outputs: dict[str, _SharedGrid]
+        self, node: ir.Node, inputs: dict[int, _SharedParams], outputs: dict[str, _SharedParams]
     ) -> None:
         """Give a node's inputs and outputs one scale and zero point.
 
@@ -125,18 +125,18 @@ class Wrapping:
         arrays = [a for a in map(float_constant, values) if a is not None and a.size]
         ends = [float(end) for array in arrays for end in (array.min(), array.max()) if end]
         if ends or len(inputs) > 1:
-            for index, grid in inputs.items():
-                if grid.root.fixed:
-                    inputs[index] = _SharedGrid(grid.format, [name_of(node.inputs[index])])
-        first, *others = dict.fromkeys(grid.root for grid in (inputs or outputs).values())
+            for index, qparams in inputs.items():
+                if qparams.root.fixed:
+                    inputs[index] = _SharedParams(qparams.format, [name_of(node.inputs[index])])
+        first, *others = dict.fromkeys(qparams.root for qparams in (inputs or outputs).values())
         first.covers += ends
         if ends or others:
             first.clamp = -math.inf, math.inf
         for other in others:
             first.covers += other.covers
             other.parent = first
-        for grid in outputs.values():
-            grid.parent = None if grid is first else first
+        for qparams in outputs.values():
+            qparams.parent = None if qparams is first else first
 
     def _constants(
         self, node: ir.Node, scheme: Scheme
@@ -157,12 +157,12 @@ class Wrapping:
                 )
         return {i: format for i, format in weights.items() if scheme.weights != FLOAT}, operands
 
-    def _grid(self, tensor: str, format: Format) -> _SharedGrid:
-        return self._grids.setdefault((tensor, format), _SharedGrid(format, [tensor]))
+    def _qparams(self, tensor: str, format: Format) -> _SharedParams:
+        return self._all_qparams.setdefault((tensor, format), _SharedParams(format, [tensor]))
 
-    def _quantizer(self, tensor: str, grid: _SharedGrid) -> ActivationQuantizer:
-        root, dtype = grid.root, self._types[tensor]
+    def _quantizer(self, tensor: str, qparams: _SharedParams) -> ActivationQuantizer:
+        root, dtype = qparams.root, self._types[tensor]
         source, *covers = root.covers
         return ActivationQuantizer(
-            tensor, grid.format, str(source), dtype, tuple(covers), root.fixed, root.clamp
+            tensor, qparams.format, str(source), dtype, tuple(covers), root.fixed, root.clamp
         )

@@ -148,15 +148,15 @@ def _comparable(*pair: LiteTensor) -> list[LiteTensor]:
     """
     if any(x.quantization is None for x in pair):
         return list(pair)
-    grids = [x.quantization for x in pair if x.quantization]
+    all_qparams = [x.quantization for x in pair if x.quantization]
     # The scale of a constant zero means nothing.
     is_zero = [
         x.data is not None and (x.data == q.zero_point).all()
-        for x, q in zip(pair, grids, strict=True)
+        for x, q in zip(pair, all_qparams, strict=True)
     ]
-    factor = 0.5 / max(q.scale for q, zero in zip(grids, is_zero, strict=True) if not zero)
+    factor = 0.5 / max(q.scale for q, zero in zip(all_qparams, is_zero, strict=True) if not zero)
     scaled = []
-    for x, q, zero in zip(pair, grids, is_zero, strict=True):
+    for x, q, zero in zip(pair, all_qparams, is_zero, strict=True):
         like = LiteTensor((), INT8, replace(q, scales=(0.5 if zero else q.scale * factor,)))
         if x.data is None:
             scaled.append(apply("MUL", [x, scalar(factor)], x.shape, like))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from qanalyze.algorithms.codebooks import CodebookConfig, CodebookEncoder, WeightMatrix
-from qanalyze.algorithms.gptq import CodebookGrid, ErrorFeedback, round_to_grid
+from qanalyze.algorithms.gptq import CodebookLevels, ErrorFeedback, round_to_codebook
 from qanalyze.calibration.hessians import InputHessian
 from qanalyze.graph.weight_layout import WeightLayout
 from tests.kit import normal, qsnr
@@ -36,8 +36,8 @@ def test_feedback_equals_refitting_the_later_rows_by_least_squares():
     x, w = x[:, feedback.order[0]], w[feedback.order[0]]
     levels = np.linspace(-40, 40, 256, dtype=np.float32)
     ones = np.ones((1, 70), np.float32)
-    grid = CodebookGrid(levels, ones, ones[:, :9], ones * np.inf, False)
-    done = round_to_grid(w[None], feedback, grid)
+    codebook = CodebookLevels(levels, ones, ones[:, :9], ones * np.inf, False)
+    done = round_to_codebook(w[None], feedback, codebook)
     rounded = levels[done.indices[0]]
     for row in (1, 31, 32, 69):
         best = np.linalg.lstsq(x[:, row:], x @ w - x[:, :row] @ rounded[:row], rcond=None)[0][0]

@@ -30,11 +30,11 @@ def quantized_cnn(weights=WEIGHTS, scales=SCALES, *, with_relu=True):
         raw = f"{output}_raw" if op else output
         if op:
             nodes.append(node(op, inputs, raw, name))
-        grid = f"{output}_s {output}_z"
+        qparams = f"{output}_s {output}_z"
         stored[f"{output}_s"] = np.float32(scales[output])
         stored[f"{output}_z"] = np.int8(ZERO_POINTS[output])
-        nodes.append(node("QuantizeLinear", f"{raw} {grid}", f"{output}_q"))
-        nodes.append(node("DequantizeLinear", f"{output}_q {grid}", output if op else "x_real"))
+        nodes.append(node("QuantizeLinear", f"{raw} {qparams}", f"{output}_q"))
+        nodes.append(node("DequantizeLinear", f"{output}_q {qparams}", output if op else "x_real"))
 
     nodes += [node("DequantizeLinear", f"{name} ws", f"{name}_real") for name in weights]
     add(None, None, "x", None)

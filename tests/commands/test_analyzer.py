@@ -181,10 +181,10 @@ def test_its_keywords_are_defaults_for_the_methods_that_take_them():
 
 
 def test_memory_does_not_grow_with_the_calls():
-    analyzer = qanalyze.Analyzer(kit.dense(256, 1))
+    analyzer = qanalyze.Analyzer(kit.dense(384, 1))
 
     def held_after(seed):
-        analyzer.data = normal(4, 256, seed=seed)
+        analyzer.data = normal(4, 384, seed=seed)
         analyzer.stats(block_size=8 + seed, quick=True)
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
@@ -197,7 +197,7 @@ def test_memory_does_not_grow_with_the_calls():
         tracemalloc.stop()
     # What the last call leaves depends on the steps that it tried, so compare the least of three.
     early, late = min(held[:3]), min(held[-3:])
-    assert late - early < 9 * 256 * 256 / 2  # half of what each call's rounded weights take
+    assert late - early < 9 * 384 * 384 / 2  # half of what each call's rounded weights take
 
 
 @pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"show"}))

@@ -3,7 +3,7 @@ import pytest
 
 from qanalyze.metrics.histogram import Histogram
 from qanalyze.quant.calibrators import choose_range
-from qanalyze.quant.grid import Grid
+from qanalyze.quant.qparams import QuantParams
 from qanalyze.recipes.formats import Format
 from qanalyze.recipes.recipe import CALIBRATORS
 from tests import kit
@@ -20,7 +20,7 @@ def chosen(values, calibrator, format, **options):
 
 
 def score(values, format, bounds):
-    return kit.qsnr(values, Grid.fit(format, *bounds).round_trip(values))
+    return kit.qsnr(values, QuantParams.fit(format, *bounds).round_trip(values))
 
 
 @pytest.mark.parametrize("bits", [4, 8])

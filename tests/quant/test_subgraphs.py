@@ -49,18 +49,18 @@ def stored_weight(model):
 @pytest.mark.parametrize(("make", "order"), [(loop, 1), (scan, -1)])
 def test_ranges_and_figures_cover_every_iteration(make, order):
     result = quick_stats(make(), FEEDS, calib=FEEDS)
-    (grid,), rounded = result.quantizers, stored_weight(result.model)
+    (qparams,), rounded = result.quantizers, stored_weight(result.model)
     states, exact, local, total, ends = [], [], [], [], []
     for feed in FEEDS:
         s = q = feed["h"].astype(np.float64)
         for frame in feed["x"][::order]:
             states.append(s)
             exact.append(s @ WEIGHTS["w"])
-            local.append(on_grid(s, grid) @ rounded)
-            total.append(on_grid(q, grid) @ rounded)
+            local.append(on_grid(s, qparams) @ rounded)
+            total.append(on_grid(q, qparams) @ rounded)
             s, q = np.tanh(exact[-1] + frame), np.tanh(total[-1] + frame)
         ends.append((s, q))
-    assert (grid.min, grid.max) == pytest.approx((np.min(states), np.max(states)), rel=1e-5)
+    assert (qparams.min, qparams.max) == pytest.approx((np.min(states), np.max(states)), rel=1e-5)
     assert kit.same_db(result["mix"].local_qsnr, kit.qsnr(exact, local), 0.05)
     assert kit.same_db(result["mix"].qsnr, kit.qsnr(exact, total), 0.2)
     assert kit.same_db(result.output_qsnr, kit.output_qsnr(make(), result.model, FEEDS))

@@ -55,7 +55,7 @@ class Qdq:
         assert all((c.op_type, c.input) == (reader.op_type, reader.input) for c in copies)
         return self.encoder(reader) if reader.op_type == "Relu" else reader
 
-    def grid(self, coder):
+    def qparams(self, coder):
         return tuple(self.arrays[name] for name in coder.input[1:])
 
     def set(self, name, array):

@@ -113,7 +113,9 @@ def test_check_accepts_no_float_arithmetic_after_the_join():
 
 def test_operands_of_similar_range_still_share_a_scale():
     file = Qdq(qanalyze.quantize(nested_head(size=2), DATA, target="full-int8", quick=True).model)
-    assert len({str(file.grid(file.encoder(item))) for item in file.of("Concat", "Transpose")}) == 1
+    assert (
+        len({str(file.qparams(file.encoder(item))) for item in file.of("Concat", "Transpose")}) == 1
+    )
 
 
 @pytest.mark.parametrize("target", ["cpu", "full-int8"])

@@ -102,7 +102,7 @@ def written_in_each_edition(model, feed, target):
 def test_htp_gets_a_scale_for_each_column_of_a_matmul(without_vendors):
     model, feed = case("MatMul", ROWS, normal(32, 8), type=None).build()
     files = written_in_each_edition(model, feed, "qnn")
-    assert [f.grid(f.decoder(f.of("MatMul")[0].input[1]))[0].size for f in files] == [8, 1]
+    assert [f.qparams(f.decoder(f.of("MatMul")[0].input[1]))[0].size for f in files] == [8, 1]
 
 
 def test_openvino_gets_no_quantizer_between_a_conv_and_its_activation(without_vendors):

@@ -37,7 +37,7 @@ def assert_wrapped(file, dtype):
         for name in item.input[: 1 if item.op_type == "Pad" else None] if not fused else ():
             assert file.decoder(name), (item.name, name)
         assert file.encoder(item).op_type == "QuantizeLinear"
-        scale, zero_point = file.grid(file.encoder(item))
+        scale, zero_point = file.qparams(file.encoder(item))
         assert (scale.shape, zero_point.dtype) == ((), dtype)
 
 
@@ -45,7 +45,7 @@ def assert_integer_biases(file):
     biased = [item for item in file.of("Conv", "Gemm") if len(item.input) == 3]
     assert len(biased) == 3
     for item in biased:
-        x, w, bias = (file.grid(file.decoder(name)) for name in item.input)
+        x, w, bias = (file.qparams(file.decoder(name)) for name in item.input)
         assert (bias[1].dtype, bias[1].any()) == (np.int32, False)
         np.testing.assert_allclose(bias[0], x[0] * w[0], rtol=1e-6)
 
@@ -54,7 +54,7 @@ def assert_shared(file, *op_types):
     assert {item.op_type for item in file.of(*op_types)} == set(op_types)
     for item in file.of(*op_types):
         for name in item.input[: None if item.op_type == "Concat" else 1]:
-            assert file.grid(file.decoder(name)) == file.grid(file.encoder(item)), item.name
+            assert file.qparams(file.decoder(name)) == file.qparams(file.encoder(item)), item.name
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -75,29 +75,29 @@ def test_full_int8_follows_the_rules_of_tflite():
     assert_integer_biases(file)
     assert_shared(file, "Concat", "Pad", "MaxPool", "Flatten")
     (mean,) = file.of("ReduceMean")  # unlike a pool, it may have a finer scale than its input
-    assert file.grid(file.encoder(mean))[0] < file.grid(file.decoder(mean.input[0]))[0]
+    assert file.qparams(file.encoder(mean))[0] < file.qparams(file.decoder(mean.input[0]))[0]
     for item in file.of(*WEIGHTED):
         decoder = file.decoder(item.input[1])
-        codes, (scale, zero_point) = file.arrays[decoder.input[0]], file.grid(decoder)
+        codes, (scale, zero_point) = file.arrays[decoder.input[0]], file.qparams(decoder)
         assert (codes.dtype, codes.min() >= -127, zero_point.any()) == (np.int8, True, False)
         assert axis_of(decoder) == CHANNEL_AXIS[item.op_type]
         assert scale.shape == (codes.shape[axis_of(decoder)],)
     fixed = {"Sigmoid": (1 / 256, -128), "Softmax": (1 / 256, -128), "Tanh": (1 / 128, 0)}
-    assert {item.op_type: file.grid(file.encoder(item)) for item in file.of(*fixed)} == fixed
+    assert {item.op_type: file.qparams(file.encoder(item)) for item in file.of(*fixed)} == fixed
     assert len(file.of("HardSwish")) == len(file.of("Add")) == 1
 
 
 @pytest.mark.parametrize(
-    ("op", "grid"), [("LogSoftmax", (1 / 16, 127)), ("LpNormalization", (1 / 128, 0))]
+    ("op", "qparams"), [("LogSoftmax", (1 / 16, 127)), ("LpNormalization", (1 / 128, 0))]
 )
-def test_full_int8_has_the_other_fixed_grids_and_joins_constants(op, grid):
+def test_full_int8_has_the_other_fixed_grids_and_joins_constants(op, qparams):
     nodes = [node("Max", "x floor", "m"), node("MatMul", "m w", "h"), node(op, "h", "y")]
     weights = {"w": normal(16, 16) / 4, "floor": np.float32([-9, 0] * 8)}
     model, data = kit.model(nodes, {"x": ["n", 16]}, "y", weights), {"x": normal(8, 16)}
     file = Qdq(quick_quantize(model, data, target="full-int8").model)
-    assert file.grid(file.encoder(*file.of(op))) == grid
+    assert file.qparams(file.encoder(*file.of(op))) == qparams
     (bound,) = file.of("Max")
-    assert len({str(file.grid(file.decoder(name))) for name in bound.input}) == 1
+    assert len({str(file.qparams(file.decoder(name))) for name in bound.input}) == 1
     assert kit.output_qsnr(model, file.model, data) > 25
 
 
@@ -105,12 +105,12 @@ def test_full_int8_has_the_other_fixed_grids_and_joins_constants(op, grid):
 def test_tensorrt_has_symmetric_inputs_and_float_biases(scheme, dtype):
     file = Qdq(written("tensorrt", scheme).model)
     coders = [item for item in file.model.graph.node if item not in file.operators]
-    for scale, zero_point in map(file.grid, coders):
+    for scale, zero_point in map(file.qparams, coders):
         assert (zero_point.dtype.name, (scale > 0).all()) == (dtype, True)
         assert not zero_point.astype(np.float32).any()
     for item in file.of(*WEIGHTED):
         x, w = (file.decoder(name) for name in item.input[:2])
-        assert (file.grid(x)[0].shape, axis_of(w)) == ((), CHANNEL_AXIS[item.op_type])
+        assert (file.qparams(x)[0].shape, axis_of(w)) == ((), CHANNEL_AXIS[item.op_type])
         assert all(file.arrays[name].dtype == np.float32 for name in item.input[2:])
     quantized = {reader.name for item in coders for reader in file.readers(item.output[0])}
     assert quantized & {item.name for item in file.operators} == {
@@ -126,7 +126,7 @@ def test_tensorrt_takes_four_bits_only_in_blocks_that_divide():
     nodes = [node("MatMul", "x a", "h"), node("MatMul", "h b", "y")]
     model = kit.model(nodes, {"x": ["n", 128]}, "y", weights)
     file = Qdq(quick_quantize(model, target="tensorrt", scheme="w4").model)
-    found = [file.grid(file.decoder(item.input[1])) for item in file.operators]
+    found = [file.qparams(file.decoder(item.input[1])) for item in file.operators]
     assert [(s.shape, z.dtype.name) for s, z in found] == [((2, 48), "int4"), ((8,), "int8")]
 
 
@@ -141,11 +141,11 @@ def test_qnn_wraps_everything_in_fixed_shapes(scheme, dtype):
         [1, 3, 8, 8],
         [1, 10],
     ]
-    assert file.grid(file.decoder(file.of("MatMul")[0].input[1]))[0].shape == (10,)
+    assert file.qparams(file.decoder(file.of("MatMul")[0].input[1]))[0].shape == (10,)
     assert not file.decoder(file.of("Relu")[0].input[0])
     if scheme:
         fixed = {"Sigmoid": (2**-16, 0), "Tanh": (2**-15, 32768)}
-        assert {item.op_type: file.grid(file.encoder(item)) for item in file.of(*fixed)} == fixed
+        assert {item.op_type: file.qparams(file.encoder(item)) for item in file.of(*fixed)} == fixed
 
 
 def test_a_transformer_for_qnn_keeps_its_mask_and_loses_its_formulas(samples):
@@ -287,8 +287,10 @@ def test_a_users_own_record(tmp_path, run):
     result = quick_quantize(network(), DATA, target=path)
     file = Qdq(result.model)
     assert_wrapped(file, np.uint8)
-    assert file.grid(file.encoder(*file.of("Tanh"))) == (np.float32(0.01), 100)
-    assert all(file.grid(file.decoder(item.input[1]))[0].size == 1 for item in file.of(*WEIGHTED))
+    assert file.qparams(file.encoder(*file.of("Tanh"))) == (np.float32(0.01), 100)
+    assert all(
+        file.qparams(file.decoder(item.input[1]))[0].size == 1 for item in file.of(*WEIGHTED)
+    )
     result.recipe.save(tmp_path / "recipe.json")
     result.save(tmp_path / "model.onnx")
     assert (

@@ -144,13 +144,13 @@ def _run(
         (spec.tensor, spec.local_key if spec.local_key and not options.quant_compare else object())
         for spec in specs
     ]
-    loss_keys = [(q.tensor, q.grid.key, q.divisor is None, q.read) for q in candidate.quantizers]
+    loss_keys = [(q.tensor, q.qparams.key, q.divisor is None, q.read) for q in candidate.quantizers]
 
     def error(spec: RowSpec, expected: str, found: Key) -> ErrorObserver:
-        grid = spec.grid if options.quant_compare else None
+        qparams = spec.qparams if options.quant_compare else None
         sentinels = masks.get(spec.tensor, NO_SENTINELS)
         return ErrorObserver(
-            spec.tensor, (expected, spec.tensor), found, sentinels, grid, spec.read
+            spec.tensor, (expected, spec.tensor), found, sentinels, qparams, spec.read
         )
 
     graphs = {

@@ -13,8 +13,8 @@ from qanalyze.matching.candidate import TensorQuantizer
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.sentinels import Sentinels
 from qanalyze.metrics.sums import ErrorSums
-from qanalyze.quant.grid import Grid
 from qanalyze.quant.losses import Losses
+from qanalyze.quant.qparams import QuantParams
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,7 @@ class ErrorObserver(Observer[ErrorSums]):
     expected: Key
     found: Key
     sentinels: Sentinels
-    grid: Grid | None
+    qparams: QuantParams | None
     """If given, the float value is first rounded with this scale and zero point."""
     read: tuple[Array | None, Array | None] | None = None
     """If given, both values are first clipped to these limits."""
@@ -40,7 +40,7 @@ class ErrorObserver(Observer[ErrorSums]):
 
     def add(self, sums: ErrorSums, values: Sequence[Any], frame: Frame) -> None:
         _, x, y = values
-        x = x if self.grid is None else self.grid.round_trip(x)
+        x = x if self.qparams is None else self.qparams.round_trip(x)
         if self.read is not None and x.shape == y.shape:
             x, y = (np.clip(each, *self.read).astype(each.dtype, copy=False) for each in (x, y))
         sums.add(x, y, frame.region(self.tensor, x.shape), self.sentinels)
@@ -62,7 +62,7 @@ class QuantizerObserver(Observer[Losses]):
 
     def add(self, sums: Losses, values: Sequence[Any], frame: Frame) -> None:
         region = frame.region(self.quantizer.tensor, values[0].shape)
-        sums.add(self.quantizer.values(values[0]), region, self.quantizer.grid, self.sentinels)
+        sums.add(self.quantizer.values(values[0]), region, self.quantizer.qparams, self.sentinels)
 
 
 @dataclass(frozen=True, eq=False)

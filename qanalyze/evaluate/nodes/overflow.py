@@ -131,7 +131,7 @@ def operand_integers(site: IntegerProduct, index: int, arrays: Operands) -> Arra
     operand = site.operands[index]
     values = arrays[operand.value].astype(np.float32, copy=False)
     if operand.decoded and operand.scale is None:
-        scale, zero = dynamic_grid(values)
+        scale, zero = dynamic_qparams(values)
         return np.asarray(np.clip(np.rint(values / scale), -zero, 255 - zero))
     source = operand.scale if operand.decoded else operand.zero_point
     if source is None:
@@ -152,7 +152,7 @@ def operand_integers(site: IntegerProduct, index: int, arrays: Operands) -> Arra
     return np.rint(integers, out=integers)
 
 
-def dynamic_grid(values: Array) -> tuple[Any, Any]:
+def dynamic_qparams(values: Array) -> tuple[Any, Any]:
     """The scale and zero point that DynamicQuantizeLinear would compute for these values."""
     low, high = values.min(initial=0), values.max(initial=0)
     scale = (high - low) / np.float32(255) if high != low else np.float32(1)
@@ -198,7 +198,7 @@ def _unit(site: IntegerProduct, arrays: Operands, output: tuple[int, ...]) -> Ar
         return np.asarray(math.prod(factors))
     for index, operand in enumerate(site.operands):
         if operand.scale is None:
-            scale = dynamic_grid(arrays[operand.value])[0] if operand.decoded else 1.0
+            scale = dynamic_qparams(arrays[operand.value])[0] if operand.decoded else 1.0
         else:
             scale = arrays[operand.scale]
         scale = np.asarray(scale, np.float64)

@@ -50,7 +50,7 @@ def node_rows(
     step_of, feeders = step_numbers(reference), _feeders(reference, specs)
     rows = []
     for spec in specs:
-        grids = [spec.grid, *(quantizers[index].grid for index in spec.quantizers)]
+        all_qparams = [spec.qparams, *(quantizers[index].qparams for index in spec.quantizers)]
         sources = (name for value in reads(spec.unit.head) for name in feeders.get(value, ()))
         rows.append(
             NodeRow(
@@ -61,7 +61,9 @@ def node_rows(
                 fused=[name_of(node) for node in spec.unit.nodes[1:]],
                 inputs=list(dict.fromkeys(sources)),
                 format=spec.format,
-                q_format=next((grid.q_format for grid in grids if grid is not None), None),
+                q_format=next(
+                    (qparams.q_format for qparams in all_qparams if qparams is not None), None
+                ),
                 quantizers=list(spec.quantizers),
                 match=spec.match,
                 lost_clamp=spec.lost_clamp,
@@ -93,18 +95,18 @@ def quantizer_rows(
             users[index][spec.unit.name] = None
     rows = []
     for quantizer, nodes in zip(quantizers, users, strict=True):
-        grid, format = quantizer.grid, quantizer.grid.format
-        low, high = (None, None) if format.dynamic else grid.bounds
+        qparams, format = quantizer.qparams, quantizer.qparams.format
+        low, high = (None, None) if format.dynamic else qparams.bounds
         rows.append(
             QuantizerRow(
                 tensor=quantizer.tensor,
                 nodes=list(nodes),
                 format=format.label,
-                scale=float(grid.scale) if format.needs_range else None,
-                zero_point=int(grid.zero_point) if format.is_static_int else None,
+                scale=float(qparams.scale) if format.needs_range else None,
+                zero_point=int(qparams.zero_point) if format.is_static_int else None,
                 low=low,
                 high=high,
-                q_format=grid.q_format,
+                q_format=qparams.q_format,
             )
         )
     return rows

@@ -16,7 +16,7 @@ from qanalyze.evaluate.nodes.integers import (
     NoAccumulator,
     ProductFinder,
 )
-from qanalyze.evaluate.nodes.overflow import dynamic_grid, operand_integers
+from qanalyze.evaluate.nodes.overflow import dynamic_qparams, operand_integers
 from qanalyze.execute.frame import Frame
 from qanalyze.execute.observer import REFERENCE, Key, Observer
 from qanalyze.execute.runtime import Runtime
@@ -110,7 +110,7 @@ class SaturationObserver(Observer[RunningMean]):
 def _zero_point(operand: IntegerOperand, arrays: dict[ir.Value, Any]) -> float:
     """The operand's zero point once its integers are stored as unsigned."""
     if operand.decoded and operand.scale is None:
-        return float(dynamic_grid(arrays[operand.value])[1])
+        return float(dynamic_qparams(arrays[operand.value])[1])
     zero = 0 if operand.zero_point is None else np.mean(arrays[operand.zero_point])
     return float(zero) + 128 * (operand.limits == _SIGNED)
 

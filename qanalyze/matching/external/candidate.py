@@ -15,7 +15,7 @@ from qanalyze.graph.weights import quantized_nodes
 from qanalyze.matching.candidate import Candidate, RowSpec, TensorQuantizer
 from qanalyze.matching.exposing import expose_floats, local_path
 from qanalyze.matching.external.attribution import MatchedQuantizers, QuantizerAttribution
-from qanalyze.matching.external.formats import activation_grid, label_of
+from qanalyze.matching.external.formats import activation_qparams, label_of
 from qanalyze.matching.external.pairing import Pairing
 from qanalyze.matching.external.recipe import RecipeWriter
 from qanalyze.matching.external.rows import MatchedRow, find_rows
@@ -117,10 +117,10 @@ class _Quantizers:
         for other, index in known:
             if other.equals(coding):
                 return index
-        if (grid := activation_grid(coding)) is None:
+        if (qparams := activation_qparams(coding)) is None:
             return None
         known.append((coding, len(self.found)))
-        self.found.append(TensorQuantizer(tensor, grid))
+        self.found.append(TensorQuantizer(tensor, qparams))
         return known[-1][1]
 
 
@@ -137,7 +137,7 @@ def _spec(
     if kept and not activations and row.unit.head.op_type != "Gather":
         activations = [FLOAT.label]
     labels = dict.fromkeys([stored.label for stored in kept[:1]] + activations[:1])
-    grid = activation_grid(found.output) if found.output else None
+    qparams = activation_qparams(found.output) if found.output else None
     return RowSpec(
         row.unit,
         row.tensor,
@@ -145,7 +145,7 @@ def _spec(
         exact=found.exact,
         format="/".join(labels) or None,
         quantizers=[index for index in dict.fromkeys(indices) if index is not None],
-        grid=None if grid is None or grid.format.dynamic else grid,
+        qparams=None if qparams is None or qparams.format.dynamic else qparams,
         match=row.pair.evidence,
     )
 
@@ -161,10 +161,10 @@ def _lost_clamp(
     ):
         return None
     (low, high), coding = clamp_limits(last.node), found.output or found.compared.coding
-    grid = None if coding is None else activation_grid(coding)
-    if grid is None or not grid.format.is_static_int:
+    qparams = None if coding is None else activation_qparams(coding)
+    if qparams is None or not qparams.format.is_static_int:
         return None
-    (least, most), step = grid.bounds, float(grid.scale.max())
+    (least, most), step = qparams.bounds, float(qparams.scale.max())
     return name_of(last.node) if least < low - step or most > high + step else None
 
 
@@ -206,7 +206,7 @@ def _notes(placed: Mapping[MatchedRow, MatchedQuantizers]) -> list[str]:
     unjudged = [
         row.unit.name
         for row, found in placed.items()
-        if any(r.ref is None or activation_grid(r.coding) is None for r in found.roundings)
+        if any(r.ref is None or activation_qparams(r.coding) is None for r in found.roundings)
     ]
     note = (
         "Some quantizers act on a tensor that the float model lacks, such as a smoothed one, or "

@@ -22,14 +22,14 @@ def with_read_ranges(reference: Reference, candidate: Candidate) -> Candidate:
 
 
 def _cut(reference: Reference, quantizer: TensorQuantizer) -> ReadRange | None:
-    grid = quantizer.grid
-    if not grid.format.is_static_int or grid.scale.size != 1 or quantizer.divisor is not None:
+    qparams = quantizer.qparams
+    if not qparams.format.is_static_int or qparams.scale.size != 1 or quantizer.divisor is not None:
         return None
-    (least, most), step = grid.bounds, float(grid.scale.max())
+    (least, most), step = qparams.bounds, float(qparams.scale.max())
     if not 0 < (span := most - least) < np.inf:
         return None
     limits = read_range(
-        reference, quantizer.tensor, (least - span / 4, most + span / 4), grid.format
+        reference, quantizer.tensor, (least - span / 4, most + span / 4), qparams.format
     )
     low, high = (
         limit if limit and abs(limit - end) <= _NEAR_STEPS * step else None

@@ -1,4 +1,4 @@
-"""Converting another tool's types, scales and zero points to our `Format` and `Grid`."""
+"""Converting another tool's types, scales and zero points to our `Format` and `QuantParams`."""
 
 from typing import Literal
 
@@ -6,35 +6,35 @@ import numpy as np
 
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.coding import Coding
-from qanalyze.quant.grid import Grid
+from qanalyze.quant.qparams import QuantParams
 from qanalyze.recipes.formats import FLOAT_TYPES, LEAST_BITS, MOST_BITS, Format
 
 _FLOAT_NAMES = {kind.dtype: name for name, kind in FLOAT_TYPES.items()}
 _DYNAMIC = Format(dynamic=True)
 
 
-def activation_grid(coding: Coding) -> Grid | None:
-    """An activation's `Grid`. None unless we know its format and it has a single scale."""
+def activation_qparams(coding: Coding) -> QuantParams | None:
+    """An activation's `QuantParams`. None unless we know its format and it has a single scale."""
     if coding.scale is None:
-        return Grid.fit(_DYNAMIC, 0, 0) if coding.dtype.bitwidth == _DYNAMIC.bits else None
-    return weight_grid(coding, 1) if coding.scale.size == 1 else None
+        return QuantParams.fit(_DYNAMIC, 0, 0) if coding.dtype.bitwidth == _DYNAMIC.bits else None
+    return weight_qparams(coding, 1) if coding.scale.size == 1 else None
 
 
-def weight_grid(coding: Coding, rank: int) -> Grid | None:
-    """A weight's `Grid`. None unless we know its format and its scales are constants."""
+def weight_qparams(coding: Coding, rank: int) -> QuantParams | None:
+    """A weight's `QuantParams`. None unless we know its format and its scales are constants."""
     format = format_of(coding)
     if format is None or coding.scale is None:
         return None
     scale = coding.scale.astype(np.float32)
     zero_point = np.broadcast_to(_signed_zero(coding), scale.size).reshape(scale.shape)
     if format.per == "tensor":
-        return Grid(format, scale.reshape(()), zero_point.reshape(()))
+        return QuantParams(format, scale.reshape(()), zero_point.reshape(()))
     if format.per == "block" or scale.ndim == 1:
-        return Grid(format, scale, zero_point, coding.axis % rank)
+        return QuantParams(format, scale, zero_point, coding.axis % rank)
     if scale.size != max(scale.shape):
         return None
     axis = rank - scale.ndim + int(np.argmax(scale.shape))
-    return Grid(format, scale.ravel(), zero_point.ravel(), axis)
+    return QuantParams(format, scale.ravel(), zero_point.ravel(), axis)
 
 
 def format_of(coding: Coding) -> Format | None:

@@ -13,7 +13,7 @@ from qanalyze.graph.traverse import all_nodes, name_of
 from qanalyze.graph.weights import constant
 from qanalyze.matching import stored
 from qanalyze.matching.external.attribution import MatchedQuantizers
-from qanalyze.matching.external.formats import activation_grid
+from qanalyze.matching.external.formats import activation_qparams
 from qanalyze.matching.external.rows import MatchedRow
 from qanalyze.matching.external.weights import Stored, Weights
 from qanalyze.matching.steps import Operation, Tensor
@@ -21,7 +21,7 @@ from qanalyze.matching.view import View
 from qanalyze.metrics.figures import Array
 from qanalyze.quant.adjust import apply_adjustments, folding_path, scalable_layout
 from qanalyze.quant.coding import Coding
-from qanalyze.quant.grid import Grid
+from qanalyze.quant.qparams import QuantParams
 from qanalyze.quant.weights import weight_use
 from qanalyze.recipes.formats import FLOAT, Format
 from qanalyze.recipes.recipe import Adjustment, Override, Range, Recipe, WeightScales
@@ -56,8 +56,10 @@ class RecipeWriter:
         self._room = _MOST_SCALES
         shifted = (row for row in weights.rows if (row.bias_qsnr or 0) < _SAME_BIAS_DB)
         self._inexact = {n: None for row in shifted if row.bias_qsnr is not None for n in row.nodes}
-        grids = (activation_grid(r.coding) for found in placed.values() for r in found.roundings)
-        self._symmetric = all(grid.format.symmetric for grid in grids if grid)
+        all_qparams = (
+            activation_qparams(r.coding) for found in placed.values() for r in found.roundings
+        )
+        self._symmetric = all(qparams.format.symmetric for qparams in all_qparams if qparams)
         gains = {
             row: found.smoothing for row, found in placed.items() if found.smoothing is not None
         }
@@ -105,10 +107,10 @@ class RecipeWriter:
         inputs = dict(self._inputs(row, step))
         outputs = {name_of(value): self._outputs.get(name_of(value)) for value in unit.outputs}
         codings = [*inputs.values(), *outputs.items()]
-        grids = {name: activation_grid(coding) for name, coding in codings if coding}
+        all_qparams = {name: activation_qparams(coding) for name, coding in codings if coding}
         constants = [self._stored.get((unit.head, index)) for index in range(len(step.inputs))]
         kept = [entry for entry in constants if entry is not None]
-        activations = self._activations(unit, grids)
+        activations = self._activations(unit, all_qparams)
         weights = self._weights(unit, kept)
         if activations == weights == FLOAT:
             return None
@@ -139,18 +141,18 @@ class RecipeWriter:
         except OptionError:  # a factor that is negative, or absurd
             return None
 
-    def _activations(self, unit: Unit, grids: Mapping[str, Grid | None]) -> Format:
+    def _activations(self, unit: Unit, all_qparams: Mapping[str, QuantParams | None]) -> Format:
         """Choose one format for a unit's activations, and record their ranges."""
         formats = []
-        for name, grid in grids.items():
-            if grid is None or not np.isfinite(grid.scale):
+        for name, qparams in all_qparams.items():
+            if qparams is None or not np.isfinite(qparams.scale):
                 self._inexact[unit.name] = None
                 continue
-            format = grid.format
+            format = qparams.format
             if format.is_static_int:
                 format = replace(format, symmetric=self._symmetric, pow2=False)
             if format.needs_range:
-                low, high = grid.bounds
+                low, high = qparams.bounds
                 bounds = Range(-high if format.symmetric else low, high)
                 if self._ranges.setdefault(name, bounds) != bounds:
                     self._inexact[unit.name] = None
@@ -165,10 +167,12 @@ class RecipeWriter:
         first = kept[0]
         if not first.is_nearest:
             self._inexact[unit.name] = None
-        grid = self._folded(unit, first)
-        format = replace(grid.format if grid else first.format or FLOAT, pow2=False)
-        if format.is_static_int and grid is not None and grid.scale.size <= self._room:
-            scale, zero_point = (part.ravel().tolist() for part in (grid.scale, grid.zero_point))
+        qparams = self._folded(unit, first)
+        format = replace(qparams.format if qparams else first.format or FLOAT, pow2=False)
+        if format.is_static_int and qparams is not None and qparams.scale.size <= self._room:
+            scale, zero_point = (
+                part.ravel().tolist() for part in (qparams.scale, qparams.zero_point)
+            )
             try:
                 self._scales[unit.name] = WeightScales(format.bits, scale, zero_point)
                 self._room -= len(scale)
@@ -178,23 +182,29 @@ class RecipeWriter:
             self._inexact[unit.name] = None
         return format
 
-    def _folded(self, unit: Unit, kept: Stored) -> Grid | None:
+    def _folded(self, unit: Unit, kept: Stored) -> QuantParams | None:
         """The weight's scales as qanalyze would apply them, with BatchNormalization folded in."""
-        grid, array = kept.grid, constant(unit.head.inputs[kept.index])
+        qparams, array = kept.qparams, constant(unit.head.inputs[kept.index])
         is_smoothed = self._placed[self._row_of[unit.head]].smoothing is not None
-        if grid is None or array is None or is_smoothed != (unit.name in self._smoothed):
+        if qparams is None or array is None or is_smoothed != (unit.name in self._smoothed):
             return None
         norm = foldable_norm(unit.head)
         gain = stored.gain(self._view, self._steps[norm]) if norm else None
         factor = np.asarray((1.0 if gain is None else gain) / kept.gain)
-        if grid.format.is_static_int and not np.allclose(factor, 1):
+        if qparams.format.is_static_int and not np.allclose(factor, 1):
             use = weight_use(unit.head, kept.index, array.shape, Format(per="channel"))
-            if use.axis is None or grid.format.per == "block" or grid.axis not in (None, use.axis):
+            if (
+                use.axis is None
+                or qparams.format.per == "block"
+                or qparams.axis not in (None, use.axis)
+            ):
                 return None
             if factor.size not in (1, count := array.shape[use.axis]):
                 return None
-            parts = (grid.scale * factor, grid.zero_point)
+            parts = (qparams.scale * factor, qparams.zero_point)
             scale, zero_point = (np.broadcast_to(part, count) for part in parts)
-            grid = Grid(replace(grid.format, per="channel"), scale, zero_point, use.axis)
-        use = weight_use(unit.head, kept.index, array.shape, grid.format)
-        return grid if use.axis == grid.axis else None
+            qparams = QuantParams(
+                replace(qparams.format, per="channel"), scale, zero_point, use.axis
+            )
+        use = weight_use(unit.head, kept.index, array.shape, qparams.format)
+        return qparams if use.axis == qparams.axis else None

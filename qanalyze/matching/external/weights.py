@@ -11,7 +11,7 @@ from qanalyze.graph.operators import operator
 from qanalyze.graph.traverse import ancestors, name_of
 from qanalyze.graph.weights import constant, is_mask
 from qanalyze.matching import stored
-from qanalyze.matching.external.formats import format_of, label_of, weight_grid
+from qanalyze.matching.external.formats import format_of, label_of, weight_qparams
 from qanalyze.matching.external.rows import MatchedRow
 from qanalyze.matching.steps import Operation
 from qanalyze.matching.structure import Alignment
@@ -24,7 +24,7 @@ from qanalyze.matching.weights import (
 )
 from qanalyze.metrics.figures import Array
 from qanalyze.metrics.sums import compare_arrays
-from qanalyze.quant.grid import Grid
+from qanalyze.quant.qparams import QuantParams
 from qanalyze.quant.weights import describe_weight
 from qanalyze.recipes.formats import FLOAT, Format
 from qanalyze.results.base import Skipped
@@ -45,7 +45,7 @@ class Stored:
     index: int
     label: str
     format: Format | None
-    grid: Grid | None
+    qparams: QuantParams | None
     gain: Array | float
     """The factor that the other model has folded into each output channel."""
     is_nearest: bool
@@ -88,15 +88,17 @@ def compare_weights(
             if is_same and (pair.coding is None or pair.coding.dtype.numpy() == pair.ref.dtype):
                 continue
             format = format_of(pair.coding) if pair.coding else None
-            grid = weight_grid(pair.coding, max(pair.ref.ndim, 1)) if pair.coding else None
+            qparams = weight_qparams(pair.coding, max(pair.ref.ndim, 1)) if pair.coding else None
             plain = CODEBOOK if name in codebooks else FLOAT.label
             label = label_of(pair.coding) if pair.coding else plain
             if label != FLOAT.label:
-                kept = Stored(step, index, label, format, grid, pair.gain, _is_nearest(pair, grid))
+                kept = Stored(
+                    step, index, label, format, qparams, pair.gain, _is_nearest(pair, qparams)
+                )
                 found.stored.setdefault(unit, []).append(kept)
             if pair.ref.size > 1 and not is_mask(pair.ref):
                 row = describe_weight(name, [], pair.ref, pair.other, format or FLOAT, pair.axis)
-                row = replace(row, format=label, q_format=grid.q_format if grid else None)
+                row = replace(row, format=label, q_format=qparams.q_format if qparams else None)
                 known = merged.get(key := (name, label, row.qsnr), row)
                 bias = _bias_fields(alignment, step) if step.multiplies else {}
                 merged[key] = replace(known, nodes=[*known.nodes, unit], **bias)
@@ -104,10 +106,10 @@ def compare_weights(
     return found
 
 
-def _is_nearest(pair: WeightPair, grid: Grid | None) -> bool:
-    if grid is None or not grid.format.is_static_int or grid.format.per == "block":
+def _is_nearest(pair: WeightPair, qparams: QuantParams | None) -> bool:
+    if qparams is None or not qparams.format.is_static_int or qparams.format.per == "block":
         return True
-    step = np.broadcast_to(grid.spread(np.abs(grid.scale), pair.ref), pair.ref.shape)
+    step = np.broadcast_to(qparams.spread(np.abs(qparams.scale), pair.ref), pair.ref.shape)
     ref, other, step = (array.flat[:_CHECKED] for array in (pair.ref, pair.other, step))
     return bool(np.mean(np.abs(ref - other) > 0.51 * step) < _MOST_MOVED)
 

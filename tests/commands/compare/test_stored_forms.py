@@ -188,7 +188,7 @@ def test_a_product_that_reads_a_tables_integers(scales, per_channel):
 @pytest.mark.parametrize("named", ["before", "after", "neither"])
 def test_a_quantizer_between_transposes_is_read_as_without_them(named):
     weights = {"w0": normal(6, 3, 1, 1), "w1": normal(4, 6, 1, 1, seed=1)}
-    grid, data = {"s": np.float32(0.01), "zero": np.uint8(128)}, {"x": normal(8, 3, 6, 6)}
+    qparams, data = {"s": np.float32(0.01), "zero": np.uint8(128)}, {"x": normal(8, 3, 6, 6)}
 
     def model(first, between, last, stored):
         nodes = [node("Conv", "x w0", first), *between, node("Conv", f"{last} w1", "y")]
@@ -201,8 +201,8 @@ def test_a_quantizer_between_transposes_is_read_as_without_them(named):
     between = [node("Transpose", first, "t", perm=[0, 2, 3, 1]), *coders("t")]
     between.append(node("Transpose", "d", last, perm=[0, 3, 1, 2]))
     source = model("c", [], "c", {})
-    straight = quick_compare(source, model("c", coders("c"), "d", grid), data)
-    result = quick_compare(source, model(first, between, last, grid), data)
+    straight = quick_compare(source, model("c", coders("c"), "d", qparams), data)
+    result = quick_compare(source, model(first, between, last, qparams), data)
     assert [finding.cause for finding in result.findings] == ["clipping"]
     (found,), (wanted,) = result.quantizers, straight.quantizers
     assert replace(found, nodes=wanted.nodes) == wanted

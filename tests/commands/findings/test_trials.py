@@ -97,7 +97,7 @@ def test_quick_advice_is_marked_as_untried(option):
 
 
 def test_sensitivity_measures_the_worst_rows_and_marks_the_rest():
-    model, data = kit.dense(8, 30), kit.normal(8, 8)
+    model, data = kit.dense(8, 44), kit.normal(8, 8)
     quick, exact = (
         qanalyze.sensitivity(model, data, plain=True, exact=x).nodes for x in (False, True)
     )

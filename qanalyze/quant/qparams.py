@@ -16,7 +16,7 @@ _FLOAT32 = np.finfo(np.float32)
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class QuantParams:
     """`scale` and `zero_point` are shaped as DequantizeLinear takes them."""
 
     format: Format
@@ -31,7 +31,7 @@ class Grid:
     def fit(
         cls, format: Format, low: Array | float, high: Array | float, axis: int | None = None
     ) -> Self:
-        """The grid that covers each range from `low` to `high`, and zero."""
+        """The parameters that cover each range from `low` to `high`, and zero."""
         low = np.clip(np.asarray(low, np.float64), _FLOAT32.min, 0)
         high = np.clip(np.asarray(high, np.float64), 0, _FLOAT32.max)
         least, most = format.limits
@@ -50,7 +50,7 @@ class Grid:
 
     @classmethod
     def of_weight(cls, format: Format, weight: Array, axis: int | None) -> Self:
-        """The min-max grid of a weight. Without an axis it has one scale."""
+        """The min-max parameters of a weight. Without an axis there is one scale."""
         if axis is None or format.per == "tensor":
             return cls.fit(format, weight.min(), weight.max())
         if format.block_size is None:
@@ -68,7 +68,7 @@ class Grid:
 
     @cached_property
     def key(self) -> Hashable:
-        """Equal for grids that round alike."""
+        """Equal for parameters that round alike."""
         parameters = self.scale.tobytes() + self.zero_point.tobytes()
         return self.format, self.axis, hashlib.sha1(parameters).digest()
 
@@ -117,7 +117,7 @@ class Grid:
         return values
 
     def round_trip(self, values: Array) -> Array:
-        """`values` on the grid, in their own type."""
+        """`values` quantized and dequantized, in their own type."""
         with np.errstate(over="ignore"):
             return self.decode(self.encode(values)).astype(values.dtype, copy=False)
 
