@@ -49,7 +49,7 @@ def _caption(result: PartsResult) -> str:
     if any(row.qsnr is not None for row in result.parts):
         captions.append("A row's figures are of that model's own outputs.")
     if any(row.changes_alone is not None for row in result.parts):
-        captions.append("alone: the changed outputs that change with only that model swapped.")
+        captions.append("alone: how many of the outputs change with only that model swapped.")
     return " ".join(captions)
 
 

@@ -56,7 +56,7 @@ def _task_sentences(verdict: Verdict) -> list[str]:
     if "boxes_kept" in named:
         kept, lost, new = (int(named[f"boxes_{key}"].value) for key in ("kept", "lost", "new"))
         verb = "is" if new == 1 else "are"
-        return [f"{kept:,} of the {kept + lost:,} boxes there are kept, and {new:,} {verb} new."]
+        return [f"{kept:,} of the {kept + lost:,} float boxes are kept, and {new:,} {verb} new."]
     for name in named.keys() & {"psnr", "snr"}:
         return [f"The {name.upper()} against the float output is {in_decibels(named[name].value)}."]
     if "cer" in named and not (verdict.headline and verdict.headline.name == "cer"):
