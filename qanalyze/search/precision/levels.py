@@ -150,6 +150,21 @@ def _wider(olds: Sequence[Format], allowed: Iterable[Format]) -> list[Format]:
     return list(dict.fromkeys(found))
 
 
+def leaves_quantized(
+    tuning: TuningContext,
+    groups: Mapping[str, Sequence[NodeQuantConfig]],
+    levels: Mapping[str, Level],
+) -> bool:
+    """Whether any layer is still quantized at these levels. The float model is no answer."""
+    units = [(unit, levels.get(name, START)) for name, group in groups.items() for unit in group]
+    main = [(unit, level) for unit, level in units if unit.weights or tuning.costs.macs[unit.name]]
+    return any(
+        (unit.weights and level.weights != FLOAT)
+        or (unit.quantizers and level.activations != FLOAT)
+        for unit, level in main or units
+    )
+
+
 def raised_recipe(
     tuning: TuningContext, start: Recipe, plan: QuantPlan, levels: Mapping[str, Level]
 ) -> Recipe:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 from qanalyze.algorithms.pipeline import in_new_formats
 from qanalyze.algorithms.trials import gain_from
-from qanalyze.recipes.formats import FLOAT
 from qanalyze.results.steps import Action, Change
 from qanalyze.search.precision.context import ScoredRecipe, TuningContext
 from qanalyze.search.precision.estimates import (
@@ -16,7 +15,7 @@ from qanalyze.search.precision.estimates import (
     raise_order,
     steps_back,
 )
-from qanalyze.search.precision.levels import START, Level, raised_recipe
+from qanalyze.search.precision.levels import START, Level, leaves_quantized, raised_recipe
 
 Gap = Callable[[ScoredRecipe], float]
 """The dB that a candidate lacks. It passes at 0 or less; infinity says only pass or fail."""
@@ -116,14 +115,7 @@ class MixedPrecisionSearch:
         return noise_of(self._estimates, state) - now <= _HOPE * room * now
 
     def _is_quantized(self, state: State) -> bool:
-        """Whether any weight or product is left quantized. The float model is no answer."""
-        units = [(u, state.get(n, START)) for n, group in self._costs.groups.items() for u in group]
-        main = [(u, level) for u, level in units if u.weights or self._tuning.costs.macs[u.name]]
-        return any(
-            (unit.weights and level.weights != FLOAT)
-            or (unit.quantizers and level.activations != FLOAT)
-            for unit, level in main or units
-        )
+        return leaves_quantized(self._tuning, self._costs.groups, state)
 
     def _changes(self, state: State) -> list[Change]:
         changes = []
