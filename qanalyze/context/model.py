@@ -231,11 +231,15 @@ class ModelContext:
                 f"tokenizer, and none that suit {self.loaded.name}. Pass real ones with --data."
                 + "".join(f" {note}" for note in self.data.source.notes)
             )
-        needs_ranges = self.recipe is None and (
+        return bool(self.given.get("stand_in") or self.needs_ranges) and self.data.stand_in
+
+    @property
+    def needs_ranges(self) -> bool:
+        """Whether the options ask for activation ranges that no recipe brings."""
+        return self.recipe is None and (
             self.given.get("activation_bits") is not None
             or any(scheme.activations.needs_range for scheme in asked_schemes(self.given))
         )
-        return bool(self.given.get("stand_in") or needs_ranges) and self.data.stand_in
 
     def with_first_samples(self) -> "ModelContext":
         """The same model, on the first samples of the data in place of those that are drawn."""

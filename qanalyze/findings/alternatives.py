@@ -32,7 +32,8 @@ def whole_alternatives(
     usual = target.nearest(SCHEMES[DEFAULT_SCHEME])
     found = []
     if scheme is not None and method and "recipe" not in method:
-        flags = " and ".join(f"--{key}" for key in method)
+        *first, last = (f"--{key}" for key in method)
+        flags = f"{', '.join(first)} and {last}" if first else last
         found.append(Remedy(f"leave out {flags}", RecipeEdit(without=method), keeps_scheme=True))
     if scheme != usual or "recipe" in method:
         found.append(Remedy("use the default int8 model", RecipeEdit(without=everything)))

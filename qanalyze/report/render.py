@@ -11,6 +11,7 @@ from qanalyze.report.view import Block, Display, Facts, Text, module_for
 from qanalyze.report.views.findings import advice_blocks
 from qanalyze.report.views.verdict import language_table, verdict_block
 from qanalyze.results.base import Result
+from qanalyze.results.parts import PartsResult
 from qanalyze.results.quantize import QuantizeResult
 from qanalyze.results.stats import StatsResult
 
@@ -22,10 +23,14 @@ csv, frame = tabular.to_csv, tabular.to_frame
 
 
 def blocks(result: Result, display: Display | None = None) -> list[Block]:
-    """What a result shows, its verdict first. `quantize` ends with the next command to run."""
+    """What a result shows, its verdict first. `quantize` and a folder end with what to do."""
     shown: list[Block] = module_for("views", result.kind).blocks(result, display or Display())
     notes = [Facts("Notes", [("-", note) for note in result.notes], "warn")] if result.notes else []
-    ending = advice_blocks(result.suggestions) if isinstance(result, QuantizeResult) else []
+    ending = (
+        advice_blocks(result.suggestions)
+        if isinstance(result, QuantizeResult | PartsResult)
+        else []
+    )
     return [*_opening(result), *shown, *notes, *ending]
 
 

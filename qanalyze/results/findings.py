@@ -170,11 +170,7 @@ class Finding:
 
 def _applied(rerun: Rerun | None, fix: FixOption | Finding) -> Any:
     if rerun is None:
-        args = fix.args if isinstance(fix, CombinedFix) else None
-        how = (
-            f"`{command_line(['qanalyze', *args])}`"
-            if args
-            else f"again with {command_line(fix.flags)}"
-        )
+        command = fix.command if isinstance(fix, CombinedFix) else None
+        how = f"`{command}`" if command else f"again with {command_line(fix.flags)}"
         raise OptionError(f"a result that was loaded or merged has no model. Run {how}.")
     return rerun(fix._edit)

@@ -5,6 +5,7 @@ from typing import Any
 
 from qanalyze.files import PathLike
 from qanalyze.results.base import ModelResult, look_up
+from qanalyze.results.findings import Suggestion
 from qanalyze.results.verdict import Verdict, unfit_to_ship
 
 
@@ -50,6 +51,8 @@ class PartsResult(ModelResult):
     """Why a target was not reached."""
     parts: list[PartRow]
     changed: list[ChangedText] = field(default_factory=list)
+    suggestions: list[Suggestion] = field(default_factory=list)
+    """What to do next, if the whole falls short."""
     results: dict[str, Any] = field(default_factory=dict)
     _table = "parts"
 

@@ -22,7 +22,7 @@ from qanalyze.findings.profile import ErrorProfile
 from qanalyze.metrics.figures import qsnr_of
 from qanalyze.progress import remarking
 from qanalyze.recipes.targets import CPU
-from qanalyze.results.bench import DECODED_AT_LOAD, NOT_QUANTIZED
+from qanalyze.results.bench import DECODED_AT_LOAD, FLOAT_ACTIVATIONS, NOT_QUANTIZED
 from qanalyze.results.findings import NO_EDIT, FixOption
 from qanalyze.results.stats import StatsResult
 
@@ -52,7 +52,10 @@ def advised(
     path = os.fspath(data) if isinstance(data, str | os.PathLike) else None
     if context.recipe is not None and context.recipe.target != CPU.name:
         # An alternative leaves the recipe out, but must keep its target.
-        options = {**options, "target": options.get("target") or context.recipe.target}
+        target, file = context.recipe.target, options.get("recipe")
+        if not isinstance(target, str) and isinstance(file, str | os.PathLike):
+            target = os.fspath(file)  # a command can name the user's own record only by a file
+        options = {**options, "target": options.get("target") or target}
     finished = {}
     is_quick = options["quick"] or options["shard"] is not None
     if is_quick or result.verdict is None or not result.verdict.is_measured:
@@ -131,7 +134,7 @@ def _with_unfused(context: ModelContext, result: StatsResult, model: ir.Model) -
         return result
     with suppress(*INPUT_ERRORS):
         kernels = integer_kernels(model, context.runtime, context.data.subset([0]))
-        harmless = NOT_QUANTIZED, DECODED_AT_LOAD
+        harmless = NOT_QUANTIZED, DECODED_AT_LOAD, FLOAT_ACTIVATIONS
         wasted = [node for node in kernels.float_nodes if node.reason not in harmless]
         return replace(result, unfused=wasted)
     return result

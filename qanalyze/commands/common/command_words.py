@@ -9,7 +9,6 @@ from typing import Any
 from qanalyze.commands.declare import Option, declared, flag_of
 from qanalyze.commands.function_file import NamedFunction
 from qanalyze.commands.options import QuantizeOptions, StatsOptions, TuneOptions
-from qanalyze.context.model import ModelContext
 from qanalyze.data.folders import short_name
 from qanalyze.folder.hub import is_repository
 from qanalyze.folder.opening import is_folder
@@ -23,11 +22,14 @@ _LEFT_OUT = ("quick", "fail_below", "shard")
 """These say how one run is judged, and do not change the model."""
 
 
-def arguments(command: str, context: ModelContext, options: Mapping[str, Any]) -> list[str] | None:
-    """The subcommand and its arguments, without `-o`. None if one is an object from Python."""
-    model, data = context.sources
-    if isinstance(model, str | os.PathLike) and os.fspath(model).startswith("-"):
-        model = os.path.join(os.curdir, model)
+def arguments(
+    command: str, sources: tuple[Any, Any], options: Mapping[str, Any]
+) -> list[str] | None:
+    """The subcommand and its arguments, without `-o`. None if one is an object from Python.
+
+    `sources` are the model and the data, as the user gave them.
+    """
+    model, data = map(_unlike_a_flag, sources)
     words = [command, model, *(() if data is None else ("--data", data))]
     for key, option in declared(_OPTIONS[command]).items():
         value = options.get(key)
@@ -37,6 +39,12 @@ def arguments(command: str, context: ModelContext, options: Mapping[str, Any]) -
     if not all(isinstance(word, str | int | float | os.PathLike) for word in words):
         return None
     return list(map(str, words))
+
+
+def _unlike_a_flag(source: Any) -> Any:
+    if isinstance(source, str | os.PathLike) and os.fspath(source).startswith("-"):
+        return os.path.join(os.curdir, source)
+    return source
 
 
 def _flag_words(key: str, option: Option, value: Any) -> Iterator[Any]:
@@ -60,13 +68,12 @@ def _flag_words(key: str, option: Option, value: Any) -> Iterator[Any]:
         yield from (flag_of(key), item)
 
 
-def free_output(context: ModelContext) -> str:
+def free_output(model: Any) -> str:
     """A name for `-o` that no file in the working folder has, so that pasting it loses nothing."""
-    model = context.sources[0]
     if not isinstance(model, str | os.PathLike):
         return "quantized.onnx"
     stem, suffix = Path(model).stem, ".onnx"
     if is_folder(model) or (is_repository(model) and not str(model).endswith(".onnx")):
         stem, suffix = short_name(Path(model)).removesuffix(".onnx"), ""
     names = (f"{stem}_quantized{f'_{number}' if number > 1 else ''}{suffix}" for number in count(1))
-    return next(name for name in names if not os.path.lexists(name))
+    return str(_unlike_a_flag(next(name for name in names if not os.path.lexists(name))))

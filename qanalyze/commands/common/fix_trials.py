@@ -16,6 +16,7 @@ from qanalyze.commands.common.recipe import choose_recipe
 from qanalyze.commands.declare import declared, resolve
 from qanalyze.commands.options import StatsOptions, is_default
 from qanalyze.context.model import ModelContext
+from qanalyze.context.sources import recorded_models
 from qanalyze.errors import INPUT_ERRORS
 from qanalyze.evaluate.evaluator import decision_of
 from qanalyze.evaluate.grading import conclude
@@ -23,6 +24,7 @@ from qanalyze.evaluate.latency import Stopwatch
 from qanalyze.evaluate.verdict import Judge, sized
 from qanalyze.graph.save import saved_size
 from qanalyze.quant.simulate import Simulator
+from qanalyze.recipes.schemes import DEFAULT_SCHEME
 from qanalyze.results.findings import FixOption, RecipeEdit
 
 
@@ -38,11 +40,21 @@ def edited_arguments(
     """The arguments of `qanalyze` that carry an edit out, as `arguments` gives them."""
     edited = edited_options(options, edit)
     if edit.acc_bits is not None:  # a wider accumulator changes no model
-        return arguments("stats", context, edited)
+        return arguments("stats", context.sources, edited)
     if context.has_stand_ins:
-        other = ModelContext(*context.sources, edited, context.cache.fork())
-        edited["stand_in"] = other.has_samples
-    return arguments("quantize", context, edited)
+        edited["stand_in"] = edited["stand_in"] or needs_samples(context, options, edit)
+    if recorded_models(context.sources[0]) and is_default(edited) and not edited["scheme"]:
+        # Without a scheme, a recorded model may get only its weights quantized.
+        edited["scheme"] = DEFAULT_SCHEME
+    return arguments("quantize", context.sources, edited)
+
+
+def needs_samples(context: ModelContext, options: Mapping[str, Any], edit: RecipeEdit) -> bool:
+    """Whether the edited model can only be made from samples."""
+    edited = edited_options(options, edit)
+    if edited["repair"] or edited["rounding"] == "gptq":
+        return True
+    return ModelContext(*context.sources, edited, context.cache.fork()).needs_ranges
 
 
 class FixTrials:

@@ -9,7 +9,12 @@ from functools import cached_property
 from typing import Any
 
 from qanalyze.commands.common.command_words import arguments, free_output
-from qanalyze.commands.common.fix_trials import FixTrials, edited_arguments, edited_options
+from qanalyze.commands.common.fix_trials import (
+    FixTrials,
+    edited_arguments,
+    edited_options,
+    needs_samples,
+)
 from qanalyze.commands.common.shortfalls import about_the_data, falls_short
 from qanalyze.context.model import ModelContext
 from qanalyze.evaluate.evaluator import decision_of
@@ -40,10 +45,14 @@ def ranking_for(result: StatsResult) -> OptionRanking:
 def with_commands(context: ModelContext, options: Mapping[str, Any], finding: Finding) -> Finding:
     """The finding with a whole command for each suggestion that is a change of our options."""
     tried = {option._edit: option.args for option in finding.options}
+    is_random = not (context.has_data or context.has_stand_ins)
 
     def completed(suggestion: Suggestion) -> Suggestion:
         if not (edit := suggestion._edit):
             return suggestion
+        if is_random and edit.acc_bits is None and needs_samples(context, options, edit):
+            # `quantize` would refuse the command, and we cannot name the user's samples.
+            return replace(suggestion, text=f"{suggestion.text}, and pass samples with --data")
         args = tried.get(edit) or edited_arguments(context, options, edit)
         return replace(suggestion, args=_with_output(context, args))
 
@@ -51,7 +60,11 @@ def with_commands(context: ModelContext, options: Mapping[str, Any], finding: Fi
 
 
 def _with_output(context: ModelContext, args: list[str] | None) -> list[str] | None:
-    return args if args is None or args[0] == "stats" else [*args, "-o", free_output(context)]
+    return (
+        args
+        if args is None or args[0] == "stats"
+        else [*args, "-o", free_output(context.sources[0])]
+    )
 
 
 @dataclass
@@ -186,7 +199,7 @@ class NextSteps:
         options = edited_options(self.options, NO_EDIT)
         if self.result.coverage is not None:
             options["recipe"] = None
-        args = _with_output(self.context, arguments("tune", self.context, options))
+        args = _with_output(self.context, arguments("tune", self.context.sources, options))
         return [Suggestion(text=f"{text} `tune` searches further", args=args)]
 
     def _untried(self, remedies: Sequence[Remedy]) -> Iterator[Suggestion]:

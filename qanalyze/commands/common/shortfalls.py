@@ -54,10 +54,17 @@ def after_quantize(
         goal = "faster"
     else:
         return suggestions
-    args = arguments("stats", context, options)
+    return [*suggestions, pointing_to_stats(context.sources, options, goal)]
+
+
+def pointing_to_stats(
+    sources: tuple[Any, Any], options: Mapping[str, Any], goal: str | None
+) -> Suggestion:
+    """The `stats` command for the same model. Without a `goal`, it will try no other model."""
+    args = arguments("stats", sources, options)
     how = "This" if args else "`qanalyze.stats`, with the same arguments,"
-    text = f"{how} finds the cause, and tries other ways to a {goal} model"
-    return [*suggestions, Suggestion(text=text, args=args)]
+    more = f", and tries other ways to a {goal} model" if goal else ""
+    return Suggestion(text=f"{how} finds the cause{more}", args=args)
 
 
 def about_the_data(context: ModelContext, verdict: Verdict) -> Iterator[Suggestion]:

@@ -42,6 +42,8 @@ def load_target(source: TargetSource | None, edition: int | None = None) -> Targ
                 "give a .json file. For TFLite, LiteRT and CMSIS-NN, choose 'full-int8'."
             )
         data, where = read_json(source, "target"), f"the target {source}"
+        if isinstance(data, Mapping) and isinstance(data.get("target"), Mapping):
+            data = data["target"]  # a recipe holds the whole record of a user's own target
     if not isinstance(data, Mapping) or "name" not in data:
         raise FormatError(f'{where} is not a JSON object with a "name".')
     like = data.get("like")
