@@ -109,7 +109,7 @@ def tokenized(
             yield feed_of([rows[position] for position in taken.batch(index)])
 
     roles = ", ".join(dict.fromkeys(filter(None, others.values())))
-    told = f"{origin} was tokenized by {Path(file).name}"
+    told = f"{Path(file).name} tokenized {origin}"
     told += f", and these inputs were filled: {roles}." if roles else "."
     digest = hashlib.sha256(repr([row.ids + row.types for row in rows]).encode()).digest()
     all_notes = (told, *notes, *taken.notes)
