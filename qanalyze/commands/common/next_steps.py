@@ -136,7 +136,9 @@ class NextSteps:
             if option not in choices:
                 rejected.append(Suggestion(text=f"It does not help to {told}"))
             elif self._is_outdone(option, choices):
-                rejected.append(Suggestion(text=f"It is no better to {told}"))
+                rejected.append(
+                    Suggestion(text=f"This has no advantage over the first choice: {told}")
+                )
             elif option != choices[0]:
                 yield self._offer(option, f"alternatives[{at}]")
         yield from rejected
