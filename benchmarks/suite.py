@@ -170,7 +170,8 @@ def qsnr(
     """Of one output over the samples, without padding."""
     signal = noise = 0.0
     for feed, x, y in zip(samples, expected, found, strict=True):
-        kept = feed["attention_mask"] != 0 if "attention_mask" in feed else ...
+        has_tokens = "attention_mask" in feed and x.ndim == 3  # else it has one row for a text
+        kept = feed["attention_mask"] != 0 if has_tokens else ...
         signal += np.sum(x[kept].astype(np.float64) ** 2)
         noise += np.sum((x[kept].astype(np.float64) - y[kept]) ** 2)
     return float(10 * np.log10(signal / noise))

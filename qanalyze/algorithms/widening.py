@@ -1,12 +1,15 @@
-"""Giving 8 bits to the 4-bit weights that need them most.
+"""Giving more bits to the weights that need them most: by default, 8 bits to 4-bit weights.
 
 1. A language model's head always gets 8 bits, and so does a table that is tied to it. Its noise is
    white, so it reaches the likely tokens in full and costs far more perplexity than its dB suggest.
 2. Estimate the noise that each other weight causes at the output.
 3. Widen the weights that remove the most noise per added byte. Stop when they no longer beat the
-   average clearly, or when the 4-bit weights together would grow by more than a ninth.
+   average clearly, or when the narrow weights together would grow by more than a ninth.
+
+A layer whose activations are quantized gets no more than 8 bits, to keep its integer kernel.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -23,7 +26,7 @@ from qanalyze.graph.traverse import all_nodes, name_of, subgraphs
 from qanalyze.greedy import Upgrade, best_upgrades
 from qanalyze.quant.placement import has_weight
 from qanalyze.quant.sharing import Sharing
-from qanalyze.recipes.recipe import Override
+from qanalyze.recipes.recipe import Override, Recipe
 from qanalyze.recipes.schemes import SCHEMES
 from qanalyze.results.steps import Action
 from qanalyze.rewrite.fusion import Unit
@@ -53,20 +56,24 @@ def head_nodes(model: ir.Model, logits: str) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Widening(Step):
-    """Gives some weights 8 bits."""
+    """Gives some weights more bits."""
 
     name: ClassVar[str] = "widening"
     action: ClassVar[Action] = "raise"
 
     min_gain: float = 0.2
+    bits: int = 8
+    """What a widened weight gets: 8 or 16."""
     max_growth: float = 1 / 9
-    """The share by which the weights that still have 4 bits may grow together."""
+    """The share by which the weights that have fewer bits may grow together."""
     min_worth: float = 1.5
     """A weight must remove this many times as much noise for each added byte as the average."""
 
     def propose(self, state: ModelState) -> Proposal | None:
         recipe, simulator = state.recipe, state.simulator
         groups = sharing_groups(simulator, [unit for unit in state.plan.units if unit.weights])
+        if self.bits > 8:
+            groups = [group for group in groups if not any(unit.quantizers for unit in group)]
 
         def bits(overrides: dict[str, Override]) -> list[float]:
             planned = simulator.placement.plan(replace(recipe, node_overrides=overrides))
@@ -81,7 +88,7 @@ class Widening(Step):
             ]
 
         now = bits(recipe.node_overrides)
-        every = dict.fromkeys((unit.name for group in groups for unit in group), WIDE)
+        every = self._widened(recipe, (unit.name for group in groups for unit in group))
         added = [wide - had for wide, had in zip(bits(every), now, strict=True)]
         room = self.max_growth * sum(had for had, more in zip(now, added, strict=True) if more > 0)
         if not any(0 < more <= room for more in added):
@@ -97,9 +104,22 @@ class Widening(Step):
         for upgrade in best_upgrades(offers, offers.__getitem__, room):
             offers[upgrade.choice] = []
             names += [unit.name for unit in groups[upgrade.choice]]
-        overrides = dict.fromkeys(names, WIDE) | recipe.node_overrides
+        narrow = recipe.default.weights.bits
         note = (
-            f"Weights that lose most at 4 bits have 8: those of {listing(names, 2)}. "
-            "--weight-bits 4 makes no such exception."
+            f"Weights that lose most at {narrow} bits have {self.bits}: those of "
+            f"{listing(names, 2)}. --weight-bits {narrow} makes no such exception."
         )
-        return Proposal(replace(recipe, node_overrides=overrides), names, "int8 weights", note)
+        changed = replace(recipe, node_overrides=self._widened(recipe, names))
+        return Proposal(changed, names, f"int{self.bits} weights", note)
+
+    def _widened(self, recipe: Recipe, names: Iterable[str]) -> dict[str, Override]:
+        """The recipe's overrides, with wide weights for the nodes that it gives no format."""
+        overrides, wide = (
+            dict(recipe.node_overrides),
+            replace(SCHEMES["w8"].weights, bits=self.bits),
+        )
+        for name in names:
+            own = overrides.get(name, Override())
+            if own.scheme is None and own.weights is None:
+                overrides[name] = replace(own, weights=wide)
+        return overrides

@@ -37,6 +37,8 @@ def account(profile: ErrorProfile, explained: Collection[str]) -> tuple[str, Sym
         else "both weights and activations"
     )
     carried = f"It comes from {carrier}: the weights' share is {share:.0%}."
+    if profile.result.weights_share is None:
+        carried = f"By a rough estimate, it comes from {carrier}."
     about = "" if profile.is_measured else "about "
     alone = f"{names[0]} alone leaves {about}{decibels(sums[0]):.1f} dB"
     if half <= _FEW and (2 * half <= len(names) or len(names) == 1):

@@ -71,3 +71,37 @@ def test_neither_the_recording_nor_the_programs_own_models_are_written_over(run,
     assert "not a quantized model" in run("quantize", recording, "-o", recording.parent).stderr
     assert (recording.parent / "first.onnx").read_bytes() == before
     assert "is a recording" in run("quantize", recording, "-o", recording).stderr
+
+
+def test_a_programs_most_sensitive_weight_gets_16_bits(tmp_path):
+    """The small first layer carries nearly all of the error, as it has a huge weight."""
+    first = kit.normal(4, 64)
+    first[0] = 100
+    nodes = [kit.node("MatMul", "x first", "h", "sensitive"), kit.node("MatMul", "h second", "y")]
+    weights = {"first": first, "second": kit.normal(64, 64, seed=1)}
+    model = kit.model(nodes, {"x": ["n", 4]}, "y", weights)
+    rows = kit.normal(32, 1, 4) * np.float32([0, 1, 1, 1])
+    onnx.save(model, tmp_path / "model.onnx")
+    with qanalyze.record() as recorded:
+        session = ort.InferenceSession(tmp_path / "model.onnx")
+        for x in rows:
+            session.run(None, {"x": x})
+    wide, narrow = (kit.quick_quantize(recorded, scheme="w8", weight_bits=x) for x in (None, 8))
+    assert [row.format for row in wide.weights] == ["int16", "int8"]
+    found, without = (kit.output_qsnr(model, x.model, {"x": rows[:, 0]}) for x in (wide, narrow))
+    assert found > without + 10
+
+
+def test_a_second_run_replaces_models_whose_weights_alone_are_quantized(run, tmp_path):
+    weights = {"w": kit.normal(8, 3, 3, 3)}
+    model = kit.model([kit.node("Conv", "x w", "y")], {"x": [1, 3, 8, 8]}, "y", weights)
+    with qanalyze.record() as recorded:
+        session = ort.InferenceSession(model.SerializeToString())
+        for x in kit.normal(4, 1, 3, 8, 8):
+            session.run(None, {"x": x})
+    recorded.save(tmp_path / "recording")
+    words = "quantize", tmp_path / "recording", "--scheme", "w8", "--quick", "-o", tmp_path / "out"
+    assert run(*words).exit_code == 0
+    (written,) = (tmp_path / "out").iterdir()
+    assert "DequantizeLinear" not in kit.op_types(onnx.load(written))
+    assert run(*words).exit_code == 0

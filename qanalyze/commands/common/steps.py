@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from qanalyze.algorithms.awq import AWQ
 from qanalyze.algorithms.bias_correction import BiasCorrection
 from qanalyze.algorithms.clipping import Clipping
 from qanalyze.algorithms.default import DEFAULT_STEPS, FORCED_GPTQ, REPAIRS
@@ -16,16 +17,21 @@ from qanalyze.algorithms.step import Step
 from qanalyze.algorithms.widening import WIDE, Widening, head_nodes
 from qanalyze.commands.options import is_default
 from qanalyze.context.model import ModelContext
+from qanalyze.data.synthetic import is_cache
 from qanalyze.errors import OptionError, listing
 from qanalyze.evaluate.evaluator import decision_of
 from qanalyze.graph.names import comma_separated
 from qanalyze.recipes.formats import FLOAT
 from qanalyze.recipes.recipe import Recipe
 from qanalyze.recipes.schemes import DEFAULT_SCHEME, SCHEMES
+from qanalyze.recipes.targets import CPU
 
 _IN_A_PROGRAM = FullFallback(min_speedup=2.0)
 """The errors of a program's models add up, and one wrong character changes a whole line. So the
 activations of a recorded model are quantized only where that should gain much speed."""
+_WIDENING_IN_A_PROGRAM = Widening(bits=16, max_growth=1 / 3, min_worth=0)
+"""For the same reason, its most sensitive weights get 16 bits. It then has about a third of its
+float size, and not a quarter."""
 
 
 def choose_steps(
@@ -48,6 +54,8 @@ def choose_steps(
         steps = [step for step in DEFAULT_STEPS if not isinstance(step, unwanted)]
         if context.recorded is not None and not options.get("scheme"):
             steps = [_IN_A_PROGRAM if step == FullFallback() else step for step in steps]
+        if _may_widen_in_a_program(context, recipe, options):
+            steps.insert(steps.index(AWQ()) + 1, _WIDENING_IN_A_PROGRAM)
     else:
         steps = repairs
     if is_forced:
@@ -143,3 +151,13 @@ def _may_widen(context: ModelContext, recipe: Recipe, options: Mapping[str, Any]
     scheme, is_free = recipe.default, is_default(options) and options.get("weight_bits") is None
     is_narrow = scheme.activations == FLOAT and scheme.weights.bits <= 4
     return is_free and is_narrow and context.target.runs(SCHEMES["w8"])
+
+
+def _may_widen_in_a_program(
+    context: ModelContext, recipe: Recipe, options: Mapping[str, Any]
+) -> bool:
+    """Not in a decoder, whose speed depends on the size of its weights."""
+    if context.recorded is None or any(map(is_cache, context.data.inputs)):
+        return False
+    has_8_bits = recipe.default in (SCHEMES[DEFAULT_SCHEME], SCHEMES["w8"])
+    return has_8_bits and options.get("weight_bits") is None and context.target == CPU
