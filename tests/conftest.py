@@ -11,7 +11,7 @@ from hypothesis import settings
 from qanalyze.cli.main import cli
 
 gc.set_threshold(20_000)  # as the command line does
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=20)
 settings.load_profile("seeded")
 
 

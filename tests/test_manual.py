@@ -63,6 +63,7 @@ def shell(run):
     return execute
 
 
+@pytest.mark.examples
 @pytest.mark.parametrize("page", DOCS, ids=name_of)
 def test_a_pages_examples_run_as_typed(page, shell, samples, tmp_path, monkeypatch):
     shutil.copytree(samples, tmp_path / samples.name)

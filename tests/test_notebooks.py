@@ -9,7 +9,7 @@ from nbclient import NotebookClient
 
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("[1-5]*.ipynb"))
 """The sixth downloads a model."""
-pytestmark = pytest.mark.notebooks
+pytestmark = pytest.mark.examples
 
 
 def execute(notebook, folder):

@@ -119,7 +119,7 @@ class Widening(Step):
             replace(SCHEMES["w8"].weights, bits=self.bits),
         )
         for name in names:
-            own = overrides.get(name, Override())
-            if own.scheme is None and own.weights is None:
-                overrides[name] = replace(own, weights=wide)
+            given = overrides.get(name, Override())
+            if given.scheme is None and given.weights is None:
+                overrides[name] = replace(given, weights=wide)
         return overrides

@@ -7,6 +7,7 @@ import qanalyze
 from tests.kit import quick_stats
 
 
+@pytest.mark.examples
 def test_a_local_cluster_gives_the_figures_of_one_process(samples, tmp_path):
     model, data = samples / "digits_mlp.onnx", samples / "digits_mlp_calib.npz"
     script, saved = samples.parent / "examples" / "dask_shards.py", tmp_path / "merged.json"

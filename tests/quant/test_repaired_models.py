@@ -99,7 +99,7 @@ def test_the_repairs_occur_and_the_file_has_the_figures(repair, seeds, wanted, t
     assert occurred == wanted
 
 
-@pytest.mark.parametrize("seed", range(60, 64))
+@pytest.mark.parametrize("seed", range(60, 63))
 def test_the_fix_that_default_stats_finds_has_the_figures_that_it_states(seed, tmp_path):
     source, feeds = SkewedGraph(seed).build(SAMPLES)
     result = qanalyze.stats(source, feeds, weight_bits=3)

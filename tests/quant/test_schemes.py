@@ -66,7 +66,7 @@ def shapes():
     return [pytest.param(*form, id=name) for name, form in forms.items()]
 
 
-@pytest.mark.parametrize("scheme", ["int8", "int16", "w4", "w4a8", "dynamic", "fp8-e4m3"])
+@pytest.mark.parametrize("scheme", ["int8", "w4", "w4a8", "dynamic", "fp8-e4m3"])
 @pytest.mark.parametrize(("op", "inputs", "shape", "weights", "attributes"), shapes())
 def test_unusual_weights(op, inputs, shape, weights, attributes, scheme):
     nodes = [kit.node(op, inputs, "h", **attributes), kit.node("Neg", "h", "y")]

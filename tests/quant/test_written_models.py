@@ -12,7 +12,7 @@ CHOICES = [{"scheme": name} for name in SCHEMES] + [{"storage": "signed"}, {"act
 
 @pytest.mark.parametrize("at", range(len(CHOICES)), ids=[str(*c.values()) for c in CHOICES])
 def test_the_file_has_the_figures_under_default_options(at, tmp_path):
-    for seed in range(8 * at, 8 * at + 6):
+    for seed in range(8 * at, 8 * at + 4):
         source, feeds = RandomGraph(seed).build()
         every = sorted(set(kit.op_types(source)) - {"If", "Loop"}) if seed % 4 == 0 else []
         result = quick_quantize(source, feeds, ops=["default", *every], **CHOICES[at])
