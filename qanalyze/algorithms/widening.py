@@ -114,10 +114,8 @@ class Widening(Step):
 
     def _widened(self, recipe: Recipe, names: Iterable[str]) -> dict[str, Override]:
         """The recipe's overrides, with wide weights for the nodes that it gives no format."""
-        overrides, wide = (
-            dict(recipe.node_overrides),
-            replace(SCHEMES["w8"].weights, bits=self.bits),
-        )
+        overrides = dict(recipe.node_overrides)
+        wide = replace(SCHEMES["w8"].weights, bits=self.bits)
         for name in names:
             given = overrides.get(name, Override())
             if given.scheme is None and given.weights is None:

@@ -22,8 +22,6 @@ _LEAST_SPEEDUP = 1.1
 _SAME_SIZE = 0.95
 _NEARLY_ALL = 0.9
 """The share of the best alternative's gain from which an option counts as equally accurate."""
-_IDEAL = {"kl": 0.0, "cer": 0.0, "wer": 0.0}
-"""The headline of a perfect model, where that is not 1."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +107,8 @@ def _error(headline: Headline, value: float) -> float:
     """How far a value of this headline is from that of a perfect model."""
     if headline.name == "qsnr":
         return _amplitude(value)
-    return abs(_IDEAL.get(headline.name, 1.0) - value)
+    ideal = 1.0 if headline.is_higher_better else 0.0
+    return abs(ideal - value)
 
 
 def _amplitude(qsnr: float | None) -> float:

@@ -58,16 +58,20 @@ class Headline:
         return (words_of(self.name).headline or "{}").format(figure)
 
     @property
+    def is_higher_better(self) -> bool:
+        """False for a measure of error, such as a word error rate."""
+        return self.good_from > self.broken_beyond
+
+    @property
     def bounds(self) -> tuple[float, float] | None:
         """The worst and the best that the true figure may be."""
         if self.low is None or self.high is None:
             return None
-        is_higher_better = self.good_from > self.broken_beyond
-        return (self.low, self.high) if is_higher_better else (self.high, self.low)
+        return (self.low, self.high) if self.is_higher_better else (self.high, self.low)
 
     def band(self, value: float) -> Grade:
         """The grade of a figure that is known exactly."""
-        sign = 1 if self.good_from > self.broken_beyond else -1
+        sign = 1 if self.is_higher_better else -1
         if sign * value >= sign * self.good_from:
             return "good"
         return "degraded" if sign * value >= sign * self.broken_beyond else "broken"

@@ -101,14 +101,11 @@ class FixTrials:
         tensors = decision_of(context, options["output"]).tensors
         model = simulation.with_float_names([tensor.name for tensor in tensors])
         judge = Judge(context, model, None, simulation.recipe)
-        verdict, size = (
-            conclude(judge.known, judge.run(context.data)[1]),
-            saved_size(simulation.model),
-        )
+        verdict = conclude(judge.known, judge.run(context.data)[1])
         if verdict.qsnr is not None:
-            verdict = replace(
-                verdict, speedup=self._stopwatch.speedup(simulation.model, tried=True)
-            )
+            speedup = self._stopwatch.speedup(simulation.model, tried=True)
+            verdict = replace(verdict, speedup=speedup)
+        size = saved_size(simulation.model)
         self.finished[edit] = replace(repaired, recipe=simulation.recipe)
         args = edited_arguments(self._context, self._options, edit)
         if args is not None and args[0] == "quantize" and verdict.grade == "broken":

@@ -60,11 +60,9 @@ def with_commands(context: ModelContext, options: Mapping[str, Any], finding: Fi
 
 
 def _with_output(context: ModelContext, args: list[str] | None) -> list[str] | None:
-    return (
-        args
-        if args is None or args[0] == "stats"
-        else [*args, "-o", free_output(context.sources[0])]
-    )
+    if args is None or args[0] == "stats":
+        return args
+    return [*args, "-o", free_output(context.sources[0])]
 
 
 @dataclass

@@ -48,8 +48,8 @@ def graph_data(result: StatsResult, details: Details) -> dict[str, Any]:
 def findings_data(result: StatsResult, details: Details) -> list[dict[str, Any]]:
     """Each finding, with the places of its rows in `details`."""
     found: list[dict[str, Any]] = []
-    for finding, blamed in zip(result.findings, blamed_rows(result), strict=True):
-        rank = len(found) + 1
+    pairs = zip(result.findings, blamed_rows(result), strict=True)
+    for rank, (finding, blamed) in enumerate(pairs, start=1):
         rows = dict.fromkeys(row for _, row in blamed if row is not None)
         found.append(
             {
