@@ -17,6 +17,8 @@ from qanalyze.recipes.recipe import Range
 
 _SAMPLED_VALUES = 1 << 16  # a `ChannelSample` keeps about this many values in all
 _LEAST_ROWS = 128  # but no fewer vectors than this, however many channels there are
+_MOST_BATCHES = 128  # those vectors come from no more batches than this, which bounds the memory
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 @dataclass
@@ -73,6 +75,10 @@ class Channels:
         known = [ends for ends in (self.ends, other.ends) if ends is not None]
         self.ends = np.max(known, axis=0) if known else None
         self.parts |= other.parts
+        # The fractions of the golden ratio's multiples are evenly spread. So the batches that stay
+        # are too, and they do not depend on the order of merging.
+        while len(self.parts) > _MOST_BATCHES:
+            del self.parts[max(self.parts, key=lambda first: first * _GOLDEN_RATIO % 1)]
 
     @property
     def extremes(self) -> Array | None:
@@ -95,7 +101,7 @@ class ChannelSample(Statistic[Channels]):
 
     axis: int
     batches: int
-    """The number of batches that those vectors are spread over."""
+    """The number of batches that give those vectors. More batches give more, up to a limit."""
 
     def start(self) -> Channels:
         return Channels()
@@ -110,7 +116,8 @@ class ChannelSample(Statistic[Channels]):
         split = array.reshape(split_shape(array.shape, axis % array.ndim))
         ends = [-split.min(axis=(0, 2), initial=0), split.max(axis=(0, 2), initial=0)]
         (outer, channels, inner), rng = split.shape, np.random.default_rng(first)
-        wanted = -(-max(_SAMPLED_VALUES // channels, _LEAST_ROWS) // self.batches)
+        in_all = max(_SAMPLED_VALUES // channels, _LEAST_ROWS)
+        wanted = math.ceil(in_all / min(self.batches, _MOST_BATCHES))
         picked = rng.choice(outer * inner, min(wanted, outer * inner), replace=False)
         rows = split[picked // inner, :, picked % inner].astype(np.float32, copy=False)
         sums.merge(Channels(np.array(ends, np.float64), {first: rows}))

@@ -36,6 +36,20 @@ def test_one_pass_gathers_every_kind_of_statistic_without_the_padding():
     assert set(map(bytes, sums[channels].rows)) <= set(map(bytes, x[real]))
 
 
+def test_the_sampled_vectors_do_not_grow_with_the_data_and_cover_all_of_it():
+    def sampled(count):
+        x = np.repeat(np.arange(count, dtype=np.float32)[:, None], 16, axis=1)
+        context = ModelContext(kit.dense(), x, {"batch_size": 1})
+        statistic = ChannelSample("x", -1, 16)
+        sums = Calibration(context.reference, context.data, None).gather([statistic])[statistic]
+        assert sums.extremes[1, 0] == count - 1
+        return sums.rows[:, 0]
+
+    few, many = sampled(150), sampled(600)
+    assert len(few) == len(many)
+    assert np.diff([0, *many, 600]).max() < 3 * 600 / len(many)
+
+
 def test_a_hessian_leaves_the_padding_out():
     model, data = padded.attention(), padded.text()
     context = ModelContext(model, data)
