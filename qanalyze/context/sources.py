@@ -17,7 +17,7 @@ from qanalyze.folder.writing import Destination
 from qanalyze.graph.load import load_model
 from qanalyze.graph.operators import is_op
 from qanalyze.graph.traverse import all_nodes
-from qanalyze.graph.weights import constant, quantized_nodes
+from qanalyze.graph.weights import quantized_nodes
 from qanalyze.programs.recording import RecordedModel, is_recording, open_recording
 from qanalyze.rewrite.packed.model import is_packed
 
@@ -88,16 +88,4 @@ def _is_reduced(file: Path) -> bool:
     casts = [node for node in all_nodes(model.graph) if is_op(node, "Cast")]
     types = {ir.DataType(node.attributes.get_int("to", 0)) for node in casts}
     has_halves = not types.isdisjoint((ir.DataType.FLOAT16, ir.DataType.BFLOAT16))
-    is_quantized = bool(quantized_nodes(model.graph)) or any(map(_dequantizes, casts))
-    return has_halves or is_quantized or is_packed(model)
-
-
-def _dequantizes(cast: ir.Node) -> bool:
-    """Whether a Cast reads an 8-bit weight, to which a constant scale or zero point is applied."""
-    stored = constant(cast.inputs[0])
-    if stored is None or stored.ndim < 2 or stored.dtype.name not in ("int8", "uint8"):
-        return False
-    return any(
-        reader.op_type in ("Mul", "Sub") and constant(reader.inputs[1]) is not None
-        for reader in cast.outputs[0].consumers()
-    )
+    return has_halves or bool(quantized_nodes(model.graph)) or is_packed(model)

@@ -62,7 +62,26 @@ def add_constant(
 
 def quantized_nodes(graph: ir.Graph) -> list[str]:
     """The nodes, at any depth, that show a model to be quantized already."""
-    return [name_of(node) for node in all_nodes(graph) if role(node) is Role.QUANTIZED]
+    return [
+        name_of(node)
+        for node in all_nodes(graph)
+        if role(node) is Role.QUANTIZED or _decodes_a_weight(node)
+    ]
+
+
+def _decodes_a_weight(node: ir.Node) -> bool:
+    """Whether it is a Cast of an 8-bit weight, to which a constant scale or zero point is applied.
+
+    Exporters store masks as 8-bit integers too, but those hold only 0 and 1.
+    """
+    stored = constant(node.inputs[0]) if is_op(node, "Cast") else None
+    if stored is None or stored.ndim < 2 or stored.dtype.name not in ("int8", "uint8"):
+        return False
+    is_scaled = any(
+        is_op(reader, "Mul", "Sub") and float_constant(reader.inputs[1]) is not None
+        for reader in node.outputs[0].consumers()
+    )
+    return is_scaled and bool(stored.min(initial=0) < 0 or stored.max(initial=0) > 1)
 
 
 def is_large(model: ir.Model) -> bool:

@@ -12,6 +12,7 @@ import qanalyze
 from qanalyze.graph import save
 from tests import kit
 from tests.kit import quick_quantize, quick_stats
+from tests.matching.tools import SAMPLES
 
 DATA = {"x": kit.normal(4, 64)}
 
@@ -154,6 +155,21 @@ def test_a_model_newer_than_the_runtime_is_explained(opset, ir_version):
         quick_stats(source)
 
 
-def test_a_quantized_model_is_sent_to_compare():
+@pytest.mark.parametrize("scheme", ["int8", "w8"])
+@pytest.mark.parametrize("sample", ["digits_cnn", "digits_mlp"])
+def test_a_quantized_model_is_sent_to_compare(sample, scheme):
+    written = quick_quantize(SAMPLES / f"{sample}.onnx", scheme=scheme).model
     with pytest.raises(qanalyze.QAnalyzeError, match=r"already quantized.*qanalyze compare"):
-        quick_stats(quick_quantize(kit.dense()).model)
+        quick_stats(written)
+
+
+def test_a_mask_that_is_stored_in_bytes_is_no_quantized_weight():
+    nodes = [
+        kit.node("Cast", "mask", "ones", to=onnx.TensorProto.FLOAT),
+        kit.node("Mul", "ones penalty", "offsets"),
+        kit.node("MatMul", "x w", "scores"),
+        kit.node("Add", "scores offsets", "y"),
+    ]
+    weights = {"mask": np.uint8([[0, 1] * 4]), "penalty": np.float32(-5), "w": kit.normal(16, 8)}
+    model = kit.model(nodes, {"x": ["n", 16]}, "y", weights)
+    assert quick_quantize(model, kit.normal(16, 16)).quantized
