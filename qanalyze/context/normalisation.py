@@ -152,10 +152,25 @@ def _from_configuration(configuration: Configuration, channels: int) -> Inferred
         "config.json": {"image_mean": timm.get("mean"), "image_std": timm.get("std")},
     }
     for name, record in records.items():
-        found = _configured(record, name)
-        if found is not None and {len(found.mean), len(found.std)} <= {1, channels}:
+        if (found := _configured(record, name)) is not None:
+            mean = _for_channels(found.mean, channels, f"the mean in {name}")
+            std = _for_channels(found.std, channels, f"the std in {name}")
+            found = replace(found, mean=mean, std=std)
             return Inferred(found, f"{name} beside the model gives its normalisation")
     return None
+
+
+def _for_channels(values: tuple[float, ...], channels: int, subject: str) -> tuple[float, ...]:
+    """Equal values suit any number of channels, as when a grey model has a colour processor."""
+    if len(values) == channels:
+        return values
+    if len(set(values)) == 1:
+        return values[:1]
+    raise DataError(
+        f"{subject} has {len(values)} values, but the model's images have {channels} "
+        f"{'channel' if channels == 1 else 'channels'}. Give the normalisation that the model was "
+        "trained with: --mean and --std."
+    )
 
 
 def _configured(record: Mapping[str, Any], origin: str) -> Normalisation | None:

@@ -147,6 +147,17 @@ def test_a_configuration_beside_the_model_is_read(folder, tmp_path, name, record
     check_fed(tmp_path / "model.onnx", folder, scale, f"{name} beside the model")
 
 
+def test_a_configured_mean_for_other_channels_must_be_the_same_for_each(folder, tmp_path):
+    model, configuration = tmp_path / "model.onnx", tmp_path / "preprocessor_config.json"
+    onnx.save(trained("0 to 1", folded=True), model)
+    configuration.write_text(json.dumps({"image_mean": [0.5] * 4, "image_std": 0.5}))
+    check_fed(model, folder, "−1 to 1", "beside the model")
+    configuration.write_text(json.dumps({"image_mean": [0.4, 0.5], "image_std": 0.5}))
+    with pytest.raises(DataError, match=r"has 2 values, but .* 3 channels.*--mean and --std"):
+        quick_quantize(model, folder)
+    quick_quantize(model, folder, mean=0.5, std=0.5)
+
+
 @pytest.mark.parametrize(("offset", "scale"), [(0, "ImageNet"), (3, "0 to 1")])
 def test_an_imagenet_classifier_takes_imagenets_scale_unless_another_suits_it(
     folder, offset, scale
