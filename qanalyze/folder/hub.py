@@ -4,6 +4,8 @@ Only the configuration and the models that a command needs are downloaded, into 
 """
 
 import glob
+import importlib
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -85,12 +87,24 @@ def _no_model(
 
 
 @contextmanager
-def _downloading(source: str) -> Iterator[None]:
-    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
-
-    disable_progress_bars()
+def _without_progress_bars() -> Iterator[None]:
+    """Hide the library's bars, which would garble ours, and leave them as the user had them."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")  # in a notebook without widgets
+        utils = importlib.import_module("huggingface_hub.utils")
+        were_shown = not utils.are_progress_bars_disabled()
+    utils.disable_progress_bars()
     try:
-        with waiting(f"Downloading {source}"):
+        yield
+    finally:
+        if were_shown:
+            utils.enable_progress_bars()
+
+
+@contextmanager
+def _downloading(source: str) -> Iterator[None]:
+    try:
+        with _without_progress_bars(), waiting(f"Downloading {source}"):
             yield
     except Exception as error:  # each version of the library has other errors for the network
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

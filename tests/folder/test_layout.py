@@ -104,6 +104,12 @@ def test_only_the_chosen_model_and_its_configuration_are_downloaded(downloads, f
     assert downloads() == ["config.json", f"{name}.onnx", f"{name}.onnx_data"]
 
 
+def test_a_download_leaves_the_users_progress_bars_on(downloads):
+    huggingface_hub.utils.enable_progress_bars()
+    qanalyze.ranges("hf:owner/name", samples=1)
+    assert not huggingface_hub.utils.are_progress_bars_disabled()
+
+
 @pytest.mark.parametrize(
     ("source", "words"),
     [
