@@ -34,6 +34,8 @@ class Cause:
     """It is wrong wherever it shows, however small its share, so the fix covers every place."""
     yields_to: Sequence[str] = ()
     """Earlier causes that explain the same symptom better, where they have the same nodes."""
+    names_readers: bool = False
+    """Its symptoms name every reader of a tensor, of which an earlier cause may explain some."""
 
 
 SLOW = "slower-than-float"
@@ -56,7 +58,12 @@ CAUSES = (
     Cause("mixed-ranges", ranges.mixed_ranges, yields_to=_FAULTS),
     Cause("clipping", ranges.clipping, yields_to=_FAULTS),
     Cause("weight-channel-spread", nodes.weight_channel_spread, yields_to=_FAULTS),
-    Cause("activation-outliers", ranges.activation_outliers, yields_to=(*_FAULTS, "mixed-ranges")),
+    Cause(
+        "activation-outliers",
+        ranges.activation_outliers,
+        yields_to=(*_FAULTS, "mixed-ranges"),
+        names_readers=True,
+    ),
     Cause("mean-shift", nodes.mean_shift, yields_to=(*_ROOTS, "activation-outliers")),
     Cause("error-amplifier", nodes.error_amplifier, yields_to=(*_ROOTS, "activation-outliers")),
     Cause("float-weights", structure.float_weights, fault=True),
@@ -127,7 +134,7 @@ def _named(profile: ErrorProfile) -> Iterator[Diagnosis]:
     for cause in CAUSES:
         explained = set().union(*(blamed.get(name, ()) for name in cause.yields_to))
         symptoms = [s for s in cause.find(profile) if not s.exclude or set(s.exclude) - explained]
-        if cause.name == "activation-outliers":
+        if cause.names_readers:
             symptoms = [_without(symptom, explained) for symptom in symptoms]
         symptoms.sort(key=lambda symptom: -symptom.harm)
         harm = sum(symptom.harm for symptom in symptoms)

@@ -92,7 +92,10 @@ class NextSteps:
         useless = [option for option in ranking.ranked(made) if option not in helpful]
         best = choices[0] if choices else together
         alternatives = [*(option for option in choices if option in helpful), *useless]
-        leading = [self._offer(choices[0], "best_fix")] if choices else self._no_gain()
+        if choices:
+            leading = [self._offer(choices[0], "best_fix")]
+        else:
+            leading = self._no_gain(has_untried=len(wanted) > count)
         return replace(
             result,
             findings=[self._shortened(finding, choices) for finding in result.findings],
@@ -190,10 +193,11 @@ class NextSteps:
             return Suggestion(text=f"{text}. `result.{attribute}.apply()` makes that model")
         return Suggestion(text=text, args=_with_output(self.context, option.args))
 
-    def _no_gain(self) -> list[Suggestion]:
+    def _no_gain(self, *, has_untried: bool) -> list[Suggestion]:
         if not self._may_try or not (falls_short(self._verdict) or self._ranking.is_slow):
             return []
-        text = "No other way to quantize this model gains more than the noise of the measurement."
+        subject = "Nothing that was tried" if has_untried else "No other way to quantize this model"
+        text = f"{subject} gains more than the noise of the measurement."
         if not self.context.has_data:
             return [Suggestion(text=f"{text} With --data, `qanalyze tune` searches further")]
         options = edited_options(self.options, NO_EDIT)

@@ -64,6 +64,16 @@ def test_compare_advises_a_command_that_replaces_no_file():
     assert "fast" not in line
 
 
+def test_a_large_model_does_not_rule_out_what_was_not_tried(monkeypatch):
+    monkeypatch.setattr("qanalyze.graph.weights._LARGE_MODEL_ELEMENTS", -1)
+    nodes = [kit.node("Add", "small large", "both"), kit.node("Sub", "both large", "y")]
+    model = kit.model(nodes, {"small": [1, 32], "large": [1, 32]}, "y")
+    data = {"small": kit.normal(16, 32), "large": 1e6 * kit.normal(16, 32, seed=1)}
+    result = qanalyze.stats(*saved(model, data), target="qnn", plain=True)
+    assert result.suggestions[0].text.startswith("Nothing that was tried gains")
+    assert "untried" in result.other_suggestions[-1].text
+
+
 def test_without_any_gain_it_points_to_tune():
     nodes = [kit.node("Add", "small large", "both"), kit.node("Sub", "both large", "y")]
     model = kit.model(nodes, {"small": ["n", 32], "large": ["n", 32]}, "y")
@@ -71,6 +81,7 @@ def test_without_any_gain_it_points_to_tune():
     result = qanalyze.stats(*saved(model, data), target="full-int8")
     assert result.verdict.grade == "broken"
     assert result.best_fix is None
+    assert result.suggestions[0].text.startswith("No other way")
     typed = as_pasted(str(result), "qanalyze tune")
     assert typed[:4] == ["tune", "model.onnx", "--data", "data.npz"]
 
