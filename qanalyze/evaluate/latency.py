@@ -88,8 +88,12 @@ def timed(context: ModelContext, verdict: Verdict, model: ir.Model, *, quick: bo
     """
     if quick or not verdict.samples or (verdict.grade == "broken" and verdict.qsnr is None):
         return verdict
+    is_timed = can_be_timed(context.runtime)
+    if tensor_bytes(context.loaded.model) > _MOST_BYTES:
+        return replace(verdict, untimed="large" if is_timed else None)
     key = context.loaded, model, context.data, context.runtime
     measure = partial(Stopwatch(context).speedup, model, tried=True)
-    verdict = replace(verdict, speedup=context.cache.get("speedup", key, measure))
-    is_large = tensor_bytes(context.loaded.model) > _MOST_BYTES
-    return verdict if is_large else with_continuations(context, verdict, model)
+    speedup = context.cache.get("speedup", key, measure)
+    is_unsteady = is_timed and speedup is None
+    verdict = replace(verdict, speedup=speedup, untimed="unsteady" if is_unsteady else None)
+    return with_continuations(context, verdict, model)

@@ -74,8 +74,9 @@ class Judge(Observer[VerdictSums]):
     ) -> None:
         """`pairs` maps each float tensor that `model` has to its name there, if names differ.
 
-        `recipe` tells the samples that the model has seen. Without `on_vendor`, the CPU
-        simulates the target even if its runtime is here.
+        `recipe` tells the samples that the model has seen. A model with `pairs` and no recipe was
+        made elsewhere, from unknown samples. Without `on_vendor`, the CPU simulates the target even
+        if its runtime is here.
         """
         self._context, self._recipe = context, recipe or Recipe()
         self._reading = reading = reading_of(context)
@@ -111,6 +112,7 @@ class Judge(Observer[VerdictSums]):
         self._keys += [(REFERENCE, name) for name in self._conditions]
         self.known = Verdict(
             tensors=[tensor.name for tensor in self._tensors],
+            calibration_unknown=pairs is not None and recipe is None,
             zero_inputs=list(self._recipe.zero_inputs),
             selected=list(reading.decision.selected),
             device=device_run(context),

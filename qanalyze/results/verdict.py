@@ -139,10 +139,14 @@ class Verdict:
     samples: int = 0
     unseen: bool = False
     """Whether calibration and search never saw the samples."""
+    calibration_unknown: bool = False
+    """The model was given as it is, so `unseen` holds only if its maker did not use the samples."""
     metrics: list[VerdictMetric] = field(default_factory=list)
     size_ratio: float | None = None
     speedup: float | None = None
     """The float model's time over this one's, as timed on this machine."""
+    untimed: Literal["large", "unsteady"] | None = None
+    """Why there is no `speedup`, although one was wanted."""
     reason: str | None = None
     """What the grade is due to, if not to the headline, and what it does not cover."""
     uncompared: list[str] = field(default_factory=list)

@@ -29,7 +29,8 @@ def untimed(result):
     """The result's fields, without the speeds: those differ between runs, and tune has them."""
     fields = result.to_dict()
     fields.pop("curve", None)
-    (fields.get("verdict") or {}).pop("speedup", None)
+    for key in ("speedup", "untimed"):
+        (fields.get("verdict") or {}).pop(key, None)
     return fields
 
 

@@ -114,6 +114,29 @@ def test_the_sentence_and_the_report():
     assert str(quick_stats(CLASSIFIER, X, scheme=["w8", "w4"])).startswith("w8 is good: ")
 
 
+def test_the_samples_of_a_given_model_are_not_called_unseen():
+    written = quick_quantize(CLASSIFIER, X).model
+    for result in (quick_validate(CLASSIFIER, written, X), quick_compare(CLASSIFIER, written, X)):
+        assert result.verdict.calibration_unknown
+        assert " on 32 samples" in render.blocks(result)[0].text
+    assert " on 8 unseen samples" in render.blocks(quick_validate(CLASSIFIER, X))[0].text
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "reason", "words"),
+    [
+        ("execute.timing._MOST_SPREAD", 0, "unsteady", "The timings varied too much"),
+        ("evaluate.latency._MOST_BYTES", 0, "large", "timed only by `qanalyze bench`"),
+    ],
+)
+def test_a_verdict_says_why_it_has_no_speed(monkeypatch, name, value, reason, words):
+    monkeypatch.setattr(f"qanalyze.{name}", value)
+    result = qanalyze.quantize(CLASSIFIER, X)
+    assert (result.verdict.speedup, result.verdict.untimed) == (None, reason)
+    assert words in render.blocks(result)[0].text
+    assert quick_quantize(CLASSIFIER, X).verdict.untimed is None
+
+
 @pytest.mark.parametrize(
     ("source", "tensors", "is_centred"),
     [

@@ -92,7 +92,8 @@ class FloatLoop:
         changes = TextChanges.of(expected, found)
         verdict = changes.verdict(unseen=unseen)
         if not quick:
-            verdict = replace(verdict, speedup=self._speedup(other))
+            speedup = self._speedup(other)
+            verdict = replace(verdict, speedup=speedup, untimed=None if speedup else "unsteady")
         changed = changes.changed
         alone = {}
         if changed:

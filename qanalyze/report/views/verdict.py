@@ -7,6 +7,10 @@ from qanalyze.results.metrics import Score, brief_figure, words_of
 from qanalyze.results.verdict import AS_FAST, CONTINUED_TOKENS, DeviceRun, Verdict, VerdictMetric
 
 _TONES: dict[str, Tone] = {"good": "good", "degraded": "warn", "broken": "bad", "unknown": "warn"}
+_UNTIMED = {
+    "large": "A model of this size is timed only by `qanalyze bench`.",
+    "unsteady": "The timings varied too much to give a speed; try again on an idle machine.",
+}
 _LANGUAGE: dict[str, tuple[str, str]] = {
     "perplexity_float": ("perplexity in float", "{:.4g}"),
     "perplexity": ("perplexity", "{:.4g}"),
@@ -30,6 +34,8 @@ def verdict_block(verdict: Verdict, subject: str = "") -> Text:
         joint = "but " if gains and verdict.speedup < AS_FAST else ""
         gains.append(joint + speed_phrase(verdict.speedup, "float"))
     sentences += [f"{', '.join(gains)}."] if gains else []
+    if verdict.untimed is not None:
+        sentences.append(_UNTIMED[verdict.untimed])
     if verdict.task is not None:
         sentences.append(task_sentence(verdict))
     if verdict.device and verdict.qsnr is not None:
@@ -141,8 +147,11 @@ def _evidence(verdict: Verdict) -> str:
     if (figure := _figure(verdict)) is None:
         return verdict.reason or "nothing could be compared."
     noun = "step" if verdict.streams else "sample"
-    kind = "stand-in" if verdict.stand_in else "unseen" if verdict.unseen else "calibration"
-    samples = plural(verdict.samples, f"{kind} {noun}")
+    if verdict.stand_in:
+        noun = f"stand-in {noun}"
+    elif not verdict.calibration_unknown:
+        noun = f"{'unseen' if verdict.unseen else 'calibration'} {noun}"
+    samples = plural(verdict.samples, noun)
     samples += f" of {plural(verdict.streams, 'stream')}" if verdict.streams else ""
     return f"{figure} on {samples}" + (f", but {verdict.reason}" if verdict.reason else ".")
 
