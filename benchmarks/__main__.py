@@ -185,6 +185,12 @@ SECTIONS = {
         "show their preprocessing get it by flags. The last column counts the nodes that both runs "
         "have among the five that add the most error.",
     ),
+    "ruin": (
+        "Refusals without data",
+        "Each model is made without data. A cell has the dB of its raw output on the first 32 "
+        "unseen samples, and is bold if qanalyze refused to write the model, from [its trial on "
+        "generated inputs](no-data.md#the-model-is-tried-on-generated-inputs).",
+    ),
     "findings": (
         "Advice",
         "`stats` on the calibration data of [the default model](#the-default-model), with flags "
