@@ -36,7 +36,7 @@ from qanalyze.graph.masks import mask_tensors
 from qanalyze.graph.names import select
 from qanalyze.graph.operators import is_op, multiplies
 from qanalyze.graph.traverse import all_nodes, inner_nodes, name_of, written
-from qanalyze.graph.weights import is_large, quantized_nodes
+from qanalyze.graph.weights import decoding_casts, is_large, quantized_nodes
 from qanalyze.memory import release_memory
 from qanalyze.recipes.recipe import LATEST_EDITION, Edition, Recipe, Rewrite, load_recipe
 from qanalyze.recipes.targets import load_target
@@ -187,9 +187,16 @@ class ModelContext:
         is_medium = self.loaded.size > _SMALL_BYTES and not self.runtime.low_memory
         return min(self.runtime.workers, _MOST_WEIGHT_WORKERS) if is_medium else 1
 
+    @cached_property
+    def quantized_nodes(self) -> list[str]:
+        """The nodes that show the model to be quantized already. Codebooks do not count."""
+        if (found := quantized_nodes(self.prepared.graph)) or is_packed(self.loaded.model):
+            return found
+        return decoding_casts(self.loaded.model.graph)  # `prepared` has folded those away
+
     def require_float(self, model: ir.Model | None = None) -> None:
-        """Refuse a model that is quantized already, judging by `prepared` or the form given."""
-        if found := quantized_nodes((model or self.prepared).graph):
+        """Refuse a model that is quantized already. `model` is a form of it to look at instead."""
+        if found := self.quantized_nodes if model is None else quantized_nodes(model.graph):
             raise ModelError(
                 f"{self.loaded.name} is already quantized: it has the node {found[0]!r}. Pass the "
                 f"float model, or run `qanalyze compare FLOAT.onnx {self.loaded.name}`."

@@ -15,11 +15,11 @@ from qanalyze.folder.layout import ModelFolder
 from qanalyze.folder.opening import open_folder
 from qanalyze.folder.writing import Destination
 from qanalyze.graph.load import load_model
-from qanalyze.graph.operators import is_op
-from qanalyze.graph.traverse import all_nodes
-from qanalyze.graph.weights import quantized_nodes
-from qanalyze.programs.recording import RecordedModel, is_recording, open_recording
+from qanalyze.graph.weights import quantized_nodes, stored_tensors, tensor_bytes
+from qanalyze.programs.recording import SOURCE_SHA256, RecordedModel, is_recording, open_recording
 from qanalyze.rewrite.packed.model import is_packed
+
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def recorded_models(source: Any) -> list[RecordedModel]:
@@ -58,7 +58,7 @@ def destinations_of(source: str) -> list[Destination]:
 
 def recorded_destination(model: RecordedModel) -> Destination:
     """A recorded model is saved alone into the folder, under the name that the program uses."""
-    return Destination(model.name, expects_folder=True, sources=(model.file,))
+    return Destination(model.name, expects_folder=True, sources=(model.file,), is_recorded=True)
 
 
 def check_place(destination: Destination, path: PathLike, inputs: list[PathLike]) -> None:
@@ -72,20 +72,29 @@ def check_place(destination: Destination, path: PathLike, inputs: list[PathLike]
     if is_recording(path):
         raise OutputError(f"{path} is a recording, and holds only what was recorded. Name another.")
     file = Path(destination.model_file(path))
-    if file.is_symlink() or (file.exists() and not _is_reduced(file)):
-        kind = "a link to another file" if file.is_symlink() else "not a quantized model"
+    if os.path.lexists(file) and (problem := _why_keep(file, is_recorded=destination.is_recorded)):
         raise OutputError(
-            f"{file} is in the way: it is {kind}. Name another folder, or remove that file."
+            f"{file} is in the way: {problem}. Name another folder, or remove that file."
         )
 
 
-def _is_reduced(file: Path) -> bool:
-    """Whether a model is quantized or compressed, or has narrow floats."""
+def _why_keep(file: Path, *, is_recorded: bool) -> str | None:
+    """Why a file may be the user's own model, and not the output of an earlier run."""
+    if file.is_symlink():
+        return "it is a link to another file"
     try:
         model = load_model(file).model
     except ModelError:
-        return False
-    casts = [node for node in all_nodes(model.graph) if is_op(node, "Cast")]
-    types = {ir.DataType(node.attributes.get_int("to", 0)) for node in casts}
-    has_halves = not types.isdisjoint((ir.DataType.FLOAT16, ir.DataType.BFLOAT16))
-    return has_halves or bool(quantized_nodes(model.graph)) or is_packed(model)
+        return "it is not a quantized model"
+    if is_recorded:  # the program's own model has the same name, whatever its types
+        return None if SOURCE_SHA256 in model.metadata_props else "it was not made from a recording"
+    if quantized_nodes(model.graph) or is_packed(model) or _has_16_bit_weights(model):
+        return None
+    return "it is not a quantized model"
+
+
+def _has_16_bit_weights(model: ir.Model) -> bool:
+    """Whether it takes no 16-bit floats but stores most values so, as `fp16` and `bf16` write."""
+    stored = (tensor.nbytes for _, tensor in stored_tensors(model) if tensor.dtype in _HALVES)
+    takes_halves = any(value.dtype in _HALVES for value in model.graph.inputs)
+    return not takes_halves and 2 * sum(stored) > tensor_bytes(model)

@@ -33,6 +33,8 @@ class Destination:
     too."""
     sources: tuple[Path, ...] = ()
     """The float model's file."""
+    is_recorded: bool = False
+    """Whether the float model is a recording's copy of the one that a program uses."""
 
     @classmethod
     def like(cls, model: Path, *, expects_folder: bool) -> Self:

@@ -6,14 +6,16 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from qanalyze.graph.operators import Role, is_op, role
-from qanalyze.graph.traverse import all_graphs, all_nodes, input_at, name_of
+from qanalyze.graph.dependence import constant_nodes
+from qanalyze.graph.operators import Role, is_op, multiplies, role
+from qanalyze.graph.traverse import all_graphs, all_nodes, ancestors, input_at, name_of
 from qanalyze.metrics.sentinels import SENTINEL
 
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 """The types that are measured and quantized."""
 
 _LARGE_MODEL_ELEMENTS = 1 << 26
+_CODE_TYPES = ("int4", "uint4", "int8", "uint8", "int16", "uint16")
 
 
 def constant(value: ir.Value | None) -> NDArray[Any] | None:
@@ -62,26 +64,28 @@ def add_constant(
 
 def quantized_nodes(graph: ir.Graph) -> list[str]:
     """The nodes, at any depth, that show a model to be quantized already."""
-    return [
-        name_of(node)
+    found = [name_of(node) for node in all_nodes(graph) if role(node) is Role.QUANTIZED]
+    return found or decoding_casts(graph)
+
+
+def decoding_casts(graph: ir.Graph) -> list[str]:
+    """The Casts that, with a Mul by its scale, make a layer's weight from stored integers."""
+    casts = [
+        node
         for node in all_nodes(graph)
-        if role(node) is Role.QUANTIZED or _decodes_a_weight(node)
+        if is_op(node, "Cast")
+        and (stored := constant(node.inputs[0])) is not None
+        and stored.ndim > 1
+        and stored.dtype.name in _CODE_TYPES
     ]
-
-
-def _decodes_a_weight(node: ir.Node) -> bool:
-    """Whether it is a Cast of an 8-bit weight, to which a constant scale or zero point is applied.
-
-    Exporters store masks as 8-bit integers too, but those hold only 0 and 1.
-    """
-    stored = constant(node.inputs[0]) if is_op(node, "Cast") else None
-    if stored is None or stored.ndim < 2 or stored.dtype.name not in ("int8", "uint8"):
-        return False
-    is_scaled = any(
-        is_op(reader, "Mul", "Sub") and float_constant(reader.inputs[1]) is not None
-        for reader in node.outputs[0].consumers()
-    )
-    return is_scaled and bool(stored.min(initial=0) < 0 or stored.max(initial=0) > 1)
+    if not casts:
+        return []
+    fixed = constant_nodes(all_nodes(graph))
+    layers = (node for node in all_nodes(graph) if multiplies(node) or is_op(node, "Gather"))
+    weights = (x for node in layers for x in node.inputs[:2] if x and x.producer() in fixed)
+    scalings = (node for node in ancestors(weights) if is_op(node, "Mul"))
+    decoding = set(ancestors(node.outputs[0] for node in scalings))
+    return [name_of(cast) for cast in casts if cast in decoding]
 
 
 def is_large(model: ir.Model) -> bool:

@@ -12,7 +12,6 @@ import qanalyze
 from qanalyze.graph import save
 from tests import kit
 from tests.kit import quick_quantize, quick_stats
-from tests.matching.tools import SAMPLES
 
 DATA = {"x": kit.normal(4, 64)}
 
@@ -155,21 +154,47 @@ def test_a_model_newer_than_the_runtime_is_explained(opset, ir_version):
         quick_stats(source)
 
 
-@pytest.mark.parametrize("scheme", ["int8", "w8"])
-@pytest.mark.parametrize("sample", ["digits_cnn", "digits_mlp"])
-def test_a_quantized_model_is_sent_to_compare(sample, scheme):
-    written = quick_quantize(SAMPLES / f"{sample}.onnx", scheme=scheme).model
-    with pytest.raises(qanalyze.QAnalyzeError, match=r"already quantized.*qanalyze compare"):
-        quick_stats(written)
+IMAGES = kit.normal(8, 3, 8, 8)
 
 
-def test_a_mask_that_is_stored_in_bytes_is_no_quantized_weight():
+def convolution(nodes=(), source="x", **constants):
+    nodes = [*nodes, kit.node("Conv", f"{source} w", "y")]
+    return kit.model(nodes, {"x": ["n", 3, 8, 8]}, "y", {"w": kit.normal(8, 3, 3, 3), **constants})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"scheme": "w8"}, {"scheme": "w4"}, {"scheme": "w8", "weight_bits": 16}],
+    ids=str,
+)
+def test_a_quantized_model_is_sent_to_compare(options, tmp_path):
+    onnx.save(convolution(), source := tmp_path / "conv.onnx")
+    result = quick_quantize(source, IMAGES, plain=True, **options)
+    for command in (quick_stats, qanalyze.compress_weights):
+        with pytest.raises(qanalyze.QAnalyzeError, match=r"already quantized.*qanalyze compare"):
+            command(result.model)
+    with pytest.raises(qanalyze.QAnalyzeError, match="Swap the two"):
+        qanalyze.compare(result.model, source, IMAGES)
+    for _ in range(2):
+        result.save(f"{tmp_path}/out/", force=True)
+
+
+def test_a_picture_that_is_stored_in_bytes_is_no_quantized_weight():
     nodes = [
-        kit.node("Cast", "mask", "ones", to=onnx.TensorProto.FLOAT),
-        kit.node("Mul", "ones penalty", "offsets"),
-        kit.node("MatMul", "x w", "scores"),
-        kit.node("Add", "scores offsets", "y"),
+        kit.node("Cast", "background", "floats", to=onnx.TensorProto.FLOAT),
+        kit.node("Mul", "floats scale", "scaled"),
+        kit.node("Sub", "x scaled", "difference"),
     ]
-    weights = {"mask": np.uint8([[0, 1] * 4]), "penalty": np.float32(-5), "w": kit.normal(16, 8)}
-    model = kit.model(nodes, {"x": ["n", 16]}, "y", weights)
-    assert quick_quantize(model, kit.normal(16, 16)).quantized
+    background = np.arange(192, dtype=np.uint8).reshape(1, 3, 8, 8)
+    model = convolution(nodes, "difference", background=background, scale=np.float32(1 / 255))
+    assert quick_quantize(model, IMAGES, plain=True).quantized
+
+
+def test_a_float_model_with_a_cast_to_float16_is_not_written_over(tmp_path):
+    nodes = [
+        kit.node("Cast", "x", "half", to=onnx.TensorProto.FLOAT16),
+        kit.node("Cast", "half", "rounded", to=onnx.TensorProto.FLOAT),
+    ]
+    onnx.save(convolution(nodes, "rounded"), tmp_path / "model.onnx")
+    with pytest.raises(qanalyze.QAnalyzeError, match="in the way: it is not a quantized model"):
+        quick_quantize(convolution(), IMAGES, plain=True).save(tmp_path)

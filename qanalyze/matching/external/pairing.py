@@ -42,7 +42,7 @@ def pair_models(
     With `both_quantized`, the first model may be quantized if the second is too.
     """
     loaded, model, codebooks = _read(source, context.runtime)
-    found = quantized_nodes(context.nested.graph)
+    found = context.quantized_nodes
     both = found and quantized_nodes(loaded.model.graph)
     if found and not (both and both_quantized):
         fix = "Give the model that it was made from" if both else "Swap the two"
