@@ -17,6 +17,7 @@ from qanalyze.context.model import ModelContext
 from qanalyze.context.trial import checked_file
 from qanalyze.errors import OptionError, listing
 from qanalyze.evaluate.device import traced
+from qanalyze.evaluate.latency import with_speedup
 from qanalyze.evaluate.objectives import Objective, judged_outputs, search_evaluator
 from qanalyze.evaluate.recognition import reading_of, task_fields
 from qanalyze.evaluate.references import check_metric
@@ -127,7 +128,8 @@ def run(context: ModelContext, options: TuneOptions) -> TuneResult:
         )
     held_out = tuning.held_out
     unseen = held_out is not None and context.holdout.unseen(held_out, recipe_made.seen) is held_out
-    verdict = replace(verdict, unseen=unseen, speedup=speedup, zero_inputs=recipe_made.zero_inputs)
+    verdict = replace(verdict, unseen=unseen, zero_inputs=recipe_made.zero_inputs)
+    verdict = with_speedup(context, verdict, speedup)
     common = task_fields(
         context,
         notes,

@@ -56,8 +56,7 @@ class Stopwatch:
 
         Unless it was `tried` as deployed, a child process runs it first.
         """
-        runtime, loaded = self._context.runtime, self._context.loaded
-        if not can_be_timed(runtime) or tensor_bytes(loaded.model) > _MOST_BYTES:
+        if not can_be_timed(self._context.runtime) or _is_too_large(self._context):
             return None
         with waiting("Timing the model"):
             return self._speedup(model, tried=tried)
@@ -88,12 +87,18 @@ def timed(context: ModelContext, verdict: Verdict, model: ir.Model, *, quick: bo
     """
     if quick or not verdict.samples or (verdict.grade == "broken" and verdict.qsnr is None):
         return verdict
-    is_timed = can_be_timed(context.runtime)
-    if tensor_bytes(context.loaded.model) > _MOST_BYTES:
-        return replace(verdict, untimed="large" if is_timed else None)
     key = context.loaded, model, context.data, context.runtime
     measure = partial(Stopwatch(context).speedup, model, tried=True)
-    speedup = context.cache.get("speedup", key, measure)
-    is_unsteady = is_timed and speedup is None
-    verdict = replace(verdict, speedup=speedup, untimed="unsteady" if is_unsteady else None)
-    return with_continuations(context, verdict, model)
+    verdict = with_speedup(context, verdict, context.cache.get("speedup", key, measure))
+    return verdict if _is_too_large(context) else with_continuations(context, verdict, model)
+
+
+def with_speedup(context: ModelContext, verdict: Verdict, speedup: float | None) -> Verdict:
+    """Add what a `Stopwatch` found to a verdict: the speed-up, or why there is none."""
+    if speedup is not None or not can_be_timed(context.runtime):
+        return replace(verdict, speedup=speedup)
+    return replace(verdict, speedup=None, untimed="large" if _is_too_large(context) else "unsteady")
+
+
+def _is_too_large(context: ModelContext) -> bool:
+    return tensor_bytes(context.loaded.model) > _MOST_BYTES

@@ -93,11 +93,12 @@ def _without_progress_bars() -> Iterator[None]:
         warnings.filterwarnings("ignore", "IProgress not found")  # in a notebook without widgets
         utils = importlib.import_module("huggingface_hub.utils")
         were_shown = not utils.are_progress_bars_disabled()
-    utils.disable_progress_bars()
+        warnings.filterwarnings("ignore", "Cannot disable")  # the user's environment demands them
+        utils.disable_progress_bars()
     try:
         yield
     finally:
-        if were_shown:
+        if were_shown and utils.are_progress_bars_disabled():
             utils.enable_progress_bars()
 
 

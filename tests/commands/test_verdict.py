@@ -135,6 +135,7 @@ def test_a_verdict_says_why_it_has_no_speed(monkeypatch, name, value, reason, wo
     assert (result.verdict.speedup, result.verdict.untimed) == (None, reason)
     assert words in render.blocks(result)[0].text
     assert quick_quantize(CLASSIFIER, X).verdict.untimed is None
+    assert qanalyze.tune(CLASSIFIER, X, min_output_qsnr=20).verdict.untimed == reason
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,7 @@ def test_the_part_that_changes_the_text_is_named(folder, tmp_path):
     onnx.save(translator.encoder(noise=0.03), other / ENCODER)
     result = qanalyze.validate(folder, other, TEXTS, quick=True, max_drop=0.001)
     check_against_a_plain_loop(result.verdict, folder, other)
+    assert "unseen" not in str(result)
     changed = round(len(TEXTS) * (1 - result.verdict.metrics[1].value))
     assert [row.changes_alone for row in result.parts] == [changed, 0]
     assert f"comes from {ENCODER}" in " ".join(str(result).split())

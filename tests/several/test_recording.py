@@ -42,7 +42,7 @@ def test_quantize_writes_each_float_model_on_the_feeds_that_it_got(run, recordin
     stamps = {x.key: x.value for x in onnx.load(out / "second.onnx").metadata_props}
     assert stamps[SOURCE_SHA256] == open_recording(recording).models[1].sha256
     checked = qanalyze.validate(recording, out, quick=True)
-    assert not checked.verdict.unseen
+    assert "calibration samples" in " ".join(str(checked).split())
     assert (checked.verdict.grade, list(checked.results)) == ("good", list(MODELS))
 
 
@@ -68,9 +68,16 @@ def test_a_faulty_or_missing_second_model_never_passes_a_gate(run, recording, tm
 
 def test_neither_the_recording_nor_the_programs_own_models_are_written_over(run, recording):
     before = (recording.parent / "first.onnx").read_bytes()
-    assert "not a quantized model" in run("quantize", recording, "-o", recording.parent).stderr
+    assert "first.onnx is in the way" in run("quantize", recording, "-o", recording.parent).stderr
     assert (recording.parent / "first.onnx").read_bytes() == before
     assert "is a recording" in run("quantize", recording, "-o", recording).stderr
+
+
+def test_a_model_with_16_bit_floats_is_not_taken_for_an_earlier_output(run, recording, tmp_path):
+    mine = qanalyze.quantize(MODELS["first.onnx"], scheme="fp16", quick=True)
+    mine.save(tmp_path / "first.onnx")
+    done = run("quantize", recording, "-o", tmp_path)
+    assert "it was not made from a recording" in " ".join(done.stderr.split())
 
 
 def test_a_programs_most_sensitive_weight_gets_16_bits(tmp_path):

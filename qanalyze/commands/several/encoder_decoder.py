@@ -108,6 +108,7 @@ class EncoderDecoderRun:
             return PartsResult(**joined, notes=self.notes)
         judged = self._judge(others or {name: r._model.file.model for name, r in results.items()})
         verdict = sized(judged.verdict, joined["bytes_before"], joined["bytes_after"])
+        verdict = replace(verdict, calibration_unknown=bool(others))
         # A part's own grade is left out, as only the text matters and the two often disagree.
         alone = judged.changes_alone
         joined["parts"] = [replace(r, grade=None, changes_alone=alone.get(r.name)) for r in rows]
@@ -247,7 +248,8 @@ class EncoderDecoderRun:
         for title, variants in sets.items():
             files = {name: self.folder.path(variant) for name, variant in variants.items()}
             size = sum(_size(files[n]) if n in files else self.sizes[n] for n in self.names)
-            rows.append(VariantRow.of(title, size, sized(self._judge(files).verdict, whole, size)))
+            verdict = replace(self._judge(files).verdict, calibration_unknown=True)
+            rows.append(VariantRow.of(title, size, sized(verdict, whole, size)))
             read += files.values()
         return VariantsResult(
             settings=self._settings,

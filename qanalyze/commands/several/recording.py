@@ -73,7 +73,7 @@ def run(call: Call) -> PartsResult:
     notes.append(
         "Each model is judged alone. `qanalyze replay` shows what the program then prints."
     )
-    verdict = replace(verdicts[worst], speedup=None)
+    verdict = replace(verdicts[worst], speedup=None, untimed=None)
     verdict = sized(verdict, fields["bytes_before"], fields["bytes_after"])
     return PartsResult(**fields, verdict=verdict, worst_part=worst, notes=notes)
 
@@ -109,10 +109,9 @@ def _run_part(call: Call, model: RecordedModel, options: dict[str, Any], notes: 
     if others.get("other") is not None and call.data is None:
         # A model that was made from this recording has seen most of its feeds.
         result = run_with()
-        verdict = getattr(result, "verdict", None)
-        return (
-            result if verdict is None else replace(result, verdict=replace(verdict, unseen=False))
-        )
+        if (verdict := getattr(result, "verdict", None)) is None:
+            return result
+        return replace(result, verdict=replace(verdict, unseen=False, calibration_unknown=False))
     if not call.leaves_scheme_open:
         return run_with()
     if _decodes_single_tokens(ModelContext(source)):

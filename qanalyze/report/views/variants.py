@@ -41,6 +41,8 @@ def blocks(result: VariantsResult, display: Display) -> list[Block]:
         f"{common.samples_phrase(result, result.samples)}."
     )
     captions = ["Speed is over the float model's."] if any(row.speedup for row in rows) else []
+    if any(row.verdict.untimed for row in rows):
+        captions.append("`qanalyze bench` times a variant that has no speed here.")
     if (folder := result.settings.get("folder")) is not None:
         captions.append(f"For a variant's nodes, run `qanalyze compare {folder} {folder}/VARIANT`.")
     caption = " ".join(captions)
