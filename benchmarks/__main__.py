@@ -189,7 +189,8 @@ SECTIONS = {
         "Refusals without data",
         "Each model is made without data. A cell has the dB of its raw output on the first 32 "
         "unseen samples, and is bold if qanalyze refused to write the model, from [its trial on "
-        "generated inputs](no-data.md#the-model-is-tried-on-generated-inputs).",
+        "generated inputs](no-data.md#the-model-is-tried-on-generated-inputs). An offset that all "
+        "samples share raises the raw figure, as it does for ResNet-18.",
     ),
     "findings": (
         "Advice",
@@ -272,7 +273,8 @@ SECTIONS = {
     "guard": (
         "The guard",
         "`compress-weights` with its default of 30 dB for each tensor. Each cell has the dB of the "
-        "raw output on the first 32 unseen samples.",
+        "raw output on the first 32 unseen samples, the size and the CPU time. Without data, the "
+        "figure depends on the generated inputs, and so on `--seed`.",
     ),
     "few_bits": (
         "Budgets of few bits",
