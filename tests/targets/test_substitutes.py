@@ -90,6 +90,7 @@ def test_the_lowered_model_computes_the_same_with_the_targets_operators(name):
     [
         *((name, "full-int8") for name in ("Mish", "LayerNorm", "GroupNorm", "PyTorch's GRU")),
         *(("LSTM", target) for target in ("full-int8", "qnn")),
+        ("Mish", "qnn"),
     ],
 )
 def test_the_vendors_runtime_runs_the_replacement(name, target):

@@ -1,6 +1,7 @@
 """`check` passes a graph exactly if the vendor's compiler takes it and computes it rightly."""
 
 from collections import defaultdict
+from importlib import metadata
 
 import numpy as np
 import onnx
@@ -92,6 +93,22 @@ def compiler(target):
     compiler.child.close()
 
 
+def must_fail(target, case):
+    """Whether the installed compiler must fail on a case that `check` refuses.
+
+    A model for HTP has to suit every version that we support. Later versions take more than the
+    first, so `check` is held to the first, except for the few cases that 2.9 no longer takes.
+    """
+    if target != "qnn":
+        return True
+    is_dropped = (
+        case.op == "Mish"
+        or (case.op, case.type, case.inputs) == ("MatMul", "uint16", (sweep.IMAGE, sweep.IMAGE))
+        or (case.op == "Add" and sweep.Stored((4, 1, 1), "int8") in case.inputs)
+    )
+    return metadata.version("onnxruntime-qnn").startswith("2.7.") and not is_dropped
+
+
 @pytest.mark.parametrize("cases", SWEEPS)
 def test_check_agrees_with_the_compiler(target, compiler, cases):
     graphs, problems = [Graph(*item) for item in enumerate(cases())], {}
@@ -107,7 +124,8 @@ def test_check_agrees_with_the_compiler(target, compiler, cases):
     differences += [
         f"it runs {graph.case}, but check says that {problems[graph.prefix]}"
         for graph in graphs
-        if graph.prefix in problems and not compiler.failures([graph])
+        if graph.prefix in problems and must_fail(target, graph.case)
+        if not compiler.failures([graph])
     ]
     assert not differences, "\n".join(differences)
 

@@ -1,8 +1,8 @@
 """Qualcomm's HTP, through onnxruntime's QNN execution provider.
 
-The operators and limits are those of the compiler in onnxruntime-qnn 2.7, for its default chip.
-They also rule out what it compiles but computes wrongly. `tests/targets/test_sweeps.py` compares
-them with that compiler.
+The operators and limits are what the compilers in onnxruntime-qnn 2.7 and 2.9 both take, for their
+default chip. They also rule out what one of them compiles but computes wrongly.
+`tests/targets/test_sweeps.py` compares them with the compiler that is installed.
 """
 
 from dataclasses import replace
@@ -15,7 +15,7 @@ _LAYERS = words("Conv ConvTranspose Gemm MatMul")
 _NORMS = [f"{kind}Normalization" for kind in ("Batch", "Instance", "Layer", "RMS")]
 _UP_TO_RANK_4 = words(
     """ArgMax ArgMin Asin Atan BatchNormalization Ceil Cos Elu Floor Gelu GlobalMaxPool HardSwish
-    InstanceNormalization LayerNormalization Log LogSoftmax LpNormalization LRN MaxPool Mish Neg
+    InstanceNormalization LayerNormalization Log LogSoftmax LpNormalization LRN MaxPool Neg
     ReduceL2 Round Sign Sin Softplus Sqrt Tan Tanh TopK"""
 )
 _OPERATORS = words(
@@ -96,6 +96,12 @@ _TYPES = [
     Limit(["ConvTranspose"], {"weights": ["int8"]}, where={"activations": ["int8"]}),
     Limit(["MatMul"], {"rank": [1, 2, 3, 4]}, where={"weights": _NARROW_WEIGHTS}),
     Limit(["MatMul"], {"computed_inputs": [0]}, where={"activations": ["int16"]}),
+    Limit(["MatMul"], {"second_input": _NARROW_WEIGHTS}, where={"activations": ["uint16"]}),
+    Limit(
+        words("Add Sub Mul Div"),
+        {"second_input": ["uint8", "uint16"]},
+        where={"activations": ["uint8"]},
+    ),
     Limit(["PRelu"], {"second_input": ["uint8", "int8"]}),
     Limit(["LayerNormalization"], {"weights": ["uint8"]}, {"activations": ["uint8", "uint16"]}),
     Limit(["ConvTranspose", "LayerNormalization", "Gather"], {"activation_types": ["same"]}),
