@@ -8,16 +8,27 @@ _SMALL_FILE = (
     "Its file has about 1 MB, while one image's activations take 15 to 30 MB in all. Those of "
     "several images and of both models are held at once."
 )
+_ALTERNATIVES = (
+    "If the model is not clearly good, or is slower than float, these commands make and judge "
+    "other whole models for their advice."
+)
 _EVERY = "quantize stats compare validate ranges bench sensitivity tune compress budget"
 _STOPPED = "It was stopped at the limit, so its real multiple is not known. "
 
 REASONS: dict[tuple[str, str, str], str] = {
     ("classifier", "time", _EVERY): _FEW_NUMBERS,
     ("gtcrn", "time", _EVERY): _FEW_NUMBERS,
-    ("fastestdet", "time", "stats"): (
-        "Through an `Analyzer`, most models have little left to do after `quantize`. This one has "
-        "findings, so its nodes are weighed, and fixes are made and timed."
+    ("classifier", "memory", "budget"): (
+        "Its file has under 1 MB. A budget fits each layer, and so holds the activations of all "
+        "the samples in both models."
     ),
+    ("float16", "time", "stats compare"): _ALTERNATIVES,
+    ("fastestdet", "time", "stats compare"): _ALTERNATIVES,
+    ("whisper", "time", "tune"): (
+        _STOPPED + "It runs the model once or more for each layer, and its float run takes 2 s."
+    ),
+    ("piper", "time", "stats compare"): _ALTERNATIVES,
+    ("wav2vec2", "time", "stats compare"): _STOPPED + _ALTERNATIVES,
     ("fastestdet", "memory", _EVERY): _SMALL_FILE,
     ("ultraface", "memory", _EVERY): _SMALL_FILE,
     ("piper", "time", "sensitivity tune budget"): (
