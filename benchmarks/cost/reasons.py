@@ -43,7 +43,7 @@ REASONS: dict[tuple[str, str, str], str] = {
         "This cell is from before the Hessian of its positional Conv, with 16 groups of 6,144 "
         "inputs, was cut to its diagonal. The cell from the command line is from after that."
     ),
-    ("t5", "time", "quantize validate"): (
+    ("t5", "time", "quantize validate bench"): (
         "Its samples have few tokens, so its float run is short. Each session still has to open "
         "233 MB of weights, in both branches."
     ),
