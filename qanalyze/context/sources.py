@@ -94,7 +94,10 @@ def _why_keep(file: Path, *, is_recorded: bool) -> str | None:
 
 
 def _has_16_bit_weights(model: ir.Model) -> bool:
-    """Whether it takes no 16-bit floats but stores most values so, as `fp16` and `bf16` write."""
+    """Whether most of the stored bytes are 16-bit floats, while no input is.
+
+    The schemes `fp16` and `bf16` write such models.
+    """
     stored = (tensor.nbytes for _, tensor in stored_tensors(model) if tensor.dtype in _HALVES)
     takes_halves = any(value.dtype in _HALVES for value in model.graph.inputs)
     return not takes_halves and 2 * sum(stored) > tensor_bytes(model)
